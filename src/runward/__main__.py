@@ -1,0 +1,3 @@
+from runward._cli import main
+
+main()

@@ -1,0 +1,21 @@
+"""Errors that are messages for a person. The CLI prints them without a traceback."""
+
+
+class RunwardError(RuntimeError):
+    """Something that runward can't do, with the cause in the message."""
+
+
+class UsageError(RunwardError, ValueError):
+    """An argument or a setting is wrong. Nothing was started."""
+
+
+class RunNotFoundError(UsageError):
+    """There is no run at that name or path."""
+
+
+class RunBusyError(RunwardError):
+    """Another controller holds the run."""
+
+
+class JournalError(RunwardError):
+    """A journal is damaged, or comes from a newer version."""

@@ -1,0 +1,39 @@
+"""How a run ended, as a number, a name and a sentence."""
+
+from enum import IntEnum
+
+from runward._core.data import Data
+from runward._core.states import State
+
+
+class ExitCode(Data, frozen=True):
+    """Why a run ended. `status` is 0 on success, and `name` is for programs to compare."""
+
+    status: int
+    name: str
+    message: str
+
+
+class Exit(IntEnum):
+    """The catalogue. Numbers from 100 to 199 are AiiDA's, with the same meaning."""
+
+    SUCCESS = 0
+    ABORTED = 10
+    OUT_OF_MEMORY = 110
+    EXCEPTION = 200
+    NONZERO_EXIT = 201
+    RANKS_DISAGREE = 202
+    STORAGE_FULL = 203
+    WORKER_LOST = 210
+    WORKER_HUNG = 211
+    PREEMPTED = 212
+    TRIALS_FAILED = 220
+
+    def because(self, message: str) -> ExitCode:
+        return ExitCode(self.value, self.name, message)
+
+
+def final_state(code: ExitCode) -> State:
+    if code.status == Exit.SUCCESS:
+        return State.FINISHED
+    return State.ABORTED if code.status == Exit.ABORTED else State.ERRORED

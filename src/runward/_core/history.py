@@ -1,0 +1,181 @@
+"""A run as its records describe it. Controllers and readers fold records the same way."""
+
+from typing import Any, assert_never
+
+import msgspec
+from msgspec.structs import replace
+
+from runward._core import records as r
+from runward._core.checkpoints import CheckpointStatus, Kept, Manifest
+from runward._core.data import Data
+from runward._core.exit_codes import Exit, ExitCode
+from runward._core.faults import Failure, Fault
+from runward._core.metrics import Row
+from runward._core.retry import Decision, Spent
+from runward._core.spec import Spec
+from runward._core.states import HIDDEN, TERMINAL, State
+
+MAX_WARNINGS = 20
+
+
+class Attempt(msgspec.Struct, omit_defaults=True):
+    number: int
+    started_at: float
+    checkpoint: str | None = None
+    workers: tuple[r.Worker, ...] = ()
+    failure: Failure | None = None
+    decision: Decision | None = None
+    ended_at: float | None = None
+    returned: bool = False
+
+
+class Validation(Data, frozen=True):
+    """A validation that has settled. It is remembered even if its checkpoint is deleted."""
+
+    checkpoint: str
+    status: CheckpointStatus
+    row: Row
+    """The checkpoint's report, with the validation's metrics joined to it."""
+    fault: Fault | None = None
+
+
+class History(msgspec.Struct, omit_defaults=True):
+    spec: Spec
+    created_at: float
+    updated_at: float = 0.0
+    state: State = State.INITIALIZING
+    status: State = State.INITIALIZING
+    """The last state that wasn't hidden."""
+    reason: str = ""
+    pause_wanted: bool = False
+    outcome: ExitCode | None = None
+    success: ExitCode | None = None
+    """Set once the work itself is done, even if an abort then cuts validations short."""
+    spent: Spent = Spent()
+    attended_s: float = 0.0
+    """The time spent under a controller and not paused."""
+    attempts: list[Attempt] = []
+    checkpoints: dict[int, Kept] = {}
+    next_index: int = 0
+    validations: list[Validation] = []
+    last: Row | None = None
+    value: Any = None
+    warnings: list[str] = []
+
+    @property
+    def is_terminal(self) -> bool:
+        return self.state in TERMINAL
+
+    @property
+    def exit_code(self) -> ExitCode | None:
+        return self.outcome if self.is_terminal else None
+
+    @property
+    def latest(self) -> Manifest | None:
+        return next((kept.manifest for kept in reversed(self.checkpoints.values())), None)
+
+    @property
+    def pending(self) -> list[Manifest]:
+        return [kept.manifest for kept in self.checkpoints.values() if kept.is_pending]
+
+    @property
+    def open_attempt(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts and self.attempts[-1].ended_at is None else None
+
+    @property
+    def next_attempt(self) -> int:
+        return self.attempts[-1].number + 1 if self.attempts else 1
+
+    @property
+    def last_failed(self) -> Attempt | None:
+        return next((attempt for attempt in reversed(self.attempts) if attempt.failure), None)
+
+    def apply(self, record: r.Record, time: float) -> None:
+        if not isinstance(record, r.Opened) and self.state is not State.PAUSED:
+            self.attended_s += max(0.0, time - self.updated_at)
+        self.updated_at = time
+        match record:
+            case r.Opened():
+                self._open(record)
+            case r.Moved(state, reason):
+                self.state, self.reason = state, reason
+                if state not in HIDDEN:
+                    self.status = state
+            case r.Concluded(outcome):
+                self.outcome = outcome
+                if outcome.status == Exit.SUCCESS:
+                    self.success = outcome
+            case r.PauseChanged(wanted):
+                self.pause_wanted = wanted
+            case r.Noted(warning):
+                self.warnings = [*self.warnings, warning][-MAX_WARNINGS:]
+            case r.AttemptStarted(number, checkpoint):
+                self.attempts.append(Attempt(number, time, checkpoint))
+            case r.WorkersReady(workers):
+                self.attempts[-1].workers = workers
+            case r.AttemptFailed(failure, decision):
+                self.attempts[-1].failure, self.attempts[-1].decision = failure, decision
+                self.spent = decision.spent
+            case r.AttemptEnded(last, returned, value):
+                self.attempts[-1].ended_at, self.attempts[-1].returned = time, returned
+                self.last, self.value = last or self.last, value
+            case r.CheckpointCommitted(manifest):
+                self._keep(manifest, time)
+            case r.CheckpointDropped(index):
+                del self.checkpoints[index]
+            case r.ValidationStarted():
+                pass
+            case r.ValidationEnded():
+                self._settle(record)
+            case _:
+                assert_never(record)
+
+    def _open(self, record: r.Opened) -> None:
+        self.spec, self.spent, self.outcome = record.spec, record.spent, record.outcome
+        self.state = self.status = State.INITIALIZING
+        self.reason, self.pause_wanted, self.warnings = "", False, []
+        if record.outcome is None:
+            self.success = None
+        if record.from_scratch:
+            self.checkpoints, self.validations, self.last = {}, [], None
+
+    def _keep(self, manifest: Manifest, time: float) -> None:
+        wanted = manifest.validation is not None
+        status = CheckpointStatus.PENDING_VALIDATION if wanted else CheckpointStatus.COMMITTED
+        self.checkpoints[manifest.index] = Kept(manifest, status, time)
+        self.next_index = manifest.index + 1
+        self.spent = self.spent.after_progress()
+
+    def _settle(self, record: r.ValidationEnded) -> None:
+        kept = self.checkpoints[record.index]
+        kept.status, kept.validated = record.status, record.metrics
+        if not kept.is_pending:
+            row = replace(kept.manifest.row, metrics=kept.metrics)
+            self.validations.append(Validation(kept.manifest.name, kept.status, row, record.fault))
+
+
+Histories = dict[str, History]
+"""All the runs of one journal, by `Entry.run`."""
+
+
+def fold(histories: Histories, entry: r.Entry) -> None:
+    if entry.run not in histories and isinstance(entry.record, r.Opened):
+        histories[entry.run] = History(entry.record.spec, entry.time)
+    histories[entry.run].apply(entry.record, entry.time)
+
+
+def trials_of(histories: Histories) -> Histories:
+    return {name: history for name, history in histories.items() if name != r.ROOT}
+
+
+def opening(history: History | None, spec: Spec, *, new_code: bool = False) -> r.Opened:
+    """The record with which a controller starts a run, or carries it on."""
+    if history is None or history.state is State.FINISHED:
+        return r.Opened(spec)
+    if history.success is not None:
+        return r.Opened(spec, outcome=history.success)
+    if history.is_terminal or new_code:
+        return r.Opened(spec)
+    # Only the controller was lost, which changes neither the budget nor a failure's verdict.
+    failed = history.outcome is not None and history.outcome.status != Exit.ABORTED
+    return r.Opened(spec, history.spent, history.outcome if failed else None)

@@ -1,0 +1,121 @@
+"""Metrics in their stored form: plain JSON, with NaN and the infinities spelled out.
+
+JSON has no NaN, and a diverged loss must not come back as `null`, so it is stored as
+`{"$float": "NaN"}`. Everything inside runward handles the stored form; `thaw` is for the edge.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from runward._core.data import Data
+
+Metrics = dict[str, Any]
+Mode = Literal["max", "min"]
+
+MAX_DEPTH = 32
+MAX_ARRAY_ITEMS = 100_000
+_FLOAT = "$float"
+_SPELLING = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+class Row(Data, frozen=True):
+    """One rank's report. Numbers start at 1, and after a restart go on from the checkpoint's."""
+
+    attempt: int
+    report: int
+    time: float
+    elapsed_s: float
+    """Time spent in the user's code, which also goes on from the checkpoint's."""
+    metrics: Metrics
+
+    @property
+    def trial_metrics(self) -> Metrics:
+        """With the two counters that searchers, schedulers and `stop` may refer to."""
+        return {"training_iteration": self.report, "time_total_s": self.elapsed_s, **self.metrics}
+
+
+def freeze(metrics: Mapping[Any, Any], other: Callable[[Any], str] | None = None) -> Metrics:
+    """The stored form. Values that JSON can't hold go through `other`, or are refused."""
+    frozen = {}
+    for key, value in metrics.items():
+        try:
+            frozen[str(key)] = _freeze(value, other, MAX_DEPTH)
+        except TypeError as error:
+            raise TypeError(f"the metric {key!r} can't be stored: {error}") from None
+    return frozen
+
+
+def _freeze(value: Any, other: Callable[[Any], str] | None, depth: int) -> Any:
+    if isinstance(value, float):
+        value = float(value)
+        return value if math.isfinite(value) else {_FLOAT: _SPELLING[repr(value)]}
+    if value is None or type(value) in (int, str, bool):
+        return value
+    if depth == 0:
+        problem = f"it is nested more than {MAX_DEPTH} deep"
+    elif isinstance(value, Mapping):
+        return {str(key): _freeze(item, other, depth - 1) for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        return [_freeze(item, other, depth - 1) for item in value]
+    elif isinstance(value, str):
+        return str(value)
+    elif isinstance(value, int):
+        return int(value)
+    elif isinstance(value, type) or not hasattr(value, "tolist"):
+        problem = f"{type(value).__name__} is not a number, text, or a list or dict of those"
+    elif math.prod(getattr(value, "shape", ())) > MAX_ARRAY_ITEMS:
+        problem = f"it has more than {MAX_ARRAY_ITEMS:,} items; save it in a checkpoint"
+    else:  # numpy and torch, without importing either
+        return _freeze(value.tolist(), other, depth - 1)
+    if other is None:
+        raise TypeError(problem)
+    return other(value)
+
+
+def thaw(value: Any, special: Callable[[str], Any] = float) -> Any:
+    """Undo `freeze`. With `special=str`, NaN comes back as the text "NaN"."""
+    if isinstance(value, dict):
+        if len(value) == 1 and value.get(_FLOAT) in _SPELLING.values():
+            return special(value[_FLOAT])
+        return {key: thaw(item, special) for key, item in value.items()}
+    if isinstance(value, list):
+        return [thaw(item, special) for item in value]
+    return value
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` becomes `{"a/b": 1}`."""
+    flat = {}
+    for key, value in nested.items():
+        if isinstance(value, dict) and value and _FLOAT not in value:
+            flat.update(flatten(value, f"{prefix}{key}/"))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def number(metrics: Metrics, name: str) -> float | None:
+    """The value of a numeric metric, NaN included. "a/b" looks inside a nested dict."""
+    value = thaw(metrics[name] if name in metrics else flatten(metrics).get(name))
+    return value if isinstance(value, int | float) else None
+
+
+def score(metrics: Metrics, name: str, mode: Mode) -> float | None:
+    """A number that is greater for better metrics, or None if they can't be ranked, as NaN."""
+    value = number(metrics, name)
+    if value is None or math.isnan(value):
+        return None
+    return value if mode == "max" else -value
+
+
+def brief(metrics: Metrics, limit: int = 6) -> str:
+    """'loss=0.1234 epoch=3', for a line of progress."""
+    shown = [f"{key}={brief_value(value)}" for key, value in flatten(metrics).items()]
+    return " ".join(shown[:limit] + ["..."] * (len(shown) > limit))
+
+
+def brief_value(value: Any) -> str:
+    value = thaw(value)
+    text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+    return text if len(text) <= 40 else text[:37] + "..."

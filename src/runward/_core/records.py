@@ -1,0 +1,127 @@
+"""The journal's records. Their names and fields are the storage format.
+
+Records are facts, decisions included. Reading a journal therefore decides nothing, and a later
+change of policy can't change what an old run says.
+"""
+
+from typing import Any
+
+from runward._core.checkpoints import CheckpointStatus, Manifest
+from runward._core.data import Data, Tagged
+from runward._core.exit_codes import ExitCode
+from runward._core.faults import Failure, Fault
+from runward._core.metrics import Metrics, Row
+from runward._core.retry import Decision, Spent
+from runward._core.spec import Spec
+from runward._core.states import State
+
+
+class Opened(Tagged, frozen=True):
+    """A controller took the run on, for the first time or again."""
+
+    spec: Spec
+    spent: Spent = Spent()
+    outcome: ExitCode | None = None
+    """Set when only the ending is left to do."""
+    from_scratch: bool = False
+    """Earlier results no longer count."""
+
+
+class Moved(Tagged, frozen=True):
+    state: State
+    reason: str = ""
+
+
+class Concluded(Tagged, frozen=True):
+    """The outcome is known. It stays hidden until the run is terminal."""
+
+    outcome: ExitCode
+
+
+class PauseChanged(Tagged, frozen=True):
+    wanted: bool
+
+
+class Noted(Tagged, frozen=True):
+    warning: str
+
+
+class AttemptStarted(Tagged, frozen=True):
+    attempt: int
+    checkpoint: str | None = None
+
+
+class Worker(Data, frozen=True):
+    rank: int
+    host: str
+    pid: int
+    gpus: tuple[str, ...] = ()
+
+
+class WorkersReady(Tagged, frozen=True):
+    workers: tuple[Worker, ...]
+
+
+class AttemptFailed(Tagged, frozen=True):
+    """Recorded as soon as the culprit is known, while the other workers are being stopped."""
+
+    failure: Failure
+    decision: Decision
+
+
+class AttemptEnded(Tagged, frozen=True):
+    """Its workers are gone, with all their descendants."""
+
+    last: Row | None = None
+    """Rank 0's last report."""
+    returned: bool = False
+    value: Any = None
+    """What rank 0 returned, in the stored form of metrics."""
+
+
+class CheckpointCommitted(Tagged, frozen=True):
+    manifest: Manifest
+
+
+class CheckpointDropped(Tagged, frozen=True):
+    index: int
+
+
+class ValidationStarted(Tagged, frozen=True):
+    index: int
+
+
+class ValidationEnded(Tagged, frozen=True):
+    index: int
+    status: CheckpointStatus
+    """Still PENDING_VALIDATION if it was cancelled, or lost and will be tried again."""
+    metrics: Metrics = {}
+    fault: Fault | None = None
+
+
+Record = (
+    Opened
+    | Moved
+    | Concluded
+    | PauseChanged
+    | Noted
+    | AttemptStarted
+    | WorkersReady
+    | AttemptFailed
+    | AttemptEnded
+    | CheckpointCommitted
+    | CheckpointDropped
+    | ValidationStarted
+    | ValidationEnded
+)
+
+ROOT = "."
+
+
+class Entry(Data, frozen=True):
+    """One line of a journal."""
+
+    run: str
+    """`ROOT` for the run that owns the journal, or a trial's name: a folder can be renamed."""
+    time: float
+    record: Record

@@ -1,0 +1,106 @@
+"""The one retry policy: what is tried again, how soon, and how often."""
+
+from enum import StrEnum
+from random import Random
+
+from msgspec.structs import replace
+
+from runward._core.data import Data
+from runward._core.exit_codes import Exit
+from runward._core.faults import Fault, Kind
+
+MAX_REPEATS = 3
+"""The same failure this many times, with no progress between, ends the run."""
+
+PROGRESS_S = 300.0
+"""In a run that has no checkpoint, an attempt that lasts this long has made progress."""
+
+VALIDATION_TRIES = 3
+
+
+class Backoff(Data, frozen=True):
+    first_s: float
+    max_s: float
+    tries: int | None = None
+
+    def delay_s(self, failures: int, random: Random) -> float:
+        """The wait after this many failures in a row. Jitter takes up to a quarter off."""
+        full_s = min(self.first_s * 2.0 ** min(failures - 1, 32), self.max_s)
+        return full_s * random.uniform(0.75, 1.0)
+
+    def is_spent(self, failures: int) -> bool:
+        return self.tries is not None and failures >= self.tries
+
+
+RESTART_BACKOFF = Backoff(first_s=1.0, max_s=60.0)
+PLACEMENT_BACKOFF = Backoff(first_s=1.0, max_s=60.0, tries=6)
+
+
+class RetryPolicy(Data, frozen=True):
+    """Budgets of -1 have no limit."""
+
+    max_failures: int = 3
+    max_preemptions: int = -1
+    exit_codes: tuple[int, ...] = ()
+    out_of_memory: bool = False
+    any_error: bool = False
+
+    def covers(self, fault: Fault) -> bool:
+        if fault.kind is not Kind.USER or fault.retry_wanted or self.any_error:
+            return True
+        if fault.exit is Exit.OUT_OF_MEMORY:
+            return self.out_of_memory
+        return fault.exit_code in self.exit_codes
+
+
+class Spent(Data, frozen=True):
+    """How much of the policy's budgets is gone."""
+
+    failures: int = 0
+    preemptions: int = 0
+    since_progress: tuple[str, ...] = ()
+    """The signature of each failure since the run last made progress."""
+
+    def after_progress(self) -> "Spent":
+        return replace(self, since_progress=()) if self.since_progress else self
+
+
+class Verdict(StrEnum):
+    RESTART = "restart"
+    NOT_RETRIED = "not_retried"
+    REPEATED = "repeated"
+    OUT_OF_FAILURES = "out_of_failures"
+    OUT_OF_PREEMPTIONS = "out_of_preemptions"
+
+
+class Decision(Data, frozen=True):
+    verdict: Verdict
+    spent: Spent
+    delay_s: float = 0.0
+
+    @property
+    def restarts(self) -> bool:
+        return self.verdict is Verdict.RESTART
+
+
+def decide(policy: RetryPolicy, spent: Spent, cause: Fault, random: Random) -> Decision:
+    if cause.kind is Kind.PREEMPTED:
+        if spent.preemptions >= policy.max_preemptions >= 0:
+            return Decision(Verdict.OUT_OF_PREEMPTIONS, spent)
+        return Decision(Verdict.RESTART, replace(spent, preemptions=spent.preemptions + 1))
+    if not policy.covers(cause):
+        return Decision(Verdict.NOT_RETRIED, spent)
+    if spent.failures >= policy.max_failures >= 0:
+        return Decision(Verdict.OUT_OF_FAILURES, spent)
+    earlier = spent.since_progress
+    if earlier.count(cause.signature) + 1 >= MAX_REPEATS:
+        return Decision(Verdict.REPEATED, spent)
+    return Decision(
+        Verdict.RESTART,
+        replace(spent, failures=spent.failures + 1, since_progress=(*earlier, cause.signature)),
+        RESTART_BACKOFF.delay_s(len(earlier), random) if earlier else 0.0,
+    )
+
+
+def validates_again(fault: Fault, tries: int) -> bool:
+    return fault.kind is not Kind.USER and tries < VALIDATION_TRIES

@@ -1,0 +1,107 @@
+"""What a run was asked to do. A spec and the code files that it names are all `resume` needs."""
+
+from typing import Literal
+
+from runward._core.data import Data, Tagged
+from runward._core.metrics import Metrics, Mode
+from runward._core.retry import RetryPolicy
+
+
+class Resources(Data, frozen=True):
+    """What a group of processes needs. `cpus` and `gpus` are for each one."""
+
+    workers: int = 1
+    cpus: float | None = None
+    """None asks for an equal share of the machine, or in a sweep for one core."""
+    gpus: float = 0.0
+
+
+class Torch(Data, frozen=True):
+    backend: str | None = None
+    timeout_s: float = 1800.0
+
+
+class Function(Tagged, frozen=True):
+    code: str
+    """A file in the run's `code` folder."""
+    torch: Torch | None = None
+
+
+class Script(Tagged, frozen=True):
+    argv: tuple[str, ...]
+    form: Literal["file", "module", "program"] = "file"
+    master_port: int | None = None
+
+
+class Origin(Data, frozen=True):
+    """Where the run was started, so that workers find the same files and modules."""
+
+    cwd: str
+    sys_path: tuple[str, ...]
+    executable: str
+    python: str
+
+
+class LocalSpec(Tagged, frozen=True, tag="local"):
+    grace_period_s: float = 5.0
+    start_method: Literal["fork", "spawn"] | None = None
+
+
+class Objective(Data, frozen=True):
+    metric: str
+    mode: Mode
+
+
+class Retention(Data, frozen=True):
+    keep: int | None = None
+    objective: Objective | None = None
+
+
+class ValidationSpec(Data, frozen=True):
+    code: str
+    max_in_flight: int = 1
+    timeout_s: float | None = None
+    resources: Resources = Resources()
+
+
+class TrialSpec(Tagged, frozen=True, tag="trial"):
+    """What sets a trial apart. The rest comes from its sweep's current spec."""
+
+    index: int
+    config: Metrics
+    """For readers: values that JSON can't hold appear as their repr."""
+    pickled: bytes
+    resources: Resources
+
+
+class TrainSpec(Tagged, frozen=True, tag="train"):
+    task: Function | Script
+    origin: Origin
+    resources: Resources = Resources()
+    retry: RetryPolicy = RetryPolicy()
+    hang_timeout_s: float | None = None
+    retention: Retention = Retention()
+    validation: ValidationSpec | None = None
+    backend: LocalSpec = LocalSpec()
+    preload: tuple[str, ...] = ()
+    stop_code: str | None = None
+    """The code file of `RunConfig.stop`."""
+    config: Metrics | None = None
+    """For readers, as in `TrialSpec`."""
+
+
+class SweepSpec(Tagged, frozen=True, tag="sweep"):
+    trial: TrainSpec
+    code: str
+    """The code file of the searcher and the scheduler."""
+    planned: int | None
+    """The number of trials, or None to go on until the time or the searcher runs out."""
+    seed: int
+    objective: Objective | None = None
+    max_concurrent: int | None = None
+    time_budget_s: float | None = None
+    fail_fast: bool = False
+    give_up_after: int | None = 20
+
+
+Spec = TrainSpec | TrialSpec | SweepSpec

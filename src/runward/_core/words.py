@@ -1,0 +1,37 @@
+"""Small phrases that many messages share."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+
+def counted(number: int, noun: str) -> str:
+    """'1 worker', '2 workers'."""
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 1', 'ranks 0, 2, 3', 'ranks 0-3, 7'."""
+    ordered = sorted(ranks)
+    parts = []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        span = [str(rank) for _, rank in pairs]
+        parts += [f"{span[0]}-{span[-1]}"] if len(span) > 2 else span
+    return f"rank{'' if len(ordered) == 1 else 's'} {', '.join(parts)}"
+
+
+def duration(seconds: float) -> str:
+    """'0.4 s', '12 s', '3 min', '2.5 h', '3.1 d'."""
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{_rounded(seconds / size)} {unit}"
+    return f"{_rounded(seconds)} s"
+
+
+def _rounded(number: float) -> str:
+    return f"{round(number, 1 if number < 10 else 0):g}"
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    """The first line of `text`, marked where something was cut."""
+    first, *rest = text.strip().splitlines() or [""]
+    return first[:limit] + " ..." if rest or len(first) > limit else first
