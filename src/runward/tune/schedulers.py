@@ -1,0 +1,252 @@
+"""Schedulers stop unpromising trials early.
+
+Results can come late, twice and in any order, so what a scheduler remembers depends only on the set
+of results that it has seen. Scores are greater for better results, and NaN scores minus infinity.
+"""
+
+import math
+import random
+import statistics
+from array import array
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from runward._core.errors import UsageError
+from runward._core.metrics import Mode, brief_value, number
+from runward._core.spec import Objective
+from runward.train._arguments import lacks
+from runward.tune._objective import OwnObjective
+
+__all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]
+
+_MEDIAN_SAMPLE = 50
+
+
+class FIFOScheduler:
+    """The default: every trial runs to its end."""
+
+    def plan(self, objective: Objective | None) -> Objective | None:
+        return None
+
+    def judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+        return None
+
+
+class _RankingScheduler:
+    """Compares trials on one metric, at like values of `time_attr`."""
+
+    def __init__(self, time_attr: str, metric: str | None, mode: Mode | None) -> None:
+        self._time_attr = time_attr
+        self._own = OwnObjective(type(self).__name__, metric, mode)
+
+    def plan(self, objective: Objective | None) -> Objective | None:
+        self._objective = self._own.resolve(objective, may_differ=True)
+        return self._objective
+
+    def _read(self, metrics: Mapping[str, Any]) -> tuple[float | None, float | None]:
+        """A result's time and its value, each None if it is missing."""
+        metrics = dict(metrics)
+        time = number(metrics, self._time_attr)
+        if time is not None and math.isnan(time):
+            time = None
+        return time, number(metrics, self._objective.metric)
+
+    def _score(self, value: float) -> float:
+        return -math.inf if math.isnan(value) else self._signed(value)
+
+    def _signed(self, value: float) -> float:
+        return value if self._objective.mode == "max" else -value
+
+    def _describe(self, value: float, time: float) -> str:
+        metric = self._objective.metric
+        return f"{metric}={brief_value(value)} at {self._time_attr} {brief_value(time)}"
+
+    def _require(self, holds: bool, rule: str, value: object) -> None:
+        if not holds:
+            raise UsageError(f"{type(self).__name__} needs {rule}, not {value!r}")
+
+
+class ASHAScheduler(_RankingScheduler):
+    """Asynchronous successive halving (https://arxiv.org/abs/1810.05934).
+
+    Rungs lie at `grace_period`, and at each `reduction_factor` times the one before. A trial goes
+    on from a rung only if it is in the best 1 / `reduction_factor` of those that have reached it.
+    All stop at `max_t`, unless `stop_last_trials` is False. With several `brackets`, each has its
+    first rung one later than the last, and fewer of the trials.
+    """
+
+    def __init__(
+        self,
+        time_attr: str = "training_iteration",
+        metric: str | None = None,
+        mode: Mode | None = None,
+        max_t: float = 100,
+        grace_period: float = 1,
+        reduction_factor: float = 4,
+        brackets: int = 1,
+        stop_last_trials: bool = True,
+    ) -> None:
+        super().__init__(time_attr, metric, mode)
+        self._require(0 < max_t < math.inf, "max_t to be finite and above 0", max_t)
+        self._require(grace_period > 0, "grace_period to be above 0", grace_period)
+        self._require(grace_period <= max_t, f"grace_period to be at most {max_t=}", grace_period)
+        self._require(reduction_factor > 1, "reduction_factor to be above 1", reduction_factor)
+        self._require(brackets >= 1, "brackets to be 1 or more", brackets)
+        self._max_t = max_t
+        self._reduction_factor = reduction_factor
+        self._stop_last_trials = stop_last_trials
+        times = [grace_period]
+        while times[-1] * reduction_factor <= max_t:
+            times.append(times[-1] * reduction_factor)
+        self._brackets = [[_Rung(time) for time in times[skip:]] for skip in range(brackets)]
+
+    def judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+        time, value = self._read(metrics)
+        if time is None:
+            return None
+        reason = None if value is None else self._rank(trial, time, value)
+        if self._stop_last_trials and time >= self._max_t:
+            return f"{self._time_attr} reached max_t={brief_value(self._max_t)}"
+        return reason
+
+    def _rank(self, trial: str, time: float, value: float) -> str | None:
+        rungs = self._bracket_of(trial)
+        reached = bisect_right(rungs, time, key=lambda rung: rung.time)
+        if not reached:
+            return None
+        rung, score = rungs[reached - 1], self._score(value)
+        if not rung.enter(trial, time, score):
+            return None
+        if any(trial in later.entries for later in rungs[reached:]):
+            return None  # a late result, from a trial that has since been judged on a newer one
+        total = len(rung.scores)
+        ahead = total - bisect_right(rung.scores, score)
+        if ahead < (1 if math.isnan(value) else total / self._reduction_factor):
+            return None
+        share = f"{100 / self._reduction_factor:.3g}%"
+        return f"{self._describe(value, time)} is not in the best {share} of {total} trials"
+
+    def _bracket_of(self, trial: str) -> list["_Rung"]:
+        if len(self._brackets) == 1:
+            return self._brackets[0]
+        # Seeded by the name, so that a trial is in the same bracket after a resume.
+        weights = [math.exp(-skip) for skip in range(len(self._brackets))]
+        return random.Random(trial).choices(self._brackets, weights)[0]
+
+
+AsyncHyperBandScheduler = ASHAScheduler
+
+
+class _Rung:
+    """Each trial's earliest result from this rung's time up to the next rung's."""
+
+    def __init__(self, time: float) -> None:
+        self.time = time
+        self.entries: dict[str, tuple[float, float]] = {}
+        self.scores: list[float] = []  # ascending
+
+    def enter(self, trial: str, time: float, score: float) -> bool:
+        """Whether this is the result that counts. Of two at one time, the better does."""
+        if trial in self.entries:
+            old_time, old_score = self.entries[trial]
+            if (time, -score) > (old_time, -old_score):
+                return False
+            del self.scores[bisect_left(self.scores, old_score)]
+        self.entries[trial] = (time, score)
+        insort(self.scores, score)
+        return True
+
+
+@lacks(
+    min_time_slice="leave it out; trials are never paused to make way for others",
+    hard_stop="leave it out; trials are always stopped, and a longer grace_period stops fewer",
+)
+class MedianStoppingRule(_RankingScheduler):
+    """Stop a trial whose best result is worse than the median of the other trials' averages.
+
+    Averages run from `grace_period` to the time of the result being judged, and there must be
+    `min_samples_required` of them. Once 100 other trials have got that far, the median is taken
+    over an even sample of them, so that a report costs the same in a sweep of any size.
+    """
+
+    def __init__(
+        self,
+        time_attr: str = "time_total_s",
+        metric: str | None = None,
+        mode: Mode | None = None,
+        grace_period: float = 60.0,
+        min_samples_required: int = 3,
+    ) -> None:
+        super().__init__(time_attr, metric, mode)
+        self._require(grace_period >= 0, "grace_period to be 0 or more", grace_period)
+        self._require(
+            min_samples_required >= 1, "min_samples_required to be 1 or more", min_samples_required
+        )
+        self._grace_period = grace_period
+        self._min_samples = min_samples_required
+        self._best: dict[str, float] = {}
+        self._curves: defaultdict[str, _Curve] = defaultdict(_Curve)
+        self._progress: list[tuple[float, str]] = []  # each curve's last time, ascending
+
+    def judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+        time, value = self._read(metrics)
+        if time is None or value is None:
+            return None
+        score = self._score(value)
+        best = self._best[trial] = max(score, self._best.get(trial, -math.inf))
+        if time < self._grace_period:
+            return None
+        self._record(trial, time, score)
+        means = self._others_means(trial, time)
+        if len(means) < self._min_samples:
+            return None
+        median = statistics.median(means)
+        # An average of equal numbers can come out a hair above them.
+        if best >= median or math.isclose(best, median, rel_tol=1e-12):
+            return None
+        return (
+            f"{self._describe(value, time)}, and its best so far is worse than "
+            f"the other trials' median of {brief_value(self._signed(median))}"
+        )
+
+    def _record(self, trial: str, time: float, score: float) -> None:
+        curve = self._curves[trial]
+        if curve.times:
+            del self._progress[bisect_left(self._progress, (curve.times[-1], trial))]
+        curve.add(time, score)
+        insort(self._progress, (curve.times[-1], trial))
+
+    def _others_means(self, trial: str, time: float) -> list[float]:
+        first = bisect_left(self._progress, (time, ""))
+        others = len(self._progress) - first - 1
+        step = max(others // max(_MEDIAN_SAMPLE, 2 * self._min_samples), 1)
+        curves = [self._curves[name] for _, name in self._progress[first::step] if name != trial]
+        return [curve.mean_until(time) for curve in curves if curve.times[0] <= time]
+
+
+class _Curve:
+    """One trial's scores in order of time, in arrays since a large sweep has millions."""
+
+    def __init__(self) -> None:
+        self.times = array("d")
+        self._scores = array("d")
+        self._totals = array("d")
+
+    def add(self, time: float, score: float) -> None:
+        """Of two results at one time, the better counts."""
+        at = bisect_left(self.times, time)
+        if at < len(self.times) and self.times[at] == time:
+            self._scores[at] = max(score, self._scores[at])
+        else:
+            self.times.insert(at, time)
+            self._scores.insert(at, score)
+        del self._totals[at:]
+        for later in self._scores[at:]:
+            self._totals.append(later + (self._totals[-1] if self._totals else 0.0))
+
+    def mean_until(self, time: float) -> float:
+        count = bisect_right(self.times, time)
+        mean = self._totals[count - 1] / count
+        return -math.inf if math.isnan(mean) else mean  # both infinities were among the scores

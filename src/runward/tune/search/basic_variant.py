@@ -1,0 +1,89 @@
+"""Grid and random search. A trial's config depends only on the seed and the trial's index."""
+
+import random
+import sys
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
+from typing import Any
+
+from runward._core.search import Config
+from runward._core.spec import Objective
+from runward.train._arguments import lacks
+from runward.tune._space import Function, as_points, as_seed, parse_space, pick, pin
+
+__all__ = ["BasicVariantGenerator"]
+
+
+@lacks(
+    max_concurrent="use TuneConfig(max_concurrent_trials=...)",
+    constant_grid_search="draw the random values yourself, and list them in a grid_search",
+)
+class BasicVariantGenerator:
+    """The default searcher: `num_samples` passes over the grid, with fresh draws for each trial.
+
+    Each of `points_to_evaluate` fixes some values for one of the first passes. `random_state`
+    takes the place of the sweep's seed.
+    """
+
+    objective: Objective | None = None
+
+    def __init__(
+        self,
+        points_to_evaluate: Iterable[Mapping[str, Any]] | None = None,
+        *,
+        random_state: int | None = None,
+    ) -> None:
+        self._points = as_points(points_to_evaluate)
+        self._random_state = None if random_state is None else as_seed(random_state)
+
+    def plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
+        whole = parse_space(space)
+        pinned = [parse_space(pin(space, point)) for point in self._points]
+        self._passes = [*pinned, whole]  # the last one repeats
+        self._starts = [0, *accumulate(tree.cells for tree in pinned)]
+        self._has_functions = any(
+            isinstance(domain, Function) for tree in self._passes for _, domain in tree.walk()
+        )
+        repeats = max(num_samples - len(pinned), 0)
+        self._planned = None if num_samples == -1 else self._starts[-1] + repeats * whole.cells
+        return self._planned
+
+    def start(self, seed: int) -> None:
+        self._seed = seed if self._random_state is None else self._random_state
+
+    def suggest(self, index: int) -> Config | None:
+        if self._planned is not None and index >= self._planned:
+            return None
+        position = bisect_right(self._starts, index) - 1
+        tree = self._passes[position]
+        cell = (index - self._starts[position]) % tree.cells
+        # Text is hashed into a seed, so neighbouring trials and sweeps draw unrelated numbers.
+        rng = random.Random(f"{self._seed}/{index}")
+        with ExitStack() as stack:
+            if self._has_functions:
+                stack.enter_context(_seeded_globals(rng))
+            config: Config = pick(tree, rng, cell)
+        return config
+
+    def recall(self, index: int, config: Config) -> None:
+        """There is nothing to learn: no trial depends on another."""
+
+    def tell(self, index: int, metrics: Mapping[str, Any] | None, *, stopped_early: bool) -> None:
+        """There is nothing to learn: no trial depends on another."""
+
+
+@contextmanager
+def _seeded_globals(rng: random.Random) -> Iterator[None]:
+    """Seed the generators that `sample_from` functions use, and put them back afterwards."""
+    # Both are drawn in any case, so that the rest of a config is the same with or without numpy.
+    python_seed, numpy_seed = rng.getrandbits(64), rng.getrandbits(32)
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        random.seed(python_seed)
+        # Not "numpy.random", which numpy imports only on first use, perhaps by the function.
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+            numpy.random.seed(numpy_seed)
+        yield
