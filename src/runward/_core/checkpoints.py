@@ -1,6 +1,6 @@
 """What is known of a checkpoint, and which checkpoints are kept."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import StrEnum
 
 import msgspec
@@ -78,7 +78,7 @@ def best(checkpoints: Iterable[Kept], objective: Objective | None) -> Kept | Non
     return worst_first(scored, objective)[-1] if scored else None
 
 
-def surplus(checkpoints: Sequence[Kept], retention: Retention) -> list[Kept]:
+def surplus(checkpoints: Iterable[Kept], retention: Retention) -> list[Kept]:
     """Those to delete: all but the best k, the latest, and any that await validation.
 
     One that awaits validation doesn't count among the k, so it never displaces a known good one,
@@ -86,5 +86,7 @@ def surplus(checkpoints: Sequence[Kept], retention: Retention) -> list[Kept]:
     """
     if retention.keep is None:
         return []
-    ranked = worst_first((kept for kept in checkpoints if not kept.is_pending), retention.objective)
-    return [kept for kept in ranked[: -retention.keep] if kept is not checkpoints[-1]]
+    in_order = list(checkpoints)
+    ranked = worst_first((kept for kept in in_order if not kept.is_pending), retention.objective)
+    spared = [*in_order[-1:], best((k for k in ranked if k.validated), retention.ranked_on)]
+    return [kept for kept in ranked[: -retention.keep] if kept not in spared]

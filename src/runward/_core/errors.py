@@ -17,5 +17,9 @@ class RunBusyError(RunwardError):
     """Another controller holds the run."""
 
 
+class RunEndedError(RunwardError):
+    """The run has ended, so there is nothing to do."""
+
+
 class JournalError(RunwardError):
     """A journal is damaged, or comes from a newer version."""

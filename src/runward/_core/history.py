@@ -12,7 +12,7 @@ from runward._core.exit_codes import Exit, ExitCode
 from runward._core.faults import Failure, Fault
 from runward._core.metrics import Row
 from runward._core.retry import Decision, Spent
-from runward._core.spec import Spec
+from runward._core.spec import Spec, SweepSpec
 from runward._core.states import HIDDEN, TERMINAL, State
 
 MAX_WARNINGS = 20
@@ -89,6 +89,14 @@ class History(msgspec.Struct, omit_defaults=True):
     @property
     def last_failed(self) -> Attempt | None:
         return next((attempt for attempt in reversed(self.attempts) if attempt.failure), None)
+
+    @property
+    def fatal(self) -> Failure | None:
+        """The failure that made the run ERRORED."""
+        attempt, code = self.last_failed, self.exit_code
+        if attempt and attempt.failure and code and code.status == attempt.failure.cause.exit:
+            return attempt.failure
+        return None
 
     def apply(self, record: r.Record, time: float) -> None:
         if not isinstance(record, r.Opened) and self.state is not State.PAUSED:
@@ -170,7 +178,7 @@ def trials_of(histories: Histories) -> Histories:
 
 def opening(history: History | None, spec: Spec, *, new_code: bool = False) -> r.Opened:
     """The record with which a controller starts a run, or carries it on."""
-    if history is None or history.state is State.FINISHED:
+    if history is None or history.state is State.FINISHED or isinstance(spec, SweepSpec):
         return r.Opened(spec)
     if history.success is not None:
         return r.Opened(spec, outcome=history.success)

@@ -4,7 +4,9 @@ JSON has no NaN, and a diverged loss must not come back as `null`, so it is stor
 `{"$float": "NaN"}`. Everything inside runward handles the stored form; `thaw` is for the edge.
 """
 
+import dataclasses
 import math
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -15,6 +17,8 @@ Mode = Literal["max", "min"]
 
 MAX_DEPTH = 32
 MAX_ARRAY_ITEMS = 100_000
+_REPR = reprlib.Repr()
+_REPR.maxother = _REPR.maxstring = 200
 _FLOAT = "$float"
 _SPELLING = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
@@ -46,6 +50,17 @@ def freeze(metrics: Mapping[Any, Any], other: Callable[[Any], str] | None = None
     return frozen
 
 
+def view(config: Mapping[Any, Any]) -> Metrics:
+    """A config as readers see it. What is large, or not plain data, appears as short text."""
+    frozen = freeze(config, _in_short)
+    return {key: _in_short(v) if len(repr(v)) > 10_000 else v for key, v in frozen.items()}
+
+
+def _in_short(value: Any) -> str:
+    name = getattr(value, "__name__", None)
+    return name if isinstance(name, str) else _REPR.repr(value)
+
+
 def _freeze(value: Any, other: Callable[[Any], str] | None, depth: int) -> Any:
     if isinstance(value, float):
         value = float(value)
@@ -62,6 +77,9 @@ def _freeze(value: Any, other: Callable[[Any], str] | None, depth: int) -> Any:
         return str(value)
     elif isinstance(value, int):
         return int(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return _freeze(fields, other, depth)
     elif isinstance(value, type) or not hasattr(value, "tolist"):
         problem = f"{type(value).__name__} is not a number, text, or a list or dict of those"
     elif math.prod(getattr(value, "shape", ())) > MAX_ARRAY_ITEMS:

@@ -4,10 +4,11 @@ Neither is ever saved in mid-sweep. Each is pickled once, unused; a controller t
 on loads that copy and replays the history into it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from runward._core.spec import Objective
+from runward._core.data import Data
+from runward._core.spec import Objective, Resources
 
 Config = dict[str, Any]
 
@@ -42,3 +43,15 @@ class TrialScheduler(Protocol):
         `metrics` has `training_iteration` and `time_total_s`, and may lack the objective's metric.
         The same iteration can come twice, and validations can come late and out of order.
         """
+
+
+StopRule = Callable[[str, Mapping[str, Any]], str | None]
+"""`RunConfig.stop`, in the shape of `TrialScheduler.judge`."""
+
+
+class Plan(Data, frozen=True):
+    """What a sweep's code file holds."""
+
+    searcher: Searcher
+    scheduler: TrialScheduler | None
+    resources_for: Callable[[Config], Resources]

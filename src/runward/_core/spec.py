@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from runward._core.data import Data, Tagged
 from runward._core.metrics import Metrics, Mode
 from runward._core.retry import RetryPolicy
@@ -25,6 +27,8 @@ class Function(Tagged, frozen=True):
     code: str
     """A file in the run's `code` folder."""
     torch: Torch | None = None
+    overrides: bytes | None = None
+    """A trial's config, pickled."""
 
 
 class Script(Tagged, frozen=True):
@@ -55,6 +59,8 @@ class Objective(Data, frozen=True):
 class Retention(Data, frozen=True):
     keep: int | None = None
     objective: Objective | None = None
+    ranked_on: Objective | None = None
+    """A sweep's objective. The checkpoint that validated best by it is kept as well."""
 
 
 class ValidationSpec(Data, frozen=True):
@@ -84,6 +90,10 @@ class TrainSpec(Tagged, frozen=True, tag="train"):
     validation: ValidationSpec | None = None
     backend: LocalSpec = LocalSpec()
     preload: tuple[str, ...] = ()
+    judged: bool = False
+    """Each report waits to hear whether to go on."""
+    retry_code: str | None = None
+    """The code file of the exception types and functions in `retry_on`."""
     stop_code: str | None = None
     """The code file of `RunConfig.stop`."""
     config: Metrics | None = None
@@ -94,6 +104,7 @@ class SweepSpec(Tagged, frozen=True, tag="sweep"):
     trial: TrainSpec
     code: str
     """The code file of the searcher and the scheduler."""
+    num_samples: int
     planned: int | None
     """The number of trials, or None to go on until the time or the searcher runs out."""
     seed: int
@@ -105,3 +116,15 @@ class SweepSpec(Tagged, frozen=True, tag="sweep"):
 
 
 Spec = TrainSpec | TrialSpec | SweepSpec
+
+
+def training_of(root: Spec) -> TrainSpec:
+    """The settings of a run, or those that a sweep's trials share."""
+    assert not isinstance(root, TrialSpec)
+    return root.trial if isinstance(root, SweepSpec) else root
+
+
+def training_for(trial: TrialSpec, sweep: SweepSpec) -> TrainSpec:
+    assert isinstance(sweep.trial.task, Function)
+    task = replace(sweep.trial.task, overrides=trial.pickled)
+    return replace(sweep.trial, task=task, resources=trial.resources)

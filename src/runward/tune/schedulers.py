@@ -13,10 +13,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from runward._core.arguments import lacks
 from runward._core.errors import UsageError
 from runward._core.metrics import Mode, brief_value, number
 from runward._core.spec import Objective
-from runward.train._arguments import lacks
 from runward.tune._objective import OwnObjective
 
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]

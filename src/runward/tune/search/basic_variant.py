@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
+from runward._core.arguments import lacks
 from runward._core.search import Config
 from runward._core.spec import Objective
-from runward.train._arguments import lacks
 from runward.tune._space import Function, as_points, as_seed, parse_space, pick, pin
 
 __all__ = ["BasicVariantGenerator"]

@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from runward._core.arguments import lacks
 from runward._core.errors import UsageError
 from runward._core.metrics import Mode, number
 from runward._core.search import Config
 from runward._core.spec import Objective
-from runward.train._arguments import lacks
 from runward.tune._objective import OwnObjective
 from runward.tune._space import (
     Choice,

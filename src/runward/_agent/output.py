@@ -1,0 +1,66 @@
+"""A process's output: byte for byte into its log, and line by line towards the console."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from runward._agent.protocol import Lines
+from runward._store import files
+
+TAIL_LINES = 10
+MAX_LINE_BYTES = 64 * 1024
+REDRAW_S = 10.0
+"""How often a progress bar, which redraws one line and never ends it, is passed on."""
+
+
+class Output:
+    def __init__(self, log: Path, heading: str, source: str, show: Callable[[Lines], None]) -> None:
+        self._log, self._heading, self._source, self._show = log, heading, source, show
+        self._fd: int | None = None
+        self._partial = [b"", b""]
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._redrawn_at = time.monotonic()
+
+    def take(self, is_stderr: bool, data: bytes) -> None:
+        with suppress(OSError):  # A log that can't be written is no reason to end training.
+            self._write(data)
+        *lines, partial = (self._partial[is_stderr] + data).split(b"\n")
+        drawn, _, drawing = partial[:-1].rpartition(b"\r")
+        partial = drawing + partial[-1:]
+        if drawn and time.monotonic() - self._redrawn_at > REDRAW_S:
+            self._redrawn_at = time.monotonic()
+            lines.append(drawn)
+        if len(partial) > MAX_LINE_BYTES:
+            lines, partial = [*lines, partial], b""
+        self._partial[is_stderr] = partial
+        self._pass_on(is_stderr, lines)
+
+    def finish_lines(self) -> None:
+        for is_stderr in (False, True):
+            if self._partial[is_stderr]:
+                self.take(is_stderr, b"\n")
+
+    def close(self) -> None:
+        self.finish_lines()
+        if self._fd is not None:
+            os.close(self._fd)
+
+    @property
+    def tail(self) -> str:
+        return "\n".join(line[:500] for line in self._tail).strip("\n")
+
+    def _write(self, data: bytes) -> None:
+        if self._fd is None:
+            self._fd = files.open_to_append(self._log)
+            if os.fstat(self._fd).st_size:
+                data = f"--- {self._heading} ---\n".encode() + data
+        files.write_all(self._fd, data)
+
+    def _pass_on(self, is_stderr: bool, lines: list[bytes]) -> None:
+        shown = [line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace") for line in lines]
+        if shown:
+            self._tail.extend(shown)
+            self._show(Lines(self._source, is_stderr, shown))

@@ -1,0 +1,143 @@
+"""The agent's side of its fork servers."""
+
+import asyncio
+import itertools
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from runward._agent import processes
+from runward._agent.forkserver import MESSAGE, Ask, Tell
+from runward._core.spec import TrainSpec
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class Forked(Protocol):
+    """Hears `on_forked`, `on_exited` and `on_gone` in that order, or else `on_not_forked`."""
+
+    def on_forked(self, pid: int) -> None: ...
+    def on_exited(self, returncode: int | None) -> None: ...
+    def on_gone(self) -> None: ...
+    def on_not_forked(self, reason: str) -> None: ...
+
+
+class Servers:
+    """One for each thread count, since libraries size their pools when they are imported."""
+
+    def __init__(self) -> None:
+        self.running: dict[int, ForkServer] = {}
+
+    def get(self, spec: TrainSpec, threads: int) -> "ForkServer":
+        if threads not in self.running:
+            self.running[threads] = ForkServer(self, spec, threads)
+        return self.running[threads]
+
+
+class ForkServer:
+    def __init__(self, servers: Servers, spec: TrainSpec, threads: int) -> None:
+        self._servers, self._threads = servers, threads
+        self._grace_s = spec.backend.grace_period_s
+        self._loop = asyncio.get_running_loop()
+        self._ids = itertools.count()
+        self._children: dict[int, Forked] = {}
+        self._running: set[int] = set()
+        self._exited: set[int] = set()
+        self._early: dict[int, Sequence[int]] | None = {}
+        """Forks asked for while it still imports. They can be called off without waiting."""
+        self._unread = b""
+
+        method = spec.backend.start_method or ("fork" if sys.platform == "linux" else "spawn")
+        env = dict(os.environ)
+        if "OMP_NUM_THREADS" not in env:  # The others fall back on it, so the user's choice holds.
+            env = dict.fromkeys(THREAD_VARIABLES, str(threads)) | env
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            arguments = (theirs.fileno(), method, " ".join(spec.preload), *spec.origin.sys_path)
+            self.process = subprocess.Popen(
+                processes.python_command("runward._agent.forkserver", *arguments),
+                pass_fds=[theirs.fileno()],
+                env=env | {"PYTHONUNBUFFERED": "1"},
+            )
+        self._loop.add_reader(self._socket, self._read)
+
+    def fork(self, child: Forked, fds: Sequence[int]) -> int:
+        """Takes `fds` over. Returns the id to stop it by."""
+        id_ = next(self._ids)
+        self._children[id_] = child
+        if self._early is None:
+            self._ask(Ask.FORK, id_, self._grace_s, fds)
+        else:
+            self._early[id_] = fds
+        return id_
+
+    def stop(self, id_: int, grace_s: float) -> None:
+        if self._early is not None and id_ in self._early:
+            _close(self._early.pop(id_))
+            self._loop.call_soon(self._children.pop(id_).on_not_forked, "it was called off")
+        elif id_ in self._children:
+            self._ask(Ask.STOP, id_, grace_s)
+
+    def _ask(self, ask: Ask, id_: int, value: float, fds: Sequence[int] = ()) -> None:
+        with suppress(OSError):  # If it has died, `_read` is about to find out.
+            socket.send_fds(self._socket, [MESSAGE.pack(ask, id_, value)], fds)
+        _close(fds)
+
+    def _read(self) -> None:
+        data = b""
+        with suppress(ConnectionError):
+            data = self._socket.recv(4096 * MESSAGE.size)
+        if not data:
+            self._bury()
+            return
+        data = self._unread + data
+        whole = len(data) - len(data) % MESSAGE.size
+        self._unread = data[whole:]
+        for what, id_, value in MESSAGE.iter_unpack(data[:whole]):
+            self._hear(Tell(what), id_, int(value))
+
+    def _hear(self, what: Tell, id_: int, value: int) -> None:
+        match what:
+            case Tell.READY:
+                early, self._early = self._early or {}, None
+                for id_, fds in early.items():
+                    self._ask(Ask.FORK, id_, self._grace_s, fds)
+            case Tell.FORKED:
+                self._running.add(id_)
+                self._children[id_].on_forked(value)
+            case Tell.FORK_FAILED:
+                self._children.pop(id_).on_not_forked(f"fork failed: {os.strerror(value)}")
+            case Tell.EXITED:
+                self._running.remove(id_)
+                self._exited.add(id_)
+                self._children[id_].on_exited(value)
+            case Tell.GONE:
+                self._exited.remove(id_)
+                self._children.pop(id_).on_gone()
+
+    def _bury(self) -> None:
+        """The server died. Its workers are now our children, and nobody would reap them."""
+        self._loop.remove_reader(self._socket)
+        self._socket.close()
+        del self._servers.running[self._threads]
+        returncode = self.process.wait()
+        processes.kill_children([server.process.pid for server in self._servers.running.values()])
+        for fds in (self._early or {}).values():
+            _close(fds)
+        children, self._children, self._early = self._children, {}, None
+        for id_, child in children.items():
+            if id_ in self._running:
+                child.on_exited(None)
+            if id_ in self._running or id_ in self._exited:
+                child.on_gone()
+            else:
+                child.on_not_forked(f"the fork server ended with code {returncode}")
+
+
+def _close(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)

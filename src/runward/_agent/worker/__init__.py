@@ -1,0 +1,1 @@
+"""Inside a worker: from the fork to the user's code, and the session that `report()` uses."""

@@ -1,0 +1,43 @@
+"""A worker's socket to its agent."""
+
+import socket
+import threading
+from collections import deque
+from contextlib import suppress
+
+import msgspec
+
+from runward._agent.protocol import Launch, Stop
+from runward._agent.wire import READ_SIZE, Parser, frame
+from runward._core.group.messages import Answer, Exiting, FromWorker
+
+_TO_WORKER = msgspec.msgpack.Decoder(Launch | Stop | Answer)
+
+
+class Link:
+    """Any thread may send. One at a time may receive."""
+
+    def __init__(self, fd: int) -> None:
+        self._socket = socket.socket(fileno=fd)
+        self._socket.set_inheritable(False)
+        self._parser = Parser(_TO_WORKER)
+        self._received: deque[Launch | Stop | Answer] = deque()
+        self._sending = threading.RLock()
+
+    def send(self, message: FromWorker | Exiting) -> None:
+        data = frame(message)
+        with self._sending:
+            try:  # noqa: SIM105 - `suppress` would cost every report a microsecond.
+                self._socket.sendall(data)
+            except ConnectionError:
+                pass
+
+    def receive(self) -> Launch | Stop | Answer | None:
+        """None once the agent is gone."""
+        with suppress(OSError):
+            while not self._received and (data := self._socket.recv(READ_SIZE)):
+                self._received += self._parser.feed(data)
+        return self._received.popleft() if self._received else None
+
+    def close(self) -> None:
+        self._socket.close()

@@ -1,0 +1,90 @@
+"""A worker's life, from the fork to its exit."""
+
+import atexit
+import faulthandler
+import gc
+import io
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import NoReturn
+
+from runward._agent import processes
+from runward._agent.protocol import STACK_SIGNAL, Launch
+from runward._agent.worker.link import Link
+from runward._agent.worker.rendezvous import reseed
+from runward._agent.worker.session import Session
+from runward._agent.worker.tasks import Misuse, Task
+from runward._core.exit_codes import Exit
+from runward._core.faults import Fault, Kind
+from runward._core.group.messages import Exiting, Raised, Returned
+from runward._core.spec import Script
+from runward._failures.capture import capture
+
+
+def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
+    link = Link(int(link_fd))
+    launch = link.receive()
+    if not isinstance(launch, Launch):
+        os._exit(1)
+    os.set_inheritable(int(stacks_fd), False)
+    faulthandler.enable(int(stacks_fd))
+    faulthandler.register(STACK_SIGNAL, int(stacks_fd))
+    os.environ.update(launch.env)
+    sys.path[:] = launch.spec.origin.sys_path
+    sys.argv[:] = [""]
+    reseed()
+    session = Session(link, launch)
+    session.open()
+    code = _run(session)
+    if isinstance(launch.spec.task, Script):
+        sys.exit(code)
+    _exit_quickly(code)
+
+
+def _run(session: Session) -> int:
+    """Run the task and tell the agent how it went. Returns the exit code."""
+    launch, task, pid = session.launch, Task(session), os.getpid()
+    news: Returned | Raised | Exiting
+    try:
+        os.chdir(launch.spec.origin.cwd)
+        code, news = 0, Returned(launch.rank, task.run())
+    except SystemExit as exit_:
+        code = _exit_code(exit_)
+        news = Exiting(code) if code or launch.validates else Returned(launch.rank)
+    except Misuse as misuse:
+        code, news = 1, Raised(launch.rank, Fault(Kind.USER, Exit.EXCEPTION, f"failed: {misuse}"))
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise
+        code, news = 1, Raised(launch.rank, capture(error, retry_wanted=task.wants_retry(error)))
+    if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
+        return code
+    if isinstance(news, Returned):
+        if isinstance(launch.spec.task, Script):
+            return code  # Threads that it started may be doing the work, so only its exit tells.
+        session.finish_uploads()
+    session.leaving = code != 0
+    session.link.send(news)
+    return code
+
+
+def _exit_code(exit_: SystemExit) -> int:
+    if isinstance(exit_.code, int | None):
+        return (exit_.code or 0) & 0xFF
+    print(exit_.code, file=sys.stderr)
+    return 1
+
+
+def _exit_quickly(code: int) -> NoReturn:
+    """Do what Python does at exit, but for tearing modules down, which takes torch 0.4 s."""
+    with suppress(BaseException):
+        threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for item in gc.get_objects():
+        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                item.flush()
+    processes.libc().fflush(None)
+    os._exit(code)

@@ -1,0 +1,198 @@
+"""A worker's side of reports, collectives and signals.
+
+A thread listens to the agent, so that a stop, or the agent's death, takes effect even while the
+user's code is deep inside a library.
+"""
+
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from runward._agent import processes
+from runward._agent.protocol import WARNINGS, Launch, Stop
+from runward._agent.worker.link import Link
+from runward._agent.worker.staging import Work, stage
+from runward._core.checkpoints import ValidationRequest
+from runward._core.errors import RunwardError, UsageError
+from runward._core.group import messages as m
+from runward._core.metrics import Row, freeze
+from runward._failures.capture import capture
+from runward._store.folder import Folder
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
+
+MAX_ROW_BYTES = 1024 * 1024
+STOPPED = 128 + signal.SIGTERM
+
+_encode = msgspec.json.Encoder().encode
+_current: "Session | None" = None
+
+
+def current(caller: str, *, or_validation: bool = False) -> "Session":
+    if _current is None:
+        raise RunwardError(
+            f"{caller} works only in a worker itself: in the function given to a trainer or a "
+            "tuner, or in a script under `runward run`"
+        )
+    if _current.launch.validates and not or_validation:
+        raise RunwardError(f"{caller} can't be used in a validation, which returns its metrics")
+    return _current
+
+
+class Upload(msgspec.Struct):
+    """A checkpoint to report, and how."""
+
+    path: str
+    name: str | None
+    move: bool
+    leave: bool
+    in_background: bool
+
+
+class Session:
+    def __init__(self, link: Link, launch: Launch) -> None:
+        self.link, self.launch, self.rank = link, launch, launch.rank
+        self.folder = Folder(Path(launch.root), launch.run)
+        self.size = launch.spec.resources.workers
+        self.leaving = False
+        """The process is on its way out, and a stop should let it finish."""
+        restored = launch.checkpoint
+        self._first_report = self._reports = restored.row.report if restored else 0
+        self._clock_zero = time.monotonic() - (restored.row.elapsed_s if restored else 0.0)
+        self._turn = threading.RLock()
+        self._answers: queue.SimpleQueue[m.Answer | None] = queue.SimpleQueue()
+        self._waiting = self._stopped = False
+        self._warning: str | None = None
+        self._uploads: ThreadPoolExecutor | None = None
+
+    def open(self) -> None:
+        global _current
+        _current = self
+        for number in WARNINGS:
+            signal.signal(number, signal.SIG_DFL if self.launch.validates else self._on_warning)
+        os.register_at_fork(after_in_child=self._disown)
+        threading.Thread(target=self._listen, name="runward-session", daemon=True).start()
+
+    def report(
+        self,
+        metrics: Mapping[str, Any],
+        upload: Upload | None,
+        validation: ValidationRequest | None,
+    ) -> None:
+        frozen = freeze(metrics)
+        with self._turn:
+            number = self._reports + 1
+            elapsed_s = time.monotonic() - self._clock_zero
+            row = _encode(Row(self.launch.attempt, number, time.time(), elapsed_s, frozen)) + b"\n"
+            if len(row) > MAX_ROW_BYTES:
+                raise UsageError("a report's metrics must fit in 1 MiB; save more in a checkpoint")
+            if upload is None:
+                self.link.send(m.Report(self.rank, row, None, validation))
+                self._reports = number
+            else:
+                self._report_files(number, row, upload, validation)
+            if self.launch.spec.judged:
+                self.join(m.Op.VERDICT)
+
+    def staging_folder(self) -> Path:
+        """All ranks get the same one, until their next report."""
+        return self.folder.staging / f"{self.launch.attempt}-{self._reports + 1}"
+
+    def latest(self) -> str | None:
+        """The location of the latest checkpoint, as of this rank's last report."""
+        if self._reports > self._first_report:
+            return self.ask(m.AwaitCommits(self.rank)).latest
+        return self.launch.checkpoint.location if self.launch.checkpoint else None
+
+    def join(self, op: m.Op, value: bytes | None = None) -> m.Answer:
+        if self._warning:
+            self.link.send(m.Warned(self.rank, self._warning))
+        return self.ask(m.Join(self.rank, op, value))
+
+    def ask(self, question: m.FromWorker) -> m.Answer:
+        """If the answer is a stop, the user's code unwinds, so that its `finally` blocks run."""
+        with self._turn:
+            self._waiting = True
+            self.link.send(question)
+            answer = None if self._stopped else self._answers.get()
+            if answer is None:
+                raise SystemExit(STOPPED)
+            self._waiting = False
+            return answer
+
+    def finish_uploads(self) -> None:
+        if self._uploads is not None:
+            self._uploads.shutdown()
+
+    def _report_files(
+        self, number: int, row: bytes, upload: Upload, validation: ValidationRequest | None
+    ) -> None:
+        target = Path(f"{self.staging_folder()}-rank-{self.rank}")
+        path, work = stage(
+            self.folder, Path(upload.path), target, move=upload.move, leave=upload.leave
+        )
+        external = path != target and not path.is_relative_to(self.folder.path.resolve())
+        if not upload.in_background:
+            work()
+        shard = m.Shard(str(path), upload.name, not upload.in_background, external)
+        self.link.send(m.Report(self.rank, row, shard, validation))
+        self._reports = number
+        if not upload.in_background:
+            self.ask(m.AwaitCommits(self.rank))
+            return
+        if self._uploads is None:
+            from concurrent.futures import ThreadPoolExecutor
+
+            self._uploads = ThreadPoolExecutor(1, "runward-upload")
+        self._uploads.submit(self._upload, number, work)
+
+    def _upload(self, number: int, work: Work) -> None:
+        try:
+            work()
+        except Exception as error:
+            self.link.send(m.Raised(self.rank, capture(error)))
+        else:
+            self.link.send(m.Staged(self.rank, number))
+
+    def _on_warning(self, number: int, _: FrameType | None) -> None:
+        if self._warning is None:
+            self._warning = signal.Signals(number).name
+            # The handler may have interrupted a send, so another thread has to tell the agent.
+            warned = m.Warned(self.rank, self._warning)
+            threading.Thread(target=self.link.send, args=[warned], daemon=True).start()
+
+    def _listen(self) -> None:
+        while (message := self.link.receive()) is not None:
+            if isinstance(message, m.Answer):
+                self._answers.put(message)
+            elif isinstance(message, Stop):
+                self._stop()
+        processes.send_signal(processes.with_descendants([os.getpid()])[::-1], signal.SIGKILL)
+
+    def _stop(self) -> None:
+        """Do what SIGTERM would have done, had we not made it a mere warning."""
+        self._stopped = True
+        self._answers.put(None)
+        ours = signal.getsignal(signal.SIGTERM) == self._on_warning
+        if ours and not self._waiting and not self.leaving:
+            self.finish_uploads()
+            os._exit(STOPPED)
+
+    def _disown(self) -> None:
+        """A forked child, such as a data loader's, is no worker, and SIGTERM must end it."""
+        global _current
+        if _current is self:
+            _current = None
+            self.link.close()
+            for number in WARNINGS:
+                if signal.getsignal(number) == self._on_warning:
+                    signal.signal(number, signal.SIG_DFL)

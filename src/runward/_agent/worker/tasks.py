@@ -1,0 +1,130 @@
+"""The three things that a worker can run: a training function, a validation and a script."""
+
+import linecache
+import os
+import pickle
+import runpy
+import signal
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from runward._agent.worker import rendezvous
+from runward._agent.worker.session import MAX_ROW_BYTES, Session
+from runward._core.errors import UsageError
+from runward._core.group.messages import CannotStart, Op
+from runward._core.metrics import Metrics, freeze
+from runward._core.spec import Function, Script
+from runward._store import code
+from runward._store.checkpoint import Checkpoint
+
+
+class Task:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._retry_on: tuple[Any, ...] = ()
+        self._store: object = None
+
+    def run(self) -> Any:
+        task = self._session.launch.spec.task
+        if self._session.launch.validates:
+            return self._validate()
+        return self._train(task) if isinstance(task, Function) else self._run_script(task)
+
+    def wants_retry(self, error: BaseException) -> bool:
+        return any(_matches(rule, error) for rule in self._retry_on)
+
+    def _train(self, task: Function) -> Any:
+        call = self._load(task.code)
+        if retry_code := self._session.launch.spec.retry_code:
+            self._retry_on = code.load(self._session.folder, retry_code)
+        config = call.arguments
+        if task.overrides is not None:
+            trial = pickle.loads(task.overrides)
+            config = _merged(config, trial.get(call.trial_key, {}) if call.trial_key else trial)
+        self._meet(with_store=task.torch is not None)
+        if task.torch is not None:
+            rendezvous.form_group(self._session, task.torch)
+        value = call.function(config) if call.takes_config else call.function()
+        return _storable(value) if self._session.rank == 0 else None
+
+    def _validate(self) -> Metrics:
+        launch = self._session.launch
+        assert launch.spec.validation is not None
+        assert launch.checkpoint is not None
+        call, request = self._load(launch.spec.validation.code), launch.checkpoint.validation
+        keywords = call.arguments | (
+            pickle.loads(request.kwargs) if request and request.kwargs else {}
+        )
+        checkpoint = Checkpoint(self._session.folder.locate(launch.checkpoint.location))
+        metrics = call.function(checkpoint, **keywords)
+        if not isinstance(metrics, Mapping):
+            kind = type(metrics).__name__
+            raise Misuse(f"a validation function must return a dict of metrics, not {kind}")
+        try:
+            return freeze(metrics)
+        except TypeError as error:
+            raise Misuse(str(error)) from None
+
+    def _run_script(self, task: Script) -> Any:
+        name, program = task.argv[0], task.form == "program"
+        self._meet(with_store=not program and "torch" in sys.modules)
+        sys.argv = list(task.argv)
+        if program:
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+                signal.signal(number, signal.SIG_DFL)
+            os.execvp(name, task.argv)
+        elif task.form == "module":
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(name), run_name="__main__")
+
+    def _load(self, name: str) -> code.Call:
+        call: code.Call = code.load(self._session.folder, name)
+        linecache.cache.update(call.sources)
+        # Plain pickle, which `torch.save` uses, looks for a script's classes in `__main__`.
+        names = getattr(getattr(call.function, "func", call.function), "__globals__", {})
+        if names.get("__name__") == "__main__":
+            vars(sys.modules["__main__"]).update(names)
+        return call
+
+    def _meet(self, *, with_store: bool) -> None:
+        """Wait until every rank has loaded its code."""
+        if with_store and self._session.rank == 0:
+            try:
+                self._store = rendezvous.open_store()
+            except OSError as error:
+                reason = f"port {os.environ['MASTER_PORT']}: {os.strerror(error.errno or 0)}"
+                self._session.ask(CannotStart(reason))
+        self._session.join(Op.START)
+
+
+class Misuse(UsageError):
+    """The user's code is at fault, but has returned: no traceback would help."""
+
+
+def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in overrides.items():
+        nested = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = _merged(result[key], value) if nested else value
+    return result
+
+
+def _matches(rule: Any, error: BaseException) -> bool:
+    if isinstance(rule, type):
+        return isinstance(error, rule)
+    try:
+        return bool(rule(error))
+    except Exception as second:
+        print(f"runward: retry_on raised {second!r}, so there is no retry", file=sys.stderr)
+        return False
+
+
+def _storable(value: object) -> Any:
+    """A return value is kept for the `Result` if it is small and plain."""
+    try:
+        frozen = freeze({"": value})[""]
+    except TypeError:
+        return None
+    return frozen if len(repr(frozen)) <= MAX_ROW_BYTES else None

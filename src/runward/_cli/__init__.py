@@ -1,0 +1,35 @@
+"""The `runward` command."""
+
+from typing import Any
+
+import click
+
+from runward import __version__
+from runward._cli import looking, script, steering
+from runward._core.errors import RunwardError, UsageError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (RunwardError, OSError) as error:
+            click.echo(f"runward: {error}", err=True)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="runward")
+def main() -> None:
+    """Look after long computations.
+
+    RUN is a path, or the name of a run in RUNWARD_STORAGE (by default ~/runward_results).
+    """
+
+
+for _command in (script.run, *looking.COMMANDS, *steering.COMMANDS):
+    main.add_command(_command)

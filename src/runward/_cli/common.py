@@ -1,0 +1,24 @@
+"""What the commands share."""
+
+import sys
+from typing import NoReturn
+
+import click
+
+from runward._core.states import State
+from runward._store.folder import find_run
+from runward._store.snapshot import Snapshot
+
+NO_CONTROLLER = 3
+_EXIT_CODES = {State.FINISHED: 0, State.ERRORED: 1, State.ABORTED: 130}
+
+run_argument = click.argument("folder", metavar="RUN", callback=lambda _, __, text: find_run(text))
+detach_option = click.option("--detach", is_flag=True, help="Run the controller in the background.")
+
+
+def headline(snapshot: Snapshot) -> str:
+    return f"{snapshot.folder.name}  {snapshot.status}  {snapshot.detail}"
+
+
+def exit_as(snapshot: Snapshot) -> NoReturn:
+    sys.exit(_EXIT_CODES.get(snapshot.run.state, NO_CONTROLLER))

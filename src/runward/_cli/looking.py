@@ -1,0 +1,66 @@
+"""The commands that only read."""
+
+import json
+import time
+
+import click
+
+from runward._cli.common import exit_as, headline, run_argument
+from runward._cli.logs import logs
+from runward._cli.why import why
+from runward._controller import views
+from runward._core.errors import RunwardError
+from runward._core.words import duration, one_line
+from runward._store.export import export
+from runward._store.folder import Folder, all_runs, storage
+from runward._store.snapshot import Snapshot
+from runward.runs import Run
+
+
+@click.command()
+@click.argument("path", required=False, type=click.Path(exists=True, file_okay=False))
+def ls(path: str | None) -> None:
+    """List the runs in storage, or in PATH. The newest come last."""
+    home, rows = storage(path), []
+    for name in all_runs(home):
+        try:
+            snapshot = Snapshot.read(Folder(home / name))
+        except (RunwardError, OSError) as error:
+            rows.append((0.0, [name, "", "UNREADABLE", "", str(error)]))
+        else:
+            created_at, detail = snapshot.run.created_at, one_line(snapshot.detail, 100)
+            age = duration(max(0.0, time.time() - created_at))
+            rows.append((created_at, [name, snapshot.kind, snapshot.status, age, detail]))
+    table = [["NAME", "KIND", "STATUS", "AGE", "DETAIL"], *(row for _, row in sorted(rows))]
+    click.echo("\n".join(views.columns(table)) if rows else f"There are no runs in {home}.")
+
+
+@click.command()
+@run_argument
+@click.option("--json", "as_json", is_flag=True, help="Print the run's export.")
+def status(folder: Folder, as_json: bool) -> None:
+    """Show where a run stands."""
+    snapshot = Snapshot.read(folder)
+    if as_json:
+        click.echo(json.dumps(export(snapshot)))
+        return
+    click.echo("\n".join([headline(snapshot), *views.aligned(views.facts(snapshot))]))
+    if snapshot.trials:
+        rows = {name: row for name in snapshot.trials if (row := snapshot.of(name).last)}
+        click.echo("\n".join(["", *views.trial_table(snapshot, rows)]))
+
+
+@click.command()
+@run_argument
+def wait(folder: Folder) -> None:
+    """Wait for a run to end.
+
+    Exits 0 for FINISHED, 1 for ERRORED, 130 for ABORTED, and 3 if the run has no controller.
+    """
+    Run(folder).wait()
+    snapshot = Snapshot.read(folder)
+    click.echo(headline(snapshot))
+    exit_as(snapshot)
+
+
+COMMANDS = (ls, status, why, logs, wait)

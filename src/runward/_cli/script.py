@@ -1,0 +1,181 @@
+"""`runward run`, which stands in for torchrun on one node."""
+
+import ast
+import importlib.machinery
+import importlib.util
+import os
+import shutil
+import sys
+import tokenize
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+
+from runward._cli.common import detach_option, exit_as
+from runward._core.arguments import amount
+from runward._core.errors import UsageError
+from runward._core.retry import RetryPolicy
+from runward._core.spec import LocalSpec, Resources, Script, TrainSpec
+from runward._store.folder import folder_for
+from runward._store.intent import Intent
+
+_THIS_HOST = ("localhost", "127.0.0.1", "::1", "[::1]")
+
+
+def _option(name: str, **settings: Any) -> Callable[[Any], Any]:
+    """An option of torchrun's, which also spells it with underscores."""
+
+    def decorate(command: Any) -> Any:
+        key = name.replace("-", "_")
+        if key != name:
+            hidden = dict(settings, hidden=True, default=None, expose_value=False)
+            click.option(f"--{key}", f"_{key}", callback=_respell, is_eager=True, **hidden)(command)
+        return click.option(f"--{name}", key, **settings)(command)
+
+    return decorate
+
+
+def _respell(ctx: click.Context, option: click.Parameter, value: object) -> None:
+    if value is not None and option.name:
+        ctx.default_map = {**(ctx.default_map or {}), option.name[1:]: value}
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@_option("nproc-per-node", default="1", metavar="N|gpu|cpu|auto", help="The number of workers.")
+@_option(
+    "max-restarts",
+    type=click.IntRange(-1),
+    help="Restart this often, after exceptions too. By default 3, for lost workers only.",
+)
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@_option("no-python", is_flag=True, help="SCRIPT is a program.")
+@_option("master-port", type=click.IntRange(0, 65535), help="By default, a new one each attempt.")
+@click.option("--name", help="Under the name of an earlier run, that run is carried on.")
+@click.option("--hang-timeout", type=float, metavar="SECONDS", help="Restart after this silence.")
+@click.option("--grace-period", type=float, default=5.0, metavar="SECONDS", help="Before SIGKILL.")
+@_option(
+    "start-method",
+    type=click.Choice(["fork", "spawn"]),
+    help="spawn gives each worker a new interpreter, with nothing imported.",
+)
+@click.option("--on", type=click.Choice(["local"]), expose_value=False, help="The backend.")
+@detach_option
+@click.option(
+    "--standalone", is_flag=True, expose_value=False, help="Always so. For torchrun users."
+)
+@_option("nnodes", default="1", metavar="1", help="One node only. For torchrun users.")
+@_option("node-rank", type=click.IntRange(0, 0), hidden=True, expose_value=False)
+@_option("master-addr", hidden=True)
+@_option("rdzv-endpoint", hidden=True)
+@_option("rdzv-backend", type=click.Choice(["c10d", "static"]), hidden=True, expose_value=False)
+@_option("rdzv-id", hidden=True, expose_value=False)
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(
+    script: str,
+    arguments: tuple[str, ...],
+    nproc_per_node: str,
+    max_restarts: int | None,
+    module: bool,
+    no_python: bool,
+    master_port: int | None,
+    name: str | None,
+    hang_timeout: float | None,
+    grace_period: float,
+    start_method: Literal["fork", "spawn"] | None,
+    detach: bool,
+    nnodes: str,
+    master_addr: str | None,
+    rdzv_endpoint: str | None,
+) -> None:
+    """Run a script on several workers, as torchrun does. Options go before the script.
+
+    Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
+    """
+    from runward._controller import attend
+    from runward.train._specs import origin
+
+    _check_one_node(nnodes, master_addr, rdzv_endpoint)
+    if module and no_python:
+        raise UsageError("give -m or --no-python, not both")
+    form: Any = "module" if module else "program" if no_python else "file"
+    first = os.path.dirname(os.path.realpath(script)) if form == "file" else os.getcwd()
+    sys_path = [first, *sys.path[0 if sys.flags.safe_path else 1 :]]
+    spec = TrainSpec(
+        task=Script((script, *arguments), form, master_port),
+        origin=origin(sys_path),
+        resources=Resources(_workers(nproc_per_node)),
+        retry=RetryPolicy() if max_restarts is None else RetryPolicy(max_restarts, any_error=True),
+        hang_timeout_s=None if hang_timeout is None else amount("--hang-timeout", hang_timeout),
+        backend=LocalSpec(amount("--grace-period", grace_period, allow_zero=True), start_method),
+        preload=_preloads(_source_of(script, form, sys_path)),
+    )
+    stem = "".join(filter(str.isprintable, Path(script).stem)).strip()[:40]
+    intent = Intent(str(folder_for(name, None, stem).root), spec)
+    if detach:
+        attend.detach(intent)
+        click.echo(intent.folder.name)
+    else:
+        exit_as(attend.attend(intent).snapshot)
+
+
+def _check_one_node(nnodes: str, master_addr: str | None, rdzv_endpoint: str | None) -> None:
+    if nnodes not in ("1", "1:1"):
+        raise UsageError(f"--nnodes must be 1, not {nnodes}: workers run on this machine")
+    here = (*_THIS_HOST, os.uname().nodename)
+    for address in filter(None, (master_addr, rdzv_endpoint)):
+        if address not in here and address.rpartition(":")[0] not in here:
+            raise UsageError(f"workers meet on this machine, not at {address}: leave that out")
+
+
+def _workers(asked: str) -> int:
+    from runward._launch import machine
+
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    if asked not in ("gpu", "cpu", "auto"):
+        raise UsageError(
+            f"--nproc-per-node takes a number above 0, gpu, cpu or auto, not {asked!r}"
+        )
+    gpus = 0 if asked == "cpu" else len(machine.gpus())
+    if asked == "gpu" and not gpus:
+        raise UsageError("--nproc-per-node gpu needs a GPU, but this machine has none")
+    return gpus or machine.cores()
+
+
+def _source_of(script: str, form: str, sys_path: list[str]) -> str | None:
+    """The file of the script or module, if it has one. Refuses one that isn't there."""
+    if form == "program":
+        if shutil.which(script) is None:
+            raise UsageError(f"there is no program {script!r}, or it isn't executable")
+        return None
+    if form == "file":
+        if not os.path.exists(script):
+            raise UsageError(f"there is no script {script!r}. For a program, use --no-python")
+        return script
+    top = script.partition(".")[0]
+    found = importlib.machinery.PathFinder.find_spec(top, sys_path) or importlib.util.find_spec(top)
+    if found is None:
+        raise UsageError(f"there is no module {top!r}")
+    return found.origin if found.submodule_search_locations is None else ""
+
+
+def _preloads(source: str | None) -> tuple[str, ...]:
+    """Any import beyond the standard library and numpy may well lead to torch."""
+    from runward.train._shipping import heavy_modules
+
+    if source is None:
+        return ()
+    imported = {"torch"}
+    with suppress(OSError, SyntaxError, ValueError), tokenize.open(source) as file:
+        nodes = list(ast.walk(ast.parse(file.read())))
+        names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+        names += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
+        imported = {name.partition(".")[0] for name in names} - {
+            *sys.stdlib_module_names,
+            "runward",
+        }
+    return tuple(heavy_modules({"torch"} if imported - {"numpy"} else imported))

@@ -1,0 +1,42 @@
+"""The commands that ask something of a run."""
+
+import click
+
+from runward._cli.common import detach_option, exit_as, headline, run_argument
+from runward._store.folder import Folder
+from runward._store.snapshot import Snapshot
+from runward.runs import Run, _run
+
+
+@click.command()
+@run_argument
+def abort(folder: Folder) -> None:
+    """Stop a run, with all its processes. It can be resumed later."""
+    Run(folder).abort()
+    click.echo(headline(Snapshot.read(folder)))
+
+
+@click.command()
+@run_argument
+def pause(folder: Folder) -> None:
+    """Let no new attempt or trial start until `resume`. Workers that run are left running."""
+    Run(folder).pause()
+    click.echo(headline(Snapshot.read(folder)))
+
+
+@click.command()
+@run_argument
+@detach_option
+def resume(folder: Folder, detach: bool) -> None:
+    """Carry a run on from its last checkpoint.
+
+    A live controller is told to go on. Otherwise this becomes the controller, until the run ends.
+    """
+    took_over = _run.resume(folder, detach=detach)
+    snapshot = Snapshot.read(folder)
+    if took_over and not detach:
+        exit_as(snapshot)
+    click.echo(headline(snapshot))
+
+
+COMMANDS = (abort, pause, resume)

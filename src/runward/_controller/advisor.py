@@ -1,0 +1,88 @@
+"""The user's code that runs in the controller: a searcher, a scheduler and a rule for stopping."""
+
+import pickle
+import sys
+from typing import Any
+
+from runward._core.checkpoints import CheckpointStatus
+from runward._core.describe import result_row
+from runward._core.errors import UsageError
+from runward._core.history import Histories, History, trials_of
+from runward._core.metrics import Row, thaw, view
+from runward._core.records import ROOT
+from runward._core.search import Plan, StopRule
+from runward._core.spec import SweepSpec, TrialSpec, training_of
+from runward._core.states import State
+from runward._launch.machine import check_fits
+from runward._store import code
+from runward._store.folder import Folder
+from runward._store.metrics import surviving_rows
+from runward._store.pickling import dumps
+
+MAX_CONFIG_BYTES = 1024 * 1024
+
+
+class Advisor:
+    """Any method may raise whatever the user's code does."""
+
+    def __init__(self, folder: Folder, histories: Histories, gpus: list[str]) -> None:
+        self._folder, self._gpus = folder, gpus
+        spec = histories[ROOT].spec
+        training = training_of(spec)
+        self._stop: StopRule | None = None
+        self._plan: Plan | None = None
+        if training.stop_code or isinstance(spec, SweepSpec):
+            sys.path += [entry for entry in training.origin.sys_path if entry not in sys.path]
+        if training.stop_code:
+            self._stop = code.load(folder, training.stop_code)
+        if isinstance(spec, SweepSpec):
+            self._objective = spec.objective
+            self._plan = code.load(folder, spec.code)
+            self._replay(spec.seed, trials_of(histories))
+
+    def suggest(self, index: int) -> TrialSpec | None:
+        assert self._plan is not None
+        if (config := self._plan.searcher.suggest(index)) is None:
+            return None
+        pickled = dumps(config)
+        if len(pickled) > MAX_CONFIG_BYTES:
+            raise UsageError(
+                "a trial's config must fit in 1 MiB: pass data by tune.with_parameters"
+            )
+        resources = self._plan.resources_for(config)
+        check_fits(f"trial {index}", resources, self._gpus)
+        return TrialSpec(index, view(config), pickled, resources)
+
+    def judge(self, run: str, row: Row) -> str | None:
+        """Why the run should stop after this report or validation, if it should."""
+        name, metrics = self._folder.of(run).path.name, thaw(row.trial_metrics)
+        scheduler = self._plan.scheduler if self._plan else None
+        verdict = scheduler.judge(name, metrics) if scheduler else None
+        return (self._stop(name, metrics) if self._stop else None) or verdict
+
+    def tell(self, trial: History) -> None:
+        assert self._plan is not None
+        assert isinstance(trial.spec, TrialSpec)
+        metrics: dict[str, Any] | None = None
+        if trial.state is State.FINISHED:
+            row = result_row(trial, self._objective)
+            metrics = thaw(row.trial_metrics) if row else {}
+        stopped_early = metrics is not None and not any(a.returned for a in trial.attempts)
+        self._plan.searcher.tell(trial.spec.index, metrics, stopped_early=stopped_early)
+
+    def _replay(self, seed: int, trials: Histories) -> None:
+        assert self._plan is not None
+        searcher, scheduler = self._plan.searcher, self._plan.scheduler
+        searcher.start(seed)
+        for name, trial in trials.items():
+            assert isinstance(trial.spec, TrialSpec)
+            searcher.recall(trial.spec.index, pickle.loads(trial.spec.pickled))
+            # A trial that starts over has no past, though its metrics file does.
+            if scheduler and (trial.last or trial.open_attempt):
+                rows = surviving_rows(self._folder.of(name).metrics(0))
+                rows += [v.row for v in trial.validations if v.status is CheckpointStatus.VALIDATED]
+                for row in rows:
+                    scheduler.judge(name, thaw(row.trial_metrics))
+        for trial in trials.values():
+            if trial.is_terminal:
+                self.tell(trial)

@@ -1,0 +1,131 @@
+"""Running a controller: on a thread of this process, or in a process of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+import msgspec
+
+from runward._agent.processes import python_command
+from runward._controller.console import Console, open_console
+from runward._controller.loop import Controller
+from runward._controller.narrator import Narrator
+from runward._controller.takeover import saving, take_over
+from runward._core import errors
+from runward._core.data import Data
+from runward._core.errors import RunwardError
+from runward._core.events import AbortRequested, Event, Signalled
+from runward._store import files
+from runward._store.code import Pickled
+from runward._store.intent import Intent
+from runward._store.journal import Journal
+from runward._store.lease import Lease
+from runward._store.snapshot import Snapshot
+
+
+class Ending(Data, frozen=True):
+    snapshot: Snapshot
+    interrupted: bool
+    """By Ctrl-C."""
+
+
+def attend(intent: Intent, code: Sequence[Pickled] = (), *, quiet: bool = False) -> Ending:
+    """Take the run over and see it to its end."""
+    with saving(intent.folder, code):
+        lease = take_over(intent)
+    return _see_through(lease, Console if quiet else open_console)
+
+
+def _see_through(lease: Lease, make_console: Callable[[], Console]) -> Ending:
+    """The loop gets a thread, since the caller's may have a loop already, as a notebook's does."""
+    raised: list[BaseException] = []
+    done = threading.Event()
+
+    def control() -> None:
+        try:
+            controller.run()
+        except BaseException as error:
+            raised.append(error)
+        finally:
+            done.set()
+
+    snapshot = Snapshot(lease.folder, Journal(lease.histories), held=True)
+    with lease, Narrator(snapshot, make_console()) as narrator:
+        controller = Controller(lease, narrator)
+        with _signals_to(controller.post_from_any_thread) as interrupts:
+            threading.Thread(target=control, name="runward-controller", daemon=True).start()
+            try:
+                while not done.wait(0.5):  # Python runs handlers only when this thread wakes.
+                    pass
+            finally:
+                controller.post_from_any_thread(AbortRequested("the caller gave up", force=True))
+                done.wait()
+    if raised and isinstance(raised[0], OSError):
+        raise RunwardError(
+            f"the run's storage failed, so its workers were stopped: {raised[0]}. What was "
+            f"committed is safe. Once that is mended: runward resume {lease.folder.handle}"
+        )
+    if raised:
+        raise raised[0]
+    return Ending(snapshot.of(lease.folder.run), bool(interrupts))
+
+
+@contextmanager
+def _signals_to(post: Callable[[Event], None]) -> Iterator[list[int]]:
+    """Yields a list that grows with each Ctrl-C."""
+    interrupts: list[int] = []
+
+    def handle(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            post(AbortRequested("interrupted by Ctrl-C", force=bool(interrupts)))
+            interrupts.append(number)
+        else:
+            post(Signalled(signal.Signals(number).name, fatal=number == signal.SIGTERM))
+
+    on_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if on_main else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield interrupts
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def detach(intent: Intent, code: Sequence[Pickled] = ()) -> None:
+    """Returns once a controller in the background holds the run."""
+    with saving(intent.folder, code):
+        started = subprocess.run(
+            python_command(__name__),
+            input=msgspec.json.encode(intent),
+            capture_output=True,
+            start_new_session=True,
+        )
+        kind, _, message = started.stdout.decode().partition("\n")
+        if kind != "held":
+            error = getattr(errors, kind, RunwardError)
+            raise error(message or f"the controller did not start:\n{started.stderr.decode()}")
+
+
+def main() -> None:
+    """A detached controller. Forking orphans it, so that its starter has nothing to reap."""
+    intent = msgspec.json.decode(sys.stdin.buffer.read(), type=Intent)
+    if os.fork():
+        os._exit(0)
+    try:
+        lease = take_over(intent)
+    except (OSError, RunwardError) as error:
+        print(type(error).__name__, error, sep="\n", end="")
+        return
+    print("held", flush=True)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    log = files.open_to_append(lease.folder.controller_log)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    _see_through(lease, Console)

@@ -1,0 +1,244 @@
+"""The controller's loop: feed events to the machines, record what they say, then act on it."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from random import Random
+from typing import Any
+
+from runward._agent import processes
+from runward._agent.alarm import Alarm
+from runward._agent.protocol import Aside, Stacks
+from runward._controller.advisor import Advisor
+from runward._controller.inbox import POLL_S, Inbox
+from runward._controller.narrator import Narrator
+from runward._core import events as e
+from runward._core import instructions as i
+from runward._core import records as r
+from runward._core.checkpoints import CheckpointStatus
+from runward._core.errors import UsageError
+from runward._core.exit_codes import Exit
+from runward._core.faults import Fault, Kind
+from runward._core.history import fold
+from runward._core.machine import Machine
+from runward._core.metrics import Row
+from runward._core.records import ROOT
+from runward._core.run import RunMachine
+from runward._core.spec import SweepSpec, TrialSpec, training_for, training_of
+from runward._core.states import TERMINAL, State
+from runward._core.sweep import SweepMachine
+from runward._failures.capture import capture
+from runward._launch import machine
+from runward._launch.local import LocalLauncher
+from runward._store import commits
+from runward._store.lease import Lease
+
+_NEED_DURABLE_INTENT = (i.StartGroup, i.DeleteCheckpoint)
+
+
+class Controller:
+    """Drives a run, and a sweep's trials with it, until it is terminal."""
+
+    def __init__(self, lease: Lease, narrator: Narrator) -> None:
+        self._lease, self._narrator = lease, narrator
+        self._folder, self._histories = lease.folder, lease.histories
+        self._spec = self._histories[ROOT].spec
+        self._loop = asyncio.new_event_loop()
+        self._random = Random()
+        self._machines: dict[str, Machine] = {}
+        self._deadlines: dict[str, float] = {}
+        self._events: deque[tuple[str, e.Event]] = deque()
+        self._entries: list[r.Entry] = []
+        self._instructions: list[tuple[str, i.Instruction]] = []
+        self._advisor: Advisor | None = None
+        self._pump_due = False
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        """If this raises, the workers are gone all the same, and the run can be resumed."""
+        self._loop.set_exception_handler(self._crash)
+        self._gpus = machine.gpus() if self._may_use_gpus() else []
+        self._launcher = LocalLauncher(self._lease, self._gpus, self._post, self._show)
+        self._inbox = Inbox(self._lease, self._post, self._launcher.ask_stacks)
+        self._loop.call_soon(self._begin)
+        try:
+            self._loop.run_forever()
+        finally:
+            self._launcher.close()
+            self._loop.close()
+        if self._error is not None:
+            raise self._error
+
+    def post_from_any_thread(self, event: e.Event) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so the run has ended.
+            self._loop.call_soon_threadsafe(self._post, ROOT, event)
+
+    def _may_use_gpus(self) -> bool:
+        training = training_of(self._spec)
+        needs = [
+            training.resources,
+            *([training.validation.resources] if training.validation else []),
+        ]
+        return isinstance(self._spec, SweepSpec) or any(need.gpus for need in needs)
+
+    def _begin(self) -> None:
+        self._alarm = Alarm(self._tick)
+        if self._lease.predecessor and self._lease.predecessor.is_local:
+            processes.kill_marked(self._lease.predecessor.token)
+        early, self._events = self._events, deque()
+        for run, history in self._histories.items():
+            if not history.is_terminal:
+                self._enlist(run, commits.survey(self._folder.of(run)))
+        self._post(ROOT, e.Admitted())
+        self._events += early
+        outcome = self._histories[ROOT].outcome
+        if outcome is None or outcome.status != Exit.ABORTED:
+            with self._guard():
+                self._advisor = Advisor(self._folder, self._histories, self._gpus)
+        self._poll()
+
+    def _enlist(self, run: str, found: e.Found) -> None:
+        history, root = self._histories[run], self._spec
+        if isinstance(history.spec, SweepSpec):
+            self._machines[run] = SweepMachine(self._histories, history.spec)
+        elif isinstance(history.spec, TrialSpec):
+            assert isinstance(root, SweepSpec)
+            self._machines[run] = RunMachine(
+                history, training_for(history.spec, root), self._random
+            )
+        else:
+            self._machines[run] = RunMachine(history, history.spec, self._random)
+        self._post(run, e.Surveyed(found))
+
+    def _post(self, run: str, event: e.Event) -> None:
+        self._events.append((run, event))
+        if not self._pump_due:
+            self._pump_due = True
+            self._loop.call_soon(self._pump)
+
+    def _show(self, run: str, aside: Aside) -> None:
+        if isinstance(aside, Stacks):
+            self._inbox.answer(run, aside.text)
+        else:
+            self._narrator.show(run, aside)
+
+    def _poll(self) -> None:
+        self._inbox.poll()
+        self._narrator.refresh()
+        self._loop.call_later(POLL_S, self._poll)
+
+    def _tick(self) -> None:
+        for run in self._deadlines:
+            self._post(run, e.Tick())
+
+    def _crash(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        self._error = self._error or context.get("exception") or RuntimeError(context["message"])
+        self._loop.stop()
+
+    # Deciding, recording and acting.
+
+    def _pump(self) -> None:
+        """All that is ready is handled in one batch, which shares a write and a flush to disk."""
+        root = self._machines[ROOT]
+        while self._events and self._error is None:
+            while self._events:
+                self._decide(*self._events.popleft())
+            entries, self._entries = self._entries, []
+            instructions, self._instructions = self._instructions, []
+            self._narrator.keep_errors(entries)
+            self._lease.append(entries)
+            if any(isinstance(order, _NEED_DURABLE_INTENT) for _, order in instructions):
+                self._lease.flush()
+            self._narrator.tell(entries)
+            for run, instruction in instructions:
+                self._perform(run, instruction)
+            # With events waiting, a trial may be about to take the room.
+            is_free = self._launcher.has_room and not self._events
+            if is_free and isinstance(root, SweepMachine) and root.wants_room:
+                self._post(ROOT, e.RoomFound())
+        self._pump_due = False
+        if self._histories[ROOT].is_terminal:
+            self._lease.flush()
+            self._loop.stop()
+        else:
+            self._alarm.ring_within(min(self._deadlines.values(), default=math.inf) - time.time())
+
+    def _decide(self, run: str, event: e.Event) -> None:
+        if (driven := self._machines.get(run)) is None:
+            return
+        if isinstance(event, e.FromGroup) and isinstance(event.news, e.Reported):
+            self._judge(run, event.news.row, otherwise=e.Judged())
+        now = time.time()
+        for output in driven.handle(event, now):
+            if isinstance(output, r.Record):
+                self._entries.append(r.Entry(run, now, output))
+                self._follow_up(run, output)
+            else:
+                self._instructions.append((run, output))
+        self._deadlines[run] = driven.deadline
+        if self._deadlines[run] == math.inf:
+            del self._deadlines[run]
+
+    def _follow_up(self, run: str, record: r.Record) -> None:
+        history = self._histories[run]
+        match record:
+            case r.ValidationEnded(status=CheckpointStatus.VALIDATED):
+                validated = (v for v in reversed(history.validations) if v.fault is None)
+                self._judge(run, next(validated).row)
+            case r.Moved(state) if run != ROOT and (state in TERMINAL or state is State.PAUSED):
+                self._post(ROOT, e.TrialSettled(run))
+                if state in TERMINAL:
+                    del self._machines[run]
+                    with self._guard():
+                        if self._advisor:
+                            self._advisor.tell(history)
+
+    def _perform(self, run: str, instruction: i.Instruction) -> None:
+        match instruction:
+            case i.DeleteCheckpoint(manifest):
+                commits.delete(self._folder.of(run), manifest)
+            case i.Tidy():
+                if run == ROOT:
+                    self._launcher.close()
+                commits.clear_debris(self._folder.of(run))
+                self._post(run, e.Tidied())
+            case i.TellTrial(name, event):
+                self._post(name, event)
+            case i.CreateTrial(name, index):
+                self._create_trial(name, index)
+            case order:
+                self._launcher.perform(run, order)
+
+    # The user's code.
+
+    def _create_trial(self, name: str, index: int) -> None:
+        spec = None
+        with self._guard():
+            spec = self._advisor.suggest(index) if self._advisor else None
+        if spec is None:
+            self._post(ROOT, e.SearchExhausted(name))
+            return
+        self._entries.append(r.Entry(name, time.time(), r.Opened(spec)))
+        fold(self._histories, self._entries[-1])
+        self._enlist(name, e.Found())
+        self._post(name, e.Admitted())
+
+    def _judge(self, run: str, row: Row, otherwise: e.Event | None = None) -> None:
+        with self._guard():
+            reason = self._advisor.judge(run, row) if self._advisor else None
+            if event := (e.StopRequested(reason) if reason else otherwise):
+                self._post(run, event)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """The user's code has had its chance once it raises, and the run ends with its error."""
+        try:
+            yield
+        except Exception as error:
+            self._advisor = None
+            plain = isinstance(error, UsageError)
+            fault = Fault(Kind.USER, Exit.EXCEPTION, str(error)) if plain else capture(error)
+            self._post(ROOT, e.CodeFailed(fault))

@@ -1,0 +1,210 @@
+"""Tells what the journal records: all of it in the controller's log, and what matters on screen.
+
+This is the only place where a traceback is printed, and it prints each distinct one once.
+"""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from runward._agent.protocol import Lines, Progress
+from runward._controller import views
+from runward._controller.console import Console
+from runward._core import records as r
+from runward._core.checkpoints import CheckpointStatus
+from runward._core.describe import merit, result_row
+from runward._core.exit_codes import Exit
+from runward._core.faults import Failure, Fault
+from runward._core.metrics import Row, brief, number
+from runward._core.records import ROOT
+from runward._core.spec import SweepSpec
+from runward._core.states import State
+from runward._core.words import duration
+from runward._failures import render
+from runward._store import files
+from runward._store.snapshot import Snapshot
+
+REDRAW_S = 1.0
+PLAIN_PROGRESS_S = 30.0
+
+
+class Narrator:
+    def __init__(self, snapshot: Snapshot, console: Console) -> None:
+        """The snapshot's histories are the controller's own, and so are always up to date."""
+        self._snapshot, self._console = snapshot, console
+        self._folder, self._histories = snapshot.folder, snapshot.journal.histories
+        self._started_at = time.monotonic()
+        self._redraw_at = self._started_at + REDRAW_S / 2
+        self._progress_at = self._started_at + PLAIN_PROGRESS_S
+        self._has_begun = False
+        self._told: set[str] = set()
+        self._rows: dict[str, Row] = {}
+        self._validations: dict[tuple[str, int], tuple[str, float]] = {}
+        self._best = -math.inf
+        self._log_fd = files.open_to_append(self._folder.controller_log)
+
+    def __enter__(self) -> "Narrator":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._console.close()
+        if self._histories[ROOT].is_terminal:
+            took_s = time.monotonic() - self._started_at
+            self._say(ROOT, views.closing(self._snapshot.of(ROOT), took_s))
+        os.close(self._log_fd)
+
+    def keep_errors(self, entries: Sequence[r.Entry]) -> None:
+        """Write `error.txt`, before the journal lets anyone know that there is one to read."""
+        for entry in entries:
+            match entry.record:
+                case r.AttemptFailed(failure):
+                    title = f"attempt {self._histories[entry.run].attempts[-1].number}"
+                case r.ValidationEnded(index, fault=Fault() as fault):
+                    failure, title = Failure((fault,)), f"validation {index}"
+                case _:
+                    continue
+            text = f"=== {title}, {_clock(entry.time)} ===\n{render.in_full(failure)}\n\n"
+            with suppress(OSError):
+                files.append(self._folder.of(entry.run).errors, text)
+
+    def tell(self, entries: Sequence[r.Entry]) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._say(ROOT, views.opening(self._snapshot.of(ROOT)))
+        for entry in entries:
+            self._tell(entry.run, entry.record, entry.time)
+
+    def show(self, run: str, aside: Lines | Progress) -> None:
+        if isinstance(aside, Lines):
+            label = f"[{aside.source}] " if run == ROOT else f"[{run} {aside.source}] "
+            text = "\n".join(label + line for line in aside.lines)
+            self._console.write(text, to_stderr=aside.is_stderr)
+            return
+        self._rows[run] = aside.row
+        if run == ROOT and not self._console.is_live and time.monotonic() >= self._progress_at:
+            self._progress_at = time.monotonic() + PLAIN_PROGRESS_S
+            self._say(run, views.progress(aside.row))
+
+    def refresh(self) -> None:
+        if self._console.is_live and (now := time.monotonic()) >= self._redraw_at:
+            self._console.draw(
+                views.live(self._snapshot.of(ROOT), self._rows, now - self._started_at)
+            )
+            # A sweep of thousands takes a while to sum up, and is redrawn less often.
+            self._redraw_at = now + max(REDRAW_S, 50 * (time.monotonic() - now))
+
+    def _tell(self, run: str, record: r.Record, at: float) -> None:
+        routine = self._say if run == ROOT else self._log  # Trials would drown a sweep's console.
+        match record:
+            case r.Moved(state, reason):
+                self._log(run, f"{state}: {reason}" if reason else state)
+                self._tell_move(run, state, reason)
+            case r.Concluded(outcome) if outcome.status == Exit.ABORTED:
+                routine(run, f"{outcome.message}; stopping everything")
+            case r.PauseChanged(wanted):
+                routine(run, "pause requested; no new attempt will start" if wanted else "resumed")
+            case r.Noted(warning):
+                self._say_once(run, warning, f"warning: {warning}")
+            case r.AttemptStarted(attempt, checkpoint):
+                self._log(run, f"attempt {attempt} starts from {checkpoint or 'the beginning'}")
+            case r.AttemptFailed():
+                self._tell_failure(run, record)
+            case r.CheckpointCommitted(manifest):
+                self._log(run, f"committed {manifest.name} at report {manifest.row.report}")
+            case r.ValidationStarted(index):
+                kept = self._histories[run].checkpoints.get(index)
+                name = kept.manifest.name if kept else f"checkpoint {index}"
+                self._validations[run, index] = name, at
+                routine(run, f"validating {name}")
+            case r.ValidationEnded(index, status, metrics, fault):
+                name, started_at = self._validations.pop((run, index), (f"checkpoint {index}", at))
+                if fault is not None:
+                    again = status is CheckpointStatus.PENDING_VALIDATION
+                    self._tell_validation_fault(run, f"validation of {name}", fault, again)
+                elif status is CheckpointStatus.VALIDATED:
+                    routine(
+                        run, f"validated {name} in {duration(at - started_at)}: {brief(metrics)}"
+                    )
+                else:
+                    routine(run, f"validation of {name} was cancelled, and stays pending")
+
+    def _tell_move(self, run: str, state: State, reason: str) -> None:
+        if state is State.RESCHEDULING and reason:
+            self._say(run, f"could not start: {reason}")
+        elif state is State.PREEMPTING and run == ROOT:
+            self._say(run, f"got {reason}; the workers may save before they are stopped")
+        elif state is State.PAUSED and run == ROOT:
+            self._say(run, f"PAUSED: {reason}. To go on: runward resume {self._folder.handle}")
+        elif state is State.FINISHED and run != ROOT:
+            self._tell_finish(run)
+        if self._histories[run].is_terminal:
+            self._rows.pop(run, None)
+
+    def _tell_finish(self, trial: str) -> None:
+        sweep = self._histories[ROOT].spec
+        if not isinstance(sweep, SweepSpec) or (objective := sweep.objective) is None:
+            return
+        row = result_row(self._histories[trial], objective)
+        scored, value = merit(row, objective)
+        if row is None or number(row.trial_metrics, objective.metric) is None:
+            has = f"it has {', '.join(row.metrics)}" if row and row.metrics else "it has none"
+            warning = f"warning: finished without the metric {objective.metric!r}; {has}"
+            self._say_once(trial, "no metric", warning)
+        elif scored and value > self._best and not self._console.is_live:
+            self._best = value
+            self._say(trial, f"best so far, {views.scored(self._histories[trial], row, objective)}")
+
+    def _tell_failure(self, run: str, failed: r.AttemptFailed) -> None:
+        failure, spec = failed.failure, self._snapshot.training
+        decided = render.decided(failed.decision, failure.cause, spec)
+        key = failure.cause.signature
+        if not render.prints_errors():
+            text = f"{failure.headline} (see {self._folder.of(run).errors})"
+        elif key in self._told:
+            text = f"{failure.headline}, as before. {decided}"
+        else:
+            text = f"{render.cause(failure)}\n{decided}"
+        if run == ROOT:
+            self._told.add(key)
+            self._say(run, text)
+        else:
+            self._say_once(run, key, text)
+
+    def _tell_validation_fault(self, run: str, subject: str, fault: Fault, again: bool) -> None:
+        key = f"validation {fault.signature}"
+        if not render.prints_errors():
+            text = f"{subject} {fault.headline} (see {self._folder.of(run).errors})"
+        elif again or key in self._told:
+            text = f"{subject} {fault.headline}{'; trying it again' if again else ', as before'}"
+        else:
+            text = render.told([fault], subject)
+        if again:
+            self._say(run, text)
+        elif run == ROOT:
+            self._told.add(key)
+            self._say(run, text)
+        else:
+            self._say_once(run, key, text)
+
+    def _say_once(self, run: str, key: str, text: str) -> None:
+        (self._log if key in self._told else self._say)(run, text)
+        self._told.add(key)
+
+    def _say(self, run: str, text: str) -> None:
+        self._log(run, text)
+        self._console.write(f"runward: {_about(run)}{text}")
+
+    def _log(self, run: str, text: str) -> None:
+        line = f"{_clock(time.time())} {_about(run)}{text}\n"
+        with suppress(OSError):
+            files.write_all(self._log_fd, line.encode(errors="backslashreplace"))
+
+
+def _about(run: str) -> str:
+    return "" if run == ROOT else f"{run}: "
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

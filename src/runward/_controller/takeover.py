@@ -1,0 +1,124 @@
+"""Becoming a run's controller: for a new run, for new code, to resume, or only to abort."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from runward._core.errors import RunEndedError, RunwardError, UsageError
+from runward._core.exit_codes import Exit
+from runward._core.history import Histories, opening, trials_of
+from runward._core.records import ROOT, Entry, Opened
+from runward._core.spec import Function, SweepSpec, TrainSpec, training_of
+from runward._core.states import State
+from runward._launch.machine import check_fits
+from runward._store import files
+from runward._store.code import Pickled, python_version
+from runward._store.folder import Folder, is_run
+from runward._store.intent import Intent
+from runward._store.journal import read_journal
+from runward._store.lease import Lease
+
+
+@contextmanager
+def saving(folder: Folder, code: Sequence[Pickled]) -> Iterator[None]:
+    """Save a spec's code files, and take them back if the run is not won."""
+    if not is_run(folder.path):
+        _check_vacant(folder)
+    try:
+        for pickled in code:
+            pickled.save(folder)
+        yield
+    except (OSError, RunwardError) as error:
+        for pickled in code if folder.code.is_dir() else ():
+            (folder.code / pickled.name).unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise RunwardError(f"can't write the run's folder {folder.path}: {error}") from None
+        raise
+
+
+def _check_vacant(folder: Folder) -> None:
+    """Files of a person's own in these places would be taken for debris."""
+    for path in (folder.checkpoints, folder.manifests, folder.staging):
+        if path.exists() and not is_run(folder.path):
+            raise UsageError(
+                f"{folder.path} is no run, but already has {path.name!r} in it: choose another name"
+            )
+
+
+def take_over(intent: Intent) -> Lease:
+    folder = intent.folder
+    journal = read_journal(folder.journal)
+    spec = _spec_for(intent, journal.histories)
+    if intent.abort is None:
+        _check_runnable(training_of(spec))
+    now = time.time()
+    entries = [
+        Entry(run, now, opened) for run, opened in _openings(intent, spec, journal.histories)
+    ]
+    lease = Lease(folder, journal, entries)
+    in_use = _code_files(spec)
+    for name in files.names_in(folder.code):
+        if name.endswith(".pickle") and name not in in_use:
+            (folder.code / name).unlink(missing_ok=True)
+    return lease
+
+
+def _spec_for(intent: Intent, histories: Histories) -> TrainSpec | SweepSpec:
+    old, new = histories[ROOT].spec if histories else None, intent.spec
+    if new is None:
+        assert isinstance(old, TrainSpec | SweepSpec)
+        return old
+    if old is not None and type(old) is not type(new):
+        what = "a sweep" if isinstance(old, SweepSpec) else "not a sweep"
+        raise UsageError(f"{intent.folder.path} exists and is {what}: choose another name")
+    if isinstance(old, SweepSpec) and isinstance(new, SweepSpec):
+        return replace(new, seed=old.seed)
+    return new
+
+
+def _check_runnable(spec: TrainSpec) -> None:
+    origin = spec.origin
+    if isinstance(spec.task, Function) and origin.python != python_version():
+        raise RunwardError(
+            f"the run's code was pickled by Python {origin.python}, and this is "
+            f"{python_version()}. Resume it with {origin.executable} -m runward, "
+            "or call fit() again."
+        )
+    if not Path(origin.cwd).is_dir():
+        raise RunwardError(f"the run's working directory, {origin.cwd}, is gone: make it again")
+    check_fits("the run", spec.resources)
+    if spec.validation:
+        check_fits("a validation", spec.validation.resources)
+
+
+def _openings(
+    intent: Intent, spec: TrainSpec | SweepSpec, histories: Histories
+) -> Iterator[tuple[str, Opened]]:
+    new_code, root = intent.spec is not None, histories.get(ROOT)
+    if root is not None and not new_code:
+        # The run may have ended between a person's look at it and now.
+        if root.state is State.FINISHED or (intent.abort and root.is_terminal):
+            raise RunEndedError(f"{intent.folder.name} is already {root.state}")
+        if intent.abort:
+            yield ROOT, Opened(spec, root.spent, Exit.ABORTED.because(intent.abort))
+            return
+    yield ROOT, opening(root, spec, new_code=new_code)
+    for name, trial in trials_of(histories).items():
+        if trial.state is State.ERRORED and intent.errored != "keep":
+            yield name, Opened(trial.spec, from_scratch=intent.errored == "restart")
+        elif trial.state not in (State.ERRORED, State.FINISHED):
+            yield name, opening(trial, trial.spec, new_code=new_code)
+
+
+def _code_files(spec: TrainSpec | SweepSpec) -> set[str | None]:
+    training = training_of(spec)
+    return {
+        spec.code if isinstance(spec, SweepSpec) else None,
+        training.task.code if isinstance(training.task, Function) else None,
+        training.validation.code if training.validation else None,
+        training.retry_code,
+        training.stop_code,
+    }

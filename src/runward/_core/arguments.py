@@ -1,0 +1,83 @@
+"""Checks that give a bad argument one clear error, before anything starts."""
+
+import difflib
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from runward._core.errors import UsageError
+
+T = TypeVar("T")
+
+
+def lacks(**alternatives: str) -> Callable[[type[T]], type[T]]:
+    """Make a class refuse arguments that Ray has and we lack, saying what to do instead.
+
+    Any other unknown argument gets the nearest spelling.
+    """
+
+    def decorate(cls: type[T]) -> type[T]:
+        init = cls.__init__
+
+        @functools.wraps(init)
+        def checked(self: T, *args: Any, **kwargs: Any) -> None:
+            known = list(inspect.signature(init).parameters)[1:]
+            for name in kwargs.keys() - known:
+                advice = alternatives.get(name) or nearest(name, known)
+                raise UsageError(f"{cls.__name__} has no argument {name!r}: {advice}")
+            init(self, *args, **kwargs)
+
+        cls.__init__ = checked  # type: ignore[method-assign,assignment]
+        return cls
+
+    return decorate
+
+
+def nearest(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known) or 'none'}"
+
+
+def whole(name: str, value: object, least: int, most: float = math.inf) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
+        return operator.index(value)
+    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+    raise UsageError(f"{name} must be a whole number {bounds}, not {value!r}")
+
+
+def amount(name: str, value: object, *, allow_zero: bool = False) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if 0 < number < math.inf or (allow_zero and number == 0):
+            return number
+    bounds = "zero or more" if allow_zero else "above zero"
+    raise UsageError(f"{name} must be a number, {bounds}, not {value!r}")
+
+
+def instance(name: str, value: object, expected: type[T]) -> T:
+    if not isinstance(value, expected):
+        raise UsageError(f"{name} must be a {expected.__name__}, not {type(value).__name__}")
+    return value
+
+
+def one_of(name: str, value: T, *choices: object) -> T:
+    if value not in choices:
+        raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def cpus_and_gpus(name: str, resources: Mapping[str, float] | None) -> dict[str, float]:
+    """A dict such as `{"CPU": 2, "gpu": 0.5}`, with its keys in capitals."""
+    checked = {}
+    for key, value in instance(name, {} if resources is None else resources, dict).items():
+        if str(key).upper() not in ("CPU", "GPU"):
+            raise UsageError(f"{name} can ask for 'CPU' and 'GPU', not {key!r}")
+        checked[key.upper()] = amount(f"{name}[{key!r}]", value, allow_zero=True)
+    gpus = checked.get("GPU", 0.0)
+    if gpus > 1 and not gpus.is_integer():
+        raise UsageError(f"{name} can ask for whole GPUs or part of one, not {gpus:g}")
+    return checked

@@ -1,0 +1,99 @@
+"""Where a run stands, in plain words: its `detail`, and a sweep's tally and best trial."""
+
+from collections import Counter
+
+from runward._core.checkpoints import Kept
+from runward._core.exit_codes import Exit
+from runward._core.history import Histories, History
+from runward._core.metrics import Row, number, score
+from runward._core.spec import Objective, SweepSpec
+from runward._core.states import State
+from runward._core.words import counted
+
+
+def detail(run: History, trials: Histories) -> str:
+    if run.exit_code is not None:
+        return run.exit_code.message
+    parts = [_activity(run, trials)]
+    if pending := len(run.pending):
+        parts.append(f"{counted(pending, 'validation')} pending")
+    if run.pause_wanted and run.outcome is None and run.state is not State.PAUSED:
+        parts.append("pause requested")
+    return ", ".join(parts)
+
+
+def _activity(run: History, trials: Histories) -> str:
+    attempt, failed = run.open_attempt, run.last_failed
+    if run.outcome is not None and run.outcome.status == Exit.ABORTED:
+        return "aborting, workers may save" if run.state is State.PREEMPTING else "aborting"
+    if run.state in (State.PAUSED, State.RESCHEDULING):
+        return run.reason
+    if isinstance(run.spec, SweepSpec):
+        return tally(run.spec, trials)
+    if run.outcome is not None:
+        how = "done" if run.outcome.status == Exit.SUCCESS else "failed"
+        return "stopping workers" if attempt else f"workers {how}"
+    if run.state is State.PREEMPTING:
+        return f"warned by {run.reason}, workers may save"
+    if run.state is State.RESTARTING and failed and failed.failure:
+        return f"restarting after {failed.failure.headline}"
+    if run.state is State.RUNNING and attempt:
+        return f"attempt {attempt.number}, {counted(len(attempt.workers), 'worker')}"
+    return "starting workers" if attempt else "waiting to start"
+
+
+def tally(spec: SweepSpec, trials: Histories) -> str:
+    """'10 trials: 6 finished, 1 errored, 2 running, 1 waiting'."""
+    counts = Counter(_standing(trial) for trial in trials.values())
+    counts["waiting"] += max(0, (spec.planned or 0) - len(trials))
+    order = ("finished", "errored", "aborted", "running", "paused", "waiting")
+    shown = ", ".join(f"{counts[word]} {word}" for word in order if counts[word])
+    return f"{counted(counts.total(), 'trial')}: {shown}" if shown else "no trials yet"
+
+
+def _standing(trial: History) -> str:
+    if trial.is_terminal or trial.state is State.PAUSED:
+        return trial.state.lower()
+    return "running" if trial.open_attempt or trial.state is State.SHUTTING_DOWN else "waiting"
+
+
+def result_row(run: History, objective: Objective | None, last: Row | None = None) -> Row | None:
+    """The report that a trial is ranked on. `last` may be newer than the history's.
+
+    If validation produces the metric, that is its best validated report, because the checkpoint
+    that earned the score is what the user will take away. Otherwise it is the last.
+    """
+    last = last or run.last
+    if objective is None or (last and _has(last, objective)):
+        return last
+    rows = [validation.row for validation in run.validations if _has(validation.row, objective)]
+    return max(rows, key=lambda row: (merit(row, objective), row.report), default=last)
+
+
+def result_checkpoint(run: History, row: Row | None) -> Kept | None:
+    """The checkpoint that came with that report, or else the latest."""
+    kept = list(run.checkpoints.values())
+    carried = [k for k in kept if row and k.manifest.row.report == row.report]
+    return (carried or kept)[-1] if kept else None
+
+
+def merit(row: Row | None, objective: Objective) -> tuple[bool, float]:
+    """A sort key, greater for better. NaN and no value at all come last."""
+    value = score(row.trial_metrics, objective.metric, objective.mode) if row else None
+    return value is not None, value or 0.0
+
+
+def ranking(trials: Histories, objective: Objective) -> list[tuple[str, Row]]:
+    """The trials that have a score, best first. Those that failed don't compete."""
+    rows = [
+        (name, row)
+        for name, trial in trials.items()
+        if trial.state is not State.ERRORED
+        and (row := result_row(trial, objective))
+        and merit(row, objective)[0]
+    ]
+    return sorted(rows, key=lambda pair: merit(pair[1], objective), reverse=True)
+
+
+def _has(row: Row, objective: Objective) -> bool:
+    return number(row.trial_metrics, objective.metric) is not None

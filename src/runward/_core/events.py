@@ -1,0 +1,174 @@
+"""What can happen to a run. Events name facts; `instructions` name actions."""
+
+from runward._core import records as r
+from runward._core.checkpoints import Manifest
+from runward._core.data import Data, Tagged
+from runward._core.faults import Fault
+from runward._core.metrics import Metrics, Row
+
+# From the group machine. Most of what it tells is recorded as it comes.
+
+
+class Preempting(Tagged, frozen=True):
+    signal: str
+
+
+class Reported(Tagged, frozen=True):
+    """Every rank has made this report, and waits to hear whether to go on."""
+
+    row: Row
+
+
+class CheckpointsWanted(Tagged, frozen=True):
+    rank: int
+    validated: bool
+    timeout_s: float | None = None
+
+
+class GroupEnded(Tagged, frozen=True):
+    """No worker is left, and none will be started."""
+
+    start_error: str | None = None
+
+
+GroupNews = (
+    r.AttemptStarted
+    | r.WorkersReady
+    | r.CheckpointCommitted
+    | r.AttemptFailed
+    | r.AttemptEnded
+    | r.Noted
+    | Preempting
+    | Reported
+    | CheckpointsWanted
+    | GroupEnded
+)
+
+
+class FromGroup(Tagged, frozen=True):
+    """Numbered from 1 within a group, so that hearing it twice does no harm."""
+
+    number: int
+    news: GroupNews
+
+
+# From the backend and the disk.
+
+
+class Found(Data, frozen=True):
+    """What is in a run's folder, which may be ahead of its journal."""
+
+    manifests: tuple[Manifest, ...] = ()
+    last: Row | None = None
+
+
+class Surveyed(Tagged, frozen=True):
+    """A new controller has looked at the folder. Nothing of its predecessor is alive."""
+
+    found: Found
+
+
+class Admitted(Tagged, frozen=True):
+    """The run may start. For a trial, its turn has come."""
+
+
+class GroupLost(Tagged, frozen=True):
+    """The agent died, and what it had started has been killed."""
+
+    fault: Fault
+    found: Found = Found()
+
+
+class ValidationGone(Tagged, frozen=True):
+    """Its processes are gone. With no metrics, fault or timeout, it was cancelled."""
+
+    index: int
+    metrics: Metrics | None = None
+    fault: Fault | None = None
+    timed_out: bool = False
+
+
+class Tidied(Tagged, frozen=True):
+    pass
+
+
+class Tick(Tagged, frozen=True):
+    """The machine's deadline may have come."""
+
+
+# From people, signals and the user's code in the controller.
+
+
+class AbortRequested(Tagged, frozen=True):
+    reason: str
+    force: bool = False
+
+
+class PauseRequested(Tagged, frozen=True):
+    pass
+
+
+class ResumeRequested(Tagged, frozen=True):
+    pass
+
+
+class Signalled(Tagged, frozen=True):
+    """The controller got a preemption warning. If it is `fatal`, the controller must go too."""
+
+    signal: str
+    fatal: bool
+
+
+class Judged(Tagged, frozen=True):
+    """The answer to `Reported`, when it is to go on."""
+
+
+class StopRequested(Tagged, frozen=True):
+    """End early, as a success."""
+
+    reason: str
+
+
+class CodeFailed(Tagged, frozen=True):
+    """A searcher, a scheduler or a `stop` function raised."""
+
+    fault: Fault
+
+
+# For a sweep alone.
+
+
+class RoomFound(Tagged, frozen=True):
+    """The backend could place another trial."""
+
+
+class TrialSettled(Tagged, frozen=True):
+    """It has become terminal or PAUSED."""
+
+    name: str
+
+
+class SearchExhausted(Tagged, frozen=True):
+    name: str
+    """The trial that was not created."""
+
+
+Event = (
+    FromGroup
+    | Surveyed
+    | Admitted
+    | GroupLost
+    | ValidationGone
+    | Tidied
+    | Tick
+    | AbortRequested
+    | PauseRequested
+    | ResumeRequested
+    | Signalled
+    | Judged
+    | StopRequested
+    | CodeFailed
+    | RoomFound
+    | TrialSettled
+    | SearchExhausted
+)

@@ -1,0 +1,1 @@
+"""The group machine, which an agent drives: collectives, commits, culprits and restarts."""

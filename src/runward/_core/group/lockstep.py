@@ -1,0 +1,168 @@
+"""Pairing what the ranks of one attempt do: their n-th reports, and their collectives.
+
+Ranks may be any number of reports apart. A report costs the same however many ranks there are,
+and only those that carry a checkpoint are remembered. Whenever ranks can be proved never to meet,
+`Disagreement` is raised, so that nobody waits for ever.
+"""
+
+from collections import Counter, deque
+
+import msgspec
+
+from runward._core.checkpoints import ValidationRequest
+from runward._core.group.messages import Op, Report, Shard
+from runward._core.metrics import Row
+from runward._core.words import counted, name_ranks
+
+MAX_LEAD = 10_000
+"""With rank 0 further ahead than this, a checkpoint has the metrics of a rank that carried it."""
+
+_RULE = "Every rank must call report() and the collectives equally often, in the same order."
+
+
+class Disagreement(Exception):
+    pass
+
+
+class Round(msgspec.Struct):
+    """The ranks' n-th reports, if any of them has a checkpoint or asks for validation."""
+
+    row: bytes
+    shards: dict[int, Shard] = {}
+    ordinals: dict[int, int] = {}
+    """For each rank with a shard, how many it has carried so far."""
+    copying: set[int] = set()
+    validation: ValidationRequest | None = None
+
+
+def decode_row(row: bytes) -> Row:
+    return msgspec.json.decode(row, type=Row)
+
+
+class Lockstep:
+    def __init__(self, size: int, start: int) -> None:
+        self._size = size
+        self._counts = [start] * size
+        self._ranks_at = Counter({start: size})
+        self.floor = self.ceiling = start
+        """The fewest and the most reports that any rank has made."""
+        self._carried = [0] * size
+        self._rank_zero_rows: deque[bytes] = deque(maxlen=MAX_LEAD)
+        self._rounds: dict[int, Round] = {}
+        self.awaiting: set[int] = set()
+        """The ranks that wait for their reports to be paired and committed."""
+        self._op = Op.START
+        self.joined: dict[int, bytes | None] = {}
+        self.returned: set[int] = set()
+
+    @property
+    def last_row(self) -> Row | None:
+        return decode_row(self._rank_zero_rows[-1]) if self._rank_zero_rows else None
+
+    def report(self, report: Report) -> None:
+        rank, rows = report.rank, self._rank_zero_rows
+        number = self._counts[rank] = self._counts[rank] + 1
+        self._ranks_at[number] += 1
+        self._ranks_at[number - 1] -= 1
+        if number > self.ceiling:
+            self.ceiling = number
+        if not self._ranks_at[self.floor]:
+            del self._ranks_at[self.floor]
+            self.floor += 1
+        if rank == 0:
+            rows.append(report.row)
+            while len(rows) > number - self.floor + 1:
+                rows.popleft()
+            if number in self._rounds:
+                self._rounds[number].row = report.row
+        if report.shard or report.validation:
+            self._contribute(report, number)
+
+    def _contribute(self, report: Report, number: int) -> None:
+        if number not in self._rounds:
+            lead, rows = self._counts[0] - number, self._rank_zero_rows
+            self._rounds[number] = Round(rows[-lead - 1] if 0 <= lead < len(rows) else report.row)
+        round_ = self._rounds[number]
+        round_.validation = round_.validation or report.validation
+        if report.shard:
+            self._carried[report.rank] += 1
+            round_.shards[report.rank] = report.shard
+            round_.ordinals[report.rank] = self._carried[report.rank]
+            if not report.shard.ready:
+                round_.copying.add(report.rank)
+
+    def staged(self, rank: int, number: int) -> None:
+        self._rounds[number].copying.discard(rank)
+
+    def complete_round(self) -> Round | None:
+        """The oldest open round, if it can be committed. It stays open until `close_round`."""
+        number = min(self._rounds, default=None)
+        if number is None or number > self.floor or self._rounds[number].copying:
+            return None
+        round_ = self._rounds[number]
+        if not round_.shards:
+            raise Disagreement(
+                f"report {number} asks for validation, but no rank gave a checkpoint"
+            )
+        if len(set(round_.ordinals.values())) > 1:
+            counts = _by_count(round_.ordinals, "checkpoint")
+            raise Disagreement(f"the shards of report {number} don't match: {counts}. {_RULE}")
+        if len({shard.path if shard.external else "" for shard in round_.shards.values()}) > 1:
+            raise Disagreement(
+                f"the shards of report {number} can't be merged: with NO_UPLOAD, all ranks must "
+                "give the same folder, or folders inside the run"
+            )
+        return round_
+
+    def close_round(self) -> None:
+        del self._rounds[min(self._rounds)]
+
+    def release(self) -> tuple[int, ...]:
+        """The ranks whose wait for commits is over."""
+        settled = min(self.floor, min(self._rounds, default=self.floor + 1) - 1)
+        ranks = tuple(rank for rank in self.awaiting if self._counts[rank] <= settled)
+        self.awaiting.difference_update(ranks)
+        return ranks
+
+    def join(self, rank: int, op: Op, value: bytes | None) -> tuple[bytes, ...] | None:
+        """Once all ranks have joined, returns the values that they brought, in rank order."""
+        if self.joined and op is not self._op:
+            waiting = f"{self._op} was called by {name_ranks(self.joined)}"
+            raise Disagreement(f"{waiting}, but {op} by rank {rank}. {_RULE}")
+        self._op, self.joined[rank] = op, value
+        if len(self.joined) < self._size:
+            return None
+        joined, self.joined = self.joined, {}
+        return tuple(value for _, value in sorted(joined.items()) if value is not None)
+
+    def check(self) -> None:
+        """Raise if some rank is sure never to catch up."""
+        if any(self._counts[rank] < self.ceiling for rank in self.returned):
+            raise Disagreement(f"the ranks disagree on the number of reports: {self}. {_RULE}")
+        if self.returned and self.joined:
+            waiting = f"{self._op} was called by {name_ranks(self.joined)}"
+            raise Disagreement(f"{waiting}, but {name_ranks(self.returned)} returned. {_RULE}")
+        if self.awaiting and self.joined:
+            awaited = max(self._counts[rank] for rank in self.awaiting)
+            if behind := [rank for rank in self.joined if self._counts[rank] < awaited]:
+                raise Disagreement(
+                    f"the ranks disagree on the number of reports: {self}, and "
+                    f"{name_ranks(behind)} went on to {self._op}. {_RULE}"
+                )
+
+    @property
+    def looks_uneven(self) -> bool:
+        """Ranks are apart in a way that shouldn't last. One report, with nobody waiting, may."""
+        lead = self.ceiling - self.floor
+        return lead > 1 or (lead == 1 and bool(self.awaiting))
+
+    def __str__(self) -> str:
+        return _by_count(dict(enumerate(self._counts)), "report")
+
+
+def _by_count(counts: dict[int, int], noun: str) -> str:
+    """'rank 0 made 3 reports, ranks 1-3 made 2 reports'."""
+    ranks: dict[int, list[int]] = {}
+    for rank, count in sorted(counts.items()):
+        ranks.setdefault(count, []).append(rank)
+    return ", ".join(f"{name_ranks(ranks[n])} made {counted(n, noun)}" for n in ranks)

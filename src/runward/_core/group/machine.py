@@ -1,0 +1,372 @@
+"""The group machine: one group of workers, from its first attempt until it stops restarting.
+
+An attempt ends in two steps. First its fate is settled: the workers returned, a failure was
+concluded, or a stop was ordered. Then they are stopped, and only when every one is gone does the
+attempt end, and the next begin. Faults that come after the first step are of our own making.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import Enum, auto
+from random import Random
+from typing import Any
+
+from runward._core import events as e
+from runward._core import instructions as i
+from runward._core import records as r
+from runward._core import retry
+from runward._core.exit_codes import Exit
+from runward._core.faults import Failure, Fault, Kind
+from runward._core.group import messages as m
+from runward._core.group.culprit import Inquiry
+from runward._core.group.lockstep import Disagreement, Lockstep, decode_row
+from runward._core.spec import Script
+from runward._core.words import duration, name_ranks
+
+SILENCE_WARNING_S = 600.0
+UNEVEN_WARNING_S = 20.0
+PREEMPTION_NOTICE_S = 60.0
+"""How long warned workers have to save. Once they have, only the grace period is left."""
+
+
+class Timer(Enum):
+    INQUIRY = auto()
+    SILENCE = auto()
+    UNEVEN = auto()
+    PREEMPTION = auto()
+    RELEASE = auto()
+    BACKOFF = auto()
+
+
+class _Attempt:
+    """All that is forgotten at a restart."""
+
+    def __init__(self, size: int, first_report: int, now: float) -> None:
+        self.started_at = now
+        self.lockstep = Lockstep(size, first_report)
+        self.inquiry = Inquiry()
+        self.workers: dict[int, r.Worker] = {}
+        self.alive = set(range(size))
+        self.past_start = False
+        self.ready = False
+        self.has_reported = False
+        self.asking: set[int] = set()
+        """Ranks that wait for the controller, and so aren't hung."""
+        self.warning: tuple[str, set[int]] | None = None
+        self.committing = False
+        self.can_commit = True
+        self.contributors: set[int] | None = None
+        self.noted: set[str] = set()
+        self.value: Any = None
+        self.settled = False
+        self.succeeded = False
+        self.restart_in_s: float | None = None
+        self.start_error: str | None = None
+
+
+class GroupMachine:
+    def __init__(
+        self, order: i.StartGroup, gpus: Sequence[tuple[str, ...]], random: Random
+    ) -> None:
+        self._spec, self._gpus, self._random = order.spec, gpus, random
+        self._size = order.spec.resources.workers
+        self._grace_s = order.spec.backend.grace_period_s
+        self._number, self._spent = order.attempt - 1, order.spent
+        self._latest, self._next_index = order.latest, order.next_index
+        self._held = self._stopped = self.ended = False
+        self._told = 0
+        self._timers: dict[Timer, float] = {}
+        self._now = 0.0
+        self._out: list[m.GroupInstruction] = []
+
+    def start(self, now: float) -> list[m.GroupInstruction]:
+        self._now, self._out = now, []
+        self._start_attempt()
+        return self._out
+
+    def handle(self, event: m.GroupEvent, now: float) -> list[m.GroupInstruction]:
+        self._now, self._out = now, []
+        if self.ended:
+            return self._out
+        try:
+            self._react(event)
+            self._keep_step()
+        except Disagreement as disagreement:
+            self._attempt.can_commit = False
+            self._fail_as_group(Fault(Kind.USER, Exit.RANKS_DISAGREE, str(disagreement)))
+        self._review()
+        return self._out
+
+    @property
+    def deadline(self) -> float:
+        return min(self._timers.values(), default=math.inf)
+
+    def _react(self, event: m.GroupEvent) -> None:
+        attempt = self._attempt
+        match event:
+            case m.Report():
+                floor = attempt.lockstep.floor
+                attempt.lockstep.report(event)
+                attempt.has_reported = True
+                self._expect_life()
+                if attempt.lockstep.floor > floor:
+                    self._timers.pop(Timer.UNEVEN, None)
+            case m.Staged(rank, report):
+                attempt.lockstep.staged(rank, report)
+            case m.AwaitCommits(rank):
+                attempt.lockstep.awaiting.add(rank)
+            case m.Join(rank, op, value) if not attempt.settled:
+                if (values := attempt.lockstep.join(rank, op, value)) is not None:
+                    self._complete(op, values)
+            case m.AskCheckpoints(rank, validated, timeout_s):
+                self._wait_for_controller({rank}, e.CheckpointsWanted(rank, validated, timeout_s))
+            case i.ListCheckpoints(rank, checkpoints):
+                self._answer({rank}, m.Answer(checkpoints=checkpoints))
+            case i.Proceed():
+                self._answer(set(attempt.asking), m.Answer())
+            case m.Committed():
+                self._note_commit(event)
+            case m.WriteFailed(fault):
+                attempt.committing = attempt.can_commit = False
+                self._fail_as_group(fault)
+            case m.Spawned(rank, host, pid):
+                attempt.workers[rank] = r.Worker(rank, host, pid, self._gpus[rank])
+                self._expect_life()
+            case m.Printed() if isinstance(self._spec.task, Script) and not attempt.has_reported:
+                self._expect_life()  # A script that never reports has no other sign of life.
+            case m.Returned(rank, value):
+                attempt.lockstep.returned.add(rank)
+                attempt.value = value if rank == 0 else attempt.value
+            case m.Exited(rank, None) if rank not in attempt.inquiry.faults:
+                attempt.lockstep.returned.add(rank)
+            case m.Raised(rank, fault) | m.Exited(rank, Fault() as fault):
+                if not attempt.settled and rank not in attempt.lockstep.returned:
+                    attempt.inquiry.add(rank, fault, self._now)
+                    self._timers[Timer.INQUIRY] = attempt.inquiry.deadline
+            case m.Gone(rank):
+                attempt.alive.discard(rank)
+            case m.CannotStart(reason) if not attempt.settled:
+                attempt.start_error = reason
+                self._settle(grace_s=0.0)
+            case m.Warned(rank, signal):
+                self._take_warning(signal, {rank})
+            case i.WarnGroup(signal) if not attempt.settled:
+                self._take_warning(signal, set(range(self._size)))
+                self._out.append(m.SignalWorkers(signal))
+            case i.HoldRestarts(hold):
+                self._held = hold
+            case i.StopGroup(grace_s):
+                self._stopped = True
+                self._settle(grace_s)
+            case m.StacksDumped(number, text) if number == self._number and not attempt.settled:
+                self._judge_silence(text)
+            case e.Tick():
+                for timer in sorted(self._timers, key=self._timers.__getitem__):
+                    if self._timers.get(timer, math.inf) <= self._now:
+                        del self._timers[timer]
+                        self._ring(timer)
+
+    def _ring(self, timer: Timer) -> None:
+        attempt = self._attempt
+        match timer:
+            case Timer.INQUIRY:
+                self._conclude_inquiry()
+            case Timer.SILENCE:
+                self._out.append(m.DumpStacks(self._number))
+            case Timer.UNEVEN:
+                waited = duration(UNEVEN_WARNING_S)
+                self._note(
+                    "uneven",
+                    f"{attempt.lockstep}, and those behind have made none for {waited}. "
+                    "Every rank must call report() equally often.",
+                )
+            case Timer.PREEMPTION:
+                assert attempt.warning is not None
+                signal, ranks = attempt.warning
+                fault = Fault(Kind.PREEMPTED, Exit.PREEMPTED, f"was preempted ({signal})")
+                for rank in ranks:
+                    attempt.inquiry.add(rank, fault, self._now)
+                self._conclude_inquiry()
+            case Timer.RELEASE:
+                self._out.append(m.StopWorkers(self._grace_s))
+            case Timer.BACKOFF:
+                self._start_attempt()
+
+    def _tell(self, news: e.GroupNews) -> None:
+        self._told += 1
+        self._out.append(e.FromGroup(self._told, news))
+
+    def _note(self, topic: str, warning: str) -> None:
+        if topic not in self._attempt.noted:
+            self._attempt.noted.add(topic)
+            self._tell(r.Noted(warning))
+
+    # Keeping the ranks in step.
+
+    def _keep_step(self) -> None:
+        attempt, lockstep = self._attempt, self._attempt.lockstep
+        if attempt.can_commit and not attempt.committing and (round_ := lockstep.complete_round()):
+            attempt.committing = True
+            if attempt.contributors not in (None, round_.shards.keys()):
+                now, before = name_ranks(round_.shards), name_ranks(attempt.contributors or ())
+                self._note(
+                    "contributors",
+                    f"this checkpoint has files from {now}, but the last had them from {before}. "
+                    "If that isn't meant, some rank has made an extra report().",
+                )
+            attempt.contributors = set(round_.shards)
+            shards = tuple(shard for _, shard in sorted(round_.shards.items()))
+            row = decode_row(round_.row)
+            self._out.append(m.Commit(self._next_index, shards, row, round_.validation))
+        if lockstep.awaiting and (ranks := lockstep.release()):
+            location = self._latest.location if self._latest else None
+            self._out.append(m.Reply(ranks, m.Answer(latest=location)))
+        if attempt.settled or attempt.inquiry.faults:
+            return
+        lockstep.check()
+        if not lockstep.looks_uneven:
+            self._timers.pop(Timer.UNEVEN, None)
+        elif Timer.UNEVEN not in self._timers and "uneven" not in attempt.noted:
+            self._timers[Timer.UNEVEN] = self._now + UNEVEN_WARNING_S
+
+    def _complete(self, op: m.Op, values: tuple[bytes, ...]) -> None:
+        attempt, everyone = self._attempt, range(self._size)
+        attempt.past_start = True
+        if op is m.Op.VERDICT:
+            row = attempt.lockstep.last_row
+            assert row is not None
+            self._wait_for_controller(set(everyone), e.Reported(row))
+            return
+        preemption = None
+        if op is m.Op.PREEMPTION and attempt.warning:
+            signal, ranks = attempt.warning
+            left_s = self._timers[Timer.PREEMPTION] - self._now
+            preemption = m.Preemption(signal, tuple(sorted(ranks)), left_s)
+        self._out.append(m.Reply(tuple(everyone), m.Answer(values, preemption=preemption)))
+
+    def _wait_for_controller(self, ranks: set[int], question: e.GroupNews) -> None:
+        self._attempt.asking |= ranks
+        self._timers.pop(Timer.SILENCE, None)
+        self._tell(question)
+
+    def _answer(self, ranks: set[int], answer: m.Answer) -> None:
+        if ranks := ranks & self._attempt.asking:
+            self._attempt.asking -= ranks
+            self._out.append(m.Reply(tuple(sorted(ranks)), answer))
+            self._expect_life()
+
+    def _note_commit(self, committed: m.Committed) -> None:
+        self._attempt.committing = False
+        self._attempt.lockstep.close_round()
+        self._latest, self._next_index = committed.manifest, committed.manifest.index + 1
+        self._spent = self._spent.after_progress()
+        self._tell(r.CheckpointCommitted(committed.manifest))
+        self._expect_life()
+        if committed.clashes:
+            self._note(
+                "clash",
+                f"ranks saved different versions of {', '.join(committed.clashes)}; the lowest "
+                "rank's is kept. To keep them all, put the rank in the file's name.",
+            )
+        if Timer.PREEMPTION in self._timers:
+            soon = self._now + self._grace_s
+            self._timers[Timer.PREEMPTION] = min(self._timers[Timer.PREEMPTION], soon)
+
+    # Silence and warnings.
+
+    def _expect_life(self) -> None:
+        if not self._attempt.settled and not self._attempt.asking:
+            wait_s = self._spec.hang_timeout_s or SILENCE_WARNING_S
+            self._timers[Timer.SILENCE] = self._now + wait_s
+
+    def _judge_silence(self, stacks: str) -> None:
+        timeout_s = self._spec.hang_timeout_s
+        if Timer.SILENCE in self._timers or self._attempt.asking:
+            return  # They woke while their stacks were taken.
+        silence = f"no report for {duration(timeout_s or SILENCE_WARNING_S)}"
+        if timeout_s is None:
+            self._note("silence", f"{silence}: {stacks}")
+        else:
+            message = f"the workers hung, with {silence}"
+            self._fail_as_group(Fault(Kind.LOST, Exit.WORKER_HUNG, message, traceback=stacks))
+
+    def _take_warning(self, signal: str, ranks: set[int]) -> None:
+        attempt = self._attempt
+        if attempt.settled:
+            return
+        if attempt.warning is None:
+            attempt.warning = (signal, set())
+            self._timers[Timer.PREEMPTION] = self._now + PREEMPTION_NOTICE_S
+            if attempt.ready:
+                self._tell(e.Preempting(signal))
+        attempt.warning[1].update(ranks)
+
+    # The beginning and the end of an attempt.
+
+    def _start_attempt(self) -> None:
+        self._number += 1
+        latest = self._latest
+        self._attempt = _Attempt(self._size, latest.row.report if latest else 0, self._now)
+        self._tell(r.AttemptStarted(self._number, latest.name if latest else None))
+        self._out.append(m.SpawnWorkers(self._number, latest))
+
+    def _review(self) -> None:
+        attempt, lockstep = self._attempt, self._attempt.lockstep
+        if not attempt.settled:
+            if not attempt.ready and attempt.past_start and len(attempt.workers) == self._size:
+                attempt.ready = True
+                self._tell(r.WorkersReady(tuple(w for _, w in sorted(attempt.workers.items()))))
+                if attempt.warning:
+                    self._tell(e.Preempting(attempt.warning[0]))
+            if attempt.inquiry.faults:
+                at_rest = {*attempt.inquiry.faults, *lockstep.returned, *lockstep.joined}
+                if len(at_rest | lockstep.awaiting) == self._size:
+                    self._conclude_inquiry()
+            elif len(lockstep.returned) == self._size and not attempt.committing:
+                attempt.settled = attempt.succeeded = True
+                self._timers = {Timer.RELEASE: self._now + self._grace_s}
+        if attempt.settled and not attempt.alive and not attempt.committing:
+            self._move_on()
+
+    def _conclude_inquiry(self) -> None:
+        self._fail(self._attempt.inquiry.conclude(warned=self._attempt.warning is not None))
+
+    def _fail_as_group(self, fault: Fault) -> None:
+        if self._attempt.settled:
+            return
+        if self._attempt.inquiry.faults:
+            self._conclude_inquiry()
+        else:
+            self._fail(Failure((fault,)))
+
+    def _fail(self, failure: Failure) -> None:
+        attempt, cause = self._attempt, failure.cause
+        if self._latest is None and self._now - attempt.started_at >= retry.PROGRESS_S:
+            self._spent = self._spent.after_progress()
+        decision = retry.decide(self._spec.retry, self._spent, cause, self._random)
+        self._spent = decision.spent
+        attempt.restart_in_s = decision.delay_s if decision.restarts else None
+        self._tell(r.AttemptFailed(failure, decision))
+        # Survivors of a loss are stuck in a collective, and would only use the grace period up.
+        is_loss = cause.kind in (Kind.LOST, Kind.TRANSPORT) or cause.signal is not None
+        self._settle(grace_s=0.0 if is_loss else self._grace_s)
+
+    def _settle(self, grace_s: float) -> None:
+        if self._attempt.alive:
+            self._attempt.settled, self._timers = True, {}
+            self._out.append(m.StopWorkers(grace_s))
+        elif not self._attempt.settled:
+            self._attempt.settled, self._timers = True, {}
+
+    def _move_on(self) -> None:
+        attempt = self._attempt
+        if Timer.BACKOFF not in self._timers:
+            value = attempt.value if attempt.succeeded else None
+            self._tell(r.AttemptEnded(attempt.lockstep.last_row, attempt.succeeded, value))
+            self._timers = {Timer.BACKOFF: self._now + (attempt.restart_in_s or 0.0)}
+        if attempt.restart_in_s is None or self._held or self._stopped:
+            self.ended, self._timers = True, {}
+            self._tell(e.GroupEnded(attempt.start_error))
+        elif attempt.restart_in_s == 0:
+            self._timers = {}
+            self._start_attempt()

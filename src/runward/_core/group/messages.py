@@ -1,0 +1,214 @@
+"""The group machine's events and instructions. Those from and to workers go on the wire as is."""
+
+from enum import StrEnum
+from typing import Any
+
+from runward._core.checkpoints import Kept, Manifest, ValidationRequest
+from runward._core.data import Data, Tagged
+from runward._core.events import FromGroup, Tick
+from runward._core.faults import Fault
+from runward._core.instructions import GroupOrder
+from runward._core.metrics import Row
+
+
+class Op(StrEnum):
+    """The collectives, by the names that users know them by."""
+
+    START = "start-up"
+    BARRIER = "barrier()"
+    BROADCAST = "broadcast_from_rank_zero()"
+    ALL_GATHER = "all_gather()"
+    PREEMPTION = "get_preemption_info()"
+    VERDICT = "report()"
+
+
+class Shard(Data, frozen=True):
+    """One rank's files for a checkpoint."""
+
+    path: str
+    name: str | None = None
+    ready: bool = True
+    """False while they are being copied; `Staged` follows."""
+    external: bool = False
+    """They are to stay where they are, outside the run."""
+
+
+# From a worker.
+
+
+class Report(Tagged, frozen=True):
+    rank: int
+    row: bytes
+    """A `Row`, as the line that goes into the metrics file. It is rarely decoded."""
+    shard: Shard | None = None
+    validation: ValidationRequest | None = None
+
+
+class Staged(Tagged, frozen=True):
+    rank: int
+    report: int
+
+
+class AwaitCommits(Tagged, frozen=True):
+    """Answer once this rank's reports so far are paired, and their checkpoints committed."""
+
+    rank: int
+
+
+class Join(Tagged, frozen=True):
+    rank: int
+    op: Op
+    value: bytes | None = None
+
+
+class AskCheckpoints(Tagged, frozen=True):
+    rank: int
+    validated: bool
+    timeout_s: float | None = None
+
+
+class Warned(Tagged, frozen=True):
+    rank: int
+    signal: str
+
+
+class Returned(Tagged, frozen=True):
+    rank: int
+    value: Any = None
+
+
+class Raised(Tagged, frozen=True):
+    rank: int
+    fault: Fault
+
+
+class Exiting(Tagged, frozen=True):
+    """It called `sys.exit` with an error code. Its threads or children may delay the exit."""
+
+    code: int
+
+
+class CannotStart(Tagged, frozen=True):
+    """Nothing is wrong with the user's code: a fork failed, or a port is taken."""
+
+    reason: str
+
+
+FromWorker = (
+    Report
+    | Staged
+    | AwaitCommits
+    | Join
+    | AskCheckpoints
+    | Warned
+    | Returned
+    | Raised
+    | CannotStart
+)
+
+# From the agent.
+
+
+class Spawned(Tagged, frozen=True):
+    rank: int
+    host: str
+    pid: int
+
+
+class Printed(Tagged, frozen=True):
+    pass
+
+
+class Exited(Tagged, frozen=True):
+    """All that the worker sent has been heard. `fault` is None for a script that succeeded."""
+
+    rank: int
+    fault: Fault | None
+
+
+class Gone(Tagged, frozen=True):
+    """So are its descendants."""
+
+    rank: int
+
+
+class Committed(Tagged, frozen=True):
+    manifest: Manifest
+    clashes: tuple[str, ...] = ()
+    """Files of which ranks brought different versions."""
+
+
+class WriteFailed(Tagged, frozen=True):
+    fault: Fault
+
+
+class StacksDumped(Tagged, frozen=True):
+    attempt: int
+    text: str
+
+
+GroupEvent = (
+    FromWorker
+    | GroupOrder
+    | Spawned
+    | Printed
+    | Exited
+    | Gone
+    | Committed
+    | WriteFailed
+    | StacksDumped
+    | Tick
+)
+
+# Instructions.
+
+
+class Preemption(Data, frozen=True):
+    signal: str
+    ranks: tuple[int, ...]
+    left_s: float
+
+
+class Answer(Tagged, frozen=True):
+    """What a waiting worker is told. Which field is set depends on what it asked."""
+
+    values: tuple[bytes, ...] = ()
+    latest: str | None = None
+    checkpoints: tuple[Kept, ...] = ()
+    preemption: Preemption | None = None
+
+
+class Reply(Tagged, frozen=True):
+    ranks: tuple[int, ...]
+    answer: Answer
+
+
+class SpawnWorkers(Tagged, frozen=True):
+    attempt: int
+    latest: Manifest | None
+
+
+class StopWorkers(Tagged, frozen=True):
+    grace_s: float
+
+
+class SignalWorkers(Tagged, frozen=True):
+    signal: str
+
+
+class Commit(Tagged, frozen=True):
+    """Merge the shards, lowest rank first, and answer `Committed` or `WriteFailed`."""
+
+    index: int
+    shards: tuple[Shard, ...]
+    row: Row
+    validation: ValidationRequest | None
+
+
+class DumpStacks(Tagged, frozen=True):
+    attempt: int
+
+
+GroupInstruction = (
+    Reply | SpawnWorkers | StopWorkers | SignalWorkers | Commit | DumpStacks | FromGroup
+)

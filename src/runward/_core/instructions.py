@@ -1,0 +1,81 @@
+"""What a run's machine asks of the controller, once the records before it are on disk."""
+
+from runward._core.checkpoints import Kept, Manifest
+from runward._core.data import Tagged
+from runward._core.events import Event
+from runward._core.retry import Spent
+from runward._core.spec import TrainSpec
+
+# For the backend.
+
+
+class StartGroup(Tagged, frozen=True):
+    """All that a group needs to train, commit and restart without its controller."""
+
+    spec: TrainSpec
+    attempt: int
+    spent: Spent
+    latest: Manifest | None
+    next_index: int
+
+
+class StopGroup(Tagged, frozen=True):
+    grace_s: float
+
+
+class HoldRestarts(Tagged, frozen=True):
+    """While this holds, a group ends where it would have restarted."""
+
+    hold: bool
+
+
+class WarnGroup(Tagged, frozen=True):
+    signal: str
+
+
+class Proceed(Tagged, frozen=True):
+    """Release the ranks that wait for a verdict."""
+
+
+class ListCheckpoints(Tagged, frozen=True):
+    rank: int
+    checkpoints: tuple[Kept, ...]
+
+
+class StartValidation(Tagged, frozen=True):
+    spec: TrainSpec
+    manifest: Manifest
+
+
+class CancelValidation(Tagged, frozen=True):
+    index: int
+    grace_s: float
+
+
+GroupOrder = StopGroup | HoldRestarts | WarnGroup | Proceed | ListCheckpoints
+Order = StartGroup | GroupOrder | StartValidation | CancelValidation
+
+# For the controller itself.
+
+
+class DeleteCheckpoint(Tagged, frozen=True):
+    manifest: Manifest
+
+
+class Tidy(Tagged, frozen=True):
+    """Clear up and answer `Tidied`. It is the last step before a terminal state."""
+
+
+class CreateTrial(Tagged, frozen=True):
+    """Open a trial with the searcher's next config, or answer `SearchExhausted`."""
+
+    name: str
+    index: int
+
+
+class TellTrial(Tagged, frozen=True):
+    name: str
+    event: Event
+
+
+Instruction = Order | DeleteCheckpoint | Tidy | CreateTrial | TellTrial

@@ -1,0 +1,1 @@
+"""From a dying process to words on a screen: capture, classify, group, render."""

@@ -1,0 +1,59 @@
+"""An exception, flattened to plain data in the process that raised it. It is never pickled."""
+
+from collections.abc import Iterator
+from traceback import StackSummary, TracebackException
+
+from runward._core.faults import Fault, Frame
+from runward._failures.classify import classify
+from runward._failures.stacks import is_ours
+
+MAX_MESSAGE = 4_000
+MAX_TRACEBACK = 40_000
+MAX_FRAMES = 64
+
+
+def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
+    trace = TracebackException.from_exception(error, compact=True)
+    full = "".join(trace.format())
+    # With no frame of the user's the bug is ours, and is shown whole. A syntax error has no frame.
+    if isinstance(error, SyntaxError) or not all(is_ours(frame.filename) for frame in trace.stack):
+        for link in _links(trace):
+            own = [frame for frame in link.stack if not is_ours(frame.filename)]
+            link.stack = StackSummary.from_list(own)
+    kind, exit_ = classify(error)
+    cls = type(error)
+    module = "" if cls.__module__ in ("builtins", "__main__") else f"{cls.__module__}."
+    return Fault(
+        kind,
+        exit_,
+        _fit(str(trace), MAX_MESSAGE),
+        exception=module + cls.__qualname__.rpartition("<locals>.")[2],
+        frames=tuple(
+            Frame(_fit(frame.filename), frame.lineno or 0, frame.name, _fit(frame.line or ""))
+            for frame in trace.stack[-MAX_FRAMES:]
+        ),
+        traceback=_fit("".join(trace.format()).rstrip(), MAX_TRACEBACK),
+        full_traceback=_fit(full.rstrip(), 4 * MAX_TRACEBACK),
+        retry_wanted=retry_wanted,
+    )
+
+
+def write_failure(what: str, error: OSError) -> Fault:
+    """The fault of one of runward's own writes, for which a traceback would only be noise."""
+    return Fault(*classify(error), _fit(f"could not write {what}: {error}"))
+
+
+def _links(trace: TracebackException) -> Iterator[TracebackException]:
+    pending = [trace]
+    while pending:
+        link = pending.pop()
+        yield link
+        pending += filter(None, (link.__cause__, link.__context__, *(link.exceptions or ())))
+
+
+def _fit(text: str, limit: int = MAX_MESSAGE) -> str:
+    """Text that is valid Unicode, with its middle left out if it is too long."""
+    if len(text) > limit:
+        half = limit // 2
+        text = f"{text[:half]} [{len(text) - limit:,} characters left out] {text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,110 @@
+"""A failure in words: the cause, what was decided about it, and what to do next."""
+
+import os
+from textwrap import indent
+
+from runward._core.exit_codes import Exit
+from runward._core.faults import Failure, Fault, Kind, alike, headline, ranks_of
+from runward._core.retry import MAX_REPEATS, Decision, RetryPolicy, Verdict
+from runward._core.spec import Script, TrainSpec
+from runward._core.words import counted, duration, name_ranks
+
+MAX_CULPRITS = 3
+
+
+def prints_errors() -> bool:
+    return os.environ.get("RUNWARD_PRINT_ERRORS") != "0"
+
+
+def cause(failure: Failure) -> str:
+    """Each distinct culprit with its evidence, and the echoes in one line."""
+    groups = alike(failure.faults)
+    parts = [told(group) for group in groups[:MAX_CULPRITS]]
+    if rest := [fault for group in groups[MAX_CULPRITS:] for fault in group]:
+        parts.append(f"{name_ranks(ranks_of(rest))} failed in other ways")
+    if failure.echoes:
+        parts.append(f"{name_ranks(ranks_of(failure.echoes))} then lost the connection")
+    return "\n".join(parts)
+
+
+def told(group: list[Fault], subject: str = "") -> str:
+    fault = group[0]
+    full = os.environ.get("RUNWARD_FULL_TRACEBACKS") == "1"
+    if fault.exception:  # The traceback ends with the exception, so it isn't named twice.
+        title = (
+            f"{subject or (name_ranks(ranks_of(group)) if fault.ranks else 'your code')} raised:"
+        )
+    else:
+        title = f"{subject} {headline(group)}".strip()
+    return "\n".join([title, *_evidence(fault, full=full)])
+
+
+def in_full(failure: Failure, subject: str = "") -> str:
+    """Every rank's whole trace, for `error.txt`."""
+    return "\n\n".join(
+        "\n".join([f"{subject} {headline([fault])}".strip(), *_evidence(fault, full=True)])
+        for fault in (*failure.faults, *failure.echoes)
+    )
+
+
+def _evidence(fault: Fault, *, full: bool) -> list[str]:
+    trace = (full and fault.full_traceback) or fault.traceback
+    output = f"Its last output:\n{indent(fault.output, '  | ', lambda _: True)}"
+    return [part for part in (trace, output if fault.output else "") if part]
+
+
+def decided(decision: Decision, fault: Fault, spec: TrainSpec) -> str:
+    policy, spent = spec.retry, decision.spent
+    script = isinstance(spec.task, Script)
+    match decision.verdict:
+        case Verdict.RESTART:
+            when = f"in {duration(decision.delay_s)}" if decision.delay_s else "now"
+            return f"Restarting {when} ({_budget(decision, fault, policy)})."
+        case Verdict.REPEATED:
+            return f"Stopped: it failed this way {MAX_REPEATS} times with no progress between."
+        case Verdict.OUT_OF_FAILURES:
+            setting = "--max-restarts" if script else "FailureConfig(max_failures=...)"
+            return f"Stopped after {counted(spent.failures, 'restart')}, all that {setting} allows."
+        case Verdict.OUT_OF_PREEMPTIONS:
+            restarts = counted(spent.preemptions, "restart")
+            return f"Stopped after {restarts}, all that max_preemption_failures allows."
+        case Verdict.NOT_RETRIED:
+            way = "--max-restarts N" if script else _opt_in(fault)
+            return f"Not retried: it would fail again{f'. If not, set {way}' if way else ''}."
+
+
+def _budget(decision: Decision, fault: Fault, policy: RetryPolicy) -> str:
+    if fault.kind is Kind.PREEMPTED:
+        word, used, limit = "preemption", decision.spent.preemptions, policy.max_preemptions
+    else:
+        word, used, limit = "restart", decision.spent.failures, policy.max_failures
+    return f"{word} {used}" + (f" of {limit}" if limit >= 0 else "")
+
+
+def _opt_in(fault: Fault) -> str:
+    if not fault.ranks:
+        return ""
+    what = fault.exception or ("MemoryError" if fault.signal else fault.exit_code)
+    return f"FailureConfig(retry_on=[{what}])"
+
+
+def needs_new_code(fault: Fault) -> bool:
+    """`resume` runs the stored code, and so won't get past such a fault."""
+    return fault.kind is Kind.USER and fault.exit is not Exit.STORAGE_FULL
+
+
+def remedy(fault: Fault) -> str:
+    """What a person should do before trying again."""
+    match fault.exit:
+        case Exit.OUT_OF_MEMORY:
+            return "Use less memory (a smaller batch, fewer workers) or get more"
+        case Exit.STORAGE_FULL:
+            return "Free some space, or keep fewer checkpoints with num_to_keep"
+        case Exit.WORKER_HUNG:
+            return "See why the odd rank out is stuck, or allow a longer hang timeout"
+        case Exit.WORKER_LOST if fault.signal in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL"):
+            return "Look for the bug in the native code called there"
+        case Exit.WORKER_LOST | Exit.PREEMPTED:
+            return "Check the machine, and what else may be killing processes on it"
+        case _:
+            return "Fix the code"

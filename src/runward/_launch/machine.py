@@ -1,0 +1,44 @@
+"""What this machine lets us use."""
+
+import os
+import subprocess
+from contextlib import suppress
+from itertools import takewhile
+
+from runward._core.errors import UsageError
+from runward._core.placement import MAX_PROCESSES, gpus_needed
+from runward._core.spec import Resources
+from runward._core.words import counted
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def gpus() -> list[str]:
+    """Their ids, as `CUDA_VISIBLE_DEVICES` takes them. CUDA itself is not started."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:  # CUDA stops at the first entry that is no device, such as -1.
+        ids = (entry.strip() for entry in visible.split(","))
+        return list(takewhile(lambda id_: id_.isdigit() or id_.startswith(("GPU-", "MIG-")), ids))
+    with suppress(OSError, subprocess.SubprocessError):
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=True, timeout=60)
+        return [str(index) for index in range(listing.stdout.count(b"(UUID: GPU-"))]
+    return []
+
+
+def check_fits(what: str, need: Resources, available: list[str] | None = None) -> None:
+    """Refuse what could never be placed. Cores can be shared, and GPUs can't be conjured."""
+    if need.workers > MAX_PROCESSES:
+        raise UsageError(f"one machine runs {MAX_PROCESSES} workers at most, not {need.workers}")
+    if need.gpus:
+        found = len(gpus() if available is None else available)
+        if gpus_needed(need) > found:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            where = "" if visible is None else f" in CUDA_VISIBLE_DEVICES={visible!r}"
+            raise UsageError(
+                f"{what} needs {counted(gpus_needed(need), 'GPU')}, "
+                f"but this machine has {found or 'none'}{where}"
+            )

@@ -1,0 +1,1 @@
+"""A run's folder: its journal, lease, checkpoints, metrics and requests. See docs/storage.md."""

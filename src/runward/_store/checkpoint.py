@@ -1,0 +1,65 @@
+"""The `Checkpoint` that users hold."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from runward._core.errors import UsageError
+from runward._store.folder import StrPath, storage
+from runward._store.pins import pinned
+
+_METADATA = ".metadata.json"
+
+
+class Checkpoint:
+    """A folder of files that holds the state of training."""
+
+    def __init__(self, path: StrPath, filesystem: None = None) -> None:
+        if filesystem is not None:
+            raise UsageError("Checkpoint has no argument 'filesystem': give a local folder")
+        if not os.fspath(path):
+            raise UsageError("a checkpoint's path can't be empty")
+        self.path = str(storage(path))
+
+    @classmethod
+    def from_directory(cls, path: StrPath) -> "Checkpoint":
+        """Refer to a folder. Nothing is copied until the checkpoint is reported."""
+        return cls(path)
+
+    @contextmanager
+    def as_directory(self) -> Iterator[str]:
+        """The folder itself, to read from. Retention leaves it alone until the block ends."""
+        with pinned(Path(self.path)):
+            yield self.path
+
+    def to_directory(self, path: StrPath | None = None) -> str:
+        """Copy the files to `path`, or to a new temporary folder, and return where they are."""
+        with self.as_directory() as source:
+            target = os.fspath(path) if path else tempfile.mkdtemp(prefix="checkpoint-")
+            shutil.copytree(source, target, dirs_exist_ok=True)
+        return target
+
+    def get_metadata(self) -> dict[str, Any]:
+        file = Path(self.path, _METADATA)
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None:
+        """Store a dict as JSON in the folder."""
+        Path(self.path, _METADATA).write_text(json.dumps(metadata))
+
+    def update_metadata(self, metadata: dict[str, Any]) -> None:
+        self.set_metadata(self.get_metadata() | metadata)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Checkpoint) and other.path == self.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.path!r})"

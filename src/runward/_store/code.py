@@ -1,0 +1,71 @@
+"""Pickles of the user's code and data. Workers and controllers load them; readers never do.
+
+Large buffers, such as numpy arrays, are stored beside the pickle and mapped when it is loaded,
+so any number of trials share one copy until they write to it.
+"""
+
+import json
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from runward._core.data import Data
+from runward._store import files
+from runward._store.folder import Folder
+from runward._store.pickling import dumps
+
+_ALIGNMENT = 64
+
+
+class Call(Data, frozen=True):
+    """What a code file holds for a worker."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    """The config of a training function, or the keywords of a validation function."""
+    takes_config: bool = False
+    trial_key: str | None = None
+    """The part of a trial's config that is meant for the function. By default it gets it all."""
+    sources: dict[str, Any] = {}
+    """Entries of `linecache` for code that has no file, such as a notebook's cells."""
+
+
+class Pickled:
+    """An object that is pickled and named, and not yet saved."""
+
+    def __init__(self, value: object) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        self.data = dumps(value, buffers.append)
+        self.name = f"{os.urandom(8).hex()}.pickle"
+        self._parts = [memoryview(self.data), *(buffer.raw() for buffer in buffers)]
+
+    def save(self, folder: Folder) -> None:
+        directory = files.make_folder(folder.code, durably=True)
+        files.write_new(directory / self.name, self._chunks())
+        files.sync(directory)
+
+    def _chunks(self) -> Iterator[bytes | memoryview]:
+        sizes = json.dumps([len(part) for part in self._parts]).encode() + b"\n"
+        for part in (memoryview(sizes), *self._parts):
+            yield part
+            yield bytes(-len(part) % _ALIGNMENT)
+
+
+def python_version() -> str:
+    """Functions are pickled as bytecode, which only this version can run."""
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def load(folder: Folder, name: str) -> Any:
+    with (folder.code / name).open("rb") as file:
+        sizes = file.readline()
+        whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    parts, at = [], len(sizes)
+    for size in json.loads(sizes):
+        at += -at % _ALIGNMENT
+        parts.append(whole[at : at + size])
+        at += size
+    return pickle.loads(parts[0], buffers=parts[1:])

@@ -1,0 +1,92 @@
+"""The export: what `runward status --json` prints. Fields may be added, but never changed."""
+
+from typing import Any
+
+import msgspec
+
+from runward._core import describe
+from runward._core.checkpoints import Kept
+from runward._core.faults import Fault
+from runward._core.history import Attempt
+from runward._core.metrics import thaw
+from runward._core.spec import SweepSpec
+from runward._store.snapshot import Snapshot
+
+SCHEMA = 1
+
+
+def export(snapshot: Snapshot) -> dict[str, Any]:
+    run = snapshot.run
+    exported = {
+        "schema": SCHEMA,
+        **_outline(snapshot),
+        "kind": snapshot.kind,
+        "path": str(snapshot.folder.path),
+        "attended": snapshot.attended,
+        "created_at": run.created_at,
+        "updated_at": run.updated_at,
+        "attempts": [_attempt(attempt) for attempt in run.attempts],
+        "checkpoints": [_checkpoint(snapshot, kept) for kept in run.checkpoints.values()],
+        "validation_failures": [
+            {"checkpoint": done.checkpoint, "status": done.status.value, **_fault(done.fault)}
+            for done in run.validations
+            if done.fault
+        ],
+        "warnings": list(run.warnings),
+    }
+    if isinstance(run.spec, SweepSpec):
+        ranked = describe.ranking(snapshot.trials, run.spec.objective) if run.spec.objective else []
+        exported["planned_trials"] = run.spec.planned
+        exported["best_trial"] = snapshot.folder.of(ranked[0][0]).name if ranked else None
+        exported["trials"] = [_outline(snapshot.of(name)) for name in snapshot.trials]
+    return exported
+
+
+def _outline(snapshot: Snapshot) -> dict[str, Any]:
+    run, last = snapshot.run, snapshot.last
+    return {
+        "name": snapshot.folder.name,
+        "status": snapshot.status,
+        "detail": snapshot.detail,
+        "exit_code": msgspec.to_builtins(run.exit_code),
+        "config": None if isinstance(run.spec, SweepSpec) else thaw(run.spec.config, str),
+        "metrics": thaw(last.metrics, str) if last else None,
+    }
+
+
+def _attempt(attempt: Attempt) -> dict[str, Any]:
+    failure = None
+    if attempt.failure and attempt.decision:
+        failure = {
+            **_fault(attempt.failure.cause),
+            "message": attempt.failure.headline,
+            "ranks": sorted(rank for fault in attempt.failure.faults for rank in fault.ranks),
+            "decision": attempt.decision.verdict.value,
+        }
+    return {
+        "number": attempt.number,
+        "started_at": attempt.started_at,
+        "ended_at": attempt.ended_at,
+        "checkpoint": attempt.checkpoint,
+        "workers": [
+            {"rank": worker.rank, "host": worker.host, "pid": worker.pid, "gpus": list(worker.gpus)}
+            for worker in attempt.workers
+        ],
+        "failure": failure,
+    }
+
+
+def _checkpoint(snapshot: Snapshot, kept: Kept) -> dict[str, Any]:
+    return {
+        "name": kept.manifest.name,
+        "path": str(snapshot.folder.locate(kept.manifest.location)),
+        "status": kept.status.value,
+        "attempt": kept.manifest.row.attempt,
+        "report": kept.manifest.row.report,
+        "committed_at": kept.committed_at,
+        "metrics": thaw(kept.metrics, str),
+    }
+
+
+def _fault(fault: Fault) -> dict[str, Any]:
+    return {"kind": fault.kind.value, "name": fault.exit.name, "message": fault.headline}

@@ -1,0 +1,95 @@
+"""Writing files so that they survive a crash, and only their owner can change them."""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+FILE_MODE = 0o644
+FOLDER_MODE = 0o755
+
+
+def make_folder(path: Path, *, durably: bool = False) -> Path:
+    """`Path.mkdir` would give missing parents whatever mode the umask allows."""
+    if not path.is_dir():
+        make_folder(path.parent, durably=durably)
+        path.mkdir(FOLDER_MODE, exist_ok=True)
+        if durably:
+            sync(path.parent)
+    return path
+
+
+def open_to_append(path: Path) -> int:
+    make_folder(path.parent)
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, FILE_MODE)
+
+
+def write_all(fd: int, data: bytes | memoryview) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]
+
+
+def append(path: Path, text: str) -> None:
+    with open(open_to_append(path), "a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(text)
+
+
+def write_new(path: Path, parts: Iterable[bytes | memoryview], *, durably: bool = True) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, FILE_MODE)
+    try:
+        for part in parts:
+            write_all(fd, part)
+        if durably:
+            os.fsync(fd)
+    except OSError:
+        path.unlink()
+        raise
+    finally:
+        os.close(fd)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{os.urandom(6).hex()}.draft")
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Readers see the old content or the new. For files that a crash may lose."""
+    draft = draft_of(path)
+    write_new(draft, [data], durably=False)
+    draft.replace(path)
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def seal_tree(root: Path, *, restrict: bool = True) -> None:
+    """Flush a tree to disk, and take write permission from everyone but its owner."""
+    for folder, _, names in os.walk(root, topdown=False):
+        for path in (*(Path(folder, name) for name in names), Path(folder)):
+            with suppress(FileNotFoundError):  # Other ranks may still be writing beside us.
+                mode = path.lstat().st_mode
+                if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
+                    wanted = stat.S_IMODE(mode) & ~0o022 | (0o700 if stat.S_ISDIR(mode) else 0)
+                    if restrict and wanted != stat.S_IMODE(mode):
+                        path.chmod(wanted)
+                    sync(path)
+
+
+def remove_tree(path: Path) -> None:
+    """What can't be removed now is debris, and is tried again later."""
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []

@@ -1,0 +1,138 @@
+"""Where runs live, and where things are in a run's folder."""
+
+import os
+import time
+from pathlib import Path
+
+from runward._core.errors import RunNotFoundError, UsageError
+from runward._core.records import ROOT
+from runward._store.files import names_in
+
+MAX_NAME_BYTES = 200
+StrPath = str | os.PathLike[str]
+
+
+class Folder:
+    """A run's folder. A trial's is inside its sweep's, and shares the `root`'s journal and code."""
+
+    def __init__(self, root: Path, run: str = ROOT) -> None:
+        self.root, self.run = root, run
+        self.path = root / run
+
+    def of(self, run: str) -> "Folder":
+        return Folder(self.root, run)
+
+    @property
+    def name(self) -> str:
+        return self.root.name if self.run == ROOT else f"{self.root.name}/{self.run}"
+
+    @property
+    def handle(self) -> str:
+        """What to type at the CLI to mean this run."""
+        import shlex
+
+        short = self.root.parent == storage() and not self.name.startswith("-")
+        return shlex.quote(self.name if short else str(self.path))
+
+    @property
+    def journal(self) -> Path:
+        return self.root / "journal"
+
+    @property
+    def code(self) -> Path:
+        return self.root / "code"
+
+    @property
+    def requests(self) -> Path:
+        return self.root / "requests"
+
+    @property
+    def controller_log(self) -> Path:
+        return self.root / "controller.log"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def manifests(self) -> Path:
+        return self.path / "manifests"
+
+    @property
+    def staging(self) -> Path:
+        return self.path / "staging"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def errors(self) -> Path:
+        return self.path / "error.txt"
+
+    def metrics(self, rank: int) -> Path:
+        return self.path / "metrics" / f"rank-{rank}.jsonl"
+
+    def rank_log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def validation_log(self, checkpoint: str) -> Path:
+        return self.logs / f"validation-{checkpoint}.log"
+
+    def locate(self, location: str) -> Path:
+        """Where a manifest's `location` is now."""
+        return self.path / location.removeprefix("file://")
+
+
+def storage(path: StrPath | None = None) -> Path:
+    text = os.fspath(path or os.environ.get("RUNWARD_STORAGE") or "~/runward_results")
+    text = text.removeprefix("file://")
+    if "://" in text:
+        raise UsageError(f"storage must be a folder on a filesystem, not the URL {text!r}")
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def check_name(what: str, name: object) -> str:
+    if not isinstance(name, str):
+        problem = "it isn't text"
+    elif name in ("", ".", "..") or "/" in name:
+        problem = "it must be one path component, with no '/'"
+    elif not name.isprintable() or name != name.strip():
+        problem = "it has an unprintable character, or a space at one end"
+    elif len(name.encode()) > MAX_NAME_BYTES:
+        problem = f"it is longer than {MAX_NAME_BYTES} bytes"
+    else:
+        return name
+    raise UsageError(f"{what} can't be {name!r:.80}: {problem}")
+
+
+def folder_for(name: str | None, storage_path: StrPath | None, stem: str) -> Folder:
+    """The folder for a run that is about to start. With no name, it gets a new one."""
+    name = name or f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    return Folder(storage(storage_path) / check_name("a run's name", name))
+
+
+def is_run(path: Path) -> bool:
+    return os.path.exists(path / "journal" / "000001.jsonl")
+
+
+def find_run(name_or_path: StrPath, storage_path: StrPath | None = None) -> Folder:
+    """A name is looked for in storage first, and then taken as a path."""
+    text, home = os.fspath(name_or_path), storage(storage_path)
+    candidates = [storage(text)] if text else []
+    if text and not text.startswith(("./", "../", "~/")):
+        candidates.insert(0, Path(os.path.normpath(home / text)))
+    for path in candidates:
+        if is_run(path):
+            return Folder(path)
+        if path.name.startswith("trial_") and is_run(path.parent):
+            return Folder(path.parent, path.name)
+    import difflib
+
+    close = difflib.get_close_matches(text, all_runs(home), n=1)
+    hint = f"; did you mean {close[0]!r}?" if close else ""
+    raise RunNotFoundError(f"there is no run {text!r}, in {home} or as a path{hint}")
+
+
+def all_runs(home: Path) -> list[str]:
+    return [name for name in names_in(home) if is_run(home / name)]

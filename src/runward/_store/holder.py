@@ -1,0 +1,51 @@
+"""Who holds something in a run's folder, and whether they still live."""
+
+import os
+import sys
+from contextlib import suppress
+
+from runward._core.data import Data
+
+
+class Holder(Data, frozen=True):
+    host: str
+    pid: int
+    started: float
+    """Tells the process from a later one with the same pid."""
+    token: str
+    """Names its heartbeat file, and marks the processes that it starts."""
+
+    @classmethod
+    def here(cls) -> "Holder":
+        pid = os.getpid()
+        return cls(_this_host(), pid, _start_of(pid) or 0.0, os.urandom(8).hex())
+
+    @property
+    def is_local(self) -> bool:
+        return self.host == _this_host()
+
+    @property
+    def is_dead(self) -> bool:
+        """Known to be dead, which only its own host can tell."""
+        if not self.is_local:
+            return False
+        started = _start_of(self.pid)
+        return started is None or abs(started - self.started) > 1.5
+
+
+def _this_host() -> str:
+    """Containers can share a host's name without seeing its processes."""
+    with suppress(OSError):
+        return f"{os.uname().nodename}/{os.stat('/proc/self/ns/pid').st_ino}"
+    return os.uname().nodename
+
+
+def _start_of(pid: int) -> float | None:
+    import psutil
+
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            # Linux counts from the boot, whose time moves whenever the clock is set.
+            return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
+    return None

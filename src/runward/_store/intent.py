@@ -1,0 +1,22 @@
+"""What a would-be controller means to do with a run."""
+
+from pathlib import Path
+from typing import Literal
+
+from runward._core.data import Data
+from runward._core.spec import SweepSpec, TrainSpec
+from runward._store.folder import Folder
+
+
+class Intent(Data, frozen=True):
+    root: str
+    spec: TrainSpec | SweepSpec | None = None
+    """By default, the one that the run has."""
+    errored: Literal["keep", "resume", "restart"] = "keep"
+    """What becomes of a sweep's ERRORED trials."""
+    abort: str | None = None
+    """The reason, if the run is only to be ended."""
+
+    @property
+    def folder(self) -> Folder:
+        return Folder(Path(self.root))

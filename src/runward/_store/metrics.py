@@ -1,0 +1,69 @@
+"""Metrics files: one for each rank, a `Row` a line, appended to by every attempt."""
+
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from runward._core.metrics import Row
+from runward._store import files
+
+_ROW = msgspec.json.Decoder(Row)
+
+
+class MetricsFile:
+    """Opened at the first write, so that a rank that never reports leaves no file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._fd: int | None = None
+
+    def write(self, lines: bytes) -> None:
+        if self._fd is None:
+            self._fd = files.open_to_append(self._path)
+            if os.fstat(self._fd).st_size:  # An earlier writer may have died in mid-line.
+                with mmap.mmap(self._fd, 0, access=mmap.ACCESS_READ) as data:
+                    end = data.rfind(b"\n") + 1
+                os.ftruncate(self._fd, end)
+        files.write_all(self._fd, lines)
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """A line that a crash left torn is passed over."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(msgspec.DecodeError):
+                yield _ROW.decode(line)
+
+
+def surviving_rows(path: Path) -> list[Row]:
+    """The history without the reports that a restart went back over."""
+    rows: list[Row] = []
+    for row in read_rows(path):
+        while rows and rows[-1].report >= row.report:
+            rows.pop()
+        rows.append(row)
+    return rows
+
+
+def last_row(path: Path) -> Row | None:
+    """Costs the same however long the file is."""
+    with suppress(FileNotFoundError, msgspec.DecodeError), path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        for window in (1 << 13, 1 << 22):  # The second is more than twice the largest row.
+            file.seek(max(0, size - window))
+            lines = file.read().split(b"\n")[0 if size <= window else 1 : -1]
+            if lines:
+                return _ROW.decode(lines[-1])
+    return None

@@ -1,0 +1,23 @@
+"""cloudpickle, with tracebacks that still point at the user's files."""
+
+import io
+import marshal
+import pickle
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is CodeType:  # cloudpickle 3.1.3 renames its file to "<dynamic-code>".
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def dumps(value: object, on_buffer: Callable[[pickle.PickleBuffer], None] | None = None) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, protocol=5, buffer_callback=on_buffer).dump(value)
+    return file.getvalue()

@@ -1,0 +1,78 @@
+"""A run as a reader sees it at one moment."""
+
+from functools import cached_property
+
+from runward._core import describe
+from runward._core.errors import RunNotFoundError
+from runward._core.history import Histories, History, trials_of
+from runward._core.metrics import Row
+from runward._core.records import ROOT
+from runward._core.spec import TrainSpec, training_of
+from runward._core.states import UNATTENDED, State
+from runward._store.folder import Folder
+from runward._store.journal import Journal, has_grown, read_journal
+from runward._store.lease import is_held
+from runward._store.metrics import last_row
+
+
+class Snapshot:
+    def __init__(self, folder: Folder, journal: Journal, *, held: bool) -> None:
+        if folder.run not in journal.histories:
+            raise RunNotFoundError(f"there is no run at {folder.path}")
+        self.folder, self.journal, self.held = folder, journal, held
+        self.run: History = journal.histories[folder.run]
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Snapshot":
+        while True:
+            journal = read_journal(folder.journal)
+            held = is_held(folder, journal)
+            # A controller that is gone now may have ended the run since the journal was read.
+            if held or not journal.segments or not has_grown(folder.journal, journal):
+                return cls(folder, journal, held=held)
+
+    def refreshed(self) -> "Snapshot":
+        """Cheaper than `read` when nothing has changed."""
+        held = is_held(self.folder, self.journal)
+        if has_grown(self.folder.journal, self.journal):
+            return Snapshot.read(self.folder)
+        return Snapshot(self.folder, self.journal, held=held)
+
+    def of(self, run: str) -> "Snapshot":
+        return Snapshot(self.folder.of(run), self.journal, held=self.held)
+
+    @property
+    def attended(self) -> bool:
+        return self.held and not self.run.is_terminal
+
+    @property
+    def status(self) -> str:
+        if self.held or self.run.is_terminal or self.run.state is State.PAUSED:
+            return self.run.status.value
+        return UNATTENDED
+
+    @property
+    def detail(self) -> str:
+        detail = describe.detail(self.run, self.trials)
+        return f"no controller; last seen: {detail}" if self.status == UNATTENDED else detail
+
+    @property
+    def kind(self) -> str:
+        return str(self.run.spec.__struct_config__.tag)
+
+    @property
+    def training(self) -> TrainSpec:
+        return training_of(self.journal.histories[ROOT].spec)
+
+    @cached_property
+    def trials(self) -> Histories:
+        return trials_of(self.journal.histories) if self.folder.run == ROOT else {}
+
+    @cached_property
+    def last(self) -> Row | None:
+        """Rank 0's last report. The journal learns it only when an attempt ends."""
+        if attempt := self.run.open_attempt:
+            row = last_row(self.folder.metrics(0))
+            if row and row.attempt >= attempt.number:
+                return row
+        return self.run.last

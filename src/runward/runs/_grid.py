@@ -1,0 +1,133 @@
+"""What a sweep produced."""
+
+import pickle
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
+
+from runward._core.arguments import one_of
+from runward._core.describe import merit, result_row
+from runward._core.errors import RunwardError, UsageError
+from runward._core.metrics import Mode, Row, thaw
+from runward._core.spec import Objective, SweepSpec, TrialSpec
+from runward._core.states import State
+from runward._store.metrics import surviving_rows
+from runward._store.snapshot import Snapshot
+from runward.runs._result import Result, TrainingFailedError, dataframe, error_of, result_of
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class ResultGrid:
+    """The `Result` of each of a sweep's trials, in the order in which they were created."""
+
+    def __init__(self, snapshot: Snapshot, *, unpickle: bool = False) -> None:
+        """Only a `Tuner`, which runs the sweep's code anyway, has configs unpickled."""
+        assert isinstance(snapshot.run.spec, SweepSpec)
+        self._snapshot, self._unpickle = snapshot, unpickle
+        self._objective = snapshot.run.spec.objective
+        self._trials, self._names = snapshot.trials, list(snapshot.trials)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: int) -> Result:
+        return self._result(self._names[index], self._objective)
+
+    def __iter__(self) -> Iterator[Result]:
+        return (self._result(name, self._objective) for name in self._names)
+
+    def __repr__(self) -> str:
+        return f"<ResultGrid {self.experiment_path}: {self._snapshot.detail}>"
+
+    @property
+    def experiment_path(self) -> str:
+        return str(self._snapshot.folder.path)
+
+    @property
+    def errors(self) -> list[TrainingFailedError]:
+        """Those of the ERRORED trials."""
+        return [
+            error
+            for name in self._in(State.ERRORED)
+            if (error := error_of(self._snapshot.of(name)))
+        ]
+
+    @property
+    def num_errors(self) -> int:
+        return len(self._in(State.ERRORED))
+
+    @property
+    def num_terminated(self) -> int:
+        """The number of FINISHED trials, including those that were stopped early."""
+        return len(self._in(State.FINISHED))
+
+    def get_best_result(
+        self,
+        metric: str | None = None,
+        mode: Mode | None = None,
+        scope: Literal["last", "all"] = "last",
+    ) -> Result:
+        """The best trial, by default by the sweep's own metric. NaN and ERRORED ones never win.
+
+        Args:
+            metric: A reported metric, or one that validation produces.
+            mode: "max" or "min".
+            scope: "last" compares trials by their last report, or for a validation metric by
+                their best validation. "all" compares them by their best report.
+        """
+        objective = self._objective_of(metric, mode)
+        one_of("scope", scope, "last", "all")
+        rows = {
+            name: self._row(name, objective, scope)
+            for name, trial in self._trials.items()
+            if trial.state is not State.ERRORED
+        }
+        name = max(rows, key=lambda name: merit(rows[name], objective), default=None)
+        if name is None or not merit(rows[name], objective)[0]:
+            known = sorted({key for row in rows.values() if row for key in row.metrics})
+            why = f"they reported {', '.join(known)}" if known else self._snapshot.detail
+            raise RunwardError(f"no trial has a number for {objective.metric!r}; {why}")
+        return self._result(name, objective)
+
+    def get_dataframe(
+        self, filter_metric: str | None = None, filter_mode: Mode | None = None
+    ) -> "pandas.DataFrame":
+        """A row for each trial: its metrics, `config/...` columns, `trial_id` and `status`.
+
+        With a filter, the metrics are those of the trial's best report by it. Needs pandas.
+        """
+        filtered = bool(filter_metric or filter_mode)
+        objective = self._objective_of(filter_metric, filter_mode) if filtered else self._objective
+        table = []
+        for name, result in zip(self._names, self, strict=True):
+            row = self._row(name, objective, "all" if filtered else "last")
+            metrics = thaw(row.trial_metrics) if row else {}
+            table.append(
+                metrics | {"config": result.config, "trial_id": name, "status": result.status}
+            )
+        return dataframe(table)
+
+    def _in(self, state: State) -> list[str]:
+        return [name for name, trial in self._trials.items() if trial.state is state]
+
+    def _objective_of(self, metric: str | None, mode: Mode | None) -> Objective:
+        own = self._objective
+        metric, mode = metric or (own.metric if own else None), mode or (own.mode if own else None)
+        if metric is None or mode is None:
+            raise UsageError("give a metric and a mode, here or in TuneConfig")
+        return Objective(metric, one_of("mode", mode, "max", "min"))
+
+    def _row(self, name: str, objective: Objective | None, scope: str) -> Row | None:
+        trial = self._trials[name]
+        if scope == "last" or objective is None:
+            return result_row(trial, objective)
+        rows = surviving_rows(self._snapshot.folder.of(name).metrics(0))
+        rows += [validation.row for validation in trial.validations]
+        return max(rows, key=lambda row: merit(row, objective), default=None)
+
+    def _result(self, name: str, objective: Objective | None) -> Result:
+        spec = self._trials[name].spec
+        assert isinstance(spec, TrialSpec)
+        config = pickle.loads(spec.pickled) if self._unpickle else None
+        return result_of(self._snapshot.of(name), objective, config)

@@ -1,0 +1,199 @@
+"""What a run produced. All of it is read from the run's folder, and none of it unpickled."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runward._core.arguments import one_of
+from runward._core.checkpoints import CheckpointStatus, Kept, worst_first
+from runward._core.describe import result_checkpoint, result_row
+from runward._core.errors import RunwardError, UsageError
+from runward._core.exit_codes import Exit, ExitCode
+from runward._core.faults import Fault, Frame
+from runward._core.metrics import Mode, flatten, freeze, score, thaw
+from runward._core.records import ROOT
+from runward._core.spec import Objective, SweepSpec, TrialSpec
+from runward._store.checkpoint import Checkpoint
+from runward._store.folder import Folder, StrPath, find_run
+from runward._store.metrics import read_rows
+from runward._store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class WorkerFailure:
+    """How one worker or validation failed, as plain data.
+
+    Attributes:
+        type: The exception's type, or None if the process ended without one.
+        message: The exception's message, or else what became of the process.
+        traceback: From the user's first frame. For a crash, the Python stack at that moment.
+        frames: The same, each with its `file`, `line`, `function` and `source`.
+        exit_code: What the process exited with, if that was the failure.
+        signal: The name of the signal that killed it, if one did.
+        output: Its last lines of output, if it ended without an exception.
+    """
+
+    type: str | None
+    message: str
+    traceback: str = field(repr=False)
+    frames: tuple[Frame, ...] = field(repr=False)
+    exit_code: int | None
+    signal: str | None
+    output: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.type else self.message
+
+
+def _plain(fault: Fault) -> WorkerFailure:
+    return WorkerFailure(
+        fault.exception or None,
+        fault.message,
+        fault.traceback,
+        fault.frames,
+        fault.exit_code,
+        fault.signal,
+        fault.output,
+    )
+
+
+class TrainingFailedError(RunwardError):
+    """A run ended ERRORED or ABORTED. The message is one line, as the rest has been printed.
+
+    Attributes:
+        exit_code: The run's `ExitCode`.
+        worker_failures: By rank, the culprits. Ranks that only lost their peer are not in it.
+    """
+
+    __module__ = "runward.train"
+
+    def __init__(
+        self, message: str, exit_code: ExitCode, worker_failures: dict[int, WorkerFailure]
+    ) -> None:
+        super().__init__(message)
+        self.exit_code, self.worker_failures = exit_code, worker_failures
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.exit_code, self.worker_failures)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TrainingFailedError) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash(self.exit_code)
+
+
+@dataclass(frozen=True)
+class ReportedCheckpoint:
+    """A checkpoint that is kept, with its metrics and those of its validation."""
+
+    checkpoint: Checkpoint
+    metrics: dict[str, Any]
+    status: CheckpointStatus
+
+
+def reported(folder: Folder, kept: Kept) -> ReportedCheckpoint:
+    checkpoint = Checkpoint(folder.locate(kept.manifest.location))
+    return ReportedCheckpoint(checkpoint, thaw(kept.metrics), kept.status)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The result of a training run, or of one trial of a sweep.
+
+    Attributes:
+        status: The run's status, which is terminal unless it was read early.
+        metrics: Rank 0's last report. For a trial that is ranked on a validation metric, the
+            report with its best validation.
+        checkpoint: The latest. For such a trial, the one that earned its score.
+        error: Why the run is ERRORED or ABORTED, or None.
+        path: The run's folder.
+        best_checkpoints: Every checkpoint kept, with its metrics. The best comes last.
+        validation_failures: By checkpoint name, the validations that failed or timed out.
+        config: The run's config. Outside a `Tuner`, what isn't plain data appears as text.
+        return_value: What rank 0 returned, if it is plain data of at most 1 MiB.
+    """
+
+    status: str
+    metrics: dict[str, Any] | None
+    checkpoint: Checkpoint | None
+    error: TrainingFailedError | None
+    path: str
+    best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(repr=False)
+    validation_failures: dict[str, WorkerFailure] = field(repr=False)
+    config: dict[str, Any] | None = field(repr=False)
+    return_value: Any = field(repr=False)
+
+    @classmethod
+    def from_path(cls, path: StrPath) -> "Result":
+        """What `fit()` gave for the run in this folder, in any process."""
+        snapshot = Snapshot.read(find_run(path, storage_path="."))
+        if snapshot.kind == "sweep":
+            raise UsageError(f"{path} is a sweep: use runs.get(path).result(), or a trial's path")
+        return result_of(snapshot)
+
+    @cached_property
+    def metrics_dataframe(self) -> "pandas.DataFrame":
+        """Every report of rank 0, in every attempt. Needs pandas."""
+        rows = read_rows(Folder(Path(self.path)).metrics(0))
+        return dataframe([{"attempt": row.attempt, **thaw(row.trial_metrics)} for row in rows])
+
+    def get_best_checkpoint(self, metric: str, mode: Mode) -> Checkpoint:
+        """The kept checkpoint that is best by this metric. NaN is never best."""
+        one_of("mode", mode, "max", "min")
+        scores: dict[Checkpoint, float] = {
+            checkpoint: value
+            for checkpoint, metrics in reversed(self.best_checkpoints)
+            if (value := score(freeze(metrics), metric, mode)) is not None
+        }
+        if not scores:
+            known = sorted(
+                {key for _, metrics in self.best_checkpoints for key in flatten(metrics)}
+            )
+            have = f"they have {', '.join(known)}" if known else "none has any metric"
+            raise RunwardError(f"no checkpoint has a number for {metric!r}; {have}")
+        return max(scores, key=scores.__getitem__)
+
+
+def result_of(
+    snapshot: Snapshot, objective: Objective | None = None, config: dict[str, Any] | None = None
+) -> Result:
+    run, folder, root = snapshot.run, snapshot.folder, snapshot.journal.histories[ROOT].spec
+    assert not isinstance(run.spec, SweepSpec)
+    objective = objective or (root.objective if isinstance(root, SweepSpec) else None)
+    row = result_row(run, objective, snapshot.last)
+    metrics = row and (row.trial_metrics if isinstance(run.spec, TrialSpec) else row.metrics)
+    kept = result_checkpoint(run, row if objective else None)
+    ranked = worst_first(run.checkpoints.values(), snapshot.training.retention.objective)
+    return Result(
+        status=snapshot.status,
+        metrics=thaw(metrics),
+        checkpoint=reported(folder, kept).checkpoint if kept else None,
+        error=error_of(snapshot),
+        path=str(folder.path),
+        best_checkpoints=[(r.checkpoint, r.metrics) for r in (reported(folder, k) for k in ranked)],
+        validation_failures={v.checkpoint: _plain(v.fault) for v in run.validations if v.fault},
+        config=thaw(run.spec.config) if config is None else config,
+        return_value=thaw(run.value),
+    )
+
+
+def error_of(snapshot: Snapshot) -> TrainingFailedError | None:
+    code, failure = snapshot.run.exit_code, snapshot.run.fatal
+    if code is None or code.status == Exit.SUCCESS:
+        return None
+    failures = {rank: _plain(f) for f in (failure.faults if failure else ()) for rank in f.ranks}
+    message = f"{snapshot.folder.name} {snapshot.status}: {code.message}"
+    return TrainingFailedError(message, code, dict(sorted(failures.items())))
+
+
+def dataframe(rows: list[dict[str, Any]]) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ImportError:
+        raise ImportError("a DataFrame needs pandas: pip install pandas") from None
+    return pandas.DataFrame([flatten(row) for row in rows])

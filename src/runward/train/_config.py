@@ -1,0 +1,234 @@
+"""The settings of a run. Each checks itself when it is made."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from runward._core.arguments import amount, cpus_and_gpus, instance, lacks, one_of, whole
+from runward._core.errors import UsageError
+from runward._core.spec import Resources
+from runward._store.folder import StrPath, check_name, storage
+from runward.backends import Local
+
+RetryRule = type[BaseException] | int | Callable[[BaseException], bool]
+_ONE_MACHINE = "workers run on this machine; choose its GPUs with CUDA_VISIBLE_DEVICES"
+
+
+@lacks(
+    trainer_resources="the controller needs none, so leave it out",
+    placement_strategy=_ONE_MACHINE,
+    accelerator_type=_ONE_MACHINE,
+    label_selector=_ONE_MACHINE,
+    use_tpu="only CPUs and GPUs are assigned",
+    topology="only CPUs and GPUs are assigned",
+    elastic_resize_monitor_interval_s="groups have a fixed size; resume with another num_workers",
+)
+@dataclass(frozen=True)
+class ScalingConfig:
+    """How many workers there are, and what each gets.
+
+    Args:
+        num_workers: There may be more of them than cores.
+        use_gpu: Give each worker a GPU.
+        resources_per_worker: Such as `{"CPU": 4, "GPU": 0.5}`. "CPU" sets the number of threads,
+            which is otherwise an equal share of the cores.
+    """
+
+    num_workers: int = 1
+    use_gpu: bool = False
+    resources_per_worker: dict[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        fields = (self.num_workers, self.use_gpu, self.resources_per_worker)
+        if not any(map(_is_searched, fields)):  # Else each trial's own copy is checked.
+            resources_of(self)
+
+
+def resources_of(scaling: ScalingConfig) -> Resources:
+    workers = whole("num_workers", scaling.num_workers, 1)
+    asked = cpus_and_gpus("resources_per_worker", scaling.resources_per_worker)
+    gpus = asked.get("GPU", float(one_of("use_gpu", scaling.use_gpu, True, False)))
+    if bool(gpus) != scaling.use_gpu:
+        raise UsageError(f"use_gpu is {scaling.use_gpu}, but resources_per_worker has GPU={gpus:g}")
+    return Resources(workers, asked.get("CPU"), gpus)
+
+
+def _is_searched(value: object) -> bool:
+    if isinstance(value, dict):
+        return "grid_search" in value or any(map(_is_searched, value.values()))
+    return hasattr(value, "sample")
+
+
+@lacks(
+    controller_failure_limit="a controller that dies is replaced by `runward resume`",
+    preemption_grace_s="use RunConfig(backend=Local(grace_period_s=...))",
+    relax_collectives_on_preemption="collectives always need every rank",
+)
+@dataclass(frozen=True)
+class FailureConfig:
+    """What is tried again.
+
+    Args:
+        max_failures: How often a lost worker may restart the group. -1 is no limit.
+        max_preemption_failures: The same for preemptions, which have their own budget.
+        fail_fast: In a sweep, abort the other trials when one ends ERRORED.
+        retry_on: Errors of your own code that deserve a restart too: exception types, exit
+            codes, or functions that take the exception and return True.
+        hang_timeout_s: Restart a group that makes no report for this long.
+    """
+
+    max_failures: int = 3
+    max_preemption_failures: int = -1
+    fail_fast: bool = False
+    retry_on: RetryRule | Sequence[RetryRule] | None = None
+    hang_timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        whole("max_failures", self.max_failures, -1)
+        whole("max_preemption_failures", self.max_preemption_failures, -1)
+        one_of("fail_fast", self.fail_fast, True, False)
+        if self.hang_timeout_s is not None:
+            amount("hang_timeout_s", self.hang_timeout_s)
+        for rule in retry_rules(self):
+            if isinstance(rule, int):
+                whole("an exit code in retry_on", rule, 1, 255)
+            elif not (
+                issubclass(rule, BaseException) if isinstance(rule, type) else callable(rule)
+            ):
+                raise UsageError(
+                    f"retry_on takes exception types, exit codes and functions, not {rule!r}"
+                )
+
+
+def retry_rules(config: FailureConfig) -> list[Any]:
+    rules = [] if config.retry_on is None else config.retry_on
+    return list(rules) if isinstance(rules, list | tuple | set | frozenset | range) else [rules]
+
+
+@lacks(
+    checkpoint_frequency="pass a checkpoint to report() as often as you want one",
+    checkpoint_at_end="pass a checkpoint to your last report()",
+)
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """Which checkpoints are kept. The latest always is, and any that awaits validation.
+
+    Args:
+        num_to_keep: How many of the best to keep. None keeps all.
+        checkpoint_score_attribute: The reported or validated metric that says which are best.
+            Without one, the newest are.
+        checkpoint_score_order: Whether "max" or "min" is better.
+    """
+
+    num_to_keep: int | None = None
+    checkpoint_score_attribute: str | None = None
+    checkpoint_score_order: Literal["max", "min"] = "max"
+
+    def __post_init__(self) -> None:
+        if self.num_to_keep is not None:
+            whole("num_to_keep", self.num_to_keep, 1)
+        if self.checkpoint_score_attribute is not None:
+            instance("checkpoint_score_attribute", self.checkpoint_score_attribute, str)
+        one_of("checkpoint_score_order", self.checkpoint_score_order, "max", "min")
+
+
+@lacks()
+@dataclass(frozen=True)
+class ValidationTaskConfig:
+    """The settings of one validation. Given to `report()`, they override the run's.
+
+    Args:
+        fn_kwargs: Keyword arguments for the validation function.
+        timeout_s: How long it may run. None or -1 is no limit.
+    """
+
+    fn_kwargs: dict[str, Any] | None = None
+    timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.fn_kwargs is not None:
+            instance("fn_kwargs", self.fn_kwargs, dict)
+        if self.timeout_s not in (None, -1):
+            amount("timeout_s", self.timeout_s)
+
+
+@lacks(ray_remote_kwargs='use resources={"CPU": ..., "GPU": ...}')
+@dataclass(frozen=True)
+class ValidationConfig:
+    """How checkpoints reported with `validation=True` are validated, while training goes on.
+
+    Args:
+        fn: Called in its own process as `fn(checkpoint, **fn_kwargs)`. Returns a dict of metrics.
+        task_config: Defaults for each validation.
+        max_in_flight: How many may run at once.
+        resources: What each gets, such as `{"CPU": 2, "GPU": 1}`.
+    """
+
+    fn: Callable[..., Mapping[str, Any]]
+    task_config: ValidationTaskConfig | None = None
+    max_in_flight: int = 1
+    resources: dict[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise UsageError(f"fn must be a function, not {type(self.fn).__name__}")
+        if self.task_config is not None:
+            instance("task_config", self.task_config, ValidationTaskConfig)
+        whole("max_in_flight", self.max_in_flight, 1, 64)
+        cpus_and_gpus("resources", self.resources)
+
+
+_NO_VERBOSITY = "there is one level of output; RUNWARD_PRINT_ERRORS=0 hides tracebacks"
+
+
+@lacks(
+    callbacks="follow the run with runs.get(name).export(), or `runward status --json`",
+    storage_filesystem="give storage_path a folder",
+    worker_runtime_env="workers have this process's environment, so set os.environ before fit()",
+    sync_config="there is nothing to sync, as workers write to the run's folder",
+    log_to_file="each rank's output always goes to the run's logs folder",
+    health_config="use FailureConfig(hang_timeout_s=...)",
+    verbose=_NO_VERBOSITY,
+    logging_config=_NO_VERBOSITY,
+    progress_reporter=_NO_VERBOSITY,
+)
+@dataclass(frozen=True)
+class RunConfig:
+    """Where a run lives, and how it is looked after.
+
+    Args:
+        name: One path component. Under the name of an earlier run, that run is carried on.
+        storage_path: The folder of runs: by default `RUNWARD_STORAGE`, or `~/runward_results`.
+        failure_config: What is tried again.
+        checkpoint_config: Which checkpoints are kept.
+        backend: Where attempts execute: "local", or a `backends.Local`.
+        stop: End a run or trial early, as FINISHED: a dict such as `{"accuracy": 0.95}`, met when
+            any metric reaches its value, or a function of the run's name and its metrics.
+    """
+
+    name: str | None = None
+    storage_path: StrPath | None = None
+    failure_config: FailureConfig | None = None
+    checkpoint_config: CheckpointConfig | None = None
+    backend: Local | Literal["local"] | None = None
+    stop: Mapping[str, float] | Callable[[str, dict[str, Any]], bool] | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            check_name("a run's name", self.name)
+        if not isinstance(self.storage_path, str | os.PathLike | None):
+            raise UsageError(f"storage_path must be a path, not {self.storage_path!r}")
+        storage(self.storage_path)
+        if self.failure_config is not None:
+            instance("failure_config", self.failure_config, FailureConfig)
+        if self.checkpoint_config is not None:
+            instance("checkpoint_config", self.checkpoint_config, CheckpointConfig)
+        if not isinstance(self.backend, Local | None):
+            one_of("backend", self.backend, "local")
+        if isinstance(self.stop, Mapping):
+            for metric, value in self.stop.items():
+                if not isinstance(value, int | float):
+                    raise UsageError(f"stop[{metric!r}] must be a number, not {value!r}")
+        elif self.stop is not None and (not callable(self.stop) or hasattr(self.stop, "stop_all")):
+            raise UsageError("stop must be a dict of metrics, or a function of a name and metrics")

@@ -1,0 +1,153 @@
+"""From the user's settings to a spec, and the code files that it names."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from runward._core.arguments import cpus_and_gpus
+from runward._core.errors import UsageError
+from runward._core.metrics import brief_value, number, view
+from runward._core.retry import RetryPolicy
+from runward._core.spec import (
+    Function,
+    LocalSpec,
+    Objective,
+    Origin,
+    Resources,
+    Retention,
+    Torch,
+    TrainSpec,
+    ValidationSpec,
+)
+from runward._store.code import Call, Pickled, python_version
+from runward.backends import Local
+from runward.train._config import (
+    CheckpointConfig,
+    FailureConfig,
+    RunConfig,
+    ValidationConfig,
+    ValidationTaskConfig,
+    retry_rules,
+)
+from runward.train._shipping import cell_sources, preloads, ship
+
+
+class Training(msgspec.Struct, frozen=True):
+    """What a trainer, or a function given to a tuner, asks for."""
+
+    function: Callable[..., Any]
+    config: dict[str, Any] | None
+    resources: Resources
+    validation: ValidationConfig | None = None
+    torch: Torch | None = None
+    trial_key: str | None = None
+
+
+def build(training: Training, run_config: RunConfig) -> tuple[TrainSpec, list[Pickled]]:
+    failures = run_config.failure_config or FailureConfig()
+    kept = run_config.checkpoint_config or CheckpointConfig()
+    rules, metric = retry_rules(failures), kept.checkpoint_score_attribute
+    on_error = tuple(rule for rule in rules if not isinstance(rule, int))
+    retry = ship(on_error, {"retry_on": on_error}) if on_error else None
+    stop = None
+    if run_config.stop is not None:
+        stop = ship(partial(_reason_to_stop, run_config.stop), {"stop": run_config.stop})
+    settings = TrainSpec(
+        task=Function(code=""),
+        origin=origin(sys.path),
+        retry=RetryPolicy(
+            max_failures=int(failures.max_failures),
+            max_preemptions=int(failures.max_preemption_failures),
+            exit_codes=tuple(int(rule) for rule in rules if isinstance(rule, int)),
+            out_of_memory=any(isinstance(r, type) and issubclass(MemoryError, r) for r in rules),
+        ),
+        hang_timeout_s=limit(failures.hang_timeout_s),
+        retention=Retention(
+            kept.num_to_keep and int(kept.num_to_keep),
+            Objective(metric, kept.checkpoint_score_order) if metric else None,
+        ),
+        backend=backend_spec(run_config.backend),
+        judged=stop is not None,
+        retry_code=retry.name if retry else None,
+        stop_code=stop.name if stop else None,
+    )
+    spec, code = build_code(training, settings)
+    return spec, [*code, *filter(None, (retry, stop))]
+
+
+def build_code(training: Training, settings: TrainSpec) -> tuple[TrainSpec, list[Pickled]]:
+    """Put this training in place of the one in `settings`."""
+    function, config = training.function, training.config
+    call = Call(function, config or {}, takes_config(function), training.trial_key, cell_sources())
+    code = ship(call, {"the training function": function, "train_loop_config": config})
+    validation, validation_code = _validation(training.validation)
+    spec = replace(
+        settings,
+        task=Function(code.name, training.torch),
+        origin=origin(sys.path),
+        resources=training.resources,
+        validation=validation,
+        preload=preloads(function, code, torch=training.torch is not None),
+        config=None if config is None else view(config),
+    )
+    return spec, [code, *filter(None, [validation_code])]
+
+
+def takes_config(function: Callable[..., Any]) -> bool:
+    if not callable(function) or isinstance(function, type):
+        raise UsageError(f"the training function must be a function, not {function!r:.80}")
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(is_lazy(function) for is_lazy in lazy):
+        raise UsageError(
+            "the training function can't be async or a generator, since calling it would run "
+            "nothing: use asyncio.run() inside it, and report() in place of yield"
+        )
+    signature = inspect.signature(function)
+    for arguments in (["config"], []):
+        try:
+            signature.bind(*arguments)
+        except TypeError:
+            continue
+        return bool(arguments)
+    raise UsageError(f"the training function must take a config or nothing, not {signature}")
+
+
+def origin(sys_path: list[str]) -> Origin:
+    paths = tuple(os.path.abspath(entry) for entry in sys_path)
+    return Origin(os.getcwd(), paths, sys.executable, python_version())
+
+
+def backend_spec(backend: Local | str | None) -> LocalSpec:
+    local = backend if isinstance(backend, Local) else Local()
+    return LocalSpec(float(local.grace_period_s), local.start_method)
+
+
+def limit(seconds: float | None) -> float | None:
+    return None if seconds is None else float(seconds)
+
+
+def _validation(config: ValidationConfig | None) -> tuple[ValidationSpec | None, Pickled | None]:
+    if config is None:
+        return None, None
+    task = config.task_config or ValidationTaskConfig()
+    call = Call(config.fn, task.fn_kwargs or {}, sources=cell_sources())
+    code = ship(call, {"the validation function": config.fn, "fn_kwargs": task.fn_kwargs})
+    asked = cpus_and_gpus("resources", config.resources)
+    resources = Resources(1, asked.get("CPU"), asked.get("GPU", 0.0))
+    spec = ValidationSpec(code.name, int(config.max_in_flight), limit(task.timeout_s), resources)
+    return spec, code
+
+
+def _reason_to_stop(stop: Any, name: str, metrics: dict[str, Any]) -> str | None:
+    if not isinstance(stop, Mapping):
+        return "the stop function said so" if stop(name, metrics) else None
+    for metric, goal in stop.items():
+        if (value := number(metrics, metric)) is not None and value >= goal:
+            return f"{metric} reached {brief_value(goal)}"
+    return None

@@ -1,0 +1,93 @@
+"""The trainer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from runward._core.arguments import instance, lacks
+from runward._core.spec import Torch
+from runward._store.code import Pickled
+from runward._store.folder import folder_for
+from runward._store.intent import Intent
+from runward.runs import Run
+from runward.runs._result import Result, result_of
+from runward.train._config import RunConfig, ScalingConfig, ValidationConfig, resources_of
+from runward.train._specs import Training, build, takes_config
+
+_LOAD_DATA = "load the data in the training function, and shard it by get_world_rank()"
+NOT_IN_TRAINERS = {
+    "datasets": _LOAD_DATA,
+    "dataset_config": _LOAD_DATA,
+    "backend_config": "use train.torch.TorchTrainer for a process group",
+    "metadata": "pass it in train_loop_config",
+    "resume_from_checkpoint": "reuse the run's name, or pass the checkpoint in train_loop_config",
+}
+
+
+@lacks(**NOT_IN_TRAINERS)
+class DataParallelTrainer:
+    """Runs a function on a group of worker processes, and looks after them.
+
+    Args:
+        train_loop_per_worker: Takes nothing, or the config. Closures and lambdas work.
+        train_loop_config: Given to the function.
+        scaling_config: How many workers there are, and what each gets.
+        run_config: Where the run lives, and how it is looked after.
+        validation_config: How checkpoints are validated.
+    """
+
+    _torch: Torch | None = None
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[[], Any] | Callable[[dict[str, Any]], Any],
+        *,
+        train_loop_config: dict[str, Any] | None = None,
+        scaling_config: ScalingConfig | None = None,
+        run_config: RunConfig | None = None,
+        validation_config: ValidationConfig | None = None,
+    ) -> None:
+        takes_config(train_loop_per_worker)
+        if train_loop_config is not None:
+            instance("train_loop_config", train_loop_config, dict)
+        if validation_config is not None:
+            instance("validation_config", validation_config, ValidationConfig)
+        self._function, self._config = train_loop_per_worker, train_loop_config
+        self._scaling = instance("scaling_config", scaling_config or ScalingConfig(), ScalingConfig)
+        self._run_config = instance("run_config", run_config or RunConfig(), RunConfig)
+        self._validation = validation_config
+
+    def fit(self) -> Result:
+        """Train, and return once every validation has settled.
+
+        If a run of this name exists, it is carried on from its last checkpoint with this code.
+
+        Raises:
+            TrainingFailedError: If the run ends ERRORED, or is aborted from elsewhere.
+            KeyboardInterrupt: After Ctrl-C, once everything has been stopped.
+        """
+        from runward._controller.attend import attend
+
+        ending = attend(*self._prepare())
+        if ending.interrupted:
+            raise KeyboardInterrupt
+        result = result_of(ending.snapshot)
+        if result.error is not None:
+            raise result.error
+        return result
+
+    def start(self) -> Run:
+        """Like `fit`, with the controller in the background, where it outlives this process."""
+        from runward._controller.attend import detach
+
+        intent, code = self._prepare()
+        detach(intent, code)
+        return Run(intent.folder)
+
+    def _training(self) -> Training:
+        resources = resources_of(self._scaling)
+        return Training(self._function, self._config, resources, self._validation, self._torch)
+
+    def _prepare(self) -> tuple[Intent, list[Pickled]]:
+        spec, code = build(self._training(), self._run_config)
+        folder = folder_for(self._run_config.name, self._run_config.storage_path, "train")
+        return Intent(str(folder.root), spec), code

@@ -1,0 +1,191 @@
+"""What the training function calls."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from runward._agent.worker.session import Session, Upload, current
+from runward._core.arguments import amount, instance
+from runward._core.checkpoints import ValidationRequest
+from runward._core.errors import UsageError
+from runward._core.group.messages import AskCheckpoints, Op
+from runward._store import files
+from runward._store.checkpoint import Checkpoint
+from runward._store.folder import check_name
+from runward._store.pickling import dumps
+from runward.runs._result import ReportedCheckpoint, reported
+from runward.train._config import ValidationTaskConfig
+from runward.train._specs import limit
+
+MAX_KWARGS_BYTES = 1024 * 1024
+
+
+class CheckpointUploadMode(Enum):
+    """How a reported folder gets into the run."""
+
+    SYNC = "SYNC"
+    """It is copied, and committed before `report()` returns."""
+    ASYNC = "ASYNC"
+    """It is taken over, and committed in the background."""
+    NO_UPLOAD = "NO_UPLOAD"
+    """It is never copied. Write it in `get_context().get_staging_dir()`."""
+
+
+class CheckpointConsistencyMode(Enum):
+    """What `get_all_reported_checkpoints` waits for."""
+
+    COMMITTED = "COMMITTED"
+    VALIDATED = "VALIDATED"
+
+
+def report(
+    metrics: Mapping[str, Any],
+    checkpoint: Checkpoint | None = None,
+    checkpoint_dir_name: str | None = None,
+    checkpoint_upload_mode: CheckpointUploadMode = CheckpointUploadMode.SYNC,
+    delete_local_checkpoint_after_upload: bool | None = None,
+    checkpoint_upload_fn: None = None,
+    validation: bool | ValidationTaskConfig = False,
+) -> None:
+    """Record metrics, and perhaps a checkpoint. Every rank must call this equally often.
+
+    Without a checkpoint it waits for nobody. With one, it waits until every rank has made this
+    report and their files have been merged and committed.
+
+    Args:
+        metrics: Numbers, including numpy's and torch's, text, and lists and dicts of those.
+        checkpoint: This rank's files. Any number of the ranks may have some.
+        checkpoint_dir_name: The checkpoint's name in the run. If taken, it gets a number.
+        checkpoint_upload_mode: See `CheckpointUploadMode`.
+        delete_local_checkpoint_after_upload: Move the folder into the run, and don't copy it.
+            True by default for ASYNC only.
+        checkpoint_upload_fn: Not supported.
+        validation: Have this report's checkpoint validated. Any rank may ask.
+    """
+    session = current("report()")
+    if type(metrics) is not dict and not isinstance(metrics, Mapping):
+        raise UsageError(f"metrics must be a dict, not {type(metrics).__name__}")
+    if checkpoint_upload_fn is not None:
+        raise UsageError("checkpoint_upload_fn isn't supported: write the files with NO_UPLOAD")
+    upload = None
+    if checkpoint is not None:
+        mode = CheckpointUploadMode(checkpoint_upload_mode)
+        move = delete_local_checkpoint_after_upload
+        upload = Upload(
+            path=instance("checkpoint", checkpoint, Checkpoint).path,
+            name=checkpoint_dir_name and check_name("checkpoint_dir_name", checkpoint_dir_name),
+            move=mode is CheckpointUploadMode.ASYNC if move is None else move,
+            leave=mode is CheckpointUploadMode.NO_UPLOAD,
+            in_background=mode is CheckpointUploadMode.ASYNC,
+        )
+    session.report(metrics, upload, _request(session, validation) if validation else None)
+
+
+def _request(session: Session, validation: bool | ValidationTaskConfig) -> ValidationRequest:
+    if session.launch.spec.validation is None:
+        raise UsageError("to validate checkpoints, give the trainer a validation_config")
+    if not isinstance(validation, ValidationTaskConfig):
+        return ValidationRequest()
+    kwargs = dumps(validation.fn_kwargs) if validation.fn_kwargs else None
+    if len(kwargs or b"") > MAX_KWARGS_BYTES:
+        raise UsageError("a report's fn_kwargs must fit in 1 MiB: put more in the checkpoint")
+    return ValidationRequest(kwargs, limit(validation.timeout_s))
+
+
+def get_checkpoint() -> Checkpoint | None:
+    """The latest checkpoint: at the start, the one to carry on from. None if there is none."""
+    session = current("get_checkpoint()")
+    location = session.latest()
+    return Checkpoint(session.folder.locate(location)) if location else None
+
+
+def get_all_reported_checkpoints(
+    consistency_mode: CheckpointConsistencyMode = CheckpointConsistencyMode.VALIDATED,
+    timeout_s: float | None = None,
+) -> list[ReportedCheckpoint]:
+    """The checkpoints that are kept, oldest first, each with `checkpoint`, `metrics`, `status`.
+
+    Args:
+        consistency_mode: VALIDATED also waits for pending validations.
+        timeout_s: After this long, give them as they stand.
+    """
+    session = current("get_all_reported_checkpoints()")
+    validated = CheckpointConsistencyMode(consistency_mode) is CheckpointConsistencyMode.VALIDATED
+    wait_s = None if timeout_s in (None, -1) else amount("timeout_s", timeout_s, allow_zero=True)
+    session.latest()
+    answer = session.ask(AskCheckpoints(session.rank, validated, wait_s))
+    return [reported(session.folder, kept) for kept in answer.checkpoints]
+
+
+@dataclass(frozen=True)
+class PreemptionInfo:
+    """A warning that the workers are about to be stopped.
+
+    Attributes:
+        signal: The name of the signal that brought it.
+        preempted_ranks: The ranks that got the signal.
+        deadline_ms: When they will be stopped at the latest, in milliseconds since 1970.
+    """
+
+    signal: str
+    preempted_ranks: list[int]
+    deadline_ms: int
+
+
+def get_preemption_info() -> PreemptionInfo | None:
+    """Whether any rank has been warned. A collective: all ranks learn of it at the same step.
+
+    Report a checkpoint, then carry on until stopped. Returning would finish the run.
+    """
+    notice = current("get_preemption_info()").join(Op.PREEMPTION).preemption
+    if notice is None:
+        return None
+    deadline_ms = int((time.time() + notice.left_s) * 1000)
+    return PreemptionInfo(notice.signal, list(notice.ranks), deadline_ms)
+
+
+class TrainContext:
+    """Who this worker is."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def get_experiment_name(self) -> str:
+        """The name of the run, or of a trial's sweep."""
+        return self._session.folder.root.name
+
+    def get_trial_name(self) -> str:
+        """Such as "trial_00003". Outside a sweep, the run's name."""
+        return self._session.folder.path.name
+
+    def get_trial_dir(self) -> str:
+        """The folder of this run or trial."""
+        return str(self._session.folder.path)
+
+    def get_world_size(self) -> int:
+        return self._session.size
+
+    def get_world_rank(self) -> int:
+        return self._session.rank
+
+    def get_local_world_size(self) -> int:
+        return self._session.size
+
+    def get_local_rank(self) -> int:
+        return self._session.rank
+
+    def get_node_rank(self) -> int:
+        return 0
+
+    def get_staging_dir(self) -> str:
+        """An empty folder inside the run, the same for all ranks, for the next checkpoint.
+
+        Reporting it makes it the checkpoint by a rename, so its files are written only once.
+        """
+        return str(files.make_folder(self._session.staging_folder()))
+
+
+def get_context() -> TrainContext:
+    return TrainContext(current("get_context()"))

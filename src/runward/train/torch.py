@@ -1,0 +1,169 @@
+"""Training with PyTorch. Importing this doesn't import torch, which only the workers need."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from runward._agent.worker.session import current
+from runward._core.arguments import amount, instance, lacks, one_of
+from runward._core.errors import UsageError
+from runward._core.spec import Torch
+from runward.train._config import RunConfig, ScalingConfig, ValidationConfig
+from runward.train._trainer import NOT_IN_TRAINERS, DataParallelTrainer
+
+if TYPE_CHECKING:
+    import torch
+    from torch.utils.data import DataLoader
+
+__all__ = ["TorchConfig", "TorchTrainer", "get_device", "prepare_data_loader", "prepare_model"]
+
+
+@lacks(init_method="each attempt meets at a fresh MASTER_ADDR and MASTER_PORT, so leave it out")
+@dataclass(frozen=True, kw_only=True)
+class TorchConfig:
+    """The process group's settings.
+
+    Args:
+        backend: By default "nccl" with GPUs, and "gloo" without.
+        timeout_s: How long one of torch's collectives may take.
+    """
+
+    backend: str | None = None
+    timeout_s: float = 1800
+
+    def __post_init__(self) -> None:
+        if self.backend is not None:
+            instance("backend", self.backend, str)
+        amount("timeout_s", self.timeout_s)
+
+
+@lacks(**NOT_IN_TRAINERS)
+class TorchTrainer(DataParallelTrainer):
+    """A `DataParallelTrainer` whose workers start with torch's process group formed."""
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[[], Any] | Callable[[dict[str, Any]], Any],
+        *,
+        train_loop_config: dict[str, Any] | None = None,
+        torch_config: TorchConfig | None = None,
+        scaling_config: ScalingConfig | None = None,
+        run_config: RunConfig | None = None,
+        validation_config: ValidationConfig | None = None,
+    ) -> None:
+        if importlib.util.find_spec("torch") is None:
+            raise UsageError("TorchTrainer needs PyTorch: pip install torch")
+        super().__init__(
+            train_loop_per_worker,
+            train_loop_config=train_loop_config,
+            scaling_config=scaling_config,
+            run_config=run_config,
+            validation_config=validation_config,
+        )
+        settings = instance("torch_config", torch_config or TorchConfig(), TorchConfig)
+        self._torch = Torch(settings.backend, float(settings.timeout_s))
+
+
+def get_device() -> torch.device:
+    """The GPU of this worker or validation, or the CPU if it was given none."""
+    import torch
+
+    index = current("get_device()", or_validation=True).launch.device
+    return torch.device("cpu") if index is None else torch.device("cuda", index)
+
+
+def prepare_model(
+    model: torch.nn.Module,
+    move_to_device: bool | torch.device = True,
+    parallel_strategy: Literal["ddp", "fsdp"] | None = "ddp",
+    parallel_strategy_kwargs: dict[str, Any] | None = None,
+) -> torch.nn.Module:
+    """Move a model to this worker's device and, if there are several workers, wrap it."""
+    import torch
+
+    one_of("parallel_strategy", parallel_strategy, "ddp", "fsdp", None)
+    device = move_to_device if isinstance(move_to_device, torch.device) else get_device()
+    if move_to_device:
+        model = model.to(device)
+    if parallel_strategy is None or current("prepare_model()").size == 1:
+        return model
+    keywords = parallel_strategy_kwargs or {}
+    if parallel_strategy == "fsdp":
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return FullyShardedDataParallel(model, **keywords)
+    if device.type == "cuda":
+        keywords = {"device_ids": [device], "output_device": device} | keywords
+    return torch.nn.parallel.DistributedDataParallel(model, **keywords)
+
+
+def prepare_data_loader(
+    data_loader: DataLoader[Any],
+    add_dist_sampler: bool = True,
+    move_to_device: bool = True,
+    auto_transfer: bool = True,
+) -> Any:
+    """Give each rank its share of the data, with batches on its device.
+
+    With several workers, call `loader.sampler.set_epoch(epoch)` to shuffle anew each epoch.
+    `auto_transfer` lets the copy to the GPU overlap with other work.
+    """
+    from torch.utils.data import DistributedSampler, IterableDataset
+
+    session = current("prepare_data_loader()")
+    is_shared = isinstance(data_loader.sampler, DistributedSampler)
+    is_stream = isinstance(data_loader.dataset, IterableDataset)
+    if add_dist_sampler and session.size > 1 and not is_shared and not is_stream:
+        data_loader = _sharded(data_loader, session.rank, session.size)
+    device = get_device()
+    if move_to_device and device.type != "cpu":
+        return _OnDevice(data_loader, device, auto_transfer)
+    return data_loader
+
+
+def _sharded(loader: DataLoader[Any], rank: int, size: int) -> DataLoader[Any]:
+    from torch.utils import data
+
+    plain = type(loader.sampler) in (data.SequentialSampler, data.RandomSampler)
+    if not plain or (loader.batch_sampler is not None and loader.batch_size is None):
+        raise UsageError(
+            "this loader has a sampler of its own, which a DistributedSampler would replace: "
+            "shard the data in your sampler, and pass add_dist_sampler=False"
+        )
+    shuffle = isinstance(loader.sampler, data.RandomSampler)
+    sampler: data.Sampler[int] = data.DistributedSampler(loader.dataset, size, rank, shuffle)
+    batches = loader.batch_size and data.BatchSampler(sampler, loader.batch_size, loader.drop_last)
+    sharded = copy.copy(loader)  # Keeps its class, and every setting that torch has or will have.
+    vars(sharded).update(sampler=sampler, batch_sampler=batches, _iterator=None)
+    return sharded
+
+
+class _OnDevice:
+    def __init__(self, loader: DataLoader[Any], device: torch.device, non_blocking: bool) -> None:
+        self._loader, self._device, self._non_blocking = loader, device, non_blocking
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._move, self._loader)
+
+    def _move(self, batch: Any) -> Any:
+        import torch
+
+        if isinstance(batch, torch.Tensor):
+            return batch.to(self._device, non_blocking=self._non_blocking)
+        if hasattr(batch, "to"):
+            return batch.to(self._device)
+        if isinstance(batch, Mapping):
+            return {key: self._move(item) for key, item in batch.items()}
+        if isinstance(batch, list | tuple):
+            return getattr(batch, "_make", type(batch))(map(self._move, batch))
+        return batch

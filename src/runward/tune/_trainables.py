@@ -1,0 +1,95 @@
+"""What a trial runs: a function of its config, or a trainer."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from runward._core.arguments import cpus_and_gpus
+from runward._core.errors import UsageError
+from runward._core.search import Config
+from runward._core.spec import Resources
+from runward.train import DataParallelTrainer, ScalingConfig
+from runward.train._config import resources_of
+from runward.train._specs import Training, takes_config
+
+Trainable = Callable[..., Any] | DataParallelTrainer
+Asked = dict[str, float] | Callable[[Config], dict[str, float]]
+
+_TRAINER_KEYS = ("train_loop_config", "scaling_config")
+
+
+class _Dressed(partial[Any]):
+    """A function with its parameters bound, and what its trials ask for."""
+
+    asked: Asked | None = None
+
+
+def with_parameters(trainable: Callable[..., Any], **parameters: Any) -> Callable[..., Any]:
+    """Give every trial these keyword arguments. They are stored once, however many trials run.
+
+    numpy arrays among them are mapped into each trial, and not even copied.
+    """
+    return _dress("with_parameters", trainable, None, parameters)
+
+
+def with_resources(trainable: Callable[..., Any], resources: Asked) -> Callable[..., Any]:
+    """Say what a trial needs, such as `{"cpu": 2, "gpu": 0.5}`, or a function of its config."""
+    if not callable(resources):
+        cpus_and_gpus("resources", resources)
+    return _dress("with_resources", trainable, resources, {})
+
+
+def _dress(
+    caller: str, function: Callable[..., Any], asked: Asked | None, parameters: dict[str, Any]
+) -> _Dressed:
+    if not callable(function):
+        raise UsageError(
+            f"{caller} takes a function: a trainer has scaling_config and train_loop_config"
+        )
+    if isinstance(function, _Dressed):
+        asked = function.asked if asked is None else asked
+        parameters, function = function.keywords | parameters, function.func
+    dressed = _Dressed(function, **parameters)
+    dressed.asked = asked
+    return dressed
+
+
+def training_of(
+    trainable: Trainable, space: Config
+) -> tuple[Training, Callable[[Config], Resources]]:
+    """What all trials share, and how to tell what one needs from its config."""
+    if not isinstance(trainable, DataParallelTrainer):
+        if not takes_config(trainable) and space:
+            raise UsageError("the function must take the trial's config as its first argument")
+        asked = trainable.asked if isinstance(trainable, _Dressed) else None
+        fixed = Resources() if callable(asked) else _function_needs(asked, {})
+        return Training(trainable, None, fixed), partial(_function_needs, asked)
+    training = replace(trainable._training(), trial_key="train_loop_config")
+    if stray := [key for key in space if key not in _TRAINER_KEYS]:
+        raise UsageError(
+            f"with a trainer, param_space can set only {' and '.join(_TRAINER_KEYS)}: "
+            f'write {{"train_loop_config": {{{stray[0]!r}: ...}}}}'
+        )
+    if "train_loop_config" in space and not takes_config(training.function):
+        raise UsageError("param_space sets train_loop_config, but the function takes no config")
+    return training, partial(_trainer_needs, trainable._scaling)
+
+
+def _function_needs(asked: Asked | None, config: Config) -> Resources:
+    found = cpus_and_gpus("resources", asked(config) if callable(asked) else asked)
+    return Resources(1, found.get("CPU", 1.0), found.get("GPU", 0.0))
+
+
+def _trainer_needs(base: ScalingConfig, config: Config) -> Resources:
+    if stray := config.keys() - _TRAINER_KEYS:  # A define-by-run space is known only now.
+        raise UsageError(f"with a trainer, name the parameter 'train_loop_config/{min(stray)}'")
+    scaling = config.get("scaling_config", base)
+    if isinstance(scaling, dict):
+        scaling = dataclasses.replace(base, **scaling)
+    if not isinstance(scaling, ScalingConfig):
+        raise UsageError(f"scaling_config must be a ScalingConfig or a dict, not {scaling!r}")
+    need = resources_of(scaling)
+    return replace(need, cpus=1.0) if need.cpus is None else need

@@ -1,0 +1,254 @@
+"""The tuner."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from runward._core.arguments import amount, instance, lacks, one_of, whole
+from runward._core.errors import RunNotFoundError, RunwardError, UsageError
+from runward._core.search import Config, Plan, Searcher, TrialScheduler
+from runward._core.spec import Objective, SweepSpec
+from runward._core.states import State
+from runward._store import code
+from runward._store.code import Pickled
+from runward._store.folder import StrPath, find_run, folder_for
+from runward._store.intent import Intent
+from runward._store.snapshot import Snapshot
+from runward.runs import Run
+from runward.runs._grid import ResultGrid
+from runward.runs._result import error_of
+from runward.train import DataParallelTrainer, RunConfig
+from runward.train._shipping import ship
+from runward.train._specs import build, build_code
+from runward.tune._trainables import Trainable, training_of
+from runward.tune.search import BasicVariantGenerator
+
+_NUMBERED = "trials are numbered; see their configs with `runward status` or get_dataframe()"
+
+
+@lacks(
+    reuse_actors="every trial is forked afresh, in milliseconds, so leave it out",
+    trial_name_creator=_NUMBERED,
+    trial_dirname_creator=_NUMBERED,
+    chdir_to_trial_dir="trials run in the caller's directory; see get_context().get_trial_dir()",
+)
+@dataclass(frozen=True, kw_only=True)
+class TuneConfig:
+    """What a sweep looks for, and how.
+
+    Args:
+        metric: What trials are ranked on: a reported metric, or one that validation produces.
+        mode: Whether "max" or "min" is better.
+        search_alg: By default, the grid and random search of `BasicVariantGenerator`.
+        scheduler: Stops unpromising trials early.
+        num_samples: How many trials, or how often the grid is repeated. -1 is no limit.
+        max_concurrent_trials: By default, as many as the machine's cores and GPUs can take.
+        time_budget_s: After this long, trials are stopped early and no more are started.
+        seed: Makes the search repeatable.
+        give_up_after: End the sweep if its first so many trials all fail alike. None never does.
+    """
+
+    metric: str | None = None
+    mode: Literal["max", "min"] | None = None
+    search_alg: Searcher | None = None
+    scheduler: TrialScheduler | None = None
+    num_samples: int = 1
+    max_concurrent_trials: int | None = None
+    time_budget_s: float | timedelta | None = None
+    seed: int | None = None
+    give_up_after: int | None = 20
+
+    def __post_init__(self) -> None:
+        one_of("mode", self.mode, "max", "min", None)
+        if (self.metric is None) != (self.mode is None):
+            raise UsageError('give both metric and mode, as in metric="loss", mode="min"')
+        if self.metric is not None:
+            instance("metric", self.metric, str)
+        if self.search_alg is not None and not hasattr(self.search_alg, "recall"):
+            raise UsageError("search_alg must be one of those in runward.tune.search")
+        if self.scheduler is not None and not hasattr(self.scheduler, "judge"):
+            raise UsageError("scheduler must be one of those in runward.tune.schedulers")
+        if self.num_samples != -1:
+            whole("num_samples", self.num_samples, 1)
+        _whole_or_none("max_concurrent_trials", self.max_concurrent_trials)
+        _whole_or_none("give_up_after", self.give_up_after)
+        if self.seed is not None:
+            whole("seed", self.seed, 0, 2**63 - 1)
+        _budget_s(self)
+
+
+def _whole_or_none(name: str, value: int | None) -> int | None:
+    return None if value is None else whole(name, value, 1)
+
+
+def _budget_s(config: TuneConfig) -> float | None:
+    budget = config.time_budget_s
+    seconds = budget.total_seconds() if isinstance(budget, timedelta) else budget
+    return None if seconds is None else amount("time_budget_s", seconds)
+
+
+@lacks()
+class Tuner:
+    """Runs a sweep, in which each trial is a full run.
+
+    Args:
+        trainable: A function of the trial's config, or a trainer.
+        param_space: The config, with search spaces in it. For a trainer it may have the keys
+            "train_loop_config" and "scaling_config".
+        tune_config: What the sweep looks for, and how.
+        run_config: For the sweep and its trials. What it leaves out comes from the trainer's.
+    """
+
+    def __init__(
+        self,
+        trainable: Trainable,
+        *,
+        param_space: Config | None = None,
+        tune_config: TuneConfig | None = None,
+        run_config: RunConfig | None = None,
+    ) -> None:
+        self._space = instance("param_space", {} if param_space is None else param_space, dict)
+        self._config = instance("tune_config", tune_config or TuneConfig(), TuneConfig)
+        self._run_config = _combined(trainable, run_config)
+        self._training, self._resources_for = training_of(trainable, self._space)
+        self._restored: tuple[Intent, list[Pickled]] | None = None
+        self._snapshot: Snapshot | None = None
+
+    @classmethod
+    def can_restore(cls, path: StrPath) -> bool:
+        """Whether there is a sweep in this folder."""
+        try:
+            return Snapshot.read(find_run(path, storage_path=".")).kind == "sweep"
+        except RunNotFoundError:
+            return False
+
+    @classmethod
+    def restore(
+        cls,
+        path: StrPath,
+        trainable: Trainable | None = None,
+        resume_unfinished: Literal[True] = True,
+        resume_errored: bool = False,
+        restart_errored: bool = False,
+        param_space: Config | None = None,
+    ) -> "Tuner":
+        """A tuner whose `fit()` carries on the sweep in this folder, with its own settings.
+
+        Finished trials are not run again, and interrupted ones go on from their checkpoints.
+
+        Args:
+            path: The sweep's folder.
+            trainable: Replaces the stored code, which may have had a bug.
+            resume_unfinished: Only True is supported.
+            resume_errored: Have ERRORED trials go on from their last checkpoints.
+            restart_errored: Have them start over.
+            param_space: Replaces the stored one, for the trials that are not yet created.
+        """
+        snapshot = Snapshot.read(find_run(path, storage_path="."))
+        if not isinstance(spec := snapshot.run.spec, SweepSpec):
+            raise UsageError(f"{path} is not a sweep: call its trainer's fit() again")
+        if not resume_unfinished:
+            raise UsageError("unfinished trials always go on; to read the rest, use get_results()")
+        if resume_errored and restart_errored:
+            raise UsageError("give resume_errored or restart_errored, not both")
+        spec, files = _revised(snapshot, spec, trainable, param_space)
+        errored: Any = "resume" if resume_errored else "restart" if restart_errored else "keep"
+        tuner = cls.__new__(cls)
+        tuner._restored = Intent(str(snapshot.folder.root), spec, errored), files
+        tuner._snapshot = snapshot
+        return tuner
+
+    def fit(self) -> ResultGrid:
+        """Run the sweep, and return its results even if trials have failed.
+
+        If a sweep of this name exists, it is carried on with this code, ERRORED trials included.
+
+        Raises:
+            TrainingFailedError: If the sweep is aborted from elsewhere, or its search fails.
+            KeyboardInterrupt: After Ctrl-C, once everything has been stopped.
+        """
+        from runward._controller.attend import attend
+
+        ending = attend(*self._prepare())
+        self._snapshot, run = ending.snapshot, ending.snapshot.run
+        if ending.interrupted:
+            raise KeyboardInterrupt
+        if (run.state is State.ABORTED or run.fatal) and (error := error_of(ending.snapshot)):
+            raise error
+        return ResultGrid(ending.snapshot, unpickle=True)
+
+    def start(self) -> Run:
+        """Like `fit`, with the controller in the background, where it outlives this process."""
+        from runward._controller.attend import detach
+
+        intent, files = self._prepare()
+        detach(intent, files)
+        self._snapshot = Snapshot.read(intent.folder)
+        return Run(intent.folder)
+
+    def get_results(self) -> ResultGrid:
+        """The results so far of a sweep that was fitted, started or restored."""
+        if self._snapshot is None:
+            raise RunwardError("there are no results yet: call fit(), or use Tuner.restore(path)")
+        return ResultGrid(Snapshot.read(self._snapshot.folder), unpickle=True)
+
+    def _prepare(self) -> tuple[Intent, list[Pickled]]:
+        if self._restored is not None:
+            return self._restored
+        config, run_config = self._config, self._run_config
+        searcher, scheduler = config.search_alg or BasicVariantGenerator(), config.scheduler
+        objective = getattr(searcher, "objective", None)
+        if config.metric and config.mode:
+            objective = Objective(config.metric, config.mode)
+        ranked_on = scheduler.plan(objective) if scheduler else None
+        objective = objective or ranked_on
+        planned = searcher.plan(self._space, int(config.num_samples), objective)
+        plan = Plan(searcher, scheduler if ranked_on else None, self._resources_for)
+        plan_code = ship(plan, {"param_space": self._space, "search_alg": searcher})
+        trial, files = build(self._training, run_config)
+        spec = SweepSpec(
+            trial=replace(
+                trial,
+                judged=trial.judged or ranked_on is not None,
+                retention=replace(trial.retention, ranked_on=objective),
+            ),
+            code=plan_code.name,
+            num_samples=int(config.num_samples),
+            planned=planned,
+            seed=int.from_bytes(os.urandom(4)) if config.seed is None else int(config.seed),
+            objective=objective,
+            max_concurrent=_whole_or_none("max_concurrent_trials", config.max_concurrent_trials),
+            time_budget_s=_budget_s(config),
+            fail_fast=bool(run_config.failure_config and run_config.failure_config.fail_fast),
+            give_up_after=_whole_or_none("give_up_after", config.give_up_after),
+        )
+        folder = folder_for(run_config.name, run_config.storage_path, "sweep")
+        return Intent(str(folder.root), spec, errored="resume"), [*files, plan_code]
+
+
+def _combined(trainable: Trainable, own: RunConfig | None) -> RunConfig:
+    given = vars(instance("run_config", own or RunConfig(), RunConfig))
+    base = trainable._run_config if isinstance(trainable, DataParallelTrainer) else RunConfig()
+    return dataclasses.replace(base, **{k: v for k, v in given.items() if v is not None})
+
+
+def _revised(
+    snapshot: Snapshot, spec: SweepSpec, trainable: Trainable | None, space: Config | None
+) -> tuple[SweepSpec, list[Pickled]]:
+    """The stored spec with new code or a new space."""
+    if trainable is None and space is None:
+        return spec, []
+    plan: Plan = code.load(snapshot.folder, spec.code)
+    files: list[Pickled] = []
+    if trainable is not None:
+        training, resources_for = training_of(trainable, space or {})
+        trial, files = build_code(training, spec.trial)
+        spec, plan = replace(spec, trial=trial), replace(plan, resources_for=resources_for)
+    if space is not None:
+        spec = replace(spec, planned=plan.searcher.plan(space, spec.num_samples, spec.objective))
+    files.append(ship(plan, {"param_space": space}))
+    return replace(spec, code=files[-1].name), files
