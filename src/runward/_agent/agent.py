@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import socket
 import traceback
 from contextlib import suppress
@@ -14,6 +13,7 @@ import msgspec
 from runward._agent import processes
 from runward._agent.channel import Channel
 from runward._agent.group import Group
+from runward._agent.processes import ServerProcess
 from runward._agent.protocol import WARNINGS, Aside, AskStacks, FromAgent, Lines, Stacks, ToAgent
 from runward._agent.servers import Servers
 from runward._agent.validation import Validation
@@ -25,24 +25,20 @@ from runward._store.folder import Folder
 MAX_BACKLOG_BYTES = 16 * 1024 * 1024
 """Past this, output is left out of the console, so that a stalled terminal can't stall training."""
 
-_DESCRIPTORS = 4096
 
-
-def main(fd: str, root: str, successor: str) -> None:
-    processes.become_subreaper()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_DESCRIPTORS, hard)), hard))
+def serve(fd: int, root: str, successor: str, first_server: ServerProcess) -> None:
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(_crash)
-    loop.call_soon(Agent, socket.socket(fileno=int(fd)), Path(root), successor)
+    loop.call_soon(Agent, socket.socket(fileno=fd), Path(root), successor, Servers(first_server))
     loop.run_forever()
 
 
 class Agent:
-    def __init__(self, controller: socket.socket, root: Path, successor: str) -> None:
+    def __init__(
+        self, controller: socket.socket, root: Path, successor: str, servers: Servers
+    ) -> None:
         self._root, self._successor = root, successor
-        self.servers = Servers()
+        self.servers = servers
         self._groups: dict[str, Group] = {}
         self._validations: dict[tuple[str, int], Validation] = {}
         self._skipped = 0

@@ -20,8 +20,11 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import NoReturn
 
+import msgspec
+
 from runward._agent import processes
 from runward._agent.protocol import WARNINGS
+from runward._core.data import Data
 
 MESSAGE = struct.Struct("<BQd")
 """What, about which child, and a value. They are all one size, so descriptors stay with theirs."""
@@ -45,30 +48,43 @@ class Tell(IntEnum):
     GONE = 5
 
 
-def main(fd: str, method: str, preload: str, *sys_path: str) -> None:
+class Settings(Data, frozen=True):
+    spawn: bool
+    preload: tuple[str, ...]
+    sys_path: tuple[str, ...]
+    env: dict[str, str]
+    """Defaults, which libraries read when they are imported."""
+
+
+def main(fd: str) -> None:
+    from runward._agent.worker import main as worker
+
     for number in WARNINGS:
         signal.signal(number, lambda *_: None)
     processes.become_subreaper()
-    if method == "fork":
-        from runward._agent.worker import main as worker
-
-        own_path, sys.path[:] = sys.path[:], sys_path
-        for module in preload.split():
-            with suppress(Exception):  # The worker will meet the same error, in the user's frames.
-                importlib.import_module(module)
-        sys.path[:] = own_path
-        gc.freeze()  # Or a worker's first collection would copy every page.
+    settings = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Settings)
+    os.environ.update(settings.env | dict(os.environ))
+    if not settings.spawn:
+        _preload(settings)
 
     link, stacks = Server(socket.socket(fileno=int(fd))).serve()
 
     # Only a forked child gets here.
-    if method == "fork":
-        worker.main(link, stacks)
-    else:
+    if settings.spawn:
         os.set_inheritable(link, True)
         os.set_inheritable(stacks, True)
-        command = processes.python_command("runward._agent.worker.main", link, stacks)
+        command = processes.python_command(worker.__name__, link, stacks)
         os.execv(command[0], command)
+    worker.main(link, stacks)
+
+
+def _preload(settings: Settings) -> None:
+    own_path, sys.path[:] = sys.path[:], settings.sys_path
+    for module in settings.preload:
+        with suppress(Exception):  # The worker will meet the same error, in the user's frames.
+            importlib.import_module(module)
+    sys.path[:] = own_path
+    gc.freeze()  # Or a worker's first collection would copy every page.
 
 
 class Server:

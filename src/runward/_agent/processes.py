@@ -1,12 +1,16 @@
 """Finding and ending descendants, and starting our own Python processes."""
 
 import os
+import resource
 import signal
+import socket
+import subprocess
 import sys
+import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 TOKEN_VARIABLE = "RUNWARD_CONTROLLER_TOKEN"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -19,6 +23,32 @@ def python_command(module: str, *arguments: object) -> list[str]:
         f"import sys; sys.path.append(sys.argv.pop(1)); import {module} as m; m.main(*sys.argv[1:])"
     )
     return [sys.executable, "-P", "-c", call, _PACKAGE_PARENT, *map(str, arguments)]
+
+
+class ServerProcess(NamedTuple):
+    """A fork server that waits for its settings on its standard input."""
+
+    process: subprocess.Popen[bytes]
+    socket: socket.socket
+
+
+def start_fork_server() -> ServerProcess:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            python_command("runward._agent.forkserver", theirs.fileno()),
+            stdin=subprocess.PIPE,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        )
+    return ServerProcess(process, ours)
+
+
+def allow_many_files() -> None:
+    """The agent has six descriptors for each worker, and the usual limit is 1024 or 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4096, hard)), hard))
 
 
 @cache
@@ -78,8 +108,6 @@ def kill_children(sparing: Collection[int] = ()) -> None:
 
 def kill_marked(token: str) -> None:
     """Kill what a controller started and nothing looks after any more, by its environment."""
-    import time
-
     import psutil
 
     def is_marked(process: psutil.Process) -> bool:

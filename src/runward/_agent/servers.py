@@ -4,17 +4,19 @@ import asyncio
 import itertools
 import os
 import socket
-import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
 
+import msgspec
+
 from runward._agent import processes
-from runward._agent.forkserver import MESSAGE, Ask, Tell
+from runward._agent.forkserver import MESSAGE, Ask, Settings, Tell
 from runward._core.spec import TrainSpec
 
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_DEFAULT_METHOD = "fork" if sys.platform == "linux" else "spawn"
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 class Forked(Protocol):
@@ -29,17 +31,21 @@ class Forked(Protocol):
 class Servers:
     """One for each thread count, since libraries size their pools when they are imported."""
 
-    def __init__(self) -> None:
+    def __init__(self, spare: processes.ServerProcess) -> None:
+        self._spare: processes.ServerProcess | None = spare
         self.running: dict[int, ForkServer] = {}
 
     def get(self, spec: TrainSpec, threads: int) -> "ForkServer":
         if threads not in self.running:
-            self.running[threads] = ForkServer(self, spec, threads)
+            started, self._spare = self._spare or processes.start_fork_server(), None
+            self.running[threads] = ForkServer(self, started, spec, threads)
         return self.running[threads]
 
 
 class ForkServer:
-    def __init__(self, servers: Servers, spec: TrainSpec, threads: int) -> None:
+    def __init__(
+        self, servers: Servers, started: processes.ServerProcess, spec: TrainSpec, threads: int
+    ) -> None:
         self._servers, self._threads = servers, threads
         self._grace_s = spec.backend.grace_period_s
         self._loop = asyncio.get_running_loop()
@@ -51,18 +57,17 @@ class ForkServer:
         """Forks asked for while it still imports. They can be called off without waiting."""
         self._unread = b""
 
-        method = spec.backend.start_method or ("fork" if sys.platform == "linux" else "spawn")
-        env = dict(os.environ)
-        if "OMP_NUM_THREADS" not in env:  # The others fall back on it, so the user's choice holds.
-            env = dict.fromkeys(THREAD_VARIABLES, str(threads)) | env
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            arguments = (theirs.fileno(), method, " ".join(spec.preload), *spec.origin.sys_path)
-            self.process = subprocess.Popen(
-                processes.python_command("runward._agent.forkserver", *arguments),
-                pass_fds=[theirs.fileno()],
-                env=env | {"PYTHONUNBUFFERED": "1"},
-            )
+        self.process, self._socket = started
+        settings = Settings(
+            spawn=(spec.backend.start_method or _DEFAULT_METHOD) == "spawn",
+            preload=spec.preload,
+            sys_path=spec.origin.sys_path,
+            # The others fall back on OMP_NUM_THREADS, so the user's own choice holds for all.
+            env={} if "OMP_NUM_THREADS" in os.environ else dict.fromkeys(_THREADS, str(threads)),
+        )
+        assert self.process.stdin is not None
+        with suppress(BrokenPipeError), self.process.stdin as pipe:
+            pipe.write(msgspec.msgpack.encode(settings))
         self._loop.add_reader(self._socket, self._read)
 
     def fork(self, child: Forked, fds: Sequence[int]) -> int:

@@ -31,7 +31,7 @@ def _option(name: str, **settings: Any) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
         key = name.replace("-", "_")
         if key != name:
-            hidden = dict(settings, hidden=True, default=None, expose_value=False)
+            hidden: Any = settings | {"hidden": True, "default": None, "expose_value": False}
             click.option(f"--{key}", f"_{key}", callback=_respell, is_eager=True, **hidden)(command)
         return click.option(f"--{name}", key, **settings)(command)
 

@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import threading
 from collections.abc import Callable
 
 import msgspec
@@ -33,7 +34,7 @@ class AgentProcess:
         with ours, theirs:
             arguments = (theirs.fileno(), lease.folder.root, lease.successor)
             self._process = subprocess.Popen(
-                processes.python_command("runward._agent.agent", *arguments),
+                processes.python_command("runward._agent.main", *arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -49,11 +50,11 @@ class AgentProcess:
     def close(self) -> int:
         """Returns its exit code once it is gone, with all that it started."""
         self.channel.close()
-        try:
-            self._process.wait(EXIT_WAIT_S)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-        if returncode := self._process.wait():
+        overdue = threading.Timer(EXIT_WAIT_S, self._process.kill)  # `wait` with a timeout polls.
+        overdue.start()
+        returncode = self._process.wait()
+        overdue.cancel()
+        if returncode:
             processes.kill_marked(self._token)
         self._output.drain()
         self._output.close()
