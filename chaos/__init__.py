@@ -1,0 +1,1 @@
+"""Trains a deterministic model while its processes are killed, and checks that nothing is lost."""
