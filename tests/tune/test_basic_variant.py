@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from runward._core.errors import UsageError
-from runward.tune._space import grid_search, sample_from, uniform
+from runward.tune import grid_search, sample_from, uniform
 from runward.tune.search import BasicVariantGenerator
 
 

@@ -8,9 +8,9 @@ import optuna
 import pytest
 from optuna import distributions, samplers
 
+from runward import tune
 from runward._core.errors import UsageError
 from runward._core.spec import Objective
-from runward.tune import _space as tune
 from runward.tune.search.optuna import OptunaSearch
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
@@ -253,7 +253,7 @@ def test_the_extra_is_named_when_optuna_is_missing(monkeypatch):
 def test_nothing_reaches_the_console():
     code = """
 import optuna
-from runward.tune._space import uniform
+from runward.tune import uniform
 from runward.tune.search.optuna import OptunaSearch
 searcher = OptunaSearch(metric="loss", mode="min")
 searcher.plan({"x": uniform(0, 1)}, 2, None)

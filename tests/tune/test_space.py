@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from runward import tune
 from runward._core.errors import UsageError
-from runward.tune import _space as tune
+from runward.tune._space.domains import MAX_NESTING, parse_space, pick
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,12 @@ class Scaling:
 
 
 def draw(space, seed=0):
-    return tune.pick(tune.parse_space(space), random.Random(seed), 0)
+    return pick(parse_space(space), random.Random(seed), 0)
 
 
 def cells(space):
-    tree = tune.parse_space(space)
-    return [tune.pick(tree, random.Random(0), cell) for cell in range(tree.cells)]
+    tree = parse_space(space)
+    return [pick(tree, random.Random(0), cell) for cell in range(tree.cells)]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_a_grid_may_be_spelled_as_a_dict():
 
 def test_nesting_has_a_limit():
     value = tune.choice([1])
-    for _ in range(tune.MAX_NESTING - 2):
+    for _ in range(MAX_NESTING - 2):
         value = [value]
     assert "[1]" in str(draw({"a": value}))
     with pytest.raises(UsageError, match="'a' in the search space is nested more than 32"):

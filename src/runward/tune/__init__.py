@@ -1,4 +1,4 @@
-"""Sweeps, under the names of Ray Tune. `docs/from-ray.md` lists the differences."""
+"""Sweeps, under the names of Ray Tune. `docs/sweeps.md` lists the differences."""
 
 from runward.runs._grid import ResultGrid
 from runward.train import (
@@ -11,7 +11,7 @@ from runward.train import (
     get_context,
     report,
 )
-from runward.tune._space import (
+from runward.tune._space.functions import (
     choice,
     grid_search,
     lograndint,

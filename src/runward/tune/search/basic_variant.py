@@ -11,7 +11,8 @@ from typing import Any
 from runward._core.arguments import lacks
 from runward._core.search import Config
 from runward._core.spec import Objective
-from runward.tune._space import Function, as_points, as_seed, parse_space, pick, pin
+from runward.tune._space.domains import Function, as_seed, parse_space, pick
+from runward.tune._space.points import as_points, pin
 
 __all__ = ["BasicVariantGenerator"]
 

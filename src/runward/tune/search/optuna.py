@@ -22,7 +22,8 @@ from runward._core.metrics import Mode, number
 from runward._core.search import Config
 from runward._core.spec import Objective
 from runward.tune._objective import OwnObjective
-from runward.tune._space import (
+from runward.tune._space.containers import contents, join, rebuild
+from runward.tune._space.domains import (
     Choice,
     Domain,
     Float,
@@ -31,15 +32,11 @@ from runward.tune._space import (
     Integer,
     Nest,
     Normal,
-    as_points,
     as_seed,
-    choice,
-    contents,
-    join,
     parse_space,
-    pin,
-    rebuild,
 )
+from runward.tune._space.functions import choice
+from runward.tune._space.points import as_points, pin
 
 if TYPE_CHECKING:
     from optuna import Trial

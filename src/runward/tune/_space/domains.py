@@ -1,0 +1,266 @@
+"""The values that parameters may take, and the tree of them that a space is parsed into.
+
+The tree leaves the constants out. Each node knows how many grid cells it spans, so any cell can be
+drawn without listing the others.
+"""
+
+import dataclasses
+import math
+import numbers
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from runward._core.errors import UsageError
+from runward.tune._space.containers import Opaque, contents, join
+from runward.tune._space.drafts import Call, Draft, Drawing, Spec, View, settle
+
+MAX_NESTING = 32
+"""How many containers, choices and grids may enclose a value."""
+
+
+class Domain(Opaque):
+    """The values that a parameter may take."""
+
+    cells = 1
+    """How many combinations its grids have."""
+
+    def sample(
+        self,
+        config: Mapping[str, Any] | None = None,
+        size: int = 1,
+        random_state: int | None = None,
+    ) -> Any:
+        """One random value, or a list of `size`. `config` is for `sample_from` to read."""
+        # Going through the global generator makes this repeatable inside `sample_from`.
+        seed = random.getrandbits(64) if random_state is None else as_seed(random_state)
+        rng = random.Random(seed)
+        tree = parse(self) or self
+        values = [pick(tree, rng, rng.randrange(tree.cells), config) for _ in range(size)]
+        return values[0] if size == 1 else values
+
+    def draw(self, drawing: Drawing, cell: int, name: str) -> Any:
+        raise NotImplementedError
+
+    def walk(self, name: str = "") -> Iterator[tuple[str, "Domain"]]:
+        """This domain and all those within it, each with its name."""
+        yield name, self
+
+
+@dataclass(frozen=True)
+class Float(Domain):
+    lower: float
+    upper: float
+    log: bool = False
+    q: float | None = None
+
+    def draw(self, drawing: Drawing, cell: int, name: str) -> float:
+        if self.log:
+            return self.snap(_log_uniform(drawing.rng, self.lower, self.upper))
+        return self.snap(drawing.rng.uniform(self.lower, self.upper))
+
+    def snap(self, value: float) -> float:
+        """The nearest value in the domain."""
+        return min(max(quantise(value, self.q), self.lower), self.upper)
+
+
+@dataclass(frozen=True)
+class Integer(Domain):
+    """Both bounds are included, and are multiples of `q`."""
+
+    lower: int
+    upper: int
+    log: bool = False
+    q: int = 1
+
+    def draw(self, drawing: Drawing, cell: int, name: str) -> int:
+        first, last = self.lower // self.q, self.upper // self.q
+        if self.log:
+            return self.snap(int(_log_uniform(drawing.rng, first, last + 1)) * self.q)
+        return drawing.rng.randint(first, last) * self.q
+
+    def snap(self, value: int) -> int:
+        """The nearest value in the domain."""
+        return min(max((value + self.q // 2) // self.q * self.q, self.lower), self.upper)
+
+
+@dataclass(frozen=True)
+class Normal(Domain):
+    mean: float
+    sd: float
+    q: float | None = None
+
+    def draw(self, drawing: Drawing, cell: int, name: str) -> float:
+        return quantise(drawing.rng.normalvariate(self.mean, self.sd), self.q)
+
+
+@dataclass(frozen=True)
+class Function(Domain):
+    func: Callable[..., Any]
+    takes_config: bool
+
+    def draw(self, drawing: Drawing, cell: int, name: str) -> Call:
+        return Call(partial(self._evaluate, drawing, name), drawing, name)
+
+    def _evaluate(self, drawing: Drawing, name: str) -> Any:
+        value = self.func(Spec(drawing.config)) if self.takes_config else self.func()
+        # The function may return domains, or parts of the config that it was shown.
+        domain = parse(value, name)
+        if domain is None:
+            return value
+        _refuse_grids(domain, name, "sample_from")
+        return settle(domain.draw(drawing, 0, name))
+
+
+@dataclass(eq=False)
+class Options(Domain):
+    values: Sequence[Any]
+    parts: Mapping[int, Domain] = dataclasses.field(default_factory=dict, repr=False)
+    """The values that are spaces themselves, by position. `parse` fills this in."""
+
+    def walk(self, name: str = "") -> Iterator[tuple[str, Domain]]:
+        yield name, self
+        for part in self.parts.values():
+            yield from part.walk(name)
+
+    def _option(self, position: int, drawing: Drawing, cell: int, name: str) -> Any:
+        part = self.parts.get(position)
+        return self.values[position] if part is None else part.draw(drawing, cell, name)
+
+
+class Choice(Options):
+    def draw(self, drawing: Drawing, cell: int, name: str) -> Any:
+        return self._option(drawing.rng.randrange(len(self.values)), drawing, 0, name)
+
+
+class Grid(Options):
+    def __init__(self, values: Sequence[Any], parts: Mapping[int, Domain]) -> None:
+        super().__init__(values, parts)
+        self.cells = len(values) + sum(part.cells - 1 for part in parts.values())
+
+    def draw(self, drawing: Drawing, cell: int, name: str) -> Any:
+        # A value takes one cell, unless it has grids of its own.
+        for position, part in self.parts.items():
+            if cell < position:
+                break
+            if cell < position + part.cells:
+                return self._option(position, drawing, cell - position, name)
+            cell -= part.cells - 1
+        return self.values[cell]
+
+
+class Nest(Domain):
+    """A dict, list, tuple or dataclass with domains in it."""
+
+    def __init__(self, container: Any, parts: Mapping[Any, Domain]) -> None:
+        self.container = container
+        self.parts = parts
+        self.cells = math.prod(part.cells for part in parts.values())
+
+    def draw(self, drawing: Drawing, cell: int, name: str) -> Draft:
+        drawn = {}
+        for key, part in self.parts.items():
+            cell, own = divmod(cell, part.cells)
+            drawn[key] = part.draw(drawing, own, join(name, key))
+        return Draft(self.container, drawn)
+
+    def walk(self, name: str = "") -> Iterator[tuple[str, Domain]]:
+        yield name, self
+        for key, part in self.parts.items():
+            yield from part.walk(join(name, key))
+
+
+@dataclass
+class _Viewed(Domain):
+    """A view that a function returned, to be replaced by what it shows."""
+
+    draft: Draft
+
+    def draw(self, drawing: Drawing, cell: int, name: str) -> Draft:
+        return self.draft
+
+
+def parse_space(space: dict[str, Any]) -> Nest:
+    """The tree of a whole search space, even one that has only constants."""
+    return Nest(space, _parse_each(space, "", 0))
+
+
+def parse(value: Any, name: str = "", depth: int = 0) -> Domain | None:
+    """The tree of the domains in `value`, or None if it is a constant."""
+    if depth > MAX_NESTING:
+        raise UsageError(
+            f"{name.partition('/')[0]!r} in the search space is nested more than {MAX_NESTING} "
+            "deep, or holds itself. Hand such data over with `tune.with_parameters`"
+        )
+    if isinstance(value, dict) and value.keys() == {"grid_search"}:  # Ray's other spelling
+        value = Grid(listed("grid_search", value["grid_search"]), {})
+    if isinstance(value, Options):
+        values = () if isinstance(value.values, range) else value.values
+        parts = _parse_each(contents(values), name, depth)
+        if isinstance(value, Grid):
+            return Grid(value.values, parts)
+        for part in parts.values():
+            _refuse_grids(part, name, "choice")
+        return Choice(value.values, parts)
+    if isinstance(value, Domain):
+        return value
+    if isinstance(value, View):
+        return _Viewed(value._draft)
+    parts = _parse_each(contents(value), name, depth)
+    return Nest(value, parts) if parts else None
+
+
+def _parse_each(items: Mapping[Any, Any], name: str, depth: int) -> dict[Any, Domain]:
+    parsed = {key: parse(item, join(name, key), depth + 1) for key, item in items.items()}
+    return {key: part for key, part in parsed.items() if part is not None}
+
+
+def _refuse_grids(domain: Domain, name: str, outer: str) -> None:
+    if domain.cells > 1:
+        raise UsageError(
+            f"{name!r} has a grid_search inside a {outer}, which would leave the number of trials "
+            "to chance. Use grid_search for both, or choice for the inner one"
+        )
+
+
+def pick(
+    domain: Domain, rng: random.Random, cell: int, config: Mapping[str, Any] | None = None
+) -> Any:
+    """The value in one cell of a tree. Functions read that value, unless given a `config`."""
+    drawing = Drawing(rng)
+    drawn = domain.draw(drawing, cell, "")
+    if config is not None:
+        drawing.config = Draft(dict(config), {})
+    elif isinstance(drawn, Draft):
+        drawing.config = drawn
+    return settle(drawn)
+
+
+def listed(function: str, values: Iterable[Any]) -> Sequence[Any]:
+    if isinstance(values, set | frozenset):
+        raise UsageError(f"{function} needs a list: a set's order changes. Use sorted(...)")
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise UsageError(f"{function} needs a list of values, not {values!r}")
+    if getattr(values, "ndim", None) == 1 and hasattr(values, "tolist"):
+        values = values.tolist()  # plain numbers, in place of numpy's
+    items = values if isinstance(values, range) else list(values)
+    if not items:
+        raise UsageError(f"{function} needs at least one value")
+    return items
+
+
+def as_seed(value: object, argument: str = "random_state") -> int:
+    if not isinstance(value, numbers.Integral):
+        raise UsageError(f"{argument} must be an integer seed, not a {type(value).__name__}")
+    return int(value)
+
+
+def quantise(value: float, q: float | None) -> float:
+    # A float has 15 sound digits. The rest are what turns 3 * 0.1 into 0.30000000000000004.
+    return value if q is None else float(f"{round(value / q) * q:.15g}")
+
+
+def _log_uniform(rng: random.Random, lower: float, upper: float) -> float:
+    return math.exp(rng.uniform(math.log(lower), math.log(upper)))

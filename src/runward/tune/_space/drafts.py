@@ -1,0 +1,124 @@
+"""A config that is half drawn, and what a `sample_from` function sees of it.
+
+Such a function may read any other value. So every random choice is made first, leaving a `Call` for
+each function, and `settle` then makes the calls, in the order that their reads demand.
+"""
+
+import dataclasses
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from runward._core.errors import UsageError
+from runward.tune._space.containers import contents, rebuild
+
+
+@dataclass
+class Draft:
+    """A container whose domains have been drawn, though their functions may not have run."""
+
+    container: Any
+    drawn: Mapping[Any, Any]
+
+
+@dataclass
+class Drawing:
+    """What the domains share while one config is drawn."""
+
+    rng: random.Random
+    config: Draft = dataclasses.field(default_factory=lambda: Draft({}, {}))
+    calling: list["Call"] = dataclasses.field(default_factory=list)
+    results: dict["Call", Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Call:
+    """A `sample_from` function, which runs when its value is first needed."""
+
+    evaluate: Callable[[], Any]
+    drawing: Drawing
+    name: str
+
+    def result(self) -> Any:
+        calling, results = self.drawing.calling, self.drawing.results
+        if self in calling:
+            cycle = " -> ".join(call.name for call in [*calling[calling.index(self) :], self])
+            raise UsageError(f"sample_from values depend on each other in a cycle: {cycle}")
+        if self not in results:
+            calling.append(self)
+            try:
+                results[self] = self.evaluate()
+            finally:
+                calling.pop()
+        return results[self]
+
+
+def settle(value: Any) -> Any:
+    if isinstance(value, Call):
+        return value.result()
+    if isinstance(value, Draft):
+        return rebuild(value.container, {key: settle(item) for key, item in value.drawn.items()})
+    return value
+
+
+def _has_calls(value: Any) -> bool:
+    if isinstance(value, Draft):
+        return any(_has_calls(item) for item in value.drawn.values())
+    return isinstance(value, Call)
+
+
+class View:
+    """A container as a function sees it, when other functions' values are among its contents.
+
+    Settling all of it at once could call a function that is waiting for the one that reads.
+    """
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._items = {**contents(draft.container), **draft.drawn}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._items:
+            raise AttributeError(f"the config has no {name!r} here")
+        value = self._read(name)
+        return _DictView(Draft(value, {})) if type(value) is dict else value
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def _read(self, key: Any) -> Any:
+        value = self._items[key]
+        if not isinstance(value, Draft) or not _has_calls(value):
+            return settle(value)
+        if isinstance(value.container, dict):
+            return _DictView(value)
+        return _ListView(value) if isinstance(value.container, list | tuple) else View(value)
+
+
+class _ListView(View, Sequence[Any]):
+    def __getitem__(self, index: Any) -> Any:
+        found = range(len(self))[index]
+        return [self._read(i) for i in found] if isinstance(found, range) else self._read(found)
+
+
+class _DictView(View, Mapping[Any, Any]):
+    def __getitem__(self, key: Any) -> Any:
+        return self._read(key)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._items
+
+
+class Spec(_DictView):
+    """The whole config, which older functions reach as `spec.config` or `spec["config"]`."""
+
+    @property
+    def config(self) -> _DictView:
+        return _DictView(self._draft)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.config if key == "config" and key not in self else self._read(key)
