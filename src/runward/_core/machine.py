@@ -80,7 +80,10 @@ class Machine(ABC):
             self._record(r.PauseChanged(wanted))
 
     def _fail_outright(self, fault: Fault) -> None:
+        """End the run for a fault outside its workers. A failure needs an attempt to belong to."""
         if self.history.outcome is None:
+            if self.history.open_attempt is None:
+                self._record(r.AttemptStarted(self.history.next_attempt))
             decision = Decision(Verdict.NOT_RETRIED, self.history.spent)
             self._record(r.AttemptFailed(Failure((fault,)), decision))
             self._conclude(fault.exit.because(fault.headline))

@@ -8,6 +8,8 @@ import math
 from collections import Counter, deque
 from random import Random
 
+from msgspec.structs import replace
+
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core import records as r
@@ -44,6 +46,7 @@ class RunMachine(Machine):
                 self._hear(news)
             case e.Surveyed(found):
                 self._recover(found)
+                return  # A trial whose sweep was opened only to be aborted must start nothing.
             case e.Admitted() if self.history.state is State.INITIALIZING:
                 self._carry_on()
             case e.GroupLost(fault, found) if self._group_alive:
@@ -111,6 +114,8 @@ class RunMachine(Machine):
         grace_s = 0.0 if force else self._spec.backend.grace_period_s
         if self._group_alive:
             self._do(i.StopGroup(grace_s))
+        elif self.history.open_attempt:  # Opened by `_fail_outright`, and no group took it up.
+            self._record(r.AttemptEnded())
         if self._is_aborting:
             for index in sorted(self._validating):
                 self._do(i.CancelValidation(index, grace_s))
@@ -154,7 +159,7 @@ class RunMachine(Machine):
     def _hear(self, news: e.GroupNews) -> None:
         undecided = self.history.outcome is None
         match news:
-            case r.AttemptStarted():
+            case r.AttemptStarted(attempt) if attempt >= self.history.next_attempt:
                 self._record(news)
                 if undecided:
                     self._move(State.SCHEDULING)
@@ -206,7 +211,12 @@ class RunMachine(Machine):
         elif attempt is None:
             self._reschedule(fault.headline)
         else:
-            decision = retry.decide(self._spec.retry, history.spent, fault, self._random)
+            if history.state is State.PREEMPTING:
+                fault = replace(fault, kind=Kind.PREEMPTED, exit=Exit.PREEMPTED)
+            spent, lasted_s = history.spent, self._now - history.attempts[-1].started_at
+            if history.latest is None and lasted_s >= retry.PROGRESS_S:
+                spent = spent.after_progress()
+            decision = retry.decide(self._spec.retry, spent, fault, self._random)
             self._fail(r.AttemptFailed(Failure((fault,)), decision))
             self._wake_at = self._now + decision.delay_s if decision.restarts else math.inf
 
