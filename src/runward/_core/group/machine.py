@@ -52,6 +52,8 @@ class _Attempt:
         self.has_reported = False
         self.asking: set[int] = set()
         """Ranks that wait for the controller, and so aren't hung."""
+        self.wants_verdict = False
+        """What they wait for. The answer to an earlier attempt's question may still come."""
         self.warning: tuple[str, set[int]] | None = None
         self.committing = False
         self.can_commit = True
@@ -120,9 +122,9 @@ class GroupMachine:
                     self._complete(op, values)
             case m.AskCheckpoints(rank, validated, timeout_s):
                 self._wait_for_controller({rank}, e.CheckpointsWanted(rank, validated, timeout_s))
-            case i.ListCheckpoints(rank, checkpoints):
+            case i.ListCheckpoints(rank, checkpoints) if not attempt.wants_verdict:
                 self._answer({rank}, m.Answer(checkpoints=checkpoints))
-            case i.Proceed():
+            case i.Proceed() if attempt.wants_verdict:
                 self._answer(set(attempt.asking), m.Answer())
             case m.Committed():
                 self._note_commit(event)
@@ -246,6 +248,7 @@ class GroupMachine:
 
     def _wait_for_controller(self, ranks: set[int], question: e.GroupNews) -> None:
         self._attempt.asking |= ranks
+        self._attempt.wants_verdict = isinstance(question, e.Reported)
         self._timers.pop(Timer.SILENCE, None)
         self._tell(question)
 
@@ -283,6 +286,8 @@ class GroupMachine:
         timeout_s = self._spec.hang_timeout_s
         if Timer.SILENCE in self._timers or self._attempt.asking:
             return  # They woke while their stacks were taken.
+        if self._attempt.inquiry.faults or self._attempt.warning:
+            return  # The silence has a cause, which has a deadline of its own.
         silence = f"no report for {duration(timeout_s or SILENCE_WARNING_S)}"
         if timeout_s is None:
             self._note("silence", f"{silence}: {stacks}")
