@@ -98,9 +98,13 @@ class History(msgspec.Struct, omit_defaults=True):
             return attempt.failure
         return None
 
-    def apply(self, record: r.Record, time: float) -> None:
-        if not isinstance(record, r.Opened) and self.state is not State.PAUSED:
+    def attend_until(self, time: float) -> None:
+        if self.state is not State.PAUSED:
             self.attended_s += max(0.0, time - self.updated_at)
+
+    def apply(self, record: r.Record, time: float) -> None:
+        if not isinstance(record, r.Opened):
+            self.attend_until(time)
         self.updated_at = time
         match record:
             case r.Opened():
@@ -169,6 +173,9 @@ Histories = dict[str, History]
 def fold(histories: Histories, entry: r.Entry) -> None:
     if entry.run not in histories and isinstance(entry.record, r.Opened):
         histories[entry.run] = History(entry.record.spec, entry.time)
+    elif entry.run == r.ROOT and isinstance(entry.record, r.Opened):
+        # A busy sweep has no records of its own. Its trials' show how long its controller lived.
+        histories[r.ROOT].attend_until(max(run.updated_at for run in histories.values()))
     histories[entry.run].apply(entry.record, entry.time)
 
 

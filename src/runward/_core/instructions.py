@@ -74,6 +74,8 @@ class CreateTrial(Tagged, frozen=True):
 
 
 class TellTrial(Tagged, frozen=True):
+    """Queue an event for a trial or, if `name` is `ROOT`, for the sweep itself."""
+
     name: str
     event: Event
 

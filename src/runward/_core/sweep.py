@@ -34,6 +34,7 @@ class SweepMachine(Machine):
         """The first trials that this controller admitted, to see if they all fail alike."""
         self._closed_because = ""
         """Why no more trials will be created."""
+        self._out_of_time = False
 
     @property
     def wants_room(self) -> bool:
@@ -75,8 +76,9 @@ class SweepMachine(Machine):
             case e.PauseRequested() | e.ResumeRequested() if self.history.outcome is None:
                 self._want_pause(isinstance(event, e.PauseRequested))
                 self._tell_trials(event)
-                if isinstance(event, e.ResumeRequested) and self.history.state is State.PAUSED:
-                    self._run()
+                if isinstance(event, e.ResumeRequested):
+                    # The trials look paused until they have heard, so the review must wait.
+                    self._do(TellTrial(r.ROOT, e.Tick()))
                     return
             case e.CodeFailed(fault):
                 self._fail_outright(fault)
@@ -88,7 +90,7 @@ class SweepMachine(Machine):
 
     def _next_deadline(self) -> float:
         budget_s = self._spec.time_budget_s
-        if budget_s is None or self._closed_because or self.history.state is not State.RUNNING:
+        if budget_s is None or self._out_of_time or self.history.state is not State.RUNNING:
             return math.inf
         return self.history.updated_at + budget_s - self.history.attended_s
 
@@ -154,6 +156,7 @@ class SweepMachine(Machine):
         if self._now >= self._next_deadline():
             budget = duration(self._spec.time_budget_s or 0)
             self._closed_because = f"the time budget of {budget} is spent"
+            self._out_of_time = True
             self._tell_trials(e.StopRequested(self._closed_because))
         if self.history.state in (State.RUNNING, State.PAUSED):
             paused = [trial for trial in self._active_trials if trial.state is State.PAUSED]
@@ -162,6 +165,8 @@ class SweepMachine(Machine):
                 self._move(State.SHUTTING_DOWN)
             elif len(paused) == len(self._active) and (paused or self.history.pause_wanted):
                 self._move(State.PAUSED, paused[0].reason if paused else "paused on request")
+            elif self.history.state is State.PAUSED:
+                self._run()
         if self.history.outcome and self.history.open_attempt and self._is_settled():
             self._record(r.AttemptEnded(returned=self.history.outcome.status == Exit.SUCCESS))
 
