@@ -60,7 +60,9 @@ class Fault(Data, frozen=True):
         """Equal for faults that differ only in numbers, paths or addresses."""
         place = f"{self.frames[-1].file}:{self.frames[-1].line}" if self.frames else ""
         how = self.exception or self.signal or self.exit_code or ""
-        return f"{self.exit.name}|{how}|{place}|{_VARIABLE.sub('#', one_line(self.message))}"
+        # Numbers vary in width, so they must go before a long message is cut.
+        wording = one_line(_VARIABLE.sub("#", one_line(self.message, limit=1000)))
+        return f"{self.exit.name}|{how}|{place}|{wording}"
 
 
 _VARIABLE = re.compile(

@@ -17,6 +17,7 @@ Mode = Literal["max", "min"]
 
 MAX_DEPTH = 32
 MAX_ARRAY_ITEMS = 100_000
+_MIN_INT, _MAX_INT = -(2**63), 2**64 - 1  # What MessagePack holds. A count of FLOPs can be more.
 _REPR = reprlib.Repr()
 _REPR.maxother = _REPR.maxstring = 200
 _FLOAT = "$float"
@@ -65,8 +66,12 @@ def _freeze(value: Any, other: Callable[[Any], str] | None, depth: int) -> Any:
     if isinstance(value, float):
         value = float(value)
         return value if math.isfinite(value) else {_FLOAT: _SPELLING[repr(value)]}
-    if value is None or type(value) in (int, str, bool):
+    if value is None or type(value) in (str, bool):
         return value
+    if type(value) is int:
+        if _MIN_INT <= value <= _MAX_INT:
+            return value
+        return other(value) if other else _freeze(_approximate(value), other, depth)
     if depth == 0:
         problem = f"it is nested more than {MAX_DEPTH} deep"
     elif isinstance(value, Mapping):
@@ -76,7 +81,7 @@ def _freeze(value: Any, other: Callable[[Any], str] | None, depth: int) -> Any:
     elif isinstance(value, str):
         return str(value)
     elif isinstance(value, int):
-        return int(value)
+        return _freeze(int(value), other, depth)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return _freeze(fields, other, depth)
@@ -89,6 +94,13 @@ def _freeze(value: Any, other: Callable[[Any], str] | None, depth: int) -> Any:
     if other is None:
         raise TypeError(problem)
     return other(value)
+
+
+def _approximate(value: int) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
 
 
 def thaw(value: Any, special: Callable[[str], Any] = float) -> Any:

@@ -78,6 +78,8 @@ class Pool:
         for _ in range(need.workers):
             # The fullest GPU that fits, so that whole ones stay free; failing that, the emptiest.
             ranked = sorted(free, key=lambda g: (free[g] + _SLACK < share, abs(free[g] - share)))
+            # Even when squeezed, ranks never crowd each other: NCCL refuses two on one GPU.
+            ranked.sort(key=lambda g: self._free_gpus[g] - free[g] + share > 1 + _SLACK)
             own = tuple(ranked[: math.ceil(need.gpus)])
             if not squeeze and any(free[gpu] + _SLACK < share for gpu in own):
                 return None
