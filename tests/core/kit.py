@@ -1,0 +1,177 @@
+"""Values that the core's tests share, and drivers that step one machine under a fake clock."""
+
+import math
+from random import Random
+
+import msgspec
+
+from runward._core import describe
+from runward._core import events as e
+from runward._core import instructions as i
+from runward._core import records as r
+from runward._core.checkpoints import Manifest, ValidationRequest
+from runward._core.exit_codes import Exit
+from runward._core.faults import Failure, Fault, Kind
+from runward._core.group import messages as m
+from runward._core.group.machine import GroupMachine
+from runward._core.history import fold, opening
+from runward._core.metrics import Row, freeze
+from runward._core.retry import Spent, decide
+from runward._core.run import RunMachine
+from runward._core.spec import Function, Origin, Resources, SweepSpec, TrainSpec, ValidationSpec
+
+BUG = Fault(Kind.USER, Exit.EXCEPTION, "bad shape", exception="ValueError")
+EXITED = Fault(Kind.USER, Exit.NONZERO_EXIT, "exited with code 1", exit_code=1)
+KILLED = Fault(Kind.LOST, Exit.WORKER_LOST, "was killed by SIGKILL", signal="SIGKILL")
+ECHO = Fault(Kind.TRANSPORT, Exit.WORKER_LOST, "Connection closed", exception="RuntimeError")
+PREEMPTED = Fault(Kind.PREEMPTED, Exit.PREEMPTED, "was preempted (SIGTERM)")
+AGENT_LOST = Fault(Kind.LOST, Exit.WORKER_LOST, "the agent was killed by signal 9")
+DISK_FULL = Fault(Kind.USER, Exit.STORAGE_FULL, "could not write a checkpoint")
+
+ABORT = e.AbortRequested("aborted on request")
+VALIDATION = ValidationSpec("validate.pickle")
+GRACE_S = 5.0
+
+
+def training(workers=1, **settings):
+    settings.setdefault("task", Function("train.pickle"))
+    origin = Origin("/project", (), "python", "3.11")
+    return TrainSpec(origin=origin, resources=Resources(workers), **settings)
+
+
+def sweep(planned, trial=None, **settings):
+    return SweepSpec(trial or training(), "plan.pickle", planned or -1, planned, 0, **settings)
+
+
+def row(report, attempt=1, **metrics):
+    return Row(attempt, report, 0.0, 0.0, freeze(metrics))
+
+
+def manifest(index, *, validate=False, **metrics):
+    request = ValidationRequest() if validate else None
+    return Manifest(index, f"c{index}", f"checkpoints/c{index}", row(index + 1, **metrics), request)
+
+
+def manifest_for(commit):
+    name = f"c{commit.index}"
+    return Manifest(commit.index, name, f"checkpoints/{name}", commit.row, commit.validation)
+
+
+def report(rank, number, *, attempt=1, shard=None, validate=False, **metrics):
+    line = msgspec.json.encode(row(number, attempt, **metrics))
+    return m.Report(rank, line, shard, ValidationRequest() if validate else None)
+
+
+def only(kind, things):
+    return [thing for thing in things if isinstance(thing, kind)]
+
+
+class Run:
+    """A run machine whose group is played by the test. Steps return what the machine put out."""
+
+    def __init__(self, *, admitted=True, **settings):
+        self.now, self._histories = 0.0, {}
+        self.spec = training(**settings)
+        self.reopen(admitted=admitted)
+
+    @property
+    def history(self):
+        return self._histories[r.ROOT]
+
+    @property
+    def detail(self):
+        return describe.detail(self.history, {})
+
+    def reopen(self, found=None, *, new_spec=None, admitted=True):
+        """A new controller takes over. By default the folder holds what the journal says."""
+        self.spec = new_spec or self.spec
+        opened = opening(self._histories.get(r.ROOT), self.spec, new_code=new_spec is not None)
+        fold(self._histories, r.Entry(r.ROOT, self.now, opened))
+        self.machine = RunMachine(self.history, self.spec, Random(0))
+        found = found or e.Found(tuple(k.manifest for k in self.history.checkpoints.values()))
+        return self.send(e.Surveyed(found), *[e.Admitted()] * admitted)
+
+    def send(self, *events):
+        out = [output for event in events for output in self.machine.handle(event, self.now)]
+        if only(i.StartGroup, out):
+            self._told = 0
+        return out + self.send(e.Tidied()) if i.Tidy() in out else out
+
+    def hear(self, *news):
+        out = []
+        for item in news:
+            self._told += 1
+            out += self.send(e.FromGroup(self._told, item))
+        return out
+
+    def wait(self, seconds=None):
+        """By default, until the machine's deadline."""
+        self.now = self.machine.deadline if seconds is None else self.now + seconds
+        assert self.now < math.inf
+        return self.send(e.Tick())
+
+    def start(self):
+        workers = (r.Worker(0, "node", 100),)
+        return self.hear(r.AttemptStarted(self.history.next_attempt), r.WorkersReady(workers))
+
+    def commit(self, **settings):
+        return self.hear(r.CheckpointCommitted(manifest(self.history.next_index, **settings)))
+
+    def fail(self, fault):
+        decision = decide(self.spec.retry, self.history.spent, fault, Random(0))
+        return self.hear(r.AttemptFailed(Failure((fault,)), decision))
+
+    def end(self, *, returned=False):
+        return self.hear(r.AttemptEnded(returned=returned), e.GroupEnded())
+
+
+class Group:
+    """A group machine whose workers are played by the test. `news` is all that it has told."""
+
+    def __init__(self, workers=2, **settings):
+        self.now, self.news, self._ranks = 0.0, [], range(workers)
+        order = i.StartGroup(training(workers, **settings), 1, Spent(), None, 0)
+        self.machine = GroupMachine(order, [()] * workers, Random(0))
+        self._take(self.machine.start(self.now))
+        self.start()
+
+    @property
+    def failures(self):
+        return [failed.failure for failed in only(r.AttemptFailed, self.news)]
+
+    @property
+    def decisions(self):
+        return [failed.decision for failed in only(r.AttemptFailed, self.news)]
+
+    @property
+    def warnings(self):
+        return [noted.warning for noted in only(r.Noted, self.news)]
+
+    def send(self, *events):
+        """Returns the instructions that aren't news. Commits succeed at once."""
+        out = []
+        for event in events:
+            new = self._take(self.machine.handle(event, self.now))
+            out += new + self.send(*(m.Committed(manifest_for(c)) for c in only(m.Commit, new)))
+        return out + self.send(e.Tick()) if self.machine.deadline <= self.now else out
+
+    def wait(self, seconds):
+        self.now += seconds
+        return self.send(e.Tick())
+
+    def start(self):
+        self.send(*(m.Spawned(rank, "node", 100 + rank) for rank in self._ranks))
+        return self.join(m.Op.START)
+
+    def join(self, op):
+        return self.send(*(m.Join(rank, op) for rank in self._ranks))
+
+    def report(self, number, **settings):
+        return self.send(*(report(rank, number, **settings) for rank in self._ranks))
+
+    def reap(self):
+        return self.send(*map(m.Gone, self._ranks))
+
+    def _take(self, instructions):
+        self.news += [told.news for told in only(e.FromGroup, instructions)]
+        return [order for order in instructions if not isinstance(order, e.FromGroup)]

@@ -1,0 +1,196 @@
+"""The machines under arbitrary orders of events. `World` and `Node` assert the invariants."""
+
+import math
+from types import SimpleNamespace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from runward._core import events as e
+from runward._core import instructions as i
+from runward._core import records as r
+from runward._core.checkpoints import CheckpointStatus
+from runward._core.exit_codes import Exit
+from runward._core.faults import Kind
+from runward._core.retry import RetryPolicy, Spent
+from runward._core.spec import Objective, Retention, ValidationSpec
+from runward._core.states import State
+from tests.core.kit import only, sweep, training
+from tests.core.node import MISHAPS, REPORTS, STEPS, Disk, Node
+from tests.core.world import HARMLESS, MAX_MOVES, SURVIVABLE, TROUBLES, World
+
+thorough = settings(max_examples=300)
+
+randoms = st.randoms(use_true_random=True)
+programs = st.lists(st.sampled_from(STEPS), max_size=6)
+policies = st.builds(RetryPolicy, st.integers(-1, 3), st.integers(-1, 2), any_error=st.booleans())
+objectives = st.sampled_from([None, Objective("acc", "max")])
+trainings = st.builds(
+    training,
+    workers=st.integers(1, 3),
+    retry=policies,
+    hang_timeout_s=st.sampled_from([None, 30.0]),
+    retention=st.builds(Retention, st.sampled_from([None, 1, 2]), objectives),
+    validation=st.none() | st.builds(ValidationSpec, st.just("validate"), st.integers(1, 2)),
+    judged=st.booleans(),
+)
+sweeps = st.builds(
+    sweep,
+    planned=st.integers(1, 5),
+    trial=trainings,
+    max_concurrent=st.sampled_from([None, 1, 2]),
+    time_budget_s=st.sampled_from([None, 50.0]),
+    fail_fast=st.booleans(),
+    give_up_after=st.sampled_from([None, 2]),
+)
+
+
+def some(troubles):
+    """A few kinds at a time go deeper than all at once, of which one would soon end the run."""
+    return st.lists(st.sampled_from(troubles), min_size=1, max_size=5)
+
+
+def saves_in(steps):
+    reports = [step for step in steps if step in REPORTS]
+    return [number for number, step in enumerate(reports, 1) if step != "report"]
+
+
+def run_group(programs, random, mishaps=(), **settings):
+    """Drive a group alone until it ends. Returns its news and its commits."""
+    clock, disk, news, answers = SimpleNamespace(now=0.0), Disk(), [], []
+
+    def hear(told):
+        news.append(told.news)
+        if isinstance(told.news, e.Reported):
+            answers.append(i.Proceed())
+        elif isinstance(told.news, e.CheckpointsWanted):
+            answers.append(i.ListCheckpoints(told.news.rank, ("kept",)))
+
+    order = i.StartGroup(training(len(programs), **settings), 1, Spent(), None, 0)
+    node = Node(order, programs, disk, clock, random, hear)
+    for move in range(MAX_MOVES):
+        if node.machine.ended:
+            return news, disk.commits
+        if answers:
+            node.feed(answers.pop())
+        elif mishaps and move < 150 and random.random() < 0.1:
+            node.suffer(random.choice(mishaps))
+        elif moves := node.moves():
+            random.choice(moves)()
+        else:
+            clock.now = node.machine.deadline
+            assert clock.now < math.inf, "a silent hang"
+    raise AssertionError("the group never ends")
+
+
+@thorough
+@given(programs, st.integers(1, 4), st.booleans(), randoms)
+def test_ranks_that_agree_finish_with_each_checkpoint_merged_once(steps, size, judged, random):
+    news, commits = run_group([steps] * size, random, judged=judged)
+    assert [ended.returned for ended in only(r.AttemptEnded, news)] == [True]
+    assert not only(r.Noted, news)
+    assert [commit.row.report for commit in commits] == saves_in(steps)
+    assert all([s.path for s in c.shards] == [str(c.row.report)] * size for c in commits)
+
+
+@thorough
+@given(programs, st.sampled_from(STEPS[:-1]), st.integers(2, 3), st.booleans(), randoms)
+def test_one_extra_call_on_one_rank_is_an_error(steps, extra, size, judged, random):
+    at = random.randint(0, len(steps))
+    programs = [[*steps[:at], extra, *steps[at:]], *[steps] * (size - 1)]
+    random.shuffle(programs)
+    news, _ = run_group(programs, random, judged=judged)
+    assert [f.failure.cause.exit for f in only(r.AttemptFailed, news)] == [Exit.RANKS_DISAGREE]
+
+
+@thorough
+@given(st.lists(programs, min_size=2, max_size=3), st.booleans(), randoms)
+def test_ranks_that_do_anything_at_all_return_or_are_told_they_disagree(programs, judged, random):
+    news, _ = run_group(programs, random, judged=judged)
+    [ended] = only(r.AttemptEnded, news)
+    exits = [failed.failure.cause.exit for failed in only(r.AttemptFailed, news)]
+    assert exits == ([] if ended.returned else [Exit.RANKS_DISAGREE])
+
+
+@thorough
+@given(programs, st.integers(1, 3), policies, some(MISHAPS), randoms)
+def test_a_group_restarts_within_its_budgets(steps, size, policy, mishaps, random):
+    news, commits = run_group([steps] * size, random, mishaps, retry=policy)
+    failed = only(r.AttemptFailed, news)
+    restarts = [f.failure.cause.kind for f in failed if f.decision.restarts]
+    preemptions = restarts.count(Kind.PREEMPTED)
+    assert len(only(r.AttemptStarted, news)) == len(only(r.AttemptEnded, news)) == len(restarts) + 1
+    assert policy.max_failures == -1 or len(restarts) - preemptions <= policy.max_failures
+    assert policy.max_preemptions == -1 or preemptions <= policy.max_preemptions
+    assert policy.any_error or Kind.USER not in restarts
+    assert all(f.failure.cause.exit is not Exit.RANKS_DISAGREE for f in failed)
+    assert [commit.row.report for commit in commits] == saves_in(steps)[: len(commits)]
+
+
+@settings(max_examples=600)
+@given(trainings, programs, some(TROUBLES), randoms)
+def test_a_run_keeps_its_promises_through_any_trouble(spec, steps, troubles, random):
+    world = World(spec, steps, random)
+    world.shake(troubles, random.randint(0, 200))
+    world.finish()
+    assert world.root.status is world.root.state
+
+
+@thorough
+@given(trainings, programs, some(SURVIVABLE), randoms)
+def test_budgets_hold_across_agents_and_controllers(spec, steps, troubles, random):
+    world = World(spec, steps, random)
+    world.shake(troubles, 200)
+    world.finish()
+    policy, attempts = spec.retry, world.root.attempts
+    restarts = [a.failure.cause.kind for a in attempts if a.decision and a.decision.restarts]
+    preemptions = restarts.count(Kind.PREEMPTED)
+    assert policy.max_failures == -1 or len(restarts) - preemptions <= policy.max_failures
+    assert policy.max_preemptions == -1 or preemptions <= policy.max_preemptions
+    assert world.root.state is State.FINISHED or not world.root.last_failed.decision.restarts
+
+
+@thorough
+@given(trainings, programs, some(HARMLESS), randoms)
+def test_controllers_that_die_lose_nothing_and_do_nothing_twice(spec, steps, troubles, random):
+    world = World(spec, steps, random)
+    world.shake(troubles, 200)
+    world.finish()
+    assert world.root.state is State.FINISHED
+    assert [commit.row.report for commit in world.disks[r.ROOT].commits] == saves_in(steps)
+    validated = sorted((done.row.report, done.status) for done in world.root.validations)
+    wanted = saves_in(steps) if spec.validation else []
+    assert validated == [(number, CheckpointStatus.VALIDATED) for number in wanted]
+
+
+@thorough
+@given(trainings | sweeps, programs, some(HARMLESS), st.sampled_from(["abort", "sigterm"]), randoms)
+def test_an_aborted_run_can_be_resumed_to_its_end(spec, steps, troubles, how, random):
+    world = World(spec, steps, random)
+    world.shake([*troubles, how], 150)
+    world.finish()
+    if world.root.state is State.ABORTED:
+        world.reopen()
+        world.finish()
+    assert world.root.state is State.FINISHED
+
+
+@settings(max_examples=400)
+@given(sweeps, programs, some(TROUBLES), st.sampled_from([0, 2, math.inf, math.inf]), randoms)
+def test_a_sweep_keeps_its_promises_through_any_trouble(spec, steps, troubles, configs, random):
+    world = World(spec, steps, random, configs=configs)
+    world.shake(troubles, random.randint(0, 300))
+    world.finish()
+    assert len(world.trials) <= min(spec.planned, configs)
+    if world.root.state is State.FINISHED:
+        assert any(trial.state is State.FINISHED for trial in world.trials.values())
+
+
+@settings(max_examples=200)
+@given(st.integers(1, 5), trainings, programs, some([*SURVIVABLE, "raise"]), randoms)
+def test_a_sweep_makes_exactly_the_planned_trials(planned, trial, steps, troubles, random):
+    world = World(sweep(planned, trial), steps, random)
+    world.shake(troubles, 300)
+    world.finish()
+    assert [trial.spec.index for trial in world.trials.values()] == list(range(planned))
+    assert all(trial.state is not State.ABORTED for trial in world.trials.values())

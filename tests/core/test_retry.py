@@ -1,0 +1,87 @@
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from runward._core.exit_codes import Exit
+from runward._core.faults import Fault, Kind
+from runward._core.retry import Backoff, RetryPolicy, Spent, Verdict, decide
+from tests.core.kit import BUG, ECHO, EXITED, KILLED, PREEMPTED
+
+OUT_OF_MEMORY = Fault(Kind.USER, Exit.OUT_OF_MEMORY, "ran out of memory", signal="SIGKILL")
+UNLIMITED = RetryPolicy(max_failures=-1)
+RESTART = Verdict.RESTART
+
+
+def decisions(policy, faults):
+    spent, made = Spent(), []
+    for fault in faults:
+        made.append(decide(policy, spent, fault, Random(0)))
+        spent = made[-1].spent
+    return made
+
+
+def verdicts(policy, faults):
+    return [decision.verdict for decision in decisions(policy, faults)]
+
+
+def distinct(count):
+    return [replace(KILLED, signal=f"SIG{number}") for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "policy", "verdict"),
+    [
+        (KILLED, RetryPolicy(), RESTART),
+        (ECHO, RetryPolicy(), RESTART),
+        (BUG, UNLIMITED, Verdict.NOT_RETRIED),
+        (replace(BUG, retry_wanted=True), RetryPolicy(), RESTART),
+        (BUG, RetryPolicy(any_error=True), RESTART),
+        (EXITED, RetryPolicy(exit_codes=(2,)), Verdict.NOT_RETRIED),
+        (EXITED, RetryPolicy(exit_codes=(1,)), RESTART),
+        (OUT_OF_MEMORY, RetryPolicy(), Verdict.NOT_RETRIED),
+        (OUT_OF_MEMORY, RetryPolicy(out_of_memory=True), RESTART),
+    ],
+)
+def test_losses_are_retried_and_the_user_s_errors_only_on_request(fault, policy, verdict):
+    assert verdicts(policy, [fault]) == [verdict]
+
+
+@pytest.mark.parametrize("budget", [0, 1, 5])
+def test_max_failures_is_the_number_of_restarts(budget):
+    made = verdicts(RetryPolicy(max_failures=budget), distinct(budget + 1))
+    assert made == [RESTART] * budget + [Verdict.OUT_OF_FAILURES]
+
+
+def test_preemptions_have_their_own_budget():
+    made = verdicts(RetryPolicy(max_failures=0, max_preemptions=2), [PREEMPTED] * 3)
+    assert made == [RESTART, RESTART, Verdict.OUT_OF_PREEMPTIONS]
+
+
+def test_preemptions_never_wait_and_never_count_as_repeats():
+    made = decisions(RetryPolicy(), [PREEMPTED] * 10)
+    assert {(decision.verdict, decision.delay_s) for decision in made} == {(RESTART, 0.0)}
+
+
+def test_the_same_failure_three_times_ends_a_run_whatever_comes_between():
+    made = verdicts(UNLIMITED, [KILLED, ECHO, KILLED, PREEMPTED, KILLED])
+    assert made == [RESTART] * 4 + [Verdict.REPEATED]
+
+
+def test_progress_forgives_repeats_and_backoff_but_not_the_budget():
+    spent = decisions(UNLIMITED, [KILLED] * 2)[-1].spent.after_progress()
+    decision = decide(UNLIMITED, spent, KILLED, Random(0))
+    assert (decision.verdict, decision.delay_s, decision.spent.failures) == (RESTART, 0.0, 3)
+
+
+def test_restarts_come_at_once_and_then_ever_later_up_to_a_minute():
+    delays = [decision.delay_s for decision in decisions(UNLIMITED, distinct(9))]
+    for delay_s, full_s in zip(delays, [0, 1, 2, 4, 8, 16, 32, 60, 60], strict=True):
+        assert 0.75 * full_s <= delay_s <= full_s
+
+
+def test_backoff_is_jittered_and_never_overflows():
+    random = Random(0)
+    delays = {Backoff(1.0, 60.0).delay_s(10_000, random) for _ in range(5)}
+    assert len(delays) == 5
+    assert max(delays) <= 60
