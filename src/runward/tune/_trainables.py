@@ -1,7 +1,7 @@
 """What a trial runs: a function of its config, or a trainer."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,13 @@ from msgspec.structs import replace
 
 from runward._core.arguments import cpus_and_gpus
 from runward._core.errors import UsageError
+from runward._core.metrics import flatten, thaw, view
 from runward._core.search import Config
 from runward._core.spec import Resources
-from runward.train import DataParallelTrainer, ScalingConfig
+from runward.train import DataParallelTrainer, ScalingConfig, report
 from runward.train._config import resources_of
 from runward.train._specs import Training, takes_config
+from runward.tune._space.domains import Domain
 
 Trainable = Callable[..., Any] | DataParallelTrainer
 Asked = dict[str, float] | Callable[[Config], dict[str, float]]
@@ -25,6 +27,16 @@ class _Dressed(partial[Any]):
     """A function with its parameters bound, and what its trials ask for."""
 
     asked: Asked | None = None
+
+
+class _Reporting(partial[Any]):
+    """A function whose returned dict is its last report. As a partial, it keeps its signature."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        returned = super().__call__(*args, **kwargs)
+        if isinstance(returned, Mapping):
+            report(thaw(view(returned)))
+        return returned
 
 
 def with_parameters(trainable: Callable[..., Any], **parameters: Any) -> Callable[..., Any]:
@@ -64,15 +76,23 @@ def training_of(
     if not isinstance(trainable, DataParallelTrainer):
         if not takes_config(trainable) and space:
             raise UsageError("the function must take the trial's config as its first argument")
-        asked = trainable.asked if isinstance(trainable, _Dressed) else None
+        asked, function = None, _Reporting(trainable)
+        if isinstance(trainable, _Dressed):
+            asked, function = trainable.asked, _Reporting(trainable.func, **trainable.keywords)
         fixed = Resources() if callable(asked) else _function_needs(asked, {})
-        return Training(trainable, None, fixed), partial(_function_needs, asked)
+        return Training(function, None, fixed), partial(_function_needs, asked)
     training = replace(trainable._training(), trial_key="train_loop_config")
     if stray := [key for key in space if key not in _TRAINER_KEYS]:
         raise UsageError(
             f"with a trainer, param_space can set only {' and '.join(_TRAINER_KEYS)}: "
             f'write {{"train_loop_config": {{{stray[0]!r}: ...}}}}'
         )
+    for key, value in flatten(training.config or {}).items():
+        if isinstance(value, Domain):
+            raise UsageError(
+                f"the trainer's train_loop_config searches {key!r}: "
+                'move that to param_space={"train_loop_config": ...}'
+            )
     if "train_loop_config" in space and not takes_config(training.function):
         raise UsageError("param_space sets train_loop_config, but the function takes no config")
     return training, partial(_trainer_needs, trainable._scaling)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from functools import partial
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -13,9 +15,8 @@ from runward._core.errors import RunNotFoundError, RunwardError, UsageError
 from runward._core.search import Config, Plan, Searcher, TrialScheduler
 from runward._core.spec import Objective, SweepSpec
 from runward._core.states import State
-from runward._store import code
 from runward._store.code import Pickled
-from runward._store.folder import StrPath, find_run, folder_for
+from runward._store.folder import Folder, StrPath, find_run, folder_for
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
 from runward.runs import Run
@@ -23,7 +24,8 @@ from runward.runs._grid import ResultGrid
 from runward.runs._result import error_of
 from runward.train import DataParallelTrainer, RunConfig
 from runward.train._shipping import ship
-from runward.train._specs import build, build_code
+from runward.train._specs import build
+from runward.tune._restoring import Errored, check_grid, revised
 from runward.tune._trainables import Trainable, training_of
 from runward.tune.search import BasicVariantGenerator
 
@@ -68,6 +70,9 @@ class TuneConfig:
             raise UsageError('give both metric and mode, as in metric="loss", mode="min"')
         if self.metric is not None:
             instance("metric", self.metric, str)
+        for given in (self.search_alg, self.scheduler):
+            if isinstance(given, type):
+                raise UsageError(f"give an instance, not the class: {given.__name__}()")
         if self.search_alg is not None and not hasattr(self.search_alg, "recall"):
             raise UsageError("search_alg must be one of those in runward.tune.search")
         if self.scheduler is not None and not hasattr(self.scheduler, "judge"):
@@ -96,7 +101,8 @@ class Tuner:
     """Runs a sweep, in which each trial is a full run.
 
     Args:
-        trainable: A function of the trial's config, or a trainer.
+        trainable: A function of the trial's config, or a trainer. A dict that the function
+            returns is its last report.
         param_space: The config, with search spaces in it. For a trainer it may have the keys
             "train_loop_config" and "scaling_config".
         tune_config: What the sweep looks for, and how.
@@ -115,8 +121,8 @@ class Tuner:
         self._config = instance("tune_config", tune_config or TuneConfig(), TuneConfig)
         self._run_config = _combined(trainable, run_config)
         self._training, self._resources_for = training_of(trainable, self._space)
-        self._restored: tuple[Intent, list[Pickled]] | None = None
-        self._snapshot: Snapshot | None = None
+        self._restored: Callable[[], tuple[Intent, list[Pickled]]] | None = None
+        self._folder: Folder | None = None
 
     @classmethod
     def can_restore(cls, path: StrPath) -> bool:
@@ -135,6 +141,7 @@ class Tuner:
         resume_errored: bool = False,
         restart_errored: bool = False,
         param_space: Config | None = None,
+        storage_filesystem: None = None,
     ) -> "Tuner":
         """A tuner whose `fit()` carries on the sweep in this folder, with its own settings.
 
@@ -147,19 +154,21 @@ class Tuner:
             resume_errored: Have ERRORED trials go on from their last checkpoints.
             restart_errored: Have them start over.
             param_space: Replaces the stored one, for the trials that are not yet created.
+            storage_filesystem: Not supported.
         """
-        snapshot = Snapshot.read(find_run(path, storage_path="."))
-        if not isinstance(spec := snapshot.run.spec, SweepSpec):
+        if storage_filesystem is not None:
+            raise UsageError("restore has no argument 'storage_filesystem': give a local folder")
+        folder = find_run(path, storage_path=".")
+        if Snapshot.read(folder).kind != "sweep":
             raise UsageError(f"{path} is not a sweep: call its trainer's fit() again")
         if not resume_unfinished:
             raise UsageError("unfinished trials always go on; to read the rest, use get_results()")
         if resume_errored and restart_errored:
             raise UsageError("give resume_errored or restart_errored, not both")
-        spec, files = _revised(snapshot, spec, trainable, param_space)
-        errored: Any = "resume" if resume_errored else "restart" if restart_errored else "keep"
+        errored: Errored = "resume" if resume_errored else "restart" if restart_errored else "keep"
         tuner = cls.__new__(cls)
-        tuner._restored = Intent(str(snapshot.folder.root), spec, errored), files
-        tuner._snapshot = snapshot
+        tuner._restored = partial(revised, folder, trainable, param_space, errored)
+        tuner._folder = folder
         return tuner
 
     def fit(self) -> ResultGrid:
@@ -174,7 +183,7 @@ class Tuner:
         from runward._controller.attend import attend
 
         ending = attend(*self._prepare())
-        self._snapshot, run = ending.snapshot, ending.snapshot.run
+        self._folder, run = ending.snapshot.folder, ending.snapshot.run
         if ending.interrupted:
             raise KeyboardInterrupt
         if (run.state is State.ABORTED or run.fatal) and (error := error_of(ending.snapshot)):
@@ -187,18 +196,18 @@ class Tuner:
 
         intent, files = self._prepare()
         detach(intent, files)
-        self._snapshot = Snapshot.read(intent.folder)
+        self._folder = intent.folder
         return Run(intent.folder)
 
     def get_results(self) -> ResultGrid:
         """The results so far of a sweep that was fitted, started or restored."""
-        if self._snapshot is None:
+        if self._folder is None:
             raise RunwardError("there are no results yet: call fit(), or use Tuner.restore(path)")
-        return ResultGrid(Snapshot.read(self._snapshot.folder), unpickle=True)
+        return ResultGrid(Snapshot.read(self._folder), unpickle=True)
 
     def _prepare(self) -> tuple[Intent, list[Pickled]]:
         if self._restored is not None:
-            return self._restored
+            return self._restored()
         config, run_config = self._config, self._run_config
         searcher, scheduler = config.search_alg or BasicVariantGenerator(), config.scheduler
         objective = getattr(searcher, "objective", None)
@@ -227,6 +236,7 @@ class Tuner:
             give_up_after=_whole_or_none("give_up_after", config.give_up_after),
         )
         folder = folder_for(run_config.name, run_config.storage_path, "sweep")
+        check_grid(folder, searcher, self._space)
         return Intent(str(folder.root), spec, errored="resume"), [*files, plan_code]
 
 
@@ -234,21 +244,3 @@ def _combined(trainable: Trainable, own: RunConfig | None) -> RunConfig:
     given = vars(instance("run_config", own or RunConfig(), RunConfig))
     base = trainable._run_config if isinstance(trainable, DataParallelTrainer) else RunConfig()
     return dataclasses.replace(base, **{k: v for k, v in given.items() if v is not None})
-
-
-def _revised(
-    snapshot: Snapshot, spec: SweepSpec, trainable: Trainable | None, space: Config | None
-) -> tuple[SweepSpec, list[Pickled]]:
-    """The stored spec with new code or a new space."""
-    if trainable is None and space is None:
-        return spec, []
-    plan: Plan = code.load(snapshot.folder, spec.code)
-    files: list[Pickled] = []
-    if trainable is not None:
-        training, resources_for = training_of(trainable, space or {})
-        trial, files = build_code(training, spec.trial)
-        spec, plan = replace(spec, trial=trial), replace(plan, resources_for=resources_for)
-    if space is not None:
-        spec = replace(spec, planned=plan.searcher.plan(space, spec.num_samples, spec.objective))
-    files.append(ship(plan, {"param_space": space}))
-    return replace(spec, code=files[-1].name), files
