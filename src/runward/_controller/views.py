@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from runward._core import describe
 from runward._core.checkpoints import CheckpointStatus, Kept, best
 from runward._core.exit_codes import Exit
-from runward._core.history import History
+from runward._core.history import Histories, History
 from runward._core.metrics import Row, brief, brief_value, number
 from runward._core.spec import Objective, SweepSpec
 from runward._core.states import State
@@ -17,6 +17,7 @@ from runward._store.snapshot import Snapshot
 
 MAX_TRIAL_ROWS = 10
 MAX_GROUPS = 5
+COMPARED_TRIALS = 32
 
 Fact = tuple[str, str]
 
@@ -64,9 +65,18 @@ def facts(snapshot: Snapshot) -> list[Fact]:
     run, folder = snapshot.run, snapshot.folder
     found = _sweep_facts(snapshot) if isinstance(run.spec, SweepSpec) else _run_facts(snapshot)
     found.append(("path", str(folder.path)))
-    if run.state is State.ABORTED or snapshot.status == "UNATTENDED":
+    if run.state is State.ABORTED or snapshot.status == "UNATTENDED" or _was_cut_short(snapshot):
         found.append(("to go on", f"runward resume {folder.of('.').handle}"))
     return found
+
+
+def _was_cut_short(snapshot: Snapshot) -> bool:
+    """Whether failures ended a sweep that has trials left to run."""
+    run, trials = snapshot.run, snapshot.trials
+    if not isinstance(run.spec, SweepSpec) or run.state is not State.ERRORED or run.fatal:
+        return False
+    aborted = any(trial.state is State.ABORTED for trial in trials.values())
+    return aborted or len(trials) < (run.spec.planned or 0)
 
 
 def _run_facts(snapshot: Snapshot) -> list[Fact]:
@@ -111,10 +121,13 @@ def _validation_counts(runs: Sequence[History]) -> str:
 def _sweep_facts(snapshot: Snapshot) -> list[Fact]:
     spec, trials = snapshot.run.spec, snapshot.trials
     assert isinstance(spec, SweepSpec)
-    found = [("trials", describe.tally(spec, trials).partition(": ")[2] or "none")]
+    tally = describe.tally(spec, trials).partition(": ")[2] or "none"
+    if stopped := sum(map(_stopped_early, trials.values())):
+        tally = tally.replace("finished", f"finished ({stopped} stopped early)")
+    found = [("trials", tally)]
     if spec.objective and (ranked := describe.ranking(trials, spec.objective)):
         name, row = ranked[0]
-        found.append(("best trial", f"{name}, {scored(trials[name], row, spec.objective)}"))
+        found.append(("best trial", f"{name}, {scored(trials[name], row, spec.objective, trials)}"))
         if kept := describe.result_checkpoint(trials[name], row):
             where = snapshot.folder.of(name).locate(kept.manifest.location)
             found.append(("best checkpoint", str(where)))
@@ -132,17 +145,36 @@ def _sweep_facts(snapshot: Snapshot) -> list[Fact]:
     return found
 
 
-def scored(trial: History, row: Row, objective: Objective) -> str:
-    """'acc=0.97 with lr=0.01 layers=2'."""
+def _stopped_early(trial: History) -> bool:
+    return trial.state is State.FINISHED and not any(a.returned for a in trial.attempts)
+
+
+def _constants(trials: Histories) -> set[str]:
+    """The parameters that trials share, judged by the first few and a spread of the rest."""
+    listed = list(trials.values())
+    sample = listed[:COMPARED_TRIALS] + listed[:: -max(1, len(listed) // COMPARED_TRIALS)]
+    first, *others = [parameters(trial) for trial in sample] or [{}]
+    return {key for key in first if all(other.get(key) == first[key] for other in others)}
+
+
+def _searched(trial: History, constants: set[str]) -> str:
+    """A line has room for few parameters, and constants would crowd out those that matter."""
+    given = parameters(trial)
+    return brief({key: given[key] for key in given if key not in constants} or given)
+
+
+def scored(trial: History, row: Row, objective: Objective, among: Histories | None = None) -> str:
+    """'acc=0.97 with lr=0.01 layers=2', without the parameters that all of `among` share."""
     value = brief_value(number(row.trial_metrics, objective.metric))
-    return f"{objective.metric}={value} with {brief(parameters(trial)) or 'no parameters'}"
+    config = _searched(trial, _constants(among or {}))
+    return f"{objective.metric}={value} with {config or 'no parameters'}"
 
 
 def trial_table(snapshot: Snapshot, rows: Mapping[str, Row]) -> list[str]:
     """The best trials, and those under way. `rows` has reports newer than the journal's."""
     spec, trials = snapshot.run.spec, snapshot.trials
     assert isinstance(spec, SweepSpec)
-    objective = spec.objective
+    objective, constants = spec.objective, _constants(trials)
     active = [name for name, trial in trials.items() if trial.open_attempt][: MAX_TRIAL_ROWS // 2]
     ranked = [name for name, _ in describe.ranking(trials, objective)] if objective else []
     others = [name for name in dict.fromkeys([*ranked, *trials]) if name not in active]
@@ -158,9 +190,8 @@ def trial_table(snapshot: Snapshot, rows: Mapping[str, Row]) -> list[str]:
         ):
             value = brief_value(found)
         reports = str(last.report if last else 0)
-        table.append(
-            [name, snapshot.of(name).status, reports, value, brief(parameters(trials[name]))]
-        )
+        config = _searched(trials[name], constants)
+        table.append([name, snapshot.of(name).status, reports, value, config])
     hidden = len(trials) - (len(table) - 1)
     return [*columns(table), *([f"and {hidden} more"] if hidden else [])] if trials else []
 

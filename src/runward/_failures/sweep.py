@@ -10,6 +10,8 @@ from runward._core.metrics import brief_value, flatten
 from runward._core.spec import TrialSpec
 from runward._core.states import State
 
+MAX_CLUES = 3
+
 
 class FailureGroup(msgspec.Struct):
     failure: Failure
@@ -32,15 +34,11 @@ def sets_apart(group: FailureGroup, trials: Histories) -> str:
     finished = [parameters(trial) for trial in trials.values() if trial.state is State.FINISHED]
     if not finished:
         return ""
-    clues = [
-        clue
-        for key in failed[0]
-        if (clue := _clue(key, [c.get(key) for c in failed], [c.get(key) for c in finished]))
-    ] or _pair(failed, finished)
+    clues = _clues(failed, finished)
     if not clues:
         return ""
     who = {1: "it has", 2: "both have"}.get(len(failed), f"all {len(failed)} have")
-    return f"{who} {' and '.join(clues[:3])}; no finished trial does"
+    return f"{who} {' and '.join(clues[:MAX_CLUES])}; no finished trial does"
 
 
 def parameters(trial: History) -> dict[str, Any]:
@@ -49,18 +47,42 @@ def parameters(trial: History) -> dict[str, Any]:
     return {key.removeprefix("train_loop_config/"): value for key, value in flat.items()}
 
 
-def _clue(key: str, failed: list[Any], finished: list[Any]) -> str:
-    if all(type(value) in (int, float) for value in failed + finished) and len(set(failed)) > 1:
-        if min(failed) > max(finished):
-            return f"{key}>={brief_value(min(failed))}"
-        if max(failed) < min(finished):
-            return f"{key}<={brief_value(max(failed))}"
-    elif failed.count(failed[0]) == len(failed) and failed[0] not in finished:
-        # A value drawn from a range belongs to one trial alone, and so explains nothing.
-        drawn = len(failed) == 1 and isinstance(failed[0], float)
-        if not drawn or len(set(map(repr, finished))) < len(finished):
-            return f"{key}={brief_value(failed[0])}"
-    return ""
+def _clues(failed: list[dict[str, Any]], finished: list[dict[str, Any]]) -> list[str]:
+    """Those of the simplest kind that has any, since a looser one may hold by chance."""
+    columns = [
+        (key, [config.get(key) for config in failed], [config.get(key) for config in finished])
+        for key in failed[0]
+    ]
+    for kind in (_one_value, _one_side, _few_values):
+        if clues := [clue for column in columns if (clue := kind(*column))]:
+            return clues
+    return _pair(failed, finished)
+
+
+def _one_value(key: str, failed: list[Any], finished: list[Any]) -> str:
+    if failed.count(failed[0]) < len(failed) or failed[0] in finished:
+        return ""
+    # A value drawn from a range belongs to one trial alone, and so explains nothing.
+    alone = len(failed) == 1 and isinstance(failed[0], float)
+    if alone and len(set(map(repr, finished))) == len(finished):
+        return ""
+    return f"{key}={brief_value(failed[0])}"
+
+
+def _one_side(key: str, failed: list[Any], finished: list[Any]) -> str:
+    if not all(type(value) in (int, float) for value in failed + finished) or len(set(failed)) < 2:
+        return ""
+    if min(failed) > max(finished):
+        return f"{key}>={brief_value(min(failed))}"
+    return f"{key}<={brief_value(max(failed))}" if max(failed) < min(finished) else ""
+
+
+def _few_values(key: str, failed: list[Any], finished: list[Any]) -> str:
+    values = {repr(value): value for value in failed}
+    recur = 1 < len(values) <= min(MAX_CLUES, len(failed) // 2)
+    if not recur or any(value in finished for value in values.values()):
+        return ""
+    return f"{key}={' or '.join(map(brief_value, values.values()))}"
 
 
 def _pair(failed: list[dict[str, Any]], finished: list[dict[str, Any]]) -> list[str]:

@@ -2,12 +2,13 @@
 
 import pickle
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, overload
 
 from runward._core.arguments import one_of
 from runward._core.describe import merit, result_row
 from runward._core.errors import RunwardError, UsageError
 from runward._core.metrics import Mode, Row, thaw
+from runward._core.search import Config
 from runward._core.spec import Objective, SweepSpec, TrialSpec
 from runward._core.states import State
 from runward._store.metrics import surviving_rows
@@ -31,7 +32,15 @@ class ResultGrid:
     def __len__(self) -> int:
         return len(self._names)
 
-    def __getitem__(self, index: int) -> Result:
+    @overload
+    def __getitem__(self, index: int) -> Result: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Result]: ...
+
+    def __getitem__(self, index: int | slice) -> Result | list[Result]:
+        if isinstance(index, slice):
+            return [self._result(name, self._objective) for name in self._names[index]]
         return self._result(self._names[index], self._objective)
 
     def __iter__(self) -> Iterator[Result]:
@@ -67,6 +76,7 @@ class ResultGrid:
         metric: str | None = None,
         mode: Mode | None = None,
         scope: Literal["last", "all"] = "last",
+        filter_nan_and_inf: Literal[True] = True,
     ) -> Result:
         """The best trial, by default by the sweep's own metric. NaN and ERRORED ones never win.
 
@@ -75,7 +85,10 @@ class ResultGrid:
             mode: "max" or "min".
             scope: "last" compares trials by their last report, or for a validation metric by
                 their best validation. "all" compares them by their best report.
+            filter_nan_and_inf: Only True is supported. An infinity is ranked as a number.
         """
+        if not filter_nan_and_inf:
+            raise UsageError("NaN never wins; to see such trials, use get_dataframe()")
         objective = self._objective_of(metric, mode)
         one_of("scope", scope, "last", "all")
         rows = {
@@ -100,11 +113,12 @@ class ResultGrid:
         filtered = bool(filter_metric or filter_mode)
         objective = self._objective_of(filter_metric, filter_mode) if filtered else self._objective
         table = []
-        for name, result in zip(self._names, self, strict=True):
+        for name in self._names:
             row = self._row(name, objective, "all" if filtered else "last")
             metrics = thaw(row.trial_metrics) if row else {}
+            status = self._snapshot.of(name).status
             table.append(
-                metrics | {"config": result.config, "trial_id": name, "status": result.status}
+                metrics | {"config": self._config(name), "trial_id": name, "status": status}
             )
         return dataframe(table)
 
@@ -121,13 +135,16 @@ class ResultGrid:
     def _row(self, name: str, objective: Objective | None, scope: str) -> Row | None:
         trial = self._trials[name]
         if scope == "last" or objective is None:
-            return result_row(trial, objective)
+            return result_row(trial, objective, self._snapshot.of(name).last)
         rows = surviving_rows(self._snapshot.folder.of(name).metrics(0))
         rows += [validation.row for validation in trial.validations]
         return max(rows, key=lambda row: merit(row, objective), default=None)
 
-    def _result(self, name: str, objective: Objective | None) -> Result:
+    def _config(self, name: str) -> Config:
         spec = self._trials[name].spec
         assert isinstance(spec, TrialSpec)
-        config = pickle.loads(spec.pickled) if self._unpickle else None
-        return result_of(self._snapshot.of(name), objective, config)
+        config: Config = pickle.loads(spec.pickled) if self._unpickle else thaw(spec.config)
+        return config
+
+    def _result(self, name: str, objective: Objective | None) -> Result:
+        return result_of(self._snapshot.of(name), objective, self._config(name))
