@@ -2,6 +2,8 @@
 
 import filecmp
 import itertools
+import os
+import time
 from pathlib import Path
 
 import msgspec
@@ -15,13 +17,23 @@ from runward._store.folder import Folder
 from runward._store.metrics import last_row
 from runward._store.pins import manifest_path, remove_if_unused
 
+_COPY = ".copy"
+
+
+def copy_path(target: Path, source: Path) -> Path:
+    """Where to stage a copy: the name tells `commit` which folder it is of, and when it began."""
+    import hashlib  # It loads OpenSSL, which a run with no checkpoint can do without.
+
+    origin = hashlib.sha256(os.fsencode(f"{os.uname().nodename}:{source}")).hexdigest()[:16]
+    return target.with_name(f"{origin}@{time.monotonic_ns():020d}@{target.name}{_COPY}")
+
 
 def commit(folder: Folder, order: Commit) -> Committed:
     """Join shards that are already on disk. No file is copied."""
     files.make_folder(folder.manifests, durably=True)
     files.make_folder(folder.checkpoints, durably=True)
     name = _free_name(folder, order)
-    first, *others = dict.fromkeys(Path(shard.path) for shard in order.shards)
+    first, *others = _without_stale_copies(folder, [Path(shard.path) for shard in order.shards])
     clashes: list[Path] = []
     touched = [folder.checkpoints]
     target = folder.checkpoints / name
@@ -42,6 +54,15 @@ def commit(folder: Folder, order: Commit) -> Committed:
     draft.rename(path)
     files.sync(folder.manifests)
     return Committed(manifest, tuple(sorted({str(c.relative_to(target)) for c in clashes})[:5]))
+
+
+def _without_stale_copies(folder: Folder, shards: list[Path]) -> list[Path]:
+    """Of ranks that report one folder, only the last is sure to have seen everyone's files."""
+    copies = sorted(p for p in shards if p.parent == folder.staging and p.suffix == _COPY)
+    stale = set(copies) - set({path.name.partition("@")[0]: path for path in copies}.values())
+    for path in stale:
+        files.remove_tree(path)
+    return [path for path in dict.fromkeys(shards) if path not in stale]
 
 
 def _free_name(folder: Folder, order: Commit) -> str:

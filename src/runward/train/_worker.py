@@ -87,6 +87,9 @@ def _request(session: Session, validation: bool | ValidationTaskConfig) -> Valid
     if session.launch.spec.validation is None:
         raise UsageError("to validate checkpoints, give the trainer a validation_config")
     if not isinstance(validation, ValidationTaskConfig):
+        if not hasattr(validation, "__float__"):  # Such as numpy's bool, or `epoch % 2`.
+            kind = type(validation).__name__
+            raise UsageError(f"validation must be True or a ValidationTaskConfig, not {kind}")
         return ValidationRequest()
     kwargs = dumps(validation.fn_kwargs) if validation.fn_kwargs else None
     if len(kwargs or b"") > MAX_KWARGS_BYTES:
@@ -188,4 +191,4 @@ class TrainContext:
 
 
 def get_context() -> TrainContext:
-    return TrainContext(current("get_context()"))
+    return TrainContext(current("get_context()", or_child=True))

@@ -37,8 +37,8 @@ _encode = msgspec.json.Encoder().encode
 _current: "Session | None" = None
 
 
-def current(caller: str, *, or_validation: bool = False) -> "Session":
-    if _current is None:
+def current(caller: str, *, or_validation: bool = False, or_child: bool = False) -> "Session":
+    if _current is None or (_current.disowned and not or_child):
         raise RunwardError(
             f"{caller} works only in a worker itself: in the function given to a trainer or a "
             "tuner, or in a script under `runward run`"
@@ -65,6 +65,8 @@ class Session:
         self.size = launch.spec.resources.workers
         self.leaving = False
         """The process is on its way out, and a stop should let it finish."""
+        self.disowned = False
+        """This is a worker's forked child, which knows its rank and can't speak for it."""
         restored = launch.checkpoint
         self._first_report = self._reports = restored.row.report if restored else 0
         self._clock_zero = time.monotonic() - (restored.row.elapsed_s if restored else 0.0)
@@ -140,7 +142,8 @@ class Session:
         path, work = stage(
             self.folder, Path(upload.path), target, move=upload.move, leave=upload.leave
         )
-        external = path != target and not path.is_relative_to(self.folder.path.resolve())
+        run = self.folder.path.resolve()
+        external = path.parent != target.parent and not path.is_relative_to(run)
         if not upload.in_background:
             work()
         shard = m.Shard(str(path), upload.name, not upload.in_background, external)
@@ -189,9 +192,8 @@ class Session:
 
     def _disown(self) -> None:
         """A forked child, such as a data loader's, is no worker, and SIGTERM must end it."""
-        global _current
-        if _current is self:
-            _current = None
+        if not self.disowned:
+            self.disowned = True
             self.link.close()
             for number in WARNINGS:
                 if signal.getsignal(number) == self._on_warning:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from runward._core.errors import UsageError
 from runward._store import files
+from runward._store.commits import copy_path
 from runward._store.folder import Folder
 from runward._store.pins import manifest_path, owner_of, pinned
 
@@ -39,7 +40,8 @@ def stage(
     if leave:
         return source, partial(files.seal_tree, source, restrict=False)
     if not move:
-        return target, partial(_copy, source, target)
+        copy = copy_path(target, source)
+        return copy, partial(_copy, source, copy)
     if Path.cwd().is_relative_to(source):
         raise UsageError(f"{source} holds the working directory, so it can't be moved into the run")
     files.make_folder(target.parent)
@@ -74,7 +76,12 @@ def _copy_tree(source: Path, target: Path) -> None:
     """`shutil.copytree` would flatten errors into text, and the errno decides about retries."""
     files.make_folder(target)
     for entry in source.iterdir():
-        (_copy_tree if entry.is_dir() else shutil.copy)(entry, target / entry.name)
+        try:
+            (_copy_tree if entry.is_dir() else shutil.copy)(entry, target / entry.name)
+        except FileNotFoundError:
+            # Another rank may be at work in this folder, renaming its temporary files.
+            if os.path.lexists(entry) or not source.is_dir():
+                raise
 
 
 def _seal_moved(target: Path) -> None:
