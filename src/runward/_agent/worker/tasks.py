@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from runward._agent.worker import rendezvous
+from runward._agent.worker import rendezvous, shipped_main
 from runward._agent.worker.session import MAX_ROW_BYTES, Session
 from runward._core.errors import UsageError
 from runward._core.group.messages import CannotStart, Op
@@ -82,10 +82,7 @@ class Task:
     def _load(self, name: str) -> code.Call:
         call: code.Call = code.load(self._session.folder, name)
         linecache.cache.update(call.sources)
-        # Plain pickle, which `torch.save` uses, looks for a script's classes in `__main__`.
-        names = getattr(getattr(call.function, "func", call.function), "__globals__", {})
-        if names.get("__name__") == "__main__":
-            vars(sys.modules["__main__"]).update(names)
+        shipped_main.install(call, self._session.folder.code / name)
         return call
 
     def _meet(self, *, with_store: bool) -> None:
