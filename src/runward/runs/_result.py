@@ -129,8 +129,10 @@ class Result:
     return_value: Any = field(repr=False)
 
     @classmethod
-    def from_path(cls, path: StrPath) -> "Result":
+    def from_path(cls, path: StrPath, storage_filesystem: None = None) -> "Result":
         """What `fit()` gave for the run in this folder, in any process."""
+        if storage_filesystem is not None:
+            raise UsageError("from_path has no argument 'storage_filesystem': give a local folder")
         snapshot = Snapshot.read(find_run(path, storage_path="."))
         if snapshot.kind == "sweep":
             raise UsageError(f"{path} is a sweep: use runs.get(path).result(), or a trial's path")

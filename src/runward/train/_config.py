@@ -1,5 +1,6 @@
 """The settings of a run. Each checks itself when it is made."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -175,8 +176,21 @@ class ValidationConfig:
             raise UsageError(f"fn must be a function, not {type(self.fn).__name__}")
         if self.task_config is not None:
             instance("task_config", self.task_config, ValidationTaskConfig)
+        _check_call(self.fn, (self.task_config and self.task_config.fn_kwargs) or {})
         whole("max_in_flight", self.max_in_flight, 1, 64)
         cpus_and_gpus("resources", self.resources)
+
+
+def _check_call(fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
+    """Or the mistake would show only at the first checkpoint. Reports may bring more keywords."""
+    if inspect.iscoroutinefunction(fn):
+        raise UsageError("the validation function can't be async: use asyncio.run() inside it")
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind_partial("checkpoint", **keywords)
+    except TypeError as error:
+        raise UsageError(f"fn is called as fn(checkpoint, **fn_kwargs), but: {error}") from None
+    except ValueError:
+        pass  # Native code has no signature.
 
 
 _NO_VERBOSITY = "there is one level of output; RUNWARD_PRINT_ERRORS=0 hides tracebacks"

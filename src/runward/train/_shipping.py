@@ -6,6 +6,7 @@ import linecache
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from runward._core.errors import UsageError
@@ -51,7 +52,9 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
     if inspect.isfunction(value):
         closure = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         used = {key: value.__globals__[key] for key in _names(value) if key in value.__globals__}
-        used |= {key: cell.cell_contents for key, cell in closure}
+        for key, cell in closure:
+            with suppress(ValueError):  # The variable has no value yet.
+                used[key] = cell.cell_contents
         used |= {p.name: p.default for p in inspect.signature(value).parameters.values()}
         user = getattr(value, "__name__", name)
         yield from ((f"`{key}`, used by {user}(),", item) for key, item in used.items())

@@ -129,6 +129,9 @@ def _sharded(loader: DataLoader[Any], rank: int, size: int) -> DataLoader[Any]:
     from torch.utils import data
 
     plain = type(loader.sampler) in (data.SequentialSampler, data.RandomSampler)
+    if isinstance(loader.sampler, data.RandomSampler):
+        whole = len(loader.sampler) == len(loader.sampler.data_source)
+        plain = plain and whole and not loader.sampler.replacement
     if not plain or (loader.batch_sampler is not None and loader.batch_size is None):
         raise UsageError(
             "this loader has a sampler of its own, which a DistributedSampler would replace: "
