@@ -1,5 +1,7 @@
 """An exception, flattened to plain data in the process that raised it. It is never pickled."""
 
+import os
+import re
 from collections.abc import Iterator
 from traceback import StackSummary, TracebackException
 
@@ -10,13 +12,14 @@ from runward._failures.stacks import is_ours
 MAX_MESSAGE = 4_000
 MAX_TRACEBACK = 40_000
 MAX_FRAMES = 64
+_STDLIB = re.compile(rf"<frozen |{re.escape(os.path.dirname(os.__file__))}/(?!\w+-packages/)")
 
 
 def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
     trace = TracebackException.from_exception(error, compact=True)
     full = "".join(trace.format())
     # With no frame of the user's the bug is ours, and is shown whole. A syntax error has no frame.
-    if isinstance(error, SyntaxError) or not all(is_ours(frame.filename) for frame in trace.stack):
+    if isinstance(error, SyntaxError) or any(_is_users(f.filename) for f in trace.stack):
         for link in _links(trace):
             own = [frame for frame in link.stack if not is_ours(frame.filename)]
             link.stack = StackSummary.from_list(own)
@@ -41,6 +44,10 @@ def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
 def write_failure(what: str, error: OSError) -> Fault:
     """The fault of one of runward's own writes, for which a traceback would only be noise."""
     return Fault(*classify(error), _fit(f"could not write {what}: {error}"))
+
+
+def _is_users(file: str) -> bool:
+    return not is_ours(file) and not _STDLIB.match(file)
 
 
 def _links(trace: TracebackException) -> Iterator[TracebackException]:
