@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runward._core.errors import UsageError
+from runward._store import files
 from runward._store.folder import StrPath, storage
 from runward._store.pins import pinned
 
@@ -50,7 +51,7 @@ class Checkpoint:
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
         """Store a dict as JSON in the folder."""
-        Path(self.path, _METADATA).write_text(json.dumps(metadata))
+        files.replace(Path(self.path, _METADATA), json.dumps(metadata).encode())
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
         self.set_metadata(self.get_metadata() | metadata)
