@@ -1,11 +1,16 @@
 """Forming torch's process group."""
 
+import ctypes
 import os
 import socket
 import sys
+from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
+from runward._agent import processes
+from runward._agent.environment import LOOPBACK
 from runward._agent.worker.session import Session
 from runward._core.group.messages import Op
 from runward._core.spec import Torch
@@ -16,14 +21,41 @@ def open_store() -> Any:
 
     Being `multi_tenant`, it is the one that `init_process_group` then finds for this port.
     """
+    keep_off_dns()
+    return _serve(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+
+
+@cache
+def keep_off_dns() -> None:
+    """Spare this process the query that torch's store would send, and the wait for its answer.
+
+    Only to label its socket, torch 2.13 looks up the name of ::ffff:127.0.0.1, which is in no hosts
+    file. After one failure it stops asking, so it is given one: with glibc allowed no tries.
+    """
+    libc = processes.libc()
+    if not hasattr(libc, "gnu_get_libc_version") or libc.__res_init() != 0:
+        return
+    libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
+    resolver, stderr = libc.__res_state(), os.dup(2)  # Its second field is the number of tries.
+    tries, resolver[1] = resolver[1], 0
+    try:
+        with open(os.devnull, "wb") as nowhere, suppress(Exception):
+            os.dup2(nowhere.fileno(), 2)  # It warns of the failure.
+            _serve(LOOPBACK, 0)
+    finally:
+        resolver[1] = tries
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def _serve(address: str, port: int) -> Any:
     import torch.distributed
 
     dist: Any = torch.distributed
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
     return dist.TCPStore(
         address,
-        port,
+        listener.getsockname()[1],
         is_master=True,
         wait_for_workers=False,
         multi_tenant=True,
@@ -35,6 +67,7 @@ def form_group(session: Session, settings: Torch) -> None:
     import torch
     import torch.distributed as dist
 
+    keep_off_dns()
     device = session.launch.device
     if device is not None:
         torch.cuda.set_device(device)
