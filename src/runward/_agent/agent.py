@@ -64,7 +64,7 @@ class Agent:
         self._controller.send(FromAgent(folder.run, message))
 
     def check_lease(self) -> None:
-        if os.path.exists(self._successor):
+        if os.access(self._successor, os.F_OK):
             _end()
 
     def _obey(self, messages: list[ToAgent]) -> None:

@@ -14,12 +14,13 @@ from runward._agent import processes
 from runward._agent.channel import Channel, Reader
 from runward._agent.oom import oom_kills
 from runward._agent.output import Output
-from runward._agent.protocol import Launch, Stop
+from runward._agent.protocol import Launch, ShowStack, Stop
 from runward._agent.servers import ForkServer, Servers
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._core.group import messages as m
 from runward._core.spec import Script
+from runward._failures import stacks
 from runward._failures.classify import death
 
 _FROM_WORKER = msgspec.msgpack.Decoder(m.FromWorker | m.Exiting)
@@ -56,6 +57,16 @@ class Child:
 
     def signal(self, number: int) -> None:
         processes.send_signal([self._pid] if self._pid else [], number)
+
+    def ask_for_stack(self) -> None:
+        self.dump = b""
+        if self._pid:
+            self.channel.send(ShowStack())
+
+    @property
+    def owes_stack(self) -> bool:
+        """A program that replaced the worker has closed the socket, and can give none."""
+        return bool(self._pid) and not self.channel.closed and not stacks.is_whole(self.dump)
 
     def drain(self) -> None:
         for reader in list(self._readers):

@@ -31,7 +31,8 @@ from runward._store.folder import Folder
 from runward._store.metrics import MetricsFile
 
 PROGRESS_S = 0.25
-DUMP_WAIT_S = 0.3
+DUMP_WAIT_S = 1.5
+"""How long a worker has to give its stack when asked, and then again when forced."""
 
 
 class Group:
@@ -74,21 +75,27 @@ class Group:
             self._alarm.ring_within(self._machine.deadline - now)
 
     def dump_stacks(self, then: Callable[[str], None]) -> None:
-        children = self._children
+        children, loop = self._children, asyncio.get_running_loop()
         for child in children:
-            child.dump = b""
-            child.signal(STACK_SIGNAL)
+            child.ask_for_stack()
 
-        def collect() -> None:
-            for child in children:
-                child.drain()
-            dumps = {rank: c.dump.decode(errors="replace") for rank, c in enumerate(children)}
-            then(stacks.compare(dumps))
+        def collect(until: float, forced: bool) -> None:
+            silent = [child for child in children if child.owes_stack]
+            if silent and loop.time() < until:
+                loop.call_later(0.02, collect, until, forced)
+            elif silent and not forced:
+                for child in silent:
+                    child.signal(STACK_SIGNAL)
+                collect(loop.time() + DUMP_WAIT_S, True)
+            else:
+                dumps = {rank: c.dump.decode(errors="replace") for rank, c in enumerate(children)}
+                then(stacks.compare(dumps))
 
-        asyncio.get_running_loop().call_later(DUMP_WAIT_S, collect)
+        loop.call_soon(collect, loop.time() + DUMP_WAIT_S, False)
 
     def _hear(self, rank: int, events: list[m.GroupEvent]) -> None:
         if rows := [event.row for event in events if isinstance(event, m.Report)]:
+            self._node.check_lease()
             try:
                 self._metrics[rank].write(b"".join(rows))
             except OSError as error:
@@ -151,6 +158,7 @@ class Group:
             self._children[rank].start(self._node.servers, grant.threads)
 
     def _close_attempt(self) -> None:
+        self._node.check_lease()
         self._children = []
         files.remove_tree(self._folder.staging)
         for metrics in self._metrics:

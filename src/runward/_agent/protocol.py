@@ -14,7 +14,11 @@ WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
 """From outside, these mean that preemption is near."""
 
 STACK_SIGNAL = signal.SIGURG
-"""Asks for a stack dump. A process that doesn't know this ignores it."""
+"""Forces a stack dump. A process that doesn't know this ignores it.
+
+It is a last resort, for a worker that holds the GIL and so can't answer `ShowStack`. Walking the
+frames of Python code that is running crashes about one time in 600 (CPython 3.11).
+"""
 
 
 class AskStacks(Tagged, frozen=True):
@@ -68,6 +72,10 @@ class Launch(Tagged, frozen=True):
     attempt: int = 0
     device: int | None = None
     """Its GPU, counted among those that it can see."""
+
+
+class ShowStack(Tagged, frozen=True):
+    """Asks a worker to write its stacks to its stack pipe."""
 
 
 class Stop(Tagged, frozen=True):

@@ -29,6 +29,11 @@ def without_ours(stack: Stack) -> Stack:
     return tuple(frame for frame in stack[start:] if not is_ours(frame.file))
 
 
+def is_whole(dump: bytes) -> bool:
+    """Whether the main thread's outermost frame has come, or the mark of a stack cut short."""
+    return dump.endswith((b'  File "<string>", line 1 in <module>\n', b"  ...\n"))
+
+
 def parse(dump: str, *, crashed: bool = False) -> Stack:
     """The stack of the thread that crashed, or else of the main one, outermost frame first."""
     threads = _THREAD.split(dump)[1:]  # The main thread comes last.

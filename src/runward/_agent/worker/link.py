@@ -1,5 +1,6 @@
 """A worker's socket to its agent."""
 
+import faulthandler
 import socket
 import threading
 from collections import deque
@@ -7,17 +8,18 @@ from contextlib import suppress
 
 import msgspec
 
-from runward._agent.protocol import Launch, Stop
+from runward._agent.protocol import Launch, ShowStack, Stop
 from runward._agent.wire import READ_SIZE, Parser, frame
 from runward._core.group.messages import Answer, Exiting, FromWorker
 
-_TO_WORKER = msgspec.msgpack.Decoder(Launch | Stop | Answer)
+_TO_WORKER = msgspec.msgpack.Decoder(Launch | Stop | ShowStack | Answer)
 
 
 class Link:
     """Any thread may send. One at a time may receive."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, stacks_fd: int) -> None:
+        self._stacks_fd = stacks_fd
         self._socket = socket.socket(fileno=fd)
         self._socket.set_inheritable(False)
         self._parser = Parser(_TO_WORKER)
@@ -36,7 +38,11 @@ class Link:
         """None once the agent is gone."""
         with suppress(OSError):
             while not self._received and (data := self._socket.recv(READ_SIZE)):
-                self._received += self._parser.feed(data)
+                for message in self._parser.feed(data):
+                    if isinstance(message, ShowStack):
+                        faulthandler.dump_traceback(self._stacks_fd)
+                    else:
+                        self._received.append(message)
         return self._received.popleft() if self._received else None
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from typing import NoReturn
 from runward._agent import processes
 from runward._agent.protocol import STACK_SIGNAL, Launch
 from runward._agent.worker.link import Link
-from runward._agent.worker.rendezvous import reseed
+from runward._agent.worker.rendezvous import keep_off_dns, reseed
 from runward._agent.worker.session import Session
 from runward._agent.worker.tasks import Misuse, Task
 from runward._core.exit_codes import Exit
@@ -24,7 +24,7 @@ from runward._failures.capture import capture
 
 
 def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
-    link = Link(int(link_fd))
+    link = Link(int(link_fd), int(stacks_fd))
     launch = link.receive()
     if not isinstance(launch, Launch):
         os._exit(1)
@@ -35,6 +35,8 @@ def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
     sys.path[:] = launch.spec.origin.sys_path
     sys.argv[:] = [""]
     reseed()
+    if isinstance(launch.spec.task, Script) and "torch" in sys.modules:
+        keep_off_dns()
     session = Session(link, launch)
     session.open()
     code = _run(session)
