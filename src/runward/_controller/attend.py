@@ -22,6 +22,7 @@ from runward._core.errors import RunwardError
 from runward._core.events import AbortRequested, Event, Signalled
 from runward._store import files
 from runward._store.code import Pickled
+from runward._store.folder import Folder
 from runward._store.intent import Intent
 from runward._store.journal import Journal
 from runward._store.lease import Lease
@@ -55,7 +56,7 @@ def _see_through(lease: Lease, make_console: Callable[[], Console]) -> Ending:
             done.set()
 
     snapshot = Snapshot(lease.folder, Journal(lease.histories), held=True)
-    with lease, Narrator(snapshot, make_console()) as narrator:
+    with _explaining_storage(lease.folder), lease, Narrator(snapshot, make_console()) as narrator:
         controller = Controller(lease, narrator)
         with _signals_to(controller.post_from_any_thread) as interrupts:
             threading.Thread(target=control, name="runward-controller", daemon=True).start()
@@ -65,14 +66,20 @@ def _see_through(lease: Lease, make_console: Callable[[], Console]) -> Ending:
             finally:
                 controller.post_from_any_thread(AbortRequested("the caller gave up", force=True))
                 done.wait()
-    if raised and isinstance(raised[0], OSError):
-        raise RunwardError(
-            f"the run's storage failed, so its workers were stopped: {raised[0]}. What was "
-            f"committed is safe. Once that is mended: runward resume {lease.folder.handle}"
-        )
-    if raised:
-        raise raised[0]
+        if raised:
+            raise raised[0]
     return Ending(snapshot.of(lease.folder.run), bool(interrupts))
+
+
+@contextmanager
+def _explaining_storage(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunwardError(
+            f"the run's storage failed, so its workers were stopped: {error}. What was "
+            f"committed is safe. Once that is mended: runward resume {folder.handle}"
+        ) from None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The controller's end of the requests that people leave in the run's folder."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -38,8 +39,15 @@ class Inbox:
                 self._ask_stacks(request.run)
             else:
                 self._post(request.run, _EVENTS[request.kind])
+            # After the event has been handled, so that whoever asked then reads of its effect.
+            asyncio.get_running_loop().call_soon(_remove, path)
 
     def answer(self, run: str, stacks: str) -> None:
         for path in self._awaiting_stacks.pop(run, ()):
             with suppress(OSError):
                 files.replace(requests.reply_path(path), stacks.encode())
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

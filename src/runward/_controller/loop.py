@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from random import Random
 from typing import Any
 
-from runward._agent import processes
 from runward._agent.alarm import Alarm
 from runward._agent.protocol import Aside, Stacks
 from runward._controller.advisor import Advisor
@@ -86,8 +85,6 @@ class Controller:
 
     def _begin(self) -> None:
         self._alarm = Alarm(self._tick)
-        if self._lease.predecessor and self._lease.predecessor.is_local:
-            processes.kill_marked(self._lease.predecessor.token)
         early, self._events = self._events, deque()
         for run, history in self._histories.items():
             if not history.is_terminal:
@@ -148,6 +145,7 @@ class Controller:
                 self._decide(*self._events.popleft())
             entries, self._entries = self._entries, []
             instructions, self._instructions = self._instructions, []
+            self._lease.check()
             self._narrator.keep_errors(entries)
             self._lease.append(entries)
             if any(isinstance(order, _NEED_DURABLE_INTENT) for _, order in instructions):

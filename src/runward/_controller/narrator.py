@@ -48,9 +48,10 @@ class Narrator:
     def __enter__(self) -> "Narrator":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, raised: object, *_: object) -> None:
         self._console.close()
-        if self._histories[ROOT].is_terminal:
+        # After an error the histories may be ahead of the journal.
+        if raised is None and self._histories[ROOT].is_terminal:
             took_s = time.monotonic() - self._started_at
             self._say(ROOT, views.closing(self._snapshot.of(ROOT), took_s))
         os.close(self._log_fd)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from runward._agent.processes import kill_marked
 from runward._core.errors import RunEndedError, RunwardError, UsageError
 from runward._core.exit_codes import Exit
 from runward._core.history import Histories, opening, trials_of
@@ -18,8 +19,7 @@ from runward._store import files
 from runward._store.code import Pickled, python_version
 from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
-from runward._store.journal import read_journal
-from runward._store.lease import Lease
+from runward._store.lease import Lease, read_when_vacant
 
 
 @contextmanager
@@ -50,10 +50,12 @@ def _check_vacant(folder: Folder) -> None:
 
 def take_over(intent: Intent) -> Lease:
     folder = intent.folder
-    journal = read_journal(folder.journal)
+    journal = read_when_vacant(folder)
     spec = _spec_for(intent, journal.histories)
     if intent.abort is None:
         _check_runnable(training_of(spec))
+    if journal.holder and journal.holder.is_local:
+        kill_marked(journal.holder.token)  # First, since the next to come will know only of us.
     now = time.time()
     entries = [
         Entry(run, now, opened) for run, opened in _openings(intent, spec, journal.histories)

@@ -96,6 +96,7 @@ class LocalLauncher:
 
     def _lose(self, fault: Fault) -> None:
         self._agent = None
+        self._lease.check()  # Or the survey would clear a successor's files away as debris.
         for run, grant in self._groups.items():
             self._pool.give_back(grant, group=True)
             self._post(run, e.GroupLost(fault, commits.survey(self._lease.folder.of(run))))

@@ -14,11 +14,13 @@ class Holder(Data, frozen=True):
     """Tells the process from a later one with the same pid."""
     token: str
     """Names its heartbeat file, and marks the processes that it starts."""
+    boot: str = ""
+    """A service that starts with its machine may get the same pid, at the same moment, again."""
 
     @classmethod
     def here(cls) -> "Holder":
         pid = os.getpid()
-        return cls(_this_host(), pid, _start_of(pid) or 0.0, os.urandom(8).hex())
+        return cls(_this_host(), pid, _start_of(pid) or 0.0, os.urandom(8).hex(), _this_boot())
 
     @property
     def is_local(self) -> bool:
@@ -29,7 +31,7 @@ class Holder(Data, frozen=True):
         """Known to be dead, which only its own host can tell."""
         if not self.is_local:
             return False
-        started = _start_of(self.pid)
+        started = _start_of(self.pid) if self.boot == _this_boot() else None
         return started is None or abs(started - self.started) > 1.5
 
 
@@ -38,6 +40,12 @@ def _this_host() -> str:
     with suppress(OSError):
         return f"{os.uname().nodename}/{os.stat('/proc/self/ns/pid').st_ino}"
     return os.uname().nodename
+
+
+def _this_boot() -> str:
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return ""
 
 
 def _start_of(pid: int) -> float | None:

@@ -22,6 +22,7 @@ from runward._store.holder import Holder
 FORMAT = 1
 _SEGMENT = re.compile(r"\d{6}\.jsonl")
 _ENTRY = msgspec.json.Decoder(Entry)
+_UNREADABLE = (msgspec.DecodeError, ValueError)  # In older msgspec, the one is not the other.
 
 
 class Versioned(Data, frozen=True):
@@ -72,10 +73,9 @@ def read_journal(folder: Path) -> Journal:
         for offset, line in enumerate(data[start:].split(b"\n")[:-1], 1):
             try:
                 fold(histories, _ENTRY.decode(line))
-            except (ValueError, LookupError) as error:
-                why = (
-                    str(error) if isinstance(error, ValueError) else "an earlier record is missing"
-                )
+            except (*_UNREADABLE, LookupError) as error:
+                missing = isinstance(error, LookupError)
+                why = "an earlier record is missing" if missing else str(error)
                 at = data.count(b"\n", 0, start) + offset
                 raise _damaged(segment_path(folder, number), at, why) from None
     if segments and ROOT not in histories:
@@ -123,12 +123,12 @@ def _read_header(path: Path, data: bytes) -> Header:
                 f"This one ({__version__}) reads up to format {FORMAT}: upgrade it."
             )
         return msgspec.json.decode(line, type=Header)
-    except ValueError as error:
+    except _UNREADABLE as error:
         raise _damaged(path, 1, f"the header can't be read: {error}") from None
 
 
 def _read_summary(folder: Path, whole: memoryview) -> tuple[Histories, int]:
-    with suppress(OSError, ValueError):
+    with suppress(OSError, *_UNREADABLE):
         summary = msgspec.json.decode(summary_path(folder).read_bytes(), type=Summary)
         covered = whole[: summary.length]
         stamp = (summary.version, summary.length, summary.checksum)

@@ -21,7 +21,16 @@ from runward._core.records import ROOT, Entry
 from runward._store import files
 from runward._store.folder import Folder
 from runward._store.holder import Holder
-from runward._store.journal import FORMAT, Header, Journal, Summary, segment_path, summary_path
+from runward._store.journal import (
+    FORMAT,
+    Header,
+    Journal,
+    Summary,
+    has_grown,
+    read_journal,
+    segment_path,
+    summary_path,
+)
 
 BEAT_S = 2.0
 STALE_S = 15.0
@@ -39,11 +48,19 @@ def is_held(folder: Folder, journal: Journal) -> bool:
     return holder.is_local or time.time() - beat < 2 * STALE_S
 
 
+def read_when_vacant(folder: Folder) -> Journal:
+    """The journal, as a holder that is gone has left it. Raises `RunBusyError` for a live one."""
+    while True:
+        journal = read_journal(folder.journal)
+        _await_vacancy(folder, journal)
+        if not journal.segments or not has_grown(folder.journal, journal):
+            return journal
+
+
 class Lease:
     def __init__(self, folder: Folder, journal: Journal, opening: Sequence[Entry]) -> None:
-        """Take the run over from where `journal` ends, or raise `RunBusyError`."""
-        _await_vacancy(folder, journal)
-        self.folder, self.holder, self.predecessor = folder, Holder.here(), journal.holder
+        """Take the run over from what `read_when_vacant` gave, or raise `RunBusyError`."""
+        self.folder, self.holder = folder, Holder.here()
         self.histories: Histories = journal.histories
         self.segment = journal.segments + 1
         self.successor = segment_path(folder.journal, self.segment + 1)
@@ -96,6 +113,8 @@ class Lease:
         data = _ENCODER.encode_lines([Header(FORMAT, self.holder, journal.end), *opening])
         if journal.segments:
             files.sync(segment_path(directory, journal.segments))
+        # Of those that held the run, or died trying to. Listed now, so that none is a successor's.
+        debris = [*directory.glob("*.heartbeat"), *directory.glob("*.draft")]
         draft = files.draft_of(path)
         files.write_new(draft, [data])
         try:
@@ -111,8 +130,8 @@ class Lease:
         finally:
             draft.unlink(missing_ok=True)
         files.sync(directory)
-        if journal.holder:
-            _beat_path(self.folder, journal.holder).unlink(missing_ok=True)
+        for left in debris:
+            left.unlink(missing_ok=True)
         self._count(data)
         return files.open_to_append(path)
 

@@ -23,20 +23,21 @@ class Request(Data, frozen=True):
 
 
 def send(folder: Folder, kind: Kind, segment: int) -> Path:
-    """The file goes once the controller has taken the request."""
+    """The file goes once the controller has recorded the request."""
     path = files.make_folder(folder.requests) / f"{time.time_ns()}-{kind}.json"
     files.replace(path, msgspec.json.encode(Request(kind, folder.run, segment)))
     return path
 
 
 def take(directory: Path, segment: int) -> Iterator[tuple[Path, Request]]:
+    """The requests for this controller, whose files it is to remove. Older ones are dropped."""
     for name in files.names_in(directory):
         if name.endswith(".json"):
             with suppress(OSError, msgspec.DecodeError):
                 request = msgspec.json.decode((directory / name).read_bytes(), type=Request)
-                if request.segment <= segment:
+                if request.segment < segment:
                     (directory / name).unlink()
-                if request.segment == segment:
+                elif request.segment == segment:
                     yield directory / name, request
 
 
