@@ -23,6 +23,31 @@ from runward._store.folder import folder_for
 from runward._store.intent import Intent
 
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "[::1]")
+_LOGS = "each rank's output goes to the console and to its own log: see `runward logs --rank`"
+_LEFT_OUT = {
+    **dict.fromkeys(("r", "redirects", "t", "tee", "log-dir", "logs-specs"), _LOGS),
+    **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), _LOGS),
+    **dict.fromkeys(("rdzv-conf", "local-addr"), "workers meet on this machine"),
+    "local-ranks-filter": _LOGS,
+    "event-log-handler": "events go to the run's journal: see `runward status --json`",
+    "monitor-interval": "failures are noticed at once",
+    "numa-binding": "start runward under numactl, or bind by LOCAL_RANK in the script",
+    "role": "there is one role; to name the run, use --name",
+    "run-path": "scripts are always run that way",
+    "shutdown-timeout": "use --grace-period",
+    "signals-to-handle": "SIGTERM and SIGUSR1 are always taken as warnings of preemption",
+    "virtual-local-rank": "ranks see all their GPUs, and choose by LOCAL_RANK",
+}
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if advice := _LEFT_OUT.get(error.option_name.lstrip("-").replace("_", "-")):
+                raise UsageError(f"leave torchrun's {error.option_name} out: {advice}") from None
+            raise
 
 
 def _option(name: str, **settings: Any) -> Callable[[Any], Any]:
@@ -43,7 +68,7 @@ def _respell(ctx: click.Context, option: click.Parameter, value: object) -> None
         ctx.default_map = {**(ctx.default_map or {}), option.name[1:]: value}
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=_Command, context_settings={"allow_interspersed_args": False})
 @_option("nproc-per-node", default="1", metavar="N|gpu|cpu|auto", help="The number of workers.")
 @_option(
     "max-restarts",

@@ -62,7 +62,7 @@ def death(returncode: int, output: str, dump: str, *, out_of_memory: bool) -> Fa
         else:
             kind, exit_ = Kind.USER, Exit.NONZERO_EXIT
         return Fault(kind, exit_, message, exit_code=returncode, output=output)
-    name = _SIGNALS.get(-returncode, f"signal {-returncode}")
+    name = signal_name(-returncode)
     if out_of_memory:
         message = "was killed by the kernel for running out of memory"
         return Fault(Kind.USER, Exit.OUT_OF_MEMORY, message, signal=name, output=output)
@@ -80,4 +80,5 @@ def death(returncode: int, output: str, dump: str, *, out_of_memory: bool) -> Fa
     )
 
 
-_SIGNALS = {number.value: number.name for number in signal.Signals}
+def signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")

@@ -64,10 +64,14 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec) -> str:
             return f"Stopped: it failed this way {MAX_REPEATS} times with no progress between."
         case Verdict.OUT_OF_FAILURES:
             setting = "--max-restarts" if script else "FailureConfig(max_failures=...)"
+            if policy.max_failures == 0:
+                return f"Not restarted: {'--max-restarts' if script else 'max_failures'} is 0."
             return f"Stopped after {counted(spent.failures, 'restart')}, all that {setting} allows."
         case Verdict.OUT_OF_PREEMPTIONS:
             restarts = counted(spent.preemptions, "restart")
             return f"Stopped after {restarts}, all that max_preemption_failures allows."
+        case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_FULL:
+            return f"Not retried: the disk is full. {remedy(fault)}, then resume the run."
         case Verdict.NOT_RETRIED:
             way = "--max-restarts N" if script else _opt_in(fault)
             return f"Not retried: it would fail again{f'. If not, set {way}' if way else ''}."

@@ -13,6 +13,7 @@ from runward._agent.channel import Channel, Reader
 from runward._agent.protocol import FromAgent
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
+from runward._failures.classify import signal_name
 from runward._store.lease import Lease
 
 EXIT_WAIT_S = 10.0
@@ -65,6 +66,6 @@ class AgentProcess:
 
     def _lose(self) -> None:
         code = self.close()
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
         output = self._printed.decode(errors="replace").strip() if code > 0 else ""
         self._on_lost(Fault(Kind.LOST, Exit.WORKER_LOST, f"the agent {how}", output=output))
