@@ -37,6 +37,7 @@ class Driver:
         self._subject, self._reference = subject, reference
         self._random, self._tally = random, tally
         self._blows = Counter()
+        self._strays = []
         self._export = subject.export()
         self._reopening = False
         """A new controller has been started, and the run still shows how the last one ended."""
@@ -61,13 +62,11 @@ class Driver:
         return self._random.choices(list(weights), list(weights.values()))[0]
 
     def _strike(self, victim, moment):
+        before = self._tally.victims.total()
         self._await(moment, victim)
-        self._watch(lambda: self._kill(victim))
-        if self._finished:
+        self._watch(lambda: self._kill(victim, in_commit=moment == "in a commit"))
+        if self._tally.victims.total() == before:
             return
-        self._subject.note(f"killed: {victim}, {moment}")
-        self._tally.victims[victim] += 1
-        self._tally.moments[moment] += 1
         if victim in ("controller", "everything"):
             self._mourn(strays_remain=victim == "everything")
         self._tally.counts["checkpoints read"] += self._reference.check_whole(self._subject)
@@ -76,15 +75,11 @@ class Driver:
         if moment == "in start-up":  # Of whatever replaces the last victim.
             young = victim in ("rank", "validation")
             time.sleep(self._random.uniform(0, 0.01 if young else 0.3))
+            self._look()
             return
         latest = self._latest()
         self._watch(lambda: self._latest() > latest or self._is_draining())
-        if moment == "in training":
-            time.sleep(self._random.uniform(0, 0.04))
-            return
-        until = time.monotonic() + 0.2
-        while not any(self._subject.path.glob("staging/*/*")) and time.monotonic() < until:
-            time.sleep(0.0005)
+        time.sleep(self._random.uniform(0, 0.04))
 
     def _latest(self):
         return max((c["report"] for c in self._export["checkpoints"]), default=0)
@@ -92,7 +87,7 @@ class Driver:
     def _is_draining(self):
         return self._export["detail"].startswith("workers done")
 
-    def _kill(self, victim):
+    def _kill(self, victim, *, in_commit):
         controller, agent, server, workers = self._subject.generations()
         attempt = (self._export["attempts"] or [{"workers": []}])[-1]
         ranks = {worker["pid"] for worker in attempt["workers"]}
@@ -109,19 +104,38 @@ class Driver:
         may_hit_validation = victim not in ("controller", "everything") and any(
             process.pid not in ranks for process in doomed
         )
-        if not may_hit_validation:
-            return kill(doomed)
-        if any(self._blows[name] >= BLOWS_TO_A_VALIDATION for name in pending(self._export)):
+        worn = any(self._blows[name] >= BLOWS_TO_A_VALIDATION for name in pending(self._export))
+        if not doomed or (may_hit_validation and worn):
             return False
-        killed = kill(doomed)
-        self._blows.update(pending(self._subject.export()) if killed else [])
-        return killed
+        until = time.monotonic() + 0.1 * in_commit
+        while not (committing := self._subject.is_committing) and time.monotonic() < until:
+            time.sleep(0.0005)
+        if not kill(doomed):
+            return False
+        if may_hit_validation:
+            self._blows.update(pending(self._subject.export()))
+        self._count(victim, committing)
+        return True
+
+    def _count(self, victim, committing):
+        """By what the run was seen to be doing, which isn't always what was aimed for."""
+        if self._export["status"] != "RUNNING":
+            moment = "in start-up or backoff"
+        elif self._is_draining():
+            moment = "in the last validations"
+        else:
+            moment = "in a commit" if committing else "in training"
+        self._subject.note(f"killed: {victim}, {moment}")
+        self._tally.victims[victim] += 1
+        self._tally.moments[moment] += 1
 
     def _mourn(self, *, strays_remain):
         """With all their ancestors killed at once, strays are left for the next controller."""
         subject, until = self._subject, time.monotonic() + PATIENCE_S
         subject.controller.wait()
-        while not strays_remain and (alive := subject.others()):
+        if strays_remain:
+            self._strays = subject.others()
+        while alive := [process for process in subject.others() if process not in self._strays]:
             require(time.monotonic() < until, f"these outlived their controller: {alive}")
             time.sleep(0.005)
         status = subject.export()["status"]

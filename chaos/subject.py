@@ -30,6 +30,12 @@ class Subject:
     def exists(self):
         return (self.path / "journal" / "000001.jsonl").exists()
 
+    @property
+    def is_committing(self):
+        with suppress(FileNotFoundError):
+            return any(self.path.glob("staging/*/*"))
+        return False
+
     def export(self):
         if self.exists:
             return runs.get(self.path).export()
