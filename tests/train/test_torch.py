@@ -56,6 +56,7 @@ def test_ddp_with_a_loader_that_has_workers(lab):
             }
         )
 
+    had_torch = "torch" in sys.modules
     result = fit(loop, 2, cls=TorchTrainer)
     zero, one = result.return_value
     assert zero["setup"] == ["gloo", "cpu", "DistributedDataParallel"]
@@ -68,7 +69,7 @@ def test_ddp_with_a_loader_that_has_workers(lab):
     assert type(result.metrics["loss"]) is float
     assert repr([result.metrics["half"], result.metrics["nan"]]) == "[0.5, nan]"
     assert lab.processes() == []
-    assert "torch" not in sys.modules
+    assert ("torch" in sys.modules) == had_torch
 
 
 def test_the_rank_that_raised_is_blamed_and_not_its_peer_in_all_reduce(capsys):
