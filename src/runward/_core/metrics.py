@@ -66,8 +66,10 @@ def _freeze(value: Any, other: Callable[[Any], str] | None, depth: int) -> Any:
     if isinstance(value, float):
         value = float(value)
         return value if math.isfinite(value) else {_FLOAT: _SPELLING[repr(value)]}
-    if value is None or type(value) in (str, bool):
+    if value is None or type(value) is bool:
         return value
+    if isinstance(value, str):  # A file's name may hold lone surrogates, which JSON can't.
+        return value.encode(errors="backslashreplace").decode()
     if type(value) is int:
         if _MIN_INT <= value <= _MAX_INT:
             return value
@@ -78,8 +80,6 @@ def _freeze(value: Any, other: Callable[[Any], str] | None, depth: int) -> Any:
         return {str(key): _freeze(item, other, depth - 1) for key, item in value.items()}
     elif isinstance(value, list | tuple):
         return [_freeze(item, other, depth - 1) for item in value]
-    elif isinstance(value, str):
-        return str(value)
     elif isinstance(value, int):
         return _freeze(int(value), other, depth)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -2,8 +2,7 @@
 
 import filecmp
 import itertools
-import os
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -11,21 +10,11 @@ import msgspec
 from runward._core.checkpoints import Manifest
 from runward._core.errors import JournalError
 from runward._core.events import Found
-from runward._core.group.messages import Commit, Committed
+from runward._core.group.messages import Commit, Committed, Shard
 from runward._store import files
 from runward._store.folder import Folder
 from runward._store.metrics import last_row
 from runward._store.pins import manifest_path, remove_if_unused
-
-_COPY = ".copy"
-
-
-def copy_path(target: Path, source: Path) -> Path:
-    """Where to stage a copy: the name tells `commit` which folder it is of, and when it began."""
-    import hashlib  # It loads OpenSSL, which a run with no checkpoint can do without.
-
-    origin = hashlib.sha256(os.fsencode(f"{os.uname().nodename}:{source}")).hexdigest()[:16]
-    return target.with_name(f"{origin}@{time.monotonic_ns():020d}@{target.name}{_COPY}")
 
 
 def commit(folder: Folder, order: Commit) -> Committed:
@@ -33,7 +22,7 @@ def commit(folder: Folder, order: Commit) -> Committed:
     files.make_folder(folder.manifests, durably=True)
     files.make_folder(folder.checkpoints, durably=True)
     name = _free_name(folder, order)
-    first, *others = _without_stale_copies(folder, [Path(shard.path) for shard in order.shards])
+    first, *others = _without_stale_copies(order.shards)
     clashes: list[Path] = []
     touched = [folder.checkpoints]
     target = folder.checkpoints / name
@@ -56,13 +45,14 @@ def commit(folder: Folder, order: Commit) -> Committed:
     return Committed(manifest, tuple(sorted({str(c.relative_to(target)) for c in clashes})[:5]))
 
 
-def _without_stale_copies(folder: Folder, shards: list[Path]) -> list[Path]:
-    """Of ranks that report one folder, only the last is sure to have seen everyone's files."""
-    copies = sorted(p for p in shards if p.parent == folder.staging and p.suffix == _COPY)
-    stale = set(copies) - set({path.name.partition("@")[0]: path for path in copies}.values())
-    for path in stale:
-        files.remove_tree(path)
-    return [path for path in dict.fromkeys(shards) if path not in stale]
+def _without_stale_copies(shards: Sequence[Shard]) -> list[Path]:
+    """Of ranks that copy one folder, only the last is sure to have seen everyone's files."""
+    by_age = sorted(shards, key=lambda shard: shard.taken_at)
+    newest = {shard.source: shard.path for shard in by_age}
+    for shard in shards:
+        if shard.path != newest[shard.source]:
+            files.remove_tree(Path(shard.path))
+    return list(dict.fromkeys(Path(newest[shard.source]) for shard in shards))
 
 
 def _free_name(folder: Folder, order: Commit) -> str:

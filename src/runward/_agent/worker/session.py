@@ -142,11 +142,16 @@ class Session:
         path, work = stage(
             self.folder, Path(upload.path), target, move=upload.move, leave=upload.leave
         )
-        run = self.folder.path.resolve()
-        external = path.parent != target.parent and not path.is_relative_to(run)
-        if not upload.in_background:
+        shard = m.Shard(
+            str(path),
+            upload.name,
+            ready=not upload.in_background,
+            external=path != target and not path.is_relative_to(self.folder.path.resolve()),
+            source=str(path) if upload.move else os.path.realpath(upload.path),
+            taken_at=time.monotonic(),
+        )
+        if shard.ready:
             work()
-        shard = m.Shard(str(path), upload.name, not upload.in_background, external)
         self.link.send(m.Report(self.rank, row, shard, validation))
         self._reports = number
         if not upload.in_background:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from runward._core.errors import UsageError
 from runward._store import files
-from runward._store.commits import copy_path
 from runward._store.folder import Folder
 from runward._store.pins import manifest_path, owner_of, pinned
 
@@ -40,8 +39,7 @@ def stage(
     if leave:
         return source, partial(files.seal_tree, source, restrict=False)
     if not move:
-        copy = copy_path(target, source)
-        return copy, partial(_copy, source, copy)
+        return target, partial(_copy, source, target)
     if Path.cwd().is_relative_to(source):
         raise UsageError(f"{source} holds the working directory, so it can't be moved into the run")
     files.make_folder(target.parent)

@@ -31,6 +31,9 @@ class Shard(Data, frozen=True):
     """False while they are being copied; `Staged` follows."""
     external: bool = False
     """They are to stay where they are, outside the run."""
+    source: str = ""
+    """The folder that they were copied from, which ranks may share."""
+    taken_at: float = 0.0
 
 
 # From a worker.
