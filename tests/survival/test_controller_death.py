@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -65,7 +66,7 @@ def test_abort_works_with_no_controller_and_ends_what_outlived_it(lab, a_success
     ours = [process for process in lab.processes() if process.pid not in pids]
     for act in (psutil.Process.suspend, psutil.Process.kill):  # None gets to clean up.
         for process in ours:
-            if process.name() != "sh" and is_alive(process.pid):
+            with suppress(psutil.NoSuchProcess):
                 act(process)
     controller.wait()
     assert all(map(is_alive, pids))

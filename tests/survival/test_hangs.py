@@ -69,10 +69,11 @@ def test_with_no_timeout_a_long_silence_gets_one_warning(lab):
         "sitecustomize.py",
     )
     controller = start(lab, "trainer(gated).fit()", PYTHONPATH=str(lab.path))
-    controller.wait_for("warning: no report for 3 s: ranks 0, 1 are at main.py:")
+    controller.wait_for("warning: no report for 3 s: rank")
     release(lab)
     assert controller.wait(0).output.count("warning") == 1
-    assert len(export()["warnings"]) == 1
+    (warning,) = export()["warnings"]
+    assert 'in gated\n    wait_for("go")' in warning
     assert failures() == []
 
 

@@ -145,6 +145,21 @@ def test_bad_arguments_start_nothing(lab, monkeypatch, arguments, complaint):
     assert not lab.storage.exists()
 
 
+@pytest.mark.parametrize(
+    ("flag", "name", "reason"),
+    [
+        ("-m", "pack.missing", "No module named pack.missing"),
+        ("--no-python", "./text", "[Errno 8]"),
+    ],
+)
+def test_what_cannot_be_run_gets_no_traceback_of_ours(lab, flag, name, reason):
+    (lab.path / "pack").mkdir()
+    lab.write("no interpreter line", "text").chmod(0o755)
+    output = run(lab, "--start-method", "spawn", flag, name, expect=1)
+    assert f"rank 0 could not run {name}: {reason}" in output
+    assert "Traceback" not in output
+
+
 def test_a_traceback_is_shown_once_with_no_decorator_and_resume_runs_the_fixed_script(lab):
     lab.write("def load():\n    raise KeyError('lr')\n\nload()\n", "train.py")
     output = run(lab, "--nproc-per-node", 4, "train.py", expect=1)

@@ -145,7 +145,8 @@ class Controller:
                 self._decide(*self._events.popleft())
             entries, self._entries = self._entries, []
             instructions, self._instructions = self._instructions, []
-            self._lease.check()
+            if entries:
+                self._lease.check()
             self._narrator.keep_errors(entries)
             self._lease.append(entries)
             if any(isinstance(order, _NEED_DURABLE_INTENT) for _, order in instructions):

@@ -21,6 +21,7 @@ from runward._core.faults import Fault, Kind
 from runward._core.group.messages import Exiting, Raised, Returned
 from runward._core.spec import Script
 from runward._failures.capture import capture
+from runward._failures.stacks import is_ours
 
 
 def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
@@ -60,7 +61,7 @@ def _run(session: Session) -> int:
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        code, news = 1, Raised(launch.rank, capture(error, retry_wanted=task.wants_retry(error)))
+        code, news = 1, Raised(launch.rank, _fault_of(error, task, launch))
     if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
         return code
     if isinstance(news, Returned):
@@ -70,6 +71,15 @@ def _run(session: Session) -> int:
     session.leaving = code != 0
     session.link.send(news)
     return code
+
+
+def _fault_of(error: BaseException, task: Task, launch: Launch) -> Fault:
+    """A script that is missing, or can't be executed, is no bug of ours and needs no traceback."""
+    fault, script = capture(error, retry_wanted=task.wants_retry(error)), launch.spec.task
+    began = not all(is_ours(frame.file) or frame.file == "<frozen os>" for frame in fault.frames)
+    if isinstance(script, Script) and isinstance(error, ImportError | OSError) and not began:
+        return Fault(fault.kind, fault.exit, f"could not run {script.argv[0]}: {fault.message}")
+    return fault
 
 
 def _exit_code(exit_: SystemExit) -> int:
