@@ -74,7 +74,8 @@ def result_checkpoint(run: History, row: Row | None) -> Kept | None:
     """The checkpoint that came with that report, or else the latest."""
     kept = list(run.checkpoints.values())
     carried = [k for k in kept if row and k.manifest.row.report == row.report]
-    return (carried or kept)[-1] if kept else None
+    earned = any(validation.row is row for validation in run.validations)
+    return next(reversed(carried or ([] if earned else kept)), None)
 
 
 def merit(row: Row | None, objective: Objective) -> tuple[bool, float]:

@@ -65,7 +65,10 @@ class RunMachine(Machine):
             case e.Judged() if self._group_alive and self.history.state is not State.SHUTTING_DOWN:
                 self._do(i.Proceed())
             case e.StopRequested(reason) if self.history.outcome is None:
-                self._conclude(Exit.SUCCESS.because(f"stopped early: {reason}"))
+                if self.history.attempts:
+                    self._conclude(Exit.SUCCESS.because(f"stopped early: {reason}"))
+                else:
+                    self._conclude(Exit.ABORTED.because(f"never started: {reason}"))
                 self._shut_down()
             case e.CodeFailed(fault):
                 self._fail_outright(fault)

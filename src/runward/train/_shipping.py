@@ -80,6 +80,8 @@ def _extend(name: str, step: str) -> str:
 
 def _names(function: Any) -> list[str]:
     """The globals and modules that a function mentions, and the functions inside it."""
+    while isinstance(function, functools.partial):
+        function = function.func
     codes = [function.__code__] if inspect.isfunction(function) else []
     names: list[str] = []
     for code in codes:
