@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import cached_property
 from pathlib import Path
 
 from runward._core.errors import RunNotFoundError, UsageError
@@ -50,15 +51,15 @@ class Folder:
     def controller_log(self) -> Path:
         return self.root / "controller.log"
 
-    @property
+    @cached_property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
-    @property
+    @cached_property
     def manifests(self) -> Path:
         return self.path / "manifests"
 
-    @property
+    @cached_property
     def staging(self) -> Path:
         return self.path / "staging"
 

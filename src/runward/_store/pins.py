@@ -17,9 +17,10 @@ from runward._store.holder import Holder
 
 def owner_of(path: Path) -> Folder | None:
     """The run in whose `checkpoints` folder this is, if any."""
-    run = Folder(path.parent.parent)
-    inside = path.parent == run.checkpoints and (is_run(run.path) or is_run(run.path.parent))
-    return run if inside else None
+    if path.parts[-2:-1] != ("checkpoints",):
+        return None
+    run = path.parent.parent
+    return Folder(run) if is_run(run) or is_run(run.parent) else None
 
 
 def manifest_path(folder: Folder, name: str) -> Path:

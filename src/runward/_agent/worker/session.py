@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -107,7 +108,7 @@ class Session:
 
     def staging_folder(self) -> Path:
         """All ranks get the same one, until their next report."""
-        return self.folder.staging / f"{self.launch.attempt}-{self._reports + 1}"
+        return self._real_folder.staging / f"{self.launch.attempt}-{self._reports + 1}"
 
     def latest(self) -> str | None:
         """The location of the latest checkpoint, as of this rank's last report."""
@@ -135,19 +136,22 @@ class Session:
         if self._uploads is not None:
             self._uploads.shutdown()
 
+    @cached_property
+    def _real_folder(self) -> Folder:
+        return Folder(self.folder.root.resolve(), self.folder.run)
+
     def _report_files(
         self, number: int, row: bytes, upload: Upload, validation: ValidationRequest | None
     ) -> None:
         target = Path(f"{self.staging_folder()}-rank-{self.rank}")
-        path, work = stage(
-            self.folder, Path(upload.path), target, move=upload.move, leave=upload.leave
-        )
+        source = Path(os.path.realpath(upload.path))
+        path, work = stage(self._real_folder, source, target, move=upload.move, leave=upload.leave)
         shard = m.Shard(
             str(path),
             upload.name,
             ready=not upload.in_background,
-            external=path != target and not path.is_relative_to(self.folder.path.resolve()),
-            source=str(path) if upload.move else os.path.realpath(upload.path),
+            external=path != target and not path.is_relative_to(self._real_folder.path),
+            source=str(path if upload.move else source),
             taken_at=time.monotonic(),
         )
         if shard.ready:

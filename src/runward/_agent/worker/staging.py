@@ -7,7 +7,7 @@ import errno
 import os
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from runward._core.errors import UsageError
@@ -24,23 +24,23 @@ def stage(
     """Do at once what is quick. Returns where the files will be, and the work that is left.
 
     With `move` the folder is ours as soon as this returns. With `leave` it isn't copied.
+    No path may have a symbolic link in it.
     """
     if not source.is_dir():
         problem = "is a file" if source.exists() else "does not exist"
         raise UsageError(f"a checkpoint must be a folder, but {source} {problem}")
-    source, run = source.resolve(), folder.path.resolve()
-    if run.is_relative_to(source) or source in _own_folders(folder):
+    if _holds(source, folder.path) or source in _own_folders(folder):
         raise UsageError(f"{source} holds the run's own files; give the checkpoint its own folder")
     owner = owner_of(source)
     if owner is not None and manifest_path(owner, source.name).exists():
-        return target, partial(_copy, source, target)
-    if source.is_relative_to(folder.staging.resolve()) or (leave and source.is_relative_to(run)):
+        return target, partial(_copy_committed, source, target)
+    if _holds(folder.path if leave else folder.staging, source):
         return source, partial(files.seal_tree, source)
     if leave:
         return source, partial(files.seal_tree, source, restrict=False)
     if not move:
         return target, partial(_copy, source, target)
-    if Path.cwd().is_relative_to(source):
+    if _holds(source, Path.cwd()):
         raise UsageError(f"{source} holds the working directory, so it can't be moved into the run")
     files.make_folder(target.parent)
     try:
@@ -53,21 +53,31 @@ def stage(
     return target, partial(_seal_moved, target)
 
 
-def _own_folders(folder: Folder) -> list[Path]:
+def _holds(outer: Path, inner: Path) -> bool:
+    """`Path.is_relative_to`, at a twentieth of the cost."""
+    return inner.parts[: len(outer.parts)] == outer.parts
+
+
+@cache
+def _own_folders(folder: Folder) -> set[Path]:
     own = (folder.checkpoints, folder.manifests, folder.staging, folder.logs, folder.journal)
-    return [path.resolve() for path in (*own, folder.code, folder.metrics(0).parent)]
+    return {*own, folder.code, folder.metrics(0).parent}
 
 
 def _copy(source: Path, target: Path, *, consume: bool = False) -> None:
     try:
-        with pinned(source):
-            _copy_tree(source, target)
+        _copy_tree(source, target)
         files.seal_tree(target)
     except BaseException:
         files.remove_tree(target)
         raise
     if consume:
         files.remove_tree(source)
+
+
+def _copy_committed(source: Path, target: Path) -> None:
+    with pinned(source):
+        _copy(source, target)
 
 
 def _copy_tree(source: Path, target: Path) -> None:
