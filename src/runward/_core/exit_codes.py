@@ -20,6 +20,9 @@ class Exit(IntEnum):
     SUCCESS = 0
     ABORTED = 10
     OUT_OF_MEMORY = 110
+    OUT_OF_WALLTIME = 120
+    INVALID_ACCOUNT = 131
+    NODE_FAILURE = 140
     EXCEPTION = 200
     NONZERO_EXIT = 201
     RANKS_DISAGREE = 202
@@ -28,6 +31,23 @@ class Exit(IntEnum):
     WORKER_HUNG = 211
     PREEMPTED = 212
     TRIALS_FAILED = 220
+
+    # The scheduler refused the job, or took it and can never run it.
+    INVALID_QUEUE = 230
+    INVALID_QOS = 231
+    INVALID_TIME_LIMIT = 232
+    INVALID_RESOURCES = 233
+    INVALID_OPTION = 234
+    INVALID_SCRIPT = 235
+    INVALID_DEPENDENCY = 236
+    REFUSED_BY_SITE = 237
+    NOT_PERMITTED = 238
+    SCHEDULER_MISSING = 239
+
+    # The scheduler ended the job.
+    LAUNCH_FAILED = 240
+    CANCELLED = 241
+    LIMIT_EXCEEDED = 242
 
     def because(self, message: str) -> ExitCode:
         return ExitCode(self.value, self.name, message)
