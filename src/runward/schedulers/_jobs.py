@@ -1,0 +1,110 @@
+"""What a job asks for, and where it stands."""
+
+import re
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+
+from runward._core.data import Data
+from runward._core.errors import UsageError
+from runward._core.exit_codes import Exit, ExitCode
+
+
+class Request(Data, frozen=True, kw_only=True):
+    """What a job asks for. A setting left at None is up to the script, and then to the site."""
+
+    name: str | None = None
+    token: str | None = None
+    """Letters and digits, new for each attempt, by which the job can be found again."""
+    nodes: int | None = None
+    tasks: int | None = None
+    """In all."""
+    cpus: int | None = None
+    """For each task."""
+    gpus: int | None = None
+    """On each node."""
+    memory_mb: int | None = None
+    """On each node."""
+    time_limit_s: int | None = None
+    queue: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    stdout: str | None = None
+    """A path as the scheduler reads it, so placeholders such as Slurm's `%j` are filled in."""
+    stderr: str | None = None
+    """If nobody sets this, errors go with the output."""
+    workdir: str | None = None
+    """Where the job starts. If nobody sets this, where it was submitted."""
+    shell: str | None = None
+    """What runs the script. Grid Engine and PBS take this from a directive and ignore `#!`."""
+    requeue: bool = False
+    """Whether the scheduler may run the job again, under the same id. The script has no say."""
+    avoid_nodes: tuple[str, ...] = ()
+    """A wish, which PBS and `direct` can't grant."""
+    directives: tuple[str, ...] = ()
+    """Further options in the scheduler's own words, with or without a prefix such as `#SBATCH`."""
+
+    def __post_init__(self) -> None:
+        if self.token is not None and not (self.token.isascii() and self.token.isalnum()):
+            raise UsageError(f"a token is made of letters and digits, unlike {self.token!r}")
+        for setting in ("nodes", "tasks", "cpus", "gpus", "memory_mb", "time_limit_s"):
+            least = 0 if setting == "gpus" else 1
+            if (number := getattr(self, setting)) is not None and number < least:
+                raise UsageError(f"{setting} must be at least {least}, not {number}")
+
+    @property
+    def job_name(self) -> str:
+        """The name in the queue: one that every scheduler takes, ending in the token.
+
+        The name is the one field that all queues and all accounts can be searched by. Slurm 22.05,
+        for one, records a comment only once the job has ended, and only if the site asks.
+        """
+        name = re.sub(r"[^A-Za-z0-9_.-]+", "_", self.name or "job")
+        if not name[0].isalpha():
+            name = f"job{name}"
+        return f"{name[:40]}.{self.token}" if self.token else name
+
+
+class Phase(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    """It may have processes, even if it is suspended or on its way out."""
+    NEVER_RUNNABLE = "never_runnable"
+    """It will stay in the queue until it is cancelled."""
+    ENDED = "ended"
+    ABSENT = "absent"
+    """The scheduler answered, and doesn't know the job. Most forget a job soon after it ends."""
+
+
+class JobStatus(Data, frozen=True):
+    phase: Phase
+    reason: str = ""
+    """Why it waits, or what is unusual about how it runs, in the scheduler's words."""
+    nodes: tuple[str, ...] = ()
+    cause: ExitCode | None = None
+    """Why it can never run, or how it ended if the scheduler says, `Exit.SUCCESS` included."""
+    exit_status: int | None = None
+    """The script's, if the scheduler says: as in a shell, 128 + N after signal N."""
+
+
+ABSENT = JobStatus(Phase.ABSENT)
+
+
+def exited(status: int, nodes: tuple[str, ...] = ()) -> JobStatus:
+    """A job whose script ended, with no word of the scheduler having ended it."""
+    code = Exit.NONZERO_EXIT if status else Exit.SUCCESS
+    cause = code.because(f"the job exited with status {status}")
+    return JobStatus(Phase.ENDED, nodes=nodes, cause=cause, exit_status=status)
+
+
+def by_job(job_ids: Sequence[str], rows: Iterable[tuple[str, JobStatus]]) -> dict[str, JobStatus]:
+    """One status for each job. An array has a row for each task, and lives while one does."""
+    statuses = dict.fromkeys(job_ids, ABSENT)
+    for job_id, status in rows:
+        if job_id in statuses:
+            statuses[job_id] = min(statuses[job_id], status, key=_precedence)
+    return statuses
+
+
+def _precedence(status: JobStatus) -> tuple[int, bool]:
+    order = (Phase.RUNNING, Phase.WAITING, Phase.NEVER_RUNNABLE, Phase.ENDED, Phase.ABSENT)
+    return order.index(status.phase), status.cause is None or status.cause.status == Exit.SUCCESS

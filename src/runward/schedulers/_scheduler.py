@@ -1,0 +1,151 @@
+"""The interface of a scheduler plugin."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+from runward._core.errors import UsageError
+from runward._core.exit_codes import Exit, ExitCode
+from runward.schedulers._jobs import ABSENT, JobStatus, Request
+from runward.schedulers._replies import QueueFull, Reply, gist, since_announced
+
+
+class Scheduler(ABC):
+    """Text in, text out. Somebody else runs the commands, here or over SSH.
+
+    Methods come in pairs. `x_command` returns a command for `sh -c`, to be run in the job's folder;
+    those about several jobs, and the probe, run anywhere. `parse_x_output` takes its exit status
+    and its two streams, and raises `SchedulerError` unless they hold an answer that it understands.
+
+    Only the abstract methods are required of a plugin.
+    """
+
+    job_id_variable: ClassVar[str]
+    """The environment variable in which a job finds its id, less any `;cluster`."""
+
+    def __init__(self, *, refusals: Iterable[str] = (), queue_full: Iterable[str] = ()) -> None:
+        self._site_refusals = _compile(refusals)
+        self._site_queue_full = _compile(queue_full)
+
+    @abstractmethod
+    def header(self, request: Request, script: str = "") -> str:
+        """The first lines of a job script: `#!` and the directives.
+
+        The request's settings win over its `directives`, which win over those in `script`. Raises
+        `UsageError` for what the scheduler can't be told.
+        """
+
+    @abstractmethod
+    def read_request(self, script: str) -> Request:
+        """A script's directives as written, and the settings that they plainly state."""
+
+    @abstractmethod
+    def submit_command(self, path: str, request: Request) -> str:
+        """Submit the script at `path`. The request is what `read_request` finds in it."""
+
+    def parse_submit_output(
+        self, returncode: int, stdout: str, stderr: str, *, request: Request | None = None
+    ) -> str | ExitCode:
+        """The job's id, or why it is no use asking again.
+
+        Raises `QueueFull`, or its base `SchedulerError`: may pass, and may have been accepted.
+        """
+        reply = Reply(returncode, since_announced(stdout), since_announced(stderr))
+        # An accepted job may come with banners, warnings and even "error".
+        if job_id := self._job_id(reply.stdout):
+            return job_id
+        if returncode < 0:  # killed halfway, so whatever it said was not its last word
+            raise reply.error()
+        if any(map(reply.says, self._site_queue_full)):
+            raise QueueFull(gist(reply.text))
+        refusal: Exit | None
+        if any(map(reply.says, self._site_refusals)):
+            refusal = Exit.REFUSED_BY_SITE
+        elif returncode == 127 and reply.says(r"not found|No such file"):
+            refusal = Exit.SCHEDULER_MISSING
+        else:
+            refusal = self._refusal(reply.text)
+        if refusal is None:
+            raise reply.error()
+        code = refusal.because(gist(reply.text))
+        return self.blame(code, request) if request else code
+
+    @abstractmethod
+    def _job_id(self, stdout: str) -> str | None:
+        """For plugins to implement: the id in the reply to a submission, if it has one."""
+
+    @abstractmethod
+    def _refusal(self, text: str) -> Exit | None:
+        """For plugins to implement: the kind of refusal, None if in doubt, or raise `QueueFull`."""
+
+    def blame(self, refusal: ExitCode, request: Request) -> ExitCode:
+        """The refusal, or the cause of a job that can never run, naming the directives at fault."""
+        return refusal
+
+    def choices_command(self, refusal: ExitCode, request: Request) -> str | None:
+        """Ask what would have been valid. None if there is nothing to ask about this refusal."""
+        return None
+
+    def parse_choices_output(
+        self, returncode: int, stdout: str, stderr: str, *, refusal: ExitCode, request: Request
+    ) -> ExitCode:
+        """The refusal with the valid choices added. Never raises: it stands without them."""
+        return refusal
+
+    @abstractmethod
+    def find_command(self, request: Request) -> str:
+        """Look for jobs with the request's `job_name`, ended ones too where the scheduler can."""
+
+    @abstractmethod
+    def parse_find_output(
+        self, returncode: int, stdout: str, stderr: str, *, request: Request
+    ) -> list[str]:
+        """Their ids, oldest first."""
+
+    @abstractmethod
+    def status_command(self, job_ids: Sequence[str]) -> str:
+        """Ask about one job or more, all at once."""
+
+    @abstractmethod
+    def parse_status_output(
+        self, returncode: int, stdout: str, stderr: str, *, job_ids: Sequence[str]
+    ) -> dict[str, JobStatus]:
+        """A status for every id."""
+
+    def post_mortem_command(self, job_id: str, request: Request) -> str:
+        """Ask how a job ended. It costs the scheduler more than a status does."""
+        return "true"
+
+    def parse_post_mortem_output(
+        self, returncode: int, stdout: str, stderr: str, *, job_id: str, request: Request
+    ) -> JobStatus:
+        """ENDED with the cause, or ABSENT if no end is on record. Records can be seconds late."""
+        return ABSENT
+
+    @abstractmethod
+    def cancel_command(self, job_ids: Sequence[str]) -> str:
+        """Ask for jobs to be ended. Only their status tells when they are gone."""
+
+    @abstractmethod
+    def parse_cancel_output(self, returncode: int, stdout: str, stderr: str) -> None:
+        """A job that had ended already is no error."""
+
+    @abstractmethod
+    def probe_command(self) -> str:
+        """A cheap command that exits 0 only if the scheduler answers."""
+
+    def parse_probe_output(self, returncode: int, stdout: str, stderr: str) -> None:
+        Reply(returncode, stdout, stderr).check()
+
+
+def _compile(patterns: Iterable[str]) -> list[re.Pattern[str]]:
+    compiled = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        try:
+            compiled.append(re.compile(pattern, re.MULTILINE))
+        except re.error as error:
+            raise UsageError(f"{pattern!r} is not a regular expression: {error}") from None
+        if compiled[-1].search(""):
+            raise UsageError(f"the pattern {pattern!r} matches an empty reply, which says nothing")
+    return compiled

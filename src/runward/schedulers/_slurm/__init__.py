@@ -1,0 +1,193 @@
+"""Slurm, as tested on 22.05. An id is a number, with `;cluster` where Slurm names one."""
+
+import re
+from collections.abc import Iterator, Sequence
+from shlex import quote
+
+from runward._core.exit_codes import Exit
+from runward.schedulers._directives import Given
+from runward.schedulers._jobs import JobStatus, Phase, Request, by_job
+from runward.schedulers._replies import Reply, announce, frame, unexpected, unframe
+from runward.schedulers._slurm.directives import Sbatch
+from runward.schedulers._slurm.refusals import REFUSALS
+from runward.schedulers._slurm.states import base_id, read_post_mortem, read_state
+from runward.schedulers._tabular import OUTAGE, Choices, TabularScheduler
+
+# Filters in a user's profile would hide their job from us, and we would take it for gone.
+_SQUEUE = (
+    "unset SQUEUE_ACCOUNT SQUEUE_LICENSES SQUEUE_NAMES SQUEUE_PARTITION SQUEUE_QOS SQUEUE_USERS;"
+    " squeue --noheader --all --states=all"
+)
+_SCANCEL = (
+    "unset SCANCEL_ACCOUNT SCANCEL_BATCH SCANCEL_INTERACTIVE SCANCEL_NAME SCANCEL_PARTITION"
+    " SCANCEL_QOS SCANCEL_STATE SCANCEL_USER SCANCEL_WCKEY; scancel"
+)
+_COLUMNS = "--format='%F|%T|%P|%N|%r'"
+_SACCT = "sacct --noheader --parsable2"
+_UNKNOWN_ID = r"Invalid job id specified"
+
+# To sbatch, these variables count for more than the script's directives.
+_OVERRIDES = {
+    "name": "SBATCH_JOB_NAME",
+    "gpus": "SBATCH_GRES SBATCH_GPUS SBATCH_GPUS_PER_NODE SBATCH_GPUS_PER_TASK",
+    "memory_mb": "SBATCH_MEM_PER_NODE SBATCH_MEM_PER_CPU SBATCH_MEM_PER_GPU",
+    "time_limit_s": "SBATCH_TIMELIMIT",
+    "queue": "SBATCH_PARTITION",
+    "account": "SBATCH_ACCOUNT",
+    "qos": "SBATCH_QOS",
+    "stdout": "SBATCH_OUTPUT",
+    "stderr": "SBATCH_ERROR",
+    "requeue": "SBATCH_REQUEUE SBATCH_NO_REQUEUE",
+}
+
+# Slurm 22.05 puts the folder before a relative output path and then fills in the whole, so the job
+# fails to launch in a folder with % or \ in its name. One backslash turns off every placeholder.
+_ESCAPED_FOLDER = r"""$(printf %s "$PWD" | sed -e '/\\/!s/%/%%/g' -e 's/\\/&&/g')"""
+
+_ASSOCIATIONS = 'sacctmgr --noheader --parsable2 show associations user="$(id -un)"'
+_CHOICES: dict[int, Choices] = {
+    Exit.INVALID_QUEUE: Choices("partition", "unset SINFO_PARTITION; sinfo --noheader --format=%R"),
+    Exit.INVALID_ACCOUNT: Choices("account", f"{_ASSOCIATIONS} format=account", complete=False),
+    Exit.INVALID_QOS: Choices("QOS", f"{_ASSOCIATIONS} format=qos", complete=False),
+}
+
+
+class Slurm(TabularScheduler):
+    job_id_variable = "SLURM_JOB_ID"
+    _dialect = Sbatch()
+    _rules = REFUSALS
+    _choices = _CHOICES
+
+    def submit_command(self, path: str, request: Request) -> str:
+        settings = {self._dialect.settings.get(o.key) for o in self._dialect.merge(request)}
+        overrides = [names for setting, names in _OVERRIDES.items() if setting in settings]
+        outputs = [
+            f'{key}="{_ESCAPED_FOLDER}"/{quote(file)}'
+            for key, file in (("--output", request.stdout), ("--error", request.stderr))
+            if file and not file.startswith("/") and request.workdir in (None, ".")
+        ]
+        sbatch = " ".join(["sbatch --parsable", *outputs, "--", quote(path)])
+        return announce(f"unset SBATCH_WAIT {' '.join(overrides)}; {sbatch}")
+
+    def _job_id(self, stdout: str) -> str | None:
+        # Sites wrap sbatch, and not every wrapper passes --parsable on.
+        found = re.findall(r"Submitted batch job (\d+)(?: on cluster (\S+))?", stdout)
+        found = found or re.findall(r"^(\d+)(?:;(\S+))?\s*$", stdout, re.MULTILINE)
+        return _join(*found[-1]) if found else None
+
+    def find_command(self, request: Request) -> str:
+        which = f"--name={quote(request.job_name)}"
+        clusters = self._clusters(request)
+        queues = [f'{_SQUEUE}{_on(c)} {which} --user="$(id -u)" --format=%F' for c in clusters]
+        # sacct looks no further back than midnight unless it is told to.
+        since = "--allocations --starttime=now-7days --format=JobID"
+        return frame(*queues, *(f"{_SACCT}{_on(c)} {which} {since}" for c in clusters))
+
+    def parse_find_output(
+        self, returncode: int, stdout: str, stderr: str, *, request: Request
+    ) -> list[str]:
+        clusters = self._clusters(request)
+        replies = unframe(returncode, stdout, stderr, 2 * len(clusters))
+        queues, accounts = replies[: len(clusters)], replies[len(clusters) :]
+        found = {
+            (_number(line), cluster)
+            for cluster, queue, account in zip(clusters, queues, accounts, strict=True)
+            for line in _rows(queue.check()) + ([] if account.returncode else _rows(account))
+        }
+        # A site may have no accounting. But if it is only down, the job may be in it.
+        for account in accounts:
+            if not found and account.returncode and account.says(OUTAGE):
+                raise account.error()
+        return [_join(str(number), cluster) for number, cluster in sorted(found)]
+
+    def status_command(self, job_ids: Sequence[str]) -> str:
+        return frame(
+            *(
+                f"{_SQUEUE}{_on(cluster)} --jobs={quote(','.join(numbers))} {_COLUMNS}"
+                for cluster, numbers in _by_cluster(job_ids).items()
+            )
+        )
+
+    def parse_status_output(
+        self, returncode: int, stdout: str, stderr: str, *, job_ids: Sequence[str]
+    ) -> dict[str, JobStatus]:
+        clusters = _by_cluster(job_ids)
+        replies = unframe(returncode, stdout, stderr, len(clusters))
+
+        def statuses() -> Iterator[tuple[str, JobStatus]]:
+            for (cluster, numbers), reply in zip(clusters.items(), replies, strict=True):
+                # squeue 22.05 fails for one unknown id, and says nothing of two.
+                if len(numbers) == 1 and reply.says(_UNKNOWN_ID):
+                    continue
+                for line in _rows(reply.check()):
+                    if len(row := line.split("|", 4)) != 5:
+                        raise unexpected(line)
+                    number, state, partitions, hostlist, reason = row
+                    status = read_state(state, reason, hostlist, partitions)
+                    yield _join(str(_number(number)), cluster), status
+
+        return by_job(job_ids, statuses())
+
+    def post_mortem_command(self, job_id: str, request: Request) -> str:
+        number, _, cluster = job_id.partition(";")
+        log = (request.stderr or request.stdout or "slurm-%j.out").replace("%j", number)
+        about_job = quote(rf"error: .*(\*\*\* JOB {number} ON |StepId={number}\.)")
+        return frame(
+            f"{_SACCT}{_on(cluster)} --jobs={quote(number)} --format=JobID,State,ExitCode,NodeList",
+            f"scontrol{_on(cluster)} --oneliner show job {quote(number)}",
+            f"tail -c 1000000 <{quote(log)} | grep -aE {about_job}",
+        )
+
+    def parse_post_mortem_output(
+        self, returncode: int, stdout: str, stderr: str, *, job_id: str, request: Request
+    ) -> JobStatus:
+        sacct, scontrol, log = unframe(returncode, stdout, stderr, 3)
+        status = read_post_mortem(sacct, scontrol, log)
+        if status.phase is Phase.ABSENT and not scontrol.says(_UNKNOWN_ID):
+            scontrol.check()
+        return status
+
+    def cancel_command(self, job_ids: Sequence[str]) -> str:
+        commands = (
+            f"{_SCANCEL}{_on(cluster)} {' '.join(map(quote, numbers))}"
+            for cluster, numbers in _by_cluster(job_ids).items()
+        )
+        return frame(" && ".join(f"({command})" for command in commands))
+
+    def parse_cancel_output(self, returncode: int, stdout: str, stderr: str) -> None:
+        (reply,) = unframe(returncode, stdout, stderr)
+        if not reply.says_only(rf"{_UNKNOWN_ID}|already completing"):
+            reply.check()
+
+    def probe_command(self) -> str:
+        # Not `scontrol ping`, which fails where a backup controller is down.
+        return "sinfo --noheader --summarize --format=%R"
+
+    def _clusters(self, request: Request) -> list[str]:
+        return Given(self._dialect.merge(request)).value("--clusters").split(",")
+
+
+def _join(number: str, cluster: str) -> str:
+    return f"{number};{cluster}" if cluster else number
+
+
+def _on(cluster: str) -> str:
+    return f" --clusters={quote(cluster)}" if cluster else ""
+
+
+def _by_cluster(job_ids: Sequence[str]) -> dict[str, list[str]]:
+    numbers: dict[str, list[str]] = {}
+    for job_id in dict.fromkeys(job_ids):
+        number, _, cluster = job_id.partition(";")
+        numbers.setdefault(cluster, []).append(number)
+    return numbers
+
+
+def _rows(reply: Reply) -> list[str]:
+    return [line for line in reply.lines if not line.startswith("CLUSTER: ")]
+
+
+def _number(row_id: str) -> int:
+    if not (number := base_id(row_id)).isdecimal():
+        raise unexpected(row_id)
+    return int(number)
