@@ -113,8 +113,7 @@ def run(
         backend=LocalSpec(amount("--grace-period", grace_period, allow_zero=True), start_method),
         preload=_preloads(_source_of(script, form, sys_path)),
     )
-    stem = "".join(filter(str.isprintable, Path(script).stem)).strip()[:40]
-    intent = Intent(str(folder_for(name, None, stem).root), spec)
+    intent = Intent(str(folder_for(name, None, Path(script).stem).root), spec)
     if detach:
         attend.detach(intent)
         click.echo(intent.folder.name)

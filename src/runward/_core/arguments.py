@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -81,3 +82,19 @@ def cpus_and_gpus(name: str, resources: Mapping[str, float] | None) -> dict[str,
     if gpus > 1 and not gpus.is_integer():
         raise UsageError(f"{name} can ask for whole GPUs or part of one, not {gpus:g}")
     return checked
+
+
+def text(name: str, value: object) -> str:
+    """A string or a path, as it can be stored and passed to a program."""
+    found = value.__fspath__() if hasattr(value, "__fspath__") else value
+    if not isinstance(found, str):
+        raise UsageError(f"{name} must be text, not {value!r}")
+    if re.search("[\0\ud800-\udfff]", found):
+        raise UsageError(f"{name} has a NUL or bytes that aren't UTF-8: {found!r}")
+    return found
+
+
+def texts(name: str, value: object) -> tuple[str, ...]:
+    """A list of those, or just one."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(text(name, item) for item in items)

@@ -5,10 +5,11 @@ from collections import Counter
 from runward._core.checkpoints import Kept
 from runward._core.exit_codes import Exit
 from runward._core.history import Histories, History
+from runward._core.job.status import Submission
 from runward._core.metrics import Row, number, score
-from runward._core.spec import Objective, SweepSpec
+from runward._core.spec import JobSpec, Objective, SweepSpec
 from runward._core.states import State
-from runward._core.words import counted
+from runward._core.words import counted, one_line
 
 
 def detail(run: History, trials: Histories) -> str:
@@ -24,6 +25,8 @@ def detail(run: History, trials: Histories) -> str:
 
 def _activity(run: History, trials: Histories) -> str:
     attempt, failed = run.open_attempt, run.last_failed
+    if isinstance(run.spec, JobSpec):
+        return "; ".join(filter(None, [_job_activity(run), run.reason]))
     if run.outcome is not None and run.outcome.status == Exit.ABORTED:
         return "aborting, workers may save" if run.state is State.PREEMPTING else "aborting"
     if run.state in (State.PAUSED, State.RESCHEDULING):
@@ -40,6 +43,22 @@ def _activity(run: History, trials: Histories) -> str:
     if run.state is State.RUNNING and attempt:
         return f"attempt {attempt.number}, {counted(len(attempt.workers), 'worker')}"
     return "starting workers" if attempt else "waiting to start"
+
+
+def _job_activity(run: History) -> str:
+    job = run.open_attempt.job if run.open_attempt else None
+    if run.outcome is not None:
+        return f"cancelling job {job.id or ''}".strip() if job else "job ended, retrieving outputs"
+    if job is None or job.id is None:
+        return "being submitted" if job and job.sent else "not yet submitted"
+    return job_standing(job)
+
+
+def job_standing(job: Submission) -> str:
+    """'job 12 is waiting (Priority)', 'job 12 is running on n1, n2'."""
+    where = f" on {one_line(', '.join(job.nodes), 60)}" if job.nodes else ""
+    why = f" ({job.reason})" if job.reason else ""
+    return f"job {job.id} is {job.phase or 'submitted'}{where}{why}"
 
 
 def tally(spec: SweepSpec, trials: Histories) -> str:

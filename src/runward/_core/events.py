@@ -4,6 +4,7 @@ from runward._core import records as r
 from runward._core.checkpoints import Manifest
 from runward._core.data import Data, Tagged
 from runward._core.faults import Fault
+from runward._core.job.steps import StepEnded
 from runward._core.metrics import Metrics, Row
 
 # From the group machine. Most of what it tells is recorded as it comes.
@@ -119,6 +120,10 @@ class Signalled(Tagged, frozen=True):
     fatal: bool
 
 
+class Dismissed(Tagged, frozen=True):
+    """The controller's caller has to go. What can outlive the controller is left running."""
+
+
 class Judged(Tagged, frozen=True):
     """The answer to `Reported`, when it is to go on."""
 
@@ -165,6 +170,8 @@ Event = (
     | PauseRequested
     | ResumeRequested
     | Signalled
+    | Dismissed
+    | StepEnded
     | Judged
     | StopRequested
     | CodeFailed

@@ -49,6 +49,8 @@ class Exit(IntEnum):
     CANCELLED = 241
     LIMIT_EXCEEDED = 242
 
+    SETUP_FAILED = 250
+
     def because(self, message: str) -> ExitCode:
         return ExitCode(self.value, self.name, message)
 

@@ -17,6 +17,7 @@ class Kind(StrEnum):
     TRANSPORT = "transport"
     """A peer went away. With no other cause this is a lost worker; else it is only an echo."""
     PREEMPTED = "preempted"
+    REFUSED = "refused"
 
 
 class Frame(Data, frozen=True):

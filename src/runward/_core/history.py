@@ -10,9 +10,10 @@ from runward._core.checkpoints import CheckpointStatus, Kept, Manifest
 from runward._core.data import Data
 from runward._core.exit_codes import Exit, ExitCode
 from runward._core.faults import Failure, Fault
+from runward._core.job.status import Submission
 from runward._core.metrics import Row
 from runward._core.retry import Decision, Spent
-from runward._core.spec import Spec, SweepSpec
+from runward._core.spec import JobSpec, Spec, SweepSpec
 from runward._core.states import HIDDEN, TERMINAL, State
 
 MAX_WARNINGS = 20
@@ -23,6 +24,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     started_at: float
     checkpoint: str | None = None
     workers: tuple[r.Worker, ...] = ()
+    job: Submission | None = None
     failure: Failure | None = None
     decision: Decision | None = None
     ended_at: float | None = None
@@ -121,6 +123,10 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.attempts.append(Attempt(number, time, checkpoint))
             case r.WorkersReady(workers):
                 self.attempts[-1].workers = workers
+            case r.JobChanged(job):
+                self.attempts[-1].job = job
+            case r.Delayed(reason):
+                self.reason = reason
             case r.AttemptFailed(failure, decision):
                 self.attempts[-1].failure, self.attempts[-1].decision = failure, decision
                 self.spent = decision.spent
@@ -180,6 +186,8 @@ def opening(history: History | None, spec: Spec, *, new_code: bool = False) -> r
     """The record with which a controller starts a run, or carries it on."""
     if history is None or history.state is State.FINISHED or isinstance(spec, SweepSpec):
         return r.Opened(spec)
+    if isinstance(spec, JobSpec) and not history.is_terminal:
+        return r.Opened(spec, history.spent, history.outcome)  # A cancel may have gone out.
     if history.success is not None:
         return r.Opened(spec, outcome=history.success)
     if history.is_terminal or new_code:

@@ -3,6 +3,7 @@
 from runward._core.checkpoints import Kept, Manifest
 from runward._core.data import Tagged
 from runward._core.events import Event
+from runward._core.job.steps import Step
 from runward._core.retry import Spent
 from runward._core.spec import TrainSpec
 
@@ -66,6 +67,10 @@ class Tidy(Tagged, frozen=True):
     """Clear up and answer `Tidied`. It is the last step before a terminal state."""
 
 
+class Leave(Tagged, frozen=True):
+    """Stop controlling, though the run has not ended."""
+
+
 class CreateTrial(Tagged, frozen=True):
     """Open a trial with the searcher's next config, or answer `SearchExhausted`."""
 
@@ -78,4 +83,4 @@ class TellTrial(Tagged, frozen=True):
     event: Event
 
 
-Instruction = Order | DeleteCheckpoint | Tidy | CreateTrial | TellTrial
+Instruction = Order | Step | DeleteCheckpoint | Tidy | Leave | CreateTrial | TellTrial

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from runward._core import events as e
 from runward._core import records as r
-from runward._core.exit_codes import ExitCode, final_state
+from runward._core.exit_codes import Exit, ExitCode, final_state
 from runward._core.faults import Failure, Fault
 from runward._core.history import History
 from runward._core.instructions import Instruction, Tidy
@@ -55,6 +55,10 @@ class Machine(ABC):
 
     @abstractmethod
     def _next_deadline(self) -> float: ...
+
+    @property
+    def _is_aborting(self) -> bool:
+        return self.history.outcome is not None and self.history.outcome.status == Exit.ABORTED
 
     def _record(self, record: r.Record) -> None:
         self.history.apply(record, self._now)

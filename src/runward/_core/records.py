@@ -10,6 +10,7 @@ from runward._core.checkpoints import CheckpointStatus, Manifest
 from runward._core.data import Data, Tagged
 from runward._core.exit_codes import ExitCode
 from runward._core.faults import Failure, Fault
+from runward._core.job.status import Submission
 from runward._core.metrics import Metrics, Row
 from runward._core.retry import Decision, Spent
 from runward._core.spec import Spec
@@ -62,6 +63,16 @@ class WorkersReady(Tagged, frozen=True):
     workers: tuple[Worker, ...]
 
 
+class JobChanged(Tagged, frozen=True):
+    job: Submission
+
+
+class Delayed(Tagged, frozen=True):
+    """A step of a batch job has to wait. With no reason, it no longer does."""
+
+    reason: str
+
+
 class AttemptFailed(Tagged, frozen=True):
     """Recorded as soon as the culprit is known, while the other workers are being stopped."""
 
@@ -107,6 +118,8 @@ Record = (
     | Noted
     | AttemptStarted
     | WorkersReady
+    | JobChanged
+    | Delayed
     | AttemptFailed
     | AttemptEnded
     | CheckpointCommitted

@@ -41,11 +41,15 @@ class RetryPolicy(Data, frozen=True):
 
     max_failures: int = 3
     max_preemptions: int = -1
+    max_continuations: int = 0
+    """Past a scheduler's time limit."""
     exit_codes: tuple[int, ...] = ()
     out_of_memory: bool = False
     any_error: bool = False
 
     def covers(self, fault: Fault) -> bool:
+        if fault.kind is Kind.REFUSED:
+            return False
         if fault.kind is not Kind.USER or fault.retry_wanted or self.any_error:
             return True
         if fault.exit is Exit.OUT_OF_MEMORY:
@@ -58,6 +62,7 @@ class Spent(Data, frozen=True):
 
     failures: int = 0
     preemptions: int = 0
+    continuations: int = 0
     since_progress: tuple[str, ...] = ()
     """The signature of each failure since the run last made progress."""
 
@@ -71,6 +76,7 @@ class Verdict(StrEnum):
     REPEATED = "repeated"
     OUT_OF_FAILURES = "out_of_failures"
     OUT_OF_PREEMPTIONS = "out_of_preemptions"
+    OUT_OF_CONTINUATIONS = "out_of_continuations"
 
 
 class Decision(Data, frozen=True):
@@ -88,6 +94,10 @@ def decide(policy: RetryPolicy, spent: Spent, cause: Fault, random: Random) -> D
         if spent.preemptions >= policy.max_preemptions >= 0:
             return Decision(Verdict.OUT_OF_PREEMPTIONS, spent)
         return Decision(Verdict.RESTART, replace(spent, preemptions=spent.preemptions + 1))
+    if cause.exit is Exit.OUT_OF_WALLTIME and policy.max_continuations:
+        if spent.continuations >= policy.max_continuations >= 0:
+            return Decision(Verdict.OUT_OF_CONTINUATIONS, spent)
+        return Decision(Verdict.RESTART, replace(spent, continuations=spent.continuations + 1))
     if not policy.covers(cause):
         return Decision(Verdict.NOT_RETRIED, spent)
     if spent.failures >= policy.max_failures >= 0:

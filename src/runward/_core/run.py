@@ -77,10 +77,6 @@ class RunMachine(Machine):
     def _next_deadline(self) -> float:
         return min([self._wake_at, *self._askers.values()])
 
-    @property
-    def _is_aborting(self) -> bool:
-        return self.history.outcome is not None and self.history.outcome.status == Exit.ABORTED
-
     # Placement and endings.
 
     def _carry_on(self) -> None:

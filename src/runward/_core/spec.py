@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from runward._core.data import Data, Tagged
 from runward._core.metrics import Metrics, Mode
-from runward._core.retry import RetryPolicy
+from runward._core.retry import Backoff, RetryPolicy
 
 
 class Resources(Data, frozen=True):
@@ -115,12 +115,44 @@ class SweepSpec(Tagged, frozen=True, tag="sweep"):
     give_up_after: int | None = 20
 
 
-Spec = TrainSpec | TrialSpec | SweepSpec
+class ClusterSpec(Data, frozen=True):
+    scheduler: str
+    backoff: Backoff
+    poll_interval_s: float
+    host: str | None = None
+    ssh_options: tuple[str, ...] = ()
+    refusals: tuple[str, ...] = ()
+    queue_full: tuple[str, ...] = ()
+
+
+class JobSpec(Tagged, frozen=True, tag="job"):
+    cluster: ClusterSpec
+    name: str
+    """In the queue."""
+    script: bytes | None
+    argv: tuple[str, ...]
+    """The script's arguments or, with no script, the command."""
+    settings: dict[str, int | str] = {}
+    """Fields of `schedulers.Request`."""
+    directives: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    folder: str | None = None
+    """The job's folder on the cluster. By default it is inside the run's."""
+    cwd: str | None = None
+    """Where the job starts. By default, in its folder."""
+    inputs: dict[str, str] = {}
+    """Their paths here, by their names there."""
+    outputs: tuple[str, ...] = ()
+    retry: RetryPolicy = RetryPolicy()
+
+
+RootSpec = TrainSpec | SweepSpec | JobSpec
+Spec = RootSpec | TrialSpec
 
 
 def training_of(root: Spec) -> TrainSpec:
     """The settings of a run, or those that a sweep's trials share."""
-    assert not isinstance(root, TrialSpec)
+    assert isinstance(root, TrainSpec | SweepSpec)
     return root.trial if isinstance(root, SweepSpec) else root
 
 

@@ -50,7 +50,8 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     State.RUNNING: {
         State.PREEMPTING: "warning signal",
         State.RESTARTING: "worker lost",
-        State.PAUSED: "paused sweep is idle",
+        State.SCHEDULING: "job requeued",
+        State.PAUSED: "idle sweep paused, or outage",
         State.SHUTTING_DOWN: "done, error or abort",
     },
     State.PREEMPTING: {
@@ -64,9 +65,11 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     },
     State.PAUSED: {
         State.SCHEDULING: "resume",
+        State.RUNNING: "outage over",
         State.SHUTTING_DOWN: "abort",
     },
     State.SHUTTING_DOWN: {
+        State.PAUSED: "outage",
         State.FINISHED: "all settled",
         State.ERRORED: "all settled",
         State.ABORTED: "all stopped",

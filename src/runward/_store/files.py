@@ -32,9 +32,9 @@ def write_all(fd: int, data: bytes | memoryview) -> None:
         view = view[os.write(fd, view) :]
 
 
-def append(path: Path, text: str) -> None:
-    with open(open_to_append(path), "a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(text)
+def append(path: Path, data: bytes) -> None:
+    with open(open_to_append(path), "ab") as file:
+        file.write(data)
 
 
 def write_new(path: Path, parts: Iterable[bytes | memoryview], *, durably: bool = True) -> None:

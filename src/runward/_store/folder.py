@@ -70,6 +70,22 @@ class Folder:
     def errors(self) -> Path:
         return self.path / "error.txt"
 
+    @property
+    def job(self) -> Path:
+        return self.path / "job"
+
+    @property
+    def outputs(self) -> Path:
+        return self.path / "outputs"
+
+    @property
+    def polled(self) -> Path:
+        """Touched whenever the scheduler answers about the job."""
+        return self.path / "polled"
+
+    def job_log(self, attempt: int, stream: str) -> Path:
+        return self.logs / f"attempt-{attempt}.{stream}"
+
     def metrics(self, rank: int) -> Path:
         return self.path / "metrics" / f"rank-{rank}.jsonl"
 
@@ -108,6 +124,7 @@ def check_name(what: str, name: object) -> str:
 
 def folder_for(name: str | None, storage_path: StrPath | None, stem: str) -> Folder:
     """The folder for a run that is about to start. With no name, it gets a new one."""
+    stem = "".join(filter(str.isprintable, stem)).strip()[:40]
     name = name or f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     return Folder(storage(storage_path) / check_name("a run's name", name))
 

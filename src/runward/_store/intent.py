@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Literal
 
 from runward._core.data import Data
-from runward._core.spec import SweepSpec, TrainSpec
+from runward._core.spec import RootSpec
 from runward._store.folder import Folder
 
 
 class Intent(Data, frozen=True):
     root: str
-    spec: TrainSpec | SweepSpec | None = None
+    spec: RootSpec | None = None
     """By default, the one that the run has."""
     errored: Literal["keep", "resume", "restart"] = "keep"
     """What becomes of a sweep's ERRORED trials."""

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from enum import StrEnum
 
 from runward._core.data import Data
 from runward._core.errors import UsageError
-from runward._core.exit_codes import Exit, ExitCode
+from runward._core.exit_codes import Exit
+from runward._core.job.status import JobStatus as JobStatus
+from runward._core.job.status import Phase as Phase
 
 
 class Request(Data, frozen=True, kw_only=True):
@@ -62,28 +63,6 @@ class Request(Data, frozen=True, kw_only=True):
         if not name[0].isalpha():
             name = f"job{name}"
         return f"{name[:40]}.{self.token}" if self.token else name
-
-
-class Phase(StrEnum):
-    WAITING = "waiting"
-    RUNNING = "running"
-    """It may have processes, even if it is suspended or on its way out."""
-    NEVER_RUNNABLE = "never_runnable"
-    """It will stay in the queue until it is cancelled."""
-    ENDED = "ended"
-    ABSENT = "absent"
-    """The scheduler answered, and doesn't know the job. Most forget a job soon after it ends."""
-
-
-class JobStatus(Data, frozen=True):
-    phase: Phase
-    reason: str = ""
-    """Why it waits, or what is unusual about how it runs, in the scheduler's words."""
-    nodes: tuple[str, ...] = ()
-    cause: ExitCode | None = None
-    """Why it can never run, or how it ended if the scheduler says, `Exit.SUCCESS` included."""
-    exit_status: int | None = None
-    """The script's, if the scheduler says: as in a shell, 128 + N after signal N."""
 
 
 ABSENT = JobStatus(Phase.ABSENT)

@@ -24,6 +24,12 @@ class Scheduler(ABC):
     job_id_variable: ClassVar[str]
     """The environment variable in which a job finds its id, less any `;cluster`."""
 
+    step_pattern: ClassVar[str] = ""
+    """Found in a script or its output, this shows that a part of the job can fail unnoticed.
+
+    Such a job gets a post-mortem even if it exits 0.
+    """
+
     def __init__(self, *, refusals: Iterable[str] = (), queue_full: Iterable[str] = ()) -> None:
         self._site_refusals = _compile(refusals)
         self._site_queue_full = _compile(queue_full)

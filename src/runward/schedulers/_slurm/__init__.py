@@ -54,6 +54,7 @@ _CHOICES: dict[int, Choices] = {
 
 class Slurm(TabularScheduler):
     job_id_variable = "SLURM_JOB_ID"
+    step_pattern = r"\bsrun\b|oom.kill"
     _dialect = Sbatch()
     _rules = REFUSALS
     _choices = _CHOICES
@@ -130,12 +131,13 @@ class Slurm(TabularScheduler):
 
     def post_mortem_command(self, job_id: str, request: Request) -> str:
         number, _, cluster = job_id.partition(";")
-        log = (request.stderr or request.stdout or "slurm-%j.out").replace("%j", number)
+        names = (request.stdout or "slurm-%j.out", request.stderr)
+        logs = " ".join(quote(name.replace("%j", number)) for name in names if name)
         about_job = quote(rf"error: .*(\*\*\* JOB {number} ON |StepId={number}\.)")
         return frame(
             f"{_SACCT}{_on(cluster)} --jobs={quote(number)} --format=JobID,State,ExitCode,NodeList",
             f"scontrol{_on(cluster)} --oneliner show job {quote(number)}",
-            f"tail -c 1000000 <{quote(log)} | grep -aE {about_job}",
+            f'for log in {logs}; do tail -c 1000000 <"$log"; done | grep -aE {about_job}',
         )
 
     def parse_post_mortem_output(

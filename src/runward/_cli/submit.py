@@ -1,0 +1,76 @@
+"""`runward submit`."""
+
+import dataclasses
+import os
+from typing import Any
+
+import click
+
+from runward._cli.common import detach_option, exit_as
+from runward._core.errors import UsageError
+
+
+class _Submit(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Only a `--` before them tells a command's words from a script and its arguments."""
+        typed, rest = list(args), super().parse_args(ctx, args)
+        before = typed[: len(typed) - len(ctx.params.get("words") or ())]
+        ctx.params["is_command"] = before[-1:] == ["--"]
+        return rest
+
+
+@click.command(cls=_Submit, context_settings={"allow_interspersed_args": False})
+@click.option("--on", metavar="CLUSTER", help="A cluster in runward.toml, or a scheduler's name.")
+@click.option("--host", help="Reach the scheduler over SSH.")
+@click.option("--name", help="The run's name. If a job of this name is live, it is adopted.")
+@click.option("--nodes", type=int)
+@click.option("--tasks", type=int, help="In all.")
+@click.option("--cpus", type=int, help="For each task.")
+@click.option("--gpus", type=int, help="On each node.")
+@click.option("--memory", "--mem", metavar="SIZE", help="On each node, such as 4G.")
+@click.option("--time", "--time-limit", "time_limit", help="Such as 90m, 1h30m or 1-12:00:00.")
+@click.option("--queue", "--partition")
+@click.option("--account")
+@click.option("--qos")
+@click.option("--directive", "directives", multiple=True, help="An option in the scheduler's words.")
+@click.option("--setup", multiple=True, metavar="LINE", help="A shell line to run first.")
+@click.option("--input", "inputs", multiple=True, metavar="PATH", help="Copy this to the job.")
+@click.option("--output", "outputs", multiple=True, metavar="PATTERN", help="Copy these back.")
+@click.option("--max-failures", type=int, default=3, help="Resubmissions after losing a node.")
+@click.option("--max-preemption-failures", type=int, default=-1, help="After preemption.")
+@click.option("--max-continuations", type=int, default=0, help="After reaching the time limit.")
+@click.option("--retry-on", multiple=True, type=int, metavar="CODE", help="Retry this exit code.")
+@click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing.")
+@detach_option
+@click.argument("words", nargs=-1, required=True, metavar="SCRIPT [ARGS]... | -- COMMAND...")
+def submit(
+    words: tuple[str, ...],
+    is_command: bool,
+    on: str | None,
+    host: str | None,
+    dry_run: bool,
+    detach: bool,
+    **settings: Any,
+) -> None:
+    """Run a batch script, or a command, exactly once. Options go before the script.
+
+    Ctrl-C cancels the job. If the terminal closes it runs on, and `runward resume` adopts it.
+    Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
+    """
+    from runward.jobs import Job
+    from runward.jobs._parts import find_cluster
+
+    if on is None:
+        raise UsageError("say where to run it, before the script: --on slurm, or a cluster's name")
+    cluster = find_cluster(on)
+    backend = dataclasses.replace(cluster, host=host or cluster.host)
+    script, args = (words, ()) if is_command else (words[0], words[1:])
+    job = Job(script, args=args, backend=backend, **settings)
+    if dry_run:
+        click.echo(os.fsencode(job._script()), nl=False)
+        if job._spec.script is not None:
+            click.echo(b"\n# The file `script`, which the lines above run:\n" + job._spec.script, nl=False)
+    elif detach:
+        click.echo(job.start().name)
+    else:
+        exit_as(job._see_through())

@@ -1,0 +1,192 @@
+"""The batch job."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runward._core.arguments import lacks, text, texts, whole
+from runward._core.errors import RunBusyError, UsageError
+from runward._core.job.status import Submission
+from runward._core.retry import RetryPolicy
+from runward._core.spec import JobSpec
+from runward._core.units import parse_size_mb
+from runward._launch.cluster import wrapper
+from runward._launch.cluster.launcher import scheduler_for
+from runward._store.folder import StrPath, folder_for
+from runward._store.intent import Intent
+from runward._store.snapshot import Snapshot
+from runward.backends import Cluster, Local
+from runward.backends._cluster import OTHER_WORDS, Duration, cluster_spec, seconds
+from runward.jobs._parts import check_outputs, find_cluster, find_inputs, read_script, shell_lines
+from runward.runs import Run
+from runward.runs._result import Result, result_of
+from runward.schedulers import Request
+
+
+@lacks(
+    **OTHER_WORDS,
+    mem="it is called 'memory'",
+    on="it is called 'backend'",
+    cluster="it is called 'backend'",
+    command="give it as the first argument, in a list",
+    run_config="give name, storage_path and backend to the Job itself",
+)
+class Job:
+    """A script or a command for a batch scheduler. What is set here wins over its directives.
+
+    It runs in the current directory, as under `sbatch`. If it has inputs, or its cluster has a
+    host, it runs in a folder of its own, with copies of the inputs.
+
+    Args:
+        script: The path of a script, or a command as a list of words.
+        backend: A `Cluster`, the name of one in `runward.toml`, or a scheduler's name.
+        args: The script's arguments.
+        name: The run's name. If a job of this name is live, it is adopted.
+        storage_path: The folder of runs: by default `RUNWARD_STORAGE`, or `~/runward_results`.
+        nodes: How many machines.
+        tasks: How many processes, in all.
+        cpus: For each task.
+        gpus: On each node.
+        memory: On each node, such as "4G".
+        time_limit: Such as "90m", "1h30m" or "1-12:00:00".
+        queue: The queue or partition.
+        account: Who pays.
+        qos: The quality of service.
+        directives: Further options, in the scheduler's own words.
+        setup: Shell lines to run first, after the cluster's. If one fails, so does the job.
+        inputs: Files and folders to copy to the job.
+        outputs: Files and folders, with wildcards, to copy back to `outputs` in the run's folder.
+        max_failures: How often it is submitted again after losing a node. -1 is no limit.
+        max_preemption_failures: The same, after being preempted.
+        max_continuations: The same, after reaching its time limit.
+        retry_on: Exit codes that also deserve another try, out of `max_failures`.
+    """
+
+    def __init__(
+        self,
+        script: StrPath | Sequence[StrPath],
+        *,
+        backend: Cluster | Local | str,
+        args: Sequence[StrPath] = (),
+        name: str | None = None,
+        storage_path: StrPath | None = None,
+        nodes: int | None = None,
+        tasks: int | None = None,
+        cpus: int | None = None,
+        gpus: int | None = None,
+        memory: str | None = None,
+        time_limit: Duration | None = None,
+        queue: str | None = None,
+        account: str | None = None,
+        qos: str | None = None,
+        directives: str | Sequence[str] = (),
+        setup: str | Sequence[str] = (),
+        inputs: Sequence[StrPath] = (),
+        outputs: Sequence[StrPath] = (),
+        max_failures: int = 3,
+        max_preemption_failures: int = -1,
+        max_continuations: int = 0,
+        retry_on: Sequence[int] = (),
+    ) -> None:
+        cluster = find_cluster(backend)
+        is_file = isinstance(script, str | os.PathLike)
+        if not (words := texts("the command", script)):
+            raise UsageError("the command is empty")
+        source = read_script(words[0]) if is_file else None
+        self._folder = folder_for(name, storage_path, Path(words[0]).stem)
+        staged = find_inputs(inputs, self._folder.path)
+        counts = {"nodes": nodes, "tasks": tasks, "cpus": cpus, "gpus": gpus}
+        names = {"queue": queue, "account": account, "qos": qos}
+        settings: dict[str, Any] = {
+            **{k: whole(k, v, int(k != "gpus")) for k, v in counts.items() if v is not None},
+            **{k: text(k, v) for k, v in names.items() if v is not None},
+            **({} if memory is None else {"memory_mb": parse_size_mb(str(memory))}),
+            **({} if time_limit is None else {"time_limit_s": seconds(time_limit)}),
+        }
+        raw = shell_lines("directives", cluster.directives) + shell_lines("directives", directives)
+        parent = jobs_folder(cluster)  # Other machines may have runs of this name there too.
+        self._spec = JobSpec(
+            cluster=cluster_spec(cluster),
+            name=name or Path(words[0]).stem,
+            script=source,
+            argv=(*words[is_file:], *texts("args", args)),
+            settings=_defaults(cluster, source, raw) | settings,
+            directives=raw,
+            setup=shell_lines("setup", cluster.setup) + shell_lines("setup", setup),
+            folder=parent and f"{parent}/{self._folder.name}-{os.urandom(3).hex()}",
+            cwd=None if staged or cluster.host else os.getcwd(),
+            inputs=staged,
+            outputs=check_outputs(outputs),
+            retry=RetryPolicy(
+                max_failures=whole("max_failures", max_failures, -1),
+                max_preemptions=whole("max_preemption_failures", max_preemption_failures, -1),
+                max_continuations=whole("max_continuations", max_continuations, -1),
+                exit_codes=tuple(whole("an exit code in retry_on", c, 1, 255) for c in retry_on),
+            ),
+        )
+        self._script()  # What the scheduler can't be told is refused now.
+
+    def run(self) -> Result:
+        """Submit the job, and return once its outputs are back. This blocks through PAUSED.
+
+        If this process dies the job runs on, and the same call or `runward resume` adopts it.
+
+        Raises:
+            JobFailedError: If the run ends ERRORED, or is aborted from elsewhere.
+            KeyboardInterrupt: After Ctrl-C, once the job has left the queue.
+        """
+        result = result_of(self._see_through())
+        if result.error is not None:
+            raise result.error
+        return result
+
+    def start(self) -> Run:
+        """Like `run`, with the controller in the background, where it outlives this process."""
+        from runward._controller.attend import detach
+
+        with suppress(RunBusyError):
+            detach(Intent(str(self._folder.root), self._spec))
+        return Run(self._folder)
+
+    def _see_through(self) -> Snapshot:
+        from runward._controller.attend import attend
+
+        while True:
+            try:
+                ending = attend(Intent(str(self._folder.root), self._spec))
+            except RunBusyError:  # Another controller has it, for now.
+                Run(self._folder).wait()
+                if (snapshot := Snapshot.read(self._folder)).run.is_terminal:
+                    return snapshot
+            else:
+                if ending.interrupted:
+                    raise KeyboardInterrupt
+                return ending.snapshot
+
+    def _script(self) -> str:
+        scheduler = scheduler_for(self._spec.cluster)
+        return wrapper.write(scheduler, self._spec, Submission(attempt=1, token="TOKEN"))
+
+
+def _defaults(cluster: Cluster, script: bytes | None, raw: tuple[str, ...]) -> dict[str, Any]:
+    """The cluster's settings, where the job's own directives leave them open."""
+    scheduler = scheduler_for(cluster_spec(cluster))
+    header = scheduler.header(Request(directives=raw), os.fsdecode(script or b""))
+    stated = scheduler.read_request(header)
+    defaults = {
+        "queue": cluster.queue,
+        "account": cluster.account,
+        "qos": cluster.qos,
+        "time_limit_s": cluster.time_limit and seconds(cluster.time_limit),
+    }
+    return {key: value for key, value in defaults.items() if value and not getattr(stated, key)}
+
+
+def jobs_folder(cluster: Cluster) -> str | None:
+    """Where jobs' folders go, unless that is in their runs. On a host, commands start at home."""
+    if cluster.host:
+        return os.path.join(".", re.sub(r"^~(/|$)", "", cluster.workdir or "runward_jobs"))
+    return cluster.workdir and os.path.abspath(os.path.expanduser(cluster.workdir))
