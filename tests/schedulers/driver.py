@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from clusters.sandbox import wait_for
 from msgspec.structs import replace
 
+from clusters.sandbox import wait_for
 from runward import schedulers
 from runward.schedulers import ExitCode, JobStatus, Phase, Request
 

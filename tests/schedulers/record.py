@@ -11,7 +11,6 @@ from pathlib import Path
 
 from clusters.gridengine import GridEngine
 from clusters.slurm import Slurm
-
 from runward.schedulers import Phase, SchedulerError
 from schedulers.driver import Answer, Driver, drive
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from clusters.sandbox import wait_for
 
+from clusters.sandbox import wait_for
 from runward._core.errors import UsageError
 from runward.schedulers import Exit, Phase, SchedulerError
 from schedulers.driver import Driver, local_shell

@@ -1,6 +1,6 @@
 import pytest
-from clusters.gridengine import GridEngine
 
+from clusters.gridengine import GridEngine
 from runward.schedulers import Exit, Phase
 from schedulers.driver import Driver, drive
 

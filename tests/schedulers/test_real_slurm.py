@@ -1,7 +1,7 @@
 import pytest
+
 from clusters.sandbox import wait_for
 from clusters.slurm import Slurm
-
 from runward.schedulers import Exit, Phase, QueueFull, Request, SchedulerError
 from schedulers.driver import Driver, drive
 from schedulers.record import HOG

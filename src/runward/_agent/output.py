@@ -17,7 +17,9 @@ REDRAW_S = 10.0
 
 
 class Output:
-    def __init__(self, log: Path, heading: str, source: str, show: Callable[[Lines], None]) -> None:
+    def __init__(
+        self, log: Path | None, heading: str, source: str, show: Callable[[Lines], None]
+    ) -> None:
         self._log, self._heading, self._source, self._show = log, heading, source, show
         self._fd: int | None = None
         self._partial = [b"", b""]
@@ -53,6 +55,8 @@ class Output:
         return "\n".join(line[:500] for line in self._tail).strip("\n")
 
     def _write(self, data: bytes) -> None:
+        if self._log is None:
+            return
         if self._fd is None:
             self._fd = files.open_to_append(self._log)
             if os.fstat(self._fd).st_size:

@@ -99,7 +99,7 @@ def _examine(cluster: "Cluster") -> Iterator[_Check]:
     probe = quote(f"{folder}/.doctor-{os.urandom(4).hex()}")
     yield check(
         f"job folders in {folder}",
-        f"mkdir -p {probe} && (cd {probe} && : >a && ln a b); status=$?; rm -rf {probe}; exit $status",
+        f"mkdir -p {probe} && (cd {probe} && : >a && ln a b); s=$?; rm -rf {probe}; exit $s",
         "Set `workdir` to a folder that you can write, with hard links, which the nodes share.",
         Reply.check,
     )

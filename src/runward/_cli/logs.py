@@ -10,7 +10,7 @@ import click
 
 from runward._cli.common import run_argument
 from runward._core.errors import UsageError
-from runward._core.spec import SweepSpec, TrialSpec
+from runward._core.spec import JobSpec, SweepSpec, TrialSpec
 from runward._store.files import names_in
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
@@ -35,6 +35,10 @@ def logs(folder: Folder, rank: int | None, follow: bool) -> None:
 
 def _sources(snapshot: Snapshot, rank: int | None) -> Iterator[tuple[Path, str]]:
     spec = snapshot.run.spec
+    if isinstance(spec, JobSpec):
+        logs = snapshot.folder.logs
+        yield from ((logs / name, "") for name in sorted(names_in(logs), key=_natural))
+        return
     if isinstance(spec, SweepSpec):
         folders = [(snapshot.folder.of(name), name) for name in snapshot.trials]
     else:
@@ -48,9 +52,13 @@ def _sources(snapshot: Snapshot, rank: int | None) -> Iterator[tuple[Path, str]]
         if rank is not None:
             yield folder.rank_log(rank), trial
             continue
-        for name in sorted(names_in(folder.logs), key=lambda name: (len(name), name)):
+        for name in sorted(names_in(folder.logs), key=_natural):
             source = name.removesuffix(".log").replace("-", " ", 1)
             yield folder.logs / name, f"{trial} {source}".strip()
+
+
+def _natural(name: str) -> tuple[int, str]:
+    return len(name), name
 
 
 class _Tail:

@@ -32,7 +32,9 @@ class _Submit(click.Command):
 @click.option("--queue", "--partition")
 @click.option("--account")
 @click.option("--qos")
-@click.option("--directive", "directives", multiple=True, help="An option in the scheduler's words.")
+@click.option(
+    "--directive", "directives", multiple=True, help="An option in the scheduler's words."
+)
 @click.option("--setup", multiple=True, metavar="LINE", help="A shell line to run first.")
 @click.option("--input", "inputs", multiple=True, metavar="PATH", help="Copy this to the job.")
 @click.option("--output", "outputs", multiple=True, metavar="PATTERN", help="Copy these back.")
@@ -69,7 +71,9 @@ def submit(
     if dry_run:
         click.echo(os.fsencode(job._script()), nl=False)
         if job._spec.script is not None:
-            click.echo(b"\n# The file `script`, which the lines above run:\n" + job._spec.script, nl=False)
+            click.echo(
+                b"\n# The file `script`, which the lines above run:\n" + job._spec.script, nl=False
+            )
     elif detach:
         click.echo(job.start().name)
     else:

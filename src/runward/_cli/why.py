@@ -7,10 +7,10 @@ import click
 from runward._cli.common import headline, run_argument
 from runward._core.faults import Failure, alike
 from runward._core.history import Attempt
-from runward._core.spec import Script, SweepSpec, TrialSpec
+from runward._core.spec import JobSpec, Script, SweepSpec, TrialSpec
 from runward._core.states import State
 from runward._core.words import counted
-from runward._failures import render
+from runward._failures import job, render
 from runward._failures.sweep import failure_groups, sets_apart
 from runward._store import requests
 from runward._store.folder import Folder
@@ -55,8 +55,8 @@ def _decided(snapshot: Snapshot, attempt: Attempt) -> str:
     assert attempt.failure is not None
     assert attempt.decision is not None
     if attempt.decision.restarts and attempt is not snapshot.run.attempts[-1]:
-        return "The workers were restarted."
-    return render.decided(attempt.decision, attempt.failure.cause, snapshot.training)
+        return "It was submitted again." if attempt.job else "The workers were restarted."
+    return render.decided(attempt.decision, attempt.failure.cause, snapshot.settings)
 
 
 def _trials(snapshot: Snapshot) -> Iterator[str]:
@@ -119,6 +119,8 @@ def _next_step(snapshot: Snapshot) -> str:
         return f"Next: {resume}"
     if failure is None:
         return ""
+    if isinstance(run.spec, JobSpec):
+        return f"Next: {job.next_step(failure.cause, resume)}"
     if isinstance(run.spec, SweepSpec | TrialSpec):
         again = "call fit() again under this name, or Tuner.restore(..., resume_errored=True)"
     elif isinstance(run.spec.task, Script) or not render.needs_new_code(failure.cause):

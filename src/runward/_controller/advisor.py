@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from functools import cache
 from typing import Any
 
 from runward._core.checkpoints import CheckpointStatus
@@ -11,9 +12,9 @@ from runward._core.history import Histories, History, trials_of
 from runward._core.metrics import Row, thaw, view
 from runward._core.records import ROOT
 from runward._core.search import Plan, StopRule
-from runward._core.spec import SweepSpec, TrialSpec, training_of
+from runward._core.spec import Spec, SweepSpec, TrainSpec, TrialSpec, training_of
 from runward._core.states import State
-from runward._launch.machine import check_fits
+from runward._launch.machine import check_fits, gpus
 from runward._store import code
 from runward._store.folder import Folder
 from runward._store.metrics import surviving_rows
@@ -22,17 +23,20 @@ from runward._store.pickling import dumps
 MAX_CONFIG_BYTES = 1024 * 1024
 
 
+def has_advice(spec: Spec) -> bool:
+    return isinstance(spec, SweepSpec) or (isinstance(spec, TrainSpec) and bool(spec.stop_code))
+
+
 class Advisor:
     """Any method may raise whatever the user's code does."""
 
-    def __init__(self, folder: Folder, histories: Histories, gpus: list[str]) -> None:
-        self._folder, self._gpus = folder, gpus
+    def __init__(self, folder: Folder, histories: Histories) -> None:
+        self._folder, self._gpus = folder, cache(gpus)
         spec = histories[ROOT].spec
         training = training_of(spec)
         self._stop: StopRule | None = None
         self._plan: Plan | None = None
-        if training.stop_code or isinstance(spec, SweepSpec):
-            sys.path += [entry for entry in training.origin.sys_path if entry not in sys.path]
+        sys.path += [entry for entry in training.origin.sys_path if entry not in sys.path]
         if training.stop_code:
             self._stop = code.load(folder, training.stop_code)
         if isinstance(spec, SweepSpec):

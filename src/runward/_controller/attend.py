@@ -12,6 +12,7 @@ from types import FrameType
 import msgspec
 
 from runward._agent.processes import python_command
+from runward._agent.protocol import WARNINGS
 from runward._controller.console import Console, open_console
 from runward._controller.loop import Controller
 from runward._controller.narrator import Narrator
@@ -19,7 +20,8 @@ from runward._controller.takeover import saving, take_over
 from runward._core import errors
 from runward._core.data import Data
 from runward._core.errors import RunwardError
-from runward._core.events import AbortRequested, Event, Signalled
+from runward._core.events import AbortRequested, Dismissed, Event, Signalled
+from runward._core.spec import JobSpec
 from runward._store import files
 from runward._store.code import Pickled
 from runward._store.intent import Intent
@@ -34,11 +36,21 @@ class Ending(Data, frozen=True):
     """By Ctrl-C."""
 
 
-def attend(intent: Intent, code: Sequence[Pickled] = (), *, quiet: bool = False) -> Ending:
+def attend(intent: Intent, code: Sequence[Pickled] = ()) -> Ending:
     """Take the run over and see it to its end."""
+    log_in(intent)
     with saving(intent.folder, code):
         lease = take_over(intent)
-    return _see_through(lease, Console if quiet else open_console)
+    return _see_through(lease, open_console)
+
+
+def log_in(intent: Intent) -> None:
+    """Open a batch job's SSH connection while a person is there to answer its prompts."""
+    spec = intent.spec or Snapshot.read(intent.folder).run.spec
+    if isinstance(spec, JobSpec) and spec.cluster.host:
+        from runward._launch.cluster.ssh import transport_for
+
+        transport_for(spec.cluster).log_in()
 
 
 def _see_through(lease: Lease, make_console: Callable[[], Console]) -> Ending:
@@ -55,15 +67,17 @@ def _see_through(lease: Lease, make_console: Callable[[], Console]) -> Ending:
             done.set()
 
     snapshot = Snapshot(lease.folder, Journal(lease.histories), held=True)
+    # A batch job outlives its controller, so a SIGTERM may simply end this process.
+    numbers = (signal.SIGINT, *(() if snapshot.kind == "job" else WARNINGS))
     with lease, Narrator(snapshot, make_console()) as narrator:
         controller = Controller(lease, narrator)
-        with _signals_to(controller.post_from_any_thread) as interrupts:
+        with _signals_to(controller.post_from_any_thread, numbers) as interrupts:
             threading.Thread(target=control, name="runward-controller", daemon=True).start()
             try:
                 while not done.wait(0.5):  # Python runs handlers only when this thread wakes.
                     pass
             finally:
-                controller.post_from_any_thread(AbortRequested("the caller gave up", force=True))
+                controller.post_from_any_thread(Dismissed())
                 done.wait()
     if raised and isinstance(raised[0], OSError):
         raise RunwardError(
@@ -76,7 +90,7 @@ def _see_through(lease: Lease, make_console: Callable[[], Console]) -> Ending:
 
 
 @contextmanager
-def _signals_to(post: Callable[[Event], None]) -> Iterator[list[int]]:
+def _signals_to(post: Callable[[Event], None], numbers: Sequence[int]) -> Iterator[list[int]]:
     """Yields a list that grows with each Ctrl-C."""
     interrupts: list[int] = []
 
@@ -88,8 +102,7 @@ def _signals_to(post: Callable[[Event], None]) -> Iterator[list[int]]:
             post(Signalled(signal.Signals(number).name, fatal=number == signal.SIGTERM))
 
     on_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if on_main else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
+    previous = {number: signal.signal(number, handle) for number in numbers if on_main}
     try:
         yield interrupts
     finally:
@@ -99,6 +112,7 @@ def _signals_to(post: Callable[[Event], None]) -> Iterator[list[int]]:
 
 def detach(intent: Intent, code: Sequence[Pickled] = ()) -> None:
     """Returns once a controller in the background holds the run."""
+    log_in(intent)
     with saving(intent.folder, code):
         started = subprocess.run(
             python_command(__name__),

@@ -12,7 +12,7 @@ from typing import Any
 from runward._agent import processes
 from runward._agent.alarm import Alarm
 from runward._agent.protocol import Aside, Stacks
-from runward._controller.advisor import Advisor
+from runward._controller.advisor import Advisor, has_advice
 from runward._controller.inbox import POLL_S, Inbox
 from runward._controller.narrator import Narrator
 from runward._core import events as e
@@ -23,24 +23,25 @@ from runward._core.errors import UsageError
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._core.history import fold
+from runward._core.job.machine import JobMachine
+from runward._core.job.steps import Step
 from runward._core.machine import Machine
 from runward._core.metrics import Row
 from runward._core.records import ROOT
 from runward._core.run import RunMachine
-from runward._core.spec import SweepSpec, TrialSpec, training_for, training_of
+from runward._core.spec import JobSpec, SweepSpec, TrialSpec, training_for
 from runward._core.states import TERMINAL, State
 from runward._core.sweep import SweepMachine
 from runward._failures.capture import capture
-from runward._launch import machine
-from runward._launch.local import LocalLauncher
+from runward._launch.launcher import launcher_for
 from runward._store import commits
 from runward._store.lease import Lease
 
-_NEED_DURABLE_INTENT = (i.StartGroup, i.DeleteCheckpoint)
+_NEED_DURABLE_INTENT = (i.StartGroup, i.DeleteCheckpoint, Step)
 
 
 class Controller:
-    """Drives a run, and a sweep's trials with it, until it is terminal."""
+    """Drives a run, and a sweep's trials with it, until it is terminal or it has to leave."""
 
     def __init__(self, lease: Lease, narrator: Narrator) -> None:
         self._lease, self._narrator = lease, narrator
@@ -60,13 +61,16 @@ class Controller:
     def run(self) -> None:
         """If this raises, the workers are gone all the same, and the run can be resumed."""
         self._loop.set_exception_handler(self._crash)
-        self._gpus = machine.gpus() if self._may_use_gpus() else []
-        self._launcher = LocalLauncher(self._lease, self._gpus, self._post, self._show)
+        self._launcher = launcher_for(self._lease, self._post, self._show)
         self._inbox = Inbox(self._lease, self._post, self._launcher.ask_stacks)
         self._loop.call_soon(self._begin)
         try:
             self._loop.run_forever()
         finally:
+            for task in (tasks := asyncio.all_tasks(self._loop)):
+                task.cancel()
+            if tasks:
+                self._loop.run_until_complete(asyncio.wait(tasks))
             self._launcher.close()
             self._loop.close()
         if self._error is not None:
@@ -75,14 +79,6 @@ class Controller:
     def post_from_any_thread(self, event: e.Event) -> None:
         with suppress(RuntimeError):  # The loop has closed, so the run has ended.
             self._loop.call_soon_threadsafe(self._post, ROOT, event)
-
-    def _may_use_gpus(self) -> bool:
-        training = training_of(self._spec)
-        needs = [
-            training.resources,
-            *([training.validation.resources] if training.validation else []),
-        ]
-        return isinstance(self._spec, SweepSpec) or any(need.gpus for need in needs)
 
     def _begin(self) -> None:
         self._alarm = Alarm(self._tick)
@@ -94,16 +90,17 @@ class Controller:
                 self._enlist(run, commits.survey(self._folder.of(run)))
         self._post(ROOT, e.Admitted())
         self._events += early
-        outcome = self._histories[ROOT].outcome
-        if outcome is None or outcome.status != Exit.ABORTED:
+        if not self._histories[ROOT].is_aborting and has_advice(self._spec):
             with self._guard():
-                self._advisor = Advisor(self._folder, self._histories, self._gpus)
+                self._advisor = Advisor(self._folder, self._histories)
         self._poll()
 
     def _enlist(self, run: str, found: e.Found) -> None:
         history, root = self._histories[run], self._spec
         if isinstance(history.spec, SweepSpec):
             self._machines[run] = SweepMachine(self._histories, history.spec)
+        elif isinstance(history.spec, JobSpec):
+            self._machines[run] = JobMachine(history, history.spec, self._random)
         elif isinstance(history.spec, TrialSpec):
             assert isinstance(root, SweepSpec)
             self._machines[run] = RunMachine(
@@ -205,6 +202,8 @@ class Controller:
                     self._launcher.close()
                 commits.clear_debris(self._folder.of(run))
                 self._post(run, e.Tidied())
+            case i.Leave():
+                self._loop.stop()
             case i.TellTrial(name, event):
                 self._post(name, event)
             case i.CreateTrial(name, index):

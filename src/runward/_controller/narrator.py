@@ -14,9 +14,10 @@ from runward._controller import views
 from runward._controller.console import Console
 from runward._core import records as r
 from runward._core.checkpoints import CheckpointStatus
-from runward._core.describe import merit, result_row
+from runward._core.describe import job_standing, merit, result_row
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault
+from runward._core.job.status import Phase
 from runward._core.metrics import Row, brief, number
 from runward._core.records import ROOT
 from runward._core.spec import SweepSpec
@@ -43,6 +44,7 @@ class Narrator:
         self._rows: dict[str, Row] = {}
         self._validations: dict[tuple[str, int], tuple[str, float]] = {}
         self._best = -math.inf
+        self._job_news = ""
         self._log_fd = files.open_to_append(self._folder.controller_log)
 
     def __enter__(self) -> "Narrator":
@@ -53,6 +55,10 @@ class Narrator:
         if self._histories[ROOT].is_terminal:
             took_s = time.monotonic() - self._started_at
             self._say(ROOT, views.closing(self._snapshot.of(ROOT), took_s))
+        elif self._snapshot.kind == "job":
+            self._say(
+                ROOT, f"the job is left as it is. To adopt it: runward resume {self._folder.handle}"
+            )
         os.close(self._log_fd)
 
     def keep_errors(self, entries: Sequence[r.Entry]) -> None:
@@ -67,7 +73,7 @@ class Narrator:
                     continue
             text = f"=== {title}, {_clock(entry.time)} ===\n{render.in_full(failure)}\n\n"
             with suppress(OSError):
-                files.append(self._folder.of(entry.run).errors, text)
+                files.append(self._folder.of(entry.run).errors, text.encode(errors="replace"))
 
     def tell(self, entries: Sequence[r.Entry]) -> None:
         if not self._has_begun:
@@ -78,7 +84,8 @@ class Narrator:
 
     def show(self, run: str, aside: Lines | Progress) -> None:
         if isinstance(aside, Lines):
-            label = f"[{aside.source}] " if run == ROOT else f"[{run} {aside.source}] "
+            source = f"{'' if run == ROOT else run} {aside.source}".strip()
+            label = f"[{source}] " if source else ""
             text = "\n".join(label + line for line in aside.lines)
             self._console.write(text, to_stderr=aside.is_stderr)
             return
@@ -109,6 +116,13 @@ class Narrator:
                 self._say_once(run, warning, f"warning: {warning}")
             case r.AttemptStarted(attempt, checkpoint):
                 self._log(run, f"attempt {attempt} starts from {checkpoint or 'the beginning'}")
+            case r.JobChanged(job) if job.id and job.phase is not Phase.ENDED:
+                standing = job_standing(job)
+                news = f"job {job.id} {job.phase} {job.reason}"
+                (self._log if news == self._job_news else self._say)(run, standing)
+                self._job_news = news
+            case r.Delayed(reason) if reason:
+                self._say(run, reason)
             case r.AttemptFailed():
                 self._tell_failure(run, record)
             case r.CheckpointCommitted(manifest):
@@ -157,7 +171,7 @@ class Narrator:
             self._say(trial, f"best so far, {views.scored(self._histories[trial], row, objective)}")
 
     def _tell_failure(self, run: str, failed: r.AttemptFailed) -> None:
-        failure, spec = failed.failure, self._snapshot.training
+        failure, spec = failed.failure, self._snapshot.settings
         decided = render.decided(failed.decision, failure.cause, spec)
         key = failure.cause.signature
         if not render.prints_errors():

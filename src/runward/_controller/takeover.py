@@ -11,7 +11,7 @@ from runward._core.errors import RunEndedError, RunwardError, UsageError
 from runward._core.exit_codes import Exit
 from runward._core.history import Histories, opening, trials_of
 from runward._core.records import ROOT, Entry, Opened
-from runward._core.spec import Function, SweepSpec, TrainSpec, training_of
+from runward._core.spec import Function, JobSpec, RootSpec, SweepSpec, TrainSpec, training_of
 from runward._core.states import State
 from runward._launch.machine import check_fits
 from runward._store import files
@@ -41,7 +41,7 @@ def saving(folder: Folder, code: Sequence[Pickled]) -> Iterator[None]:
 
 def _check_vacant(folder: Folder) -> None:
     """Files of a person's own in these places would be taken for debris."""
-    for path in (folder.checkpoints, folder.manifests, folder.staging):
+    for path in (folder.checkpoints, folder.manifests, folder.staging, folder.outputs):
         if path.exists() and not is_run(folder.path):
             raise UsageError(
                 f"{folder.path} is no run, but already has {path.name!r} in it: choose another name"
@@ -52,7 +52,7 @@ def take_over(intent: Intent) -> Lease:
     folder = intent.folder
     journal = read_journal(folder.journal)
     spec = _spec_for(intent, journal.histories)
-    if intent.abort is None:
+    if intent.abort is None and not isinstance(spec, JobSpec):
         _check_runnable(training_of(spec))
     now = time.time()
     entries = [
@@ -66,14 +66,22 @@ def take_over(intent: Intent) -> Lease:
     return lease
 
 
-def _spec_for(intent: Intent, histories: Histories) -> TrainSpec | SweepSpec:
+def _spec_for(intent: Intent, histories: Histories) -> RootSpec:
     old, new = histories[ROOT].spec if histories else None, intent.spec
     if new is None:
-        assert isinstance(old, TrainSpec | SweepSpec)
+        assert isinstance(old, RootSpec)
         return old
     if old is not None and type(old) is not type(new):
-        what = "a sweep" if isinstance(old, SweepSpec) else "not a sweep"
+        what = {SweepSpec: "a sweep", JobSpec: "a batch job"}.get(type(old), "a training run")
         raise UsageError(f"{intent.folder.path} exists and is {what}: choose another name")
+    if isinstance(old, JobSpec):
+        if histories[ROOT].is_terminal:
+            raise UsageError(
+                f"a job named {intent.folder.name} has already ended {histories[ROOT].state}. "
+                "Choose another name or, if it didn't finish, run it again with: "
+                f"runward resume {intent.folder.handle}"
+            )
+        return old
     if isinstance(old, SweepSpec) and isinstance(new, SweepSpec):
         return replace(new, seed=old.seed)
     return new
@@ -94,9 +102,7 @@ def _check_runnable(spec: TrainSpec) -> None:
         check_fits("a validation", spec.validation.resources)
 
 
-def _openings(
-    intent: Intent, spec: TrainSpec | SweepSpec, histories: Histories
-) -> Iterator[tuple[str, Opened]]:
+def _openings(intent: Intent, spec: RootSpec, histories: Histories) -> Iterator[tuple[str, Opened]]:
     new_code, root = intent.spec is not None, histories.get(ROOT)
     if root is not None and not new_code:
         # The run may have ended between a person's look at it and now.
@@ -113,7 +119,9 @@ def _openings(
             yield name, opening(trial, trial.spec, new_code=new_code)
 
 
-def _code_files(spec: TrainSpec | SweepSpec) -> set[str | None]:
+def _code_files(spec: RootSpec) -> set[str | None]:
+    if isinstance(spec, JobSpec):
+        return set()
     training = training_of(spec)
     return {
         spec.code if isinstance(spec, SweepSpec) else None,

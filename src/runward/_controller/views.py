@@ -8,7 +8,7 @@ from runward._core.checkpoints import CheckpointStatus, Kept, best
 from runward._core.exit_codes import Exit
 from runward._core.history import History
 from runward._core.metrics import Row, brief, brief_value, number
-from runward._core.spec import Objective, SweepSpec
+from runward._core.spec import JobSpec, Objective, SweepSpec
 from runward._core.states import State
 from runward._core.words import counted, duration
 from runward._failures import render
@@ -30,6 +30,12 @@ def opening(snapshot: Snapshot) -> str:
             return f"continuing {name} ({describe.tally(run.spec, snapshot.trials)})"
         planned = run.spec.planned
         return f"starting {name}" + (f" with {counted(planned, 'trial')}" if planned else "")
+    if isinstance(run.spec, JobSpec):
+        cluster, job = run.spec.cluster, run.open_attempt and run.open_attempt.job
+        where = cluster.scheduler + (f" on {cluster.host}" if cluster.host else "")
+        if job and job.sent:
+            return f"adopting {name}, which was submitted to {where} before"
+        return f"submitting {name} to {where}"
     workers = counted(snapshot.training.resources.workers, "worker")
     if latest := run.latest:
         return f"continuing {name} from {latest.name} (report {latest.row.report}), on {workers}"
@@ -70,7 +76,7 @@ def facts(snapshot: Snapshot) -> list[Fact]:
 
 
 def _run_facts(snapshot: Snapshot) -> list[Fact]:
-    run, objective = snapshot.run, snapshot.training.retention.objective
+    run, objective = snapshot.run, snapshot.retention.objective
     found = [("metrics", progress(snapshot.last))] if snapshot.last else []
     if top := best(run.checkpoints.values(), objective):
         found.append(("best checkpoint", _checkpoint(snapshot, top)))
@@ -82,9 +88,19 @@ def _run_facts(snapshot: Snapshot) -> list[Fact]:
         found.append(("validations", counts))
     if restarts := sum(bool(a.decision and a.decision.restarts) for a in run.attempts):
         found.append(("restarts", str(restarts)))
-    if run.fatal and render.prints_errors():
+    if snapshot.kind == "job":
+        found += _job_facts(snapshot)
+    elif run.fatal and render.prints_errors():
         found.append(("full trace", str(snapshot.folder.errors)))
     return found
+
+
+def _job_facts(snapshot: Snapshot) -> list[Fact]:
+    folder = snapshot.folder
+    ids = [attempt.job.id for attempt in snapshot.run.attempts if attempt.job and attempt.job.id]
+    found = [("job", ", ".join(ids[-5:]))] if ids else []
+    found += [("outputs", str(folder.outputs))] if folder.outputs.exists() else []
+    return found + ([("log", f"runward logs {folder.handle}")] if folder.logs.exists() else [])
 
 
 def _checkpoint(snapshot: Snapshot, kept: Kept) -> str:

@@ -27,7 +27,7 @@ def _activity(run: History, trials: Histories) -> str:
     attempt, failed = run.open_attempt, run.last_failed
     if isinstance(run.spec, JobSpec):
         return "; ".join(filter(None, [_job_activity(run), run.reason]))
-    if run.outcome is not None and run.outcome.status == Exit.ABORTED:
+    if run.is_aborting:
         return "aborting, workers may save" if run.state is State.PREEMPTING else "aborting"
     if run.state in (State.PAUSED, State.RESCHEDULING):
         return run.reason

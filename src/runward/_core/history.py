@@ -69,6 +69,10 @@ class History(msgspec.Struct, omit_defaults=True):
         return self.state in TERMINAL
 
     @property
+    def is_aborting(self) -> bool:
+        return self.outcome is not None and self.outcome.status == Exit.ABORTED
+
+    @property
     def exit_code(self) -> ExitCode | None:
         return self.outcome if self.is_terminal else None
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from runward._core import events as e
 from runward._core import records as r
-from runward._core.exit_codes import Exit, ExitCode, final_state
+from runward._core.exit_codes import ExitCode, final_state
 from runward._core.faults import Failure, Fault
 from runward._core.history import History
 from runward._core.instructions import Instruction, Tidy
@@ -22,6 +22,9 @@ class Machine(ABC):
     pending settles; then the controller tidies. Only after that does it become terminal.
     """
 
+    _on_dismissal: e.Event = e.AbortRequested("the caller gave up", force=True)
+    """Local workers can't outlive their controller."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         self._now = 0.0
@@ -35,7 +38,7 @@ class Machine(ABC):
                 assert self.history.outcome is not None
                 self._move(final_state(self.history.outcome))
             return self._out
-        self._react(event)
+        self._react(self._on_dismissal if isinstance(event, e.Dismissed) else event)
         if self.history.state is State.SHUTTING_DOWN and self._is_settled():
             self._tidying = True
             self._do(Tidy())
@@ -55,10 +58,6 @@ class Machine(ABC):
 
     @abstractmethod
     def _next_deadline(self) -> float: ...
-
-    @property
-    def _is_aborting(self) -> bool:
-        return self.history.outcome is not None and self.history.outcome.status == Exit.ABORTED
 
     def _record(self, record: r.Record) -> None:
         self.history.apply(record, self._now)

@@ -71,7 +71,7 @@ class RunMachine(Machine):
         self._answer_askers()
 
     def _is_settled(self) -> bool:
-        drained = self._is_aborting or not self._queued
+        drained = self.history.is_aborting or not self._queued
         return drained and not self._group_alive and not self._validating
 
     def _next_deadline(self) -> float:
@@ -107,7 +107,7 @@ class RunMachine(Machine):
         grace_s = 0.0 if force else self._spec.backend.grace_period_s
         if self._group_alive:
             self._do(i.StopGroup(grace_s))
-        if self._is_aborting:
+        if self.history.is_aborting:
             for index in sorted(self._validating):
                 self._do(i.CancelValidation(index, grace_s))
 
@@ -115,7 +115,7 @@ class RunMachine(Machine):
         can_save = self.history.state in (State.RUNNING, State.PREEMPTING)
         if can_save:
             self._do(i.WarnGroup(signal))
-        if not fatal or self._is_aborting:
+        if not fatal or self.history.is_aborting:
             return
         self._conclude(Exit.ABORTED.because(f"the controller got {signal}"), overrule=True)
         if can_save:
@@ -245,7 +245,7 @@ class RunMachine(Machine):
             self._do(i.DeleteCheckpoint(kept.manifest))
 
     def _start_validations(self) -> None:
-        if self._is_aborting or self.history.state is State.INITIALIZING:
+        if self.history.is_aborting or self.history.state is State.INITIALIZING:
             return
         validation = self._spec.validation
         while self._queued and validation is None:  # The code was changed since they were asked.

@@ -6,8 +6,9 @@ from textwrap import indent
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault, Kind, alike, headline, ranks_of
 from runward._core.retry import MAX_REPEATS, Decision, RetryPolicy, Verdict
-from runward._core.spec import Script, TrainSpec
+from runward._core.spec import JobSpec, Script, TrainSpec
 from runward._core.words import counted, duration, name_ranks
+from runward._failures import job
 
 MAX_CULPRITS = 3
 
@@ -53,21 +54,28 @@ def _evidence(fault: Fault, *, full: bool) -> list[str]:
     return [part for part in (trace, output if fault.output else "") if part]
 
 
-def decided(decision: Decision, fault: Fault, spec: TrainSpec) -> str:
+def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
     policy, spent = spec.retry, decision.spent
-    script = isinstance(spec.task, Script)
+    is_job = isinstance(spec, JobSpec)
+    script = isinstance(spec, TrainSpec) and isinstance(spec.task, Script)
     match decision.verdict:
         case Verdict.RESTART:
             when = f"in {duration(decision.delay_s)}" if decision.delay_s else "now"
-            return f"Restarting {when} ({_budget(decision, fault, policy)})."
+            verb = "Submitting it again" if is_job else "Restarting"
+            return f"{verb} {when} ({_budget(decision, fault, policy)})."
         case Verdict.REPEATED:
             return f"Stopped: it failed this way {MAX_REPEATS} times with no progress between."
         case Verdict.OUT_OF_FAILURES:
-            setting = "--max-restarts" if script else "FailureConfig(max_failures=...)"
+            setting = "--max-restarts" if script else "max_failures"
             return f"Stopped after {counted(spent.failures, 'restart')}, all that {setting} allows."
         case Verdict.OUT_OF_PREEMPTIONS:
             restarts = counted(spent.preemptions, "restart")
             return f"Stopped after {restarts}, all that max_preemption_failures allows."
+        case Verdict.OUT_OF_CONTINUATIONS:
+            restarts = counted(spent.continuations, "continuation")
+            return f"Stopped after {restarts}, all that max_continuations allows."
+        case Verdict.NOT_RETRIED if is_job:
+            return job.not_retried(fault)
         case Verdict.NOT_RETRIED:
             way = "--max-restarts N" if script else _opt_in(fault)
             return f"Not retried: it would fail again{f'. If not, set {way}' if way else ''}."
@@ -76,6 +84,8 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec) -> str:
 def _budget(decision: Decision, fault: Fault, policy: RetryPolicy) -> str:
     if fault.kind is Kind.PREEMPTED:
         word, used, limit = "preemption", decision.spent.preemptions, policy.max_preemptions
+    elif fault.exit is Exit.OUT_OF_WALLTIME:
+        word, used, limit = "continuation", decision.spent.continuations, policy.max_continuations
     else:
         word, used, limit = "restart", decision.spent.failures, policy.max_failures
     return f"{word} {used}" + (f" of {limit}" if limit >= 0 else "")

@@ -7,7 +7,10 @@ from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
+from runward._core.job.steps import Step
 from runward._core.placement import Grant, Pool
+from runward._core.records import ROOT
+from runward._core.spec import TrainSpec
 from runward._launch import machine
 from runward._launch.agent_process import AgentProcess
 from runward._store import commits
@@ -18,12 +21,11 @@ class LocalLauncher:
     def __init__(
         self,
         lease: Lease,
-        gpus: list[str],
         post: Callable[[str, e.Event], None],
         show: Callable[[str, Aside], None],
     ) -> None:
         self._lease, self._post, self._show = lease, post, show
-        self._pool = Pool(machine.cores(), gpus)
+        self._pool = Pool(machine.cores(), machine.gpus() if _may_use_gpus(lease) else [])
         self._agent: AgentProcess | None = None
         self._waiting: dict[str, i.StartGroup] = {}
         self._groups: dict[str, Grant] = {}
@@ -33,7 +35,8 @@ class LocalLauncher:
     def has_room(self) -> bool:
         return not self._waiting and self._pool.has_room
 
-    def perform(self, run: str, order: i.Order) -> None:
+    def perform(self, run: str, order: i.Order | Step) -> None:
+        assert not isinstance(order, Step)
         match order:
             case i.StartGroup():
                 self._waiting[run] = order
@@ -104,3 +107,11 @@ class LocalLauncher:
             self._post(run, e.ValidationGone(index, fault=fault))
         self._groups, self._validations = {}, {}
         self._place()
+
+
+def _may_use_gpus(lease: Lease) -> bool:
+    """Listing them can take seconds."""
+    spec = lease.histories[ROOT].spec
+    if not isinstance(spec, TrainSpec):
+        return True
+    return bool(spec.resources.gpus or (spec.validation and spec.validation.resources.gpus))

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
 
@@ -29,12 +30,12 @@ def gpus() -> list[str]:
     return []
 
 
-def check_fits(what: str, need: Resources, available: list[str] | None = None) -> None:
+def check_fits(what: str, need: Resources, available: Callable[[], list[str]] = gpus) -> None:
     """Refuse what could never be placed. Cores can be shared, and GPUs can't be conjured."""
     if need.workers > MAX_PROCESSES:
         raise UsageError(f"one machine runs {MAX_PROCESSES} workers at most, not {need.workers}")
     if need.gpus:
-        found = len(gpus() if available is None else available)
+        found = len(available())
         if gpus_needed(need) > found:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             where = "" if visible is None else f" in CUDA_VISIBLE_DEVICES={visible!r}"

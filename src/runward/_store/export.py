@@ -8,8 +8,9 @@ from runward._core import describe
 from runward._core.checkpoints import Kept
 from runward._core.faults import Fault
 from runward._core.history import Attempt
+from runward._core.job.status import Submission
 from runward._core.metrics import thaw
-from runward._core.spec import SweepSpec
+from runward._core.spec import JobSpec, SweepSpec
 from runward._store.snapshot import Snapshot
 
 SCHEMA = 1
@@ -39,6 +40,9 @@ def export(snapshot: Snapshot) -> dict[str, Any]:
         exported["planned_trials"] = run.spec.planned
         exported["best_trial"] = snapshot.folder.of(ranked[0][0]).name if ranked else None
         exported["trials"] = [_outline(snapshot.of(name)) for name in snapshot.trials]
+    if isinstance(run.spec, JobSpec):
+        exported["scheduler"], exported["host"] = run.spec.cluster.scheduler, run.spec.cluster.host
+        exported["polled_at"] = snapshot.polled_at
     return exported
 
 
@@ -49,7 +53,7 @@ def _outline(snapshot: Snapshot) -> dict[str, Any]:
         "status": snapshot.status,
         "detail": snapshot.detail,
         "exit_code": msgspec.to_builtins(run.exit_code),
-        "config": None if isinstance(run.spec, SweepSpec) else thaw(run.spec.config, str),
+        "config": thaw(snapshot.config, str),
         "metrics": thaw(last.metrics, str) if last else None,
     }
 
@@ -72,7 +76,19 @@ def _attempt(attempt: Attempt) -> dict[str, Any]:
             {"rank": worker.rank, "host": worker.host, "pid": worker.pid, "gpus": list(worker.gpus)}
             for worker in attempt.workers
         ],
+        "job": attempt.job and _job(attempt.job),
         "failure": failure,
+    }
+
+
+def _job(job: Submission) -> dict[str, Any]:
+    return {
+        "id": job.id,
+        "phase": job.phase and job.phase.value,
+        "reason": job.reason,
+        "nodes": list(job.nodes),
+        "submitted_at": job.submitted_at,
+        "started_at": job.started_at,
     }
 
 

@@ -1,14 +1,17 @@
 """A run as a reader sees it at one moment."""
 
+import time
+from contextlib import suppress
 from functools import cached_property
 
 from runward._core import describe
 from runward._core.errors import RunNotFoundError
 from runward._core.history import Histories, History, trials_of
-from runward._core.metrics import Row
+from runward._core.metrics import Metrics, Row
 from runward._core.records import ROOT
-from runward._core.spec import TrainSpec, training_of
+from runward._core.spec import JobSpec, Retention, TrainSpec, TrialSpec, training_of
 from runward._core.states import UNATTENDED, State
+from runward._core.words import duration
 from runward._store.folder import Folder
 from runward._store.journal import Journal, has_grown, read_journal
 from runward._store.lease import is_held
@@ -54,6 +57,8 @@ class Snapshot:
     @property
     def detail(self) -> str:
         detail = describe.detail(self.run, self.trials)
+        if polled_at := self.polled_at:
+            detail += f"; as of {duration(max(0.0, time.time() - polled_at))} ago"
         return f"no controller; last seen: {detail}" if self.status == UNATTENDED else detail
 
     @property
@@ -63,6 +68,28 @@ class Snapshot:
     @property
     def training(self) -> TrainSpec:
         return training_of(self.journal.histories[ROOT].spec)
+
+    @property
+    def settings(self) -> TrainSpec | JobSpec:
+        return self.run.spec if isinstance(self.run.spec, JobSpec) else self.training
+
+    @property
+    def retention(self) -> Retention:
+        return Retention() if isinstance(self.run.spec, JobSpec) else self.training.retention
+
+    @property
+    def config(self) -> Metrics | None:
+        return self.run.spec.config if isinstance(self.run.spec, TrainSpec | TrialSpec) else None
+
+    @property
+    def polled_at(self) -> float | None:
+        """When a batch job's scheduler last told of it."""
+        attempt = self.run.open_attempt
+        if not (attempt and attempt.job and attempt.job.submitted_at):
+            return None
+        with suppress(FileNotFoundError):
+            return max(attempt.job.submitted_at, self.folder.polled.stat().st_mtime)
+        return attempt.job.submitted_at
 
     @cached_property
     def trials(self) -> Histories:

@@ -6,7 +6,6 @@ from typing import Literal
 from runward._core.arguments import amount, lacks, one_of
 
 
-
 @lacks()
 @dataclass(frozen=True, kw_only=True)
 class Local:

@@ -41,7 +41,9 @@ def named_clusters() -> dict[str, Cluster]:
             clusters[name] = Cluster(**table)
         except UsageError as error:
             problem = str(error).replace("Cluster has no argument", "there is no key")
-            raise UsageError(f"{' or '.join(sources[name])}, [clusters.{name}]: {problem}") from None
+            raise UsageError(
+                f"{' or '.join(sources[name])}, [clusters.{name}]: {problem}"
+            ) from None
     return clusters
 
 

@@ -73,7 +73,9 @@ def find_inputs(inputs: Sequence[StrPath], storage: Path) -> dict[str, str]:
         for path in (Path(os.path.abspath(match)) for match in matches):
             if storage.is_relative_to(path):
                 raise UsageError(f"the input {given!r} holds the run itself: name what is in it")
-            name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path.name)
+            name = str(
+                path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path.name
+            )
             if found.setdefault(name, str(path)) != str(path):
                 raise UsageError(f"the inputs {found[name]} and {path} would both be {name!r}")
     return found

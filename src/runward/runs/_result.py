@@ -87,6 +87,12 @@ class TrainingFailedError(RunwardError):
         return hash(self.exit_code)
 
 
+class JobFailedError(TrainingFailedError):
+    """A batch job ended ERRORED or ABORTED. Its `exit_code` says why."""
+
+    __module__ = "runward.jobs"
+
+
 @dataclass(frozen=True)
 class ReportedCheckpoint:
     """A checkpoint that is kept, with its metrics and those of its validation."""
@@ -163,12 +169,11 @@ def result_of(
     snapshot: Snapshot, objective: Objective | None = None, config: dict[str, Any] | None = None
 ) -> Result:
     run, folder, root = snapshot.run, snapshot.folder, snapshot.journal.histories[ROOT].spec
-    assert not isinstance(run.spec, SweepSpec)
     objective = objective or (root.objective if isinstance(root, SweepSpec) else None)
     row = result_row(run, objective, snapshot.last)
     metrics = row and (row.trial_metrics if isinstance(run.spec, TrialSpec) else row.metrics)
     kept = result_checkpoint(run, row if objective else None)
-    ranked = worst_first(run.checkpoints.values(), snapshot.training.retention.objective)
+    ranked = worst_first(run.checkpoints.values(), snapshot.retention.objective)
     return Result(
         status=snapshot.status,
         metrics=thaw(metrics),
@@ -177,7 +182,7 @@ def result_of(
         path=str(folder.path),
         best_checkpoints=[(r.checkpoint, r.metrics) for r in (reported(folder, k) for k in ranked)],
         validation_failures={v.checkpoint: _plain(v.fault) for v in run.validations if v.fault},
-        config=thaw(run.spec.config) if config is None else config,
+        config=thaw(snapshot.config) if config is None else config,
         return_value=thaw(run.value),
     )
 
@@ -188,7 +193,8 @@ def error_of(snapshot: Snapshot) -> TrainingFailedError | None:
         return None
     failures = {rank: _plain(f) for f in (failure.faults if failure else ()) for rank in f.ranks}
     message = f"{snapshot.folder.name} {snapshot.status}: {code.message}"
-    return TrainingFailedError(message, code, dict(sorted(failures.items())))
+    error = JobFailedError if snapshot.kind == "job" else TrainingFailedError
+    return error(message, code, dict(sorted(failures.items())))
 
 
 def dataframe(rows: list[dict[str, Any]]) -> "pandas.DataFrame":

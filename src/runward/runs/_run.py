@@ -89,17 +89,26 @@ class Run:
         return ResultGrid(snapshot) if snapshot.kind == "sweep" else result_of(snapshot)
 
     def abort(self) -> None:
-        """Stop the run, and return once it has ended. It can be resumed later."""
+        """Stop the run, and return once it has ended. It can be resumed later.
+
+        If a batch job's scheduler is out of reach this returns early, and its controller keeps
+        trying.
+        """
+        from runward._controller import attend
+
+        intent = Intent(self.path, abort="aborted on request")
         while not (snapshot := Snapshot.read(self._folder)).run.is_terminal:
             if snapshot.attended:
                 ask(snapshot, "abort")
-                self.wait()
-                continue
-            from runward._controller.attend import attend
-
-            _refuse_trial(self._folder, "abort")
-            with suppress(RunBusyError, RunEndedError):
-                attend(Intent(self.path, abort="aborted on request"), quiet=True)
+            else:
+                _refuse_trial(self._folder, "abort")
+                with suppress(RunBusyError, RunEndedError):
+                    attend.detach(intent)
+            for now in watch(self._folder, math.inf):
+                if now.kind == "job" and now.run.is_aborting and now.run.reason:
+                    return
+                if not now.attended:
+                    break
 
     def pause(self) -> None:
         """Let no new attempt or trial start until `resume`. Workers that run are left running."""
@@ -127,8 +136,10 @@ def resume(folder: Folder, *, detach: bool) -> bool:
 
     _refuse_trial(folder, "resume")
     snapshot, intent = Snapshot.read(folder), Intent(str(folder.root))
-    if snapshot.attended and ask(snapshot, "resume"):
-        return False
+    if snapshot.attended:
+        attend.log_in(intent)
+        if ask(snapshot, "resume"):
+            return False
     try:
         if detach:
             attend.detach(intent)

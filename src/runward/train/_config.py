@@ -224,8 +224,11 @@ class RunConfig:
             instance("failure_config", self.failure_config, FailureConfig)
         if self.checkpoint_config is not None:
             instance("checkpoint_config", self.checkpoint_config, CheckpointConfig)
-        if not isinstance(self.backend, Local | None):
-            one_of("backend", self.backend, "local")
+        if not isinstance(self.backend, Local | None) and self.backend != "local":
+            raise UsageError(
+                f"training runs on the backend 'local', not {self.backend!r}. "
+                "To run it on a cluster, submit your script with `runward submit`"
+            )
         if isinstance(self.stop, Mapping):
             for metric, value in self.stop.items():
                 if not isinstance(value, int | float):

@@ -34,6 +34,8 @@ EXAMINE_AGAIN_S = 1.0
 
 
 class JobMachine(Machine):
+    _on_dismissal = e.Dismissed()
+
     def __init__(self, history: History, spec: JobSpec, random: Random) -> None:
         super().__init__(history)
         self._spec, self._random = spec, random
@@ -68,7 +70,7 @@ class JobMachine(Machine):
                 self._step(Verb.PROBE) if self.history.state is State.PAUSED else self._plan()
             case e.Dismissed() | e.AbortRequested(force=True):
                 self._do(Leave())
-            case e.AbortRequested(reason) if not self._is_aborting:
+            case e.AbortRequested(reason) if not self.history.is_aborting:
                 self._conclude(Exit.ABORTED.because(reason), overrule=True)
                 self._go_on()
             case e.PauseRequested() if self.history.outcome is None:
@@ -148,7 +150,7 @@ class JobMachine(Machine):
         if self._job:
             self._record(r.AttemptEnded())
         has_run = any(attempt.job and attempt.job.started_at for attempt in self.history.attempts)
-        if self._spec.outputs and has_run and not self._is_aborting:
+        if self._spec.outputs and has_run and not self.history.is_aborting:
             self._step(Verb.RETRIEVE)
         else:
             self._finish()

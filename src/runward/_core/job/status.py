@@ -28,7 +28,6 @@ class JobStatus(Data, frozen=True):
     """The script's, if the scheduler says: as in a shell, 128 + N after signal N."""
 
 
-
 class Outcome(Data, frozen=True):
     """How the job's script ended, as the job itself wrote it down."""
 

@@ -43,7 +43,9 @@ class Answer(Data, frozen=True):
 
 class Board:
     def __init__(self, cluster: ClusterSpec, holder: Holder) -> None:
-        env = sorted(item for item in os.environ.items() if item[0].startswith(_CHOOSES_THE_CLUSTER))
+        env = sorted(
+            item for item in os.environ.items() if item[0].startswith(_CHOOSES_THE_CLUSTER)
+        )
         identity = (holder.host, cluster.scheduler, cluster.host, cluster.ssh_options, env)
         self._holder = holder
         self._folder = private_folder() / hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]

@@ -167,7 +167,9 @@ class ClusterLauncher:
             age_s = time.time() - (job.submitted_at or 0.0)
             hurried_s = None if self._hurried_at is None else now - self._hurried_at
             least_s, jobs = self._spec.cluster.poll_interval_s, board.size
-            due_at = answer.answered_at + pace.query_gap_s(least_s, age_s, hurried_s, alone=jobs < 2)
+            due_at = answer.answered_at + pace.query_gap_s(
+                least_s, age_s, hurried_s, alone=jobs < 2
+            )
             if not hurry:
                 due_at = max(due_at, now + pace.FIRST_QUERY_S - age_s)
             if now >= due_at:
@@ -226,4 +228,6 @@ def _as_known(claimed: str, ids: list[str]) -> str:
 def _failed(error: Exception) -> Failed:
     if isinstance(error, LockedOutError):
         return Failed(Trouble.LOCKED_OUT, str(error))
-    return Failed(Trouble.QUEUE_FULL if isinstance(error, QueueFull) else Trouble.OUTAGE, str(error))
+    return Failed(
+        Trouble.QUEUE_FULL if isinstance(error, QueueFull) else Trouble.OUTAGE, str(error)
+    )

@@ -1,4 +1,4 @@
-"""A job's folder on the cluster: putting files in, reading what the job writes, fetching outputs."""
+"""A job's folder on the cluster: putting files in, and getting logs and outputs out."""
 
 import asyncio
 import io
@@ -92,16 +92,20 @@ class Site:
         claim = quote(f"{wrapper.stem(job)}.claim")
         command = f"umask go-w; [ -e {claim} ] || (set -C; echo {FENCE} >{claim}) || [ -e {claim} ]"
         folder = quote(self.path)
-        (await self._transport.run(f"[ -d {folder} ] || exit 0; cd -- {folder} && {command}")).check()
+        (
+            await self._transport.run(f"[ -d {folder} ] || exit 0; cd -- {folder} && {command}")
+        ).check()
 
     async def retrieve(self, workdir: str | None) -> Done:
         mark = os.urandom(16).hex()
-        lines = [f"cd -- {quote(p)} || exit 1" for p in (self._spec.cwd or wrapper.WORK, workdir) if p]
+        lines = [
+            f"cd -- {quote(p)} || exit 1" for p in (self._spec.cwd or wrapper.WORK, workdir) if p
+        ]
         lines.append("set --")
         for index, pattern in enumerate(self._spec.outputs):
             lines.append(
-                f'count=$#; for f in ./{_glob(pattern)}; do [ ! -e "$f" ] || set -- "$@" "$f"; done;'
-                f" [ $# -gt $count ] || echo {mark} {index} >&2"
+                f'count=$#; for f in ./{_glob(pattern)}; do [ ! -e "$f" ] || set -- "$@" "$f";'
+                f" done; [ $# -gt $count ] || echo {mark} {index} >&2"
             )
         lines.append(f'printf {mark}; [ $# = 0 ] || tar -chf - "$@"')
         with tempfile.TemporaryFile(dir=self._folder.path, buffering=0) as archive:
