@@ -186,12 +186,12 @@ class Controller:
                 validated = (v for v in reversed(history.validations) if v.fault is None)
                 self._judge(run, next(validated).row)
             case r.Moved(state) if run != ROOT and (state in TERMINAL or state is State.PAUSED):
-                self._post(ROOT, e.TrialSettled(run))
                 if state in TERMINAL:
                     del self._machines[run]
                     with self._guard():
                         if self._advisor:
                             self._advisor.tell(history)
+                self._post(ROOT, e.TrialSettled(run))
 
     def _perform(self, run: str, instruction: i.Instruction) -> None:
         match instruction:

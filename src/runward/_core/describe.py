@@ -58,7 +58,7 @@ def job_standing(job: Submission) -> str:
     """'job 12 is waiting (Priority)', 'job 12 is running on n1, n2'."""
     where = f" on {one_line(', '.join(job.nodes), 60)}" if job.nodes else ""
     why = f" ({job.reason})" if job.reason else ""
-    return f"job {job.id} is {job.phase or 'submitted'}{where}{why}"
+    return f"job {job.id} is {job.phase}{where}{why}" if job.phase else f"submitted job {job.id}"
 
 
 def tally(spec: SweepSpec, trials: Histories) -> str:

@@ -107,13 +107,14 @@ class Job:
             **({} if time_limit is None else {"time_limit_s": seconds(time_limit)}),
         }
         raw = shell_lines("directives", cluster.directives) + shell_lines("directives", directives)
+        stated = _stated(cluster, source, raw)
         parent = jobs_folder(cluster)  # Other machines may have runs of this name there too.
         self._spec = JobSpec(
             cluster=cluster_spec(cluster),
-            name=name or Path(words[0]).stem,
+            name=name or stated.name or Path(words[0]).stem,
             script=source,
             argv=(*words[is_file:], *texts("args", args)),
-            settings=_defaults(cluster, source, raw) | settings,
+            settings=_defaults(cluster, stated) | settings,
             directives=raw,
             setup=shell_lines("setup", cluster.setup) + shell_lines("setup", setup),
             folder=parent and f"{parent}/{self._folder.name}-{os.urandom(3).hex()}",
@@ -171,11 +172,15 @@ class Job:
         return wrapper.write(scheduler, self._spec, Submission(attempt=1, token="TOKEN"))
 
 
-def _defaults(cluster: Cluster, script: bytes | None, raw: tuple[str, ...]) -> dict[str, Any]:
-    """The cluster's settings, where the job's own directives leave them open."""
+def _stated(cluster: Cluster, script: bytes | None, raw: tuple[str, ...]) -> Request:
+    """What the script's directives and the raw ones say."""
     scheduler = scheduler_for(cluster_spec(cluster))
     header = scheduler.header(Request(directives=raw), os.fsdecode(script or b""))
-    stated = scheduler.read_request(header)
+    return scheduler.read_request(header)
+
+
+def _defaults(cluster: Cluster, stated: Request) -> dict[str, Any]:
+    """The cluster's settings, where the job's own directives leave them open."""
     defaults = {
         "queue": cluster.queue,
         "account": cluster.account,

@@ -68,7 +68,8 @@ def since_announced(text: str) -> str:
 def frame(*commands: str) -> str:
     """Run every command, whether or not the others fail, so that `unframe` can tell them apart."""
     end = f"status=$?; echo {_MARK}end $status; echo {_MARK}end $status >&2"
-    return "; ".join(announce(f"({command}) </dev/null; {end}") for command in commands)
+    # The space matters: to bash, "((" begins arithmetic.
+    return "; ".join(announce(f"( {command}) </dev/null; {end}") for command in commands)
 
 
 def unframe(returncode: int, stdout: str, stderr: str, count: int = 1) -> list[Reply]:
