@@ -46,9 +46,14 @@ def _activity(run: History, trials: Histories) -> str:
 
 
 def _job_activity(run: History) -> str:
-    job = run.open_attempt.job if run.open_attempt else None
+    attempt, failed = run.open_attempt, run.last_failed
+    job = attempt.job if attempt else None
     if run.outcome is not None:
+        if job and run.success:
+            return f"job {job.id} succeeded, cancelling any duplicates"
         return f"cancelling job {job.id or ''}".strip() if job else "job ended, retrieving outputs"
+    if failed and failed.failure and (failed is attempt or run.state is State.RESTARTING):
+        return f"submitting it again: {failed.failure.headline}"
     if job is None or job.id is None:
         return "being submitted" if job and job.sent else "not yet submitted"
     return job_standing(job)

@@ -1,4 +1,8 @@
-"""Weighing what a job wrote about its end against what its scheduler says."""
+"""Weighing what a job wrote about its end against what its scheduler says.
+
+Either account can be late or missing, and with neither nothing is concluded: a job that is not in
+the queue may only have met an empty reply.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +15,15 @@ from runward._core.job.steps import Seen
 RECORD_LAG_S = 3.0
 """How long a job that has told its own outcome waits for the scheduler's record."""
 
+SLOW_RECORD_LAG_S = 30.0
+"""The same after a signal, which only the record explains. Grid Engine writes them every 15 s."""
+
 FILE_LAG_S = 60.0
-"""How long a job that completed waits for its files to show. NFS caches for this long."""
+"""How long a job's files may take to show. NFS caches for this long."""
 
 _KINDS = {Exit.NODE_FAILURE: Kind.LOST, Exit.PREEMPTED: Kind.PREEMPTED}
 _SCRIPTS_OWN = (Exit.SUCCESS, Exit.NONZERO_EXIT)
+_SIGNALLED = 128
 
 
 def is_clean(seen: Seen) -> bool:
@@ -25,39 +33,76 @@ def is_clean(seen: Seen) -> bool:
     return agreed and seen.outcome == Outcome(0) and not seen.doubtful
 
 
-def patience_s(cause: ExitCode | None, outcome: Outcome | None) -> float:
-    """How long to wait for the other account. With neither, nothing can be concluded."""
-    if cause is None:
-        return math.inf if outcome is None else RECORD_LAG_S
-    if outcome is not None or cause.status not in _SCRIPTS_OWN:
-        return 0.0
-    return FILE_LAG_S if cause.status == Exit.SUCCESS else RECORD_LAG_S
+class Inquest:
+    """What has been learned of a job since it was first missed from the queue."""
 
+    def __init__(self, now: float) -> None:
+        self._since = now
+        self._cause: ExitCode | None = None
+        self._exit_status: int | None = None
+        self._seen = Seen(None)
 
-def fault_of(cause: ExitCode | None, seen: Seen, setup: Sequence[str]) -> Fault | None:
-    """None for a success. If the scheduler ended the job, the script's exit is only an effect."""
-    outcome = seen.outcome
-    status = seen.status.exit_status if seen.status else None
-    if cause is not None and cause.status not in _SCRIPTS_OWN:
-        code = cause
-    elif outcome is not None and outcome.setup_line is not None:
-        line = setup[outcome.setup_line]
-        code = Exit.SETUP_FAILED.because(
-            f"the set-up line {line!r} failed with status {outcome.exit_status}"
-        )
-    elif outcome is not None and outcome.terminated and cause is None:
-        code = Exit.CANCELLED.because("the job got SIGTERM, and the scheduler doesn't say why")
-    elif outcome is not None and outcome.exit_status:
-        status = outcome.exit_status
-        code = Exit.NONZERO_EXIT.because(f"the job exited with status {status}")
-    elif cause is not None and cause.status != Exit.SUCCESS:
-        code = cause
-    else:
-        return None
-    exit_ = exit_of(code)
-    own_status = status if exit_ is Exit.NONZERO_EXIT else None
-    kind = _KINDS.get(exit_, Kind.USER)
-    return Fault(kind, exit_, code.message, exit_code=own_status, output=seen.tail)
+    def hear(self, seen: Seen, now: float) -> None:
+        """When one account comes, the wait for the other starts afresh."""
+        had = self._accounts
+        if seen.status and seen.status.cause and not self._imposed:
+            self._cause, self._exit_status = seen.status.cause, seen.status.exit_status
+        self._seen = seen
+        if self._accounts != had:
+            self._since = now
+
+    def waited_s(self, now: float) -> float:
+        return now - self._since
+
+    def patience_s(self, *, doubled: bool) -> float:
+        """How long to wait before taking `fault` for the truth."""
+        cause, outcome = self._cause, self._seen.outcome
+        if cause is None and outcome is None:
+            return math.inf
+        if doubled and self._seen.claimed_by is None:
+            # All this may be about a duplicate, which exits 0 without having run anything.
+            return math.inf if outcome is None and self.fault(()) is None else FILE_LAG_S
+        if outcome is None:
+            if self._imposed:
+                return 0.0
+            return RECORD_LAG_S if (self._exit_status or 0) > _SIGNALLED else FILE_LAG_S
+        if cause is not None:
+            return 0.0
+        signalled = outcome.terminated or outcome.exit_status > _SIGNALLED
+        return SLOW_RECORD_LAG_S if signalled else RECORD_LAG_S
+
+    def fault(self, setup: Sequence[str]) -> Fault | None:
+        """None for a success. If the scheduler ended the job, the script's exit is an effect."""
+        cause, outcome, status = self._cause, self._seen.outcome, self._exit_status
+        if self._imposed:
+            code = self._imposed
+        elif outcome is not None and outcome.setup_line is not None:
+            line = setup[outcome.setup_line]
+            code = Exit.SETUP_FAILED.because(
+                f"the set-up line {line!r} failed with status {outcome.exit_status}"
+            )
+        elif outcome is not None and outcome.terminated and cause is None:
+            code = Exit.CANCELLED.because("the job got SIGTERM, and the scheduler doesn't say why")
+        elif outcome is not None and outcome.exit_status:
+            status = outcome.exit_status
+            code = Exit.NONZERO_EXIT.because(f"the job exited with status {status}")
+        elif cause is not None and cause.status != Exit.SUCCESS:
+            code = cause
+        else:
+            return None
+        exit_ = exit_of(code)
+        own_status = status if exit_ is Exit.NONZERO_EXIT else None
+        kind = _KINDS.get(exit_, Kind.USER)
+        return Fault(kind, exit_, code.message, exit_code=own_status, output=self._seen.tail)
+
+    @property
+    def _accounts(self) -> tuple[bool, bool]:
+        return self._cause is not None, self._seen.outcome is not None
+
+    @property
+    def _imposed(self) -> ExitCode | None:
+        """The cause, if it was the scheduler that ended the job."""
+        return self._cause if self._cause and self._cause.status not in _SCRIPTS_OWN else None
 
 
 def exit_of(code: ExitCode) -> Exit:

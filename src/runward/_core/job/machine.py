@@ -1,14 +1,19 @@
 """The job machine.
 
-The next step follows from the journal alone. So a step that failed, a pause and a new controller
-all carry on in the same way, by `_plan`, and share one backoff.
+The next step follows from the journal alone, wherever that was cut off. So a step that failed, a
+pause and a new controller all carry on in the same way, by `_plan`.
 
-A job is never submitted twice without a search for the first: the attempt's token, and the fact
-that it may have been sent, are on disk before the first submit.
+- A job is never submitted twice without a search for the first: the attempt's token, and the fact
+  that it may have been sent, are on disk before the first submit.
+- A search can miss a job that turns up late. Of such duplicates, the one that claims the attempt
+  is the one that counts, and the others leave.
+- An attempt's fate is recorded first. It ends only once none of its jobs can run any more, and
+  only then can another start or the run be terminal.
 """
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from random import Random
 from typing import Any
 
@@ -19,18 +24,33 @@ from runward._core import records as r
 from runward._core import retry
 from runward._core.exit_codes import Exit, ExitCode
 from runward._core.faults import Failure, Fault, Kind
-from runward._core.history import History
+from runward._core.history import Attempt, History
 from runward._core.instructions import Leave
 from runward._core.job import ending
+from runward._core.job.setbacks import Setbacks
 from runward._core.job.status import JobStatus, Phase, Submission
-from runward._core.job.steps import Done, Failed, Refused, Seen, Step, StepEnded, Trouble, Verb
+from runward._core.job.steps import (
+    Done,
+    Failed,
+    Refused,
+    Seen,
+    Step,
+    StepEnded,
+    StepResult,
+    Trouble,
+    Verb,
+)
 from runward._core.machine import Machine
 from runward._core.spec import JobSpec
 from runward._core.states import State
-from runward._core.words import duration
 
 NODE_STRIKES = 2
 EXAMINE_AGAIN_S = 1.0
+
+_SUCCESS = Exit.SUCCESS.because("the job exited with status 0")
+_VANISHED = Failed(
+    Trouble.OUTAGE, "it is not in the queue, and has left no outcome. If it is lost, abort it"
+)
 
 
 class JobMachine(Machine):
@@ -40,47 +60,43 @@ class JobMachine(Machine):
         super().__init__(history)
         self._spec, self._random = spec, random
         self._number = 0
-        self._verb: Verb | None = None
-        """The step under way."""
+        self._under_way: Step | None = None
         self._wake_at = math.inf
-        self._failures = self._full_replies = 0
-        self._cancelled = self._done = False
+        self._setbacks = Setbacks(spec.cluster.backoff, random)
         self._hurry = True
-        self._may_avoid = True
-        self._gone: tuple[float, ExitCode | None] | None = None
-        """When the job was first seen to have left the queue, and the cause given."""
+        self._done = False
+        self._turned_away = False
+        """The last submit met a full queue, so it left no job."""
+        self._cancelled: set[str | None] = set()
+        """The attempt's jobs that have been told to go. None stands for all that have its token."""
+        self._inquest: ending.Inquest | None = None
 
     def _react(self, event: e.Event) -> None:
+        step, history = self._under_way, self.history
         match event:
-            case e.Admitted() if self.history.state is State.INITIALIZING:
+            case e.Admitted() if history.state is State.INITIALIZING:
                 self._move(State.SCHEDULING)
+                self._conclude_if_failed()
                 self._go_on()
-            case StepEnded(number, result) if number == self._number and self._verb:
-                verb, self._verb = self._verb, None
-                match result:
-                    case Failed():
-                        self._back_off(verb, result)
-                    case Refused(code):
-                        self._refuse(code)
-                    case Seen():
-                        self._examine(result) if verb is Verb.EXAMINE else self._watch(result)
-                    case Done():
-                        self._advance(verb, result)
+            case StepEnded(number, result) if step and number == step.number:
+                self._under_way = None
+                self._take(step, result)
             case e.Tick() if self._now >= self._wake_at:
-                self._step(Verb.PROBE) if self.history.state is State.PAUSED else self._plan()
+                self._step(Verb.PROBE) if history.state is State.PAUSED else self._plan()
             case e.Dismissed() | e.AbortRequested(force=True):
                 self._do(Leave())
-            case e.AbortRequested(reason) if not self.history.is_aborting:
+            case e.AbortRequested(reason) if not history.is_aborting:
                 self._conclude(Exit.ABORTED.because(reason), overrule=True)
                 self._go_on()
-            case e.PauseRequested() if self.history.outcome is None:
+            case e.PauseRequested() if history.outcome is None:
                 self._want_pause(True)
-                if self._verb is None and self.history.state is not State.PAUSED:
+                if step is None and history.state is not State.PAUSED:
                     self._hold_back()
-            case e.ResumeRequested():
+            case e.ResumeRequested() | e.AbortRequested():
                 self._want_pause(False)
-                if self._verb in (None, Verb.PROBE) or self.history.state is State.PAUSED:
-                    self._go_on()
+                self._recover()
+                if step is None or step.verb is Verb.PROBE:
+                    self._plan()
 
     def _is_settled(self) -> bool:
         return self._done
@@ -92,6 +108,15 @@ class JobMachine(Machine):
     def _job(self) -> Submission | None:
         """That of the open attempt."""
         return attempt.job if (attempt := self.history.open_attempt) else None
+
+    @property
+    def _has_failed(self) -> bool:
+        return bool((attempt := self.history.open_attempt) and attempt.failure)
+
+    @property
+    def _is_over(self) -> bool:
+        """The fate of the attempt, or of the whole run, is known."""
+        return self._has_failed or self.history.outcome is not None
 
     def _note(self, **changes: Any) -> None:
         assert self._job is not None
@@ -105,228 +130,250 @@ class JobMachine(Machine):
         self._plan()
 
     def _plan(self) -> None:
-        job, concluded = self._job, self.history.outcome is not None
-        if concluded and job and job.sent and not self._cancelled:
-            self._step(Verb.CANCEL)
-        elif job and job.id:
-            self._step(Verb.POLL)
-        elif concluded:
-            self._close()
+        job = self._job
+        if self._is_over:
+            self._wind_down()
         elif job and job.sent:
-            self._step(Verb.FIND)
+            self._step(Verb.POLL if job.id else Verb.FIND)
         elif not self._hold_back():
             if job is None:
                 self._start_attempt()
             self._step(Verb.UPLOAD)
 
-    def _step(self, verb: Verb) -> None:
+    def _step(self, verb: Verb, job: Submission | None = None) -> None:
         jobs = [attempt.job for attempt in self.history.attempts if attempt.job]
-        self._number, self._verb, self._wake_at = self._number + 1, verb, math.inf
-        untouched = not any(job.id for job in jobs)
-        self._do(Step(self._number, verb, jobs[-1], self._hurry, untouched))
+        untouched = not any(earlier.id for earlier in jobs)
+        self._number, self._wake_at = self._number + 1, math.inf
+        self._under_way = Step(self._number, verb, job or jobs[-1], self._hurry, untouched)
+        self._do(self._under_way)
 
     def _start_attempt(self) -> None:
-        strikes = Counter(
-            node
-            for attempt in self.history.attempts
-            if attempt.job and attempt.failure and attempt.failure.cause.exit is Exit.NODE_FAILURE
-            for node in attempt.job.nodes
-        )
-        avoid = sorted(node for node, count in strikes.items() if count >= NODE_STRIKES)
-        number, token = self.history.next_attempt, f"{self._random.getrandbits(40):010x}"
-        self._record(r.AttemptStarted(number))
-        self._record(r.JobChanged(Submission(number, token, tuple(avoid) * self._may_avoid)))
+        if self.history.open_attempt is None:
+            self._record(r.AttemptStarted(self.history.next_attempt))
+        attempts, token = self.history.attempts, f"{self._random.getrandbits(40):010x}"
+        self._record(r.JobChanged(Submission(attempts[-1].number, token, _bad_nodes(attempts))))
+        self._cancelled, self._inquest = set(), None
         self._stand()
 
-    def _hold_back(self) -> bool:
-        """Pause, if that is wanted and no job is known to exist."""
-        if not self.history.pause_wanted or (self._job and self._job.id):
-            return False
-        self._verb, self._wake_at = None, math.inf
-        self._move(State.PAUSED, "paused on request")
-        return True
+    def _submit(self) -> None:
+        job = self._job
+        assert job is not None
+        if not self._hold_back():
+            self._note(sent=True, doubled=job.doubled or (job.sent and not self._turned_away))
+            self._turned_away = False
+            self._step(Verb.SUBMIT)
 
-    def _close(self) -> None:
-        if self._job:
-            self._record(r.AttemptEnded())
-        has_run = any(attempt.job and attempt.job.started_at for attempt in self.history.attempts)
-        if self._spec.outputs and has_run and not self.history.is_aborting:
+    def _wind_down(self) -> None:
+        job = self._job
+        if job and job.sent and job.phase is not Phase.ENDED:
+            for job_id in (job.id, None) if job.doubled else (job.id,):
+                if job_id not in self._cancelled:
+                    self._step(Verb.CANCEL, replace(job, id=job_id))
+                    return
+            if job.id:
+                self._step(Verb.POLL)
+                return
+        history = self.history
+        if history.open_attempt:
+            self._record(r.AttemptEnded(returned=history.success is not None))
+        if history.outcome is None:
+            assert history.attempts[-1].decision is not None
+            self._wake_at = self._now + history.attempts[-1].decision.delay_s
+        elif self._spec.outputs and not history.is_aborting and _may_have_run(history):
             self._step(Verb.RETRIEVE)
         else:
             self._finish()
 
     def _finish(self) -> None:
-        self._verb, self._wake_at, self._done = None, math.inf, True
+        self._under_way, self._wake_at, self._done = None, math.inf, True
         self._recover()
+
+    def _take(self, step: Step, result: StepResult) -> None:
+        match step.verb, result:
+            case _, Failed() as failed:
+                self._turned_away |= failed.trouble is Trouble.QUEUE_FULL
+                self._back_off(step.verb, failed)
+            case _, Refused(code):
+                self._refuse(code)
+            case _, Seen() as seen:
+                self._see(seen, examined=step.verb is Verb.EXAMINE)
+            case Verb.PROBE, _:
+                self._plan()  # It stays PAUSED until the step itself has worked.
+            case Verb.UPLOAD, _:
+                self._recover()
+                self._submit()
+            case Verb.CANCEL, Done(job_id):
+                assert self._job is not None
+                self._cancelled |= {step.job.id, job_id}
+                self._hurry = True
+                self._note(id=self._job.id or job_id)
+                self._go_on()
+            case Verb.RETRIEVE, Done(missing=missing):
+                if missing:
+                    self._record(r.Noted(f"the job left no {', '.join(missing)}"))
+                self._finish()
+            case Verb.FIND, Done(None):
+                self._submit()  # With no recovery, or a submit could fail for ever unpaused.
+            case Verb.FIND | Verb.SUBMIT, Done(job_id):
+                self._hurry = step.verb is Verb.FIND
+                self._note(id=job_id, submitted_at=self._now)
+                self._go_on()
+
+    # The state that is shown, and trouble.
 
     def _stand(self) -> None:
         """Move to the state that the job is in."""
-        job = self._job
-        if self.history.outcome is None:
-            self._move(State.RUNNING if job and job.phase is Phase.RUNNING else State.SCHEDULING)
-            return
-        if self.history.state is State.PAUSED:  # A hidden state would leave it showing.
-            self._move(State.RUNNING)
-        self._move(State.SHUTTING_DOWN)
-
-    def _advance(self, verb: Verb, done: Done) -> None:
-        if verb is Verb.PROBE:
-            self._plan()  # It stays PAUSED until the step itself has worked.
-        elif verb is Verb.RETRIEVE:
-            if done.missing:
-                self._record(r.Noted(f"the job left no {', '.join(done.missing)}"))
-            self._finish()
-        elif verb is Verb.CANCEL:
-            self._cancelled = self._hurry = True
-            self._note(id=done.job_id)
-            self._go_on()
-        elif done.job_id is not None:
-            self._hurry = verb is Verb.FIND
-            self._note(id=done.job_id, submitted_at=self._now)
-            self._go_on()
+        history, job = self.history, self._job
+        if history.outcome is not None:
+            if history.state is State.PAUSED:  # A hidden state would leave it showing.
+                last = history.attempts[-1].job if history.attempts else None
+                self._move(State.RUNNING if last and last.started_at else State.SCHEDULING)
+            self._move(State.SHUTTING_DOWN)
+        elif self._has_failed:
+            if history.state in (State.PAUSED, State.RESCHEDULING):
+                self._move(State.SCHEDULING)
+            self._move(State.RESTARTING)
         else:
-            if verb is Verb.UPLOAD:
-                self._recover()
-            if not self._hold_back():
-                self._note(sent=True)
-                self._step(Verb.SUBMIT)
+            self._move(State.RUNNING if job and job.phase is Phase.RUNNING else State.SCHEDULING)
 
-    # Trouble.
+    def _explain(self, reason: str) -> None:
+        if reason != self.history.reason:
+            self._record(r.Delayed(reason))
+
+    def _pause(self, reason: str) -> None:
+        self._move(State.PAUSED, reason)
+        self._explain(reason)
+
+    def _hold_back(self) -> bool:
+        """Pause, if that is wanted and the next thing to do is to submit."""
+        if not self.history.pause_wanted or self._is_over or (self._job and self._job.id):
+            return False
+        self._wake_at = math.inf
+        self._pause("paused on request")
+        return True
 
     def _recover(self) -> None:
-        self._failures = self._full_replies = 0
+        self._setbacks = Setbacks(self._spec.cluster.backoff, self._random)
         self._stand()
-        if self.history.reason:
-            self._record(r.Delayed(""))
+        self._explain("")
 
     def _back_off(self, verb: Verb, failed: Failed) -> None:
-        backoff, problem = self._spec.cluster.backoff, f"could not {verb}: {failed.reason}"
-        self._hurry = True
-        if failed.trouble is Trouble.LOCKED_OUT:
-            self._pause(problem, probe_in_s=math.inf)
-        elif failed.trouble is Trouble.QUEUE_FULL:
-            self._failures, self._full_replies = 0, self._full_replies + 1
-            self._stand()
-            if self._full_replies == 1 or not self.history.reason:
-                self._record(r.Delayed(f"waiting for room in the queue: {failed.reason}"))
-            self._wake_at = self._now + backoff.delay_s(self._full_replies, self._random)
-        else:
-            self._failures += 1
-            delay_s = backoff.delay_s(min(self._failures, backoff.tries or 1), self._random)
-            if backoff.is_spent(self._failures) or self.history.state is State.PAUSED:
-                self._pause(problem, probe_in_s=delay_s)
-                return
-            if self.history.state is State.SCHEDULING and not (self._job and self._job.id):
+        wait = self._setbacks.add(verb, failed)
+        self._hurry, self._wake_at = True, self._now + wait.delay_s
+        if wait.pauses:
+            self._pause(wait.reason)
+        elif not self._hold_back():
+            if failed.trouble is Trouble.QUEUE_FULL:
+                self._stand()
+            elif self.history.state is State.SCHEDULING and not (self._job and self._job.id):
                 self._move(State.RESCHEDULING)
-            tries = f"try {self._failures} of {backoff.tries}, the next in {duration(delay_s)}"
-            self._record(r.Delayed(f"{problem} ({tries})"))
-            self._wake_at = self._now + delay_s
-
-    def _pause(self, reason: str, probe_in_s: float) -> None:
-        if self.history.state is State.PAUSED and probe_in_s == math.inf:
-            self._record(r.Delayed(reason))
-        self._move(State.PAUSED, reason)
-        self._wake_at = self._now + probe_in_s
+            self._explain(wait.reason)
 
     # The job's life and end.
 
-    def _watch(self, seen: Seen) -> None:
+    def _see(self, seen: Seen, *, examined: bool) -> None:
         job, status = self._job, seen.status
         assert job is not None
-        if seen.claimed_by not in (None, job.id):  # Ours is the duplicate, and will leave.
-            self._gone, self._cancelled = None, False
-            self._note(id=seen.claimed_by)
+        if seen.claimed_by not in (None, job.id):  # Ours is a duplicate, so follow the other.
+            self._hurry, self._inquest = True, None
+            self._note(id=seen.claimed_by, doubled=True, phase=None, reason="", nodes=())
             self._plan()
             return
-        if seen.claimed_by and job.started_at is None:
+        has_just_started = bool(seen.claimed_by or seen.outcome) and job.started_at is None
+        if has_just_started:
             self._note(started_at=self._now, phase=Phase.RUNNING, reason="")
-        self._hurry = seen.outcome is not None or self._cancelled
-        if status is None:
-            if not self._failures:
+        self._hurry = seen.outcome is not None or self._is_over
+        if status is None:  # The scheduler has not answered, so an outage may not be over.
+            if not self._setbacks.failures:
                 self._stand()
             self._plan()
         elif status.phase in (Phase.ENDED, Phase.ABSENT):
-            self._see_gone(seen, status)
-        elif status.phase is Phase.NEVER_RUNNABLE and status.cause and not self.history.outcome:
+            self._note(nodes=status.nodes or job.nodes)
+            self._see_off(seen, status) if self._is_over else self._inquire(seen, examined)
+        elif status.phase is Phase.NEVER_RUNNABLE and status.cause and not self._is_over:
             self._refuse(status.cause)
         else:
-            self._gone = None
-            if not (status.phase is Phase.WAITING and seen.claimed_by and not job.started_at):
+            self._inquest = None
+            if not (has_just_started and status.phase is Phase.WAITING):  # Files are read last.
                 self._note(phase=status.phase, reason=status.reason, nodes=status.nodes)
             self._go_on()
 
-    def _see_gone(self, seen: Seen, status: JobStatus) -> None:
-        outcome = self.history.outcome
-        if outcome is not None:
-            if ending.is_clean(seen):  # The cancel came too late, so `resume` must not rerun it.
-                self._record(r.Concluded(_SUCCESS))
-                self._record(r.Concluded(outcome))
-            self._end_attempt(status)
-            self._go_on()
-        elif ending.is_clean(seen):
-            self._end(None, status)
-        else:
-            since, cause = self._gone or (self._now, None)
-            self._gone = since, status.cause or cause
-            if status.nodes:
-                self._note(nodes=status.nodes)
-            self._step(Verb.EXAMINE)
+    def _see_off(self, seen: Seen, status: JobStatus) -> None:
+        """The job has gone, as it was told to. If it succeeded first, it must not run again."""
+        if ending.is_clean(seen) and (status.cause or not self._has_failed):
+            aborted = self.history.outcome if self.history.is_aborting else None
+            self._conclude(_SUCCESS, overrule=True)
+            if aborted:
+                self._conclude(aborted, overrule=True)
+        self._note(phase=Phase.ENDED, reason="")
+        self._go_on()
 
-    def _examine(self, seen: Seen) -> None:
-        assert self._gone is not None
-        assert seen.status is not None
-        since, cause = self._gone
-        cause, waited_s = seen.status.cause or cause, self._now - since
-        patience_s = ending.patience_s(cause, seen.outcome)
-        if waited_s >= patience_s:
-            self._end(ending.fault_of(cause, seen, self._spec.setup), seen.status)
+    def _inquire(self, seen: Seen, examined: bool) -> None:
+        job = self._job
+        assert job is not None
+        inquest = self._inquest = self._inquest or ending.Inquest(self._now)
+        inquest.hear(seen, self._now)
+        waited_s, patience_s = inquest.waited_s(self._now), inquest.patience_s(doubled=job.doubled)
+        if not examined:
+            is_plain = ending.is_clean(seen) and (seen.claimed_by or not job.doubled)
+            self._end(None) if is_plain else self._step(Verb.EXAMINE)
+        elif waited_s >= patience_s:
+            self._end(inquest.fault(self._spec.setup))
         elif patience_s < math.inf or waited_s < ending.RECORD_LAG_S:
-            self._hurry, self._wake_at = True, self._now + EXAMINE_AGAIN_S
-        else:  # An empty reply proves nothing, so this is never taken for a failure.
-            unknown = "it is not in the queue, and has left no outcome. If it is lost, abort it"
-            self._back_off(Verb.EXAMINE, Failed(Trouble.OUTAGE, unknown))
+            self._hurry, self._wake_at = True, self._now + max(EXAMINE_AGAIN_S, waited_s / 4)
+        else:
+            self._back_off(Verb.EXAMINE, _VANISHED)
 
-    def _end(self, fault: Fault | None, status: JobStatus) -> None:
+    def _end(self, fault: Fault | None) -> None:
         job, spent = self._job, self.history.spent
         assert job is not None
         if fault is None:
             self._conclude(_SUCCESS)
-            self._end_attempt(status, returned=True)
-            self._go_on()
-            return
-        if job.started_at and self._now - job.started_at >= retry.PROGRESS_S:
-            spent = spent.after_progress()
-        decision = retry.decide(self._spec.retry, spent, fault, self._random)
-        self._record(r.AttemptFailed(Failure((fault,)), decision))
-        if decision.restarts:
-            self._recover()
-            self._end_attempt(status)
-            self._move(State.RESTARTING)
-            self._wake_at = self._now + decision.delay_s
         else:
-            self._conclude(fault.exit.because(fault.message))
-            self._end_attempt(status)
-            self._go_on()
-
-    def _end_attempt(self, status: JobStatus, *, returned: bool = False) -> None:
-        assert self._job is not None
-        self._note(phase=Phase.ENDED, reason="", nodes=status.nodes or self._job.nodes)
-        self._record(r.AttemptEnded(returned=returned))
-        self._gone = None
+            if job.started_at and self._now - job.started_at >= retry.PROGRESS_S:
+                spent = spent.after_progress()
+            decision = retry.decide(self._spec.retry, spent, fault, self._random)
+            self._record(r.AttemptFailed(Failure((fault,)), decision))
+            self._conclude_if_failed()
+        # Before a restart even an ended job is cancelled, as its scheduler may yet requeue it.
+        if self.history.outcome is not None and not job.doubled:
+            self._note(phase=Phase.ENDED, reason="")
+        self._go_on()
 
     def _refuse(self, code: ExitCode) -> None:
         job = self._job
         assert job is not None
-        if job.id is None:
-            self._record(r.AttemptEnded())
-        if job.avoid and job.id is None:  # Perhaps only the nodes that we left out would do.
-            self._may_avoid = False
-        else:
-            fault = Fault(Kind.REFUSED, ending.exit_of(code), code.message)
-            decision = retry.decide(self._spec.retry, self.history.spent, fault, self._random)
-            self._record(r.AttemptFailed(Failure((fault,)), decision))
+        # If nodes were left out, it may be that only they would do.
+        again = job.sent and bool(job.avoid)
+        if job.id is None and not job.doubled:
+            self._note(sent=False)
+        fault = Fault(Kind.REFUSED, ending.exit_of(code), code.message)
+        verdict = retry.Verdict.RESTART if again else retry.Verdict.NOT_RETRIED
+        decision = retry.Decision(verdict, self.history.spent)
+        self._record(r.AttemptFailed(Failure((fault,)), decision))
+        if not again:
             self._conclude(code)
         self._go_on()
 
+    def _conclude_if_failed(self) -> None:
+        attempt = self.history.open_attempt
+        if attempt and attempt.failure and attempt.decision and not attempt.decision.restarts:
+            self._conclude(attempt.failure.cause.exit.because(attempt.failure.cause.message))
 
-_SUCCESS = Exit.SUCCESS.because("the job exited with status 0")
+
+def _bad_nodes(attempts: Sequence[Attempt]) -> tuple[str, ...]:
+    """Those to leave out, unless the scheduler has refused a job that did so."""
+    failed = [(a.job, a.failure.cause) for a in attempts if a.job and a.failure]
+    if any(job.avoid and fault.kind is Kind.REFUSED for job, fault in failed):
+        return ()
+    strikes = Counter(n for job, f in failed if f.exit is Exit.NODE_FAILURE for n in job.nodes)
+    return tuple(sorted(node for node, count in strikes.items() if count >= NODE_STRIKES))
+
+
+def _may_have_run(history: History) -> bool:
+    """A short job may be gone before its files show that it started."""
+    return history.success is not None or any(
+        a.job.started_at or not (a.failure and a.failure.cause.kind is Kind.REFUSED)
+        for a in history.attempts
+        if a.job and a.job.id
+    )

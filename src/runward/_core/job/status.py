@@ -46,6 +46,8 @@ class Submission(Data, frozen=True):
     avoid: tuple[str, ...] = ()
     sent: bool = False
     """Recorded before the first submit. From then on the job may exist, with or without an id."""
+    doubled: bool = False
+    """It was sent again after a reply was lost, so several jobs may have its token."""
     id: str | None = None
     submitted_at: float | None = None
     started_at: float | None = None
