@@ -6,6 +6,8 @@ from hypothesis import settings
 
 from support import MARK, Lab
 
+pytest_plugins = ["clusters.fixtures"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -22,6 +22,9 @@ class Machine(ABC):
     pending settles; then the controller tidies. Only after that does it become terminal.
     """
 
+    _on_dismissal: e.Event = e.AbortRequested("the caller gave up", force=True)
+    """Local workers can't outlive their controller."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         self._now = 0.0
@@ -35,7 +38,7 @@ class Machine(ABC):
                 assert self.history.outcome is not None
                 self._move(final_state(self.history.outcome))
             return self._out
-        self._react(event)
+        self._react(self._on_dismissal if isinstance(event, e.Dismissed) else event)
         if self.history.state is State.SHUTTING_DOWN and self._is_settled():
             self._tidying = True
             self._do(Tidy())

@@ -1,7 +1,7 @@
 """The states of a run, and every move between them.
 
-Training, a trial and a sweep share this table. A machine can't make a move that isn't listed,
-and the diagram in `docs/lifecycle.md` is drawn from it.
+Training, a trial, a sweep and a batch job share this table. A machine can't make a move that isn't
+listed, and the diagram in `docs/lifecycle.md` is drawn from it.
 """
 
 from enum import StrEnum
@@ -50,7 +50,8 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     State.RUNNING: {
         State.PREEMPTING: "warning signal",
         State.RESTARTING: "worker lost",
-        State.PAUSED: "paused sweep is idle",
+        State.SCHEDULING: "job requeued",
+        State.PAUSED: "idle sweep paused, or outage",
         State.SHUTTING_DOWN: "done, error or abort",
     },
     State.PREEMPTING: {
@@ -64,9 +65,11 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     },
     State.PAUSED: {
         State.SCHEDULING: "resume",
+        State.RUNNING: "outage over",
         State.SHUTTING_DOWN: "abort",
     },
     State.SHUTTING_DOWN: {
+        State.PAUSED: "outage",
         State.FINISHED: "all settled",
         State.ERRORED: "all settled",
         State.ABORTED: "all stopped",

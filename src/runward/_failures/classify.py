@@ -32,7 +32,8 @@ _OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|MPS).*out of memory|DefaultCPUAllocator.
 def classify(error: BaseException) -> tuple[Kind, Exit]:
     """Frameworks wrap errors, and `finally` blocks raise new ones, so the whole chain counts."""
     for link in _chain(error):
-        text = str(link.args[0])[:4000] if link.args and isinstance(link, RuntimeError) else ""
+        first = link.args[0] if link.args and isinstance(link, RuntimeError) else ""
+        text = first[:4000] if isinstance(first, str) else ""
         code = link.errno if isinstance(link, OSError) else None
         if isinstance(link, MemoryError) or _OUT_OF_MEMORY.search(text):
             return Kind.USER, Exit.OUT_OF_MEMORY
