@@ -8,9 +8,9 @@ import click
 from runward._cli.common import exit_as, headline, run_argument
 from runward._cli.logs import logs
 from runward._cli.why import why
-from runward._controller import views
+from runward._controller import sweep_views, views
 from runward._core.errors import RunwardError
-from runward._core.words import duration, one_line
+from runward._core.words import columns, duration, one_line
 from runward._store.export import export
 from runward._store.folder import Folder, all_runs, storage
 from runward._store.snapshot import Snapshot
@@ -32,7 +32,7 @@ def ls(path: str | None) -> None:
             age = duration(max(0.0, time.time() - created_at))
             rows.append((created_at, [name, snapshot.kind, snapshot.status, age, detail]))
     table = [["NAME", "KIND", "STATUS", "AGE", "DETAIL"], *(row for _, row in sorted(rows))]
-    click.echo("\n".join(views.columns(table)) if rows else f"There are no runs in {home}.")
+    click.echo("\n".join(columns(table)) if rows else f"There are no runs in {home}.")
 
 
 @click.command()
@@ -47,7 +47,7 @@ def status(folder: Folder, as_json: bool) -> None:
     click.echo("\n".join([headline(snapshot), *views.aligned(views.facts(snapshot))]))
     if snapshot.trials:
         rows = {name: row for name in snapshot.trials if (row := snapshot.of(name).last)}
-        click.echo("\n".join(["", *views.trial_table(snapshot, rows)]))
+        click.echo("\n".join(["", *sweep_views.trial_table(snapshot, rows)]))
 
 
 @click.command()

@@ -94,7 +94,7 @@ def _stacks(snapshot: Snapshot) -> str:
     if not snapshot.attended or not snapshot.run.open_attempt or snapshot.trials:
         return ""
     try:
-        request = requests.send(snapshot.folder, "stacks", snapshot.journal.segments)
+        request = requests.send(snapshot.folder, requests.Kind.STACKS, snapshot.journal.segments)
     except PermissionError:
         return "Only the run's owner can ask for its stacks."
     reply = requests.reply_path(request)

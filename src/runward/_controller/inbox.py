@@ -13,9 +13,9 @@ from runward._store.lease import BEAT_S, Lease
 POLL_S = 0.1
 
 _EVENTS: dict[requests.Kind, e.Event] = {
-    "abort": e.AbortRequested("aborted on request"),
-    "pause": e.PauseRequested(),
-    "resume": e.ResumeRequested(),
+    requests.Kind.ABORT: e.AbortRequested("aborted on request"),
+    requests.Kind.PAUSE: e.PauseRequested(),
+    requests.Kind.RESUME: e.ResumeRequested(),
 }
 
 
@@ -24,7 +24,7 @@ class Inbox:
         self, lease: Lease, post: Callable[[str, e.Event], None], ask_stacks: Callable[[str], None]
     ) -> None:
         self._lease, self._post, self._ask_stacks = lease, post, ask_stacks
-        self._directory = lease.folder.requests
+        self._directory = files.make_folder(lease.folder.requests)
         self._awaiting_stacks: dict[str, list[Path]] = {}
         self._checked_at = time.monotonic()
 
@@ -33,14 +33,14 @@ class Inbox:
             self._checked_at = time.monotonic()
             self._lease.check()
             self._lease.flush()
-        for path, request in requests.take(self._directory, self._lease.segment):
-            if request.kind == "stacks":
-                self._awaiting_stacks.setdefault(request.run, []).append(path)
+        for request in requests.take(self._directory, self._lease.segment):
+            if request.kind is requests.Kind.STACKS:
+                self._awaiting_stacks.setdefault(request.run, []).append(request.path)
                 self._ask_stacks(request.run)
             else:
                 self._post(request.run, _EVENTS[request.kind])
             # After the event has been handled, so that whoever asked then reads of its effect.
-            asyncio.get_running_loop().call_soon(_remove, path)
+            asyncio.get_running_loop().call_soon(_remove, request.path)
 
     def answer(self, run: str, stacks: str) -> None:
         for path in self._awaiting_stacks.pop(run, ()):

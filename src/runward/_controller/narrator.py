@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from runward._agent.protocol import Lines, Progress
-from runward._controller import views
+from runward._controller import sweep_views, views
 from runward._controller.console import Console
 from runward._core import records as r
 from runward._core.checkpoints import CheckpointStatus
@@ -110,7 +110,8 @@ class Narrator:
                 self._log(run, f"{state}: {reason}" if reason else state)
                 self._tell_move(run, state, reason)
             case r.Concluded(outcome) if outcome.status == Exit.ABORTED:
-                routine(run, f"{outcome.message}; stopping everything")
+                if self._histories[run].state is not State.PREEMPTING:
+                    routine(run, f"{outcome.message}; stopping everything")
             case r.PauseChanged(wanted):
                 routine(run, "pause requested; no new attempt will start" if wanted else "resumed")
             case r.Noted(warning):
@@ -169,7 +170,8 @@ class Narrator:
             self._say_once(trial, "no metric", warning)
         elif scored and value > self._best and not self._console.is_live:
             self._best = value
-            self._say(trial, f"best so far, {views.scored(self._histories[trial], row, objective)}")
+            best = sweep_views.scored(trial, row, objective, self._snapshot.of(ROOT).trials)
+            self._say(trial, f"best so far, {best}")
 
     def _tell_failure(self, run: str, failed: r.AttemptFailed) -> None:
         failure, spec = failed.failure, self._snapshot.settings

@@ -1,23 +1,18 @@
 """A run summed up in text: when it opens, while it runs, when it ends, and for `runward status`."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from runward._controller import sweep_views
 from runward._core import describe
-from runward._core.checkpoints import CheckpointStatus, Kept, best
+from runward._core.checkpoints import Kept, best
 from runward._core.exit_codes import Exit
-from runward._core.history import Histories, History
-from runward._core.metrics import Row, brief, brief_value, number
-from runward._core.spec import JobSpec, Objective, SweepSpec
-from runward._core.states import State
-from runward._core.words import counted, duration
+from runward._core.metrics import Row, brief
+from runward._core.records import ROOT
+from runward._core.spec import JobSpec, SweepSpec
+from runward._core.states import UNATTENDED, State
+from runward._core.words import columns, counted, duration
 from runward._failures import render
-from runward._failures.sweep import failure_groups, parameters
 from runward._store.snapshot import Snapshot
-
-MAX_TRIAL_ROWS = 10
-MAX_GROUPS = 5
-COMPARED_TRIALS = 32
 
 Fact = tuple[str, str]
 
@@ -52,7 +47,7 @@ def progress(row: Row) -> str:
 def live(snapshot: Snapshot, rows: Mapping[str, Row], elapsed_s: float) -> list[str]:
     title = f"{snapshot.folder.name}  {snapshot.status}  {duration(elapsed_s)}  {snapshot.detail}"
     if isinstance(snapshot.run.spec, SweepSpec):
-        return [title, *trial_table(snapshot, rows)]
+        return [title, *sweep_views.trial_table(snapshot, rows)]
     return [title, *(progress(row) for row in rows.values())]
 
 
@@ -68,21 +63,12 @@ def closing(snapshot: Snapshot, took_s: float) -> str:
 
 
 def facts(snapshot: Snapshot) -> list[Fact]:
-    run, folder = snapshot.run, snapshot.folder
-    found = _sweep_facts(snapshot) if isinstance(run.spec, SweepSpec) else _run_facts(snapshot)
+    folder = snapshot.folder
+    found = sweep_views.facts(snapshot) if snapshot.kind == "sweep" else _run_facts(snapshot)
     found.append(("path", str(folder.path)))
-    if run.state is State.ABORTED or snapshot.status == "UNATTENDED" or _was_cut_short(snapshot):
-        found.append(("to go on", f"runward resume {folder.of('.').handle}"))
+    if snapshot.status in (State.ABORTED, UNATTENDED) or sweep_views.was_cut_short(snapshot):
+        found.append(("to go on", f"runward resume {folder.of(ROOT).handle}"))
     return found
-
-
-def _was_cut_short(snapshot: Snapshot) -> bool:
-    """Whether failures ended a sweep that has trials left to run."""
-    run, trials = snapshot.run, snapshot.trials
-    if not isinstance(run.spec, SweepSpec) or run.state is not State.ERRORED or run.fatal:
-        return False
-    aborted = any(trial.state is State.ABORTED for trial in trials.values())
-    return aborted or len(trials) < (run.spec.planned or 0)
 
 
 def _run_facts(snapshot: Snapshot) -> list[Fact]:
@@ -94,7 +80,7 @@ def _run_facts(snapshot: Snapshot) -> list[Fact]:
         found.append(("last checkpoint", _checkpoint(snapshot, run.checkpoints[run.latest.index])))
     if objective and top is None and run.checkpoints and not run.pending:
         found.append(("warning", f"no checkpoint has a number for {objective.metric!r}"))
-    if counts := _validation_counts([run]):
+    if counts := describe.validation_counts([run]):
         found.append(("validations", counts))
     if restarts := sum(bool(a.decision and a.decision.restarts) for a in run.attempts):
         found.append(("restarts", str(restarts)))
@@ -118,104 +104,5 @@ def _checkpoint(snapshot: Snapshot, kept: Kept) -> str:
     return f"{snapshot.folder.locate(kept.manifest.location)}  {metrics}".rstrip()
 
 
-def _validation_counts(runs: Sequence[History]) -> str:
-    counts = Counter(done.status for run in runs for done in run.validations)
-    counts[CheckpointStatus.PENDING_VALIDATION] = sum(len(run.pending) for run in runs)
-    words = {
-        CheckpointStatus.VALIDATED: "done",
-        CheckpointStatus.VALIDATION_FAILED: "failed",
-        CheckpointStatus.VALIDATION_TIMEOUT: "timed out",
-        CheckpointStatus.PENDING_VALIDATION: "pending",
-    }
-    text = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
-    failed = [done.checkpoint for run in runs for done in run.validations if done.fault]
-    if failed and len(runs) == 1:
-        text += f" (see error.txt for {', '.join(failed[:3] + ['...'] * (len(failed) > 3))})"
-    return text
-
-
-def _sweep_facts(snapshot: Snapshot) -> list[Fact]:
-    spec, trials = snapshot.run.spec, snapshot.trials
-    assert isinstance(spec, SweepSpec)
-    tally = describe.tally(spec, trials).partition(": ")[2] or "none"
-    if stopped := sum(map(_stopped_early, trials.values())):
-        tally = tally.replace("finished", f"finished ({stopped} stopped early)")
-    found = [("trials", tally)]
-    if spec.objective and (ranked := describe.ranking(trials, spec.objective)):
-        name, row = ranked[0]
-        found.append(("best trial", f"{name}, {scored(trials[name], row, spec.objective, trials)}"))
-        if kept := describe.result_checkpoint(trials[name], row):
-            where = snapshot.folder.of(name).locate(kept.manifest.location)
-            found.append(("best checkpoint", str(where)))
-    if counts := _validation_counts(list(trials.values())):
-        found.append(("validations", counts))
-    groups = failure_groups(trials)
-    for group in groups[:MAX_GROUPS]:
-        errors = snapshot.folder.of(group.trials[0]).errors
-        others = f" and {len(group.trials) - 1} more" if len(group.trials) > 1 else ""
-        found.append((f"{len(group.trials)} failed", group.failure.headline))
-        found.append(("", f"see {errors}{others}"))
-    if len(groups) > MAX_GROUPS:
-        more = counted(len(groups) - MAX_GROUPS, "more kind")
-        found.append(("", f"and {more} of failure: runward why {snapshot.folder.handle}"))
-    return found
-
-
-def _stopped_early(trial: History) -> bool:
-    return trial.state is State.FINISHED and not any(a.returned for a in trial.attempts)
-
-
-def _constants(trials: Histories) -> set[str]:
-    """The parameters that trials share, judged by the first few and a spread of the rest."""
-    listed = list(trials.values())
-    sample = listed[:COMPARED_TRIALS] + listed[:: -max(1, len(listed) // COMPARED_TRIALS)]
-    first, *others = [parameters(trial) for trial in sample] or [{}]
-    return {key for key in first if all(other.get(key) == first[key] for other in others)}
-
-
-def _searched(trial: History, constants: set[str]) -> str:
-    """A line has room for few parameters, and constants would crowd out those that matter."""
-    given = parameters(trial)
-    return brief({key: given[key] for key in given if key not in constants} or given)
-
-
-def scored(trial: History, row: Row, objective: Objective, among: Histories | None = None) -> str:
-    """'acc=0.97 with lr=0.01 layers=2', without the parameters that all of `among` share."""
-    value = brief_value(number(row.trial_metrics, objective.metric))
-    config = _searched(trial, _constants(among or {}))
-    return f"{objective.metric}={value} with {config or 'no parameters'}"
-
-
-def trial_table(snapshot: Snapshot, rows: Mapping[str, Row]) -> list[str]:
-    """The best trials, and those under way. `rows` has reports newer than the journal's."""
-    spec, trials = snapshot.run.spec, snapshot.trials
-    assert isinstance(spec, SweepSpec)
-    objective, constants = spec.objective, _constants(trials)
-    active = [name for name, trial in trials.items() if trial.open_attempt][: MAX_TRIAL_ROWS // 2]
-    ranked = [name for name, _ in describe.ranking(trials, objective)] if objective else []
-    others = [name for name in dict.fromkeys([*ranked, *trials]) if name not in active]
-    table = [["TRIAL", "STATUS", "REPORTS", objective.metric if objective else "METRICS", "CONFIG"]]
-    for name in others[: MAX_TRIAL_ROWS - len(active)] + active:
-        last = rows.get(name) or trials[name].last
-        row = describe.result_row(trials[name], objective, last)
-        value = ""
-        if row and objective is None:
-            value = brief(row.metrics, limit=3)
-        elif (
-            row and objective and (found := number(row.trial_metrics, objective.metric)) is not None
-        ):
-            value = brief_value(found)
-        reports = str(last.report if last else 0)
-        config = _searched(trials[name], constants)
-        table.append([name, snapshot.of(name).status, reports, value, config])
-    hidden = len(trials) - (len(table) - 1)
-    return [*columns(table), *([f"and {hidden} more"] if hidden else [])] if trials else []
-
-
 def aligned(found: Sequence[Fact]) -> list[str]:
     return [f"  {line}" for line in columns(found)]
-
-
-def columns(table: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

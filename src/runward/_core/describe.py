@@ -1,8 +1,9 @@
 """Where a run stands, in plain words: its `detail`, and a sweep's tally and best trial."""
 
 from collections import Counter
+from collections.abc import Sequence
 
-from runward._core.checkpoints import Kept
+from runward._core.checkpoints import CheckpointStatus, Kept
 from runward._core.exit_codes import Exit
 from runward._core.history import Histories, History
 from runward._core.job.status import Submission
@@ -122,3 +123,19 @@ def ranking(trials: Histories, objective: Objective) -> list[tuple[str, Row]]:
 
 def _has(row: Row, objective: Objective) -> bool:
     return number(row.trial_metrics, objective.metric) is not None
+
+
+def validation_counts(runs: Sequence[History]) -> str:
+    counts = Counter(done.status for run in runs for done in run.validations)
+    counts[CheckpointStatus.PENDING_VALIDATION] = sum(len(run.pending) for run in runs)
+    words = {
+        CheckpointStatus.VALIDATED: "done",
+        CheckpointStatus.VALIDATION_FAILED: "failed",
+        CheckpointStatus.VALIDATION_TIMEOUT: "timed out",
+        CheckpointStatus.PENDING_VALIDATION: "pending",
+    }
+    text = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
+    failed = [done.checkpoint for run in runs for done in run.validations if done.fault]
+    if failed and len(runs) == 1:
+        text += f" (see error.txt for {', '.join(failed[:3] + ['...'] * (len(failed) > 3))})"
+    return text

@@ -62,14 +62,15 @@ class RunMachine(Machine):
                 self._warn(signal, fatal)
             case e.PauseRequested() | e.ResumeRequested() if self.history.outcome is None:
                 self._pause(isinstance(event, e.PauseRequested))
-            case e.Judged() if self._group_alive and self.history.state is not State.SHUTTING_DOWN:
-                self._do(i.Proceed())
             case e.StopRequested(reason) if self.history.outcome is None:
                 if self.history.attempts:
                     self._conclude(Exit.SUCCESS.because(f"stopped early: {reason}"))
                 else:
                     self._conclude(Exit.ABORTED.because(f"never started: {reason}"))
                 self._shut_down()
+            case e.Judged() | e.StopRequested() if self._group_alive:
+                if self.history.state is not State.SHUTTING_DOWN:
+                    self._do(i.Proceed())
             case e.CodeFailed(fault):
                 self._fail_outright(fault)
                 self._shut_down()

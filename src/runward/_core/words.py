@@ -1,6 +1,6 @@
 """Small phrases that many messages share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 
@@ -35,3 +35,8 @@ def one_line(text: str, limit: int = 200) -> str:
     """The first line of `text`, marked where something was cut."""
     first, *rest = text.strip().splitlines() or [""]
     return first[:limit] + " ..." if rest or len(first) > limit else first
+
+
+def columns(table: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -32,25 +32,25 @@ def told(group: list[Fault], subject: str = "") -> str:
     fault = group[0]
     full = os.environ.get("RUNWARD_FULL_TRACEBACKS") == "1"
     if fault.exception:  # The traceback ends with the exception, so it isn't named twice.
-        title = (
-            f"{subject or (name_ranks(ranks_of(group)) if fault.ranks else 'your code')} raised:"
-        )
+        who = name_ranks(ranks_of(group)) if fault.ranks else "your code"
+        title = f"{subject or who} raised:"
     else:
         title = f"{subject} {headline(group)}".strip()
-    return "\n".join([title, *_evidence(fault, full=full)])
+    return "\n".join([title, *_evidence(fault, full=full, alone=len(ranks_of(group)) < 2)])
 
 
-def in_full(failure: Failure, subject: str = "") -> str:
+def in_full(failure: Failure) -> str:
     """Every rank's whole trace, for `error.txt`."""
     return "\n\n".join(
-        "\n".join([f"{subject} {headline([fault])}".strip(), *_evidence(fault, full=True)])
+        "\n".join([headline([fault]), *_evidence(fault, full=True)])
         for fault in (*failure.faults, *failure.echoes)
     )
 
 
-def _evidence(fault: Fault, *, full: bool) -> list[str]:
+def _evidence(fault: Fault, *, full: bool, alone: bool = True) -> list[str]:
     trace = (full and fault.full_traceback) or fault.traceback
-    output = f"Its last output:\n{indent(fault.output, '  | ', lambda _: True)}"
+    whose = "Its" if alone else f"Rank {fault.ranks[0]}'s"
+    output = f"{whose} last output:\n{indent(fault.output, '  | ', lambda _: True)}"
     return [part for part in (trace, output if fault.output else "") if part]
 
 
@@ -96,10 +96,8 @@ def _budget(decision: Decision, fault: Fault, policy: RetryPolicy) -> str:
 
 
 def _opt_in(fault: Fault) -> str:
-    if not fault.ranks:
-        return ""
     what = fault.exception or ("MemoryError" if fault.signal else fault.exit_code)
-    return f"FailureConfig(retry_on=[{what}])"
+    return f"FailureConfig(retry_on=[{what}])" if what and fault.ranks else ""
 
 
 def needs_new_code(fault: Fault) -> bool:

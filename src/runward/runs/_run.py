@@ -94,16 +94,14 @@ class Run:
         If a batch job's scheduler is out of reach this returns early, and its controller keeps
         trying.
         """
-        from runward._controller import attend
-
-        intent = Intent(self.path, abort="aborted on request")
+        took_over = False
         while not (snapshot := Snapshot.read(self._folder)).run.is_terminal:
             if snapshot.attended:
-                ask(snapshot, "abort")
+                ask(snapshot, requests.Kind.ABORT)
+            elif took_over:
+                raise RunwardError(f"the abort was cut short: see {self._folder.controller_log}")
             else:
-                _refuse_trial(self._folder, "abort")
-                with suppress(RunBusyError, RunEndedError):
-                    attend.detach(intent)
+                took_over = _abort_in_background(self._folder)
             for now in watch(self._folder, math.inf):
                 if now.kind == "job" and now.run.is_aborting and now.run.reason:
                     return
@@ -114,7 +112,7 @@ class Run:
         """Let no new attempt or trial start until `resume`. Workers that run are left running."""
         _refuse_trial(self._folder, "pause")
         if (snapshot := Snapshot.read(self._folder)).attended:
-            ask(snapshot, "pause")
+            ask(snapshot, requests.Kind.PAUSE)
 
     def resume(self, *, detach: bool = False) -> None:
         """Tell the run's controller to go on or, if it has none, become it.
@@ -130,6 +128,17 @@ def _refuse_trial(folder: Folder, verb: str) -> None:
         raise UsageError(f"{folder.name} is a trial: {verb} its sweep, {folder.root.name}")
 
 
+def _abort_in_background(folder: Folder) -> bool:
+    """Returns whether a controller was started for it."""
+    from runward._controller.attend import detach
+
+    _refuse_trial(folder, "abort")
+    with suppress(RunBusyError, RunEndedError):
+        detach(Intent(str(folder.root), abort="aborted on request"))
+        return True
+    return False
+
+
 def resume(folder: Folder, *, detach: bool) -> bool:
     """Returns whether a new controller was started."""
     from runward._controller import attend
@@ -138,7 +147,7 @@ def resume(folder: Folder, *, detach: bool) -> bool:
     snapshot, intent = Snapshot.read(folder), Intent(str(folder.root))
     if snapshot.attended:
         attend.log_in(intent)
-        if ask(snapshot, "resume"):
+        if ask(snapshot, requests.Kind.RESUME):
             return False
     try:
         if detach:

@@ -1,0 +1,103 @@
+"""A sweep summed up in text: its tally, its best trial, its failures and its table."""
+
+from collections.abc import Mapping
+
+from runward._core import describe
+from runward._core.history import Histories, History
+from runward._core.metrics import Row, brief, brief_value, number
+from runward._core.spec import Objective, SweepSpec
+from runward._core.states import State
+from runward._core.words import columns, counted
+from runward._failures.sweep import failure_groups, parameters
+from runward._store.snapshot import Snapshot
+
+MAX_TRIAL_ROWS = 10
+MAX_GROUPS = 5
+COMPARED_TRIALS = 32
+
+
+def facts(snapshot: Snapshot) -> list[tuple[str, str]]:
+    spec, trials = snapshot.run.spec, snapshot.trials
+    assert isinstance(spec, SweepSpec)
+    tally = describe.tally(spec, trials).partition(": ")[2] or "none"
+    if stopped := sum(map(_stopped_early, trials.values())):
+        tally = tally.replace("finished", f"finished ({stopped} stopped early)")
+    found = [("trials", tally)]
+    if spec.objective and (ranked := describe.ranking(trials, spec.objective)):
+        name, row = ranked[0]
+        found.append(("best trial", f"{name}, {scored(name, row, spec.objective, trials)}"))
+        if kept := describe.result_checkpoint(trials[name], row):
+            where = snapshot.folder.of(name).locate(kept.manifest.location)
+            found.append(("best checkpoint", str(where)))
+    if counts := describe.validation_counts(list(trials.values())):
+        found.append(("validations", counts))
+    groups = failure_groups(trials)
+    for group in groups[:MAX_GROUPS]:
+        errors = snapshot.folder.of(group.trials[0]).errors
+        others = f" and {len(group.trials) - 1} more" if len(group.trials) > 1 else ""
+        found.append((f"{len(group.trials)} failed", group.failure.headline))
+        found.append(("", f"see {errors}{others}"))
+    if len(groups) > MAX_GROUPS:
+        more = counted(len(groups) - MAX_GROUPS, "more kind")
+        found.append(("", f"and {more} of failure: runward why {snapshot.folder.handle}"))
+    return found
+
+
+def _stopped_early(trial: History) -> bool:
+    return trial.state is State.FINISHED and not any(a.returned for a in trial.attempts)
+
+
+def _constants(trials: Histories) -> set[str]:
+    """The parameters that trials share, judged by the first few and a spread of the rest."""
+    listed = list(trials.values())
+    sample = listed[:COMPARED_TRIALS] + listed[:: -max(1, len(listed) // COMPARED_TRIALS)]
+    first, *others = [parameters(trial) for trial in sample] or [{}]
+    return {key for key in first if all(other.get(key) == first[key] for other in others)}
+
+
+def _searched(trial: History, constants: set[str]) -> str:
+    """A line has room for few parameters, and constants would crowd out those that matter."""
+    given = parameters(trial)
+    return brief({key: given[key] for key in given if key not in constants} or given)
+
+
+def scored(name: str, row: Row, objective: Objective, among: Histories) -> str:
+    """'acc=0.97 with lr=0.01 layers=2', without the parameters that all of `among` share."""
+    value = brief_value(number(row.trial_metrics, objective.metric))
+    config = _searched(among[name], _constants(among))
+    return f"{objective.metric}={value} with {config or 'no parameters'}"
+
+
+def trial_table(snapshot: Snapshot, rows: Mapping[str, Row]) -> list[str]:
+    """The best trials, and those under way. `rows` has reports newer than the journal's."""
+    spec, trials = snapshot.run.spec, snapshot.trials
+    assert isinstance(spec, SweepSpec)
+    objective, constants = spec.objective, _constants(trials)
+    active = [name for name, trial in trials.items() if trial.open_attempt][: MAX_TRIAL_ROWS // 2]
+    ranked = [name for name, _ in describe.ranking(trials, objective)] if objective else []
+    others = [name for name in dict.fromkeys([*ranked, *trials]) if name not in active]
+    table = [["TRIAL", "STATUS", "REPORTS", objective.metric if objective else "METRICS", "CONFIG"]]
+    for name in others[: MAX_TRIAL_ROWS - len(active)] + active:
+        last = rows.get(name) or trials[name].last
+        value = _figure(describe.result_row(trials[name], objective, last), objective)
+        reports = str(last.report if last else 0)
+        config = _searched(trials[name], constants)
+        table.append([name, snapshot.of(name).status, reports, value, config])
+    hidden = len(trials) - (len(table) - 1)
+    return [*columns(table), *([f"and {hidden} more"] if hidden else [])] if trials else []
+
+
+def _figure(row: Row | None, objective: Objective | None) -> str:
+    if row is None or objective is None:
+        return brief(row.metrics, limit=3) if row else ""
+    value = number(row.trial_metrics, objective.metric)
+    return "" if value is None else brief_value(value)
+
+
+def was_cut_short(snapshot: Snapshot) -> bool:
+    """Whether failures ended a sweep that has trials left to run."""
+    run, trials = snapshot.run, snapshot.trials
+    if not isinstance(run.spec, SweepSpec) or run.state is not State.ERRORED or run.fatal:
+        return False
+    aborted = any(trial.state is State.ABORTED for trial in trials.values())
+    return aborted or len(trials) < (run.spec.planned or 0)
