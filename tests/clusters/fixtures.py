@@ -75,9 +75,10 @@ def sge(shared_sge: GridEngine) -> Iterator[GridEngine]:
 
 
 @pytest.fixture
-def sshd(slurm: Slurm, shared_sshd: Sshd) -> Sshd:
+def sshd(slurm: Slurm, shared_sshd: Sshd) -> Iterator[Sshd]:
     """The login node of `slurm`."""
-    return shared_sshd
+    yield shared_sshd
+    shared_sshd.hang_up()
 
 
 @pytest.fixture

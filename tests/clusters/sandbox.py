@@ -22,6 +22,8 @@ import psutil
 
 USER = "ada"
 UID = 61_000
+PRIVATE = f"/tmp/runward-{UID}"
+"""Each sandbox has its own: the SSH sockets here would lead from one into another."""
 PROJECT = Path(__file__).resolve().parents[2]
 PATH = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 
@@ -217,6 +219,7 @@ class Sandbox:
         for name, entry in entries.items():
             (self.root / name).write_text(f"{Path('/etc', name).read_text()}{entry}\n")
             self.admin(f"mount --bind {self.root / name} /etc/{name}")
+        self.admin(f"mkdir -p {PRIVATE}; mount -t tmpfs -o uid={UID},mode=700 tmpfs {PRIVATE}")
 
     def _share(self, paths: Iterable[Path]) -> None:
         """Let the user reach Python and the project, even below a closed folder such as /root.

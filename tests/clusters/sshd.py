@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from clusters.sandbox import USER, Sandbox, require
+from clusters.sandbox import PRIVATE, USER, Sandbox, require
 
 _PORT = 2222
 
@@ -26,18 +26,28 @@ class Sshd:
     @contextmanager
     def stopped(self) -> Iterator[None]:
         """Connections are refused, and open ones, a ControlMaster's too, are cut."""
-        # Below nsenter is the listener, and below that an sshd or two for each connection.
-        _, *sessions = psutil.Process(self.sandbox.daemons["sshd"].pid).children(recursive=True)
+        sessions = self._sessions()
         self.sandbox.stop("sshd")
-        for process in sessions:
-            with suppress(psutil.NoSuchProcess):
-                if process.name().startswith("sshd"):
-                    process.kill()
+        _kill(sessions)
         try:
             yield
         finally:
             self.sandbox.start("sshd")
             self._await()
+
+    def hang_up(self) -> None:
+        """Cut every connection, so that the next command has to log in."""
+        _kill(self._sessions())
+        self.sandbox.admin(f"find {PRIVATE} -type s -exec rm -f {{}} + || true")
+
+    def _sessions(self) -> list[psutil.Process]:
+        # Below nsenter is the listener, and below that an sshd or two for each connection.
+        _, *below = psutil.Process(self.sandbox.daemons["sshd"].pid).children(recursive=True)
+        sessions = []
+        for process in below:
+            with suppress(psutil.NoSuchProcess):
+                sessions += [process] if process.name().startswith("sshd") else []
+        return sessions
 
     def _configure(self) -> None:
         root, ssh = self.sandbox.root, self.config.parent
@@ -75,3 +85,9 @@ class Sshd:
 
     def _await(self) -> None:
         self.sandbox.await_daemon("sshd", lambda: self.sandbox.listens(_PORT))
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
