@@ -7,7 +7,7 @@ same thing. So options that we have never heard of keep working.
 import re
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -52,6 +52,8 @@ class Dialect(ABC):
     unsupported: ClassVar[frozenset[str]] = frozenset()
     """Keys that make the submission block, queue nothing or hide the job's id."""
     reads_whole_script: ClassVar[bool] = False
+    requeueing: ClassVar[str] = "-r y"
+    """The option that lets the scheduler run a job again."""
 
     @abstractmethod
     def write(self, request: Request, given: Given) -> Iterator[Option]:
@@ -68,15 +70,17 @@ class Dialect(ABC):
         return "".join(f"{line}\n" for line in (first, *map(self.line, options)))
 
     def read(self, script: str) -> Request:
-        options = list(self._scan(script))
-        return Request(**self._stated(options), directives=tuple(o.text for o in options))
+        return self._request(Given(self._scan(script)))
+
+    def read_directives(self, directives: Sequence[str]) -> Request:
+        return self._request(Given(self._raw(directives)))
+
+    def appends(self, given: Given) -> bool:
+        """Whether the scheduler would add to an output file that exists."""
+        return False
 
     def merge(self, request: Request, script: str = "") -> list[Option]:
-        raw = [
-            option
-            for line in request.directives
-            for option in self.split(_one_line(line).strip().removeprefix(self.prefix))
-        ]
+        raw = list(self._raw(request.directives))
         replacing = (option for option in raw if option.key not in self.additive)
         given = Given([*self._outlasting(replacing, self._scan(script)), *raw])
         # Where the user has said the same already, their spelling stands.
@@ -136,6 +140,19 @@ class Dialect(ABC):
             name, _, value = item.partition("=")
             text = option.text if len(items) == 1 else f"-l {self.quote(item)}"
             yield Option(f"-l {name}", value, text)
+
+    def _request(self, given: Given) -> Request:
+        said = given.last(*(key for key, setting in self.settings.items() if setting == "requeue"))
+        return Request(
+            **self._stated(given),
+            requeue=said is not None and f"{said.key} {said.value[:1]}".strip() == self.requeueing,
+            appends=self.appends(given),
+            directives=tuple(option.text for option in given),
+        )
+
+    def _raw(self, directives: Sequence[str]) -> Iterator[Option]:
+        for line in directives:
+            yield from self.split(_one_line(line).strip().removeprefix(self.prefix))
 
     def _scan(self, script: str) -> Iterator[Option]:
         for line in re.split(r"\r?\n", script.removeprefix("\ufeff")):

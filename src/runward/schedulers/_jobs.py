@@ -38,7 +38,9 @@ class Request(Data, frozen=True, kw_only=True):
     shell: str | None = None
     """What runs the script. Grid Engine and PBS take this from a directive and ignore `#!`."""
     requeue: bool = False
-    """Whether the scheduler may run the job again, under the same id. The script has no say."""
+    """Whether the scheduler may run the job again, under the same id. A header always says."""
+    appends: bool = False
+    """Whether output is added to a file that exists. It is read from directives, not written."""
     avoid_nodes: tuple[str, ...] = ()
     """A wish, which PBS and `direct` can't grant."""
     directives: tuple[str, ...] = ()

@@ -24,6 +24,15 @@ class Scheduler(ABC):
     job_id_variable: ClassVar[str]
     """The environment variable in which a job finds its id, less any `;cluster`."""
 
+    job_name_variable: ClassVar[str] = ""
+    """The one in which it finds its name."""
+
+    array_id_variables: ClassVar[tuple[str, ...]] = ()
+    """Where an array's tasks find the array's id, if each task has an id of its own."""
+
+    task_variables: ClassVar[tuple[str, ...]] = ()
+    """Where an array's task finds its index. The first that is set counts."""
+
     step_pattern: ClassVar[str] = ""
     """Found in a script or its output, this shows that a part of the job can fail unnoticed.
 
@@ -45,6 +54,10 @@ class Scheduler(ABC):
     @abstractmethod
     def read_request(self, script: str) -> Request:
         """A script's directives as written, and the settings that they plainly state."""
+
+    def read_directives(self, directives: Sequence[str]) -> Request:
+        """The same, for directives that stand alone, with or without their prefix."""
+        return self.read_request(self.header(Request(directives=tuple(directives))))
 
     @abstractmethod
     def submit_command(self, path: str, request: Request) -> str:

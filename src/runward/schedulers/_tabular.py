@@ -69,6 +69,9 @@ class TabularScheduler(Scheduler):
     def read_request(self, script: str) -> Request:
         return self._dialect.read(script)
 
+    def read_directives(self, directives: Sequence[str]) -> Request:
+        return self._dialect.read_directives(directives)
+
     def _refusal(self, text: str) -> Exit | None:
         verdict = first_match(self._rules, text)
         if isinstance(verdict, type):

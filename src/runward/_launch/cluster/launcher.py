@@ -154,13 +154,17 @@ class ClusterLauncher:
         assert job.id is not None
         board, began = self._board, time.monotonic()
         self._hurried_at = (self._hurried_at or began) if hurry else None
+        settled_at = began + pace.FIRST_QUERY_S - (time.time() - (job.submitted_at or 0.0))
         board.pin(job.id)
         while True:
             answer, now = board.latest, time.monotonic()
             is_news = answer.asked_at >= began
             if is_news and answer.failed:
+                self._hurried_at = None  # The backoff sets the pace of the next tries.
                 return answer.failed
             status = answer.statuses.get(job.id) if is_news else None
+            if status and status.phase is Phase.NEVER_RUNNABLE and answer.asked_at < settled_at:
+                status = None  # Another job's query came too soon for this one's reason.
             before, self._traces = self._traces, await self._site.look(job)
             if status or self._traces != before:
                 return self._seen(job, status)
@@ -171,7 +175,7 @@ class ClusterLauncher:
                 least_s, age_s, hurried_s, alone=jobs < 2
             )
             if not hurry:
-                due_at = max(due_at, now + pace.FIRST_QUERY_S - age_s)
+                due_at = max(due_at, settled_at)
             if now >= due_at:
                 await board.refresh(answer, self._query, now - max(due_at, began))
                 if board.latest != answer:

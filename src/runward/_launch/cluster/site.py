@@ -29,6 +29,7 @@ STREAMS = ("out", "err", "log")
 
 FENCE = "nobody"
 _HOPELESS = re.compile(r"Permission denied|Read-only file system|Not a directory")
+_DANGLING_LINK = re.compile(r"File removed before we read it|Cannot stat: No such|previous errors")
 
 
 class Traces(NamedTuple):
@@ -43,6 +44,7 @@ class Site:
         self._folder, self._spec, self._transport, self._show = folder, spec, transport, show
         self.path = spec.folder or str(folder.job)
         self._mirrors: dict[Path, Output] = {}
+        self._starts: dict[str, int] = {}
 
     async def upload(self, job: Submission, script: str, with_inputs: bool) -> Done | Refused:
         with tempfile.TemporaryFile(dir=self._folder.path) as archive:
@@ -53,7 +55,7 @@ class Site:
             archive.seek(0)
             path = quote(self.path)
             command = f"umask go-w; mkdir -p -- {path} && cd -- {path} && tar -xmof -"
-            reply = await self._transport.run(command, stdin=archive)
+            reply = await self._transport.run(command, stdin=archive, timeout_s=None)
         if reply.returncode and _HOPELESS.search(reply.stderr):
             words = reply.stderr.strip().splitlines()[0]
             return Refused(Exit.NOT_PERMITTED.because(f"the job's folder can't be made: {words}"))
@@ -61,13 +63,21 @@ class Site:
         return Done()
 
     async def look(self, job: Submission) -> Traces:
-        """Copy new output to the run's logs. The outcome is read first, so none can be missed."""
+        """Copy new output to the run's logs.
+
+        The outcome is read first, so no output can be missed. The starts are read last, so that
+        what an earlier job left in a file is never taken for this one's.
+        """
         stem, logs = wrapper.stem(job), [self._folder.job_log(job.attempt, s) for s in STREAMS]
         while True:
-            wanted = [(f"{stem}.{s}", _size(log)) for s, log in zip(STREAMS, logs, strict=True)]
-            outcome, claim, *chunks = await self._transport.read(
-                self.path, [(f"{stem}.outcome", 0), (f"{stem}.claim", 0), *wanted]
-            )
+            offsets = {"outcome": 0, "claim": 0}
+            for stream, log in zip(STREAMS, logs, strict=True):
+                offsets[stream] = self._starts.get(stream, 0) + _size(log)
+            wanted = [(f"{stem}.{suffix}", at) for suffix, at in (offsets | {"starts": 0}).items()]
+            outcome, claim, *chunks, starts = await self._transport.read(self.path, wanted)
+            assumed, self._starts = self._starts, wrapper.read_starts(starts)
+            if self._starts != assumed:
+                continue
             for stream, log, chunk in zip(STREAMS, logs, chunks, strict=True):
                 if chunk:
                     files.append(log, chunk)
@@ -98,18 +108,25 @@ class Site:
 
     async def retrieve(self, workdir: str | None) -> Done:
         mark = os.urandom(16).hex()
-        lines = [
-            f"cd -- {quote(p)} || exit 1" for p in (self._spec.cwd or wrapper.WORK, workdir) if p
-        ]
-        lines.append("set --")
+        # A job whose directory is missing has failed for that reason, and has left nothing.
+        folders = filter(None, (self._spec.cwd or wrapper.WORK, workdir))
+        enter = " && ".join(f"cd -- {quote(folder)}" for folder in folders)
+        lines = [f"{enter} || {{ echo {mark} all >&2; exit 0; }}", "set --"]
         for index, pattern in enumerate(self._spec.outputs):
             lines.append(
                 f'count=$#; for f in ./{_glob(pattern)}; do [ ! -e "$f" ] || set -- "$@" "$f";'
                 f" done; [ $# -gt $count ] || echo {mark} {index} >&2"
             )
-        lines.append(f'printf {mark}; [ $# = 0 ] || tar -chf - "$@"')
+        lines.append(f'printf {mark}; [ $# = 0 ] || LC_ALL=C tar -chf - "$@"')
         with tempfile.TemporaryFile(dir=self._folder.path, buffering=0) as archive:
-            reply = (await self._transport.run("\n".join(lines), self.path, stdout=archive)).check()
+            reply = await self._transport.run(
+                "\n".join(lines), self.path, stdout=archive, timeout_s=None
+            )
+            if f"{mark} all" in reply.stderr:
+                return Done(missing=self._spec.outputs)
+            complaints = re.findall(r"^tar: .*", reply.stderr, re.MULTILINE)
+            if not (complaints and all(map(_DANGLING_LINK.search, complaints))):
+                reply.check()
             archive.seek(0)
             start = archive.read(1 << 20).find(mark.encode())  # A login script may print first.
             if start < 0:
@@ -124,11 +141,13 @@ class Site:
             mirror.close()
 
     def _console(self, log: Path) -> Output:
-        return self._mirrors.setdefault(log, Output(None, "", "", self._show))
+        if log not in self._mirrors:
+            self._mirrors[log] = Output(None, "", "", self._show)
+        return self._mirrors[log]
 
     def _pack(self, archive: IO[bytes], job: Submission, script: str, with_inputs: bool) -> None:
         stem = wrapper.stem(job)
-        contents = {f"{stem}.{suffix}": b"" for suffix in ("outcome", "out", "log")}
+        contents = {f"{stem}.{suffix}": b"" for suffix in ("outcome", "starts", "out", "log")}
         contents[f"{stem}.sh"] = os.fsencode(script)
         if self._spec.script is not None:
             contents[wrapper.SCRIPT] = self._spec.script
@@ -148,7 +167,7 @@ class Site:
         """The outputs appear all at once, or not at all."""
         files.remove_tree(self._folder.staging)
         staging = files.make_folder(self._folder.staging / "outputs")
-        (await execute(["tar", "-xof", "-", "-C", str(staging)], archive, None)).check()
+        (await execute(["tar", "-xof", "-", "-C", str(staging)], archive, None, None)).check()
         await asyncio.to_thread(files.seal_tree, staging)
         files.remove_tree(self._folder.outputs)
         staging.rename(self._folder.outputs)

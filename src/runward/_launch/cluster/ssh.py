@@ -65,11 +65,17 @@ class Ssh(Transport):
             file.seek(0)
             return file.read().split(mark.encode())[1:-1]
 
-    async def _run(self, command: str, stdin: IO[bytes] | None, stdout: IO[bytes] | None) -> Reply:
+    async def _run(
+        self,
+        command: str,
+        stdin: IO[bytes] | None,
+        stdout: IO[bytes] | None,
+        timeout_s: float | None,
+    ) -> Reply:
         # sbatch exits 255 as ssh does, so on the way a command's own 255 is called 254.
         command = f"(\n{command}\n); status=$?; exit $((status == {_SSH_FAILED} ? 254 : status))"
         argv = [*self._ssh, "-oBatchMode=yes", "--", self._host, _for_any_shell(command)]
-        reply = await execute(argv, stdin, stdout)
+        reply = await execute(argv, stdin, stdout, timeout_s)
         if reply.returncode == 254:
             return reply._replace(returncode=_SSH_FAILED)
         if reply.returncode != _SSH_FAILED:
@@ -94,12 +100,17 @@ class Ssh(Transport):
             ours["ControlPath"] = str(private_folder() / "%C")
         if config.get("controlpersist", "no") == "no":
             ours["ControlPersist"] = "10m"
+        if config.get("loglevel") in ("SILENT", "QUIET", "FATAL"):
+            ours["LogLevel"] = "ERROR"  # Else a refused key would pass for an outage.
         ours["RemoteCommand"] = "none"
         return ["ssh", *self._options, "-T", *(f"-o{key}={value}" for key, value in ours.items())]
 
 
 def _for_any_shell(command: str) -> str:
-    """The user's login shell reads this first, and csh and fish quote unlike sh."""
+    """The user's login shell reads this first, and csh and fish quote unlike sh.
+
+    It starts bash: dash would drop the exported functions, such as `module`, that jobs inherit.
+    """
     plain = re.compile(rb"[^A-Za-z0-9 _./=,:+]")
     escaped = plain.sub(lambda byte: b"\\%03o" % byte[0][0], os.fsencode(command)).decode()
-    return f"""sh -c 'eval "$(printf "{escaped}")"'"""
+    return f"""bash --norc -c 'eval "$(printf "{escaped}")"'"""

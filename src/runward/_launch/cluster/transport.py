@@ -49,19 +49,28 @@ class Transport:
         *,
         stdin: IO[bytes] | None = None,
         stdout: IO[bytes] | None = None,
+        timeout_s: float | None = TIMEOUT_S,
     ) -> Reply:
-        """Run a POSIX shell command. With a file to stream, it may take as long as it needs."""
+        """Run a POSIX shell command."""
         if folder is not None:
             command = f"cd -- {shlex.quote(folder)} || exit 1\n{command}"
-        return await self._run(command, stdin, stdout)
+        return await self._run(command, stdin, stdout, timeout_s)
 
     async def read(self, folder: str, files: Sequence[tuple[str, int]]) -> list[bytes]:
         """Up to `MAX_READ_BYTES` of each file, from its offset. A missing file is empty."""
         return [_read(Path(folder, name), offset) for name, offset in files]
 
-    async def _run(self, command: str, stdin: IO[bytes] | None, stdout: IO[bytes] | None) -> Reply:
+    async def _run(
+        self,
+        command: str,
+        stdin: IO[bytes] | None,
+        stdout: IO[bytes] | None,
+        timeout_s: float | None,
+    ) -> Reply:
         # dash would drop the exported functions, such as `module`, that jobs inherit.
-        return await execute([shutil.which("bash") or "sh", "-c", command], stdin, stdout)
+        return await execute(
+            [shutil.which("bash") or "sh", "-c", command], stdin, stdout, timeout_s
+        )
 
 
 def _read(path: Path, offset: int) -> bytes:
@@ -71,7 +80,9 @@ def _read(path: Path, offset: int) -> bytes:
     return b""
 
 
-async def execute(argv: list[str], stdin: IO[bytes] | None, stdout: IO[bytes] | None) -> Reply:
+async def execute(
+    argv: list[str], stdin: IO[bytes] | None, stdout: IO[bytes] | None, timeout_s: float | None
+) -> Reply:
     """Output goes to files, since a process that stays behind would hold a pipe open."""
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         process = await asyncio.create_subprocess_exec(
@@ -82,11 +93,9 @@ async def execute(argv: list[str], stdin: IO[bytes] | None, stdout: IO[bytes] | 
             start_new_session=True,  # A Ctrl-C must not cut a submission short.
         )
         try:
-            returncode = await asyncio.wait_for(
-                process.wait(), None if stdin or stdout else TIMEOUT_S
-            )
+            returncode = await asyncio.wait_for(process.wait(), timeout_s)
         except TimeoutError:
-            raise SchedulerError(f"there was no answer within {TIMEOUT_S:g} s") from None
+            raise SchedulerError(f"there was no answer within {timeout_s:g} s") from None
         finally:
             if process.returncode is None:
                 send_signal([-process.pid], signal.SIGKILL)

@@ -3,11 +3,13 @@
 The user's script stays a file of its own, so that it runs as written, under its own `#!`.
 
 The outcome file gets a line for each change: the task (of an array), then `started`, `setup N`,
-`script`, `terminated` or `exited STATUS`.
+`script`, `terminated` or `exited STATUS`. The starts file says, for a log that is a link to a file
+of the user's, how much was in that file already.
 """
 
 import os
 import re
+from collections.abc import Sequence
 from shlex import quote
 from typing import Any
 
@@ -18,62 +20,80 @@ from runward.schedulers import Request, Scheduler
 SCRIPT = "script"
 WORK = "work"
 
-_BODY = """
-job=$PWD attempt=$PWD/{stem}
-id=${{SLURM_ARRAY_JOB_ID:-${variable}}}
-task=${{SLURM_ARRAY_TASK_ID:-${{PBS_ARRAY_INDEX:-${{SGE_TASK_ID:-${{LSB_JOBINDEX:-0}}}}}}}}
-tell() {{ echo "$task $*" >>"$attempt.outcome"; }}
+# Every name starts with rw_, since setting one that the user has exported would change it for them.
+_BODY = r"""
+readonly rw_job=$PWD rw_stem=$PWD/{stem} rw_task={task}
+rw_id={id}
+case $rw_id in *\[*\]*) rw_id=${{rw_id%%\[*}}[]${{rw_id#*\]}} ;; esac
+rw_tell() {{ echo "$rw_task $*" >>"$rw_stem.outcome"; }}
 
 # If a reply was lost, this attempt may have been submitted twice. Only one job may run it.
-case $id in *\\[*\\]*) id=${{id%%\\[*}}[]${{id#*\\]}} ;; esac
-draft=$attempt.claim.$(uname -n).$$
-(umask go-w; echo "$id" >"$draft") || exit 1
-if ln "$draft" "$attempt.claim" 2>/dev/null; then first=yes; else first=; fi
-rm -f "$draft"
-owner=$(cat "$attempt.claim") || exit 1
-if [ "$owner" != "$id" ]; then
-    echo "runward: job $id is leaving, as this attempt belongs to $owner"
+rw_claim() (
+    umask go-w
+    draft=$rw_stem.claim.$(uname -n).$$
+    trap 'rm -f "$draft"' EXIT
+    echo "$rw_id" >"$draft" || exit
+    ln "$draft" "$rw_stem.claim" || {{ set -C; echo "$rw_id" >"$rw_stem.claim"; }}
+)
+if rw_claim 2>/dev/null; then rw_first=yes; else rw_first=; fi
+rw_owner=$(cat "$rw_stem.claim") || exit 1
+if [ "$rw_owner" != "$rw_id" ]; then
+    echo "runward: job $rw_id is leaving, as this attempt belongs to $rw_owner"
     exit 0
 fi
-tell started
-
-redirect() {{
-    mkdir -p -- "$(dirname -- "$1")" || exit
-    case $1 in /*) file=$1 ;; *) file=$PWD/$1 ;; esac
-    [ -z "$first" ] || {{ : >"$file" && ln -sf -- "$file" "$attempt.$2"; }} || exit
-}}
-(
-    exec >>"$attempt.out" 2>&1
+rw_tell started
+{redirect}
+rw_run() {{
+    trap - INT QUIT # The shell ignores these in what it starts with &.
+    exec >>"$rw_stem.out" 2>&1
     cd -- {base} || exit
-    for variable in SLURM_SUBMIT_DIR PBS_O_WORKDIR SGE_O_WORKDIR LS_SUBCWD; do
-        eval "[ -z \\"\\${{$variable-}}\\" ] || export $variable=\\"\\$PWD\\""
+    for rw_name in SLURM_SUBMIT_DIR PBS_O_WORKDIR SGE_O_WORKDIR LS_SUBCWD; do
+        [ -z "${{!rw_name-}}" ] || export "$rw_name=$PWD"
     done
     export RUNWARD_ATTEMPT={number}
-    readonly runward_job="$job" runward_task="$task" runward_outcome="$attempt.outcome"
 {lines}
-) &
-child=$!
+}}
+rw_run &
+rw_child=$!
 
-trap 'tell terminated; woken=yes; kill -TERM $child 2>/dev/null' TERM
-for signal in HUP USR1 USR2 XCPU; do
-    trap "woken=yes; kill -$signal $child 2>/dev/null" $signal
+trap 'rw_tell terminated; rw_woken=yes; kill -TERM $rw_child 2>/dev/null' TERM
+for rw_name in HUP INT QUIT USR1 USR2 ALRM URG XCPU; do
+    trap "rw_woken=yes; kill -$rw_name $rw_child 2>/dev/null" $rw_name
 done
-woken=yes
-while [ -n "$woken" ]; do
-    woken=
-    wait $child
-    status=$?
+rw_woken=yes
+while [ -n "$rw_woken" ]; do
+    rw_woken=
+    wait $rw_child
+    rw_status=$?
 done
-tell exited $status
-exit $status
+rw_tell exited $rw_status
+exit $rw_status
 """
 
+_REDIRECT = r"""
+# The script names a file, or a folder, for its output. The attempt's log becomes a link to it.
+rw_redirect() {{
+    case $1 in /*) rw_file=$1 ;; *) rw_file=$PWD/$1 ;; esac
+    case $1 in */) mkdir -p -- "$rw_file" ;; *) mkdir -p -- "${{rw_file%/*}}/" ;; esac || exit
+    [ ! -d "$rw_file" ] || rw_file=$rw_file/{name}.${{2:0:1}}${{rw_id%%[.[]*}}
+    [ -n "$rw_first" ] || return 0
+    : {opening}"$rw_file" || exit
+    [ -f "$rw_file" ] || return 0
+    echo "$2" $(wc -c <"$rw_file") >>"$rw_stem.starts"
+    ln -sf -- "$rw_file" "$rw_stem.$2" || exit
+}}
+"""
+
+_TOLD = re.compile(r"\w+ (started|setup \d+|script|terminated|exited \d+)")
+_HOST = re.compile(r"^[\w.-]*:(?=/)")
 _PLACEHOLDER = re.compile(r"(%\d*[%AaIJjNux]|\$(?:JOB_ID|JOB_NAME|TASK_ID|USER|HOME|HOSTNAME)\b)")
-_MEANINGS = {
+_NUMBERS = {
+    **dict.fromkeys(("A", "J", "JOB_ID"), '"$rw_id"'),
+    "j": '"${SLURM_JOB_ID:-$rw_id}"',
+    **dict.fromkeys(("a", "I", "TASK_ID"), '"$rw_task"'),
+}
+_WORDS = {
     "%": "%",
-    **dict.fromkeys(("A", "J", "JOB_ID"), '"$id"'),
-    "j": '"${SLURM_JOB_ID:-$id}"',
-    **dict.fromkeys(("a", "I", "TASK_ID"), '"$task"'),
     **dict.fromkeys(("N", "HOSTNAME"), '"$(uname -n | cut -d. -f1)"'),
     **dict.fromkeys(("u", "USER"), '"$(id -un)"'),
     "HOME": '"$HOME"',
@@ -95,6 +115,7 @@ def header(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
         stderr=f"{stem(job)}.log",
         workdir=".",
         shell="/bin/bash",
+        requeue=own_request(scheduler, spec).requeue,
         avoid_nodes=job.avoid,
         directives=spec.directives,
     )
@@ -103,22 +124,27 @@ def header(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
 
 def write(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
     own = own_request(scheduler, spec)
-    lines = [f"cd -- {_text(own.workdir)} || exit"] if own.workdir not in (None, ".") else []
-    name = own.name or spec.name
+    name, lines = own.name or spec.name, []
+    if variable := scheduler.job_name_variable:  # Scripts build paths from it, so no token.
+        lines.append(f"export {variable}={_text(name)}")
+    if own.workdir not in (None, "."):
+        lines.append(f"cd -- {_text(own.workdir)} || exit")
     if own.stdout:
-        lines.append(f'redirect {_path(own.stdout, name)} out; exec >>"$file" 2>&1')
-    if own.stderr not in (None, own.stdout):
-        lines.append(f'redirect {_path(own.stderr or "", name)} err; exec 2>>"$file"')
-    # Set-up lines may use any name, so from here on only the read-only ones are relied on.
+        lines.append(f'rw_redirect {_path(own.stdout, name)} out; exec >>"$rw_file" 2>&1')
+    if own.stderr and own.stderr != own.stdout:
+        lines.append(f'rw_redirect {_path(own.stderr, name)} err; exec 2>>"$rw_file"')
     for index, line in enumerate(spec.setup):
-        lines += [_tell(f"setup {index}"), f"eval {_text(line)} || exit"]
-    program = [] if spec.script is None else [f'"$runward_job"/{SCRIPT}']
+        lines += [f"rw_tell setup {index}", f"eval {_text(line)} || exit"]
+    program = [] if spec.script is None else [f'"$rw_job"/{SCRIPT}']
     if spec.script is not None and not spec.script.startswith(b"#!"):
         program.insert(0, _text(own.shell or "/bin/bash"))
-    lines += [_tell("script"), " ".join(["exec --", *program, *map(_text, spec.argv)])]
+    lines += ["rw_tell script", " ".join(["exec --", *program, *map(_text, spec.argv)])]
+    redirect = _REDIRECT.format(name=_text(name), opening=">>" if own.appends else ">")
     return header(scheduler, spec, job) + _BODY.format(
         stem=stem(job),
-        variable=scheduler.job_id_variable,
+        id=_first_set(scheduler.array_id_variables, f"${scheduler.job_id_variable}"),
+        task=_first_set(scheduler.task_variables, "0"),
+        redirect=redirect if own.stdout or own.stderr else "",
         number=job.attempt,
         base=_text(spec.cwd or WORK),
         lines="\n".join(f"    {line}" for line in lines),
@@ -128,16 +154,17 @@ def write(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
 def own_request(scheduler: Scheduler, spec: JobSpec) -> Request:
     """What the user's script and raw directives ask for."""
     script = os.fsdecode(spec.script or b"")
-    stated, raw = (
-        scheduler.read_request(text)
-        for text in (script, scheduler.header(Request(directives=spec.directives)))
-    )
+    stated = scheduler.read_request(script)
+    raw = scheduler.read_directives(spec.directives)
+    both = scheduler.read_directives([*stated.directives, *spec.directives])
     return Request(
         name=raw.name or stated.name,
         stdout=raw.stdout or stated.stdout,
         stderr=raw.stderr or stated.stderr,
-        workdir=(raw.workdir if raw.workdir != "." else None) or stated.workdir,
+        workdir=raw.workdir or stated.workdir,
         shell=stated.shell,
+        requeue=both.requeue,
+        appends=both.appends,
     )
 
 
@@ -145,21 +172,29 @@ def read_outcome(data: bytes) -> Outcome | None:
     """None while some task that has started has not exited. Of several, the worst counts."""
     tasks: dict[str, list[list[str]]] = {}
     for line in data.decode(errors="replace").split("\n")[:-1]:
+        if not _TOLD.fullmatch(line):  # NFS mangles what two nodes append at once.
+            continue
         task, *words = line.split(" ")
         tasks[task] = [words] if words == ["started"] else [*tasks.get(task, []), words]
     outcomes = []
     for told in tasks.values():
         match [words for words in told if words != ["terminated"]]:
-            case [*_, stage, ["exited", status]] if status.isdecimal():
-                setup_line = int(stage[1]) if stage[0] == "setup" else None
-                outcomes.append(Outcome(int(status), setup_line, ["terminated"] in told))
+            case [*_, ["setup", line], ["exited", status]]:
+                outcomes.append(Outcome(int(status), int(line), ["terminated"] in told))
+            case [*_, ["exited", status]]:
+                outcomes.append(Outcome(int(status), None, ["terminated"] in told))
             case _:
                 return None
     return max(outcomes, key=lambda o: (o.terminated, o.exit_status), default=None)
 
 
-def _tell(words: str) -> str:
-    return f'echo "$runward_task {words}" >>"$runward_outcome"'
+def read_starts(data: bytes) -> dict[str, int]:
+    """By stream, where this attempt's output begins."""
+    return {s.decode(): int(at) for s, at in re.findall(rb"(out|err) (\d+)\n", data)}
+
+
+def _first_set(variables: Sequence[str], otherwise: str) -> str:
+    return "".join(f"${{{name}:-" for name in variables) + otherwise + "}" * len(variables)
 
 
 def _text(text: str) -> str:
@@ -171,10 +206,13 @@ def _text(text: str) -> str:
 
 def _path(pattern: str, name: str) -> str:
     """An output path of the user's, with the schedulers' usual placeholders filled in."""
-    meanings = _MEANINGS | dict.fromkeys(("x", "JOB_NAME"), _text(name))
-    parts = _PLACEHOLDER.split(pattern)
-    return "".join(
-        meanings[part[1:].lstrip("0123456789")] if at % 2 else _text(part)
-        for at, part in enumerate(parts)
-        if part
-    )
+    meanings = _NUMBERS | _WORDS | dict.fromkeys(("x", "JOB_NAME"), _text(name))
+
+    def fill(placeholder: str) -> str:
+        key = placeholder[1:].lstrip("0123456789")
+        width = placeholder[1 : -len(key)]
+        is_padded = width and key in _NUMBERS
+        return f'"$(printf %0{width}d {meanings[key]})"' if is_padded else meanings[key]
+
+    parts = _PLACEHOLDER.split(_HOST.sub("", pattern))
+    return "".join(fill(part) if at % 2 else _text(part) for at, part in enumerate(parts) if part)

@@ -51,7 +51,7 @@ members() {{
 
 trap 'ending=${{ending:-cancelled}}' TERM INT HUP;
 trap 'ending=${{ending:-timeout}}' ALRM;
-echo "$id" >"$record" || exit;
+(umask go-w; echo "$id" >"$record") || exit;
 echo "$id";
 exec >/dev/null 2>&1;
 

@@ -23,6 +23,8 @@ _CHOICES: dict[int, Choices] = {
 
 class Lsf(TabularScheduler):
     job_id_variable = "LSB_JOBID"
+    job_name_variable = "LSB_JOBNAME"
+    task_variables = ("LSB_JOBINDEX",)
     _dialect = Bsub()
     _rules = REFUSALS
     _choices = _CHOICES

@@ -40,6 +40,10 @@ class Bsub(Dialect):
     settings = _SETTINGS
     numbers = _NUMBERS
     additive = frozenset({"-R"})
+    requeueing = "-r"
+
+    def appends(self, given: Given) -> bool:
+        return not given.last("-oo", "-eo")
 
     def is_unsupported(self, option: Option) -> bool:
         return option.key == "-K" or option.key.startswith("-I")

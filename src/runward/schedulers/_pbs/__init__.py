@@ -25,6 +25,8 @@ class Pbs(TabularScheduler):
     """`-x` means history to PBS Pro and XML to Torque, so nothing depends on it alone."""
 
     job_id_variable = "PBS_JOBID"
+    job_name_variable = "PBS_JOBNAME"
+    task_variables = ("PBS_ARRAY_INDEX", "PBS_ARRAYID")
     _dialect = Qsub()
     _rules = REFUSALS
     _choices = _CHOICES

@@ -22,6 +22,26 @@ from runward.schedulers._tabular import Choices, TabularScheduler
 # because ~/.sge_qstat may name others.
 _QSTAT = 'qstat -xml -u "$(id -un)" -s'
 
+# Grid Engine 8.1.9 would write the path into a file of settings, which it reads line by line.
+_CHECK_FOLDER = """case $(pwd -P) in *'
+'*)
+    printf >&2 '%s %s\\n' "Grid Engine can't run a job in a folder with a line break" \\
+        "in its path: set the cluster's workdir"
+    exit 1
+esac
+"""
+
+# Where `-w e` would refuse a good job, ask for the reasons, and believe only those that never pass.
+_VERIFY = """verdict=$(qsub -w v {script} 2>&1)
+case $verdict in
+*'has been submitted'*) printf '%s\\n' "$verdict"; exit ;;
+*'because of cluster queue'*'no suitable queues'*)
+    printf '%s\\n' "$verdict" |
+        grep -qvE 'because of cluster queue|hard queue list|no suitable queues|^Exiting' ||
+        {{ printf '%s\\n' "$verdict" >&2; exit 1; }}
+esac
+"""
+
 _CHOICES: dict[int, Choices] = {
     Exit.INVALID_QUEUE: Choices("queue", "qconf -sql"),
     Exit.INVALID_ACCOUNT: Choices("project", "qconf -sprjl"),
@@ -30,12 +50,17 @@ _CHOICES: dict[int, Choices] = {
 
 class GridEngine(TabularScheduler):
     job_id_variable = "JOB_ID"
+    job_name_variable = "JOB_NAME"
+    task_variables = ("SGE_TASK_ID",)
     _dialect = Qsub()
     _rules = REFUSALS
     _choices = _CHOICES
 
     def submit_command(self, path: str, request: Request) -> str:
-        return announce(f"qsub {quote(f'./{path}' if path.startswith('-') else path)}")
+        script = quote(f"./{path}" if path.startswith("-") else path)
+        is_verified = any(directive.startswith("-w ") for directive in request.directives)
+        check = "" if is_verified else _VERIFY.format(script=script)
+        return announce(f"{_CHECK_FOLDER}{check}qsub {script}")
 
     def _job_id(self, stdout: str) -> str | None:
         found = re.findall(r"Your job(?:-array)? (\d+)\S* \(.*has been submitted", stdout)

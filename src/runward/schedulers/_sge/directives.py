@@ -58,6 +58,9 @@ class Qsub(Dialect):
         elif option.key.startswith("-"):
             yield option
 
+    def appends(self, given: Given) -> bool:
+        return True
+
     def is_unsupported(self, option: Option) -> bool:
         return bool(re.match(r"-(sync y|b y|w [vp]|verify)", f"{option.key} {option.value}"))
 

@@ -8,6 +8,7 @@ REFUSALS: Rules = (
     # This one comes with the words of an outage, but it lasts until somebody renews it.
     (Exit.NOT_PERMITTED, r"certificate (is|has) expired"),
     (None, rf"commlib error|\bgdi\b|unable to (contact|send message to) qmaster|{OUTAGE}"),
+    (Exit.LAUNCH_FAILED, r"folder with a line break"),
     (QueueFull, r"only \d+ jobs are allowed"),
     (Exit.INVALID_QUEUE, r"unknown queue|queue .* does not exist"),
     (Exit.INVALID_ACCOUNT, r"\bproject\b.*(not exist|no access)|no (access to|default) project"),

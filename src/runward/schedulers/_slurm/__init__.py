@@ -54,6 +54,9 @@ _CHOICES: dict[int, Choices] = {
 
 class Slurm(TabularScheduler):
     job_id_variable = "SLURM_JOB_ID"
+    job_name_variable = "SLURM_JOB_NAME"
+    array_id_variables = ("SLURM_ARRAY_JOB_ID",)
+    task_variables = ("SLURM_ARRAY_TASK_ID",)
     step_pattern = r"\bsrun\b|oom.kill"
     _dialect = Sbatch()
     _rules = REFUSALS
@@ -68,7 +71,9 @@ class Slurm(TabularScheduler):
             if file and not file.startswith("/") and request.workdir in (None, ".")
         ]
         sbatch = " ".join(["sbatch --parsable", *outputs, "--", quote(path)])
-        return announce(f"unset SBATCH_WAIT {' '.join(overrides)}; {sbatch}")
+        # A job submitted from an array's task would inherit these, and take itself for that task.
+        inherited = (*self.array_id_variables, *self.task_variables)
+        return announce(f"unset SBATCH_WAIT {' '.join([*inherited, *overrides])}; {sbatch}")
 
     def _job_id(self, stdout: str) -> str | None:
         # Sites wrap sbatch, and not every wrapper passes --parsable on.

@@ -96,6 +96,10 @@ class Sbatch(Dialect):
     numbers = _NUMBERS
     additive = frozenset({"--gres"})
     unsupported = frozenset({"--wait", "--quiet", "--test-only", "--wrap"})
+    requeueing = "--requeue"
+
+    def appends(self, given: Given) -> bool:
+        return given.value("--open-mode").lower().startswith("a")
 
     def parse(self, option: Option) -> Iterator[Option]:
         key, attached = option.key, ""
