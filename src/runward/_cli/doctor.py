@@ -34,6 +34,8 @@ def doctor(cluster: str | None) -> None:
 
     clusters = {name: find_cluster(name) for name in ([cluster] if cluster else named_clusters())}
     sound = _show(_storage())
+    for path in config_files():
+        _show(_Check(f"settings in {path}"))
     for name, found in clusters.items():
         click.echo(f"{name}:")
         sound &= all([_show(check) for check in _examine(found)])  # noqa: C419 - show them all
@@ -99,7 +101,7 @@ def _examine(cluster: "Cluster") -> Iterator[_Check]:
     probe = quote(f"{folder}/.doctor-{os.urandom(4).hex()}")
     yield check(
         f"job folders in {folder}",
-        f"mkdir -p {probe} && (cd {probe} && : >a && ln a b); s=$?; rm -rf {probe}; exit $s",
-        "Set `workdir` to a folder that you can write, with hard links, which the nodes share.",
+        f"mkdir -p {probe} && rmdir {probe}",
+        "Set `workdir` to a folder that you can write, and which the nodes share.",
         Reply.check,
     )

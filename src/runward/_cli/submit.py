@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from typing import Any
 
 import click
@@ -9,11 +10,33 @@ import click
 from runward._cli.common import detach_option, exit_as
 from runward._core.errors import UsageError
 
+_OTHER_SPELLINGS = {
+    theirs: ours
+    for ours, spellings in {
+        "--on": "--cluster --scheduler --backend",
+        "--name": "-J --job-name",
+        "--tasks": "-n --ntasks",
+        "--cpus": "-c --cpus-per-task",
+        "--gpus": "-G --gpus-per-node",
+        "--time": "-t --walltime",
+        "--queue": "-p",
+        "--account": "-A",
+    }.items()
+    for theirs in spellings.split()
+}
+
 
 class _Submit(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Only a `--` before them tells a command's words from a script and its arguments."""
-        typed, rest = list(args), super().parse_args(ctx, args)
+        typed = list(args)
+        try:
+            rest = super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            ours = _OTHER_SPELLINGS.get(error.option_name)
+            advice = f"Here it is {ours}." if ours else "A scheduler's options go in --directive."
+            problem = error.message if ours else error.format_message()
+            raise click.UsageError(f"{problem} {advice}", ctx) from None
         before = typed[: len(typed) - len(ctx.params.get("words") or ())]
         ctx.params["is_command"] = before[-1:] == ["--"]
         return rest
@@ -65,9 +88,13 @@ def submit(
     if on is None:
         raise UsageError("say where to run it, before the script: --on slurm, or a cluster's name")
     cluster = find_cluster(on)
-    backend = dataclasses.replace(cluster, host=host or cluster.host)
+    backend = dataclasses.replace(cluster, host=cluster.host if host is None else host)
     script, args = (words, ()) if is_command else (words[0], words[1:])
-    job = Job(script, args=args, backend=backend, **settings)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        job = Job(script, args=args, backend=backend, **settings)
+    for warning in (*(each.message for each in caught), *_misplaced(args)):
+        click.echo(f"runward: warning: {warning}", err=True)
     if dry_run:
         click.echo(os.fsencode(job._script()), nl=False)
         if job._spec.script is not None:
@@ -78,3 +105,10 @@ def submit(
         click.echo(job.start().name)
     else:
         exit_as(job._see_through())
+
+
+def _misplaced(args: tuple[str, ...]) -> list[str]:
+    """The script may well have options of the same names as ours, so this is no error."""
+    ours = {name for param in submit.params for name in param.opts if name.startswith("--")}
+    found = ", ".join(name for arg in args if (name := arg.partition("=")[0]) in ours)
+    return [f"the script is given {found}. Options for runward go before it"] if found else []

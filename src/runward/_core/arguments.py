@@ -25,7 +25,7 @@ def lacks(**alternatives: str) -> Callable[[type[T]], type[T]]:
         init = cls.__init__
 
         @functools.wraps(init)
-        def checked(self: T, *args: Any, **kwargs: Any) -> None:
+        def checked(self: T, /, *args: Any, **kwargs: Any) -> None:
             known = list(inspect.signature(init).parameters)[1:]
             for name in kwargs.keys() - known:
                 advice = alternatives.get(name) or nearest(name, known)
@@ -91,6 +91,13 @@ def text(name: str, value: object) -> str:
         raise UsageError(f"{name} must be text, not {value!r}")
     if re.search("[\0\ud800-\udfff]", found):
         raise UsageError(f"{name} has a NUL or bytes that aren't UTF-8: {found!r}")
+    return found
+
+
+def filled(name: str, value: object) -> str:
+    """Text that isn't blank, as it would be from a shell variable that was never set."""
+    if not (found := text(name, value)).strip():
+        raise UsageError(f"{name} is empty: give it a value, or leave it out")
     return found
 
 

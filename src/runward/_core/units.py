@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from runward._core.errors import UsageError
 
-_NUMBER = r"\d+(?:\.\d+)?"
-_TERM = re.compile(rf"({_NUMBER}) *([a-z]+) *")
+_NUMBER = r"(?:\d+(?:\.\d+)?|\.\d+)"
+_TERM = re.compile(rf"({_NUMBER}) *([a-z]+)(?:, | and )? *")
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+)(?::([0-5]?\d))?(?::([0-5]?\d))?")
 _SIZE = re.compile(rf"({_NUMBER}) *([kmgt])(?:i?b|i)?")
 
@@ -18,6 +18,7 @@ _SECONDS = {
         ("m min mins minute minutes", 60),
         ("h hr hrs hour hours", 3600),
         ("d day days", 86_400),
+        ("w week weeks", 604_800),
     )
     for word in words.split()
 }
@@ -25,8 +26,8 @@ _SECONDS = {
 
 def parse_duration_s(text: str) -> int:
     """'90m', '1h30m', '1.5 hours', '12:00:00' or '1-12:00:00', rounded up to whole seconds."""
-    typed = text.strip().lower()
-    if re.fullmatch(_NUMBER, typed):
+    typed = _tidy(text)
+    if _is_bare(typed):
         raise UsageError(
             f"the time {text!r} has no unit, and means minutes to Slurm but seconds to PBS:"
             f" write {typed}s, {typed}m or {typed}h"
@@ -45,8 +46,8 @@ def parse_duration_s(text: str) -> int:
 
 def parse_size_mb(text: str) -> int:
     """'512M', '4G', '4 GiB' or '1.5TB', rounded up. As to schedulers, a G is 1024 M."""
-    typed = text.strip().lower()
-    if re.fullmatch(_NUMBER, typed):
+    typed = _tidy(text)
+    if _is_bare(typed):
         raise UsageError(
             f"the size {text!r} has no unit, and means megabytes to Slurm but bytes to PBS:"
             f" write {typed}M or {typed}G"
@@ -62,6 +63,15 @@ def clock(seconds: int) -> str:
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 
+def _tidy(text: str) -> str:
+    return " ".join(text.lower().split())
+
+
+def _is_bare(typed: str) -> bool:
+    """A number that lacks only its unit."""
+    return bool(re.fullmatch(_NUMBER, typed) and Fraction(typed))
+
+
 def _read_clock(typed: str) -> int | None:
     if not (match := _CLOCK.fullmatch(typed)):
         return None
@@ -72,5 +82,7 @@ def _read_clock(typed: str) -> int | None:
 def _read_terms(typed: str) -> int | None:
     terms = _TERM.findall(typed)
     if _TERM.sub("", typed) or any(unit not in _SECONDS for _, unit in terms):
+        return None
+    if len({_SECONDS[unit] for _, unit in terms}) < len(terms):  # "1m30m" is a slip.
         return None
     return math.ceil(sum(Fraction(number) * _SECONDS[unit] for number, unit in terms))

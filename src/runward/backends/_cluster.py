@@ -2,10 +2,11 @@
 
 import datetime
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runward._core.arguments import amount, lacks, text, texts, whole
+from runward._core.arguments import amount, filled, lacks, text, texts, whole
 from runward._core.errors import UsageError
 from runward._core.retry import Backoff
 from runward._core.spec import ClusterSpec
@@ -19,6 +20,7 @@ OTHER_WORDS = {
     "time": "it is called 'time_limit'",
     "walltime": "it is called 'time_limit'",
 }
+_UNEXPANDED = re.compile(r"(?:^|/)(\$\{?[A-Z_]+\}?)(?:/|$)")
 _PER_JOB = "it belongs to each job: give it to `runward submit` or Job, or use 'directives'"
 
 
@@ -26,6 +28,7 @@ _PER_JOB = "it belongs to each job: give it to `runward submit` or Job, or use '
     **OTHER_WORDS,
     **dict.fromkeys(("nodes", "tasks", "cpus", "gpus", "memory"), _PER_JOB),
     user="write it in 'host', as in \"ada@login\"",
+    modules="write lines such as \"module load cuda\" in 'setup'",
     port="set it in ~/.ssh/config, or in 'ssh_options'",
 )
 @dataclass(frozen=True)
@@ -69,7 +72,9 @@ class Cluster:
     def __post_init__(self) -> None:
         for name in ("queue", "account", "qos", "workdir"):
             if getattr(self, name) is not None:
-                text(name, getattr(self, name))
+                filled(name, getattr(self, name))
+        if self.workdir and (found := _UNEXPANDED.search(text("workdir", self.workdir))):
+            raise UsageError(f"{found[1]} in workdir would not be expanded: write the path out")
         if self.time_limit is not None:
             seconds(self.time_limit)
         texts("setup", self.setup)
@@ -79,13 +84,13 @@ class Cluster:
 
 def cluster_spec(cluster: Cluster) -> ClusterSpec:
     host = cluster.host
-    if host is not None and (text("host", host).startswith("-") or len(host.split()) != 1):
+    if host is not None and (text("host", host).startswith("-") or host.split() != [host]):
         raise UsageError(f"host must be a name such as 'ada@login', not {host!r}")
     if isinstance(cluster.ssh_options, str):
         raise UsageError("ssh_options must be a list of arguments, such as ['-p', '2222']")
     first_s = amount("backoff_s", cluster.backoff_s)
     return ClusterSpec(
-        scheduler=text("scheduler", cluster.scheduler),
+        scheduler=filled("scheduler", cluster.scheduler),
         backoff=Backoff(first_s, 16 * first_s, whole("backoff_tries", cluster.backoff_tries, 1)),
         poll_interval_s=amount("poll_interval_s", cluster.poll_interval_s),
         host=host,

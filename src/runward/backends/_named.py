@@ -1,6 +1,7 @@
 """Clusters that are named in `runward.toml`."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -47,15 +48,24 @@ def named_clusters() -> dict[str, Cluster]:
     return clusters
 
 
+def _quoted(source: str, error: Exception) -> str:
+    """The line at fault, with curly quotes and invisible characters spelled out."""
+    if not (place := re.search(r"at line (\d+)", str(error))):
+        return ""
+    line = source.split("\n")[int(place[1]) - 1]
+    return f': {line!a:.120}. Text goes in straight quotes, as in queue = "main"'
+
+
 def _read(path: Path) -> dict[str, dict[str, Any]]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than 1 MiB")
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        source = path.read_text(encoding="utf-8-sig")
+        document = tomllib.loads(source)
     except UnicodeDecodeError:
         raise UsageError(f"{path} must be saved as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}. Text needs straight quotes") from None
+        raise UsageError(f"{path} is not valid TOML: {error}{_quoted(source, error)}") from None
     form = "a cluster's keys go under a heading such as [clusters.NAME]"
     for key in document.keys() - {"clusters"}:
         raise UsageError(f"{path}: there is no key {key!r} ({nearest(key, ['clusters'])}); {form}")

@@ -2,12 +2,13 @@
 
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from runward._core.arguments import lacks, text, texts, whole
+from runward._core.arguments import filled, lacks, texts, whole
 from runward._core.errors import RunBusyError, UsageError
 from runward._core.job.status import Submission
 from runward._core.retry import RetryPolicy
@@ -20,7 +21,16 @@ from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
 from runward.backends import Cluster, Local
 from runward.backends._cluster import OTHER_WORDS, Duration, cluster_spec, seconds
-from runward.jobs._parts import check_outputs, find_cluster, find_inputs, read_script, shell_lines
+from runward.jobs._parts import (
+    check_command,
+    check_outputs,
+    directive_prefixes,
+    find_cluster,
+    find_inputs,
+    lines_of,
+    read_script,
+    setup_lines,
+)
 from runward.runs import Run
 from runward.runs._result import Result, result_of
 from runward.schedulers import Request
@@ -93,20 +103,29 @@ class Job:
     ) -> None:
         cluster = find_cluster(backend)
         is_file = isinstance(script, str | os.PathLike)
-        if not (words := texts("the command", script)):
-            raise UsageError("the command is empty")
+        words = texts("the command", script)
         source = read_script(words[0]) if is_file else None
+        if source is None:
+            check_command(words)
+        elif ignored := _ignored_directives(cluster, source):
+            message = f"{cluster.scheduler} ignores the {' and '.join(ignored)} lines in {words[0]}"
+            warnings.warn(message, stacklevel=3)
+        name = None if name is None else filled("name", name)
+        storage_path = None if storage_path is None else filled("storage_path", storage_path)
+        exit_codes = retry_on if isinstance(retry_on, Sequence | set) else [retry_on]
         self._folder = folder_for(name, storage_path, Path(words[0]).stem)
         staged = find_inputs(inputs, self._folder.path)
         counts = {"nodes": nodes, "tasks": tasks, "cpus": cpus, "gpus": gpus}
         names = {"queue": queue, "account": account, "qos": qos}
         settings: dict[str, Any] = {
             **{k: whole(k, v, int(k != "gpus")) for k, v in counts.items() if v is not None},
-            **{k: text(k, v) for k, v in names.items() if v is not None},
+            **{k: filled(k, v) for k, v in names.items() if v is not None},
             **({} if memory is None else {"memory_mb": parse_size_mb(str(memory))}),
             **({} if time_limit is None else {"time_limit_s": seconds(time_limit)}),
         }
-        raw = shell_lines("directives", cluster.directives) + shell_lines("directives", directives)
+        if nodes and tasks and tasks < nodes:
+            raise UsageError(f"tasks counts those on all {nodes} nodes, so it can't be {tasks}")
+        raw = lines_of("directives", cluster.directives) + lines_of("directives", directives)
         stated = _stated(cluster, source, raw)
         parent = jobs_folder(cluster)  # Other machines may have runs of this name there too.
         self._spec = JobSpec(
@@ -116,7 +135,7 @@ class Job:
             argv=(*words[is_file:], *texts("args", args)),
             settings=_defaults(cluster, stated) | settings,
             directives=raw,
-            setup=shell_lines("setup", cluster.setup) + shell_lines("setup", setup),
+            setup=setup_lines(cluster.setup) + setup_lines(setup),
             folder=parent and f"{parent}/{self._folder.name}-{os.urandom(3).hex()}",
             cwd=None if staged or cluster.host else os.getcwd(),
             inputs=staged,
@@ -125,7 +144,7 @@ class Job:
                 max_failures=whole("max_failures", max_failures, -1),
                 max_preemptions=whole("max_preemption_failures", max_preemption_failures, -1),
                 max_continuations=whole("max_continuations", max_continuations, -1),
-                exit_codes=tuple(whole("an exit code in retry_on", c, 1, 255) for c in retry_on),
+                exit_codes=tuple(whole("an exit code in retry_on", c, 1, 255) for c in exit_codes),
             ),
         )
         self._script()  # What the scheduler can't be told is refused now.
@@ -170,6 +189,12 @@ class Job:
     def _script(self) -> str:
         scheduler = scheduler_for(self._spec.cluster)
         return wrapper.write(scheduler, self._spec, Submission(attempt=1, token="TOKEN"))
+
+
+def _ignored_directives(cluster: Cluster, script: bytes) -> list[str]:
+    """The prefixes in a script for another scheduler. With `direct`, that is what was meant."""
+    stated = scheduler_for(cluster_spec(cluster)).read_request(os.fsdecode(script))
+    return [] if stated.directives or cluster.scheduler == "direct" else directive_prefixes(script)
 
 
 def _stated(cluster: Cluster, script: bytes | None, raw: tuple[str, ...]) -> Request:
