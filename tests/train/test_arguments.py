@@ -55,7 +55,7 @@ BAD = {
     "not the URL": lambda: RunConfig(storage_path="s3://bucket/runs"),
     "storage_path must be a path": lambda: RunConfig(storage_path=3),
     "failure_config must be a FailureConfig": lambda: RunConfig(failure_config={"a": 1}),
-    "backend must be": lambda: RunConfig(backend="moon"),
+    "training runs on the backend 'local', not 'moon'": lambda: RunConfig(backend="moon"),
     "grace_period_s must be": lambda: Local(grace_period_s=-1),
     "start_method must be": lambda: Local(start_method="forkserver"),
     "must be a function, not None": lambda: DataParallelTrainer(None),

@@ -81,15 +81,21 @@ def _spec_for(intent: Intent, histories: Histories) -> RootSpec:
         raise UsageError(f"{intent.folder.path} exists and is {what}: choose another name")
     if isinstance(old, JobSpec):
         if histories[ROOT].is_terminal:
-            raise UsageError(
-                f"a job named {intent.folder.name} has already ended {histories[ROOT].state}. "
-                "Choose another name or, if it didn't finish, run it again with: "
-                f"runward resume {intent.folder.handle}"
-            )
+            raise _name_is_spent(intent.folder, histories[ROOT].state)
         return old
     if isinstance(old, SweepSpec) and isinstance(new, SweepSpec):
         return replace(new, seed=old.seed)
     return new
+
+
+def _name_is_spent(folder: Folder, state: State) -> UsageError:
+    resume = f"`runward resume {folder.handle}`"
+    advice = f"{resume} submits it again as it was"
+    if state is State.FINISHED:
+        advice = f"It won't be run twice, even by {resume}"
+    return UsageError(
+        f"the job {folder.name} has already ended {state}. {advice}. A new job needs a new name"
+    )
 
 
 def _check_runnable(spec: TrainSpec) -> None:

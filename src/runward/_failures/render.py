@@ -59,6 +59,8 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
     is_job = isinstance(spec, JobSpec)
     script = isinstance(spec, TrainSpec) and isinstance(spec.task, Script)
     match decision.verdict:
+        case Verdict.RESTART if fault.kind is Kind.REFUSED:
+            return "Submitting it again, with no nodes left out."
         case Verdict.RESTART:
             when = f"in {duration(decision.delay_s)}" if decision.delay_s else "now"
             verb = "Submitting it again" if is_job else "Restarting"
@@ -66,9 +68,10 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
         case Verdict.REPEATED:
             return f"Stopped: it failed this way {MAX_REPEATS} times with no progress between."
         case Verdict.OUT_OF_FAILURES:
-            setting = "--max-restarts" if script else "max_failures"
+            flag = "--max-failures" if is_job else "--max-restarts" if script else ""
             if policy.max_failures == 0:
-                return f"Not restarted: {setting} is 0."
+                return f"Not restarted: {flag or 'max_failures'} is 0."
+            setting = flag or "FailureConfig(max_failures=...)"
             return f"Stopped after {counted(spent.failures, 'restart')}, all that {setting} allows."
         case Verdict.OUT_OF_PREEMPTIONS:
             restarts = counted(spent.preemptions, "restart")
