@@ -31,15 +31,18 @@ class Target:
     limit: float
     relative: bool = False
     """The limit is a multiple of the baseline."""
+    above_baseline: bool = False
+    """The limit is added to the baseline."""
 
     def text(self, unit):
         limit = f"{self.limit:g}x baseline" if self.relative else in_units(self.limit, unit)
-        return f"{self.relation} {limit}"
+        return f"{self.relation} {limit}{' above baseline' * self.above_baseline}"
 
     def verdict(self, value, baseline):
-        if value is None or (self.relative and baseline is None):
+        if value is None or ((self.relative or self.above_baseline) and baseline is None):
             return MISSED
         limit = self.limit * baseline if self.relative else self.limit
+        limit += baseline if self.above_baseline else 0
         return "met" if _TESTS[self.relation](value, limit) else MISSED
 
 
