@@ -80,7 +80,7 @@ def test_an_abort_waits_for_sshd_to_come_back(on_ssh, sshd):
         assert len(on_ssh.queue()) == 1
 
     controller.wait(130)
-    assert re.findall(r"\(try (\d) of 3", controller.output)[:2] == ["1", "2"]
+    assert re.findall(r"could not cancel.*\(try (\d) of 3", controller.output)[:2] == ["1", "2"]
     assert (on_ssh.ending(), on_ssh.queue()) == (ABORTED, [])
 
 

@@ -3,12 +3,14 @@
 import os
 import subprocess
 
+import psutil
 import pytest
 
 from runward import schedulers
 from runward._core.job.status import Outcome, Submission
 from runward._launch.cluster import wrapper
 from runward.jobs import Job
+from support import eventually
 
 
 class Attempt:
@@ -125,3 +127,22 @@ def test_output_goes_where_the_scheduler_would_put_it(lab, scheduler, directive,
 )
 def test_an_outcome_is_read_only_from_whole_lines(data, outcome):
     assert wrapper.read_outcome(data) == outcome
+
+
+def test_a_set_up_line_that_leaves_quietly_fails_the_job(lab):
+    attempt = Attempt(lab, "pbs", "true", setup=["exit 0"])
+
+    assert (attempt.run(**pbs(1)), attempt.outcome) == (1, Outcome(1, setup_line=0))
+
+
+def test_a_signal_to_the_whole_job_always_leaves_an_outcome(lab):
+    attempt = Attempt(lab, "pbs", "echo up; exec sleep 60")
+    for started in range(1, 21):
+        job = attempt.start(**pbs(1))
+        out = attempt.folder / "attempt-1.out"
+        eventually(lambda: out.exists() and out.read_text().count("up") == started)  # noqa: B023
+        for process in (*psutil.Process(job.pid).children(), job):
+            process.terminate()
+
+        assert job.wait() == 143
+        assert attempt.outcome.exit_status == 143

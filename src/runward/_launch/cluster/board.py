@@ -8,6 +8,7 @@ losing the board only costs a query.
 import fcntl
 import hashlib
 import os
+import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -42,16 +43,17 @@ class Answer(Data, frozen=True):
 
 
 class Board:
-    def __init__(self, cluster: ClusterSpec, holder: Holder) -> None:
+    def __init__(self, cluster: ClusterSpec, holder: Holder, job_id: str) -> None:
+        """Pin a job to its cluster's board."""
+        # An id may name a host or a cluster, whose outage must not hold up jobs elsewhere.
+        where = re.findall(r"[@;].*", job_id)
         env = sorted(
             item for item in os.environ.items() if item[0].startswith(_CHOOSES_THE_CLUSTER)
         )
-        identity = (holder.host, cluster.scheduler, cluster.host, cluster.ssh_options, env)
+        identity = (holder.host, cluster.scheduler, cluster.host, cluster.ssh_options, where, env)
         self._holder = holder
         self._folder = private_folder() / hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
         self._pins = self._folder / "jobs"
-
-    def pin(self, job_id: str) -> None:
         pin = msgspec.json.encode(Pin(self._holder, job_id))
         files.replace(files.make_folder(self._pins) / self._holder.token, pin)
 

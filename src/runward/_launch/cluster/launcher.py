@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -61,6 +61,7 @@ class ClusterLauncher:
         self._transport = transport_for(spec.cluster)
         self._site = Site(lease.folder, spec, self._transport, partial(show, ROOT))
         self._task: asyncio.Task[None] | None = None
+        self._board: Board | None = None
         self._traces = Traces()
         self._hurried_at: float | None = None
 
@@ -77,12 +78,9 @@ class ClusterLauncher:
     def close(self) -> None:
         """The job itself is left as it is."""
         self._site.close()
-        with suppress(OSError, SchedulerError):
-            self._board.unpin()
-
-    @cached_property
-    def _board(self) -> Board:
-        return Board(self._spec.cluster, self._lease.holder)
+        if self._board is not None:
+            with suppress(OSError):
+                self._board.unpin()
 
     async def _take(self, step: Step) -> None:
         try:
@@ -152,10 +150,10 @@ class ClusterLauncher:
     async def _poll(self, job: Submission, hurry: bool) -> Seen | Failed:
         """Wait for a status that was asked for from now on, or for a change in the job's files."""
         assert job.id is not None
-        board, began = self._board, time.monotonic()
+        board = self._board = Board(self._spec.cluster, self._lease.holder, job.id)
+        began = time.monotonic()
         self._hurried_at = (self._hurried_at or began) if hurry else None
         settled_at = began + pace.FIRST_QUERY_S - (time.time() - (job.submitted_at or 0.0))
-        board.pin(job.id)
         while True:
             answer, now = board.latest, time.monotonic()
             is_news = answer.asked_at >= began

@@ -103,7 +103,8 @@ class Ssh(Transport):
         if config.get("loglevel") in ("SILENT", "QUIET", "FATAL"):
             ours["LogLevel"] = "ERROR"  # Else a refused key would pass for an outage.
         ours["RemoteCommand"] = "none"
-        return ["ssh", *self._options, "-T", *(f"-o{key}={value}" for key, value in ours.items())]
+        options = [option for option in self._options if option != "-q"]
+        return ["ssh", *options, "-T", *(f"-o{key}={value}" for key, value in ours.items())]
 
 
 def _for_any_shell(command: str) -> str:

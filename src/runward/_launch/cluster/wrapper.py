@@ -45,6 +45,7 @@ rw_tell started
 {redirect}
 rw_run() {{
     trap - INT QUIT # The shell ignores these in what it starts with &.
+    trap 'exit $(($? ? $? : 1))' EXIT # Leaving before the `exec` below is never a success.
     exec >>"$rw_stem.out" 2>&1
     cd -- {base} || exit
     for rw_name in SLURM_SUBMIT_DIR PBS_O_WORKDIR SGE_O_WORKDIR LS_SUBCWD; do
@@ -56,9 +57,10 @@ rw_run() {{
 rw_run &
 rw_child=$!
 
-trap 'rw_tell terminated; rw_woken=yes; kill -TERM $rw_child 2>/dev/null' TERM
+rw_forward() {{ rw_woken=yes rw_signal=$1; kill -$1 $rw_child 2>/dev/null; }}
+trap 'rw_tell terminated; rw_forward TERM' TERM
 for rw_name in HUP INT QUIT USR1 USR2 ALRM URG XCPU; do
-    trap "rw_woken=yes; kill -$rw_name $rw_child 2>/dev/null" $rw_name
+    trap "rw_forward $rw_name" $rw_name
 done
 rw_woken=yes
 while [ -n "$rw_woken" ]; do
@@ -66,6 +68,8 @@ while [ -n "$rw_woken" ]; do
     wait $rw_child
     rw_status=$?
 done
+# bash 5.2 loses the status of a child that dies of a signal just as it gets one itself.
+[ $rw_status -ge 0 ] || rw_status=$((128 + $(kill -l $rw_signal)))
 rw_tell exited $rw_status
 exit $rw_status
 """
