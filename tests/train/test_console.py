@@ -96,3 +96,26 @@ def test_a_closed_pipe_does_not_end_the_run(lab):
         pass_gate("printed")
         open_gate("end")
     assert runs.get("run").status == "FINISHED"
+
+
+def test_a_console_that_nobody_reads_holds_up_neither_training_nor_an_abort(lab):
+    script = """
+        from tests.train.kit import *
+
+        def loop():
+            for _ in range(400):
+                print("x" * 60_000)
+            open_gate("printed")
+            pass_gate("never")
+
+        fit(loop)
+    """
+    argv = [sys.executable, lab.write(script)]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        pass_gate("printed")
+        lab.cli("abort", "run")
+        assert runs.get("run").status == "ABORTED"
+        output = process.stdout.read().decode()
+    assert "went to the logs only" in output
+    assert "run ABORTED" in output
+    assert (lab.storage / "run/logs/rank-0.log").stat().st_size == 400 * 60_001

@@ -102,3 +102,29 @@ def test_a_checkpoint_stays_while_it_is_read():
     assert steps_on_disk(run.path) == [1]
     with pytest.raises(FileNotFoundError, match="may have been deleted"):
         checkpoint.to_directory()
+
+
+def test_a_score_of_one_item_ranks_as_that_number(lab):
+    def loop():
+        for loss in (0.1, 0.9, 0.5):
+            train.report({"loss": [loss]}, saved())
+
+    result = fit(
+        loop, num_to_keep=1, checkpoint_score_attribute="loss", checkpoint_score_order="min"
+    )
+
+    assert [metrics["loss"] for _, metrics in result.best_checkpoints] == [[0.5], [0.1]]
+
+
+def test_a_mistyped_score_is_told_at_the_first_deletion(lab):
+    def loop():
+        for _ in range(4):
+            train.report({"loss": 0.5, "acc": "high"}, saved())
+
+    run = start(loop, num_to_keep=1, checkpoint_score_attribute="acc")
+    run.wait()
+
+    assert run.export()["warnings"] == [
+        "no checkpoint has a number for 'acc', so the newest are kept; "
+        "the last has acc (text), loss"
+    ]

@@ -1,9 +1,11 @@
 import functools
+import multiprocessing
 import os
 import random
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -286,3 +288,23 @@ def test_worker_functions_say_where_they_work():
     for call in (train.get_context, train.get_checkpoint, barrier, lambda: train.report({})):
         with pytest.raises(RuntimeError, match="works only in a worker"):
             call()
+
+
+def test_a_child_that_is_terminated_as_it_starts_dies_and_warns_nobody(lab):
+    def loop():
+        context, codes = multiprocessing.get_context("fork"), set()
+        for _ in range(40):
+            child = context.Process(target=time.sleep, args=[5])
+            child.start()
+            child.terminate()
+            child.join()
+            codes.add(child.exitcode)
+        return list(codes), train.get_preemption_info() is None
+
+    assert fit(loop).return_value == [[-signal.SIGTERM], True]
+
+
+def test_workers_have_the_callers_arguments(lab, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--lr", "5"])
+
+    assert fit(lambda: sys.argv).return_value == ["train.py", "--lr", "5"]

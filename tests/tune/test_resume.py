@@ -217,3 +217,19 @@ def test_only_a_sweep_can_be_restored(lab):
         restore(lab, resume_errored=True, restart_errored=True)
     with pytest.raises(UsageError, match="storage_filesystem"):
         restore(lab, storage_filesystem=object())
+
+
+def test_best_so_far_counts_the_trials_from_before(lab, capsys):
+    def trial(config):
+        assert config["x"] == 9 or marks("mended")
+        tune.report({"score": config["x"]})
+
+    settings = tune.TuneConfig(metric="score", mode="max")
+    space, named = {"x": tune.grid_search([9, 1])}, tune.RunConfig(name="sweep")
+    tuner = tune.Tuner(trial, param_space=space, tune_config=settings, run_config=named)
+    assert tuner.fit().num_errors == 1
+    assert "best so far, score=9" in capsys.readouterr().err
+    mark("mended")
+
+    assert tuner.fit().num_errors == 0
+    assert "best so far" not in capsys.readouterr().err

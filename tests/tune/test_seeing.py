@@ -120,4 +120,4 @@ def test_output_is_labelled_with_its_trial_on_the_console_and_in_logs(lab, capsy
 
 def test_a_misspelt_metric_gets_one_warning(capsys):
     sweep(lambda config: tune.report({"acc": 1}), num_samples=3, metric="accuracy", mode="max")
-    assert capsys.readouterr().err.count("without the metric 'accuracy'; it has acc") == 1
+    assert capsys.readouterr().err.count("without a number for 'accuracy'; it has acc") == 1

@@ -13,17 +13,14 @@ import msgspec
 from runward._agent import processes
 from runward._agent.channel import Channel
 from runward._agent.group import Group
+from runward._agent.output import MAX_BACKLOG_BYTES, fell_behind
 from runward._agent.processes import ServerProcess
 from runward._agent.protocol import WARNINGS, Aside, AskStacks, FromAgent, Lines, Stacks, ToAgent
 from runward._agent.servers import Servers
 from runward._agent.validation import Validation
 from runward._core import instructions as i
 from runward._core.events import FromGroup, GroupEnded, ValidationGone
-from runward._core.words import counted
 from runward._store.folder import Folder
-
-MAX_BACKLOG_BYTES = 16 * 1024 * 1024
-"""Past this, output is left out of the console, so that a stalled terminal can't stall training."""
 
 
 def serve(fd: int, root: str, successor: str, first_server: ServerProcess) -> None:
@@ -56,9 +53,7 @@ class Agent:
             case ValidationGone(index):
                 del self._validations[folder.run, index]
         if self._skipped and self._controller.backlog < MAX_BACKLOG_BYTES / 2:
-            note = (
-                f"the console fell behind; {counted(self._skipped, 'line')} went to the logs only"
-            )
+            note = fell_behind(self._skipped)
             self._controller.send(FromAgent(folder.run, Lines("runward", True, [note])))
             self._skipped = 0
         self._controller.send(FromAgent(folder.run, message))

@@ -8,12 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from runward._agent.protocol import Lines
+from runward._core.words import counted
 from runward._store import files
 
 TAIL_LINES = 10
 MAX_LINE_BYTES = 64 * 1024
 REDRAW_S = 10.0
 """How often a progress bar, which redraws one line and never ends it, is passed on."""
+
+MAX_BACKLOG_BYTES = 16 * 1024 * 1024
+"""Past this, output is left out of the console, so that a stalled terminal can't stall training."""
+
+
+def fell_behind(lines: int) -> str:
+    return f"the console fell behind; {counted(lines, 'line')} went to the logs only"
 
 
 class Output:

@@ -21,7 +21,10 @@ def abort(folder: Folder) -> None:
 def pause(folder: Folder) -> None:
     """Let no new attempt or trial start until `resume`. Workers that run are left running."""
     Run(folder).pause()
-    click.echo(headline(Snapshot.read(folder)))
+    snapshot = Snapshot.read(folder)
+    click.echo(headline(snapshot))
+    if not snapshot.attended:
+        click.echo("There is nothing to pause: with no controller, nothing new starts.", err=True)
 
 
 @click.command()

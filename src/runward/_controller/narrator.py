@@ -3,7 +3,6 @@
 This is the only place where a traceback is printed, and it prints each distinct one once.
 """
 
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from runward._core.describe import job_standing, merit, result_row
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault
 from runward._core.job.status import Phase
-from runward._core.metrics import Row, brief, number
+from runward._core.metrics import Row, brief, kinds, number
 from runward._core.records import ROOT
 from runward._core.spec import SweepSpec
 from runward._core.states import State
@@ -43,7 +42,7 @@ class Narrator:
         self._told: set[str] = set()
         self._rows: dict[str, Row] = {}
         self._validations: dict[tuple[str, int], tuple[str, float]] = {}
-        self._best = -math.inf
+        self._best = sweep_views.best_score(snapshot.of(ROOT))
         self._job_news = ""
         self._log_fd = files.open_to_append(self._folder.controller_log)
 
@@ -51,7 +50,7 @@ class Narrator:
         return self
 
     def __exit__(self, raised: object, *_: object) -> None:
-        self._console.close()
+        self._console.erase()
         # After an error the histories may be ahead of the journal.
         if raised is None and self._histories[ROOT].is_terminal:
             took_s = time.monotonic() - self._started_at
@@ -61,6 +60,7 @@ class Narrator:
                 ROOT, f"the job is left as it is. To adopt it: runward resume {self._folder.handle}"
             )
         os.close(self._log_fd)
+        self._console.close()
 
     def keep_errors(self, entries: Sequence[r.Entry]) -> None:
         """Write `error.txt`, before the journal lets anyone know that there is one to read."""
@@ -88,7 +88,7 @@ class Narrator:
             source = f"{'' if run == ROOT else run} {aside.source}".strip()
             label = f"[{source}] " if source else ""
             text = "\n".join(label + line for line in aside.lines)
-            self._console.write(text, to_stderr=aside.is_stderr)
+            self._console.echo(text, to_stderr=aside.is_stderr)
             return
         self._rows[run] = aside.row
         if run == ROOT and not self._console.is_live and time.monotonic() >= self._progress_at:
@@ -97,11 +97,10 @@ class Narrator:
 
     def refresh(self) -> None:
         if self._console.is_live and (now := time.monotonic()) >= self._redraw_at:
-            self._console.draw(
-                views.live(self._snapshot.of(ROOT), self._rows, now - self._started_at)
-            )
+            lines = views.live(self._snapshot.of(ROOT), self._rows, now - self._started_at)
             # A sweep of thousands takes a while to sum up, and is redrawn less often.
             self._redraw_at = now + max(REDRAW_S, 50 * (time.monotonic() - now))
+            self._console.draw(lines)
 
     def _tell(self, run: str, record: r.Record, at: float) -> None:
         routine = self._say if run == ROOT else self._log  # Trials would drown a sweep's console.
@@ -165,8 +164,8 @@ class Narrator:
         row = result_row(self._histories[trial], objective)
         scored, value = merit(row, objective)
         if row is None or number(row.trial_metrics, objective.metric) is None:
-            has = f"it has {', '.join(row.metrics)}" if row and row.metrics else "it has none"
-            warning = f"warning: finished without the metric {objective.metric!r}; {has}"
+            has = f"it has {kinds(row.metrics)}" if row and row.metrics else "it has none"
+            warning = f"warning: finished without a number for {objective.metric!r}; {has}"
             self._say_once(trial, "no metric", warning)
         elif scored and value > self._best and not self._console.is_live:
             self._best = value

@@ -1,5 +1,6 @@
 """A sweep summed up in text: its tally, its best trial, its failures and its table."""
 
+import math
 from collections.abc import Mapping
 
 from runward._core import describe
@@ -101,3 +102,16 @@ def was_cut_short(snapshot: Snapshot) -> bool:
         return False
     aborted = any(trial.state is State.ABORTED for trial in trials.values())
     return aborted or len(trials) < (run.spec.planned or 0)
+
+
+def best_score(snapshot: Snapshot) -> float:
+    """That of the trials which have finished, greater for better."""
+    spec = snapshot.run.spec
+    if not isinstance(spec, SweepSpec) or spec.objective is None:
+        return -math.inf
+    finished = {name: t for name, t in snapshot.trials.items() if t.state is State.FINISHED}
+    scores = (
+        describe.merit(row, spec.objective)[1]
+        for _, row in describe.ranking(finished, spec.objective)
+    )
+    return max(scores, default=-math.inf)

@@ -128,7 +128,19 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def number(metrics: Metrics, name: str) -> float | None:
     """The value of a numeric metric, NaN included. "a/b" looks inside a nested dict."""
     value = thaw(metrics[name] if name in metrics else flatten(metrics).get(name))
+    if isinstance(value, list) and len(value) == 1:  # A tensor of shape (1,).
+        value = value[0]
     return value if isinstance(value, int | float) else None
+
+
+def kinds(metrics: Metrics) -> str:
+    """'acc (text), loss': the names, with what those are that are no numbers."""
+    flat = flatten(metrics)
+    words = {str: " (text)", list: " (a list)", type(None): " (None)"}
+    return ", ".join(
+        name + ("" if number(flat, name) is not None else words.get(type(value), ""))
+        for name, value in sorted(flat.items())
+    )
 
 
 def score(metrics: Metrics, name: str, mode: Mode) -> float | None:

@@ -19,6 +19,7 @@ from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault, Kind
 from runward._core.history import History
 from runward._core.machine import Machine
+from runward._core.metrics import kinds, number
 from runward._core.spec import TrainSpec
 from runward._core.states import State
 from runward._core.words import duration
@@ -30,6 +31,7 @@ class RunMachine(Machine):
         self._spec, self._random = spec, random
         self._group_alive = False
         self._heard = 0
+        self._has_pruned = False
         self._start_failures = 0
         self._wake_at = math.inf
         """The end of a backoff, or of the time that workers have to save."""
@@ -254,9 +256,21 @@ class RunMachine(Machine):
             self._queued.append(committed.manifest.index)
 
     def _prune(self) -> None:
-        for kept in surplus(self.history.checkpoints.values(), self._spec.retention):
+        checkpoints, retention = self.history.checkpoints.values(), self._spec.retention
+        for kept in surplus(checkpoints, retention):
+            if retention.objective and not self._has_pruned:
+                self._has_pruned = True
+                self._check_scored(retention.objective.metric)
             self._record(r.CheckpointDropped(kept.manifest.index))
             self._do(i.DeleteCheckpoint(kept.manifest))
+
+    def _check_scored(self, metric: str) -> None:
+        """A mistyped name would otherwise show only after the best checkpoints were gone."""
+        known = [kept.metrics for kept in self.history.checkpoints.values()]
+        if not self.history.pending and all(number(found, metric) is None for found in known):
+            has = kinds(known[-1]) or "none"
+            warning = f"no checkpoint has a number for {metric!r}, so the newest are kept"
+            self._record(r.Noted(f"{warning}; the last has {has}"))
 
     def _start_validations(self) -> None:
         if self.history.is_aborting or self.history.state is State.INITIALIZING:

@@ -99,8 +99,9 @@ def _budget(decision: Decision, fault: Fault, policy: RetryPolicy) -> str:
 
 
 def _opt_in(fault: Fault) -> str:
+    ours = fault.exception.startswith("runward.")
     what = fault.exception or ("MemoryError" if fault.signal else fault.exit_code)
-    return f"FailureConfig(retry_on=[{what}])" if what and fault.ranks else ""
+    return f"FailureConfig(retry_on=[{what}])" if what and fault.ranks and not ours else ""
 
 
 def needs_new_code(fault: Fault) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from runward._core.errors import UsageError
 from runward._store import files
-from runward._store.folder import StrPath, storage
+from runward._store.folder import StrPath, absolute
 from runward._store.pins import pinned
 
 _METADATA = ".metadata.json"
@@ -25,7 +25,7 @@ class Checkpoint:
             raise UsageError("Checkpoint has no argument 'filesystem': give a local folder")
         if not os.fspath(path):
             raise UsageError("a checkpoint's path can't be empty")
-        self.path = str(storage(path))
+        self.path = absolute(path)
 
     @classmethod
     def from_directory(cls, path: StrPath) -> "Checkpoint":

@@ -31,6 +31,7 @@ class Call(Data, frozen=True):
     """The part of a trial's config that is meant for the function. By default it gets it all."""
     sources: dict[str, Any] = {}
     """Entries of `linecache` for code that has no file, such as a notebook's cells."""
+    argv: tuple[str, ...] = ()
 
 
 class Pickled:

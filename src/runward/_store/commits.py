@@ -36,7 +36,7 @@ def commit(folder: Folder, order: Commit) -> Committed:
             files.remove_tree(shard)
     manifest = Manifest(order.index, name, location, order.row, order.validation)
     path = manifest_path(folder, name)
-    draft = files.draft_of(path)
+    draft = files.draft_of(target)  # Flushing it there does most of the work of flushing the move.
     files.write_new(draft, [msgspec.json.encode(manifest)])
     for directory in dict.fromkeys(touched):
         files.sync(directory)
@@ -99,9 +99,9 @@ def clear_debris(folder: Folder) -> None:
     for name in files.names_in(folder.checkpoints):
         if manifest_path(folder, name).name not in entries:
             remove_if_unused(folder, name)
-    for name in entries:
-        if name.endswith(".draft"):
-            (folder.manifests / name).unlink(missing_ok=True)
+    for directory in (folder.checkpoints, folder.manifests):
+        for draft in filter(Path.is_file, directory.glob(".*.draft")):
+            draft.unlink(missing_ok=True)
 
 
 def survey(folder: Folder) -> Found:

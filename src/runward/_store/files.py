@@ -62,7 +62,7 @@ def replace(path: Path, data: bytes) -> None:
     draft.replace(path)
 
 
-def sync(path: Path) -> None:
+def sync(path: Path | str) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
@@ -73,13 +73,13 @@ def sync(path: Path) -> None:
 def seal_tree(root: Path, *, restrict: bool = True) -> None:
     """Flush a tree to disk, and take write permission from everyone but its owner."""
     for folder, _, names in os.walk(root, topdown=False):
-        for path in (*(Path(folder, name) for name in names), Path(folder)):
+        for path in (*(os.path.join(folder, name) for name in names), folder):
             with suppress(FileNotFoundError):  # Other ranks may still be writing beside us.
-                mode = path.lstat().st_mode
+                mode = os.lstat(path).st_mode
                 if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
                     wanted = stat.S_IMODE(mode) & ~0o022 | (0o700 if stat.S_ISDIR(mode) else 0)
                     if restrict and wanted != stat.S_IMODE(mode):
-                        path.chmod(wanted)
+                        os.chmod(path, wanted)
                     sync(path)
 
 

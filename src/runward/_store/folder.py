@@ -102,11 +102,14 @@ class Folder:
 
 
 def storage(path: StrPath | None = None) -> Path:
-    text = os.fspath(path or os.environ.get("RUNWARD_STORAGE") or "~/runward_results")
-    text = text.removeprefix("file://")
+    return Path(absolute(path or os.environ.get("RUNWARD_STORAGE") or "~/runward_results"))
+
+
+def absolute(path: StrPath) -> str:
+    text = os.fspath(path).removeprefix("file://")
     if "://" in text:
         raise UsageError(f"storage must be a folder on a filesystem, not the URL {text!r}")
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def check_name(what: str, name: object) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, overload
 from runward._core.arguments import one_of
 from runward._core.describe import merit, result_row
 from runward._core.errors import RunwardError, UsageError
-from runward._core.metrics import Mode, Row, thaw
+from runward._core.metrics import Mode, Row, kinds, thaw
 from runward._core.search import Config
 from runward._core.spec import Objective, SweepSpec, TrialSpec
 from runward._core.states import State
@@ -98,8 +98,8 @@ class ResultGrid:
         }
         name = max(rows, key=lambda name: merit(rows[name], objective), default=None)
         if name is None or not merit(rows[name], objective)[0]:
-            known = sorted({key for row in rows.values() if row for key in row.metrics})
-            why = f"they reported {', '.join(known)}" if known else self._snapshot.detail
+            known = {k: v for row in rows.values() if row for k, v in row.metrics.items()}
+            why = f"they reported {kinds(known)}" if known else self._snapshot.detail
             raise RunwardError(f"no trial has a number for {objective.metric!r}; {why}")
         return self._result(name, objective)
 

@@ -11,7 +11,7 @@ from runward._core.describe import result_checkpoint, result_row
 from runward._core.errors import RunwardError, UsageError
 from runward._core.exit_codes import Exit, ExitCode
 from runward._core.faults import Fault, Frame
-from runward._core.metrics import Mode, flatten, freeze, score, thaw
+from runward._core.metrics import Mode, flatten, freeze, kinds, score, thaw
 from runward._core.records import ROOT
 from runward._core.spec import Objective, SweepSpec, TrialSpec
 from runward._store.checkpoint import Checkpoint
@@ -159,10 +159,8 @@ class Result:
             if (value := score(freeze(metrics), metric, mode)) is not None
         }
         if not scores:
-            known = sorted(
-                {key for _, metrics in self.best_checkpoints for key in flatten(metrics)}
-            )
-            have = f"they have {', '.join(known)}" if known else "none has any metric"
+            known = {k: v for _, metrics in self.best_checkpoints for k, v in metrics.items()}
+            have = f"they have {kinds(known)}" if known else "none has any metric"
             raise RunwardError(f"no checkpoint has a number for {metric!r}; {have}")
         return max(scores, key=scores.__getitem__)
 

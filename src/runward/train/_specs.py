@@ -84,7 +84,14 @@ def build(training: Training, run_config: RunConfig) -> tuple[TrainSpec, list[Pi
 def build_code(training: Training, settings: TrainSpec) -> tuple[TrainSpec, list[Pickled]]:
     """Put this training in place of the one in `settings`."""
     function, config = training.function, training.config
-    call = Call(function, config or {}, takes_config(function), training.trial_key, cell_sources())
+    call = Call(
+        function,
+        config or {},
+        takes_config(function),
+        training.trial_key,
+        cell_sources(),
+        tuple(sys.argv),
+    )
     code = ship(call, {"the training function": function, "train_loop_config": config})
     validation, validation_code = _validation(training.validation)
     spec = replace(
@@ -136,7 +143,7 @@ def _validation(config: ValidationConfig | None) -> tuple[ValidationSpec | None,
     if config is None:
         return None, None
     task = config.task_config or ValidationTaskConfig()
-    call = Call(config.fn, task.fn_kwargs or {}, sources=cell_sources())
+    call = Call(config.fn, task.fn_kwargs or {}, sources=cell_sources(), argv=tuple(sys.argv))
     code = ship(call, {"the validation function": config.fn, "fn_kwargs": task.fn_kwargs})
     asked = cpus_and_gpus("resources", config.resources)
     resources = Resources(1, asked.get("CPU"), asked.get("GPU", 0.0))

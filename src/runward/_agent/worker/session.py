@@ -72,6 +72,7 @@ class Session:
         self._first_report = self._reports = restored.row.report if restored else 0
         self._clock_zero = time.monotonic() - (restored.row.elapsed_s if restored else 0.0)
         self._turn = threading.RLock()
+        self._forking = threading.local()
         self._answers: queue.SimpleQueue[m.Answer | None] = queue.SimpleQueue()
         self._waiting = self._stopped = False
         self._warning: str | None = None
@@ -82,7 +83,11 @@ class Session:
         _current = self
         for number in WARNINGS:
             signal.signal(number, signal.SIG_DFL if self.launch.validates else self._on_warning)
-        os.register_at_fork(after_in_child=self._disown)
+        os.register_at_fork(
+            before=self._hold_warnings,
+            after_in_parent=self._release_warnings,
+            after_in_child=self._disown,
+        )
         threading.Thread(target=self._listen, name="runward-session", daemon=True).start()
 
     def report(
@@ -194,8 +199,8 @@ class Session:
         """Do what SIGTERM would have done, had we not made it a mere warning."""
         self._stopped = True
         self._answers.put(None)
-        ours = signal.getsignal(signal.SIGTERM) == self._on_warning
-        if ours and not self._waiting and not self.leaving:
+        is_unhandled = signal.getsignal(signal.SIGTERM) in (self._on_warning, signal.SIG_DFL)
+        if is_unhandled and not self._waiting and not self.leaving:
             self.finish_uploads()
             os._exit(STOPPED)
 
@@ -207,3 +212,11 @@ class Session:
             for number in WARNINGS:
                 if signal.getsignal(number) == self._on_warning:
                     signal.signal(number, signal.SIG_DFL)
+        self._release_warnings()
+
+    def _hold_warnings(self) -> None:
+        """A pool may terminate its child before `_disown` has run there, so the signal waits."""
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)
+
+    def _release_warnings(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)

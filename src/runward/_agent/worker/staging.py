@@ -12,7 +12,7 @@ from pathlib import Path
 
 from runward._core.errors import UsageError
 from runward._store import files
-from runward._store.folder import Folder
+from runward._store.folder import Folder, StrPath
 from runward._store.pins import manifest_path, owner_of, pinned
 
 Work = Callable[[], None]
@@ -66,6 +66,7 @@ def _own_folders(folder: Folder) -> set[Path]:
 
 def _copy(source: Path, target: Path, *, consume: bool = False) -> None:
     try:
+        files.make_folder(target.parent)
         _copy_tree(source, target)
         files.seal_tree(target)
     except BaseException:
@@ -80,16 +81,18 @@ def _copy_committed(source: Path, target: Path) -> None:
         _copy(source, target)
 
 
-def _copy_tree(source: Path, target: Path) -> None:
+def _copy_tree(source: StrPath, target: StrPath) -> None:
     """`shutil.copytree` would flatten errors into text, and the errno decides about retries."""
-    files.make_folder(target)
-    for entry in source.iterdir():
-        try:
-            (_copy_tree if entry.is_dir() else shutil.copy)(entry, target / entry.name)
-        except FileNotFoundError:
-            # Another rank may be at work in this folder, renaming its temporary files.
-            if os.path.lexists(entry) or not source.is_dir():
-                raise
+    os.mkdir(target, files.FOLDER_MODE)
+    with os.scandir(source) as entries:
+        for entry in entries:
+            copy = _copy_tree if entry.is_dir() else shutil.copy
+            try:
+                copy(entry.path, os.path.join(target, entry.name))
+            except FileNotFoundError:
+                # Another rank may be at work in this folder, renaming its temporary files.
+                if os.path.lexists(entry) or not os.path.isdir(source):
+                    raise
 
 
 def _seal_moved(target: Path) -> None:

@@ -82,6 +82,7 @@ class Task:
     def _load(self, name: str) -> code.Call:
         call: code.Call = code.load(self._session.folder, name)
         linecache.cache.update(call.sources)
+        sys.argv[:] = call.argv
         shipped_main.install(call, self._session.folder.code / name)
         return call
 
