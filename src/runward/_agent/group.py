@@ -47,6 +47,7 @@ class Group:
         self._alarm = Alarm(lambda: self.feed([Tick()]))
         self._progress = Alarm(self._show_progress)
         self._last_row = b""
+        self._drafted: commits.Drafted | None = None
 
     @property
     def ended(self) -> bool:
@@ -114,12 +115,11 @@ class Group:
                 data = frame(answer)
                 for rank in ranks:
                     self._children[rank].channel.send_frame(data)
+            case m.Draft(order):
+                with suppress(OSError):  # The commit will try again, and tell.
+                    self._drafted = commits.draft(self._folder, order)
             case m.Commit():
-                self._node.check_lease()
-                try:
-                    self._events.appendleft(commits.commit(self._folder, instruction))
-                except OSError as error:
-                    self._events.appendleft(m.WriteFailed(write_failure("a checkpoint", error)))
+                self._events.appendleft(self._commit(instruction))
             case FromGroup(_, news):
                 if isinstance(news, AttemptEnded):
                     self._close_attempt()
@@ -136,6 +136,15 @@ class Group:
                 self.dump_stacks(lambda text: self.feed([m.StacksDumped(attempt, text)]))
             case _:
                 assert_never(instruction)
+
+    def _commit(self, order: m.Commit) -> m.Committed | m.WriteFailed:
+        self._node.check_lease()
+        try:
+            if self._drafted is None or self._drafted.order is not order:
+                self._drafted = commits.draft(self._folder, order)
+            return commits.commit(self._folder, self._drafted)
+        except OSError as error:
+            return m.WriteFailed(write_failure("a checkpoint", error))
 
     def _spawn(self, order: m.SpawnWorkers) -> None:
         folder, grant = self._folder, self._grant

@@ -4,6 +4,7 @@ import filecmp
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,32 +18,43 @@ from runward._store.metrics import last_row
 from runward._store.pins import manifest_path, remove_if_unused
 
 
-def commit(folder: Folder, order: Commit) -> Committed:
-    """Join shards that are already on disk. No file is copied."""
+class Drafted(NamedTuple):
+    """A manifest that is on disk, and not yet in its place."""
+
+    order: Commit
+    manifest: Manifest
+    path: Path
+
+
+def draft(folder: Folder, order: Commit) -> Drafted:
     files.make_folder(folder.manifests, durably=True)
     files.make_folder(folder.checkpoints, durably=True)
-    name = _free_name(folder, order)
-    first, *others = _without_stale_copies(order.shards)
-    clashes: list[Path] = []
-    touched = [folder.checkpoints]
+    name, first = _free_name(folder, order), order.shards[0]
+    location = f"file://{first.path}" if first.external else f"{folder.checkpoints.name}/{name}"
+    manifest = Manifest(order.index, name, location, order.row, order.validation)
+    path = files.draft_of(manifest_path(folder, name))
+    files.write_new(path, [msgspec.json.encode(manifest)])
+    return Drafted(order, manifest, path)
+
+
+def commit(folder: Folder, drafted: Drafted) -> Committed:
+    """Join shards that are already on disk. No file is copied."""
+    shards, name = drafted.order.shards, drafted.manifest.name
     target = folder.checkpoints / name
-    if order.shards[0].external:
-        location = f"file://{first}"
-    else:
-        location = f"{folder.checkpoints.name}/{name}"
+    clashes: list[Path] = []
+    if not shards[0].external:
+        first, *others = _without_stale_copies(shards)
         first.rename(target)
+        touched = [folder.checkpoints]
         for shard in others:
             _merge(shard, target, touched, clashes)
             files.remove_tree(shard)
-    manifest = Manifest(order.index, name, location, order.row, order.validation)
-    path = manifest_path(folder, name)
-    draft = files.draft_of(target)  # Flushing it there does most of the work of flushing the move.
-    files.write_new(draft, [msgspec.json.encode(manifest)])
-    for directory in dict.fromkeys(touched):
-        files.sync(directory)
-    draft.rename(path)
+        for directory in dict.fromkeys(touched):
+            files.sync(directory)
+    drafted.path.rename(manifest_path(folder, name))
     files.sync(folder.manifests)
-    return Committed(manifest, tuple(sorted({str(c.relative_to(target)) for c in clashes})[:5]))
+    told = sorted({str(clash.relative_to(target)) for clash in clashes})[:5]
+    return Committed(drafted.manifest, tuple(told))
 
 
 def _without_stale_copies(shards: Sequence[Shard]) -> list[Path]:
@@ -99,9 +111,9 @@ def clear_debris(folder: Folder) -> None:
     for name in files.names_in(folder.checkpoints):
         if manifest_path(folder, name).name not in entries:
             remove_if_unused(folder, name)
-    for directory in (folder.checkpoints, folder.manifests):
-        for draft in filter(Path.is_file, directory.glob(".*.draft")):
-            draft.unlink(missing_ok=True)
+    for name in entries:
+        if name.endswith(".draft"):
+            (folder.manifests / name).unlink(missing_ok=True)
 
 
 def survey(folder: Folder) -> Found:

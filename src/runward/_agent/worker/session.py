@@ -25,7 +25,8 @@ from runward._core.checkpoints import ValidationRequest
 from runward._core.errors import RunwardError, UsageError
 from runward._core.group import messages as m
 from runward._core.metrics import Row, freeze
-from runward._failures.capture import capture
+from runward._failures.capture import capture, write_failure
+from runward._store import files
 from runward._store.folder import Folder
 
 if TYPE_CHECKING:
@@ -154,29 +155,34 @@ class Session:
         shard = m.Shard(
             str(path),
             upload.name,
-            ready=not upload.in_background,
+            ready=False,
             external=path != target and not path.is_relative_to(self._real_folder.path),
             source=str(path if upload.move else source),
             taken_at=time.monotonic(),
         )
-        if shard.ready:
+        if not upload.in_background:
             work()
+        # The agent writes the manifest's draft while the files are flushed.
         self.link.send(m.Report(self.rank, row, shard, validation))
         self._reports = number
         if not upload.in_background:
+            self._seal(number, shard)
             self.ask(m.AwaitCommits(self.rank))
             return
         if self._uploads is None:
             from concurrent.futures import ThreadPoolExecutor
 
             self._uploads = ThreadPoolExecutor(1, "runward-upload")
-        self._uploads.submit(self._upload, number, work)
+        self._uploads.submit(self._seal, number, shard, work)
 
-    def _upload(self, number: int, work: Work) -> None:
+    def _seal(self, number: int, shard: m.Shard, work: Work = lambda: None) -> None:
+        """The report is made and others may wait for it, so an error here ends the attempt."""
         try:
             work()
+            files.seal_tree(Path(shard.path), restrict=not shard.external)
         except Exception as error:
-            self.link.send(m.Raised(self.rank, capture(error)))
+            told = write_failure("a checkpoint", error) if isinstance(error, OSError) else None
+            self.link.send(m.Raised(self.rank, told or capture(error)))
         else:
             self.link.send(m.Staged(self.rank, number))
 

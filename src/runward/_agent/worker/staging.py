@@ -1,4 +1,4 @@
-"""Getting a reported folder into the run's staging folder, and onto the disk.
+"""Getting a reported folder into the run's staging folder.
 
 Never by hard link: users write to the same file again in the next epoch.
 """
@@ -34,10 +34,8 @@ def stage(
     owner = owner_of(source)
     if owner is not None and manifest_path(owner, source.name).exists():
         return target, partial(_copy_committed, source, target)
-    if _holds(folder.path if leave else folder.staging, source):
-        return source, partial(files.seal_tree, source)
-    if leave:
-        return source, partial(files.seal_tree, source, restrict=False)
+    if leave or _holds(folder.staging, source):
+        return source, lambda: None
     if not move:
         return target, partial(_copy, source, target)
     if _holds(source, Path.cwd()):
@@ -50,7 +48,7 @@ def stage(
             raise
         aside = source.rename(source.with_name(f".runward-{os.urandom(6).hex()}"))
         return target, partial(_copy, aside, target, consume=True)
-    return target, partial(_seal_moved, target)
+    return target, partial(_replace_links, target)
 
 
 def _holds(outer: Path, inner: Path) -> bool:
@@ -68,7 +66,6 @@ def _copy(source: Path, target: Path, *, consume: bool = False) -> None:
     try:
         files.make_folder(target.parent)
         _copy_tree(source, target)
-        files.seal_tree(target)
     except BaseException:
         files.remove_tree(target)
         raise
@@ -95,11 +92,10 @@ def _copy_tree(source: StrPath, target: StrPath) -> None:
                     raise
 
 
-def _seal_moved(target: Path) -> None:
+def _replace_links(target: Path) -> None:
     """A link to something outside would leave the checkpoint at the mercy of that file."""
     for link in [path for path in target.rglob("*") if path.is_symlink()]:
         real = link.resolve()
         if real.exists() and not real.is_relative_to(target.resolve()):
             link.unlink()
             (_copy_tree if real.is_dir() else shutil.copy)(real, link)
-    files.seal_tree(target)

@@ -10,7 +10,7 @@ from collections import Counter, deque
 import msgspec
 
 from runward._core.checkpoints import ValidationRequest
-from runward._core.group.messages import Op, Report, Shard
+from runward._core.group.messages import Commit, Op, Report, Shard
 from runward._core.metrics import Row
 from runward._core.words import counted, name_ranks
 
@@ -33,6 +33,7 @@ class Round(msgspec.Struct):
     """For each rank with a shard, how many it has carried so far."""
     copying: set[int] = set()
     validation: ValidationRequest | None = None
+    commit: Commit | None = None
 
 
 def decode_row(row: bytes) -> Row:
@@ -94,10 +95,10 @@ class Lockstep:
     def staged(self, rank: int, number: int) -> None:
         self._rounds[number].copying.discard(rank)
 
-    def complete_round(self) -> Round | None:
-        """The oldest open round, if it can be committed. It stays open until `close_round`."""
+    def paired_round(self) -> Round | None:
+        """The oldest open round, if all ranks are past it. It stays open until `close_round`."""
         number = min(self._rounds, default=None)
-        if number is None or number > self.floor or self._rounds[number].copying:
+        if number is None or number > self.floor:
             return None
         round_ = self._rounds[number]
         if not round_.shards:

@@ -19,7 +19,7 @@ from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault, Kind
 from runward._core.group import messages as m
 from runward._core.group.culprit import Inquiry
-from runward._core.group.lockstep import Disagreement, Lockstep, decode_row
+from runward._core.group.lockstep import Disagreement, Lockstep, Round, decode_row
 from runward._core.spec import Script
 from runward._core.words import duration, name_ranks
 
@@ -207,19 +207,8 @@ class GroupMachine:
 
     def _keep_step(self) -> None:
         attempt, lockstep = self._attempt, self._attempt.lockstep
-        if attempt.can_commit and not attempt.committing and (round_ := lockstep.complete_round()):
-            attempt.committing = True
-            if attempt.contributors not in (None, round_.shards.keys()):
-                now, before = name_ranks(round_.shards), name_ranks(attempt.contributors or ())
-                self._note(
-                    "contributors",
-                    f"this checkpoint has files from {now}, but the last had them from {before}. "
-                    "If that isn't meant, some rank has made an extra report().",
-                )
-            attempt.contributors = set(round_.shards)
-            shards = tuple(shard for _, shard in sorted(round_.shards.items()))
-            row = decode_row(round_.row)
-            self._out.append(m.Commit(self._next_index, shards, row, round_.validation))
+        if attempt.can_commit and not attempt.committing and (round_ := lockstep.paired_round()):
+            self._commit(round_)
         if lockstep.awaiting and (ranks := lockstep.release()):
             location = self._latest.location if self._latest else None
             self._out.append(m.Reply(ranks, m.Answer(latest=location)))
@@ -230,6 +219,25 @@ class GroupMachine:
             self._timers.pop(Timer.UNEVEN, None)
         elif Timer.UNEVEN not in self._timers and "uneven" not in attempt.noted:
             self._timers[Timer.UNEVEN] = self._now + UNEVEN_WARNING_S
+
+    def _commit(self, round_: Round) -> None:
+        attempt = self._attempt
+        if round_.commit is None:
+            shards = tuple(shard for _, shard in sorted(round_.shards.items()))
+            row = decode_row(round_.row)
+            round_.commit = m.Commit(self._next_index, shards, row, round_.validation)
+            self._out += [m.Draft(round_.commit)] if round_.copying else []
+        if round_.copying:
+            return
+        if attempt.contributors not in (None, round_.shards.keys()):
+            now, before = name_ranks(round_.shards), name_ranks(attempt.contributors or ())
+            self._note(
+                "contributors",
+                f"this checkpoint has files from {now}, but the last had them from {before}. "
+                "If that isn't meant, some rank has made an extra report().",
+            )
+        attempt.committing, attempt.contributors = True, set(round_.shards)
+        self._out.append(round_.commit)
 
     def _complete(self, op: m.Op, values: tuple[bytes, ...]) -> None:
         attempt, everyone = self._attempt, range(self._size)

@@ -28,7 +28,7 @@ class Shard(Data, frozen=True):
     path: str
     name: str | None = None
     ready: bool = True
-    """False while they are being copied; `Staged` follows."""
+    """False while they are being copied or flushed; `Staged` follows."""
     external: bool = False
     """They are to stay where they are, outside the run."""
     source: str = ""
@@ -208,10 +208,16 @@ class Commit(Tagged, frozen=True):
     validation: ValidationRequest | None
 
 
+class Draft(Tagged, frozen=True):
+    """This commit will follow once its files are ready. Whatever can be done before saves time."""
+
+    commit: Commit
+
+
 class DumpStacks(Tagged, frozen=True):
     attempt: int
 
 
 GroupInstruction = (
-    Reply | SpawnWorkers | StopWorkers | SignalWorkers | Commit | DumpStacks | FromGroup
+    Reply | SpawnWorkers | StopWorkers | SignalWorkers | Draft | Commit | DumpStacks | FromGroup
 )
