@@ -257,7 +257,8 @@ def test_a_checkpoint_waits_for_every_rank_and_has_rank_zero_s_metrics():
 
 def test_a_background_copy_holds_back_later_checkpoints():
     group = Group(workers=1)
-    assert group.report(1, shard=replace(SHARD, ready=False)) + group.report(2, shard=SHARD) == []
+    (draft,) = group.report(1, shard=replace(SHARD, ready=False)) + group.report(2, shard=SHARD)
+    assert (type(draft), draft.commit.row.report) == (m.Draft, 1)
     assert [commit.row.report for commit in group.send(m.Staged(0, 1))] == [1, 2]
 
 
