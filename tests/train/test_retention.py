@@ -128,3 +128,13 @@ def test_a_mistyped_score_is_told_at_the_first_deletion(lab):
         "no checkpoint has a number for 'acc', so the newest are kept; "
         "the last has acc (text), loss"
     ]
+
+
+def test_a_reader_that_dies_leaves_no_pin(lab):
+    def validate(checkpoint):
+        with checkpoint.as_directory():
+            os._exit(1)
+
+    result = fit(lambda: train.report({}, saved(), validation=True), validate=validate)
+
+    assert os.listdir(Path(result.path, "manifests")) == ["checkpoint_000000.json"]

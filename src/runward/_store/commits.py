@@ -15,7 +15,7 @@ from runward._core.group.messages import Commit, Committed, Shard
 from runward._store import files
 from runward._store.folder import Folder
 from runward._store.metrics import last_row
-from runward._store.pins import manifest_path, remove_if_unused
+from runward._store.pins import being_read, manifest_path, remove_if_unused
 
 
 class Drafted(NamedTuple):
@@ -108,7 +108,7 @@ def clear_debris(folder: Folder) -> None:
     """Remove what was half written or half deleted. None of the run's workers may be alive."""
     files.remove_tree(folder.staging)
     entries = set(files.names_in(folder.manifests))
-    for name in files.names_in(folder.checkpoints):
+    for name in set(files.names_in(folder.checkpoints)) - being_read(folder):
         if manifest_path(folder, name).name not in entries:
             remove_if_unused(folder, name)
     for name in entries:

@@ -45,15 +45,21 @@ def pinned(path: Path) -> Iterator[None]:
             remove_if_unused(folder, path.name)
 
 
-def remove_if_unused(folder: Folder, name: str) -> None:
-    """Remove a checkpoint's files, if it has neither a manifest nor a reader."""
-    if manifest_path(folder, name).exists():
-        return
+def being_read(folder: Folder) -> set[str]:
+    """The names of the pinned checkpoints. The pins of readers that have died are removed."""
+    names = set()
     for entry in files.names_in(folder.manifests):
-        if entry.endswith(".pin") and entry.rsplit(".", 2)[0] == name:
+        if entry.endswith(".pin"):
             with suppress(FileNotFoundError, msgspec.DecodeError):
                 pin = folder.manifests / entry
-                if not msgspec.json.decode(pin.read_bytes(), type=Holder).is_dead:
-                    return
-                pin.unlink()
-    files.remove_tree(folder.checkpoints / name)
+                if msgspec.json.decode(pin.read_bytes(), type=Holder).is_dead:
+                    pin.unlink()
+                else:
+                    names.add(entry.rsplit(".", 2)[0])
+    return names
+
+
+def remove_if_unused(folder: Folder, name: str) -> None:
+    """Remove a checkpoint's files, if it has neither a manifest nor a reader."""
+    if not manifest_path(folder, name).exists() and name not in being_read(folder):
+        files.remove_tree(folder.checkpoints / name)
