@@ -71,8 +71,7 @@ class Advisor:
         if trial.state is State.FINISHED:
             row = result_row(trial, self._objective)
             metrics = thaw(row.trial_metrics) if row else {}
-        stopped_early = metrics is not None and not any(a.returned for a in trial.attempts)
-        self._plan.searcher.tell(trial.spec.index, metrics, stopped_early=stopped_early)
+        self._plan.searcher.tell(trial.spec.index, metrics, stopped_early=trial.stopped_early)
 
     def _replay(self, seed: int, trials: Histories) -> None:
         assert self._plan is not None

@@ -21,7 +21,7 @@ def facts(snapshot: Snapshot) -> list[tuple[str, str]]:
     spec, trials = snapshot.run.spec, snapshot.trials
     assert isinstance(spec, SweepSpec)
     tally = describe.tally(spec, trials).partition(": ")[2] or "none"
-    if stopped := sum(map(_stopped_early, trials.values())):
+    if stopped := sum(trial.stopped_early for trial in trials.values()):
         tally = tally.replace("finished", f"finished ({stopped} stopped early)")
     found = [("trials", tally)]
     if spec.objective and (ranked := describe.ranking(trials, spec.objective)):
@@ -42,10 +42,6 @@ def facts(snapshot: Snapshot) -> list[tuple[str, str]]:
         more = counted(len(groups) - MAX_GROUPS, "more kind")
         found.append(("", f"and {more} of failure: runward why {snapshot.folder.handle}"))
     return found
-
-
-def _stopped_early(trial: History) -> bool:
-    return trial.state is State.FINISHED and not any(a.returned for a in trial.attempts)
 
 
 def _constants(trials: Histories) -> set[str]:

@@ -73,6 +73,10 @@ class History(msgspec.Struct, omit_defaults=True):
         return self.outcome is not None and self.outcome.status == Exit.ABORTED
 
     @property
+    def stopped_early(self) -> bool:
+        return self.state is State.FINISHED and not any(a.returned for a in self.attempts)
+
+    @property
     def exit_code(self) -> ExitCode | None:
         return self.outcome if self.is_terminal else None
 
