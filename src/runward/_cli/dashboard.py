@@ -1,0 +1,35 @@
+"""`runward dashboard`."""
+
+import os
+
+import click
+
+from runward._core.errors import UsageError
+from runward._store.folder import storage
+
+DEFAULT_PORT = 8740
+
+
+@click.command()
+@click.argument("path", required=False, type=click.Path(exists=True, file_okay=False))
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=DEFAULT_PORT,
+    show_default=True,
+    help="The port on 127.0.0.1. With 0, any that is free.",
+)
+def dashboard(path: str | None, port: int) -> None:
+    """Serve a live web page of the runs in storage, or in PATH.
+
+    The address that it prints has a token in it. Set RUNWARD_DASHBOARD_TOKEN to choose the token.
+    """
+    try:
+        from runward._dashboard.server import serve
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"the dashboard needs {error.name}: in runward's checkout, run "
+            'pip install ".[dashboard]"'
+        ) from None
+    # Runs that are resumed from the page inherit this environment, and have no use for the token.
+    serve(storage(path), port, os.environ.pop("RUNWARD_DASHBOARD_TOKEN", None))

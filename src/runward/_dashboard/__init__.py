@@ -1,0 +1,1 @@
+"""The web dashboard and its Prometheus metrics. They need the `dashboard` extra."""
