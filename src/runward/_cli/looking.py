@@ -9,10 +9,10 @@ from runward._cli.common import exit_as, headline, run_argument
 from runward._cli.logs import logs
 from runward._cli.why import why
 from runward._controller import sweep_views, views
-from runward._core.errors import RunwardError
 from runward._core.words import columns, duration, one_line
+from runward._store.catalog import Catalog, Listing
 from runward._store.export import export
-from runward._store.folder import Folder, all_runs, storage
+from runward._store.folder import Folder, storage
 from runward._store.snapshot import Snapshot
 from runward.runs import Run
 
@@ -21,18 +21,17 @@ from runward.runs import Run
 @click.argument("path", required=False, type=click.Path(exists=True, file_okay=False))
 def ls(path: str | None) -> None:
     """List the runs in storage, or in PATH. The newest come last."""
-    home, rows = storage(path), []
-    for name in all_runs(home):
-        try:
-            snapshot = Snapshot.read(Folder(home / name))
-        except (RunwardError, OSError) as error:
-            rows.append((0.0, [name, "", "UNREADABLE", "", str(error)]))
-        else:
-            created_at, detail = snapshot.run.created_at, one_line(snapshot.detail, 100)
-            age = duration(max(0.0, time.time() - created_at))
-            rows.append((created_at, [name, snapshot.kind, snapshot.status, age, detail]))
-    table = [["NAME", "KIND", "STATUS", "AGE", "DETAIL"], *(row for _, row in sorted(rows))]
+    home, now = storage(path), time.time()
+    rows = [_row(run, now) for run in Catalog(home).listings()]
+    table = [["NAME", "KIND", "STATUS", "AGE", "DETAIL"], *rows]
     click.echo("\n".join(columns(table)) if rows else f"There are no runs in {home}.")
+
+
+def _row(run: Listing, now: float) -> list[str]:
+    if not run.is_readable:
+        return [run.name, "", run.status, "", run.detail]
+    age = duration(max(0.0, now - run.created_at))
+    return [run.name, run.kind, run.status, age, one_line(run.detail, 100)]
 
 
 @click.command()

@@ -9,13 +9,17 @@ from runward._core.errors import RunNotFoundError
 from runward._core.history import Histories, History, trials_of
 from runward._core.metrics import Metrics, Row
 from runward._core.records import ROOT
-from runward._core.spec import JobSpec, Retention, TrainSpec, TrialSpec, training_of
+from runward._core.spec import JobSpec, Retention, Spec, TrainSpec, TrialSpec, training_of
 from runward._core.states import UNATTENDED, State
 from runward._core.words import duration
 from runward._store.folder import Folder
 from runward._store.journal import Journal, has_grown, read_journal
 from runward._store.lease import is_held
 from runward._store.metrics import last_row
+
+
+def kind_of(spec: Spec) -> str:
+    return str(spec.__struct_config__.tag)
 
 
 class Snapshot:
@@ -63,7 +67,7 @@ class Snapshot:
 
     @property
     def kind(self) -> str:
-        return str(self.run.spec.__struct_config__.tag)
+        return kind_of(self.run.spec)
 
     @property
     def training(self) -> TrainSpec:

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from runward._core.errors import JournalError, RunBusyError, RunEndedError, RunwardError, UsageError
+from runward._core.errors import RunBusyError, RunEndedError, RunwardError, UsageError
 from runward._core.records import ROOT
 from runward._store import requests
+from runward._store.catalog import Catalog
 from runward._store.export import export
-from runward._store.folder import Folder, StrPath, all_runs, find_run, storage
+from runward._store.folder import Folder, StrPath, find_run, storage
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
 
@@ -30,14 +31,11 @@ def find(
     *, status: str | None = None, kind: str | None = None, storage_path: StrPath | None = None
 ) -> list["Run"]:
     """The runs in storage, oldest first. Those whose journal can't be read are left out."""
-    home, snapshots = storage(storage_path), []
-    for name in all_runs(home):
-        with suppress(JournalError, OSError):
-            snapshots.append(Snapshot.read(Folder(home / name)))
+    catalog = Catalog(storage(storage_path))
     return [
-        Run(snapshot.folder)
-        for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.run.created_at)
-        if status in (None, snapshot.status) and kind in (None, snapshot.kind)
+        Run(catalog.folder(run.name))
+        for run in catalog.listings()
+        if run.is_readable and status in (None, run.status) and kind in (None, run.kind)
     ]
 
 
