@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from runward import __version__
-from runward._cli import doctor, looking, script, steering, submit
+from runward._cli import dashboard, doctor, looking, script, steering, submit
 from runward._core.errors import RunwardError, UsageError
 
 
@@ -31,5 +31,12 @@ def main() -> None:
     """
 
 
-for _command in (script.run, submit.submit, doctor.doctor, *looking.COMMANDS, *steering.COMMANDS):
+for _command in (
+    script.run,
+    submit.submit,
+    doctor.doctor,
+    dashboard.dashboard,
+    *looking.COMMANDS,
+    *steering.COMMANDS,
+):
     main.add_command(_command)
