@@ -11,8 +11,8 @@ import click
 from runward._cli.common import run_argument
 from runward._core.errors import UsageError
 from runward._core.spec import JobSpec, SweepSpec, TrialSpec
-from runward._store.files import names_in
 from runward._store.folder import Folder
+from runward._store.logs import logs_of, source_of
 from runward._store.snapshot import Snapshot
 from runward.runs._run import watch
 
@@ -36,8 +36,7 @@ def logs(folder: Folder, rank: int | None, follow: bool) -> None:
 def _sources(snapshot: Snapshot, rank: int | None) -> Iterator[tuple[Path, str]]:
     spec = snapshot.run.spec
     if isinstance(spec, JobSpec):
-        logs = snapshot.folder.logs
-        yield from ((logs / name, "") for name in sorted(names_in(logs), key=_natural))
+        yield from ((log, "") for log in logs_of(snapshot.folder))
         return
     if isinstance(spec, SweepSpec):
         folders = [(snapshot.folder.of(name), name) for name in snapshot.trials]
@@ -52,13 +51,8 @@ def _sources(snapshot: Snapshot, rank: int | None) -> Iterator[tuple[Path, str]]
         if rank is not None:
             yield folder.rank_log(rank), trial
             continue
-        for name in sorted(names_in(folder.logs), key=_natural):
-            source = name.removesuffix(".log").replace("-", " ", 1)
-            yield folder.logs / name, f"{trial} {source}".strip()
-
-
-def _natural(name: str) -> tuple[int, str]:
-    return len(name), name
+        for log in logs_of(folder):
+            yield log, f"{trial} {source_of(log)}".strip()
 
 
 class _Tail:

@@ -1,24 +1,14 @@
-"""`runward why`: the cause, what was decided about it, and what to do next."""
-
-from collections.abc import Iterator
+"""`runward why`: a run's failures, and the stacks of its workers if it is live."""
 
 import click
 
 from runward._cli.common import headline, run_argument
-from runward._core.faults import Failure, alike
-from runward._core.history import Attempt
-from runward._core.spec import JobSpec, Script, SweepSpec, TrialSpec
-from runward._core.states import State
-from runward._core.words import counted
-from runward._failures import job, render
-from runward._failures.sweep import failure_groups, sets_apart
 from runward._store import requests
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
 from runward.runs._run import watch
+from runward.runs._why import findings, next_step
 
-MAX_ATTEMPTS = 5
-MAX_GROUPS = 10
 STACKS_WAIT_S = 10.0
 
 
@@ -29,65 +19,11 @@ def why(folder: Folder) -> None:
     snapshot = Snapshot.read(folder)
     sections = [
         headline(snapshot),
-        *_attempts(snapshot),
-        *_trials(snapshot),
-        *_validations(snapshot),
-        *(f"Warning: {warning}" for warning in snapshot.run.warnings),
+        *(finding.text for finding in findings(snapshot)),
         _stacks(snapshot),
-        _next_step(snapshot),
+        next_step(snapshot),
     ]
     click.echo("\n\n".join(filter(None, sections)))
-
-
-def _attempts(snapshot: Snapshot) -> Iterator[str]:
-    """The last failure in full, and those before it in a line each."""
-    failed = [attempt for attempt in snapshot.run.attempts if attempt.failure][-MAX_ATTEMPTS:]
-    for attempt in failed:
-        assert attempt.failure is not None
-        if attempt is failed[-1] and snapshot.run.success is None:
-            cause = render.cause(attempt.failure) + "\n"
-        else:
-            cause = attempt.failure.headline + ". "
-        yield f"Attempt {attempt.number}: {cause}{_decided(snapshot, attempt)}"
-
-
-def _decided(snapshot: Snapshot, attempt: Attempt) -> str:
-    assert attempt.failure is not None
-    assert attempt.decision is not None
-    if attempt.decision.restarts and attempt is not snapshot.run.attempts[-1]:
-        return "It was submitted again." if attempt.job else "The workers were restarted."
-    return render.decided(attempt.decision, attempt.failure.cause, snapshot.settings)
-
-
-def _trials(snapshot: Snapshot) -> Iterator[str]:
-    groups = failure_groups(snapshot.trials)
-    for group in groups[:MAX_GROUPS]:
-        first = snapshot.of(group.trials[0])
-        names = ", ".join(group.trials[:5] + ["..."] * (len(group.trials) > 5))
-        clue = sets_apart(group, snapshot.trials)
-        lines = [
-            f"{counted(len(group.trials), 'trial')} failed ({names}){': ' + clue if clue else ''}",
-            render.cause(group.failure),
-            _decided(first, first.run.last_failed) if first.run.last_failed else "",
-            f"Full trace: {first.folder.errors}",
-        ]
-        yield "\n".join(lines)
-    if len(groups) > MAX_GROUPS:
-        yield f"And {counted(len(groups) - MAX_GROUPS, 'rarer kind')} of failure."
-
-
-def _validations(snapshot: Snapshot) -> Iterator[str]:
-    runs = {"": snapshot.run} | {f"{name}/": trial for name, trial in snapshot.trials.items()}
-    failed = [
-        (prefix + done.checkpoint, done.fault)
-        for prefix, run in runs.items()
-        for done in run.validations
-        if done.fault
-    ]
-    for group in alike(fault for _, fault in failed)[:MAX_GROUPS]:
-        first = next(name for name, fault in failed if fault is group[0])
-        others = f" and {len(group) - 1} more" if len(group) > 1 else ""
-        yield render.told(group, f"Validation of {first}{others}") + "\nTraining went on."
 
 
 def _stacks(snapshot: Snapshot) -> str:
@@ -109,24 +45,3 @@ def _stacks(snapshot: Snapshot) -> str:
     finally:
         request.unlink(missing_ok=True)
         reply.unlink(missing_ok=True)
-
-
-def _next_step(snapshot: Snapshot) -> str:
-    run, resume = snapshot.run, f"runward resume {snapshot.folder.of('.').handle}"
-    groups = failure_groups(snapshot.trials)
-    failure: Failure | None = run.fatal or (groups[0].failure if groups else None)
-    if snapshot.status in ("UNATTENDED", State.PAUSED, State.ABORTED):
-        return f"Next: {resume}"
-    if failure is None:
-        return ""
-    if isinstance(run.spec, JobSpec):
-        return f"Next: {job.next_step(failure.cause, resume)}"
-    if isinstance(run.spec, SweepSpec | TrialSpec):
-        again = "call fit() again under this name, or Tuner.restore(..., resume_errored=True)"
-    elif isinstance(run.spec.task, Script) or not render.needs_new_code(failure.cause):
-        again = resume
-    else:
-        again = f"call fit() again with name={snapshot.folder.name!r}"
-    start = f" It goes on from {run.latest.name}." if run.latest else ""
-    trace = f"\nFull trace: {snapshot.folder.errors}" if run.fatal else ""
-    return f"Next: {render.remedy(failure.cause)}, then {again}.{start}{trace}"
