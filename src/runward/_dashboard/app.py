@@ -1,0 +1,117 @@
+"""The routes. Each is a plain function, which Starlette runs on a thread, off its event loop."""
+
+import json
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response, StreamingResponse
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from runward._core.errors import RunNotFoundError, RunwardError, UsageError
+from runward._dashboard import listing, logs, pages, prometheus
+from runward._dashboard.guard import Guard
+from runward._dashboard.plots import plots_of
+from runward._dashboard.query import Query
+from runward._dashboard.rendering import render
+from runward._dashboard.steering import COMMANDS, Steering, verbs_for
+from runward._dashboard.storage import Storage
+from runward._store.export import export
+from runward._store.snapshot import Snapshot
+
+
+def create_app(home: Path, token: str) -> Starlette:
+    storage = Storage(home)
+    # The first look at many runs is the slow one, and can be over before the browser is open.
+    threading.Thread(target=storage.listings, daemon=True).start()
+    site = _Site(storage)
+    return Starlette(
+        routes=[
+            Route("/", site.list_page),
+            Route("/runs/{name:path}", site.run_page),
+            Route("/api/runs", site.runs),
+            Route("/api/runs/{name:path}/plots", site.plots),
+            Route("/api/runs/{name:path}/log", site.log),
+            Route("/api/runs/{name:path}/{verb}", site.steer, methods=["POST"]),
+            Route("/api/runs/{name:path}", site.run),
+            Route("/metrics", site.metrics),
+            Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
+        ],
+        middleware=[Middleware(Guard, token)],
+        exception_handlers=dict.fromkeys((RunwardError, OSError, HTTPException), _explain),
+    )
+
+
+class _Site:
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._steering = storage, Steering()
+
+    def list_page(self, request: Request) -> Response:
+        query = Query.parse(request.query_params)
+        context = pages.list_page(self._storage, query)
+        return HTMLResponse(render("runs.html", query=query, **context))
+
+    def run_page(self, request: Request) -> Response:
+        snapshot, query = self._open(request), Query.parse(request.query_params)
+        context = pages.run_page(self._storage, self._steering, snapshot, query)
+        template = "sweep.html" if snapshot.kind == "sweep" else "run.html"
+        return HTMLResponse(render(template, query=query, **context))
+
+    def runs(self, request: Request) -> Response:
+        query = Query.parse(request.query_params)
+        chosen = listing.select(self._storage.listings(), query, time.time())
+        return _json([listing.as_json(group, run) for group, run in chosen])
+
+    def run(self, request: Request) -> Response:
+        return _json(export(self._open(request)))
+
+    def plots(self, request: Request) -> Response:
+        plots = plots_of(self._storage, self._open(request), Query.parse(request.query_params))
+        return Response(msgspec.json.encode(plots), media_type="application/json")
+
+    def log(self, request: Request) -> Response:
+        found = logs.logs_in(self._storage, self._open(request).folder)
+        name = Query.parse(request.query_params).log
+        if name not in found:
+            raise HTTPException(404, f"the run has no log {name!r}")
+        return StreamingResponse(logs.whole(found[name]), media_type="text/plain")
+
+    def steer(self, request: Request) -> Response:
+        snapshot, verb = self._open(request), request.path_params["verb"]
+        if verb not in COMMANDS:
+            raise HTTPException(404, f"{verb!r} is none of {', '.join(COMMANDS)}")
+        if verb not in verbs_for(snapshot):
+            raise HTTPException(
+                409, f"can't {verb} {snapshot.folder.name}: it is {snapshot.status}"
+            )
+        self._steering.start(snapshot, verb)
+        return _json({"accepted": verb}, 202)
+
+    def metrics(self, request: Request) -> Response:
+        return Response(prometheus.exposition(self._storage), media_type=prometheus.CONTENT_TYPE)
+
+    def _open(self, request: Request) -> Snapshot:
+        return self._storage.open(request.path_params["name"])
+
+
+def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, UsageError):
+        status, message = 404 if isinstance(error, RunNotFoundError) else 400, str(error)
+    else:
+        status, message = 500, str(error)
+    if request.url.path.startswith("/api/"):
+        return _json({"error": message}, status)
+    return HTMLResponse(render("error.html", status=status, message=message), status)
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(json.dumps(value), status, media_type="application/json")

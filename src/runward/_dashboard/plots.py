@@ -1,0 +1,179 @@
+"""What to plot, as plain data that `static/plots.js` draws."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from runward._core.history import History
+from runward._core.metrics import brief_value, flatten, number
+from runward._core.spec import JobSpec, SweepSpec
+from runward._core.words import counted
+from runward._dashboard.curves import MAX_METRICS, Curve, Curves, Follower, Point, Window
+from runward._dashboard.query import Query
+from runward._dashboard.storage import Storage
+from runward._dashboard.trials import Trial, TrialTable, sort_key
+from runward._store.snapshot import Snapshot
+
+RUN_BUCKETS = 1024
+TRIAL_BUCKETS = 128
+MAX_OVERLAID = 30
+MAX_LABELS = 12
+LOG_SPREAD = 30
+"""A parameter whose values span this factor gets a logarithmic axis."""
+
+_NOTHING = Curves({}, {}, is_complete=True)
+
+
+class Trace(msgspec.Struct, omit_defaults=True):
+    role: Literal["kept", "lost", "validation", "trial", "best", "dot", "best-dot", "failed-dot"]
+    x: list[float]
+    y: list[float]
+    trials: list[str] = []
+    """The trial of each point, or one that all the points belong to."""
+
+
+class Mark(msgspec.Struct):
+    role: Literal["restart", "not-finite", "failed"]
+    x: float
+
+
+class Plot(msgspec.Struct, omit_defaults=True):
+    title: str
+    traces: list[Trace]
+    marks: list[Mark] = []
+    parameter: str | None = None
+    """What is along the x axis, if not reports."""
+    log_x: bool = False
+    labels: list[str] = []
+    """For a parameter that is no number: the values at x = 0, 1, 2 and so on."""
+
+
+class Plots(msgspec.Struct):
+    plots: list[Plot]
+    note: str = ""
+
+
+def plots_of(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
+    if isinstance(snapshot.run.spec, JobSpec):
+        return Plots([], "A batch job reports no metrics.")
+    if isinstance(snapshot.run.spec, SweepSpec):
+        return _of_sweep(storage, TrialTable(snapshot, query), _window(query))
+    return _of_run(storage, snapshot, query)
+
+
+def _window(query: Query) -> Window | None:
+    return None if query.first is None or query.last is None else (query.first, query.last)
+
+
+def _of_run(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
+    curves = _curves(storage, snapshot, query.rank, RUN_BUCKETS, _window(query))
+    validated = _validated(snapshot.run, curves)
+    restarts = [Mark("restart", report - 0.5) for report in list(curves.starts.values())[1:]]
+    plots = []
+    for metric in list(dict.fromkeys([*curves.by_metric, *validated]))[:MAX_METRICS]:
+        curve = curves.by_metric.get(metric, Curve([], [], []))
+        results = validated.get(metric, [])
+        traces = [
+            *(_trace("lost", stretch) for stretch in curve.lost),
+            _trace("kept", curve.kept),
+            _trace("validation", results),
+        ]
+        odd = curve.not_finite + [report for report, value in results if not math.isfinite(value)]
+        marks = restarts + [Mark("not-finite", report) for report in odd]
+        plots.append(Plot(metric, [trace for trace in traces if trace.x], marks))
+    if not plots:
+        return Plots([], "No numbers have been reported. Those given to report() appear here.")
+    return Plots(plots, "" if curves.is_complete else f"These are the first {MAX_METRICS} metrics.")
+
+
+def _validated(run: History, curves: Curves) -> dict[str, list[Point]]:
+    """A validation's row has its report's metrics too, which are plotted already."""
+    results = {name for kept in run.checkpoints.values() for name in flatten(kept.validated)}
+    found: dict[str, list[Point]] = {}
+    for validation in sorted(run.validations, key=lambda validation: validation.row.report):
+        flat = flatten(validation.row.metrics)
+        for name in flat:
+            value = number(flat, name)
+            if value is not None and (name in results or name not in curves.by_metric):
+                found.setdefault(name, []).append((validation.row.report, float(value)))
+    return found
+
+
+def _of_sweep(storage: Storage, table: TrialTable, window: Window | None) -> Plots:
+    if (metric := table.metric) is None:
+        return Plots([], "No trial has reported a number.")
+    # Those under way are what a person is watching, however they rank so far.
+    ranked = sorted(table.in_order(), key=lambda trial: not trial.snapshot.run.open_attempt)
+    traces = []
+    for trial in sorted(ranked[:MAX_OVERLAID], key=lambda trial: trial.name == table.best):
+        curves = _curves(storage, trial.snapshot, 0, TRIAL_BUCKETS, window)
+        points = _validated(trial.snapshot.run, curves).get(metric)
+        if not points and metric in curves.by_metric:
+            points = curves.by_metric[metric].kept
+        role = "best" if trial.name == table.best else "trial"
+        traces.append(_trace(role, points or [], [trial.name]))
+    plots = [
+        Plot(f"{metric} of each trial", [trace for trace in traces if trace.x]),
+        *(_against(table, metric, parameter) for parameter in table.searched),
+    ]
+    left_out = counted(len(ranked) - MAX_OVERLAID, "more trial")
+    note = f"The curves are of the trials under way and the first in the table, but not {left_out}."
+    return Plots(plots, note if len(ranked) > MAX_OVERLAID else "")
+
+
+def _against(table: TrialTable, metric: str, parameter: str) -> Plot:
+    trials = [trial for trial in table.trials if parameter in trial.parameters]
+    values = [trial.parameters[parameter] for trial in trials]
+    plot = Plot(f"{metric} against {parameter}", [], parameter=parameter)
+    if all(map(_is_finite, values)) and len(set(values)) > min(MAX_LABELS, len(values) / 2):
+        places = values
+        plot.log_x = min(values) > 0 and max(values) >= LOG_SPREAD * min(values)
+    else:
+        distinct = sorted({repr(value): value for value in values}.values(), key=sort_key)
+        place_of = {repr(value): place for place, value in enumerate(distinct)}
+        places = [place_of[repr(value)] for value in values]
+        plot.labels = [brief_value(value) for value in distinct]
+    placed = list(zip(places, trials, strict=True))
+    plot.traces = list(_dots(placed, metric, table.best))
+    unscored = (x for x, t in placed if t.has_failed and not _is_finite(t.metrics.get(metric)))
+    plot.marks = [Mark("failed", x) for x in sorted(set(unscored))]
+    return plot
+
+
+def _dots(placed: Sequence[tuple[float, Trial]], metric: str, best: str | None) -> Iterator[Trace]:
+    traces = {role: _trace(role, [], []) for role in ("dot", "failed-dot", "best-dot")}
+    for x, trial in placed:
+        if _is_finite(trial.metrics.get(metric)):
+            role = "failed-dot" if trial.has_failed else "best-dot" if trial.name == best else "dot"
+            traces[role].x.append(x)
+            traces[role].y.append(trial.metrics[metric])
+            traces[role].trials.append(trial.name)
+    return (trace for trace in traces.values() if trace.x)
+
+
+def _trace(role: Any, points: Iterable[Point], trials: Sequence[str] = ()) -> Trace:
+    finite = [point for point in points if math.isfinite(point[1])]
+    return Trace(role, [x for x, _ in finite], [y for _, y in finite], list(trials))
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _curves(
+    storage: Storage, snapshot: Snapshot, rank: int, buckets: int, window: Window | None
+) -> Curves:
+    path = snapshot.folder.metrics(rank)
+    if not storage.has_file(path):
+        return _NOTHING
+    return _follower(path, snapshot.run.created_at, buckets).curves(window)
+
+
+@lru_cache(maxsize=4 * MAX_OVERLAID)
+def _follower(path: Path, created_at: float, buckets: int) -> Follower:
+    """`created_at` tells a run from an earlier one that had its folder."""
+    return Follower(path, buckets)

@@ -1,0 +1,59 @@
+"""The templates, and the words and links that they use. Whatever they are given is escaped."""
+
+import time
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+
+from runward._core.metrics import brief_value, flatten
+from runward._core.words import counted, duration, name_ranks, one_line
+from runward._failures.render import in_full
+
+
+def render(template: str, **context: Any) -> bytes:
+    # A folder's name may have bytes in it that are no text.
+    return _TEMPLATES.get_template(template).render(context).encode(errors="replace")
+
+
+def _link(name: str) -> str:
+    return "/runs/" + quote(name, errors="replace")
+
+
+def _ago(moment: float) -> str:
+    seconds = time.time() - moment
+    return "just now" if seconds < 10 else f"{duration(seconds)} ago"
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%b %d, %H:%M:%S", time.localtime(moment))
+
+
+def _hosts(workers: list[dict[str, Any]]) -> list[str]:
+    """'ranks 0-3 on node1', for each host."""
+    ranks: dict[str, list[int]] = {}
+    for worker in workers:
+        ranks.setdefault(worker["host"], []).append(worker["rank"])
+    return [f"{name_ranks(there)} on {host}" for host, there in ranks.items()]
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("runward._dashboard"),
+    autoescape=True,
+    auto_reload=False,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(
+    ago=_ago,
+    brief=brief_value,
+    clock=_clock,
+    counted=counted,
+    duration=duration,
+    flatten=flatten,
+    hosts=_hosts,
+    in_full=in_full,
+    link=_link,
+    one_line=one_line,
+)

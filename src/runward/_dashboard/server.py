@@ -1,0 +1,39 @@
+"""Serving the dashboard on loopback."""
+
+import re
+import secrets
+import socket
+from pathlib import Path
+from urllib.parse import urlencode
+
+import uvicorn
+
+from runward._core.errors import UsageError
+from runward._dashboard.app import create_app
+
+HOST = "127.0.0.1"
+
+
+def serve(home: Path, port: int, token: str | None = None) -> None:
+    """Print the address, and serve until a signal comes."""
+    token = token or secrets.token_urlsafe(24)
+    if not re.fullmatch(r"[!-~]{1,512}", token):
+        raise UsageError("the token must be at most 512 ASCII characters, with no spaces")
+    try:
+        listener = socket.create_server((HOST, port))
+    except OSError as error:
+        raise UsageError(
+            f"can't listen on port {port}: {error.strerror}. Choose another with --port"
+        ) from None
+    config = uvicorn.Config(
+        create_app(home, token),
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        log_level="warning",
+        access_log=False,  # It would show the token.
+        timeout_graceful_shutdown=2,
+    )
+    address = f"http://{HOST}:{listener.getsockname()[1]}/?{urlencode({'token': token})}"
+    print(f"The runs in {home} are at\n\n    {address}\n", flush=True)
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,78 @@
+"""Abort, pause and resume, each by running the CLI in a process of its own.
+
+They may wait long, unpickle the run's code or become its controller. The server does none of that.
+"""
+
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from runward._core.records import ROOT
+from runward._core.states import State
+from runward._store.snapshot import Snapshot
+
+COMMANDS = {"pause": ["pause"], "resume": ["resume", "--detach"], "abort": ["abort"]}
+
+
+def verbs_for(snapshot: Snapshot) -> list[str]:
+    """Those that would change something."""
+    run, attended = snapshot.run, snapshot.attended
+    if snapshot.folder.run != ROOT:
+        return ["abort"] if attended else []
+    held_back = run.pause_wanted or run.state is State.PAUSED
+    applies = {
+        "pause": attended and not held_back and run.outcome is None,
+        "resume": held_back if attended else run.state is not State.FINISHED,
+        "abort": not run.is_terminal,
+    }
+    return [verb for verb in COMMANDS if applies[verb]]
+
+
+class Refusal(NamedTuple):
+    message: str
+    as_of: float
+    """The run's `updated_at`. Once the run moves on, the refusal is old news."""
+
+
+class Steering:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._under_way: set[tuple[Path, str]] = set()
+        self._refusals: dict[Path, Refusal] = {}
+
+    def start(self, snapshot: Snapshot, verb: str) -> None:
+        """Returns at once. A second click, while the first is under way, does nothing."""
+        key = snapshot.folder.path, verb
+        with self._lock:
+            if key in self._under_way:
+                return
+            self._under_way.add(key)
+        self._refusals.pop(snapshot.folder.path, None)
+        threading.Thread(target=self._perform, args=(snapshot, verb), daemon=True).start()
+
+    def under_way(self, snapshot: Snapshot) -> list[str]:
+        return [verb for verb in COMMANDS if (snapshot.folder.path, verb) in self._under_way]
+
+    def refusal(self, snapshot: Snapshot) -> str:
+        """Why the last request came to nothing."""
+        refusal = self._refusals.get(snapshot.folder.path)
+        return refusal.message if refusal and refusal.as_of == snapshot.run.updated_at else ""
+
+    def _perform(self, snapshot: Snapshot, verb: str) -> None:
+        path = snapshot.folder.path
+        try:
+            subprocess.run(
+                [sys.executable, "-P", "-m", "runward", *COMMANDS[verb], path],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                start_new_session=True,  # Out of reach of a Ctrl-C that is meant for the server.
+                check=True,
+            )
+        except (subprocess.CalledProcessError, OSError) as error:
+            why = str(getattr(error, "stderr", "") or error).strip().removeprefix("runward: ")
+            self._refusals[path] = Refusal(f"Could not {verb}: {why}", snapshot.run.updated_at)
+        finally:
+            self._under_way.discard((path, verb))

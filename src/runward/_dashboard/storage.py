@@ -1,0 +1,45 @@
+"""The dashboard's way into the storage folder. No name and no link leads out of it."""
+
+import os
+from pathlib import Path
+
+from runward._core.errors import RunNotFoundError
+from runward._core.records import ROOT
+from runward._store.catalog import Catalog, _Seen
+from runward._store.files import names_in
+from runward._store.folder import Folder, is_run
+from runward._store.snapshot import Snapshot
+
+
+class Storage(Catalog):
+    def __init__(self, home: Path) -> None:
+        super().__init__(home)
+        self._real_home = os.path.realpath(home)
+
+    def holds(self, path: Path | str) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(self._real_home)
+
+    def has_file(self, path: Path) -> bool:
+        return self.holds(path) and os.path.isfile(path)
+
+    def open(self, name: str) -> Snapshot:
+        """`name` is RUN or SWEEP/TRIAL, and never a path."""
+        root, _, trial = name.partition("/")
+        folder = self.folder(root)
+        if root in ("", ".", "..") or not is_run(folder.path) or not self._holds_journal(folder):
+            raise RunNotFoundError(f"there is no run {name!r} in {self.home}")
+        snapshot = Snapshot.read(folder)
+        for run, history in snapshot.journal.histories.items():
+            # A snapshot reads these when it is asked for the last report.
+            if history.open_attempt and not self.holds(folder.of(run).metrics(0)):
+                raise RunNotFoundError(f"the metrics of {name!r} are outside {self.home}")
+        return snapshot.of(trial or ROOT)
+
+    def _holds_journal(self, folder: Folder) -> bool:
+        journal = folder.journal
+        return self.holds(journal) and all(self.holds(journal / n) for n in names_in(journal))
+
+    def _look(self, name: str) -> _Seen | None:
+        path = f"{self.home}/{name}"
+        is_linked = os.path.islink(path) or os.path.islink(f"{path}/journal")
+        return None if is_linked and not self.holds(f"{path}/journal") else super()._look(name)
