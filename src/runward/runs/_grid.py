@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, overload
 
 from runward._core.arguments import one_of
-from runward._core.describe import merit, result_row
+from runward._core.describe import merit, ranking, result_row
 from runward._core.errors import RunwardError, UsageError
-from runward._core.metrics import Mode, Row, kinds, thaw
+from runward._core.metrics import Mode, Row, flatten, kinds, thaw
 from runward._core.search import Config
 from runward._core.spec import Objective, SweepSpec, TrialSpec
 from runward._core.states import State
+from runward._failures.sweep import failure_groups, parameters
 from runward._store.metrics import surviving_rows
 from runward._store.snapshot import Snapshot
+from runward.runs import _html as html
 from runward.runs._result import Result, TrainingFailedError, dataframe, error_of, result_of
 
 if TYPE_CHECKING:
@@ -48,6 +50,43 @@ class ResultGrid:
 
     def __repr__(self) -> str:
         return f"<ResultGrid {self.experiment_path}: {self._snapshot.detail}>"
+
+    def _repr_html_(self) -> str:
+        snapshot, objective, groups = self._snapshot, self._objective, failure_groups(self._trials)
+        ranked_by = objective and f"{objective.metric} ({objective.mode})"
+        failures = ([len(g.trials), g.trials[0], g.failure.headline] for g in groups)
+        return html.page(
+            f"{snapshot.folder.name} {snapshot.status}",
+            html.facts(
+                {"detail": snapshot.detail, "ranked by": ranked_by, "path": self.experiment_path}
+            ),
+            self._trials_html(),
+            html.table(["failed", "first", "cause"], failures, len(groups)),
+        )
+
+    def _trials_html(self) -> str:
+        """The best trials, with the parameters that tell them apart before those they share."""
+        objective = self._objective
+        best = [name for name, _ in ranking(self._trials, objective)] if objective else []
+        shown = list(dict.fromkeys([*best, *self._names]))[: html.MAX_ROWS]
+        rows = [self._row(name, objective, "last") for name in shown]
+        metrics = [flatten(row.trial_metrics if row else {}) for row in rows]
+        configs = [parameters(self._trials[name]) for name in shown]
+        varied = (key for c in configs for key in c if c[key] != configs[0].get(key))
+        first = [objective.metric] if objective else []
+        measured = html.columns((flatten(row.metrics) for row in rows if row), first)
+        searched = html.columns(configs, varied)
+        table = (
+            [
+                name,
+                self._snapshot.of(name).status,
+                *html.cells(m, measured),
+                *html.cells(c, searched),
+            ]
+            for name, m, c in zip(shown, metrics, configs, strict=True)
+        )
+        header = ["trial", "status", *measured, *(f"config/{key}" for key in searched)]
+        return html.table(header, table, len(self))
 
     @property
     def experiment_path(self) -> str:

@@ -18,6 +18,7 @@ from runward._store.checkpoint import Checkpoint
 from runward._store.folder import Folder, StrPath, find_run
 from runward._store.metrics import read_rows
 from runward._store.snapshot import Snapshot
+from runward.runs import _html as html
 
 if TYPE_CHECKING:
     import pandas
@@ -49,7 +50,7 @@ class WorkerFailure:
         return f"{self.type}: {self.message}" if self.type else self.message
 
 
-def _plain(fault: Fault) -> WorkerFailure:
+def plain(fault: Fault) -> WorkerFailure:
     return WorkerFailure(
         fault.exception or None,
         fault.message,
@@ -164,6 +165,21 @@ class Result:
             raise RunwardError(f"no checkpoint has a number for {metric!r}; {have}")
         return max(scores, key=scores.__getitem__)
 
+    def _repr_html_(self) -> str:
+        kept, failures = self.best_checkpoints[::-1], self.validation_failures
+        shown = [(Path(c.path).name, flatten(metrics)) for c, metrics in kept[: html.MAX_ROWS]]
+        names = html.columns(metrics for _, metrics in shown)
+        checkpoints = ([name, *html.cells(metrics, names)] for name, metrics in shown)
+        latest = self.checkpoint and self.checkpoint.path
+        return html.page(
+            f"{Path(self.path).name} {self.status}",
+            html.facts({"error": self.error, "path": self.path, "checkpoint": latest}),
+            html.values("metric", self.metrics),
+            html.values("config", self.config),
+            html.table(["checkpoint, best first", *names], checkpoints, len(kept)),
+            html.table(["failed validation", "cause"], failures.items(), len(failures)),
+        )
+
 
 def result_of(
     snapshot: Snapshot, objective: Objective | None = None, config: dict[str, Any] | None = None
@@ -181,7 +197,7 @@ def result_of(
         error=error_of(snapshot),
         path=str(folder.path),
         best_checkpoints=[(r.checkpoint, r.metrics) for r in (reported(folder, k) for k in ranked)],
-        validation_failures={v.checkpoint: _plain(v.fault) for v in run.validations if v.fault},
+        validation_failures={v.checkpoint: plain(v.fault) for v in run.validations if v.fault},
         config=thaw(snapshot.config) if config is None else config,
         return_value=thaw(run.value),
     )
@@ -191,7 +207,7 @@ def error_of(snapshot: Snapshot) -> TrainingFailedError | None:
     code, failure = snapshot.run.exit_code, snapshot.run.fatal
     if code is None or code.status == Exit.SUCCESS:
         return None
-    failures = {rank: _plain(f) for f in (failure.faults if failure else ()) for rank in f.ranks}
+    failures = {rank: plain(f) for f in (failure.faults if failure else ()) for rank in f.ranks}
     message = f"{snapshot.folder.name} {snapshot.status}: {code.message}"
     error = JobFailedError if snapshot.kind == "job" else TrainingFailedError
     return error(message, code, dict(sorted(failures.items())))
