@@ -13,6 +13,8 @@ import msgspec
 
 from runward._agent.processes import python_command
 from runward._agent.protocol import WARNINGS
+from runward._controller.callbacks.delivery import calling_back
+from runward._controller.callbacks.news import Listener
 from runward._controller.console import Console, open_console
 from runward._controller.loop import Controller
 from runward._controller.narrator import Narrator
@@ -37,12 +39,14 @@ class Ending(Data, frozen=True):
     """By Ctrl-C."""
 
 
-def attend(intent: Intent, code: Sequence[Pickled] = ()) -> Ending:
+def attend(
+    intent: Intent, code: Sequence[Pickled] = (), listeners: Sequence[Listener] = ()
+) -> Ending:
     """Take the run over and see it to its end."""
     log_in(intent)
     with saving(intent.folder, code):
         lease = take_over(intent)
-    return _see_through(lease, open_console)
+    return _see_through(lease, open_console, listeners)
 
 
 def log_in(intent: Intent) -> None:
@@ -54,7 +58,9 @@ def log_in(intent: Intent) -> None:
         transport_for(spec.cluster).log_in()
 
 
-def _see_through(lease: Lease, make_console: Callable[[], Console]) -> Ending:
+def _see_through(
+    lease: Lease, make_console: Callable[[], Console], listeners: Sequence[Listener] = ()
+) -> Ending:
     """The loop gets a thread, since the caller's may have a loop already, as a notebook's does."""
     raised: list[BaseException] = []
     done = threading.Event()
@@ -72,7 +78,10 @@ def _see_through(lease: Lease, make_console: Callable[[], Console]) -> Ending:
     numbers = (signal.SIGINT, *(() if snapshot.kind == "job" else WARNINGS))
     with _explaining_storage(lease.folder), lease, Narrator(snapshot, make_console()) as narrator:
         controller = Controller(lease, narrator)
-        with _signals_to(controller.post_from_any_thread, numbers) as interrupts:
+        with (
+            calling_back(lease, narrator.warn, listeners),
+            _signals_to(controller.post_from_any_thread, numbers) as interrupts,
+        ):
             threading.Thread(target=control, name="runward-controller", daemon=True).start()
             try:
                 while not done.wait(0.5):  # Python runs handlers only when this thread wakes.

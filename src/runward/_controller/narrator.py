@@ -95,6 +95,10 @@ class Narrator:
             self._progress_at = time.monotonic() + PLAIN_PROGRESS_S
             self._say(run, views.progress(aside.row))
 
+    def warn(self, text: str) -> None:
+        """Of what leaves the run as it is. Any thread may call this."""
+        self._say(ROOT, f"warning: {text}")
+
     def refresh(self) -> None:
         if self._console.is_live and (now := time.monotonic()) >= self._redraw_at:
             lines = views.live(self._snapshot.of(ROOT), self._rows, now - self._started_at)

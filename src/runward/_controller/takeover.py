@@ -140,4 +140,5 @@ def _code_files(spec: RootSpec) -> set[str | None]:
         training.validation.code if training.validation else None,
         training.retry_code,
         training.stop_code,
+        training.callbacks_code,
     }

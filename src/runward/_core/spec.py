@@ -96,6 +96,8 @@ class TrainSpec(Tagged, frozen=True, tag="train"):
     """The code file of the exception types and functions in `retry_on`."""
     stop_code: str | None = None
     """The code file of `RunConfig.stop`."""
+    callbacks_code: str | None = None
+    """The code file of `RunConfig.callbacks`."""
     config: Metrics | None = None
     """For readers, as in `TrialSpec`."""
 

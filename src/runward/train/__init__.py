@@ -3,6 +3,7 @@
 from runward._core.checkpoints import CheckpointStatus as ReportedCheckpointStatus
 from runward._store.checkpoint import Checkpoint
 from runward.runs._result import Result, TrainingFailedError
+from runward.train._callbacks import RunContext, UserCallback
 from runward.train._config import (
     CheckpointConfig,
     FailureConfig,
@@ -11,6 +12,7 @@ from runward.train._config import (
     ValidationConfig,
     ValidationTaskConfig,
 )
+from runward.train._tensorboard import TensorBoardCallback
 from runward.train._trainer import DataParallelTrainer
 from runward.train._worker import (
     CheckpointConsistencyMode,
@@ -34,8 +36,11 @@ __all__ = [
     "ReportedCheckpointStatus",
     "Result",
     "RunConfig",
+    "RunContext",
     "ScalingConfig",
+    "TensorBoardCallback",
     "TrainingFailedError",
+    "UserCallback",
     "ValidationConfig",
     "ValidationTaskConfig",
     "get_all_reported_checkpoints",

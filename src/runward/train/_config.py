@@ -11,6 +11,7 @@ from runward._core.errors import UsageError
 from runward._core.spec import Resources
 from runward._store.folder import StrPath, check_name, storage
 from runward.backends import Local
+from runward.train._callbacks import UserCallback, check_callbacks
 
 RetryRule = type[BaseException] | int | Callable[[BaseException], bool]
 _ONE_MACHINE = "workers run on this machine; choose its GPUs with CUDA_VISIBLE_DEVICES"
@@ -197,7 +198,6 @@ _NO_VERBOSITY = "there is one level of output; RUNWARD_PRINT_ERRORS=0 hides trac
 
 
 @lacks(
-    callbacks="follow the run with runs.get(name).export(), or `runward status --json`",
     storage_filesystem="give storage_path a folder",
     worker_runtime_env="workers have this process's environment, so set os.environ before fit()",
     sync_config="there is nothing to sync, as workers write to the run's folder",
@@ -219,6 +219,7 @@ class RunConfig:
         backend: Where attempts execute: "local", or a `backends.Local`.
         stop: End a run or trial early, as FINISHED: a dict such as `{"accuracy": 0.95}`, met when
             any metric reaches its value, or a function of the run's name and its metrics.
+        callbacks: Told of reports, validations, failures and changes of status.
     """
 
     name: str | None = None
@@ -227,6 +228,7 @@ class RunConfig:
     checkpoint_config: CheckpointConfig | None = None
     backend: Local | Literal["local"] | None = None
     stop: Mapping[str, float] | Callable[[str, dict[str, Any]], bool] | None = None
+    callbacks: Sequence[UserCallback] | None = None
 
     def __post_init__(self) -> None:
         if self.name is not None:
@@ -238,6 +240,8 @@ class RunConfig:
             instance("failure_config", self.failure_config, FailureConfig)
         if self.checkpoint_config is not None:
             instance("checkpoint_config", self.checkpoint_config, CheckpointConfig)
+        if self.callbacks is not None:
+            check_callbacks(self.callbacks)
         if not isinstance(self.backend, Local | None) and self.backend != "local":
             raise UsageError(
                 f"training runs on the backend 'local', not {self.backend!r}. "

@@ -35,6 +35,7 @@ from runward.train._config import (
     ValidationTaskConfig,
     retry_rules,
 )
+from runward.train._listeners import callbacks_code
 from runward.train._shipping import cell_sources, preloads, ship
 
 
@@ -58,6 +59,7 @@ def build(training: Training, run_config: RunConfig) -> tuple[TrainSpec, list[Pi
     stop = None
     if run_config.stop is not None:
         stop = ship(partial(_reason_to_stop, run_config.stop), {"stop": run_config.stop})
+    callbacks = callbacks_code(run_config)
     settings = TrainSpec(
         task=Function(code=""),
         origin=origin(sys.path),
@@ -76,9 +78,10 @@ def build(training: Training, run_config: RunConfig) -> tuple[TrainSpec, list[Pi
         judged=stop is not None,
         retry_code=retry.name if retry else None,
         stop_code=stop.name if stop else None,
+        callbacks_code=callbacks.name if callbacks else None,
     )
     spec, code = build_code(training, settings)
-    return spec, [*code, *filter(None, (retry, stop))]
+    return spec, [*code, *filter(None, (retry, stop, callbacks))]
 
 
 def build_code(training: Training, settings: TrainSpec) -> tuple[TrainSpec, list[Pickled]]:

@@ -11,6 +11,7 @@ from runward._store.intent import Intent
 from runward.runs import Run
 from runward.runs._result import Result, result_of
 from runward.train._config import RunConfig, ScalingConfig, ValidationConfig, resources_of
+from runward.train._listeners import check_detachable, listeners
 from runward.train._specs import Training, build, takes_config
 
 _LOAD_DATA = "load the data in the training function, and shard it by get_world_rank()"
@@ -67,7 +68,7 @@ class DataParallelTrainer:
         """
         from runward._controller.attend import attend
 
-        ending = attend(*self._prepare())
+        ending = attend(*self._prepare(), listeners(self._run_config))
         if ending.interrupted:
             raise KeyboardInterrupt
         result = result_of(ending.snapshot)
@@ -79,6 +80,7 @@ class DataParallelTrainer:
         """Like `fit`, with the controller in the background, where it outlives this process."""
         from runward._controller.attend import detach
 
+        check_detachable(self._run_config)
         intent, code = self._prepare()
         detach(intent, code)
         return Run(intent.folder)

@@ -23,6 +23,7 @@ from runward.runs import Run
 from runward.runs._grid import ResultGrid
 from runward.runs._result import error_of
 from runward.train import DataParallelTrainer, RunConfig
+from runward.train._listeners import check_detachable, listeners
 from runward.train._shipping import ship
 from runward.train._specs import build
 from runward.tune._restoring import Errored, check_grid, revised
@@ -168,7 +169,7 @@ class Tuner:
         errored: Errored = "resume" if resume_errored else "restart" if restart_errored else "keep"
         tuner = cls.__new__(cls)
         tuner._restored = partial(revised, folder, trainable, param_space, errored)
-        tuner._folder = folder
+        tuner._folder, tuner._run_config = folder, RunConfig()
         return tuner
 
     def fit(self) -> ResultGrid:
@@ -182,7 +183,7 @@ class Tuner:
         """
         from runward._controller.attend import attend
 
-        ending = attend(*self._prepare())
+        ending = attend(*self._prepare(), listeners(self._run_config))
         self._folder, run = ending.snapshot.folder, ending.snapshot.run
         if ending.interrupted:
             raise KeyboardInterrupt
@@ -194,6 +195,7 @@ class Tuner:
         """Like `fit`, with the controller in the background, where it outlives this process."""
         from runward._controller.attend import detach
 
+        check_detachable(self._run_config)
         intent, files = self._prepare()
         detach(intent, files)
         self._folder = intent.folder

@@ -1,0 +1,165 @@
+"""A thread for each callback, so that none can hold up the run or another callback."""
+
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from runward._controller.callbacks.feed import Feed
+from runward._controller.callbacks.news import Listener, News, Stored
+from runward._core.faults import Failure
+from runward._core.records import ROOT
+from runward._core.spec import JobSpec, TrainSpec, training_of
+from runward._core.words import duration
+from runward._failures import render
+from runward._failures.capture import capture
+from runward._store import code, files
+from runward._store.lease import Lease
+
+POLL_S = 0.1
+QUIET_S = 5.0
+CATCH_UP_S = 30.0
+"""How long callbacks have once the run has ended. After `QUIET_S` the wait is explained."""
+LAST_CALL_S = 5.0
+"""Then reports are skipped, so that a callback which is only slow still hears how the run ended."""
+
+_HARMLESS = "The run is unharmed, and this error won't be shown again."
+
+Warn = Callable[[str], None]
+Loader = tuple[str, Callable[[], Listener]]
+
+
+@contextmanager
+def calling_back(lease: Lease, warn: Warn, listeners: Sequence[Listener]) -> Iterator[None]:
+    """Surrounds the controller's work. With no `listeners`, the run's stored ones are called."""
+    loaders = [_as_it_is(listener) for listener in listeners] or list(_stored(lease, warn))
+    couriers = [_Courier(name, load, lease, warn) for name, load in loaders]
+    try:
+        yield
+    finally:
+        ended_at = time.monotonic()
+        try:
+            _urge(couriers, _Courier.finish, until=ended_at + QUIET_S)
+            _urge(couriers, _Courier.explain, until=ended_at + CATCH_UP_S)
+            _urge(couriers, _Courier.hurry, until=ended_at + CATCH_UP_S + LAST_CALL_S)
+        finally:
+            for courier in couriers:
+                courier.dismiss()
+
+
+def _as_it_is(listener: Listener) -> Loader:
+    return listener.name, lambda: listener
+
+
+def _stored(lease: Lease, warn: Warn) -> Iterator[Loader]:
+    spec = lease.histories[ROOT].spec
+    if isinstance(spec, JobSpec) or not (training := training_of(spec)).callbacks_code:
+        return
+    if training.origin.python != code.python_version():  # Any Python may abort a run.
+        warn(f"the callbacks are left out, as Python {training.origin.python} pickled them")
+        return
+    try:
+        found: list[Stored] = code.load(lease.folder, training.callbacks_code)
+    except Exception as error:
+        warn(f"the callbacks are left out, as their file can't be read: {error}")
+        return
+    for stored in found:
+        if stored.pickled is None:
+            warn(f"the callback {stored.name} is left out: it can't be pickled, so needs fit()")
+        else:
+            yield stored.name, partial(_unpickle, stored.pickled, training)
+
+
+def _unpickle(pickled: bytes, training: TrainSpec) -> Listener:
+    sys.path += [entry for entry in training.origin.sys_path if entry not in sys.path]
+    listener: Listener = pickle.loads(pickled)
+    return listener
+
+
+def _urge(couriers: list["_Courier"], how: Callable[["_Courier"], None], until: float) -> None:
+    for courier in filter(_Courier.is_alive, couriers):
+        how(courier)
+    for courier in couriers:
+        courier.join(max(0.0, until - time.monotonic()))
+
+
+class _Courier(threading.Thread):
+    def __init__(self, name: str, load: Callable[[], Listener], lease: Lease, warn: Warn) -> None:
+        super().__init__(name=f"runward-callback-{name}", daemon=True)
+        self._subject, self._load, self._warn = f"the callback {name}", load, warn
+        self._feed, self._errors = Feed(lease), lease.folder.errors
+        self._ended = threading.Event()
+        self._dismissed = False
+        self._voice = threading.RLock()
+        self._told: set[object] = set()
+        self.start()
+
+    def finish(self) -> None:
+        """The controller has written all that it will."""
+        self._ended.set()
+
+    def explain(self) -> None:
+        limit = duration(CATCH_UP_S + LAST_CALL_S)
+        self._say(f"{self._subject} is behind; waiting for it, for {limit} at most")
+
+    def hurry(self) -> None:
+        if self._feed.wants_reports:
+            self._feed.wants_reports = False
+            waited = duration(CATCH_UP_S)
+            self._say(
+                f"{self._subject} has not caught up in {waited}; its last reports are skipped"
+            )
+
+    def dismiss(self) -> None:
+        """A call that is under way can't be stopped, but it is the last."""
+        with self._voice:
+            if self.is_alive():
+                self._say(f"{self._subject} is still busy, and won't be called again")
+            self._dismissed = True
+
+    def run(self) -> None:
+        with self._guard():
+            listener = self._load()
+            self._feed.wants_reports &= listener.wants_reports
+            for news in self._news():
+                if self._dismissed:
+                    return
+                with self._guard():
+                    listener.hear(news)
+
+    def _news(self) -> Iterator[News]:
+        while True:
+            is_last, is_idle = self._ended.is_set(), True
+            for news in self._feed.poll():
+                is_idle = False
+                yield news
+            if is_idle and is_last:
+                return
+            if is_idle:
+                self._ended.wait(POLL_S)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """An error is told once for the line that raises it, whatever its message."""
+        try:
+            yield
+        except BaseException as error:
+            fault = capture(error)
+            if (key := (fault.exception, fault.frames[-1:])) in self._told:
+                return
+            self._told.add(key)
+            with suppress(OSError):
+                text = f"=== {self._subject} ===\n{render.in_full(Failure((fault,)))}\n\n"
+                files.append(self._errors, text.encode(errors="replace"))
+            if render.prints_errors():
+                self._say(f"{render.told([fault], self._subject)}\n{_HARMLESS}")
+            else:
+                self._say(f"{self._subject} {fault.headline} (see {self._errors})")
+
+    def _say(self, text: str) -> None:
+        with self._voice:  # The narrator closes once all are dismissed.
+            if not self._dismissed:
+                self._warn(text)

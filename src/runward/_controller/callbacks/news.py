@@ -1,0 +1,67 @@
+"""What there is to tell a callback, and how the controller knows one."""
+
+from typing import Protocol
+
+from runward._core.checkpoints import Manifest
+from runward._core.data import Data
+from runward._core.faults import Failure, Fault
+from runward._core.metrics import Metrics, Row
+from runward._core.spec import Spec
+from runward._core.states import State
+from runward._store.folder import Folder
+
+
+class Reported(Data, frozen=True):
+    rows: list[Row]
+    """By rank."""
+    manifest: Manifest | None
+
+
+class Validated(Data, frozen=True):
+    manifest: Manifest
+    metrics: Metrics
+    fault: Fault | None
+
+
+class Failed(Data, frozen=True):
+    failure: Failure
+
+
+class StatusChanged(Data, frozen=True):
+    status: State
+    detail: str
+
+
+Happening = Reported | Validated | Failed | StatusChanged
+
+
+class News(Data, frozen=True):
+    """What happened, to which run, and when."""
+
+    what: Happening
+    folder: Folder
+    spec: Spec
+    created_at: float
+    attempt: int
+    report: int | None
+    time: float
+
+
+class Listener(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def wants_reports(self) -> bool:
+        """If not, the metrics files are left unread."""
+
+    def hear(self, news: News) -> None:
+        """Runs the user's code, and so may raise anything or never return."""
+
+
+class Stored(Data, frozen=True):
+    """A run's code file of callbacks holds a list of these, so that each can fail alone."""
+
+    name: str
+    pickled: bytes | None
+    """A `Listener`, or None if it couldn't be pickled."""

@@ -1,0 +1,119 @@
+"""Callbacks as the controller knows them: alive under `fit()`, and otherwise from a code file."""
+
+import dataclasses
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from runward._controller.callbacks import news as n
+from runward._core.checkpoints import Manifest
+from runward._core.errors import UsageError
+from runward._core.faults import Failure
+from runward._core.metrics import thaw
+from runward._core.records import ROOT
+from runward._core.spec import Resources, TrainSpec, TrialSpec
+from runward._store.checkpoint import Checkpoint
+from runward._store.code import Pickled
+from runward._store.pickling import dumps
+from runward.runs._result import plain
+from runward.train._callbacks import RunContext, UserCallback, WorkerError
+from runward.train._config import RunConfig, ScalingConfig
+
+
+class Hooks:
+    """Turns news into calls of one callback's hooks, with arguments that are its own to change."""
+
+    def __init__(self, callback: UserCallback, run_config: RunConfig) -> None:
+        self._callback = callback
+        self._run_config = dataclasses.replace(run_config, callbacks=None)
+        self._root: Path | None = None
+        self.name = type(callback).__name__
+        hook = getattr(callback.after_report, "__func__", None)
+        self.wants_reports = hook is not UserCallback.after_report
+
+    def hear(self, news: n.News) -> None:
+        callback, context = self._callback, self._context(news)
+        match news.what:
+            case n.Reported(rows, manifest):
+                callback.after_report(
+                    run_context=context,
+                    metrics=[thaw(row.metrics) for row in rows],
+                    checkpoint=_checkpoint(news, manifest) if manifest else None,
+                )
+            case n.Validated(manifest, metrics, fault):
+                callback.after_validation(
+                    run_context=context,
+                    metrics=thaw(metrics),
+                    checkpoint=_checkpoint(news, manifest),
+                    error=WorkerError(plain(fault)) if fault else None,
+                )
+            case n.Failed(failure) if scaling := context.scaling_config:
+                exceptions = _by_rank(failure, scaling.num_workers)
+                callback.after_exception(run_context=context, worker_exceptions=exceptions)
+            case n.StatusChanged(status, detail):
+                callback.after_status_change(
+                    run_context=context, status=status.value, detail=detail
+                )
+
+    def _context(self, news: n.News) -> RunContext:
+        folder = news.folder
+        spec = news.spec if isinstance(news.spec, TrainSpec | TrialSpec) else None
+        if folder.root != self._root:
+            name, home = folder.root.name, str(folder.root.parent)
+            self._run_config = dataclasses.replace(self._run_config, name=name, storage_path=home)
+            self._root = folder.root
+        return RunContext(
+            name=folder.name,
+            trial=None if folder.run == ROOT else folder.run,
+            path=str(folder.path),
+            attempt=news.attempt,
+            report=news.report,
+            time=news.time,
+            run_id=f"{int(news.created_at * 1e6):x}{zlib.crc32(folder.run.encode()):08x}",
+            train_loop_config=thaw(spec.config) if spec else None,
+            scaling_config=_scaling(spec.resources) if spec else None,
+            run_config=self._run_config,
+        )
+
+
+def _checkpoint(news: n.News, manifest: Manifest) -> Checkpoint:
+    return Checkpoint(news.folder.locate(manifest.location))
+
+
+def _by_rank(failure: Failure, workers: int) -> dict[int, Exception]:
+    """A fault of the group as a whole, such as a hang, is every rank's."""
+    faults = {rank: fault for fault in failure.faults for rank in fault.ranks or range(workers)}
+    return {rank: WorkerError(plain(faults[rank])) for rank in sorted(faults)}
+
+
+def _scaling(resources: Resources) -> ScalingConfig:
+    asked = {"CPU": resources.cpus, "GPU": resources.gpus}
+    each = {name: amount for name, amount in asked.items() if amount}
+    return ScalingConfig(resources.workers, bool(resources.gpus), each or None)
+
+
+def listeners(run_config: RunConfig) -> list[Hooks]:
+    return [Hooks(callback, run_config) for callback in run_config.callbacks or ()]
+
+
+def callbacks_code(run_config: RunConfig) -> Pickled | None:
+    """One that can't be pickled leaves only its name, for a later controller to warn of."""
+    stored = [n.Stored(hooks.name, _pickled(hooks)) for hooks in listeners(run_config)]
+    return Pickled(stored) if stored else None
+
+
+def _pickled(hooks: Hooks) -> bytes | None:
+    with suppress(Exception):
+        return dumps(hooks)
+    return None
+
+
+def check_detachable(run_config: RunConfig) -> None:
+    for callback in run_config.callbacks or ():
+        try:
+            dumps(callback)
+        except Exception as error:
+            raise UsageError(
+                f"start() needs the callback {type(callback).__name__} in another process, but it "
+                f"can't be pickled ({error}). Create that part in a hook, or use fit()."
+            ) from None

@@ -1,0 +1,115 @@
+"""Scalars for TensorBoard.
+
+Its readers forget the points from a step onwards when a session starts at that step, and its fast
+reader also when a tag's step goes back. So each attempt starts a session, and validations, which
+come late and out of order, have a log of their own.
+"""
+
+import importlib.util
+import io
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from runward._core.errors import UsageError
+from runward._core.metrics import flatten, number
+from runward._core.states import TERMINAL, State
+from runward._store import files
+from runward._store.checkpoint import Checkpoint
+from runward._store.folder import StrPath, absolute
+from runward.train._callbacks import RunContext, UserCallback
+
+
+class TensorBoardCallback(UserCallback):
+    """Writes the numbers of rank 0's reports, and of validations, with the report as the step.
+
+    Args:
+        log_dir: Each run or trial gets a folder of its name in it. By default the logs go to
+            `tensorboard` in the folder of the run or trial.
+    """
+
+    def __init__(self, log_dir: StrPath | None = None) -> None:
+        if importlib.util.find_spec("tensorboard") is None:
+            raise UsageError(
+                "TensorBoardCallback needs the extra 'tensorboard'. In your checkout of runward, "
+                'run: pip install ".[tensorboard]"'
+            )
+        self._log_dir = None if log_dir is None else Path(absolute(log_dir))
+        self._runs: dict[str, _Curves] = {}
+
+    def after_report(
+        self, run_context: RunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
+    ) -> None:
+        self._curves(run_context).add_report(run_context.attempt, _point(run_context, metrics[0]))
+
+    def after_validation(
+        self,
+        run_context: RunContext,
+        metrics: dict[str, Any],
+        checkpoint: Checkpoint,
+        error: Exception | None,
+    ) -> None:
+        if error is None:
+            self._curves(run_context).add_validation(_point(run_context, metrics))
+
+    def after_status_change(self, run_context: RunContext, status: str, detail: str) -> None:
+        if status == State.INITIALIZING or status in TERMINAL:
+            self._runs.pop(run_context.path, None)
+
+    def _curves(self, run: RunContext) -> "_Curves":
+        if run.path not in self._runs:
+            folder = self._log_dir / run.name if self._log_dir else Path(run.path, "tensorboard")
+            self._runs[run.path] = _Curves(folder)
+        return self._runs[run.path]
+
+
+class _Point(NamedTuple):
+    step: int
+    time: float
+    scalars: dict[str, float]
+
+
+def _point(run: RunContext, metrics: dict[str, Any]) -> _Point:
+    assert run.report is not None
+    flat = flatten(metrics)
+    scalars = {tag: float(value) for tag in flat if (value := number(flat, tag)) is not None}
+    return _Point(run.report, run.time, scalars)
+
+
+class _Curves:
+    """One run's two logs. No file is kept open, since a sweep may have thousands of trials."""
+
+    def __init__(self, folder: Path) -> None:
+        name = f"events.out.tfevents.{time.time():017.6f}.runward"  # They are read in name order.
+        self._train, self._validation = folder / "train" / name, folder / "validation" / name
+        self._attempt = 0
+        self._validated: list[_Point] = []
+
+    def add_report(self, attempt: int, point: _Point) -> None:
+        _append(self._train, [point], new_session=attempt != self._attempt)
+        self._attempt = attempt
+
+    def add_validation(self, point: _Point) -> None:
+        """Those that overtook it are written again behind it."""
+        later = [other for other in self._validated if other.step > point.step]
+        self._validated.insert(len(self._validated) - len(later), point)
+        _append(self._validation, [point, *later], new_session=True)
+
+
+def _append(path: Path, points: list[_Point], *, new_session: bool) -> None:
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
+    from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
+
+    first, events = points[0], []
+    if not path.exists():
+        events.append(Event(wall_time=first.time, file_version="brain.Event:2"))
+    if new_session:
+        start = SessionLog(status=SessionLog.START)
+        events.append(Event(wall_time=first.time, step=first.step, session_log=start))
+    for point in points:
+        values = [{"tag": tag, "simple_value": value} for tag, value in point.scalars.items()]
+        events.append(Event(wall_time=point.time, step=point.step, summary={"value": values}))
+    data = io.BytesIO()
+    for event in events:
+        RecordWriter(data).write(event.SerializeToString())
+    files.append(path, data.getvalue())

@@ -1,0 +1,75 @@
+import os
+import signal
+
+import pytest
+
+from runward import runs, train, tune
+from runward._store.journal import read_journal
+from support import eventually
+from tests.callbacks.kit import Diarist, Unpicklable, diary
+from tests.train.kit import fit, is_open, open_gate, pass_gate, saved, start
+
+
+def test_a_detached_run_calls_back_and_a_resume_repeats_only_what_followed_a_checkpoint(lab):
+    def work():
+        if train.get_checkpoint() is None:
+            train.report({}, saved(step=1))
+        train.report({})
+        pass_gate("resumed")
+
+    run = start(work, callbacks=[Diarist()])
+    eventually(lambda: "report 1.2" in diary(run))
+    os.kill(read_journal(lab.storage / "run" / "journal").holder.pid, signal.SIGKILL)
+    eventually(lambda: not lab.processes())
+    before = diary(run)
+    assert before == ["INITIALIZING", "SCHEDULING", "RUNNING", "report 1.1", "report 1.2"]
+    open_gate("resumed")
+    run.resume()
+    assert diary(run)[len(before) :] == [
+        *["INITIALIZING", "report 1.2"],
+        *["SCHEDULING", "RUNNING", "report 2.2", "FINISHED"],
+    ]
+
+
+class Unloadable(train.UserCallback):
+    def __reduce__(self):
+        return __import__, ("no_such_module",)
+
+
+def test_a_resume_goes_on_without_callbacks_that_cant_be_stored_or_loaded(capsys):
+    def work():
+        train.report({})
+        assert is_open("mended")
+
+    live = Unpicklable()
+    with pytest.raises(train.TrainingFailedError):
+        fit(work, callbacks=[live, Unloadable(), Diarist()])
+    assert live.story[-1] == "ERRORED"
+    assert "the callback" not in capsys.readouterr().err
+    open_gate("mended")
+    run = runs.get("run")
+    run.resume()
+    told = capsys.readouterr().err
+    assert "the callback Unpicklable is left out" in told
+    assert "the callback Unloadable raised" in told
+    assert list(filter(str.islower, diary(run))) == ["report 1.1", "exception 1", "report 2.1"]
+    assert diary(run)[-1] == "FINISHED"
+
+
+def test_start_refuses_a_callback_that_cant_be_pickled(lab):
+    with pytest.raises(ValueError, match=r"callback Unpicklable .* can't be pickled .*lock"):
+        start(lambda: None, callbacks=[Unpicklable()])
+    assert runs.find() == []
+
+
+def test_a_restored_sweep_has_its_callbacks_and_tells_nothing_of_finished_trials():
+    def work(config):
+        assert config["x"] or is_open("mended")
+
+    settings = tune.RunConfig(name="sweep", callbacks=[Diarist()])
+    grid = tune.Tuner(work, param_space={"x": tune.grid_search([1, 0])}, run_config=settings).fit()
+    before = [diary(result) for result in grid]
+    open_gate("mended")
+    tune.Tuner.restore(grid.experiment_path, resume_errored=True).fit()
+    again = ["INITIALIZING", "SCHEDULING", "RUNNING", "FINISHED"]
+    assert [diary(result) for result in grid] == [before[0], before[1] + again]
