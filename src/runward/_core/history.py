@@ -39,6 +39,8 @@ class Validation(Data, frozen=True):
     row: Row
     """The checkpoint's report, with the validation's metrics joined to it."""
     fault: Fault | None = None
+    duration_s: float | None = None
+    """Of its last try. None if it never started."""
 
 
 class History(msgspec.Struct, omit_defaults=True):
@@ -56,10 +58,16 @@ class History(msgspec.Struct, omit_defaults=True):
     spent: Spent = Spent()
     attended_s: float = 0.0
     """The time spent under a controller and not paused."""
+    state_s: dict[State, float] = {}
+    """The time in each state, while a controller is known to have lived."""
+    blocked_s: float = 0.0
+    """Rank 0's time inside `report()`, in the attempts that have ended."""
     attempts: list[Attempt] = []
     checkpoints: dict[int, Kept] = {}
     next_index: int = 0
     validations: list[Validation] = []
+    validating: dict[int, float] = {}
+    """When each validation in flight started, by its checkpoint's index."""
     last: Row | None = None
     value: Any = None
     warnings: list[str] = []
@@ -109,8 +117,10 @@ class History(msgspec.Struct, omit_defaults=True):
         return None
 
     def attend_until(self, time: float) -> None:
-        if self.state is not State.PAUSED:
-            self.attended_s += max(0.0, time - self.updated_at)
+        if (passed_s := time - self.updated_at) > 0:
+            self.state_s[self.state] = self.state_s.get(self.state, 0.0) + passed_s
+            if self.state is not State.PAUSED:
+                self.attended_s += passed_s
 
     def apply(self, record: r.Record, time: float) -> None:
         if not isinstance(record, r.Opened):
@@ -145,14 +155,15 @@ class History(msgspec.Struct, omit_defaults=True):
             case r.AttemptEnded(last, returned, value):
                 self.attempts[-1].ended_at, self.attempts[-1].returned = time, returned
                 self.last, self.value = last or self.last, value
+                self.blocked_s += last.blocked_s if last else 0.0
             case r.CheckpointCommitted(manifest):
                 self._keep(manifest, time)
             case r.CheckpointDropped(index):
                 del self.checkpoints[index]
-            case r.ValidationStarted():
-                pass
+            case r.ValidationStarted(index):
+                self.validating[index] = time
             case r.ValidationEnded():
-                self._settle(record)
+                self._settle(record, time)
             case _:
                 assert_never(record)
 
@@ -160,6 +171,7 @@ class History(msgspec.Struct, omit_defaults=True):
         self.spec, self.spent, self.outcome = record.spec, record.spent, record.outcome
         self.state = self.status = State.INITIALIZING
         self.reason, self.pause_wanted, self.warnings = "", False, []
+        self.validating = {}
         if record.outcome is None:
             self.success = None
         if record.from_scratch:
@@ -172,12 +184,15 @@ class History(msgspec.Struct, omit_defaults=True):
         self.next_index = manifest.index + 1
         self.spent = self.spent.after_progress()
 
-    def _settle(self, record: r.ValidationEnded) -> None:
+    def _settle(self, record: r.ValidationEnded, time: float) -> None:
         kept = self.checkpoints[record.index]
         kept.status, kept.validated = record.status, record.metrics
+        started_at = self.validating.pop(record.index, None)
         if not kept.is_pending:
             row = replace(kept.manifest.row, metrics=kept.metrics)
-            self.validations.append(Validation(kept.manifest.name, kept.status, row, record.fault))
+            took_s = None if started_at is None else max(0.0, time - started_at)
+            done = Validation(kept.manifest.name, kept.status, row, record.fault, took_s)
+            self.validations.append(done)
 
 
 Histories = dict[str, History]

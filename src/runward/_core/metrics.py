@@ -33,6 +33,8 @@ class Row(Data, frozen=True):
     elapsed_s: float
     """Time spent in the user's code, which also goes on from the checkpoint's."""
     metrics: Metrics
+    blocked_s: float = 0.0
+    """Time spent inside this attempt's earlier calls of `report()`."""
 
     @property
     def trial_metrics(self) -> Metrics:

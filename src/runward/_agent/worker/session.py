@@ -72,6 +72,7 @@ class Session:
         restored = launch.checkpoint
         self._first_report = self._reports = restored.row.report if restored else 0
         self._clock_zero = time.monotonic() - (restored.row.elapsed_s if restored else 0.0)
+        self._blocked_s = 0.0
         self._turn = threading.RLock()
         self._forking = threading.local()
         self._answers: queue.SimpleQueue[m.Answer | None] = queue.SimpleQueue()
@@ -97,11 +98,12 @@ class Session:
         upload: Upload | None,
         validation: ValidationRequest | None,
     ) -> None:
-        frozen = freeze(metrics)
+        called_at, frozen = time.monotonic(), freeze(metrics)
         with self._turn:
             number = self._reports + 1
             elapsed_s = time.monotonic() - self._clock_zero
-            row = _encode(Row(self.launch.attempt, number, time.time(), elapsed_s, frozen)) + b"\n"
+            told = Row(self.launch.attempt, number, time.time(), elapsed_s, frozen, self._blocked_s)
+            row = _encode(told) + b"\n"
             if len(row) > MAX_ROW_BYTES:
                 raise UsageError("a report's metrics must fit in 1 MiB; save more in a checkpoint")
             if upload is None:
@@ -111,6 +113,7 @@ class Session:
                 self._report_files(number, row, upload, validation)
             if self.launch.spec.judged:
                 self.join(m.Op.VERDICT)
+            self._blocked_s += time.monotonic() - called_at
 
     def staging_folder(self) -> Path:
         """All ranks get the same one, until their next report."""
