@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from runward import __version__
-from runward._cli import dashboard, doctor, looking, script, steering, submit
+from runward._cli import dashboard, doctor, export, looking, script, steering, submit
 from runward._core.errors import RunwardError, UsageError
 
 
@@ -36,6 +36,7 @@ for _command in (
     submit.submit,
     doctor.doctor,
     dashboard.dashboard,
+    export.export,
     *looking.COMMANDS,
     *steering.COMMANDS,
 ):

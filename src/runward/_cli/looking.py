@@ -9,22 +9,68 @@ from runward._cli.common import exit_as, headline, run_argument
 from runward._cli.logs import logs
 from runward._cli.why import why
 from runward._controller import sweep_views, views
+from runward._core.errors import UsageError
+from runward._core.states import HIDDEN, UNATTENDED, State
+from runward._core.units import parse_duration_s
 from runward._core.words import columns, duration, one_line
-from runward._store.catalog import Catalog, Listing
+from runward._store.catalog import UNREADABLE, Catalog, Listing
 from runward._store.export import export
 from runward._store.folder import Folder, storage
 from runward._store.snapshot import Snapshot
 from runward.runs import Run
 
+_STATUSES = [*(state.value for state in State if state not in HIDDEN), UNATTENDED, UNREADABLE]
+
+
+def _age_s(_: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_duration_s(text)
+    except UsageError:
+        raise UsageError(f"{option.opts[0]} takes an age such as 90m or 7d, not {text!r}") from None
+
 
 @click.command()
 @click.argument("path", required=False, type=click.Path(exists=True, file_okay=False))
-def ls(path: str | None) -> None:
+@click.option(
+    "--status",
+    "statuses",
+    multiple=True,
+    type=click.Choice(_STATUSES, case_sensitive=False),
+    metavar="STATUS",
+    help="Such as RUNNING or ERRORED. May be repeated.",
+)
+@click.option(
+    "--kind",
+    "kinds",
+    multiple=True,
+    type=click.Choice(["train", "sweep", "job"]),
+    help="May be repeated.",
+)
+@click.option("--newer-than", metavar="AGE", callback=_age_s, help="Such as 90m, 12h or 7d.")
+@click.option(
+    "--older-than", metavar="AGE", callback=_age_s, help="Age counts from a run's creation."
+)
+def ls(
+    path: str | None,
+    statuses: tuple[str, ...],
+    kinds: tuple[str, ...],
+    newer_than: int | None,
+    older_than: int | None,
+) -> None:
     """List the runs in storage, or in PATH. The newest come last."""
-    home, now = storage(path), time.time()
-    rows = [_row(run, now) for run in Catalog(home).listings()]
+    home = storage(path)
+    runs, now = Catalog(home).listings(), time.time()
+    rows = [
+        _row(run, now)
+        for run in runs
+        if (not statuses or run.status in statuses)
+        and (not kinds or run.kind in kinds)
+        and (not newer_than or now - run.created_at < newer_than)
+        and (not older_than or (run.is_readable and now - run.created_at > older_than))
+    ]
     table = [["NAME", "KIND", "STATUS", "AGE", "DETAIL"], *rows]
-    click.echo("\n".join(columns(table)) if rows else f"There are no runs in {home}.")
+    nothing = f"There are no {'such ' if runs else ''}runs in {home}."
+    click.echo("\n".join(columns(table)) if rows else nothing)
 
 
 def _row(run: Listing, now: float) -> list[str]:

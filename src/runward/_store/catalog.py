@@ -21,7 +21,7 @@ from runward._store.snapshot import Snapshot, kind_of
 UNREADABLE = "UNREADABLE"
 """What lists show for the status of a run whose journal is damaged, or too new."""
 
-_ENDED_SNAPSHOTS = 128
+_ENDED_SNAPSHOTS = 64
 
 
 class Listing(Data, frozen=True):

@@ -10,13 +10,20 @@ from runward._core.faults import Fault
 from runward._core.history import Attempt
 from runward._core.job.status import Submission
 from runward._core.metrics import thaw
-from runward._core.spec import JobSpec, SweepSpec
+from runward._core.spec import JobSpec, SweepSpec, TrialSpec
 from runward._store.snapshot import Snapshot
 
 SCHEMA = 1
 
 
 def export(snapshot: Snapshot) -> dict[str, Any]:
+    exported = export_without_trials(snapshot)
+    if isinstance(snapshot.run.spec, SweepSpec):
+        exported["trials"] = [_outline(snapshot.of(name)) for name in snapshot.trials]
+    return exported
+
+
+def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
     run = snapshot.run
     exported = {
         "schema": SCHEMA,
@@ -39,7 +46,8 @@ def export(snapshot: Snapshot) -> dict[str, Any]:
         ranked = describe.ranking(snapshot.trials, run.spec.objective) if run.spec.objective else []
         exported["planned_trials"] = run.spec.planned
         exported["best_trial"] = snapshot.folder.of(ranked[0][0]).name if ranked else None
-        exported["trials"] = [_outline(snapshot.of(name)) for name in snapshot.trials]
+    if isinstance(run.spec, TrialSpec):
+        exported["sweep"] = snapshot.folder.root.name
     if isinstance(run.spec, JobSpec):
         exported["scheduler"], exported["host"] = run.spec.cluster.scheduler, run.spec.cluster.host
         exported["polled_at"] = snapshot.polled_at

@@ -7,6 +7,7 @@ after losing the run is ignored. Readers never write, and never repair.
 import os
 import re
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -92,21 +93,45 @@ def read_journal(folder: Path) -> Journal:
     segments, holder = _read_segments(folder, count=max(_numbers(folder), default=0))
     whole = memoryview(b"".join(segments))
     histories, skip = _read_summary(folder, whole)
+    for _ in _folding(folder, segments, histories, skip):
+        pass
+    end = len(segments[-1]) if segments else 0
+    return Journal(histories, len(segments), holder, end, len(whole), zlib.crc32(whole))
+
+
+def read_on(folder: Path, earlier: Journal) -> tuple[Journal, Iterator[Entry]]:
+    """The journal now, and the entries that `earlier` lacks.
+
+    The new journal takes over the earlier one's histories, which catch up as each entry is drawn.
+    If it doesn't begin as the earlier one did, they start afresh.
+    """
+    segments, holder = _read_segments(folder, count=max(_numbers(folder), default=1))
+    whole = memoryview(b"".join(segments))
+    if zlib.crc32(whole[: earlier.length]) != earlier.checksum:
+        earlier = Journal({})
+    histories, end = earlier.histories, len(segments[-1])
+    journal = Journal(histories, len(segments), holder, end, len(whole), zlib.crc32(whole))
+    return journal, _folding(folder, segments, histories, earlier.length)
+
+
+def _folding(
+    folder: Path, segments: list[bytes], histories: Histories, skip: int
+) -> Iterator[Entry]:
+    """Fold in each entry beyond the first `skip` bytes, and then yield it."""
     for number, data in enumerate(segments, 1):
         start = max(skip, data.index(b"\n") + 1)
         skip -= len(data)
         for offset, line in enumerate(data[start:].split(b"\n")[:-1], 1):
             try:
-                fold(histories, _ENTRY.decode(line))
+                fold(histories, entry := _ENTRY.decode(line))
             except (*_UNREADABLE, LookupError) as error:
                 missing = isinstance(error, LookupError)
                 why = "an earlier record is missing" if missing else str(error)
                 at = data.count(b"\n", 0, start) + offset
                 raise _damaged(segment_path(folder, number), at, why) from None
+            yield entry
     if segments and ROOT not in histories:
         raise _damaged(segment_path(folder, 1), 2, "the run's first record is missing")
-    end = len(segments[-1]) if segments else 0
-    return Journal(histories, len(segments), holder, end, len(whole), zlib.crc32(whole))
 
 
 def stamp(folder: str) -> Stamp:

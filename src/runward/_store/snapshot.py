@@ -1,6 +1,7 @@
 """A run as a reader sees it at one moment."""
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -47,6 +48,11 @@ class Snapshot:
 
     def of(self, run: str) -> "Snapshot":
         return Snapshot(self.folder.of(run), self.journal, held=self.held)
+
+    def with_trials(self) -> Iterator["Snapshot"]:
+        """This run and then, if it is a sweep, each of its trials."""
+        yield self
+        yield from map(self.of, self.trials)
 
     @property
     def attended(self) -> bool:

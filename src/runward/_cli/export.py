@@ -1,0 +1,114 @@
+"""`runward export`."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from runward._core.errors import RunwardError, UsageError
+from runward._store.catalog import Catalog
+from runward._store.folder import Folder, all_runs, find_run, storage
+from runward._store.follow import Follower
+from runward._store.lines import Line, metric_lines, state_lines
+from runward._store.snapshot import Snapshot
+
+MIN_PAUSE_S = 0.25
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[RUN]...")
+@click.option("-f", "--follow", is_flag=True, help="Print each line again whenever it changes.")
+@click.option("--metrics", is_flag=True, help="Print the reports and validations instead.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["jsonl", "csv"]),
+    default="jsonl",
+    help="CSV is for --metrics.",
+)
+def export(names: tuple[str, ...], follow: bool, metrics: bool, form: str) -> None:
+    """Print runs, attempts and workers as JSON Lines. By default, all that are in storage.
+
+    A sweep comes with its trials. With --follow, it goes on until no RUN has a controller or,
+    if none is named, until it is interrupted.
+    """
+    if form == "csv" and not metrics:
+        raise UsageError("only metrics can be written as CSV: add --metrics")
+    if follow and metrics:
+        raise UsageError("--follow is for state, not --metrics. A run's line has its last report")
+    folders = [find_run(name) for name in names]
+    if not follow:
+        _dump(folders, metrics=metrics, as_csv=form == "csv")
+    elif folders:
+        _follow(folders)
+    else:
+        _follow_all(storage())
+
+
+def _dump(folders: Sequence[Folder], *, metrics: bool, as_csv: bool) -> None:
+    roots = [Snapshot.read(folder) for folder in folders] or _read_all(storage())
+    runs = (run for root in roots for run in root.with_trials())
+    if as_csv:
+        from runward._store.spreadsheet import write_csv
+
+        write_csv((line for run in runs for line in metric_lines(run, float)), sys.stdout)
+    elif metrics:
+        _print(line for run in runs for line in metric_lines(run, str))
+    else:
+        _print(line for run in runs for line in state_lines(run))
+
+
+def _print(lines: Iterable[Line]) -> None:
+    sys.stdout.writelines(f"{json.dumps(line)}\n" for line in lines)
+    sys.stdout.flush()
+
+
+def _read_all(home: Path) -> Iterator[Snapshot]:
+    catalog = Catalog(home)
+    for run in catalog.listings():
+        with _passing_over(run.name):
+            yield catalog.snapshot(run.name)
+
+
+def _follow(folders: Sequence[Folder]) -> None:
+    followers = [Follower(folder) for folder in folders]
+    for _ in _rounds():
+        _print(line for follower in followers for line in follower.look())
+        if not any(follower.attended for follower in followers):
+            return
+
+
+def _follow_all(home: Path) -> None:
+    followers = {name: Follower(Folder(home / name)) for name in all_runs(home)}
+    for _ in _rounds():
+        followers = {
+            name: followers.get(name) or Follower(Folder(home / name), from_birth=True)
+            for name in all_runs(home)
+        }
+        _print(line for follower in followers.values() for line in _look(follower))
+
+
+def _look(follower: Follower) -> Iterator[Line]:
+    with _passing_over(follower.folder.name):
+        yield from follower.look()
+
+
+def _rounds() -> Iterator[None]:
+    """At most a quarter of the time goes on looking, to spare a shared machine."""
+    while True:
+        started = time.monotonic()
+        yield
+        time.sleep(max(MIN_PAUSE_S, 3 * (time.monotonic() - started)))
+
+
+@contextmanager
+def _passing_over(name: str) -> Iterator[None]:
+    """One damaged run doesn't keep the others from being exported."""
+    try:
+        yield
+    except (RunwardError, OSError) as error:
+        click.echo(f"runward: warning: {name} is left out: {error}", err=True)
