@@ -15,6 +15,7 @@ MAX_ROWS = 20
 MAX_COLUMNS = 8
 MAX_CHARACTERS = 300
 
+_TABLE = '<table style="color:inherit;margin:0 0 1em">'
 _CELL = "text-align:left;vertical-align:top;padding:0.2em 0.8em"
 _TEXT = "color:inherit;background:none;white-space:pre-wrap"
 
@@ -26,7 +27,7 @@ def page(title: str, *parts: str) -> str:
 def facts(found: Mapping[str, object]) -> str:
     """A row for each that has a value."""
     rows = (_row(_cell("th", name), _cell("td", value)) for name, value in found.items() if value)
-    return f"<table>{''.join(rows)}</table>"
+    return f"{_TABLE}{''.join(rows)}</table>"
 
 
 def values(title: str, nested: Mapping[str, Any] | None) -> str:
@@ -42,7 +43,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], count: int) -
     head = _row(*(_cell("th", name) for name in header))
     body = "".join(_row(*(_cell("td", value) for value in row)) for row in islice(rows, MAX_ROWS))
     more = f"<p>and {count - MAX_ROWS:,} more</p>" if count > MAX_ROWS else ""
-    return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>{more}"
+    return f"{_TABLE}<thead>{head}</thead><tbody>{body}</tbody></table>{more}"
 
 
 def columns(rows: Iterable[Mapping[str, Any]], first: Iterable[str] = ()) -> list[str]:
