@@ -7,7 +7,12 @@ from runward import runs, train, tune
 from runward._store.journal import read_journal
 from support import eventually
 from tests.callbacks.kit import Diarist, Unpicklable, diary
-from tests.train.kit import fit, is_open, open_gate, pass_gate, saved, start
+from tests.train.kit import die, fit, is_open, open_gate, pass_gate, saved, start
+
+
+def kill_controller(lab):
+    os.kill(read_journal(lab.storage / "run" / "journal").holder.pid, signal.SIGKILL)
+    eventually(lambda: not lab.processes())
 
 
 def test_a_detached_run_calls_back_and_a_resume_repeats_only_what_followed_a_checkpoint(lab):
@@ -19,8 +24,7 @@ def test_a_detached_run_calls_back_and_a_resume_repeats_only_what_followed_a_che
 
     run = start(work, callbacks=[Diarist()])
     eventually(lambda: "report 1.2" in diary(run))
-    os.kill(read_journal(lab.storage / "run" / "journal").holder.pid, signal.SIGKILL)
-    eventually(lambda: not lab.processes())
+    kill_controller(lab)
     before = diary(run)
     assert before == ["INITIALIZING", "SCHEDULING", "RUNNING", "report 1.1", "report 1.2"]
     open_gate("resumed")
@@ -29,6 +33,17 @@ def test_a_detached_run_calls_back_and_a_resume_repeats_only_what_followed_a_che
         *["INITIALIZING", "report 1.2"],
         *["SCHEDULING", "RUNNING", "report 2.2", "FINISHED"],
     ]
+
+
+def test_a_pause_is_told_and_so_is_an_abort_of_a_run_with_no_controller(lab):
+    run = start(lambda: (pass_gate("paused"), die()), callbacks=[Diarist()])
+    eventually(lambda: "RUNNING" in diary(run))
+    run.pause()
+    open_gate("paused")
+    eventually(lambda: "PAUSED" in diary(run))
+    kill_controller(lab)
+    run.abort()
+    eventually(lambda: diary(run)[-3:] == ["PAUSED", "INITIALIZING", "ABORTED"])
 
 
 class Unloadable(train.UserCallback):

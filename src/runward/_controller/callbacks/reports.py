@@ -56,7 +56,7 @@ class Reports:
         now, attempt = time.time(), history.attempts[-1].number
         try:
             awaited = set(self._traces(history))
-        except FileNotFoundError:  # A draft has just become a manifest.
+        except OSError:  # Most likely a draft has just become a manifest.
             return None
 
         def is_clear(rows: list[Row]) -> bool:

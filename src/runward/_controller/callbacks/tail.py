@@ -32,7 +32,8 @@ class Tail(Generic[T]):
         return self._items.popleft()
 
     def _read(self) -> list[bytes]:
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
+        """A file that is missing, or out of reach for now, is tried again at the next call."""
+        with suppress(OSError), self._path.open("rb") as file:
             file.seek(self._offset)
             lines = file.readlines(CHUNK_BYTES)
             if lines and not lines[-1].endswith(b"\n"):
