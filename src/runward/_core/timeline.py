@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from runward._core import records as r
 from runward._core.data import Data
-from runward._core.spec import JobSpec, Script, TrainSpec
+from runward._core.spec import JobSpec, Script, SweepSpec, TrainSpec
 from runward._core.states import TERMINAL, UNATTENDED, State
 
 
@@ -118,12 +118,12 @@ def _redone(entries: Iterable[r.Entry]) -> Iterator[tuple[float, float]]:
     """From each attempt's last checkpoint to the start of the attempt that went back to it.
 
     A job or a script may save in ways of its own. Unless it reports a checkpoint, what it lost
-    is not known.
+    is not known. What a sweep lost shows in its trials.
     """
     unsaved_since, is_known = None, False
     for entry in entries:
         match entry.record:
-            case r.Opened(JobSpec() | TrainSpec(task=Script())):
+            case r.Opened(JobSpec() | SweepSpec() | TrainSpec(task=Script())):
                 pass
             case r.Opened():
                 is_known = True

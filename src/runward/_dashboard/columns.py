@@ -7,7 +7,7 @@ be read within a second.
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import compress, groupby
+from itertools import chain, compress, groupby
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -91,7 +91,7 @@ def _by_attempt(rows: list[_Row[_Shape]]) -> Iterator[tuple[int, list[int], list
 def _of_any_shape(
     attempt: int, reports: list[int], metrics: list[Metrics], prefix: str = ""
 ) -> Iterator[Column]:
-    for name in sorted(set().union(*metrics)):
+    for name in dict.fromkeys(chain.from_iterable(metrics)):
         values: list[Any] = [found.get(name) for found in metrics]
         types = list(map(type, values))
         if list in types:  # A tensor of shape (1,) counts as its number.

@@ -88,6 +88,12 @@ class _Sketch:
         self._metrics: dict[str, dict[tuple[int, bool], _Envelope]] = {}
         self.is_complete = True
 
+    def emptied(self) -> "_Sketch":
+        """With the same metrics, in the same order."""
+        sketch = _Sketch(self._buckets)
+        sketch._metrics = {metric: {} for metric in self._metrics}
+        return sketch
+
     def make_room(self, reports: int) -> None:
         factor = 1 << (max(0, reports - 1) // (self._buckets * self._width)).bit_length()
         if factor > 1:
@@ -128,7 +134,7 @@ class Follower:
     """Keeps up with one metrics file, for any number of threads."""
 
     def __init__(self, path: Path, buckets: int) -> None:
-        self._path, self._buckets = path, buckets
+        self._path = path
         self._lock = threading.Lock()
         self._sketch = _Sketch(buckets)
         self._starts: dict[int, int] = {}
@@ -141,7 +147,8 @@ class Follower:
             if self._path.is_file():
                 self._catch_up()
             sketch = self._zoom(*window) if window and self._index else self._sketch
-            return Curves(dict(sketch.curves(self._starts)), {**self._starts}, sketch.is_complete)
+            curves = dict(sketch.curves(self._starts))
+            return Curves(curves, dict(self._starts), self._sketch.is_complete)
 
     def _catch_up(self) -> None:
         if last := last_row(self._path):  # Saves filling narrow buckets only to merge them.
@@ -166,7 +173,7 @@ class Follower:
         self._offset += len(block)
 
     def _zoom(self, first: int, last: int) -> _Sketch:
-        sketch = _Sketch(self._buckets)
+        sketch = self._sketch.emptied()
         sketch.make_room(last - first)
         with self._path.open("rb") as file:
             for block in self._index:

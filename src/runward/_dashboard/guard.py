@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # Any port will do, since an SSH tunnel may have another at its near end.
-_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
+_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
@@ -75,7 +75,7 @@ def _is_static(request: Request) -> bool:
 
 def _cookie_name(request: Request) -> str:
     """Dashboards on different ports don't overwrite each other's."""
-    return f"runward-{request.url.port or 80}"
+    return f"runward-{request.headers['host'].rpartition(':')[2].strip(']')}"
 
 
 def _same(given: str, secret: str) -> bool:

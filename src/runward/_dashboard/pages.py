@@ -64,7 +64,8 @@ def _timeline(snapshot: Snapshot) -> Context:
 
 def _logs(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
     found = logs.logs_in(storage, snapshot.folder)
-    log = found.get(query.log) or next(iter(found.values()), None)
+    latest = snapshot.folder.job_log(snapshot.run.next_attempt - 1, "out").name
+    log = found.get(query.log) or found.get(latest) or next(iter(found.values()), None)
     return {"logs": found, "log": log, "tail": logs.tail(log) if log else None}
 
 

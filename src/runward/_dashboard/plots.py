@@ -11,7 +11,6 @@ import msgspec
 from runward._core.history import History
 from runward._core.metrics import brief_value, flatten, number
 from runward._core.spec import JobSpec, SweepSpec
-from runward._core.words import counted
 from runward._dashboard.curves import MAX_METRICS, Curve, Curves, Follower, Point, Window
 from runward._dashboard.query import Query
 from runward._dashboard.storage import Storage
@@ -71,10 +70,10 @@ def _window(query: Query) -> Window | None:
 
 def _of_run(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
     curves = _curves(storage, snapshot, query.rank, RUN_BUCKETS, _window(query))
-    validated = _validated(snapshot.run, curves)
+    validated = _validated(snapshot.run, curves) if query.rank == 0 else {}
     restarts = [Mark("restart", report - 0.5) for report in list(curves.starts.values())[1:]]
     plots = []
-    for metric in list(dict.fromkeys([*curves.by_metric, *validated]))[:MAX_METRICS]:
+    for metric in dict.fromkeys([*curves.by_metric, *list(validated)[:MAX_METRICS]]):
         curve = curves.by_metric.get(metric, Curve([], [], []))
         results = validated.get(metric, [])
         traces = [
@@ -87,7 +86,8 @@ def _of_run(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
         plots.append(Plot(metric, [trace for trace in traces if trace.x], marks))
     if not plots:
         return Plots([], "No numbers have been reported. Those given to report() appear here.")
-    return Plots(plots, "" if curves.is_complete else f"These are the first {MAX_METRICS} metrics.")
+    is_complete = curves.is_complete and len(validated) <= MAX_METRICS
+    return Plots(plots, "" if is_complete else f"Only the first {MAX_METRICS} metrics are plotted.")
 
 
 def _validated(run: History, curves: Curves) -> dict[str, list[Point]]:
@@ -98,7 +98,8 @@ def _validated(run: History, curves: Curves) -> dict[str, list[Point]]:
         flat = flatten(validation.row.metrics)
         for name in flat:
             value = number(flat, name)
-            if value is not None and (name in results or name not in curves.by_metric):
+            is_result = name in results or (curves.is_complete and name not in curves.by_metric)
+            if value is not None and is_result:
                 found.setdefault(name, []).append((validation.row.report, float(value)))
     return found
 
@@ -120,8 +121,7 @@ def _of_sweep(storage: Storage, table: TrialTable, window: Window | None) -> Plo
         Plot(f"{metric} of each trial", [trace for trace in traces if trace.x]),
         *(_against(table, metric, parameter) for parameter in table.searched),
     ]
-    left_out = counted(len(ranked) - MAX_OVERLAID, "more trial")
-    note = f"The curves are of the trials under way and the first in the table, but not {left_out}."
+    note = f"Curves are drawn for {MAX_OVERLAID} trials: those under way, then the table's first."
     return Plots(plots, note if len(ranked) > MAX_OVERLAID else "")
 
 

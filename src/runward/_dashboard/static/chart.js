@@ -128,13 +128,13 @@ function align(traces, points) {
   return [xs, ...[...columns.values()].map((column) => xs.map((_, at) => column[at] ?? null))];
 }
 
-function extent({ labels, log_x: isLog, parameter }, placed) {
+function extent({ labels, log_x: isLog }, placed) {
   if (labels) return [-0.5, labels.length - 0.5];
   if (!placed.length) return [1, 2];
   const low = placed.reduce((least, { x }) => Math.min(least, x), Infinity);
   const high = placed.reduce((most, { x }) => Math.max(most, x), -Infinity);
   if (isLog) return [low / 1.3, high * 1.3];
-  const margin = low === high ? Math.abs(low) || 1 : (high - low) * (parameter ? 0.05 : 0.005);
+  const margin = low === high ? Math.abs(low) || 1 : (high - low) / 20;
   return [low - margin, high + margin];
 }
 

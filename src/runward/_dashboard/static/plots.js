@@ -12,6 +12,7 @@ export async function refreshPlots(signal) {
   const text = await response.text();
   if (!response.ok) throw new Error(JSON.parse(text).error);
   if (text + location.search === shown && host.hasChildNodes()) return;
+  if (host.querySelector(".chart:active")) return; // A person is dragging out a zoom.
   shown = text + location.search;
   show(host, JSON.parse(text));
 }
@@ -27,7 +28,16 @@ function show(host, { plots, note }) {
     if (host.children[at] !== element) host.insertBefore(element, host.children[at] ?? null);
   });
   if (note) host.append(make("p", plots.length ? "note quiet" : "note card empty", note));
-  for (const plot of plots) figures.get(plot.title).update(plot);
+  const reports = zoomed() ?? reportsIn(plots);
+  for (const plot of plots) figures.get(plot.title).update(plot, plot.parameter ? null : reports);
+}
+
+// Plots over reports share their x axis, so that one can be read against another.
+function reportsIn(plots) {
+  const xs = plots
+    .filter((plot) => !plot.parameter)
+    .flatMap(({ traces, marks = [] }) => [...traces, ...marks].flatMap(({ x }) => x));
+  return [0, xs.reduce((most, x) => Math.max(most, x), 1) * 1.01];
 }
 
 function make(tag, className, ...children) {
@@ -79,17 +89,17 @@ class Figure {
     new ResizeObserver(() => this.chart?.fit()).observe(this.area);
   }
 
-  update(plot) {
-    const drawn = JSON.stringify([plot, zoomed()]);
+  update(plot, range) {
+    const drawn = JSON.stringify([plot, range]);
     if (drawn === this.drawn) return;
-    Object.assign(this, { plot, drawn });
+    Object.assign(this, { plot, range, drawn });
     this.draw();
   }
 
   draw() {
-    const { plot } = this;
-    const [range, pointed] = [plot.parameter ? null : zoomed(), this.#pointed];
-    this.reset.hidden = !range;
+    const { plot, range } = this;
+    const pointed = this.#pointed;
+    this.reset.hidden = !range || !zoomed();
     this.log.ariaPressed = this.#logY;
     this.key.replaceChildren(...keyOf(plot).map(([role, words]) => make("li", role, words)));
     this.chart?.destroy();
@@ -148,9 +158,8 @@ class Figure {
   }
 
   #closeIn() {
-    const { points } = this.chart;
-    if (this.plot.parameter || !points.length) return;
-    const [first, last] = zoomed() ?? [points[0].x, points.at(-1).x];
+    if (!this.range) return;
+    const [first, last] = this.range;
     const middle = this.#pointed?.x ?? (first + last) / 2;
     zoomTo(middle - (last - first) / 8, middle + (last - first) / 8);
   }
