@@ -1,0 +1,94 @@
+"""The runs that the dashboard is tested on: `subjects.py FOLDER FUNCTION [ARGUMENT ...]`."""
+
+import math
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from runward import train, tune
+from runward.train.collective import barrier
+
+
+def trainer(function, name, workers=1, **settings):
+    return train.DataParallelTrainer(
+        function,
+        scaling_config=train.ScalingConfig(workers),
+        run_config=train.RunConfig(name=name),
+        **settings,
+    )
+
+
+def restart_once():
+    """Rank 0 saves at reports 2 and 6, and its first attempt dies after report 4."""
+    rank, resumed = train.get_context().get_world_rank(), train.get_checkpoint() is not None
+    print(f"\x1b[32mhello from rank {rank}\x1b[0m\n10%\r100%")
+    for report in range(3 if resumed else 1, 7):
+        metrics = {"loss": 10 * rank + report, "odd": math.nan if report == 5 else 0.0}
+        if report in (2, 6):
+            folder = train.get_context().get_staging_dir()
+            Path(folder, f"rank-{rank}").write_text(str(report))
+            train.report(metrics, train.Checkpoint(folder), validation=True)
+        else:
+            train.report(metrics)
+        if report == 4 and not resumed:
+            barrier()
+            if rank == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            signal.pause()
+
+
+def validate(checkpoint):
+    with checkpoint.as_directory() as folder:
+        return {"accuracy": int(Path(folder, "rank-0").read_text()) / 10}
+
+
+def raise_markup(config):
+    print(config["text"])
+    train.report({config["text"]: 1})
+    raise ValueError(config["text"])
+
+
+def trial(config):
+    if config["size"] == "huge":
+        raise MemoryError("too large")
+    for step in (1, 2, 3):
+        tune.report({"score": step * config["rate"], "steps": step})
+
+
+def eat(config):
+    while True:
+        for food in Path().glob(f"{config['name']}.*.food"):
+            food.unlink()
+            print("ate", food.name)
+            train.report({"loss": int(food.name.split(".")[1])})
+        time.sleep(0.02)
+
+
+def ended(odd_name, markup):
+    validation = train.ValidationConfig(validate)
+    trainer(restart_once, "restarted", 2, validation_config=validation).fit()
+    with suppress(train.TrainingFailedError):
+        trainer(raise_markup, odd_name, train_loop_config={"text": markup}).fit()
+    tune.Tuner(
+        trial,
+        param_space={
+            "rate": tune.grid_search([1, 100, 9]),
+            "size": tune.grid_search(["small", "huge"]),
+            "constant": 0,
+        },
+        tune_config=tune.TuneConfig(metric="score", mode="max"),
+        run_config=tune.RunConfig(name="sweep"),
+    ).fit()
+
+
+def waiting(name):
+    trainer(eat, name, train_loop_config={"name": name}).start()
+
+
+if __name__ == "__main__":
+    folder, function, *arguments = sys.argv[1:]
+    os.chdir(folder)
+    {"ended": ended, "waiting": waiting}[function](*arguments)

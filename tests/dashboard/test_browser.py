@@ -1,0 +1,200 @@
+"""The pages in a real Chromium. Any error in its console, or request elsewhere, fails a test."""
+
+import shutil
+from urllib.parse import quote
+
+import msgspec
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from clusters.fixtures import unavailable
+from runward._core.metrics import Row
+from support import PATIENCE_S, eventually
+from tests.dashboard.kit import MARKUP, ODD_NAME, TOKEN
+
+OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-sync",
+]
+REFRESH_MS = 2000
+
+expect.set_options(timeout=PATIENCE_S * 1000 / 3)
+
+
+@pytest.fixture(scope="module")  # No wider, since Playwright takes this thread's event loop.
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        unavailable("there is no chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+
+
+@pytest.fixture(scope="module")
+def tab(browser, site):
+    tab = browser.new_page(base_url=site.url)
+    tab.clock.install()
+    tab.goto(f"/?token={TOKEN}")
+    return tab
+
+
+@pytest.fixture
+def page(tab, site):
+    trouble = []
+    listeners = {
+        "pageerror": lambda error: trouble.append(error),
+        "console": lambda message: message.type == "error" and trouble.append(message.text),
+        "request": lambda sent: sent.url.startswith(f"{site.url}/") or trouble.append(sent.url),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert not trouble
+
+
+def comes_to_show(page, selector, text):
+    """By the page's own refreshes, with its clock hurried along."""
+
+    def shows():
+        page.clock.fast_forward(REFRESH_MS)
+        return text in " ".join(page.locator(selector).all_inner_texts())
+
+    eventually(shows)
+
+
+def test_the_list_is_filtered_and_followed_by_keyboard(page):
+    page.goto(f"/?token={TOKEN}")
+    assert TOKEN not in page.url
+    first = page.locator("section").first
+    expect(first.locator("h2")).to_contain_text("Needs a person")
+    expect(first).to_contain_text(f"raised ValueError: {MARKUP}")
+
+    page.keyboard.type("/nothing")
+    expect(page.locator("#empty")).to_contain_text("No run matches")
+    page.keyboard.press("ControlOrMeta+a")
+    page.keyboard.type("sweep")
+    expect(page.locator("tbody a")).to_have_text(["sweep"])
+    for key in ("Tab", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("h1")).to_have_text("sweep FINISHED")
+
+
+def test_a_run_shows_its_time_checkpoints_and_logs(page):
+    page.goto("/runs/restarted")
+    uses = ["queued", "training", "lost to restarts", "draining"]
+    expect(page.locator(".totals li")).to_contain_text(uses)
+    expect(page.locator("#states")).to_contain_text("SHUTTING_DOWN")
+    expect(page.locator("#checkpoints .status")).to_have_text(["VALIDATED"] * 2)
+    expect(page.locator("#attempts")).to_contain_text("rank 0 was killed by SIGKILL")
+    page.select_option("[name=log]", label="rank 1")
+    expect(page.locator(".log")).to_contain_text("hello from rank 1")
+    assert page.locator(".log").inner_text().startswith("hello from rank 1\n100%\n")
+
+
+def test_plots_are_read_and_zoomed_by_keyboard_and_mouse(page):
+    page.goto("/runs/restarted")
+    expect(page.locator("figcaption b")).to_have_text(["loss", "odd", "accuracy"])
+    loss = page.locator("figure").first
+    loss.locator(".chart").press("End")
+    loss.locator(".chart").press("ArrowLeft")
+    expect(loss.locator("output")).to_have_text("5 at report 5")
+    loss.locator(".chart").press("+")
+    loss.get_by_text("Zoom out").press("Enter")
+    expect(loss.get_by_text("Zoom out")).to_be_hidden()
+
+    over = loss.locator(".u-over")
+    half = over.bounding_box()["width"] / 2
+    over.drag_to(over, source_position={"x": half, "y": 9}, target_position={"x": 3, "y": 9})
+    expect(loss.locator("output")).to_contain_text("1 at report 1")
+    expect(loss.get_by_text("Zoom out")).to_be_visible()
+    assert "first=0" in page.url
+
+
+def test_awkward_numbers_are_drawn_on_either_scale(page, site):
+    run = shutil.copytree(site.storage / "restarted", site.storage / "awkward")
+    pairs = {"odd": (0, 0), "loss": (-1, -2), "vast": (-1e308, 1e308), "tiny": (5e-324, 1e-300)}
+    pairs |= {"close": (1, 1 + 2e-16), "large": (1e18, 1e18 + 256), "wide": (1e-200, 1e200)}
+    rows = [Row(1, at + 1, 0, 0, {k: pair[at] for k, pair in pairs.items()}) for at in (0, 1)]
+    (run / "metrics/rank-0.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
+    page.goto("/runs/awkward")
+    expect(page.locator("canvas")).to_have_count(len(pairs) + 1)
+    page.get_by_text("Log", exact=True).evaluate_all("all => all.forEach(one => one.click())")
+    expect(page.locator("[aria-pressed=true]")).to_have_count(len(pairs) + 1)
+
+
+def test_a_failure_is_told_and_its_text_stays_text(page):
+    page.goto("/")
+    page.get_by_role("link", name=ODD_NAME).click()
+    assert page.url.endswith(quote(ODD_NAME))
+    expect(page.locator("#why pre").first).to_contain_text(f"ValueError: {MARKUP}")
+    expect(page.locator("#next-step")).to_contain_text("Fix the code")
+    for selector in ("h1", ".log", "figcaption", "#config", "#attempts"):
+        expect(page.locator(selector)).to_contain_text(MARKUP)
+    expect(page.locator("main img")).to_have_count(0)
+
+    trace = page.locator("#why details pre")
+    expect(trace).to_be_hidden()
+    page.get_by_text("Full trace", exact=True).click()
+    expect(trace).to_be_visible()
+    expect(trace).to_contain_text("runward/_agent")
+
+
+def test_a_sweep_is_sorted_and_leads_to_its_trials(page):
+    page.goto("/runs/sweep")
+    expect(page.locator("#why")).to_contain_text("all 3 have size=huge; no finished trial does")
+    scores = page.locator("#trials td:nth-child(4)")
+    expect(scores).to_have_text(["300", "27", "3", "", "", ""])
+    heading = page.get_by_role("link", name="score")
+    heading.press("Enter")
+    expect(scores).to_have_text(["3", "27", "300", "", "", ""])
+    expect(heading).to_be_focused()
+
+    by_rate = page.locator(".chart").nth(1)
+    by_rate.press("End")
+    by_rate.press("Enter")
+    expect(page.locator("#config")).to_contain_text("100")
+    expect(page.locator("figcaption").first).to_contain_text("score300")
+
+
+def test_colours_follow_the_system(page):
+    page.goto("/runs/restarted")
+    canvas = page.locator("canvas").first
+    light = canvas.evaluate("canvas => canvas.toDataURL()")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 249)")
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(17, 20, 25)")
+    eventually(lambda: canvas.evaluate("canvas => canvas.toDataURL()") != light)
+
+
+def test_a_live_run_is_followed_and_steered(page, site):
+    page.goto("/")
+    run = site.start_waiting("live")
+    comes_to_show(page, "#group-1", "live")
+    page.goto("/runs/live")
+    expect(page.locator("#plots")).to_contain_text("No numbers have been reported")
+    page.get_by_text("Every state").press("Enter")
+    site.feed("live", 42)
+    comes_to_show(page, "figcaption output", "42")
+    comes_to_show(page, ".log", "ate live.42.food")
+    expect(page.locator("#states table")).to_be_visible()
+    expect(page.get_by_text("Every state")).to_be_focused()
+
+    page.click("#pause")
+    comes_to_show(page, "#detail", "pause requested")
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.click("#abort")
+    comes_to_show(page, "h1", "ABORTED")
+    page.click("#resume")
+    comes_to_show(page, "h1", "RUNNING")
+    run.abort()
+
+
+def test_a_page_that_is_out_of_date_says_so(tab):
+    tab.goto("/")
+    tab.context.set_offline(True)
+    comes_to_show(tab, "#trouble", "out of date")
+    tab.context.set_offline(False)
+    eventually(lambda: tab.clock.fast_forward(REFRESH_MS) or not tab.inner_text("#trouble"))
