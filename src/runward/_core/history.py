@@ -13,7 +13,7 @@ from runward._core.faults import Failure, Fault
 from runward._core.job.status import Submission
 from runward._core.metrics import Row
 from runward._core.retry import Decision, Spent
-from runward._core.spec import JobSpec, Spec, SweepSpec
+from runward._core.spec import JobSpec, Spec, SweepSpec, TrialSpec
 from runward._core.states import HIDDEN, TERMINAL, State
 
 MAX_WARNINGS = 20
@@ -59,7 +59,7 @@ class History(msgspec.Struct, omit_defaults=True):
     attended_s: float = 0.0
     """The time spent under a controller and not paused."""
     state_s: dict[State, float] = {}
-    """The time in each state, while a controller is known to have lived."""
+    """The time in each state, under a controller. Not kept for trials, of which there are many."""
     blocked_s: float = 0.0
     """Rank 0's time inside `report()`, in the attempts that have ended."""
     attempts: list[Attempt] = []
@@ -118,9 +118,10 @@ class History(msgspec.Struct, omit_defaults=True):
 
     def attend_until(self, time: float) -> None:
         if (passed_s := time - self.updated_at) > 0:
-            self.state_s[self.state] = self.state_s.get(self.state, 0.0) + passed_s
             if self.state is not State.PAUSED:
                 self.attended_s += passed_s
+            if not isinstance(self.spec, TrialSpec):
+                self.state_s[self.state] = self.state_s.get(self.state, 0.0) + passed_s
 
     def apply(self, record: r.Record, time: float) -> None:
         if not isinstance(record, r.Opened):
