@@ -33,11 +33,9 @@ def write_csv(lines: Iterable[Line], out: TextIO) -> None:
 
 def _cell(value: Any) -> Any:
     """Only text can be a formula, so a negative number is left as it is."""
-    if isinstance(value, list | dict):
-        return json.dumps(value)
-    if isinstance(value, str) and _looks_like_formula(value):
-        return f"'{value}"
-    return value
+    if isinstance(value, str):
+        return f"'{value}" if _looks_like_formula(value) else value
+    return json.dumps(value) if isinstance(value, (list, dict)) else value
 
 
 def _looks_like_formula(text: str) -> bool:
