@@ -1,5 +1,6 @@
 """The pages in a real Chromium. Any error in its console, or request elsewhere, fails a test."""
 
+import math
 import shutil
 from urllib.parse import quote
 
@@ -8,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from clusters.fixtures import unavailable
-from runward._core.metrics import Row
+from runward._core.metrics import Row, freeze
 from support import PATIENCE_S, eventually
 from tests.dashboard.kit import MARKUP, ODD_NAME, TOKEN
 
@@ -118,9 +119,11 @@ def test_awkward_numbers_are_drawn_on_either_scale(page, site):
     pairs = {"odd": (0, 0), "loss": (-1, -2), "vast": (-1e308, 1e308), "tiny": (5e-324, 1e-300)}
     pairs |= {"close": (1, 1 + 2e-16), "large": (1e18, 1e18 + 256), "wide": (1e-200, 1e200)}
     rows = [Row(1, at + 1, 0, 0, {k: pair[at] for k, pair in pairs.items()}) for at in (0, 1)]
+    rows.append(Row(1, 3, 0, 0, freeze({"loss": math.nan})))
     (run / "metrics/rank-0.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
     page.goto("/runs/awkward")
     expect(page.locator("canvas")).to_have_count(len(pairs) + 1)
+    expect(page.locator("output").nth(1)).to_have_text("not finite")
     page.get_by_text("Log", exact=True).evaluate_all("all => all.forEach(one => one.click())")
     expect(page.locator("[aria-pressed=true]")).to_have_count(len(pairs) + 1)
 

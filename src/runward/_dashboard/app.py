@@ -1,7 +1,6 @@
 """The routes. Each is a plain function, which Starlette runs on a thread, off its event loop."""
 
 import json
-import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -27,10 +26,7 @@ from runward._store.export import export
 from runward._store.snapshot import Snapshot
 
 
-def create_app(home: Path, token: str) -> Starlette:
-    storage = Storage(home)
-    # The first look at many runs is the slow one, and can be over before the browser is open.
-    threading.Thread(target=storage.listings, daemon=True).start()
+def create_app(storage: Storage, token: str) -> Starlette:
     site = _Site(storage)
     return Starlette(
         routes=[

@@ -79,17 +79,19 @@ def _readable_rows(block: bytes) -> list[_Row[Metrics]]:
     return rows
 
 
-def _by_attempt(rows: list[_Row[_Shape]]) -> Iterator[tuple[int, list[int], list[_Shape]]]:
+def _by_attempt(rows: list[_Row[_Shape]]) -> Iterator[tuple[int, Sequence[int], list[_Shape]]]:
     if rows and rows[0].attempt == rows[-1].attempt:
         groups = [rows]
     else:
         groups = [list(group) for _, group in groupby(rows, attrgetter("attempt"))]
     for group in groups:
-        yield group[0].attempt, [row.report for row in group], [row.metrics for row in group]
+        span = range(group[0].report, group[-1].report + 1)
+        reports = span if len(span) == len(group) else [row.report for row in group]
+        yield group[0].attempt, reports, [row.metrics for row in group]
 
 
 def _of_any_shape(
-    attempt: int, reports: list[int], metrics: list[Metrics], prefix: str = ""
+    attempt: int, reports: Sequence[int], metrics: list[Metrics], prefix: str = ""
 ) -> Iterator[Column]:
     for name in dict.fromkeys(chain.from_iterable(metrics)):
         values: list[Any] = [found.get(name) for found in metrics]

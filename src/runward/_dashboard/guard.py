@@ -75,7 +75,7 @@ def _is_static(request: Request) -> bool:
 
 def _cookie_name(request: Request) -> str:
     """Dashboards on different ports don't overwrite each other's."""
-    return f"runward-{request.headers['host'].rpartition(':')[2].strip(']')}"
+    return "runward-" + re.sub(r"\W", "-", request.headers["host"])
 
 
 def _same(given: str, secret: str) -> bool:

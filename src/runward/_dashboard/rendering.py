@@ -1,6 +1,7 @@
 """The templates, and the words and links that they use. Whatever they are given is escaped."""
 
 import time
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -18,6 +19,11 @@ def render(template: str, **context: Any) -> bytes:
 
 def _link(name: str) -> str:
     return "/runs/" + quote(name, errors="replace")
+
+
+def _from_home(path: Path) -> Path:
+    home = Path.home()
+    return "~" / path.relative_to(home) if path.is_relative_to(home) else path
 
 
 def _ago(moment: float) -> str:
@@ -52,8 +58,11 @@ _TEMPLATES.filters.update(
     counted=counted,
     duration=duration,
     flatten=flatten,
+    from_home=_from_home,
     hosts=_hosts,
     in_full=in_full,
     link=_link,
     one_line=one_line,
 )
+for _name in _TEMPLATES.list_templates():  # So that no request waits for one to be compiled.
+    _TEMPLATES.get_template(_name)

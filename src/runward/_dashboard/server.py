@@ -10,6 +10,7 @@ import uvicorn
 
 from runward._core.errors import UsageError
 from runward._dashboard.app import create_app
+from runward._dashboard.storage import Storage
 
 HOST = "127.0.0.1"
 
@@ -25,8 +26,11 @@ def serve(home: Path, port: int, token: str | None = None) -> None:
         raise UsageError(
             f"can't listen on port {port}: {error.strerror}. Choose another with --port"
         ) from None
+    print(f"Reading the runs in {home}", flush=True)
+    storage = Storage(home)
+    storage.listings()  # The first look is the slow one. Later ones read only what has changed.
     config = uvicorn.Config(
-        create_app(home, token),
+        create_app(storage, token),
         lifespan="off",
         ws="none",
         proxy_headers=False,
@@ -35,5 +39,5 @@ def serve(home: Path, port: int, token: str | None = None) -> None:
         timeout_graceful_shutdown=2,
     )
     address = f"http://{HOST}:{listener.getsockname()[1]}/?{urlencode({'token': token})}"
-    print(f"The runs in {home} are at\n\n    {address}\n", flush=True)
+    print(f"The dashboard is at {address}", flush=True)
     uvicorn.Server(config).run([listener])

@@ -40,6 +40,13 @@ function reportsIn(plots) {
   return [0, xs.reduce((most, x) => Math.max(most, x), 1) * 1.01];
 }
 
+function latestOf({ traces, marks = [] }) {
+  const own = traces.findLast((trace) => !trace.trials && trace.role !== "lost");
+  const report = own?.x.at(-1) ?? 0;
+  if (marks.some(({ role, x }) => role === "not-finite" && x > report)) return "not finite";
+  return own ? format(own.y.at(-1)) : "";
+}
+
 function make(tag, className, ...children) {
   const element = Object.assign(document.createElement(tag), { className });
   element.append(...children);
@@ -120,7 +127,7 @@ class Figure {
   }
 
   #read(point) {
-    const { parameter, labels, traces } = this.plot;
+    const { parameter, labels } = this.plot;
     this.#pointed = point;
     this.area.classList.toggle("leads", Boolean(point?.trial));
     if (point) {
@@ -128,8 +135,7 @@ class Figure {
       const where = `${format(point.y)} at ${parameter ?? "report"} ${x}`;
       this.readout.value = point.trial ? `${point.trial}: ${where}` : where;
     } else {
-      const own = traces.findLast((trace) => !trace.trials && trace.role !== "lost");
-      this.readout.value = own ? format(own.y.at(-1)) : "";
+      this.readout.value = latestOf(this.plot);
     }
   }
 
