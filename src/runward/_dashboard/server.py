@@ -26,6 +26,8 @@ def serve(home: Path, port: int, token: str | None = None) -> None:
         raise UsageError(
             f"can't listen on port {port}: {error.strerror}. Choose another with --port"
         ) from None
+    # asyncio sets this only on sockets of its own making. Without it, a reply can wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     print(f"Reading the runs in {home}", flush=True)
     storage = Storage(home)
     storage.listings()  # The first look is the slow one. Later ones read only what has changed.
