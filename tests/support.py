@@ -15,12 +15,15 @@ MARK = "RUNWARD_TEST_MARK"
 PATIENCE_S = 90
 
 
-def eventually(condition, timeout_s=PATIENCE_S):
+def eventually(condition, what="a condition", timeout_s=PATIENCE_S):
     """Wait until `condition()` is true, and return what it gave."""
-    until = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < until, f"still false after {timeout_s} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        if waited > timeout_s:
+            raise TimeoutError(f"waited {timeout_s:g} s for {what}")
+        # Some conditions run a command, so a long wait asks less often.
+        time.sleep(min(0.02 + waited / 50, 0.1))
     return value
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from clusters.sandbox import wait_for
+from support import eventually
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def memory_cgroup(name: str) -> Iterator[Path | None]:
         yield cgroup
     finally:
         if cgroup:
-            wait_for(lambda: _remove(cgroup), f"{cgroup} to empty")
+            eventually(lambda: _remove(cgroup), f"{cgroup} to empty")
 
 
 def _create(name: str) -> Path | None:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from clusters.sandbox import Sandbox, wait_for
+from clusters.sandbox import Sandbox
+from support import eventually
 
 _LIB = "/usr/lib/gridengine"
 _SHARE = Path("/usr/share/gridengine")
@@ -44,7 +45,7 @@ class GridEngine(Sandbox):
         def empty() -> bool:
             return not self.admin("qdel -u '*' >/dev/null || true; qstat -u '*'")
 
-        wait_for(empty, "the queue to empty")
+        eventually(empty, "the queue to empty")
 
     def _boot(self) -> None:
         self.env |= {

@@ -12,13 +12,14 @@ import stat
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import psutil
+
+from support import eventually
 
 USER = "ada"
 UID = 61_000
@@ -31,21 +32,9 @@ PATH = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/s
 _INIT = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); input()"
 _NAMESPACES = ("--net", "--pid", "--mount", "--uts", "--ipc")
 
-T = TypeVar("T")
-
 
 class Unavailable(Exception):
     """This machine can't run the cluster. The message says what it lacks."""
-
-
-def wait_for(condition: Callable[[], T | None], what: str, timeout_s: float = 60.0) -> T:
-    """Poll until `condition` returns something true, and return that."""
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {timeout_s:g} s for {what}")
-        time.sleep(0.1)
-    return result
 
 
 class Process(subprocess.Popen[str]):
@@ -61,10 +50,10 @@ class Process(subprocess.Popen[str]):
 
         if self.poll() is not None:
             return
-        wait_for(delivered, "the command to start")
+        eventually(delivered, "the command to start")
         # nsenter stops itself when its command stops, and has to be woken with it.
         if sig == signal.SIGSTOP:
-            wait_for(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED, "a stop")
+            eventually(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED, "a stop")
         else:
             super().send_signal(signal.SIGCONT)
 
@@ -159,7 +148,7 @@ class Sandbox:
                 raise RuntimeError(f"{name} exited:\n{(self.root / f'{name}.log').read_text()}")
             return ready()
 
-        wait_for(settled, f"{name} to be ready")
+        eventually(settled, f"{name} to be ready")
 
     def listens(self, port: int) -> bool:
         rows = Path(f"/proc/{self._init}/net/tcp").read_text().splitlines()

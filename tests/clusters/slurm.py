@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from clusters.cgroups import memory_cgroup
-from clusters.sandbox import USER, Sandbox, require, wait_for
+from clusters.sandbox import USER, Sandbox, require
+from support import eventually
 
 NODES = ("n1", "n2")
 
@@ -134,7 +135,7 @@ class Slurm(Sandbox):
         def empty() -> bool:
             return not self.admin("squeue -h -o %F | xargs -r -t scancel 2>&1 || true")
 
-        wait_for(empty, "the queue to empty")
+        eventually(empty, "the queue to empty")
 
     def _prepare(self) -> None:
         if self._accounting:

@@ -6,8 +6,9 @@ import psutil
 import pytest
 
 from clusters.fixtures import skip_if_unavailable
-from clusters.sandbox import USER, Sandbox, wait_for
+from clusters.sandbox import USER, Sandbox
 from clusters.sshd import Sshd
+from support import eventually
 
 
 class Absent(Sandbox):
@@ -47,7 +48,7 @@ def test_stopping_sshd_cuts_open_connections(sshd: Sshd) -> None:
     ) as open_:
         open_.stdout.readline()
         with sshd.stopped():
-            assert wait_for(open_.poll, "the connection to drop") == 255
+            assert eventually(open_.poll, "the connection to drop") == 255
             assert "Connection refused" in sshd.sandbox.run(*ssh, "true").stderr
     assert sshd.sandbox.run(*ssh, "sinfo").returncode == 0
 

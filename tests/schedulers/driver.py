@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from clusters.sandbox import wait_for
 from runward import schedulers
 from runward.schedulers import ExitCode, JobStatus, Phase, Request
+from support import eventually
 
 Answer = tuple[int, str, str]
 Shell = Callable[[str, Path], subprocess.CompletedProcess[str]]
@@ -88,7 +88,7 @@ class Driver:
             status = self.statuses(job_id)[job_id]
             return status if status.phase in phases else None
 
-        return wait_for(reached, f"job {job_id} to be {' or '.join(phases)}", timeout_s)
+        return eventually(reached, f"job {job_id} to be {' or '.join(phases)}", timeout_s)
 
     def ending(self, job_id: str, timeout_s: float = 60.0) -> JobStatus:
         """Wait for the job to leave, and then for its record."""
@@ -102,7 +102,7 @@ class Driver:
             return status if status.phase is Phase.ENDED else None
 
         self.until(job_id, Phase.ENDED, Phase.ABSENT, timeout_s=timeout_s)
-        return wait_for(recorded, f"a record of job {job_id}")
+        return eventually(recorded, f"a record of job {job_id}")
 
     def cancel(self, *job_ids: str) -> None:
         self.scheduler.parse_cancel_output(*self.ask(self.scheduler.cancel_command(job_ids)))
@@ -115,7 +115,7 @@ class Driver:
         return path.read_text() if path.exists() else ""
 
     def until_logged(self, job_id: str, text: str) -> None:
-        wait_for(lambda: text in self.log(job_id), f"job {job_id} to print {text!r}")
+        eventually(lambda: text in self.log(job_id), f"job {job_id} to print {text!r}")
 
 
 def drive(name: str, cluster: Any, folder_name: str = "job") -> Driver:

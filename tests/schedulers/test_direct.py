@@ -9,10 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from clusters.sandbox import wait_for
 from runward._core.errors import UsageError
 from runward.schedulers import Exit, Phase, SchedulerError
 from schedulers.driver import Driver, local_shell
+from support import eventually
 
 SWEEPING_TOOLS = ("awk", "cut", "date", "grep", "tr")
 
@@ -31,7 +31,7 @@ def keeper(job_id: str) -> int:
 
 
 def logged_processes(driver: Driver, job_id: str, count: int) -> list[psutil.Process]:
-    wait_for(lambda: driver.log(job_id).count("\n") >= count, "the job's pids")
+    eventually(lambda: driver.log(job_id).count("\n") >= count, "the job's pids")
     return [psutil.Process(int(pid)) for pid in driver.log(job_id).split()]
 
 
@@ -88,7 +88,7 @@ def test_a_job_outlives_its_keeper_and_can_still_be_cancelled(driver: Driver) ->
     (script,) = logged_processes(driver, job_id, 1)
     process = psutil.Process(keeper(job_id))
     process.send_signal(signal.SIGKILL)
-    wait_for(lambda: not alive(process), "the keeper to die")
+    eventually(lambda: not alive(process), "the keeper to die")
     assert driver.statuses(job_id)[job_id].phase is Phase.RUNNING
     driver.cancel(job_id)
     driver.until(job_id, Phase.ABSENT)

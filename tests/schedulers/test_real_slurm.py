@@ -1,10 +1,10 @@
 import pytest
 
-from clusters.sandbox import wait_for
 from clusters.slurm import Slurm
 from runward.schedulers import Exit, Phase, QueueFull, Request, SchedulerError
 from schedulers.driver import Driver, drive
 from schedulers.record import HOG
+from support import eventually
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_jobs_that_can_never_run_are_told_from_those_that_wait(driver: Driver) -
         statuses = driver.statuses(*hopeless).items()
         return {job: s.cause.status for job, s in statuses if s.phase is Phase.NEVER_RUNNABLE}
 
-    wait_for(lambda: causes() == hopeless, "each job's cause")
+    eventually(lambda: causes() == hopeless, "each job's cause")
     assert driver.statuses(waiting)[waiting].phase is Phase.WAITING
 
 
@@ -104,7 +104,7 @@ def test_a_failed_node_ends_its_job_and_makes_others_wait(slurm: Slurm, driver: 
     with slurm.node_down("n2"):
         ending = driver.ending(job_id)
         wide = driver.start("true", nodes=2)
-        wait_for(lambda: driver.statuses(wide)[wide].reason, "a reason")
+        eventually(lambda: driver.statuses(wide)[wide].reason, "a reason")
         assert driver.statuses(wide)[wide].phase is Phase.WAITING
     assert (ending.cause.status, ending.nodes) == (Exit.NODE_FAILURE, ("n2",))
 
@@ -113,7 +113,7 @@ def test_a_job_whose_reply_was_lost_is_found(slurm: Slurm, driver: Driver) -> No
     request = driver.write("true")
     with slurm.controller_stalled(), pytest.raises(SchedulerError, match="timed out"):
         driver.submit(request)
-    assert len(wait_for(lambda: driver.find(request), "the job")) == 1
+    assert len(eventually(lambda: driver.find(request), "the job")) == 1
 
 
 def test_not_found_is_not_said_while_accounting_is_down(slurm: Slurm, driver: Driver) -> None:
