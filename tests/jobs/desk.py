@@ -1,67 +1,32 @@
 """A user at work: a folder, a `runward.toml` that names the cluster `here`, and a shell."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 import textwrap
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from clusters.sandbox import UID
-from runward import runs
-from runward._core.errors import RunNotFoundError
-from support import MARK, Program, eventually
+from support import eventually
+from workplace import Workplace
 
 NAME = "job"
 QUICK = {"poll_interval_s": 0.3, "backoff_s": 0.2}
 
 
-class Inside(Program):
-    """A program that the user of a sandbox runs."""
-
-    def __init__(self, sandbox, argv, log, cwd, env):
-        self._log = log
-        with log.open("wb") as file:
-            self.process = sandbox.popen(
-                *argv, cwd=cwd, env=env, stdout=file, stderr=subprocess.STDOUT
-            )
-
-
-class Desk:
-    """With no sandbox, it is on this machine. Runs are called `job` unless a test says."""
+class Desk(Workplace):
+    """Runs are called `job` unless a test says."""
 
     def __init__(self, lab, scheduler, sandbox=None, host=None):
-        self.lab, self.scheduler, self.sandbox, self.host = lab, scheduler, sandbox, host
-        self.path = sandbox.folder() if sandbox else lab.path
-        self.storage = self.path / "runs"
-        search_path = (sandbox.env if sandbox else os.environ)["PATH"]
-        self.env = {
-            "PATH": f"{self.path}/bin:{search_path}",
-            "XDG_CONFIG_HOME": str(self.path),
-            MARK: str(lab.path),
-        }
+        super().__init__(lab, sandbox, NAME)
+        self.scheduler, self.host = scheduler, host
         self.configure()
 
     def configure(self, **settings):
         settings = {"scheduler": self.scheduler, "host": self.host} | QUICK | settings
         lines = [f"{key} = {json.dumps(value)}\n" for key, value in settings.items() if value]
         self.write("runward.toml", "".join(["[clusters.here]\n", *lines]))
-
-    def write(self, name, content=""):
-        path = self.path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, str):
-            content = textwrap.dedent(content).lstrip("\n").encode()
-        path.write_bytes(content)
-        if self.sandbox:
-            for part in (path, *path.parents):
-                if part.is_relative_to(self.path):
-                    os.chown(part, UID, UID)
-        return path
 
     def shadow(self, program, lines):
         """Put shell lines ahead of a program on the PATH. They find it as "$real"."""
@@ -75,32 +40,6 @@ class Desk:
         self.shadow(program, f'echo >>$desk/{program}.calls; exec "$real" "$@"')
         return lambda: len(self.lines(f"{program}.calls"))
 
-    def lines(self, name):
-        path = self.path / name
-        return path.read_text().splitlines() if path.exists() else []
-
-    def start(self, *argv, **env):
-        log = self.lab.path / f"output-{len(self.lab.programs)}.txt"
-        env = self.env | {"RUNWARD_STORAGE": str(self.storage)} | env
-        if self.sandbox:
-            program = Inside(self.sandbox, argv, log, self.path, env)
-        else:
-            program = Program(argv, log, env)
-        self.lab.programs.append(program)
-        return program
-
-    def shell(self, command):
-        return self.start("sh", "-c", command).wait(0).output.strip()
-
-    def python(self, source):
-        return self.start(sys.executable, self.write("main.py", source)).wait(0)
-
-    def start_cli(self, *arguments, **env):
-        return self.start(sys.executable, "-m", "runward", *arguments, **env)
-
-    def cli(self, *arguments, expect=0):
-        return self.start_cli(*arguments).wait(expect)
-
     def submit(self, script, *options, name=NAME, args=(), **env):
         """Start `runward submit`. In the script, $desk is this folder."""
         if isinstance(script, str):
@@ -110,31 +49,11 @@ class Desk:
         options = ("--on", "here", "--name", name, *options)
         return self.start_cli("submit", *options, f"{name}.sh", *args, **env)
 
-    def export(self, name=NAME):
-        try:
-            return runs.get(self.storage / name).export()
-        except RunNotFoundError:
-            return {"status": None, "detail": "", "attempts": []}
-
-    def until(self, status=None, detail="", name=NAME):
-        def reached():
-            export = self.export(name)
-            if status in (None, export["status"]) and detail in export["detail"]:
-                return export
-            assert not export.get("exit_code"), export
-            return None
-
-        return eventually(reached)
-
     def jobs(self, name=NAME):
         return [attempt["job"] for attempt in self.export(name)["attempts"] if attempt["job"]]
 
     def job_id(self, name=NAME):
         return eventually(lambda: (jobs := self.jobs(name)) and jobs[-1]["id"])
-
-    def ending(self, name=NAME):
-        export = self.export(name)
-        return export["status"], export["exit_code"]["name"]
 
     def wait_for_starts(self, count=1):
         eventually(lambda: len(self.lines("starts")) >= count)
