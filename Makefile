@@ -6,7 +6,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/digits.py
 
 test: .venv/ready
-	.venv/bin/python -m pytest -n 2 $(ARGS)
+	.venv/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -1,19 +1,32 @@
-"""A cluster starts when a test first needs it, and its queue is emptied after each test.
+"""A cluster starts when a test first needs it, and is emptied after each test.
 
 A test skips if this machine can't run its cluster, and fails if RUNWARD_REQUIRE_CLUSTERS is 1.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import NoReturn
 
 import pytest
 
 from clusters.gridengine import GridEngine
+from clusters.ray import Ray
+from clusters.s3 import S3
 from clusters.sandbox import Sandbox, Unavailable
 from clusters.slurm import Slurm
 from clusters.sshd import Sshd
+
+WITH_RAY = pytest.mark.xdist_group("ray")
+"""Keeps tests on one pytest worker, so that only one Ray cluster is started."""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    for item in items:
+        if "ray_cluster" in item.fixturenames:
+            item.add_marker(WITH_RAY)
 
 
 def unavailable(reason: str) -> NoReturn:
@@ -48,6 +61,24 @@ def shared_sshd(shared_slurm: Slurm) -> Sshd:
         return Sshd(shared_slurm)
 
 
+@pytest.fixture(scope="session")
+def shared_ray() -> Iterator[Ray]:
+    with skip_if_unavailable(), Ray() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def s3_in() -> Callable[[Sandbox], S3]:
+    """Gives a sandbox's S3 server, as in `s3_in(slurm)`. It lasts as long as the sandbox."""
+
+    @cache
+    def server(sandbox: Sandbox) -> S3:
+        with skip_if_unavailable():
+            return S3(sandbox)
+
+    return server
+
+
 @pytest.fixture
 def slurm(shared_slurm: Slurm) -> Iterator[Slurm]:
     yield shared_slurm
@@ -79,6 +110,18 @@ def sshd(slurm: Slurm, shared_sshd: Sshd) -> Iterator[Sshd]:
     """The login node of `slurm`."""
     yield shared_sshd
     shared_sshd.hang_up()
+
+
+@pytest.fixture
+def ray_cluster(shared_ray: Ray) -> Iterator[Ray]:
+    yield shared_ray
+    shared_ray.reset()
+
+
+@pytest.fixture
+def s3(sandbox: Sandbox, s3_in: Callable[[Sandbox], S3]) -> S3:
+    """The server in `sandbox`."""
+    return s3_in(sandbox)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ because we are done or because we were killed, the kernel ends the lot.
 """
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -27,6 +28,15 @@ PRIVATE = f"/tmp/runward-{UID}"
 """Each sandbox has its own: the SSH sockets here would lead from one into another."""
 PROJECT = Path(__file__).resolve().parents[2]
 PATH = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+
+# Left to themselves, Ray and the AWS clients ask cloud metadata services where they are, and Ray
+# finds its own address by way of a public one.
+_STAY_HOME = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this means 127.0.0.1.
+    "RAY_TMPDIR": "/run",  # Its sockets in /tmp would lead from one sandbox into another.
+}
 
 # With SIGCHLD ignored, the kernel reaps the orphans that a namespace's first process inherits.
 _INIT = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); input()"
@@ -65,6 +75,7 @@ class Sandbox:
 
     def __init__(self) -> None:
         self.env = {"PATH": PATH, "PYTHONPATH": str(PROJECT / "src"), "LANG": "C.UTF-8"}
+        self.env |= _STAY_HOME
         self.daemons: dict[str, Process] = {}
         self._daemon_argv: dict[str, tuple[str | Path, ...]] = {}
         self._cleanup = ExitStack()
@@ -82,6 +93,7 @@ class Sandbox:
             self._prepare()
             self._isolate()
             self._add_user()
+            self._confine_ray()
             self._share([Path(sys.base_prefix), Path(sys.prefix), PROJECT])
             self._boot()
             undo.pop_all()
@@ -90,9 +102,9 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def folder(self) -> Path:
+    def folder(self, parent: Path | None = None) -> Path:
         """A new folder of the user's, with the same path inside and out, unlike `tmp_path`."""
-        path = Path(tempfile.mkdtemp(dir=self.home))
+        path = Path(tempfile.mkdtemp(dir=parent or self.home))
         os.chown(path, UID, UID)
         return path
 
@@ -151,8 +163,9 @@ class Sandbox:
         eventually(settled, f"{name} to be ready")
 
     def listens(self, port: int) -> bool:
-        rows = Path(f"/proc/{self._init}/net/tcp").read_text().splitlines()
-        return any(f":{port:04X} 00000000:0000 0A " in row for row in rows)
+        # gRPC listens on 127.0.0.1 with an IPv6 socket.
+        tables = Path(f"/proc/{self._init}/net").glob("tcp*")
+        return any(re.search(f":{port:04X} 0+:0000 0A ", table.read_text()) for table in tables)
 
     def _prepare(self) -> None:
         """Make what can be removed only after every process inside has gone."""
@@ -210,6 +223,12 @@ class Sandbox:
             self.admin(f"mount --bind {self.root / name} /etc/{name}")
         self.admin(f"mkdir -p {PRIVATE}; mount -t tmpfs -o uid={UID},mode=700 tmpfs {PRIVATE}")
 
+    def _confine_ray(self) -> None:
+        """Only a file in HOME that names the provider stops Ray's metadata requests."""
+        for home in (self.home, self.root):
+            (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        self.admin(f"chmod 644 {self.home}/ray_bootstrap_config.yaml; install -d -o {UID} /run/ray")
+
     def _share(self, paths: Iterable[Path]) -> None:
         """Let the user reach Python and the project, even below a closed folder such as /root.
 
@@ -227,6 +246,21 @@ class Sandbox:
                 )
                 self.admin(f"umask 022; mkdir -p {target}; mount --bind -o ro {source} {target}")
             self.admin(f"mount --rbind {view} {shlex.quote(str(folder))}")
+
+
+def kill_tree(root: psutil.Process) -> None:
+    """Kill a process and its descendants. All are frozen first, so that none sees another die."""
+    frozen: set[psutil.Process] = set()
+    while found := {root, *root.children(recursive=True)} - frozen:
+        signal_each(found, signal.SIGSTOP)
+        frozen |= found
+    signal_each(frozen, signal.SIGKILL)
+
+
+def signal_each(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def require(*programs: str) -> None:

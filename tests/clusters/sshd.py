@@ -1,11 +1,12 @@
 """An sshd in a sandbox, where the sandbox's user can `ssh cluster`."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
-from clusters.sandbox import PRIVATE, USER, Sandbox, require
+from clusters.sandbox import PRIVATE, USER, Sandbox, require, signal_each
 
 _PORT = 2222
 
@@ -28,7 +29,7 @@ class Sshd:
         """Connections are refused, and open ones, a ControlMaster's too, are cut."""
         sessions = self._sessions()
         self.sandbox.stop("sshd")
-        _kill(sessions)
+        signal_each(sessions, signal.SIGKILL)
         try:
             yield
         finally:
@@ -37,7 +38,7 @@ class Sshd:
 
     def hang_up(self) -> None:
         """Cut every connection, so that the next command has to log in."""
-        _kill(self._sessions())
+        signal_each(self._sessions(), signal.SIGKILL)
         self.sandbox.admin(f"find {PRIVATE} -type s -exec rm -f {{}} + || true")
 
     def _sessions(self) -> list[psutil.Process]:
@@ -85,9 +86,3 @@ class Sshd:
 
     def _await(self) -> None:
         self.sandbox.await_daemon("sshd", lambda: self.sandbox.listens(_PORT))
-
-
-def _kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
