@@ -131,7 +131,7 @@ class Group:
     def __init__(self, workers=2, **settings):
         self.now, self.news, self._ranks = 0.0, [], range(workers)
         order = i.StartGroup(training(workers, **settings), 1, Spent(), None, 0)
-        self.machine = GroupMachine(order, [()] * workers, Random(0))
+        self.machine = GroupMachine(order, Random(0))
         self._take(self.machine.start(self.now))
         self.start()
 

@@ -78,7 +78,7 @@ class Node:
     def __init__(self, order, programs, disk, clock, random, tell):
         self._spec, self._programs, self._disk = order.spec, programs, disk
         self._clock, self._random, self._tell = clock, random, tell
-        self.machine = GroupMachine(order, [()] * len(programs), random)
+        self.machine = GroupMachine(order, random)
         self.workers, self._chores = [], []
         self._disk_is_full = self._stopped = False
         self._told = 0

@@ -62,7 +62,7 @@ def run_group(programs, random, mishaps=(), **settings):
     def hear(told):
         news.append(told.news)
         if isinstance(told.news, e.Reported):
-            answers.append(i.Proceed())
+            answers.append(i.Proceed(told.news.row.report))
         elif isinstance(told.news, e.CheckpointsWanted):
             answers.append(i.ListCheckpoints(told.news.rank, ("kept",)))
 

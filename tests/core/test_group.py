@@ -272,8 +272,9 @@ def test_a_late_answer_is_not_taken_for_that_to_another_question():
     group.report(1)
     group.join(m.Op.VERDICT)
     assert group.send(i.ListCheckpoints(0, ())) == []
-    assert group.send(i.Proceed()) == [m.Reply((0,), m.Answer())]
-    assert group.send(m.AskCheckpoints(0, validated=True), i.Proceed()) == []
+    assert group.send(i.Proceed(0)) == []
+    assert group.send(i.Proceed(1)) == [m.Reply((0,), m.Answer())]
+    assert group.send(m.AskCheckpoints(0, validated=True), i.Proceed(1)) == []
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import os
 import pytest
 
 from runward._core.errors import UsageError
+from runward._launch.cluster.settings import find_cluster
 from runward.backends import Cluster
 from runward.jobs import Job
-from runward.jobs._parts import find_cluster
 
 LAB = '[clusters.lab]\nscheduler = "slurm"\n'
 

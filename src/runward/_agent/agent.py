@@ -1,106 +1,96 @@
-"""The agent: hosts the groups and validations of one controller on this node."""
+"""The lead agent: it hosts an allocation's groups and validations, on its node and on others."""
 
 import asyncio
-import os
-import socket
-import traceback
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from functools import partial
 
-import msgspec
-
-from runward._agent import processes
-from runward._agent.channel import Channel
+from runward._agent.crew import Host, start_crew
 from runward._agent.group import Group
-from runward._agent.output import MAX_BACKLOG_BYTES, fell_behind
-from runward._agent.processes import ServerProcess
-from runward._agent.protocol import WARNINGS, Aside, AskStacks, FromAgent, Lines, Stacks, ToAgent
-from runward._agent.servers import Servers
+from runward._agent.protocol import AskStacks, Leaving, Stacks, ToAgent
+from runward._agent.station import Station
 from runward._agent.validation import Validation
 from runward._core import instructions as i
-from runward._core.events import FromGroup, GroupEnded, ValidationGone
-from runward._store.folder import Folder
-
-
-def serve(fd: int, root: str, successor: str, first_server: ServerProcess) -> None:
-    loop = asyncio.new_event_loop()
-    loop.set_exception_handler(_crash)
-    loop.call_soon(Agent, socket.socket(fileno=fd), Path(root), successor, Servers(first_server))
-    loop.run_forever()
+from runward._core.events import FromGroup, GroupEnded, Reported, ValidationGone
+from runward._core.faults import Fault
+from runward._core.group.messages import Suspend, Vacate
+from runward._core.records import ROOT
 
 
 class Agent:
-    def __init__(
-        self, controller: socket.socket, root: Path, successor: str, servers: Servers
-    ) -> None:
-        self._root, self._successor = root, successor
-        self.servers = servers
-        self._groups: dict[str, Group] = {}
-        self._validations: dict[tuple[str, int], Validation] = {}
-        self._skipped = 0
-        self._controller = Channel(controller, msgspec.msgpack.Decoder(ToAgent), self._obey, _end)
-        for number in WARNINGS:
-            asyncio.get_running_loop().add_signal_handler(number, self._warn, number.name)
+    def __init__(self, station: Station, on_change: Callable[[], None] = lambda: None) -> None:
+        """`on_change` is called when a tenant has left, or has begun to wait for a verdict."""
+        self._station, self._on_change = station, on_change
+        self.hosts: list[Host] = [partial(start_crew, station)]
+        self._groups: dict[int, Group] = {}
+        self._validations: dict[int, Validation] = {}
+        self._unjudged: dict[int, int] = {}
+        """The report on which a group waits for a verdict, by ticket."""
+        self.is_vacating = self.has_suspended = False
 
-    def tell(self, folder: Folder, message: FromGroup | ValidationGone | Aside) -> None:
-        match message:
-            case Lines(lines=lines) if self._controller.backlog > MAX_BACKLOG_BYTES:
-                self._skipped += len(lines)
-                return
-            case FromGroup(news=GroupEnded()):
-                del self._groups[folder.run]
-            case ValidationGone(index):
-                del self._validations[folder.run, index]
-        if self._skipped and self._controller.backlog < MAX_BACKLOG_BYTES / 2:
-            note = fell_behind(self._skipped)
-            self._controller.send(FromAgent(folder.run, Lines("runward", True, [note])))
-            self._skipped = 0
-        self._controller.send(FromAgent(folder.run, message))
+    @property
+    def is_empty(self) -> bool:
+        return not self._groups and not self._validations
 
-    def check_lease(self) -> None:
-        if os.access(self._successor, os.F_OK):
-            _end()
-
-    def _obey(self, messages: list[ToAgent]) -> None:
-        for message in messages:
-            self._follow(Folder(self._root, message.run), message)
-
-    def _follow(self, folder: Folder, message: ToAgent) -> None:
+    def obey(self, message: ToAgent) -> None:
         """An order may cross the news that its group or validation has ended."""
-        group = self._groups.get(folder.run)
+        ticket, group = message.ticket, self._groups.get(message.ticket)
+        tell = partial(self._station.tell, ticket, message.run)
         match message.order:
-            case i.StartGroup() as order:
-                assert message.grant is not None
-                self._groups[folder.run] = Group(self, folder, order, message.grant)
-                self._groups[folder.run].start()
-            case i.StartValidation(manifest=manifest) as order:
-                assert message.grant is not None
-                validation = Validation(self, folder, order, message.grant)
-                self._validations[folder.run, manifest.index] = validation
-            case i.CancelValidation(index, grace_s):
-                if (folder.run, index) in self._validations:
-                    self._validations[folder.run, index].cancel(grace_s)
-            case AskStacks():
-                if group is None:
-                    self.tell(folder, Stacks(""))
-                else:
-                    group.dump_stacks(lambda text: self.tell(folder, Stacks(text)))
-            case order if group is not None:
+            case i.StartGroup() if self.is_vacating:
+                tell(FromGroup(1, GroupEnded()))
+            case i.StartValidation(manifest=manifest) if self.is_vacating:
+                tell(ValidationGone(manifest.index))
+            case i.StartGroup():
+                self.take_up(message, (), None)
+            case i.StartValidation():
+                report = partial(self._pass_on, ticket, message.run)
+                self._validations[ticket] = Validation(self.hosts, message, report)
+            case i.CancelValidation(_, grace_s) if ticket in self._validations:
+                self._validations[ticket].cancel(grace_s)
+            case AskStacks() if group is None:
+                tell(Stacks(""))
+            case AskStacks() if group is not None:
+                group.dump_stacks(lambda text: tell(Stacks(text)))
+            case order if group is not None and isinstance(order, i.GroupOrder):
                 group.feed([order])
 
-    def _warn(self, signal: str) -> None:
+    def take_up(self, message: ToAgent, told: Sequence[FromGroup], cause: Fault | None) -> None:
+        report = partial(self._pass_on, message.ticket, message.run)
+        self._groups[message.ticket] = Group(self._station, self.hosts, message, report)
+        self._groups[message.ticket].start(told, cause)
+
+    def warn(self, signal: str) -> None:
         for group in list(self._groups.values()):
             group.feed([i.WarnGroup(signal)])
 
+    def vacate(self, vacate: Vacate) -> None:
+        if not self.is_vacating:
+            self.is_vacating = True
+            self._station.tell(0, ROOT, Leaving())
+        for validation in self._validations.values():
+            validation.vacate(vacate.notice_s)
+        for group in list(self._groups.values()):
+            group.feed([vacate])
 
-def _end(code: int = 0) -> NoReturn:
-    processes.kill_children()
-    os._exit(code)
+    def waive_verdicts(self) -> None:
+        """With no controller to judge them, workers go on and don't sit idle."""
+        while self._unjudged:
+            ticket, report = self._unjudged.popitem()
+            self._groups[ticket].feed([i.Proceed(report)])
 
-
-def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """After a bug of ours nothing can be trusted. The controller will see a lost agent."""
-    with suppress(OSError):
-        traceback.print_exception(context.get("exception") or RuntimeError(context["message"]))
-    _end(1)
+    def _pass_on(self, ticket: int, run: str, word: FromGroup | ValidationGone | Suspend) -> None:
+        if isinstance(word, Suspend):
+            self.has_suspended = True
+        else:
+            self._station.tell(ticket, run, word)
+        match word:
+            case FromGroup(news=Reported(row)):
+                self._unjudged[ticket] = row.report
+            case FromGroup(news=GroupEnded()) | Suspend():
+                del self._groups[ticket]
+                self._unjudged.pop(ticket, None)
+            case ValidationGone():
+                del self._validations[ticket]
+            case _:
+                return
+        asyncio.get_running_loop().call_soon(self._on_change)

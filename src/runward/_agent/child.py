@@ -29,9 +29,14 @@ _SERVER_DIED = Fault(Kind.LOST, Exit.WORKER_LOST, "was lost with its fork server
 
 class Child:
     def __init__(
-        self, launch: Launch, output: Output, tell: Callable[[list[m.GroupEvent]], None]
+        self,
+        launch: Launch,
+        spawned: m.Spawned,
+        output: Output,
+        tell: Callable[[list[m.FromChild]], None],
     ) -> None:
-        self._launch, self._output, self._tell = launch, output, tell
+        """`spawned` is told once it has its pid."""
+        self._launch, self._spawned, self._output, self._tell = launch, spawned, output, tell
         self._readers: list[Reader] = []
         self._server: ForkServer | None = None
         self._id = 0
@@ -42,7 +47,7 @@ class Child:
 
     def start(self, servers: Servers, threads: int) -> None:
         try:
-            server = servers.get(self._launch.spec, threads)
+            server = servers.get(self._launch, threads)
             theirs = self._connect()
         except OSError as error:
             asyncio.get_running_loop().call_soon(self.on_not_forked, str(error))
@@ -74,7 +79,7 @@ class Child:
 
     def on_forked(self, pid: int) -> None:
         self._pid = pid
-        self._tell([m.Spawned(self._launch.rank, os.uname().nodename, pid)])
+        self._tell([msgspec.structs.replace(self._spawned, pid=pid)])
 
     def on_exited(self, returncode: int | None) -> None:
         self._pid = None

@@ -3,58 +3,67 @@
 import os
 import socket
 import sys
+from collections.abc import Sequence
+from functools import cache
 
-from runward._core.placement import Grant
+from runward._agent.protocol import Address, Muster
 from runward._core.spec import Script, TrainSpec
 
 LOOPBACK = "127.0.0.1"
 _UNLIMITED = 2**31 - 1
 
 
-def gpu_environment(grant: Grant) -> dict[str, str]:
-    return {"CUDA_VISIBLE_DEVICES": ",".join(grant.visible)} if grant.visible else {}
+def gpu_environment(visible: Sequence[str]) -> dict[str, str]:
+    return {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible else {}
 
 
-def device_of(rank: int, grant: Grant) -> int | None:
-    return grant.visible.index(grant.gpus[rank][0]) if grant.visible else None
-
-
-def group_environment(spec: TrainSpec, grant: Grant, name: str, attempt: int) -> dict[str, str]:
-    """What the ranks of one attempt share. Each attempt meets at a port of its own."""
+def group_environment(muster: Muster, name: str, meeting: Address, own: str) -> dict[str, str]:
+    """What a crew shares. `own` is this node's address."""
+    spec = muster.spec
     size, max_restarts = spec.resources.workers, spec.retry.max_failures
-    port = spec.task.master_port if isinstance(spec.task, Script) else None
     env = {
         "WORLD_SIZE": size,
-        "LOCAL_WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": len(muster.grant.gpus),
         "ROLE_WORLD_SIZE": size,
         "ROLE_NAME": "default",
-        "GROUP_WORLD_SIZE": 1,
-        "GROUP_RANK": 0,
-        "NODE_RANK": 0,
-        "MASTER_ADDR": LOOPBACK,
-        "MASTER_PORT": port or _free_port(),
-        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or _loopback_interface(),
+        "GROUP_WORLD_SIZE": muster.nodes,
+        "GROUP_RANK": muster.node_rank,
+        "NODE_RANK": muster.node_rank,
+        "MASTER_ADDR": meeting.host,
+        "MASTER_PORT": meeting.port,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
     }
+    # Left to itself, gloo listens where the host's name leads, which on Debian is 127.0.1.1.
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(own):
+        env["GLOO_SOCKET_IFNAME"] = interface
     if isinstance(spec.task, Script):  # Frameworks take these to mean that torchrun is in charge.
         env |= {
             "TORCHELASTIC_RUN_ID": name,
-            "TORCHELASTIC_RESTART_COUNT": attempt - 1,
+            "TORCHELASTIC_RESTART_COUNT": muster.attempt - 1,
             "TORCHELASTIC_MAX_RESTARTS": _UNLIMITED if max_restarts < 0 else max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": False,
         }
-    return {key: str(value) for key, value in env.items()} | gpu_environment(grant)
+    return {key: str(value) for key, value in env.items()}
 
 
-def rank_environment(rank: int) -> dict[str, str]:
-    return dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+def rank_environment(rank: int, local_rank: int) -> dict[str, str]:
+    return {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
 
 
-def _free_port() -> int:
+def choose_port(spec: TrainSpec, host: str) -> int:
+    """Each attempt meets at a port of its own, unless the user has named one."""
+    if isinstance(spec.task, Script) and spec.task.master_port:
+        return spec.task.master_port
     with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
+        probe.bind((host, 0))
         return int(probe.getsockname()[1])
 
 
-def _loopback_interface() -> str:
-    return "lo" if sys.platform == "linux" else "lo0"
+@cache
+def _interface_with(address: str) -> str | None:
+    if address.startswith("127."):
+        return "lo" if sys.platform == "linux" else "lo0"
+    import psutil
+
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if address in (a.address for a in own)), None)

@@ -51,7 +51,7 @@ class Tell(IntEnum):
 class Settings(Data, frozen=True):
     spawn: bool
     preload: tuple[str, ...]
-    sys_path: tuple[str, ...]
+    sys_path: list[str]
     env: dict[str, str]
     """Defaults, which libraries read when they are imported."""
 

@@ -1,175 +1,228 @@
-"""Performs a group machine's instructions, and writes the ranks' metrics."""
+"""Performs a group machine's instructions, on all the group's nodes."""
 
-import asyncio
-import signal
+import itertools
+import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from random import Random
 from typing import assert_never
 
-from runward._agent import environment
+from msgspec.structs import replace
+
 from runward._agent.alarm import Alarm
-from runward._agent.child import Child
-from runward._agent.node import Node
-from runward._agent.output import Output
-from runward._agent.protocol import STACK_SIGNAL, Launch, Progress
-from runward._agent.wire import frame
-from runward._core.events import FromGroup, Tick
+from runward._agent.chores import in_thread
+from runward._agent.crew import Host, Obey
+from runward._agent.protocol import Address, AskDumps, CrewEvent, Dumps, Muster, Progress, ToAgent
+from runward._agent.station import Station
+from runward._core import events as e
+from runward._core import instructions as i
+from runward._core.faults import Fault
 from runward._core.group import messages as m
 from runward._core.group.lockstep import decode_row
 from runward._core.group.machine import GroupMachine
-from runward._core.instructions import StartGroup
-from runward._core.placement import Grant
+from runward._core.group.past import Past
 from runward._core.records import AttemptEnded
 from runward._failures import stacks
 from runward._failures.capture import write_failure
-from runward._store import commits, files
+from runward._store import commits, files, remote
 from runward._store.folder import Folder
-from runward._store.metrics import MetricsFile
 
 PROGRESS_S = 0.25
-DUMP_WAIT_S = 1.5
-"""How long a worker has to give its stack when asked, and then again when forced."""
 
 
 class Group:
-    def __init__(self, node: Node, folder: Folder, order: StartGroup, grant: Grant) -> None:
-        self._node, self._folder, self._spec, self._grant = node, folder, order.spec, grant
-        self._ranks = range(order.spec.resources.workers)
-        self._machine = GroupMachine(order, grant.gpus, Random())
-        self._children: list[Child] = []
-        self._metrics = [MetricsFile(folder.metrics(rank)) for rank in self._ranks]
+    def __init__(
+        self,
+        station: Station,
+        hosts: Sequence[Host],
+        order: ToAgent,
+        report: Callable[[e.FromGroup | m.Suspend], None],
+    ) -> None:
+        assert isinstance(order.order, i.StartGroup)
+        self._station, self._report = station, report
+        self._ticket, self._order, self._spec = order.ticket, order.order, order.order.spec
+        self._folder = Folder(station.root, order.run)
+        self._url = remote.url_of(self._spec.storage_url, order.run)
+        self._nodes = [(hosts[node], grant) for node, grant in order.grants.items()]
+        self._machine: GroupMachine | None = None
+        self._is_called_off = False
+        self._crews: list[Obey] = []
+        self._unmustered: list[tuple[Host, Muster]] = []
+        self._early_orders: list[m.WorkerOrder] = []
         self._events: deque[m.GroupEvent] = deque()
         self._busy = False
-        self._alarm = Alarm(lambda: self.feed([Tick()]))
+        self._alarm = Alarm(lambda: self.feed([e.Tick()]))
         self._progress = Alarm(self._show_progress)
         self._last_row = b""
         self._drafted: commits.Drafted | None = None
+        self._numbers = itertools.count()
+        self._dumps: dict[int, tuple[int, list[Dumps], Callable[[str], None]]] = {}
 
-    @property
-    def ended(self) -> bool:
-        return self._machine.ended
-
-    def start(self) -> None:
-        for instruction in self._machine.start(time.monotonic()):
-            self._perform(instruction)
-        self.feed([])
+    def start(self, told: Sequence[e.FromGroup] = (), cause: Fault | None = None) -> None:
+        """In a requeued job, `told` is the group's news so far, and `cause` what ended it."""
+        past = self._past = Past(self._order, told)
+        if self._url:
+            in_thread(partial(remote.survey, self._url), partial(self._take_up, past, cause))
+        else:
+            self._take_up(past, cause, commits.survey(self._folder) if told else None)
 
     def feed(self, events: Iterable[m.GroupEvent]) -> None:
         """Events that arise while others are handled wait their turn."""
         self._events.extend(events)
+        if (machine := self._machine) is None:
+            if not self._is_called_off and any(isinstance(x, i.StopGroup) for x in self._events):
+                self._is_called_off = True  # A storage outage must not hold an abort up.
+                self._past.goes_on = False
+                self._take_up(self._past, None, None)
+            return
         if self._busy:
             return
         self._busy, now = True, time.monotonic()
         while self._events:
-            for instruction in self._machine.handle(self._events.popleft(), now):
+            for instruction in machine.handle(self._events.popleft(), now):
                 self._perform(instruction)
                 now = time.monotonic()
         self._busy = False
-        if self.ended:
+        if machine.ended:
             self._alarm.cancel()
             self._progress.cancel()
         else:
-            self._alarm.ring_within(self._machine.deadline - now)
+            self._alarm.ring_within(machine.deadline - now)
 
     def dump_stacks(self, then: Callable[[str], None]) -> None:
-        children, loop = self._children, asyncio.get_running_loop()
-        for child in children:
-            child.ask_for_stack()
+        if not self._crews:
+            then(stacks.compare({}))
+            return
+        number = next(self._numbers)
+        self._dumps[number] = len(self._crews), [], then
+        for obey in self._crews:
+            obey(AskDumps(number))
 
-        def collect(until: float, forced: bool) -> None:
-            silent = [child for child in children if child.owes_stack]
-            if silent and loop.time() < until:
-                loop.call_later(0.02, collect, until, forced)
-            elif silent and not forced:
-                for child in silent:
-                    child.signal(STACK_SIGNAL)
-                collect(loop.time() + DUMP_WAIT_S, True)
+    def _take_up(self, past: Past, cause: Fault | None, found: e.Found | OSError | None) -> None:
+        if self._is_called_off and found is not None:
+            return
+        if isinstance(found, OSError):
+            past.give_up(write_failure("to the run's storage", found), Random())
+        else:
+            if found is not None:
+                past.catch_up(found)
+            past.close(cause, found or e.Found(), Random())
+        for news in past.untold:
+            self._report(news)
+        if past.goes_on:
+            self._machine, self._busy = GroupMachine(past.order, Random(), past.told), True
+            for instruction in self._machine.start(time.monotonic()):
+                self._perform(instruction)
+            self._busy = False
+            self.feed([])
+
+    def _hear(self, events: list[CrewEvent]) -> None:
+        for event in events:
+            if isinstance(event, Address):
+                self._muster_the_rest(event)
+            elif isinstance(event, Dumps):
+                self._gather(event)
             else:
-                dumps = {rank: c.dump.decode(errors="replace") for rank, c in enumerate(children)}
-                then(stacks.compare(dumps))
-
-        loop.call_soon(collect, loop.time() + DUMP_WAIT_S, False)
-
-    def _hear(self, rank: int, events: list[m.GroupEvent]) -> None:
-        if rows := [event.row for event in events if isinstance(event, m.Report)]:
-            self._node.check_lease()
-            try:
-                self._metrics[rank].write(b"".join(rows))
-            except OSError as error:
-                events = [m.WriteFailed(write_failure("metrics", error)), *events]
-            if rank == 0:
-                self._last_row = rows[-1]
-                self._progress.ring_within(PROGRESS_S)
-        self.feed(events)
+                if isinstance(event, m.Report) and event.rank == 0:
+                    self._last_row = event.row
+                    self._progress.ring_within(PROGRESS_S)
+                self._events.append(event)
+        self.feed([])
 
     def _show_progress(self) -> None:
-        self._node.tell(self._folder, Progress(decode_row(self._last_row)))
+        self._station.tell(self._ticket, self._folder.run, Progress(decode_row(self._last_row)))
+
+    def _gather(self, dumps: Dumps) -> None:
+        asked, heard, then = self._dumps[dumps.number]
+        heard.append(dumps)
+        if len(heard) == asked:
+            del self._dumps[dumps.number]
+            then(stacks.compare({r: text for part in heard for r, text in part.texts.items()}))
 
     def _perform(self, instruction: m.GroupInstruction) -> None:
         match instruction:
-            case m.Reply(ranks, answer):
-                data = frame(answer)
-                for rank in ranks:
-                    self._children[rank].channel.send_frame(data)
+            case m.Reply(ranks, answer) if len(self._crews) > 1:
+                self._reply(set(ranks), answer)
+            case m.Reply() | m.StopWorkers() | m.SignalWorkers():
+                self._early_orders += [instruction] if self._unmustered else []
+                for obey in self._crews:
+                    obey(instruction)
             case m.Draft(order):
                 with suppress(OSError):  # The commit will try again, and tell.
-                    self._drafted = commits.draft(self._folder, order)
+                    self._drafted = None if self._url else commits.draft(self._folder, order)
             case m.Commit():
-                self._events.appendleft(self._commit(instruction))
-            case FromGroup(_, news):
+                self._commit(instruction)
+            case e.FromGroup(_, news):
                 if isinstance(news, AttemptEnded):
-                    self._close_attempt()
-                self._node.tell(self._folder, instruction)
+                    self._station.check_lease()
+                    self._crews = []
+                    files.remove_tree(self._folder.staging)
+                self._report(instruction)
+            case m.Suspend():
+                self._report(instruction)
             case m.SpawnWorkers():
                 self._spawn(instruction)
-            case m.StopWorkers(grace_s):
-                for child in self._children:
-                    child.stop(grace_s)
-            case m.SignalWorkers(name):
-                for child in self._children:
-                    child.signal(signal.Signals[name])
             case m.DumpStacks(attempt):
                 self.dump_stacks(lambda text: self.feed([m.StacksDumped(attempt, text)]))
             case _:
                 assert_never(instruction)
 
-    def _commit(self, order: m.Commit) -> m.Committed | m.WriteFailed:
-        self._node.check_lease()
+    def _reply(self, ranks: set[int], answer: m.Answer) -> None:
+        first = 0
+        for obey, (_, grant) in zip(self._crews, self._nodes, strict=True):
+            if own := ranks.intersection(range(first, first + len(grant.gpus))):
+                obey(m.Reply(tuple(own), answer))
+            first += len(grant.gpus)
+
+    def _commit(self, order: m.Commit) -> None:
+        def tell(result: m.Committed | OSError) -> None:
+            if isinstance(result, OSError):
+                self.feed([m.WriteFailed(write_failure("a checkpoint", result))])
+            else:
+                self._events.appendleft(result)
+                self.feed([])
+
+        self._station.check_lease()
+        if self._url:
+            in_thread(partial(remote.commit, self._url, order), tell)
+            return
         try:
             if self._drafted is None or self._drafted.order is not order:
                 self._drafted = commits.draft(self._folder, order)
-            return commits.commit(self._folder, self._drafted)
+            committed = commits.commit(self._folder, self._drafted)
         except OSError as error:
-            return m.WriteFailed(write_failure("a checkpoint", error))
+            tell(error)
+        else:
+            tell(committed)
 
     def _spawn(self, order: m.SpawnWorkers) -> None:
-        folder, grant = self._folder, self._grant
-        shared = environment.group_environment(self._spec, grant, folder.name, order.attempt)
-        show = partial(self._node.tell, folder)
-        self._children = []
-        for rank in self._ranks:
-            launch = Launch(
-                str(folder.root),
-                folder.run,
+        """Rank 0's crew goes first, as the others have to know where it listens."""
+        tag, first_rank, musters = os.urandom(4).hex(), 0, []
+        for node_rank, (host, grant) in enumerate(self._nodes):
+            muster = Muster(
+                self._ticket,
+                self._folder.run,
                 self._spec,
-                shared | environment.rank_environment(rank),
+                grant,
                 order.latest,
-                rank=rank,
                 attempt=order.attempt,
-                device=environment.device_of(rank, grant),
+                tag=tag,
+                first_rank=first_rank,
+                node_rank=node_rank,
+                nodes=len(self._nodes),
             )
-            output = Output(folder.rank_log(rank), f"attempt {order.attempt}", f"rank {rank}", show)
-            self._children.append(Child(launch, output, partial(self._hear, rank)))
-            self._children[rank].start(self._node.servers, grant.threads)
+            musters.append((host, muster))
+            first_rank += len(grant.gpus)
+        (host, muster), *self._unmustered = musters
+        self._crews = [host(muster, self._hear)]
 
-    def _close_attempt(self) -> None:
-        self._node.check_lease()
-        self._children = []
-        files.remove_tree(self._folder.staging)
-        for metrics in self._metrics:
-            with suppress(OSError):
-                metrics.close()
+    def _muster_the_rest(self, meeting: Address) -> None:
+        rest, self._unmustered = self._unmustered, []
+        orders, self._early_orders = self._early_orders, []
+        for host, muster in rest:
+            self._crews.append(host(replace(muster, meeting=meeting), self._hear))
+            for order in orders:
+                self._crews[-1](order)

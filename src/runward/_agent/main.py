@@ -1,13 +1,26 @@
-"""The agent's entry point."""
+"""The agent's entry point. It starts a fork server first, which loads while the agent does."""
 
 from runward._agent import processes
 
 
-def main(fd: str, root: str, successor: str) -> None:
+def main(*arguments: str) -> None:
+    """With a socket's descriptor, or else a mailbox and the key of the job's present life."""
     processes.become_subreaper()
     processes.allow_many_files()
-    first_server = processes.start_fork_server()  # It loads its modules while we load ours.
+    first_server = processes.start_fork_server()
 
-    from runward._agent.agent import serve
+    import asyncio
 
-    serve(int(fd), root, successor, first_server)
+    from runward._agent.servers import Servers
+    from runward._agent.station import crash
+
+    if len(arguments) == 1:
+        from runward._agent.linked import serve
+    else:
+        from runward._agent.batch import serve
+
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(crash)
+    serving = loop.create_task(serve(Servers(first_server), *arguments))
+    serving.add_done_callback(lambda task: task.result())
+    loop.run_forever()

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from runward._agent.protocol import Lines
 from runward._core.words import counted
@@ -24,19 +25,41 @@ def fell_behind(lines: int) -> str:
     return f"the console fell behind; {counted(lines, 'line')} went to the logs only"
 
 
-class Output:
-    def __init__(
-        self, log: Path | None, heading: str, source: str, show: Callable[[Lines], None]
-    ) -> None:
-        self._log, self._heading, self._source, self._show = log, heading, source, show
+class Sink(Protocol):
+    def write(self, data: bytes, /) -> None: ...
+    def close(self) -> None: ...
+
+
+class LogFile:
+    """Opened at the first write. If it holds something already, the heading comes between."""
+
+    def __init__(self, path: Path, heading: str) -> None:
+        self._path, self._heading = path, heading
         self._fd: int | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._fd is None:
+            self._fd = files.open_to_append(self._path)
+            if os.fstat(self._fd).st_size:
+                data = f"--- {self._heading} ---\n".encode() + data
+        files.write_all(self._fd, data)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+
+
+class Output:
+    def __init__(self, log: Sink | None, source: str, show: Callable[[Lines], None]) -> None:
+        self._log, self._source, self._show = log, source, show
         self._partial = [b"", b""]
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._redrawn_at = time.monotonic()
 
     def take(self, is_stderr: bool, data: bytes) -> None:
-        with suppress(OSError):  # A log that can't be written is no reason to end training.
-            self._write(data)
+        if self._log is not None:
+            with suppress(OSError):  # A log that can't be written is no reason to end training.
+                self._log.write(data)
         *lines, partial = (self._partial[is_stderr] + data).split(b"\n")
         drawn, _, drawing = partial[:-1].rpartition(b"\r")
         partial = drawing + partial[-1:]
@@ -55,21 +78,12 @@ class Output:
 
     def close(self) -> None:
         self.finish_lines()
-        if self._fd is not None:
-            os.close(self._fd)
+        if self._log is not None:
+            self._log.close()
 
     @property
     def tail(self) -> str:
         return "\n".join(line[:500] for line in self._tail).strip("\n")
-
-    def _write(self, data: bytes) -> None:
-        if self._log is None:
-            return
-        if self._fd is None:
-            self._fd = files.open_to_append(self._log)
-            if os.fstat(self._fd).st_size:
-                data = f"--- {self._heading} ---\n".encode() + data
-        files.write_all(self._fd, data)
 
     def _pass_on(self, is_stderr: bool, lines: list[bytes]) -> None:
         shown = [line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace") for line in lines]

@@ -7,13 +7,16 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 import msgspec
 
 from runward._agent import processes
 from runward._agent.forkserver import MESSAGE, Ask, Settings, Tell
-from runward._core.spec import TrainSpec
+from runward._agent.protocol import Launch
+from runward._store.folder import Folder
+from runward._store.source import search_path
 
 _DEFAULT_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -35,17 +38,18 @@ class Servers:
         self._spare: processes.ServerProcess | None = spare
         self.running: dict[int, ForkServer] = {}
 
-    def get(self, spec: TrainSpec, threads: int) -> "ForkServer":
+    def get(self, launch: Launch, threads: int) -> "ForkServer":
         if threads not in self.running:
             started, self._spare = self._spare or processes.start_fork_server(), None
-            self.running[threads] = ForkServer(self, started, spec, threads)
+            self.running[threads] = ForkServer(self, started, launch, threads)
         return self.running[threads]
 
 
 class ForkServer:
     def __init__(
-        self, servers: Servers, started: processes.ServerProcess, spec: TrainSpec, threads: int
+        self, servers: Servers, started: processes.ServerProcess, launch: Launch, threads: int
     ) -> None:
+        spec = launch.spec
         self._servers, self._threads = servers, threads
         self._grace_s = spec.backend.grace_period_s
         self._loop = asyncio.get_running_loop()
@@ -61,7 +65,7 @@ class ForkServer:
         settings = Settings(
             spawn=(spec.backend.start_method or _DEFAULT_METHOD) == "spawn",
             preload=spec.preload,
-            sys_path=spec.origin.sys_path,
+            sys_path=search_path(spec.origin, Folder(Path(launch.root)), sys.path),
             # The others fall back on OMP_NUM_THREADS, so the user's own choice holds for all.
             env={} if "OMP_NUM_THREADS" in os.environ else dict.fromkeys(_THREADS, str(threads)),
         )

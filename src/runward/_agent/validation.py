@@ -1,54 +1,46 @@
 """One validation: a process, its time limit, and what came of it."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from runward._agent.alarm import Alarm
-from runward._agent.child import Child
-from runward._agent.environment import device_of, gpu_environment
-from runward._agent.node import Node
-from runward._agent.output import Output
-from runward._agent.protocol import Launch
+from runward._agent.crew import Host
+from runward._agent.protocol import CrewEvent, Muster, ToAgent
 from runward._core.events import ValidationGone
 from runward._core.exit_codes import Exit
-from runward._core.faults import Fault, Kind
+from runward._core.faults import OUT_OF_TIME, Fault, Kind
 from runward._core.group import messages as m
 from runward._core.instructions import StartValidation
-from runward._core.placement import Grant
 from runward._core.words import duration
-from runward._store.folder import Folder
 
 
 class Validation:
-    def __init__(self, node: Node, folder: Folder, order: StartValidation, grant: Grant) -> None:
-        spec, manifest = order.spec, order.manifest
+    def __init__(
+        self, hosts: Sequence[Host], order: ToAgent, report: Callable[[ValidationGone], None]
+    ) -> None:
+        assert isinstance(order.order, StartValidation)
+        spec, manifest = order.order.spec, order.order.manifest
         assert spec.validation is not None
         assert manifest.validation is not None
-        self._tell = partial(node.tell, folder)
+        self._report = report
         self._grace_s = spec.backend.grace_period_s
         self._timeout_s = manifest.validation.timeout_s or spec.validation.timeout_s or 0.0
         self._cancelled = ValidationGone(manifest.index)
         self._result: ValidationGone | None = None
-        self._alarm = Alarm(self._run_out)
-        launch = Launch(
-            str(folder.root),
-            folder.run,
-            spec,
-            gpu_environment(grant),
-            manifest,
-            validates=True,
-            device=device_of(0, grant),
-        )
-        log, source = folder.validation_log(manifest.name), f"validation {manifest.index}"
-        self._child = Child(launch, Output(log, "again", source, self._tell), self._hear)
-        self._child.start(node.servers, grant.threads)
+        self._alarm, self._notice = Alarm(self._run_out), Alarm(self._leave)
+        [(node, grant)] = order.grants.items()
+        muster = Muster(order.ticket, order.run, spec, grant, manifest, validates=True)
+        self._obey = hosts[node](muster, self._hear)
 
     def cancel(self, grace_s: float) -> None:
         self._result = self._result or self._cancelled
-        self._child.stop(grace_s)
+        self._obey(m.StopWorkers(grace_s))
 
-    def _hear(self, events: list[m.GroupEvent]) -> None:
+    def vacate(self, notice_s: float) -> None:
+        self._notice.ring_within(notice_s)
+
+    def _hear(self, events: list[CrewEvent]) -> None:
         for event in events:
             match event:
                 case m.Spawned() if self._timeout_s > 0:
@@ -62,7 +54,8 @@ class Validation:
                     self._settle(replace(self._cancelled, fault=fault))
                 case m.Gone():
                     self._alarm.cancel()
-                    self._tell(self._result or self._cancelled)
+                    self._notice.cancel()
+                    self._report(self._result or self._cancelled)
 
     def _settle(self, result: ValidationGone) -> None:
         if self._result is None:
@@ -75,4 +68,9 @@ class Validation:
             message = f"timed out after {duration(self._timeout_s)}"
             fault = Fault(Kind.USER, Exit.WORKER_HUNG, message)
             self._result = replace(self._cancelled, fault=fault, timed_out=True)
-        self._child.stop(self._grace_s)
+        self._obey(m.StopWorkers(self._grace_s))
+
+    def _leave(self) -> None:
+        fault = replace(OUT_OF_TIME, message=f"was stopped, as {OUT_OF_TIME.message}")
+        self._result = self._result or replace(self._cancelled, fault=fault)
+        self._obey(m.StopWorkers(self._grace_s))

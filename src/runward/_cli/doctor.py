@@ -29,8 +29,8 @@ def doctor(cluster: str | None) -> None:
 
     Exits 1 if something needs mending.
     """
+    from runward._launch.cluster.settings import find_cluster
     from runward.backends._named import config_files, named_clusters
-    from runward.jobs._parts import find_cluster
 
     clusters = {name: find_cluster(name) for name in ([cluster] if cluster else named_clusters())}
     sound = _show(_storage())

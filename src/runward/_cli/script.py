@@ -1,6 +1,7 @@
-"""`runward run`, which stands in for torchrun on one node."""
+"""`runward run`, which stands in for torchrun."""
 
 import ast
+import dataclasses
 import importlib.machinery
 import importlib.util
 import os
@@ -18,16 +19,17 @@ from runward._cli.common import detach_option, exit_as
 from runward._core.arguments import amount
 from runward._core.errors import UsageError
 from runward._core.retry import RetryPolicy
-from runward._core.spec import LocalSpec, Resources, Script, TrainSpec
+from runward._core.spec import Resources, Script, TrainSpec
 from runward._store.folder import folder_for
 from runward._store.intent import Intent
+from runward.backends import Local
 
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "[::1]")
 _LOGS = "each rank's output goes to the console and to its own log: see `runward logs --rank`"
 _LEFT_OUT = {
     **dict.fromkeys(("r", "redirects", "t", "tee", "log-dir", "logs-specs"), _LOGS),
     **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), _LOGS),
-    **dict.fromkeys(("rdzv-conf", "local-addr"), "workers meet on this machine"),
+    **dict.fromkeys(("rdzv-conf", "local-addr"), "runward arranges where the workers meet"),
     "local-ranks-filter": _LOGS,
     "event-log-handler": "events go to the run's journal: see `runward status --json`",
     "monitor-interval": "failures are noticed at once",
@@ -69,7 +71,7 @@ def _respell(ctx: click.Context, option: click.Parameter, value: object) -> None
 
 
 @click.command(cls=_Command, context_settings={"allow_interspersed_args": False})
-@_option("nproc-per-node", default="1", metavar="N|gpu|cpu|auto", help="The number of workers.")
+@_option("nproc-per-node", default="1", metavar="N|gpu|cpu|auto", help="Workers on each node.")
 @_option(
     "max-restarts",
     type=click.IntRange(-1),
@@ -80,18 +82,22 @@ def _respell(ctx: click.Context, option: click.Parameter, value: object) -> None
 @_option("master-port", type=click.IntRange(0, 65535), help="By default, a new one each attempt.")
 @click.option("--name", help="Under the name of an earlier run, that run is carried on.")
 @click.option("--hang-timeout", type=float, metavar="SECONDS", help="Restart after this silence.")
-@click.option("--grace-period", type=float, default=5.0, metavar="SECONDS", help="Before SIGKILL.")
+@click.option("--grace-period", type=float, metavar="SECONDS", help="Before SIGKILL: 5.")
 @_option(
     "start-method",
     type=click.Choice(["fork", "spawn"]),
     help="spawn gives each worker a new interpreter, with nothing imported.",
 )
-@click.option("--on", type=click.Choice(["local"]), expose_value=False, help="The backend.")
+@click.option(
+    "--on", default="local", metavar="BACKEND", help="local, ray, a scheduler, or a named cluster."
+)
+@_option("nnodes", default="1", metavar="N", help="The number of nodes, on Slurm or Ray.")
+@click.option("--cpus-per-proc", type=click.IntRange(1), help="CPUs to set aside for each worker.")
+@click.option("--gpus-per-proc", type=click.IntRange(0), default=0, help="Likewise, GPUs.")
 @detach_option
 @click.option(
     "--standalone", is_flag=True, expose_value=False, help="Always so. For torchrun users."
 )
-@_option("nnodes", default="1", metavar="1", help="One node only. For torchrun users.")
 @_option("node-rank", type=click.IntRange(0, 0), hidden=True, expose_value=False)
 @_option("master-addr", hidden=True)
 @_option("rdzv-endpoint", hidden=True)
@@ -109,10 +115,13 @@ def run(
     master_port: int | None,
     name: str | None,
     hang_timeout: float | None,
-    grace_period: float,
+    grace_period: float | None,
     start_method: Literal["fork", "spawn"] | None,
     detach: bool,
+    on: str,
     nnodes: str,
+    cpus_per_proc: int | None,
+    gpus_per_proc: int,
     master_addr: str | None,
     rdzv_endpoint: str | None,
 ) -> None:
@@ -121,48 +130,78 @@ def run(
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
     from runward._controller import attend
-    from runward.train._specs import origin
+    from runward.train._backends import backend_spec, find_backend, origin_of
 
-    _check_one_node(nnodes, master_addr, rdzv_endpoint)
+    backend = find_backend(on)
+    is_local, nodes = isinstance(backend, Local), _nodes(nnodes)
+    _check_meeting(master_addr, rdzv_endpoint)
+    if is_local and nodes > 1:
+        raise UsageError(f"--nnodes {nnodes} needs a cluster: add --on slurm, or --on ray")
+    per_node = _workers(nproc_per_node, is_local)
+    settings: dict[str, Any] = {} if is_local else {"workers_per_node": per_node}
+    if grace_period is not None:
+        settings["grace_period_s"] = amount("--grace-period", grace_period, allow_zero=True)
+    backend = dataclasses.replace(
+        backend, start_method=start_method or backend.start_method, **settings
+    )
     if module and no_python:
         raise UsageError("give -m or --no-python, not both")
     form: Any = "module" if module else "program" if no_python else "file"
     first = os.path.dirname(os.path.realpath(script)) if form == "file" else os.getcwd()
     sys_path = [first, *sys.path[0 if sys.flags.safe_path else 1 :]]
+    preload = _preloads(_source_of(script, form, sys_path))
+    origin, source = origin_of(
+        sys_path,
+        portable=not is_local,
+        snapshot=getattr(backend, "snapshot", False),
+        script=os.path.realpath(script) if form == "file" else None,
+    )
     spec = TrainSpec(
         task=Script((script, *arguments), form, master_port),
-        origin=origin(sys_path),
-        resources=Resources(_workers(nproc_per_node)),
+        origin=origin,
+        resources=Resources(nodes * per_node, cpus_per_proc, gpus_per_proc),
         retry=RetryPolicy() if max_restarts is None else RetryPolicy(max_restarts, any_error=True),
         hang_timeout_s=None if hang_timeout is None else amount("--hang-timeout", hang_timeout),
-        backend=LocalSpec(amount("--grace-period", grace_period, allow_zero=True), start_method),
-        preload=_preloads(_source_of(script, form, sys_path)),
+        backend=backend_spec(backend),
+        preload=preload,
     )
     intent = Intent(str(folder_for(name, None, Path(script).stem).root), spec)
     if detach:
-        attend.detach(intent)
+        attend.detach(intent, source)
         click.echo(intent.folder.name)
     else:
-        exit_as(attend.attend(intent).snapshot)
+        exit_as(attend.attend(intent, source).snapshot)
 
 
-def _check_one_node(nnodes: str, master_addr: str | None, rdzv_endpoint: str | None) -> None:
-    if nnodes not in ("1", "1:1"):
-        raise UsageError(f"--nnodes must be 1, not {nnodes}: workers run on this machine")
+def _nodes(asked: str) -> int:
+    least, _, most = asked.partition(":")
+    if not least.isdecimal() or int(least) < 1 or most not in ("", least):
+        raise UsageError(
+            f"--nnodes takes one number above 0, not {asked!r}: groups have a fixed size"
+        )
+    return int(least)
+
+
+def _check_meeting(master_addr: str | None, rdzv_endpoint: str | None) -> None:
     here = (*_THIS_HOST, os.uname().nodename)
     for address in filter(None, (master_addr, rdzv_endpoint)):
         if address not in here and address.rpartition(":")[0] not in here:
-            raise UsageError(f"workers meet on this machine, not at {address}: leave that out")
+            raise UsageError(f"runward arranges where the workers meet, so leave {address} out")
 
 
-def _workers(asked: str) -> int:
-    from runward._launch import machine
+def _workers(asked: str, is_local: bool) -> int:
+    from runward._agent import machine
 
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
     if asked not in ("gpu", "cpu", "auto"):
         raise UsageError(
             f"--nproc-per-node takes a number above 0, gpu, cpu or auto, not {asked!r}"
+        )
+    if not is_local:
+        raise UsageError(
+            f"--nproc-per-node {asked} would count what this machine has. On a cluster give a "
+            "number, and ask for GPUs with --gpus-per-proc"
         )
     gpus = 0 if asked == "cpu" else len(machine.gpus())
     if asked == "gpu" and not gpus:

@@ -82,8 +82,8 @@ def submit(
     Ctrl-C cancels the job. If the terminal closes it runs on, and `runward resume` adopts it.
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
+    from runward._launch.cluster.settings import find_cluster
     from runward.jobs import Job
-    from runward.jobs._parts import find_cluster
 
     if on is None:
         raise UsageError("say where to run it, before the script: --on slurm, or a cluster's name")

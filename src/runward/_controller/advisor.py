@@ -5,6 +5,7 @@ import sys
 from functools import cache
 from typing import Any
 
+from runward._agent.machine import check_fits, gpus
 from runward._core.checkpoints import CheckpointStatus
 from runward._core.describe import result_row
 from runward._core.errors import UsageError
@@ -14,7 +15,6 @@ from runward._core.records import ROOT
 from runward._core.search import Plan, StopRule
 from runward._core.spec import Spec, SweepSpec, TrainSpec, TrialSpec, training_of
 from runward._core.states import State
-from runward._launch.machine import check_fits, gpus
 from runward._store import code
 from runward._store.folder import Folder
 from runward._store.metrics import surviving_rows
@@ -34,6 +34,7 @@ class Advisor:
         self._folder, self._gpus = folder, cache(gpus)
         spec = histories[ROOT].spec
         training = training_of(spec)
+        self._backend = training.backend
         self._stop: StopRule | None = None
         self._plan: Plan | None = None
         sys.path += [entry for entry in training.origin.sys_path if entry not in sys.path]
@@ -54,7 +55,7 @@ class Advisor:
                 "a trial's config must fit in 1 MiB: pass data by tune.with_parameters"
             )
         resources = self._plan.resources_for(config)
-        check_fits(f"trial {index}", resources, self._gpus)
+        check_fits(f"trial {index}", resources, self._backend, self._gpus)
         return TrialSpec(index, view(config), pickled, resources)
 
     def judge(self, run: str, row: Row) -> str | None:

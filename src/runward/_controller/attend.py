@@ -24,8 +24,9 @@ from runward._core.data import Data
 from runward._core.errors import RunwardError
 from runward._core.events import AbortRequested, Dismissed, Event, Signalled
 from runward._core.spec import JobSpec
+from runward._launch.launcher import outlives_controller
 from runward._store import files
-from runward._store.code import Pickled
+from runward._store.code import Code
 from runward._store.folder import Folder
 from runward._store.intent import Intent
 from runward._store.journal import Journal
@@ -39,9 +40,7 @@ class Ending(Data, frozen=True):
     """By Ctrl-C."""
 
 
-def attend(
-    intent: Intent, code: Sequence[Pickled] = (), listeners: Sequence[Listener] = ()
-) -> Ending:
+def attend(intent: Intent, code: Sequence[Code] = (), listeners: Sequence[Listener] = ()) -> Ending:
     """Take the run over and see it to its end."""
     log_in(intent)
     with saving(intent.folder, code):
@@ -75,7 +74,7 @@ def _see_through(
 
     snapshot = Snapshot(lease.folder, Journal(lease.histories), held=True)
     # A batch job outlives its controller, so a SIGTERM may simply end this process.
-    numbers = (signal.SIGINT, *(() if snapshot.kind == "job" else WARNINGS))
+    numbers = (signal.SIGINT, *(() if outlives_controller(lease.histories) else WARNINGS))
     with _explaining_storage(lease.folder), lease, Narrator(snapshot, make_console()) as narrator:
         controller = Controller(lease, narrator)
         with (
@@ -112,7 +111,8 @@ def _signals_to(post: Callable[[Event], None], numbers: Sequence[int]) -> Iterat
 
     def handle(number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT:
-            post(AbortRequested("interrupted by Ctrl-C", force=bool(interrupts)))
+            abort = AbortRequested("interrupted by Ctrl-C", force=bool(interrupts))
+            post(Dismissed() if len(interrupts) > 1 else abort)
             interrupts.append(number)
         else:
             post(Signalled(signal.Signals(number).name, fatal=number == signal.SIGTERM))
@@ -126,7 +126,7 @@ def _signals_to(post: Callable[[Event], None], numbers: Sequence[int]) -> Iterat
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def detach(intent: Intent, code: Sequence[Pickled] = ()) -> None:
+def detach(intent: Intent, code: Sequence[Code] = ()) -> None:
     """Returns once a controller in the background holds the run."""
     log_in(intent)
     with saving(intent.folder, code):

@@ -5,7 +5,8 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -13,6 +14,7 @@ from runward._agent.alarm import Alarm
 from runward._agent.protocol import Aside, Stacks
 from runward._controller.advisor import Advisor, has_advice
 from runward._controller.inbox import POLL_S, Inbox
+from runward._controller.keeper import Keeper
 from runward._controller.narrator import Narrator
 from runward._core import events as e
 from runward._core import instructions as i
@@ -21,7 +23,7 @@ from runward._core.checkpoints import CheckpointStatus
 from runward._core.errors import UsageError
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
-from runward._core.history import fold
+from runward._core.history import fold, jobs_of
 from runward._core.job.machine import JobMachine
 from runward._core.job.steps import Step
 from runward._core.machine import Machine
@@ -32,7 +34,7 @@ from runward._core.spec import JobSpec, SweepSpec, TrialSpec, training_for
 from runward._core.states import TERMINAL, State
 from runward._core.sweep import SweepMachine
 from runward._failures.capture import capture
-from runward._launch.launcher import launcher_for
+from runward._launch.launcher import launcher_for, outlives_controller
 from runward._store import commits
 from runward._store.lease import Lease
 
@@ -54,14 +56,15 @@ class Controller:
         self._entries: list[r.Entry] = []
         self._instructions: list[tuple[str, i.Instruction]] = []
         self._advisor: Advisor | None = None
+        self._keeper = Keeper(lease, narrator.warn)
+        self._closing = ExitStack()
+        self._outlives = outlives_controller(self._histories)
         self._pump_due = False
         self._error: BaseException | None = None
 
     def run(self) -> None:
         """If this raises, the workers are gone all the same, and the run can be resumed."""
         self._loop.set_exception_handler(self._crash)
-        self._launcher = launcher_for(self._lease, self._post, self._show)
-        self._inbox = Inbox(self._lease, self._post, self._launcher.ask_stacks)
         self._loop.call_soon(self._begin)
         try:
             self._loop.run_forever()
@@ -70,29 +73,41 @@ class Controller:
                 task.cancel()
             if tasks:
                 self._loop.run_until_complete(asyncio.wait(tasks))
-            self._launcher.close()
+            self._closing.close()
             self._loop.close()
         if self._error is not None:
             raise self._error
 
     def post_from_any_thread(self, event: e.Event) -> None:
         with suppress(RuntimeError):  # The loop has closed, so the run has ended.
-            self._loop.call_soon_threadsafe(self._post, ROOT, event)
+            if isinstance(event, e.Dismissed) and self._outlives:
+                self._loop.call_soon_threadsafe(self._loop.stop)
+            else:
+                self._loop.call_soon_threadsafe(self.post, ROOT, event)
 
     def _begin(self) -> None:
         self._alarm = Alarm(self._tick)
         early, self._events = self._events, deque()
+        self._launcher = launcher_for(self._lease, self)
+        self._closing.callback(self._launcher.close)
+        self._inbox = Inbox(self._lease, self.post, self._launcher.ask_stacks)
+        survivors = self._launcher.survivors
         for run, history in self._histories.items():
             if not history.is_terminal:
-                self._enlist(run, commits.survey(self._folder.of(run)))
-        self._post(ROOT, e.Admitted())
+                alive = survivors.get(run, set())
+                found = None if None in alive else commits.survey(self._folder.of(run))
+                self._enlist(run, e.Surveyed(found, tuple(at for at in alive if at is not None)))
+        for run in (ROOT, *jobs_of(self._histories)):
+            self.post(run, e.Admitted())
+        for run in survivors.keys() - {ROOT}:
+            self.post(ROOT, e.TrialAdopted(run))
         self._events += early
         if not self._histories[ROOT].is_aborting and has_advice(self._spec):
             with self._guard():
                 self._advisor = Advisor(self._folder, self._histories)
         self._poll()
 
-    def _enlist(self, run: str, found: e.Found) -> None:
+    def _enlist(self, run: str, surveyed: e.Surveyed) -> None:
         history, root = self._histories[run], self._spec
         if isinstance(history.spec, SweepSpec):
             self._machines[run] = SweepMachine(self._histories, history.spec)
@@ -105,15 +120,21 @@ class Controller:
             )
         else:
             self._machines[run] = RunMachine(history, history.spec, self._random)
-        self._post(run, e.Surveyed(found))
+        self.post(run, surveyed)
 
-    def _post(self, run: str, event: e.Event) -> None:
+    def open(self, name: str, spec: TrialSpec | JobSpec) -> None:
+        self._entries.append(r.Entry(name, time.time(), r.Opened(spec)))
+        fold(self._histories, self._entries[-1])
+        self._enlist(name, e.Surveyed(e.Found()))
+        self.post(name, e.Admitted())
+
+    def post(self, run: str, event: e.Event) -> None:
         self._events.append((run, event))
         if not self._pump_due:
             self._pump_due = True
             self._loop.call_soon(self._pump)
 
-    def _show(self, run: str, aside: Aside) -> None:
+    def show(self, run: str, aside: Aside) -> None:
         if isinstance(aside, Stacks):
             self._inbox.answer(run, aside.text)
         else:
@@ -126,7 +147,7 @@ class Controller:
 
     def _tick(self) -> None:
         for run in self._deadlines:
-            self._post(run, e.Tick())
+            self.post(run, e.Tick())
 
     def _crash(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         self._error = self._error or context.get("exception") or RuntimeError(context["message"])
@@ -152,9 +173,10 @@ class Controller:
             for run, instruction in instructions:
                 self._perform(run, instruction)
             # With events waiting, a trial may be about to take the room.
-            is_free = self._launcher.has_room and not self._events
-            if is_free and isinstance(root, SweepMachine) and root.wants_room:
-                self._post(ROOT, e.RoomFound())
+            if isinstance(root, SweepMachine):
+                is_free = self._launcher.has_room(root.appetite) and not self._events
+                if is_free and root.wants_room:
+                    self.post(ROOT, e.RoomFound())
         self._pump_due = False
         if self._histories[ROOT].is_terminal:
             self._lease.flush()
@@ -167,6 +189,9 @@ class Controller:
             return
         if isinstance(event, e.FromGroup) and isinstance(event.news, e.Reported):
             self._judge(run, event.news.row, otherwise=e.Judged())
+        if run == ROOT and isinstance(event, e.ResumeRequested):
+            for job in jobs_of(self._histories):
+                self.post(job, event)
         now = time.time()
         for output in driven.handle(event, now):
             if isinstance(output, r.Record):
@@ -184,27 +209,28 @@ class Controller:
             case r.ValidationEnded(status=CheckpointStatus.VALIDATED):
                 validated = (v for v in reversed(history.validations) if v.fault is None)
                 self._judge(run, next(validated).row)
+            case r.Moved(state) if run != ROOT and isinstance(history.spec, JobSpec):
+                if state in TERMINAL:
+                    del self._machines[run]
             case r.Moved(state) if run != ROOT and (state in TERMINAL or state is State.PAUSED):
                 if state in TERMINAL:
                     del self._machines[run]
                     with self._guard():
                         if self._advisor:
                             self._advisor.tell(history)
-                self._post(ROOT, e.TrialSettled(run))
+                self.post(ROOT, e.TrialSettled(run))
 
     def _perform(self, run: str, instruction: i.Instruction) -> None:
         match instruction:
             case i.DeleteCheckpoint(manifest):
-                commits.delete(self._folder.of(run), manifest)
+                self._keeper.delete(run, manifest)
             case i.Tidy():
-                if run == ROOT:
-                    self._launcher.close()
-                commits.clear_debris(self._folder.of(run))
-                self._post(run, e.Tidied())
+                tidied = partial(self.post, run, e.Tidied())
+                self._launcher.tidy(run, partial(self._keeper.tidy, run, tidied))
             case i.Leave():
                 self._loop.stop()
             case i.TellTrial(name, event):
-                self._post(name, event)
+                self.post(name, event)
             case i.CreateTrial(name, index):
                 self._create_trial(name, index)
             case order:
@@ -217,18 +243,15 @@ class Controller:
         with self._guard():
             spec = self._advisor.suggest(index) if self._advisor else None
         if spec is None:
-            self._post(ROOT, e.SearchExhausted(name))
-            return
-        self._entries.append(r.Entry(name, time.time(), r.Opened(spec)))
-        fold(self._histories, self._entries[-1])
-        self._enlist(name, e.Found())
-        self._post(name, e.Admitted())
+            self.post(ROOT, e.SearchExhausted(name))
+        else:
+            self.open(name, spec)
 
     def _judge(self, run: str, row: Row, otherwise: e.Event | None = None) -> None:
         with self._guard():
             reason = self._advisor.judge(run, row) if self._advisor else None
             if event := (e.StopRequested(reason) if reason else otherwise):
-                self._post(run, event)
+                self.post(run, event)
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -239,4 +262,4 @@ class Controller:
             self._advisor = None
             plain = isinstance(error, UsageError)
             fault = Fault(Kind.USER, Exit.EXCEPTION, str(error)) if plain else capture(error)
-            self._post(ROOT, e.CodeFailed(fault))
+            self.post(ROOT, e.CodeFailed(fault))

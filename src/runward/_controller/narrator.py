@@ -19,10 +19,11 @@ from runward._core.faults import Failure, Fault
 from runward._core.job.status import Phase
 from runward._core.metrics import Row, brief, kinds, number
 from runward._core.records import ROOT
-from runward._core.spec import SweepSpec
+from runward._core.spec import JobSpec, SweepSpec
 from runward._core.states import State
 from runward._core.words import duration
 from runward._failures import render
+from runward._launch.launcher import outlives_controller
 from runward._store import files
 from runward._store.snapshot import Snapshot
 
@@ -55,7 +56,7 @@ class Narrator:
         if raised is None and self._histories[ROOT].is_terminal:
             took_s = time.monotonic() - self._started_at
             self._say(ROOT, views.closing(self._snapshot.of(ROOT), took_s))
-        elif self._snapshot.kind == "job":
+        elif outlives_controller(self._histories):
             self._say(
                 ROOT, f"the job is left as it is. To adopt it: runward resume {self._folder.handle}"
             )
@@ -81,7 +82,10 @@ class Narrator:
             self._has_begun = True
             self._say(ROOT, views.opening(self._snapshot.of(ROOT)))
         for entry in entries:
-            self._tell(entry.run, entry.record, entry.time)
+            if entry.run != ROOT and isinstance(self._histories[entry.run].spec, JobSpec):
+                self._tell_of_job(entry.run, entry.record)
+            else:
+                self._tell(entry.run, entry.record, entry.time)
 
     def show(self, run: str, aside: Lines | Progress) -> None:
         if isinstance(aside, Lines):
@@ -126,7 +130,7 @@ class Narrator:
                 news = f"job {job.id} {job.phase} {job.reason}"
                 (self._log if news == self._job_news else self._say)(run, standing)
                 self._job_news = news
-            case r.Delayed(reason) if reason:
+            case r.Delayed(reason) | r.Waiting(reason) if reason:
                 self._say(run, reason)
             case r.AttemptFailed():
                 self._tell_failure(run, record)
@@ -148,6 +152,14 @@ class Narrator:
                     )
                 else:
                     routine(run, f"validation of {name} was cancelled, and stays pending")
+
+    def _tell_of_job(self, run: str, record: r.Record) -> None:
+        """What matters of a job that holds nodes is told by the run that waits for them."""
+        match record:
+            case r.JobChanged(job) if job.id:
+                self._log(run, job_standing(job))
+            case r.Concluded(outcome):
+                self._log(run, outcome.message)
 
     def _tell_move(self, run: str, state: State, reason: str) -> None:
         if state is State.RESCHEDULING and reason:

@@ -7,39 +7,51 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from runward._agent.machine import check_fits
 from runward._agent.processes import kill_marked
 from runward._core.errors import RunEndedError, RunwardError, UsageError
 from runward._core.exit_codes import Exit
-from runward._core.history import Histories, opening, trials_of
+from runward._core.history import Histories, jobs_of, opening, trials_of
 from runward._core.records import ROOT, Entry, Opened
-from runward._core.spec import Function, JobSpec, RootSpec, SweepSpec, TrainSpec, training_of
+from runward._core.spec import (
+    BatchSpec,
+    Function,
+    JobSpec,
+    RootSpec,
+    SweepSpec,
+    TrainSpec,
+    training_of,
+)
 from runward._core.states import State
-from runward._launch.machine import check_fits
 from runward._store import files
-from runward._store.code import Pickled, python_version
+from runward._store.code import Code, python_version
 from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
 from runward._store.lease import Lease, read_when_vacant
 
 
 @contextmanager
-def saving(folder: Folder, code: Sequence[Pickled]) -> Iterator[None]:
+def saving(folder: Folder, code: Sequence[Code]) -> Iterator[None]:
     """Save a spec's code files, and take them back if the run is not won."""
     if not is_run(folder.path):
         _check_vacant(folder)
     try:
-        for pickled in code:
-            pickled.save(folder)
+        for item in code:
+            item.save(folder)
         yield
     except (OSError, RunwardError) as error:
-        for pickled in code if folder.code.is_dir() else ():
-            (folder.code / pickled.name).unlink(missing_ok=True)
+        for item in code if folder.code.is_dir() else ():
+            _remove(folder.code / item.name)
         with suppress(OSError):  # Only if they are empty.
             folder.code.rmdir()
             folder.root.rmdir()
         if isinstance(error, OSError):
             raise RunwardError(f"can't write the run's folder {folder.path}: {error}") from None
         raise
+
+
+def _remove(path: Path) -> None:
+    files.remove_tree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def _check_vacant(folder: Folder) -> None:
@@ -65,9 +77,9 @@ def take_over(intent: Intent) -> Lease:
     ]
     lease = Lease(folder, journal, entries)
     in_use = _code_files(spec)
-    for name in files.names_in(folder.code):
-        if name.endswith(".pickle") and name not in in_use:
-            (folder.code / name).unlink(missing_ok=True)
+    for name in files.names_in(folder.code) if not _live_jobs(lease.histories) else ():
+        if name.endswith((".pickle", ".source")) and name not in in_use:
+            _remove(folder.code / name)
     return lease
 
 
@@ -83,9 +95,27 @@ def _spec_for(intent: Intent, histories: Histories) -> RootSpec:
         if histories[ROOT].is_terminal:
             raise _name_is_spent(intent.folder, histories[ROOT].state)
         return old
+    if old is not None and not isinstance(new, JobSpec):
+        _check_can_change(intent.folder, training_of(old), training_of(new), histories)
     if isinstance(old, SweepSpec) and isinstance(new, SweepSpec):
         return replace(new, seed=old.seed)
     return new
+
+
+def _live_jobs(histories: Histories) -> Histories:
+    return {name: job for name, job in jobs_of(histories).items() if not job.is_terminal}
+
+
+def _check_can_change(folder: Folder, old: TrainSpec, new: TrainSpec, histories: Histories) -> None:
+    if _live_jobs(histories) and not isinstance(new.backend, BatchSpec):
+        raise UsageError(
+            f"{folder.name} may still have a batch job. Before changing its backend, end that "
+            f"with: runward abort {folder.handle}"
+        )
+    has_kept = _live_jobs(histories) or any(run.checkpoints for run in histories.values())
+    if old.storage_url != new.storage_url and has_kept:
+        where = old.storage_url or folder.path
+        raise UsageError(f"{folder.name} keeps its checkpoints in {where}: choose another name")
 
 
 def _name_is_spent(folder: Folder, state: State) -> UsageError:
@@ -108,22 +138,27 @@ def _check_runnable(spec: TrainSpec) -> None:
         )
     if not Path(origin.cwd).is_dir():
         raise RunwardError(f"the run's working directory, {origin.cwd}, is gone: make it again")
-    check_fits("the run", spec.resources)
+    check_fits("the run", spec.resources, spec.backend)
     if spec.validation:
-        check_fits("a validation", spec.validation.resources)
+        check_fits("a validation", spec.validation.resources, spec.backend)
 
 
 def _openings(intent: Intent, spec: RootSpec, histories: Histories) -> Iterator[tuple[str, Opened]]:
     new_code, root = intent.spec is not None, histories.get(ROOT)
-    if root is not None and not new_code:
-        # The run may have ended between a person's look at it and now.
-        if root.state is State.FINISHED or (intent.abort and root.is_terminal):
-            raise RunEndedError(f"{intent.folder.name} is already {root.state}")
-        if intent.abort:
-            yield ROOT, Opened(spec, root.spent, Exit.ABORTED.because(intent.abort))
-            return
-    yield ROOT, opening(root, spec, new_code=new_code)
-    for name, trial in trials_of(histories).items():
+    # The run may have ended between a person's look at it and now.
+    if (
+        root
+        and not new_code
+        and (root.state is State.FINISHED or (intent.abort and root.is_terminal))
+    ):
+        raise RunEndedError(f"{intent.folder.name} is already {root.state}")
+    if root is not None and intent.abort:
+        yield ROOT, Opened(spec, root.spent, Exit.ABORTED.because(intent.abort))
+    else:
+        yield ROOT, opening(root, spec, new_code=new_code)
+    for name, job in _live_jobs(histories).items():
+        yield name, opening(job, job.spec)
+    for name, trial in () if intent.abort else trials_of(histories).items():
         if trial.state is State.ERRORED and intent.errored != "keep":
             yield name, Opened(trial.spec, from_scratch=intent.errored == "restart")
         elif trial.state not in (State.ERRORED, State.FINISHED):
@@ -138,6 +173,7 @@ def _code_files(spec: RootSpec) -> set[str | None]:
         spec.code if isinstance(spec, SweepSpec) else None,
         training.task.code if isinstance(training.task, Function) else None,
         training.validation.code if training.validation else None,
+        training.origin.source,
         training.retry_code,
         training.stop_code,
         training.callbacks_code,

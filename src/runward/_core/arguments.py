@@ -11,6 +11,7 @@ from numbers import Integral, Real
 from typing import Any, TypeVar
 
 from runward._core.errors import UsageError
+from runward._core.spec import Resources
 
 T = TypeVar("T")
 
@@ -72,16 +73,24 @@ def one_of(name: str, value: T, *choices: object) -> T:
 
 
 def cpus_and_gpus(name: str, resources: Mapping[str, float] | None) -> dict[str, float]:
-    """A dict such as `{"CPU": 2, "gpu": 0.5}`, with its keys in capitals."""
+    """A dict such as `{"CPU": 2, "gpu": 0.5, "memory": 4e9}`, with its keys in capitals."""
     checked = {}
     for key, value in instance(name, {} if resources is None else resources, dict).items():
-        if str(key).upper() not in ("CPU", "GPU"):
-            raise UsageError(f"{name} can ask for 'CPU' and 'GPU', not {key!r}")
+        if str(key).upper() not in ("CPU", "GPU", "MEMORY"):
+            raise UsageError(f"{name} can ask for 'CPU', 'GPU' and 'memory', not {key!r}")
         checked[key.upper()] = amount(f"{name}[{key!r}]", value, allow_zero=True)
     gpus = checked.get("GPU", 0.0)
     if gpus > 1 and not gpus.is_integer():
         raise UsageError(f"{name} can ask for whole GPUs or part of one, not {gpus:g}")
+    if 0 < checked.get("MEMORY", 0) < 2**20:
+        raise UsageError(f"{name}['memory'] is in bytes, so {checked['MEMORY']:g} is too little")
     return checked
+
+
+def needs(workers: int, asked: Mapping[str, float]) -> Resources:
+    """`asked` is what `cpus_and_gpus` gave."""
+    memory_mb = math.ceil(asked.get("MEMORY", 0) / 2**20) or None
+    return Resources(workers, asked.get("CPU"), asked.get("GPU", 0.0), memory_mb)
 
 
 def text(name: str, value: object) -> str:

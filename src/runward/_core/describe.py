@@ -21,7 +21,8 @@ def detail(run: History, trials: Histories) -> str:
         parts.append(f"{counted(pending, 'validation')} pending")
     if run.pause_wanted and run.outcome is None and run.state is not State.PAUSED:
         parts.append("pause requested")
-    return ", ".join(parts)
+    shown = ", ".join(parts)
+    return f"{shown}; {run.waiting}" if run.waiting not in shown else shown
 
 
 def _activity(run: History, trials: Histories) -> str:
@@ -43,7 +44,7 @@ def _activity(run: History, trials: Histories) -> str:
         return f"restarting after {failed.failure.headline}"
     if run.state is State.RUNNING and attempt:
         return f"attempt {attempt.number}, {counted(len(attempt.workers), 'worker')}"
-    return "starting workers" if attempt else "waiting to start"
+    return "starting workers" if attempt and not run.waiting else "waiting to start"
 
 
 def _job_activity(run: History) -> str:

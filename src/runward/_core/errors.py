@@ -21,5 +21,13 @@ class RunEndedError(RunwardError):
     """The run has ended, so there is nothing to do."""
 
 
+class StorageError(OSError):
+    """The storage at a URL has refused a request, and would do so again."""
+
+
+class StorageOutageError(StorageError):
+    """It stayed out of reach through a whole backoff."""
+
+
 class JournalError(RunwardError):
     """A journal is damaged, or comes from a newer version."""

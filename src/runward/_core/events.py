@@ -51,6 +51,8 @@ class FromGroup(Tagged, frozen=True):
 
     number: int
     news: GroupNews
+    at: float | None = None
+    """When it was told, if it has since lain in a file."""
 
 
 # From the backend and the disk.
@@ -64,9 +66,12 @@ class Found(Data, frozen=True):
 
 
 class Surveyed(Tagged, frozen=True):
-    """A new controller has looked at the folder. Nothing of its predecessor is alive."""
+    """A new controller has looked at what its predecessor left."""
 
-    found: Found
+    found: Found | None
+    """None if the group outlived it, in a batch job. All its news will be told again."""
+    validating: tuple[int, ...] = ()
+    """The checkpoints whose validations outlived it."""
 
 
 class Admitted(Tagged, frozen=True):
@@ -74,10 +79,23 @@ class Admitted(Tagged, frozen=True):
 
 
 class GroupLost(Tagged, frozen=True):
-    """The agent died, and what it had started has been killed."""
+    """The agent is gone, with all that it had started."""
 
-    fault: Fault
+    fault: Fault | None
+    """None if its job was cancelled because the group was to stop."""
     found: Found = Found()
+
+
+class Requeued(Tagged, frozen=True):
+    """The group's job is back in the queue. Its next agent will tell what happened."""
+
+
+class Awaiting(Tagged, frozen=True):
+    """What the backend waits for, if anything."""
+
+    reason: str
+    stalled: bool = False
+    """Its backoff has run out."""
 
 
 class ValidationGone(Tagged, frozen=True):
@@ -140,11 +158,23 @@ class CodeFailed(Tagged, frozen=True):
     fault: Fault
 
 
+class Unplaceable(Tagged, frozen=True):
+    """The backend has refused the run, or can't start an agent, and would do the same again."""
+
+    fault: Fault
+
+
 # For a sweep alone.
 
 
 class RoomFound(Tagged, frozen=True):
     """The backend could place another trial."""
+
+
+class TrialAdopted(Tagged, frozen=True):
+    """Something of it has outlived the last controller, so it needs no room."""
+
+    name: str
 
 
 class TrialSettled(Tagged, frozen=True):
@@ -163,6 +193,9 @@ Event = (
     | Surveyed
     | Admitted
     | GroupLost
+    | Requeued
+    | Awaiting
+    | Unplaceable
     | ValidationGone
     | Tidied
     | Tick
@@ -176,6 +209,7 @@ Event = (
     | StopRequested
     | CodeFailed
     | RoomFound
+    | TrialAdopted
     | TrialSettled
     | SearchExhausted
 )

@@ -18,6 +18,8 @@ class Kind(StrEnum):
     """A peer went away. With no other cause this is a lost worker; else it is only an echo."""
     PREEMPTED = "preempted"
     REFUSED = "refused"
+    OUTAGE = "outage"
+    """The checkpoints' storage stayed out of reach through a whole backoff."""
 
 
 class Frame(Data, frozen=True):
@@ -74,6 +76,10 @@ _VARIABLE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+
+
+OUT_OF_TIME = Fault(Kind.PREEMPTED, Exit.OUT_OF_WALLTIME, "the job reached its time limit")
+"""For workers, which go on from their last checkpoint. For a batch job it is the user's fault."""
 
 
 class Failure(Data, frozen=True):

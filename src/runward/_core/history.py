@@ -51,6 +51,7 @@ class History(msgspec.Struct, omit_defaults=True):
     status: State = State.INITIALIZING
     """The last state that wasn't hidden."""
     reason: str = ""
+    waiting: str = ""
     pause_wanted: bool = False
     outcome: ExitCode | None = None
     success: ExitCode | None = None
@@ -142,8 +143,10 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.pause_wanted = wanted
             case r.Noted(warning):
                 self.warnings = [*self.warnings, warning][-MAX_WARNINGS:]
-            case r.AttemptStarted(number, checkpoint):
-                self.attempts.append(Attempt(number, time, checkpoint))
+            case r.Waiting(reason):
+                self.waiting = reason
+            case r.AttemptStarted(number, checkpoint, at):
+                self.attempts.append(Attempt(number, at or time, checkpoint))
             case r.WorkersReady(workers):
                 self.attempts[-1].workers = workers
             case r.JobChanged(job):
@@ -153,8 +156,8 @@ class History(msgspec.Struct, omit_defaults=True):
             case r.AttemptFailed(failure, decision):
                 self.attempts[-1].failure, self.attempts[-1].decision = failure, decision
                 self.spent = decision.spent
-            case r.AttemptEnded(last, returned, value):
-                self.attempts[-1].ended_at, self.attempts[-1].returned = time, returned
+            case r.AttemptEnded(last, returned, value, at):
+                self.attempts[-1].ended_at, self.attempts[-1].returned = at or time, returned
                 self.last, self.value = last or self.last, value
                 self.blocked_s += last.blocked_s if last else 0.0
             case r.CheckpointCommitted(manifest):
@@ -171,7 +174,7 @@ class History(msgspec.Struct, omit_defaults=True):
     def _open(self, record: r.Opened) -> None:
         self.spec, self.spent, self.outcome = record.spec, record.spent, record.outcome
         self.state = self.status = State.INITIALIZING
-        self.reason, self.pause_wanted, self.warnings = "", False, []
+        self.reason, self.waiting, self.pause_wanted, self.warnings = "", "", False, []
         self.validating = {}
         if record.outcome is None:
             self.success = None
@@ -210,7 +213,16 @@ def fold(histories: Histories, entry: r.Entry) -> None:
 
 
 def trials_of(histories: Histories) -> Histories:
-    return {name: history for name, history in histories.items() if name != r.ROOT}
+    return {name: run for name, run in histories.items() if isinstance(run.spec, TrialSpec)}
+
+
+def jobs_of(histories: Histories) -> Histories:
+    """The batch jobs that hold, or held, the nodes of a training run or a sweep."""
+    return {
+        name: run
+        for name, run in histories.items()
+        if isinstance(run.spec, JobSpec) and name != r.ROOT
+    }
 
 
 def opening(history: History | None, spec: Spec, *, new_code: bool = False) -> r.Opened:

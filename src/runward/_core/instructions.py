@@ -35,7 +35,9 @@ class WarnGroup(Tagged, frozen=True):
 
 
 class Proceed(Tagged, frozen=True):
-    """Release the ranks that wait for a verdict."""
+    """Release the ranks, if they wait for a verdict on this report."""
+
+    report: int
 
 
 class ListCheckpoints(Tagged, frozen=True):
@@ -53,8 +55,15 @@ class CancelValidation(Tagged, frozen=True):
     grace_s: float
 
 
+Start = StartGroup | StartValidation
 GroupOrder = StopGroup | HoldRestarts | WarnGroup | Proceed | ListCheckpoints
-Order = StartGroup | GroupOrder | StartValidation | CancelValidation
+Order = Start | GroupOrder | CancelValidation
+
+
+def calls_off(order: Order) -> bool:
+    """Whether a group or validation that has not yet started should no longer do so."""
+    return isinstance(order, StopGroup | CancelValidation) or order == HoldRestarts(True)
+
 
 # For the controller itself.
 

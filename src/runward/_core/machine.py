@@ -33,6 +33,8 @@ class Machine(ABC):
 
     def handle(self, event: e.Event, now: float) -> list[Output]:
         self._now, self._out = now, []
+        if isinstance(event, e.Awaiting) and event.reason != self.history.waiting:
+            self._record(r.Waiting(event.reason))
         if self._tidying:
             if isinstance(event, e.Tidied) and not self.history.is_terminal:
                 assert self.history.outcome is not None
@@ -85,6 +87,9 @@ class Machine(ABC):
     def _fail_outright(self, fault: Fault) -> None:
         """End the run for a fault outside its workers. A failure needs an attempt to belong to."""
         if self.history.outcome is None:
+            attempt = self.history.open_attempt
+            if attempt and attempt.failure:
+                self._record(r.AttemptEnded())
             if self.history.open_attempt is None:
                 self._record(r.AttemptStarted(self.history.next_attempt))
             decision = Decision(Verdict.NOT_RETRIED, self.history.spent)

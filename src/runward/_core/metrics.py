@@ -35,6 +35,7 @@ class Row(Data, frozen=True):
     metrics: Metrics
     blocked_s: float = 0.0
     """Time spent inside this attempt's earlier calls of `report()`."""
+    has_checkpoint: bool = False
 
     @property
     def trial_metrics(self) -> Metrics:

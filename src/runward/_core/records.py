@@ -50,6 +50,8 @@ class Noted(Tagged, frozen=True):
 class AttemptStarted(Tagged, frozen=True):
     attempt: int
     checkpoint: str | None = None
+    at: float | None = None
+    """When, if that was well before a controller heard of it."""
 
 
 class Worker(Data, frozen=True):
@@ -73,6 +75,12 @@ class Delayed(Tagged, frozen=True):
     reason: str
 
 
+class Waiting(Tagged, frozen=True):
+    """What stands between a run and its nodes. With no reason, nothing does any more."""
+
+    reason: str
+
+
 class AttemptFailed(Tagged, frozen=True):
     """Recorded as soon as the culprit is known, while the other workers are being stopped."""
 
@@ -88,6 +96,7 @@ class AttemptEnded(Tagged, frozen=True):
     returned: bool = False
     value: Any = None
     """What rank 0 returned, in the stored form of metrics."""
+    at: float | None = None
 
 
 class CheckpointCommitted(Tagged, frozen=True):
@@ -120,6 +129,7 @@ Record = (
     | WorkersReady
     | JobChanged
     | Delayed
+    | Waiting
     | AttemptFailed
     | AttemptEnded
     | CheckpointCommitted
@@ -135,6 +145,6 @@ class Entry(Data, frozen=True):
     """One line of a journal."""
 
     run: str
-    """`ROOT` for the run that owns the journal, or a trial's name: a folder can be renamed."""
+    """`ROOT` for the run that owns the journal, as a folder can be renamed; or a trial or job."""
     time: float
     record: Record

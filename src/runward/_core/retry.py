@@ -34,6 +34,9 @@ class Backoff(Data, frozen=True):
 
 RESTART_BACKOFF = Backoff(first_s=1.0, max_s=60.0)
 PLACEMENT_BACKOFF = Backoff(first_s=1.0, max_s=60.0, tries=6)
+STORAGE_BACKOFF = Backoff(first_s=1.0, max_s=60.0, tries=6)
+
+_TIME_LIMIT = Exit.OUT_OF_WALLTIME.name
 
 
 class RetryPolicy(Data, frozen=True):
@@ -77,6 +80,8 @@ class Verdict(StrEnum):
     OUT_OF_FAILURES = "out_of_failures"
     OUT_OF_PREEMPTIONS = "out_of_preemptions"
     OUT_OF_CONTINUATIONS = "out_of_continuations"
+    NO_PROGRESS = "no_progress"
+    PAUSE = "pause"
 
 
 class Decision(Data, frozen=True):
@@ -88,8 +93,19 @@ class Decision(Data, frozen=True):
     def restarts(self) -> bool:
         return self.verdict is Verdict.RESTART
 
+    @property
+    def gives_up(self) -> bool:
+        return self.verdict not in (Verdict.RESTART, Verdict.PAUSE)
+
 
 def decide(policy: RetryPolicy, spent: Spent, cause: Fault, random: Random) -> Decision:
+    if cause.kind is Kind.OUTAGE:
+        return Decision(Verdict.PAUSE, spent)
+    if cause.kind is Kind.PREEMPTED and cause.exit is Exit.OUT_OF_WALLTIME:
+        if _TIME_LIMIT in spent.since_progress:
+            return Decision(Verdict.NO_PROGRESS, spent)
+        marks, count = (*spent.since_progress, _TIME_LIMIT), spent.continuations + 1
+        return Decision(Verdict.RESTART, replace(spent, continuations=count, since_progress=marks))
     if cause.kind is Kind.PREEMPTED:
         if spent.preemptions >= policy.max_preemptions >= 0:
             return Decision(Verdict.OUT_OF_PREEMPTIONS, spent)
@@ -112,5 +128,26 @@ def decide(policy: RetryPolicy, spent: Spent, cause: Fault, random: Random) -> D
     )
 
 
+def decide_for_workers(
+    policy: RetryPolicy,
+    spent: Spent,
+    cause: Fault,
+    random: Random,
+    *,
+    unsaved_s: float | None,
+    is_script: bool,
+) -> Decision:
+    """`unsaved_s` is how long the attempt lasted, if the run has no checkpoint to go by."""
+    if unsaved_s is None:
+        return decide(policy, spent, cause, random)
+    if cause.exit is Exit.OUT_OF_WALLTIME:
+        if not is_script:
+            return decide(policy, spent, cause, random)
+        cause = replace(cause, kind=Kind.LOST)  # It may save by itself, or may never end.
+    if unsaved_s >= PROGRESS_S or cause.exit is Exit.OUT_OF_WALLTIME:
+        spent = spent.after_progress()
+    return decide(policy, spent, cause, random)
+
+
 def validates_again(fault: Fault, tries: int) -> bool:
-    return fault.kind is not Kind.USER and tries < VALIDATION_TRIES
+    return fault.kind not in (Kind.USER, Kind.REFUSED) and tries < VALIDATION_TRIES

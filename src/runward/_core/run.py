@@ -2,10 +2,14 @@
 
 While a group is alive, its own machine decides about restarts and this one only records them.
 This one decides, by the same policy, when the group's agent is lost along with its workers.
+
+A group in a batch job outlives its controller, and the next one hears all its news again. So news
+is recorded only if the history lacks it, and is acted on only if it is about the last attempt.
 """
 
 import math
 from collections import Counter, deque
+from collections.abc import Sequence
 from random import Random
 
 from msgspec.structs import replace
@@ -17,12 +21,15 @@ from runward._core import retry
 from runward._core.checkpoints import CheckpointStatus, surplus
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault, Kind
-from runward._core.history import History
+from runward._core.history import Attempt, History
 from runward._core.machine import Machine
 from runward._core.metrics import kinds, number
-from runward._core.spec import TrainSpec
+from runward._core.spec import Script, TrainSpec
 from runward._core.states import State
 from runward._core.words import duration
+
+LATE_S = 2.0
+"""News that is older than this is recorded with its own time."""
 
 
 class RunMachine(Machine):
@@ -31,6 +38,11 @@ class RunMachine(Machine):
         self._spec, self._random = spec, random
         self._group_alive = False
         self._heard = 0
+        self._hearing = 0
+        """The attempt that the group is telling of."""
+        self._to_judge = 0
+        self._outage = ""
+        """Why the checkpoints' storage is out of reach. Until a resume, nothing starts."""
         self._has_pruned = False
         self._start_failures = 0
         self._wake_at = math.inf
@@ -43,16 +55,24 @@ class RunMachine(Machine):
 
     def _react(self, event: e.Event) -> None:
         match event:
-            case e.FromGroup(number, news) if number > self._heard and self._group_alive:
+            case e.FromGroup(number, news, at) if number > self._heard and self._group_alive:
                 self._heard = number
-                self._hear(news)
-            case e.Surveyed(found):
-                self._recover(found)
+                self._hear(news, at if at and at < self._now - LATE_S else None)
+            case e.Surveyed(found, validating):
+                self._recover(found, validating)
                 return  # A trial whose sweep was opened only to be aborted must start nothing.
             case e.Admitted() if self.history.state is State.INITIALIZING:
                 self._carry_on()
             case e.GroupLost(fault, found) if self._group_alive:
                 self._lose_group(fault, found)
+            case e.Requeued() if self._group_alive and self.history.outcome is None:
+                if self.history.state is not State.PAUSED:
+                    self._move(State.SCHEDULING)
+            case e.Awaiting(reason, stalled) if self._group_alive:
+                if stalled and self.history.state is State.SCHEDULING:
+                    self._move(State.PAUSED, reason)
+                elif not stalled and self.history.state is State.PAUSED:
+                    self._move(State.SCHEDULING)
             case e.ValidationGone(index) if index in self._validating:
                 self._end_validation(event)
             case e.Tick() if self._now >= self._wake_at:
@@ -64,6 +84,10 @@ class RunMachine(Machine):
                 self._warn(signal, fatal)
             case e.PauseRequested() | e.ResumeRequested() if self.history.outcome is None:
                 self._pause(isinstance(event, e.PauseRequested))
+            case e.ResumeRequested():
+                self._outage = ""
+                if self.history.state is State.PAUSED:
+                    self._shut_down()
             case e.StopRequested(reason) if self.history.outcome is None:
                 if self.history.attempts:
                     self._conclude(Exit.SUCCESS.because(f"stopped early: {reason}"))
@@ -72,12 +96,15 @@ class RunMachine(Machine):
                 self._shut_down()
             case e.Judged() | e.StopRequested() if self._group_alive:
                 if self.history.state is not State.SHUTTING_DOWN:
-                    self._do(i.Proceed())
-            case e.CodeFailed(fault):
+                    self._do(i.Proceed(self._to_judge))
+            case e.CodeFailed(fault) | e.Unplaceable(fault):
                 self._fail_outright(fault)
                 self._shut_down()
         self._start_validations()
         self._answer_askers()
+        is_stuck = self._outage and not self._group_alive and not self._validating
+        if is_stuck and self.history.state is State.SHUTTING_DOWN and not self._is_settled():
+            self._move(State.PAUSED, self._outage)
 
     def _is_settled(self) -> bool:
         drained = self.history.is_aborting or not self._queued
@@ -93,13 +120,16 @@ class RunMachine(Machine):
         history, self._wake_at = self.history, math.inf
         if history.outcome is not None:
             self._shut_down()
-        elif history.pause_wanted:
-            if history.state is State.INITIALIZING:
+        elif self._group_alive:  # It is adopted, and may still be holding for the last controller.
+            self._move(State.SCHEDULING)
+            self._do(i.HoldRestarts(history.pause_wanted))
+        elif history.pause_wanted or self._outage:
+            if history.state in (State.INITIALIZING, State.PREEMPTING):
                 self._move(State.SCHEDULING)
-            self._move(State.PAUSED, "paused on request")
+            self._move(State.PAUSED, self._outage or "paused on request")
         else:
             self._move(State.SCHEDULING)
-            self._group_alive, self._heard = True, 0
+            self._group_alive, self._heard, self._hearing = True, 0, 0
             self._do(
                 i.StartGroup(
                     self._spec,
@@ -111,6 +141,8 @@ class RunMachine(Machine):
             )
 
     def _shut_down(self, *, force: bool = False) -> None:
+        if self.history.state is State.PAUSED and not self.history.is_aborting:
+            self._move(State.SCHEDULING)  # A hidden state would leave PAUSED showing.
         self._move(State.SHUTTING_DOWN)
         self._wake_at = math.inf
         grace_s = 0.0 if force else self._spec.backend.grace_period_s
@@ -138,6 +170,7 @@ class RunMachine(Machine):
 
     def _pause(self, wanted: bool) -> None:
         self._want_pause(wanted)
+        self._outage = self._outage if wanted else ""
         if self._group_alive:
             self._do(i.HoldRestarts(wanted))
         elif self.history.state is not State.INITIALIZING:
@@ -148,6 +181,7 @@ class RunMachine(Machine):
 
     def _reschedule(self, error: str) -> None:
         self._start_failures += 1
+        self._move(State.SCHEDULING)
         if retry.PLACEMENT_BACKOFF.is_spent(self._start_failures):
             self._move(State.RESCHEDULING, error)
             self._move(State.PAUSED, f"could not start in {self._start_failures} tries: {error}")
@@ -158,78 +192,113 @@ class RunMachine(Machine):
 
     # The group.
 
-    def _hear(self, news: e.GroupNews) -> None:
-        undecided = self.history.outcome is None
+    def _hear(self, news: e.GroupNews, at: float | None) -> None:
+        history = self.history
         match news:
-            case r.AttemptStarted(attempt) if attempt >= self.history.next_attempt:
+            case r.AttemptStarted(attempt):
+                self._hearing = attempt
+                if attempt >= history.next_attempt:
+                    self._record(replace(news, at=at))
+            case r.CheckpointCommitted(manifest) if manifest.index >= history.next_index:
+                self._outage = ""
+                self._keep(news)
+                self._prune()
+            case r.Noted(warning) if not (at and warning in history.warnings):
                 self._record(news)
-                if undecided:
-                    self._move(State.SCHEDULING)
+            case e.GroupEnded(start_error):
+                self._group_alive = False
+                if start_error and history.outcome is None and not history.pause_wanted:
+                    self._reschedule(start_error)
+                else:
+                    self._carry_on()
+                return
+        if self._hearing and self._hearing == history.attempts[-1].number:
+            self._follow_attempt(history.attempts[-1], news, at)
+
+    def _follow_attempt(self, attempt: Attempt, news: e.GroupNews, at: float | None) -> None:
+        undecided = self.history.outcome is None
+        if undecided and self.history.state in (State.INITIALIZING, State.PAUSED):
+            self._move(State.SCHEDULING)
+        match news:
+            case r.AttemptStarted() if undecided:
+                self._move(State.SCHEDULING)
             case r.WorkersReady():
-                self._record(news)
+                if not attempt.workers:
+                    self._record(news)
                 self._start_failures = 0
                 if undecided:
                     self._move(State.RUNNING)
-            case r.CheckpointCommitted():
-                self._keep(news)
-                self._prune()
             case r.AttemptFailed() if undecided:
-                self._fail(news)
+                if attempt.failure is None:
+                    self._record(news)
+                self._act_on(news)
             case r.AttemptEnded(returned=returned):
-                self._record(news)
+                if attempt.ended_at is None:
+                    self._record(replace(news, at=at))
                 self._askers.clear()
                 if returned and undecided:
                     self._conclude(Exit.SUCCESS.because("all workers returned"))
                     self._move(State.SHUTTING_DOWN)
-            case r.Noted():
-                self._record(news)
-            case e.Preempting(signal) if undecided:
+            case e.Preempting(signal) if self.history.state is State.RUNNING:
                 self._move(State.PREEMPTING, signal)
+            case e.Reported(row):
+                self._to_judge = row.report
             case e.CheckpointsWanted(rank, validated, timeout_s):
                 wait_s = (math.inf if timeout_s is None else timeout_s) if validated else 0.0
                 self._askers[rank] = self._now + wait_s
-            case e.GroupEnded(start_error):
-                self._group_alive = False
-                if start_error and undecided and not self.history.pause_wanted:
-                    self._reschedule(start_error)
-                else:
-                    self._carry_on()
 
-    def _fail(self, failed: r.AttemptFailed) -> None:
-        self._record(failed)
-        if failed.decision.restarts:
-            self._move(State.RESTARTING)
-        else:
+    def _act_on(self, failed: r.AttemptFailed) -> None:
+        if failed.decision.gives_up:
             self._conclude(failed.failure.cause.exit.because(failed.failure.headline))
             self._move(State.SHUTTING_DOWN)
+            return
+        self._move(State.RESTARTING)
+        if not failed.decision.restarts:
+            self._outage = failed.failure.cause.message
 
-    def _lose_group(self, fault: Fault, found: e.Found) -> None:
+    def _lose_group(self, fault: Fault | None, found: e.Found) -> None:
         history, self._group_alive = self.history, False
         self._askers.clear()
         attempt = history.open_attempt
         self._catch_up(found)
-        if history.outcome is not None or history.state is State.RESTARTING:
+        is_decided = self._hearing and history.attempts[-1].decision is not None
+        if fault is None or history.outcome is not None or is_decided:
             self._carry_on()
         elif attempt is None:
             self._reschedule(fault.headline)
         else:
-            if history.state is State.PREEMPTING:
+            if history.state is State.PREEMPTING and fault.exit is Exit.WORKER_LOST:
                 fault = replace(fault, kind=Kind.PREEMPTED, exit=Exit.PREEMPTED)
-            spent, lasted_s = history.spent, self._now - history.attempts[-1].started_at
-            if history.latest is None and lasted_s >= retry.PROGRESS_S:
-                spent = spent.after_progress()
-            decision = retry.decide(self._spec.retry, spent, fault, self._random)
-            self._fail(r.AttemptFailed(Failure((fault,)), decision))
-            self._wake_at = self._now + decision.delay_s if decision.restarts else math.inf
+            elif history.state in (State.INITIALIZING, State.PAUSED):
+                self._move(State.SCHEDULING)
+            decision = retry.decide_for_workers(
+                self._spec.retry,
+                history.spent,
+                fault,
+                self._random,
+                unsaved_s=None if history.latest else self._now - history.attempts[-1].started_at,
+                is_script=isinstance(self._spec.task, Script),
+            )
+            failed = r.AttemptFailed(Failure((fault,)), decision)
+            self._record(failed)
+            self._act_on(failed)
+            self._wake_at = math.inf if decision.gives_up else self._now + decision.delay_s
 
-    def _recover(self, found: e.Found) -> None:
-        on_disk = {manifest.index for manifest in found.manifests}
-        for index in sorted(self.history.checkpoints.keys() - on_disk):
-            name = self.history.checkpoints[index].manifest.name
-            self._record(r.Noted(f"{name} is gone from the run's folder"))
-            self._record(r.CheckpointDropped(index))
-        self._queued.extend(manifest.index for manifest in self.history.pending)
-        self._catch_up(found)
+    def _recover(self, found: e.Found | None, validating: Sequence[int]) -> None:
+        history = self.history
+        if found is not None and self._spec.storage_url is None:
+            on_disk = {manifest.index for manifest in found.manifests}
+            for index in sorted(history.checkpoints.keys() - on_disk):
+                name = history.checkpoints[index].manifest.name
+                self._record(r.Noted(f"{name} is gone from the run's folder"))
+                self._record(r.CheckpointDropped(index))
+        pending = [manifest.index for manifest in history.pending]
+        self._validating = {index for index in pending if index in validating}
+        self._queued.extend(index for index in pending if index not in validating)
+        if found is None:
+            self._group_alive = True
+        else:
+            self._catch_up(found)
 
     def _catch_up(self, found: e.Found) -> None:
         """Record what a dead agent did and never told, and close its attempt."""
@@ -273,7 +342,7 @@ class RunMachine(Machine):
             self._record(r.Noted(f"{warning}; the last has {has}"))
 
     def _start_validations(self) -> None:
-        if self.history.is_aborting or self.history.state is State.INITIALIZING:
+        if self.history.is_aborting or self.history.state is State.INITIALIZING or self._outage:
             return
         validation = self._spec.validation
         while self._queued and validation is None:  # The code was changed since they were asked.
@@ -293,6 +362,9 @@ class RunMachine(Machine):
             status = CheckpointStatus.VALIDATED
         elif gone.timed_out:
             status = CheckpointStatus.VALIDATION_TIMEOUT
+        elif gone.fault and gone.fault.kind is Kind.OUTAGE:
+            status, self._outage = CheckpointStatus.PENDING_VALIDATION, gone.fault.message
+            self._queued.appendleft(gone.index)
         elif gone.fault and not retry.validates_again(gone.fault, self._tries[gone.index]):
             status = CheckpointStatus.VALIDATION_FAILED
         else:
@@ -302,7 +374,7 @@ class RunMachine(Machine):
         self._prune()
 
     def _answer_askers(self) -> None:
-        settled = not self._queued and not self._validating
+        settled = not self._validating and bool(self._outage or not self._queued)
         for rank, until in list(self._askers.items()):
             if settled or self._now >= until:
                 del self._askers[rank]

@@ -16,6 +16,8 @@ class Resources(Data, frozen=True):
     cpus: float | None = None
     """None asks for an equal share of the machine, or in a sweep for one core."""
     gpus: float = 0.0
+    memory_mb: int | None = None
+    """Only a cluster sets it aside."""
 
 
 class Torch(Data, frozen=True):
@@ -44,11 +46,51 @@ class Origin(Data, frozen=True):
     sys_path: tuple[str, ...]
     executable: str
     python: str
+    portable: bool = False
+    """`sys_path` leaves Python's own folders out, since a node's Python brings others."""
+    source: str | None = None
+    """A folder in the run's `code` folder, with the project's files as they were."""
 
 
-class LocalSpec(Tagged, frozen=True, tag="local"):
+class ClusterSpec(Data, frozen=True):
+    scheduler: str
+    backoff: Backoff
+    poll_interval_s: float
+    host: str | None = None
+    ssh_options: tuple[str, ...] = ()
+    refusals: tuple[str, ...] = ()
+    queue_full: tuple[str, ...] = ()
+
+
+class _Backend(Tagged, frozen=True):
     grace_period_s: float = 5.0
     start_method: Literal["fork", "spawn"] | None = None
+
+
+class LocalSpec(_Backend, frozen=True, tag="local"):
+    pass
+
+
+class BatchSpec(_Backend, frozen=True, kw_only=True, tag="batch"):
+    cluster: ClusterSpec
+    python: str
+    max_jobs: int
+    warning_s: float
+    settings: dict[str, int | str] = {}
+    """Fields of `schedulers.Request`."""
+    directives: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    launcher: tuple[str, ...] = ()
+    workers_per_node: int | None = None
+    validation_jobs: bool = True
+
+
+class RaySpec(_Backend, frozen=True, tag="ray"):
+    address: str | None = None
+    workers_per_node: int | None = None
+
+
+BackendSpec = LocalSpec | BatchSpec | RaySpec
 
 
 class Objective(Data, frozen=True):
@@ -88,7 +130,9 @@ class TrainSpec(Tagged, frozen=True, tag="train"):
     hang_timeout_s: float | None = None
     retention: Retention = Retention()
     validation: ValidationSpec | None = None
-    backend: LocalSpec = LocalSpec()
+    backend: BackendSpec = LocalSpec()
+    storage_url: str | None = None
+    """Where the checkpoints go, if not into the run's folder. It ends with the run's name."""
     preload: tuple[str, ...] = ()
     judged: bool = False
     """Each report waits to hear whether to go on."""
@@ -115,16 +159,6 @@ class SweepSpec(Tagged, frozen=True, tag="sweep"):
     time_budget_s: float | None = None
     fail_fast: bool = False
     give_up_after: int | None = 20
-
-
-class ClusterSpec(Data, frozen=True):
-    scheduler: str
-    backoff: Backoff
-    poll_interval_s: float
-    host: str | None = None
-    ssh_options: tuple[str, ...] = ()
-    refusals: tuple[str, ...] = ()
-    queue_full: tuple[str, ...] = ()
 
 
 class JobSpec(Tagged, frozen=True, tag="job"):

@@ -39,7 +39,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
         State.RUNNING: "all workers ready",
         State.RESCHEDULING: "could not start",
         State.RESTARTING: "worker lost",
-        State.PAUSED: "pause",
+        State.PAUSED: "pause, or outage",
         State.SHUTTING_DOWN: "error or abort",
     },
     State.RESCHEDULING: {
@@ -56,11 +56,12 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     },
     State.PREEMPTING: {
         State.RESTARTING: "workers stopped",
+        State.SCHEDULING: "job requeued",
         State.SHUTTING_DOWN: "done, error or abort",
     },
     State.RESTARTING: {
         State.SCHEDULING: "backoff over",
-        State.PAUSED: "pause",
+        State.PAUSED: "pause, or outage",
         State.SHUTTING_DOWN: "abort",
     },
     State.PAUSED: {

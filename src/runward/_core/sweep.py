@@ -16,6 +16,8 @@ from runward._core.spec import SweepSpec
 from runward._core.states import State
 from runward._core.words import counted, duration
 
+_MANY = 1_000_000
+
 
 def trial_name(index: int) -> str:
     return f"trial_{index:05d}"
@@ -35,6 +37,17 @@ class SweepMachine(Machine):
         self._closed_because = ""
         """Why no more trials will be created."""
         self._out_of_time = False
+        self._outage = ""
+        """Why the backend can't be reached, once its backoff has run out."""
+
+    @property
+    def appetite(self) -> int:
+        """How many trials could run at once from now on, if there were room."""
+        planned = self._spec.planned
+        to_come = 0 if not self._has_more else _MANY if planned is None else planned - self._created
+        return min(
+            len(self._active) + len(self._waiting) + to_come, self._spec.max_concurrent or _MANY
+        )
 
     @property
     def wants_room(self) -> bool:
@@ -58,6 +71,10 @@ class SweepMachine(Machine):
                     self._abandon(e.AbortRequested(self.history.outcome.message))
             case e.RoomFound() if self.wants_room:
                 self._admit()
+            case e.TrialAdopted(name) if name in self._waiting and self.history.outcome is None:
+                self._admit_again(name)
+            case e.Awaiting(reason, stalled):
+                self._outage = reason if stalled else ""
             case e.SearchExhausted(name):
                 self._active.pop(name, None)
                 self._closed_because = "the searcher has no more to try"
@@ -80,7 +97,7 @@ class SweepMachine(Machine):
                     # The trials look paused until they have heard, so the review must wait.
                     self._do(TellTrial(r.ROOT, e.Tick()))
                     return
-            case e.CodeFailed(fault):
+            case e.CodeFailed(fault) | e.Unplaceable(fault):
                 self._fail_outright(fault)
                 self._abandon(e.AbortRequested("the sweep failed"))
         self._review()
@@ -109,13 +126,19 @@ class SweepMachine(Machine):
 
     def _admit(self) -> None:
         if self._waiting:
-            name = next(iter(self._waiting))
-            del self._waiting[name]
-            self._do(TellTrial(name, e.Admitted()))
+            self._admit_again(next(iter(self._waiting)))
         else:
             name = trial_name(self._created)
             self._do(CreateTrial(name, self._created))
             self._created += 1
+            self._activate(name)
+
+    def _admit_again(self, name: str) -> None:
+        del self._waiting[name]
+        self._do(TellTrial(name, e.Admitted()))
+        self._activate(name)
+
+    def _activate(self, name: str) -> None:
         self._active[name] = None
         if len(self._first) < (self._spec.give_up_after or 0):
             self._first.append(name)
@@ -165,6 +188,8 @@ class SweepMachine(Machine):
                 self._move(State.SHUTTING_DOWN)
             elif len(paused) == len(self._active) and (paused or self.history.pause_wanted):
                 self._move(State.PAUSED, paused[0].reason if paused else "paused on request")
+            elif self._outage and not any(trial.open_attempt for trial in self._active_trials):
+                self._move(State.PAUSED, self._outage)
             elif self.history.state is State.PAUSED:
                 self._run()
         if self.history.outcome and self.history.open_attempt and self._is_settled():

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from traceback import StackSummary, TracebackException
 
+from runward._core.errors import StorageOutageError
 from runward._core.faults import Fault, Frame
 from runward._failures.classify import classify
 from runward._failures.stacks import is_ours
@@ -16,6 +17,8 @@ _STDLIB = re.compile(rf"<frozen |{re.escape(os.path.dirname(os.__file__))}/(?!\w
 
 
 def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
+    if isinstance(error, StorageOutageError):  # The client's own frames would fill a screen.
+        return Fault(*classify(error), _fit(f"could not read a checkpoint: {error}"))
     trace = TracebackException.from_exception(error, compact=True)
     full = "".join(trace.format())
     # With no frame of the user's the bug is ours, and is shown whole. A syntax error has no frame.

@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Iterator
 
+from runward._core.errors import StorageError, StorageOutageError
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._failures import stacks
@@ -35,6 +36,9 @@ def classify(error: BaseException) -> tuple[Kind, Exit]:
         first = link.args[0] if link.args and isinstance(link, RuntimeError) else ""
         text = first[:4000] if isinstance(first, str) else ""
         code = link.errno if isinstance(link, OSError) else None
+        if isinstance(link, StorageError):
+            kind = Kind.OUTAGE if isinstance(link, StorageOutageError) else Kind.USER
+            return kind, Exit.STORAGE_UNUSABLE
         if isinstance(link, MemoryError) or _OUT_OF_MEMORY.search(text):
             return Kind.USER, Exit.OUT_OF_MEMORY
         if code in (errno.ENOSPC, errno.EDQUOT):

@@ -4,7 +4,8 @@ import os
 from textwrap import indent
 
 from runward._core.exit_codes import Exit
-from runward._core.faults import Failure, Fault, Kind, alike, headline, ranks_of
+from runward._core.faults import OUT_OF_TIME, Failure, Fault, Kind, alike, headline, ranks_of
+from runward._core.job.allocation import would_recur
 from runward._core.retry import MAX_REPEATS, Decision, RetryPolicy, Verdict
 from runward._core.spec import JobSpec, Script, TrainSpec
 from runward._core.words import counted, duration, name_ranks
@@ -62,6 +63,8 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
         case Verdict.RESTART if fault.kind is Kind.REFUSED:
             return "Submitting it again, with no nodes left out."
         case Verdict.RESTART:
+            if fault == OUT_OF_TIME:
+                return f"Going on in the next allocation ({_budget(decision, fault, policy)})."
             when = f"in {duration(decision.delay_s)}" if decision.delay_s else "now"
             verb = "Submitting it again" if is_job else "Restarting"
             return f"{verb} {when} ({_budget(decision, fault, policy)})."
@@ -79,7 +82,13 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
         case Verdict.OUT_OF_CONTINUATIONS:
             restarts = counted(spent.continuations, "continuation")
             return f"Stopped after {restarts}, all that max_continuations allows."
-        case Verdict.NOT_RETRIED if is_job:
+        case Verdict.NO_PROGRESS:
+            return "Stopped: it reached the time limit twice with no checkpoint between."
+        case Verdict.PAUSE:
+            return "Nothing is given up: the run waits for the storage to be mended."
+        case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_UNUSABLE:
+            return f"Not retried: the answer would be the same. {remedy(fault)}."
+        case Verdict.NOT_RETRIED if is_job or would_recur(fault):
             return job.not_retried(fault)
         case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_FULL:
             return f"Not retried: the disk is full. {remedy(fault)}, then resume the run."
@@ -89,7 +98,11 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
 
 
 def _budget(decision: Decision, fault: Fault, policy: RetryPolicy) -> str:
-    if fault.kind is Kind.PREEMPTED:
+    if fault == OUT_OF_TIME and decision.spent.continuations:
+        word, used, limit = "continuation", decision.spent.continuations, -1
+    elif fault == OUT_OF_TIME:
+        word, used, limit = "restart", decision.spent.failures, policy.max_failures
+    elif fault.kind is Kind.PREEMPTED:
         word, used, limit = "preemption", decision.spent.preemptions, policy.max_preemptions
     elif fault.exit is Exit.OUT_OF_WALLTIME:
         word, used, limit = "continuation", decision.spent.continuations, policy.max_continuations
@@ -106,7 +119,8 @@ def _opt_in(fault: Fault) -> str:
 
 def needs_new_code(fault: Fault) -> bool:
     """`resume` runs the stored code, and so won't get past such a fault."""
-    return fault.kind is Kind.USER and fault.exit is not Exit.STORAGE_FULL
+    mendable = (Exit.STORAGE_FULL, Exit.STORAGE_UNUSABLE, Exit.CANCELLED)
+    return fault.kind in (Kind.USER, Kind.REFUSED) and fault.exit not in mendable
 
 
 def remedy(fault: Fault) -> str:
@@ -116,11 +130,21 @@ def remedy(fault: Fault) -> str:
             return "Use less memory (a smaller batch, fewer workers) or get more"
         case Exit.STORAGE_FULL:
             return "Free some space, or keep fewer checkpoints with num_to_keep"
+        case Exit.STORAGE_UNUSABLE:
+            return "Check the URL, and the endpoint and keys in the workers' environment"
+        case Exit.OUT_OF_WALLTIME:
+            return "Report checkpoints more often, or give the Cluster a longer time_limit"
+        case Exit.CANCELLED:
+            return "Find out who cancelled the job"
+        case Exit.SETUP_FAILED | Exit.LAUNCH_FAILED:
+            return "Mend the backend's settings, or what is installed on its nodes"
+        case _ if fault.kind is Kind.REFUSED:
+            return "Mend the request"
         case Exit.WORKER_HUNG:
             return "See why the odd rank out is stuck, or allow a longer hang timeout"
         case Exit.WORKER_LOST if fault.signal in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL"):
             return "Look for the bug in the native code called there"
-        case Exit.WORKER_LOST | Exit.PREEMPTED:
+        case Exit.WORKER_LOST | Exit.PREEMPTED | Exit.NODE_FAILURE:
             return "Check the machine, and what else may be killing processes on it"
         case _:
             return "Fix the code"

@@ -1,21 +1,36 @@
 """What a controller needs of a backend, and the choice of one."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from runward._agent.protocol import Aside
 from runward._core.events import Event
+from runward._core.history import Histories, jobs_of
 from runward._core.instructions import Order
 from runward._core.job.steps import Step
 from runward._core.records import ROOT
-from runward._core.spec import JobSpec
+from runward._core.spec import BatchSpec, JobSpec, RaySpec, training_of
 from runward._store.lease import Lease
+
+
+class Desk(Protocol):
+    """The controller, as a launcher sees it."""
+
+    def post(self, run: str, event: Event) -> None: ...
+    def show(self, run: str, aside: Aside) -> None: ...
+
+    def open(self, name: str, spec: JobSpec) -> None:
+        """Have a batch job submitted and looked after, as a run that this one owns."""
 
 
 class Launcher(Protocol):
     @property
-    def has_room(self) -> bool:
-        """Whether another trial could start."""
+    def survivors(self) -> Mapping[str, set[int | None]]:
+        """By run, what outlived the last controller: validations by index, and None for a group."""
+
+    def has_room(self, appetite: int) -> bool:
+        """Whether another trial could start, of this many that could run at once."""
 
     def perform(self, run: str, order: Order | Step) -> None:
         """What comes of it is posted as events."""
@@ -23,18 +38,53 @@ class Launcher(Protocol):
     def ask_stacks(self, run: str) -> None:
         """They are shown as `Stacks`, which is empty if there are none."""
 
+    def tidy(self, run: str, then: Callable[[], None]) -> None:
+        """The run is about to end. Call `then` once nothing that was started for it is left."""
+
     def close(self) -> None:
         """End whatever can't outlive the controller."""
 
 
-def launcher_for(
-    lease: Lease, post: Callable[[str, Event], None], show: Callable[[str, Aside], None]
-) -> Launcher:
+def given_nodes(histories: Histories) -> int:
+    """The number of nodes in the allocation that this controller was started in, and is to use."""
+    spec = histories[ROOT].spec
+    if isinstance(spec, JobSpec) or not isinstance(backend := training_of(spec).backend, BatchSpec):
+        return 0
+    if not all(job.is_terminal for job in jobs_of(histories).values()):
+        return 0
+    from runward.schedulers._allocations import allocations_of
+
+    return allocations_of(backend.cluster.scheduler).given_nodes(os.environ)
+
+
+def outlives_controller(histories: Histories) -> bool:
+    spec = histories[ROOT].spec
+    if isinstance(spec, JobSpec):
+        return True
+    return isinstance(training_of(spec).backend, BatchSpec) and not given_nodes(histories)
+
+
+def launcher_for(lease: Lease, desk: Desk) -> Launcher:
     spec = lease.histories[ROOT].spec
     if isinstance(spec, JobSpec):
         from runward._launch.cluster.launcher import ClusterLauncher
 
-        return ClusterLauncher(lease, spec, post, show)
-    from runward._launch.local import LocalLauncher
+        return ClusterLauncher(lease, ROOT, spec, desk.post, desk.show)
+    from runward._launch.fleet import FleetLauncher
 
-    return LocalLauncher(lease, post, show)
+    settings = training_of(spec).backend
+    if isinstance(settings, RaySpec):
+        from runward._launch.ray.backend import RayBackend
+
+        return FleetLauncher(lease, desk, RayBackend(lease, settings))
+    if not isinstance(settings, BatchSpec):
+        from runward._launch.local import LocalBackend
+
+        return FleetLauncher(lease, desk, LocalBackend(lease))
+    if nodes := given_nodes(lease.histories):
+        from runward._launch.batch.given import GivenBackend
+
+        return FleetLauncher(lease, desk, GivenBackend(lease, settings, nodes))
+    from runward._launch.batch.backend import BatchBackend
+
+    return FleetLauncher(lease, desk, BatchBackend(lease, desk, settings))

@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from runward._core.errors import UsageError
-from runward._store import files
-from runward._store.folder import StrPath, absolute
+from runward._store import files, remote
+from runward._store.folder import StrPath, absolute, is_url
 from runward._store.pins import pinned
 
 _METADATA = ".metadata.json"
 
 
 class Checkpoint:
-    """A folder of files that holds the state of training."""
+    """A folder of files, here or at a URL, that holds the state of training."""
 
     def __init__(self, path: StrPath, filesystem: None = None) -> None:
         if filesystem is not None:
-            raise UsageError("Checkpoint has no argument 'filesystem': give a local folder")
+            raise UsageError("Checkpoint has no argument 'filesystem': give a folder or a URL")
         if not os.fspath(path):
             raise UsageError("a checkpoint's path can't be empty")
-        self.path = absolute(path)
+        self.path = str(path).rstrip("/") if is_url(path) else absolute(path)
 
     @classmethod
     def from_directory(cls, path: StrPath) -> "Checkpoint":
@@ -34,24 +34,40 @@ class Checkpoint:
 
     @contextmanager
     def as_directory(self) -> Iterator[str]:
-        """The folder itself, to read from. Retention leaves it alone until the block ends."""
-        with pinned(Path(self.path)):
-            yield self.path
+        """The folder itself, to read from. Retention leaves it alone until the block ends.
+
+        From a URL, it is a temporary copy.
+        """
+        if is_url(self.path):
+            with tempfile.TemporaryDirectory(prefix="checkpoint-") as copy:
+                yield self.to_directory(copy)
+        else:
+            with pinned(Path(self.path)):
+                yield self.path
 
     def to_directory(self, path: StrPath | None = None) -> str:
         """Copy the files to `path`, or to a new temporary folder, and return where they are."""
-        with self.as_directory() as source:
-            target = os.fspath(path) if path else tempfile.mkdtemp(prefix="checkpoint-")
-            shutil.copytree(source, target, dirs_exist_ok=True)
+        target = os.fspath(path) if path else tempfile.mkdtemp(prefix="checkpoint-")
+        if is_url(self.path):
+            remote.download(self.path, Path(target))
+        else:
+            with self.as_directory() as source:
+                shutil.copytree(source, target, dirs_exist_ok=True)
         return target
 
     def get_metadata(self) -> dict[str, Any]:
+        if is_url(self.path):
+            return dict(json.loads(remote.read(f"{self.path}/{_METADATA}") or "{}"))
         file = Path(self.path, _METADATA)
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
         """Store a dict as JSON in the folder."""
-        files.replace(Path(self.path, _METADATA), json.dumps(metadata).encode())
+        data = json.dumps(metadata).encode()
+        if is_url(self.path):
+            remote.write(f"{self.path}/{_METADATA}", data)
+        else:
+            files.replace(Path(self.path, _METADATA), data)
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
         self.set_metadata(self.get_metadata() | metadata)

@@ -10,7 +10,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from runward._core.data import Data
 from runward._store import files
@@ -32,6 +32,14 @@ class Call(Data, frozen=True):
     sources: dict[str, Any] = {}
     """Entries of `linecache` for code that has no file, such as a notebook's cells."""
     argv: tuple[str, ...] = ()
+
+
+class Code(Protocol):
+    """Something for the run's `code` folder."""
+
+    name: str
+
+    def save(self, folder: Folder) -> None: ...
 
 
 class Pickled:

@@ -2,6 +2,7 @@
 
 import filecmp
 import itertools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from runward._core.errors import JournalError
 from runward._core.events import Found
 from runward._core.group.messages import Commit, Committed, Shard
 from runward._store import files
-from runward._store.folder import Folder
+from runward._store.folder import Folder, is_url, outside
 from runward._store.metrics import last_row
 from runward._store.pins import being_read, manifest_path, remove_if_unused
 
@@ -30,7 +31,7 @@ def draft(folder: Folder, order: Commit) -> Drafted:
     files.make_folder(folder.manifests, durably=True)
     files.make_folder(folder.checkpoints, durably=True)
     name, first = _free_name(folder, order), order.shards[0]
-    location = f"file://{first.path}" if first.external else f"{folder.checkpoints.name}/{name}"
+    location = outside(first.path) if first.external else f"{folder.checkpoints.name}/{name}"
     manifest = Manifest(order.index, name, location, order.row, order.validation)
     path = files.draft_of(manifest_path(folder, name))
     files.write_new(path, [msgspec.json.encode(manifest)])
@@ -69,7 +70,7 @@ def _without_stale_copies(shards: Sequence[Shard]) -> list[Path]:
 
 def _free_name(folder: Folder, order: Commit) -> str:
     """The name that was asked for, with a number if that is taken: nothing is overwritten."""
-    asked = next(filter(None, (s.name for s in order.shards)), f"checkpoint_{order.index:06d}")
+    asked = order.name
     names = itertools.chain([asked], (f"{asked}-{n}" for n in itertools.count(order.index)))
     return next(
         name
@@ -124,7 +125,11 @@ def survey(folder: Folder) -> Found:
         for name in files.names_in(folder.manifests)
         if name.endswith(".json")
     ]
-    present = tuple(m for m in manifests if folder.locate(m.location).is_dir())
+    present = tuple(
+        manifest
+        for manifest in manifests
+        if is_url(manifest.location) or os.path.isdir(folder.locate(manifest.location))
+    )
     return Found(present, last_row(folder.metrics(0)))
 
 

@@ -76,6 +76,10 @@ class Folder:
         return self.path / "job"
 
     @property
+    def mailbox(self) -> Path:
+        return self.path / "mailbox"
+
+    @property
     def outputs(self) -> Path:
         return self.path / "outputs"
 
@@ -96,19 +100,30 @@ class Folder:
     def validation_log(self, checkpoint: str) -> Path:
         return self.logs / f"validation-{checkpoint}.log"
 
-    def locate(self, location: str) -> Path:
-        """Where a manifest's `location` is now."""
-        return self.path / location.removeprefix("file://")
+    def locate(self, location: str) -> str:
+        """Where a manifest's `location` is now: a path, or a URL."""
+        return location if is_url(location) else str(self.path / location.removeprefix("file://"))
+
+
+def is_url(path: StrPath | None) -> bool:
+    return isinstance(path, str) and "://" in path and not path.startswith("file://")
+
+
+def outside(path: str) -> str:
+    """The `location` of files that are not in the run's folder."""
+    return path if is_url(path) else f"file://{path}"
 
 
 def storage(path: StrPath | None = None) -> Path:
+    """The folder of runs. Those whose checkpoints are at a URL are in the usual one."""
+    path = None if is_url(path) else path
     return Path(absolute(path or os.environ.get("RUNWARD_STORAGE") or "~/runward_results"))
 
 
 def absolute(path: StrPath) -> str:
     text = os.fspath(path).removeprefix("file://")
     if "://" in text:
-        raise UsageError(f"storage must be a folder on a filesystem, not the URL {text!r}")
+        raise UsageError(f"a folder on a filesystem is needed here, not the URL {text!r}")
     return os.path.abspath(os.path.expanduser(text))
 
 
@@ -140,13 +155,16 @@ def is_run(path: Path) -> bool:
 def find_run(name_or_path: StrPath, storage_path: StrPath | None = None) -> Folder:
     """A name is looked for in storage first, and then taken as a path."""
     text, home = os.fspath(name_or_path), storage(storage_path)
-    candidates = [storage(text)] if text else []
+    if is_url(text):  # Where its checkpoints are, which ends with its name.
+        text = text.rstrip("/").rpartition("/")[2]
+        home = storage()
+    candidates = [Path(absolute(text))] if text else []
     if text and not text.startswith(("./", "../", "~/")):
         candidates.insert(0, Path(os.path.normpath(home / text)))
     for path in candidates:
         if is_run(path):
             return Folder(path)
-        if path.name.startswith("trial_") and is_run(path.parent):
+        if path.name.startswith(("trial_", "job_")) and is_run(path.parent):
             return Folder(path.parent, path.name)
     import difflib
 

@@ -1,6 +1,7 @@
-"""Where a run's attempts execute: `Local` for training and sweeps, `Cluster` for batch jobs."""
+"""Where a run's attempts execute: on this machine, on a batch scheduler's nodes, or on Ray."""
 
 from runward.backends._cluster import Cluster
 from runward.backends._local import Local
+from runward.backends._ray import Ray
 
-__all__ = ["Cluster", "Local"]
+__all__ = ["Cluster", "Local", "Ray"]

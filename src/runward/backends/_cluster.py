@@ -5,12 +5,15 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from runward._core.arguments import amount, filled, lacks, text, texts, whole
+from runward._core.arguments import amount, filled, lacks, one_of, text, texts, whole
 from runward._core.errors import UsageError
+from runward._core.placement import MAX_PROCESSES
 from runward._core.retry import Backoff
 from runward._core.spec import ClusterSpec
 from runward._core.units import parse_duration_s
+from runward.backends._local import Local
 
 Duration = str | datetime.timedelta
 
@@ -21,7 +24,9 @@ OTHER_WORDS = {
     "walltime": "it is called 'time_limit'",
 }
 _UNEXPANDED = re.compile(r"(?:^|/)(\$\{?[A-Z_]+\}?)(?:/|$)")
-_PER_JOB = "it belongs to each job: give it to `runward submit` or Job, or use 'directives'"
+_PER_JOB = (
+    "it belongs to each job: give it to `runward submit`, Job or ScalingConfig, or use 'directives'"
+)
 
 
 @lacks(
@@ -51,6 +56,16 @@ class Cluster:
         backoff_s: The first wait after a step fails. It doubles with each try.
         backoff_tries: How often a step is tried before the run is PAUSED.
         poll_interval_s: The shortest regular time between two status queries.
+        python: For training, the Python on the nodes. By default this one or, with a launcher,
+            "python3". It needs runward's dependencies, and this Python's minor version.
+        launcher: What comes before that Python, such as "apptainer exec --nv image.sif".
+        workers_per_node: At most this many. By default, as many as the queue's nodes hold.
+        max_jobs: How many jobs a run may have at once, for its trials or its validations.
+        validation_jobs: Validate in jobs apart from the training job, and not beside the workers.
+        warning_s: How long before a time limit workers are warned: at most a quarter of it.
+        snapshot: Run the project's source as it was at the start, whatever is edited later.
+        grace_period_s: As for `Local`.
+        start_method: As for `Local`.
     """
 
     scheduler: str
@@ -68,9 +83,18 @@ class Cluster:
     backoff_s: float = 5.0
     backoff_tries: int = 6
     poll_interval_s: float = 5.0
+    python: str | None = None
+    launcher: str | Sequence[str] = ()
+    workers_per_node: int | None = None
+    max_jobs: int = 4
+    validation_jobs: bool = True
+    warning_s: float = 120.0
+    snapshot: bool = True
+    grace_period_s: float = 5.0
+    start_method: Literal["fork", "spawn"] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("queue", "account", "qos", "workdir"):
+        for name in ("queue", "account", "qos", "workdir", "python"):
             if getattr(self, name) is not None:
                 filled(name, getattr(self, name))
         if self.workdir and (found := _UNEXPANDED.search(text("workdir", self.workdir))):
@@ -80,6 +104,15 @@ class Cluster:
         texts("setup", self.setup)
         texts("directives", self.directives)
         cluster_spec(self)
+        texts("launcher", self.launcher)
+        if self.workers_per_node is not None:
+            whole("workers_per_node", self.workers_per_node, 1, MAX_PROCESSES)
+        whole("max_jobs", self.max_jobs, 1)
+        if not 1 <= amount("warning_s", self.warning_s) <= 65_535:  # Slurm's own bounds.
+            raise UsageError(f"warning_s must be from 1 to 65535, not {self.warning_s!r}")
+        one_of("validation_jobs", self.validation_jobs, True, False)
+        one_of("snapshot", self.snapshot, True, False)
+        Local(grace_period_s=self.grace_period_s, start_method=self.start_method)
 
 
 def cluster_spec(cluster: Cluster) -> ClusterSpec:

@@ -16,6 +16,7 @@ from runward._core.spec import JobSpec
 from runward._core.units import parse_size_mb
 from runward._launch.cluster import wrapper
 from runward._launch.cluster.launcher import scheduler_for
+from runward._launch.cluster.settings import defaults, find_cluster, lines_of, setup_lines, stated
 from runward._store.folder import StrPath, folder_for
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
@@ -25,15 +26,11 @@ from runward.jobs._parts import (
     check_command,
     check_outputs,
     directive_prefixes,
-    find_cluster,
     find_inputs,
-    lines_of,
     read_script,
-    setup_lines,
 )
 from runward.runs import Run
 from runward.runs._result import Result, result_of
-from runward.schedulers import Request
 
 
 @lacks(
@@ -126,14 +123,14 @@ class Job:
         if nodes and tasks and tasks < nodes:
             raise UsageError(f"tasks counts those on all {nodes} nodes, so it can't be {tasks}")
         raw = lines_of("directives", cluster.directives) + lines_of("directives", directives)
-        stated = _stated(cluster, source, raw)
+        own = stated(cluster, source, raw)
         parent = jobs_folder(cluster)  # Other machines may have runs of this name there too.
         self._spec = JobSpec(
             cluster=cluster_spec(cluster),
-            name=name or stated.name or Path(words[0]).stem,
+            name=name or own.name or Path(words[0]).stem,
             script=source,
             argv=(*words[is_file:], *texts("args", args)),
-            settings=_defaults(cluster, stated) | settings,
+            settings=defaults(cluster, own) | settings,
             directives=raw,
             setup=setup_lines(cluster.setup) + setup_lines(setup),
             folder=parent and f"{parent}/{self._folder.name}-{os.urandom(3).hex()}",
@@ -193,26 +190,8 @@ class Job:
 
 def _ignored_directives(cluster: Cluster, script: bytes) -> list[str]:
     """The prefixes in a script for another scheduler. With `direct`, that is what was meant."""
-    stated = scheduler_for(cluster_spec(cluster)).read_request(os.fsdecode(script))
-    return [] if stated.directives or cluster.scheduler == "direct" else directive_prefixes(script)
-
-
-def _stated(cluster: Cluster, script: bytes | None, raw: tuple[str, ...]) -> Request:
-    """What the script's directives and the raw ones say."""
-    scheduler = scheduler_for(cluster_spec(cluster))
-    header = scheduler.header(Request(directives=raw), os.fsdecode(script or b""))
-    return scheduler.read_request(header)
-
-
-def _defaults(cluster: Cluster, stated: Request) -> dict[str, Any]:
-    """The cluster's settings, where the job's own directives leave them open."""
-    defaults = {
-        "queue": cluster.queue,
-        "account": cluster.account,
-        "qos": cluster.qos,
-        "time_limit_s": cluster.time_limit and seconds(cluster.time_limit),
-    }
-    return {key: value for key, value in defaults.items() if value and not getattr(stated, key)}
+    own = scheduler_for(cluster_spec(cluster)).read_request(os.fsdecode(script))
+    return [] if own.directives or cluster.scheduler == "direct" else directive_prefixes(script)
 
 
 def jobs_folder(cluster: Cluster) -> str | None:

@@ -1,7 +1,6 @@
-"""Checking the parts of a job: its cluster, its script, its inputs and its outputs."""
+"""Checking the parts of a job: its script, its inputs and its outputs."""
 
 import codecs
-import difflib
 import glob
 import os
 import re
@@ -11,37 +10,11 @@ from pathlib import Path, PurePosixPath
 
 from runward._core.arguments import texts
 from runward._core.errors import UsageError
-from runward._launch.cluster.launcher import scheduler_for
 from runward._store.folder import StrPath
-from runward.backends import Cluster, Local
-from runward.backends._cluster import cluster_spec
-from runward.backends._named import named_clusters
 
 MAX_SCRIPT_BYTES = 4 * 1024 * 1024
 
 _DIRECTIVE = re.compile(rb"^(#SBATCH|#PBS|#BSUB|#\$)[ \t]+-", re.MULTILINE)
-_OPENS = re.compile(r"(?:^|[;&|])\s*(?:if|for|while|until|case)\s|\{$|<<-? *['\"]?\w", re.MULTILINE)
-_CLOSES = re.compile(r"(?:^|;)\s*(?:(?:fi|done|esac)\b|\})", re.MULTILINE)
-
-
-def find_cluster(backend: Cluster | Local | str) -> Cluster:
-    if isinstance(backend, Cluster):
-        return backend
-    if not isinstance(backend, str | Local):
-        raise UsageError(f"backend must be a Cluster or a name, not {type(backend).__name__}")
-    name, named = backend if isinstance(backend, str) else "local", named_clusters()
-    cluster = named.get(name) or Cluster("direct" if name == "local" else name)
-    try:
-        scheduler_for(cluster_spec(cluster))
-    except UsageError as error:
-        if name in named:
-            is_unset = str(error).startswith(f"there is no scheduler {name!r}")
-            advice = '. Set one, as in scheduler = "slurm"' if is_unset else ""
-            raise UsageError(f"runward.toml, [clusters.{name}]: {error}{advice}") from None
-        close = difflib.get_close_matches(name, named, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else ", ".join(named) or "there are none"
-        raise UsageError(f"{name!r} is no cluster in runward.toml ({hint}), and {error}") from None
-    return cluster
 
 
 def read_script(path: StrPath) -> bytes:
@@ -90,26 +63,6 @@ def check_command(words: tuple[str, ...]) -> None:
             f"{program!r} would be taken for a program's name: give its words one by one or, "
             "if it needs a shell, put `bash -c` before it"
         )
-
-
-def lines_of(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
-    """One string is taken line by line. The items of a list stay whole."""
-    items = value.split("\n") if isinstance(value, str) else value
-    lines = (line.replace("\r\n", "\n").strip() for line in texts(name, items))
-    return tuple(line for line in lines if line)
-
-
-def setup_lines(value: str | Sequence[str]) -> tuple[str, ...]:
-    """Each is run and checked by itself, so a command that spans lines has to stay together."""
-    if not isinstance(value, str):
-        return lines_of("setup", value)
-    commands = [""]
-    for line in value.replace("\r\n", "\n").split("\n"):
-        command = commands[-1] = f"{commands[-1]}{line}\n"
-        is_open = len(_OPENS.findall(command)) > len(_CLOSES.findall(command))
-        if not (is_open or line.rstrip().endswith(("\\", "&&", "|"))):
-            commands.append("")
-    return lines_of("setup", commands)
 
 
 def find_inputs(inputs: Sequence[StrPath], storage: Path) -> dict[str, str]:

@@ -6,22 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from runward._core.arguments import amount, cpus_and_gpus, instance, lacks, one_of, whole
+from runward._core.arguments import amount, cpus_and_gpus, instance, lacks, needs, one_of, whole
 from runward._core.errors import UsageError
 from runward._core.spec import Resources
-from runward._store.folder import StrPath, check_name, storage
-from runward.backends import Local
+from runward._store.folder import StrPath, check_name, is_url
+from runward._store.remote import check_url
+from runward.backends import Cluster, Local, Ray
 from runward.train._callbacks import UserCallback, check_callbacks
 
 RetryRule = type[BaseException] | int | Callable[[BaseException], bool]
-_ONE_MACHINE = "workers run on this machine; choose its GPUs with CUDA_VISIBLE_DEVICES"
+_WHICH_NODES = "choose nodes with a Cluster's queue or directives, or GPUs by CUDA_VISIBLE_DEVICES"
 
 
 @lacks(
     trainer_resources="the controller needs none, so leave it out",
-    placement_strategy=_ONE_MACHINE,
-    accelerator_type=_ONE_MACHINE,
-    label_selector=_ONE_MACHINE,
+    placement_strategy="workers are packed; to spread them, give the backend workers_per_node",
+    accelerator_type=_WHICH_NODES,
+    label_selector=_WHICH_NODES,
     use_tpu="only CPUs and GPUs are assigned",
     topology="only CPUs and GPUs are assigned",
     elastic_resize_monitor_interval_s="groups have a fixed size; resume with another num_workers",
@@ -34,7 +35,8 @@ class ScalingConfig:
         num_workers: There may be more of them than cores.
         use_gpu: Give each worker a GPU.
         resources_per_worker: Such as `{"CPU": 4, "GPU": 0.5}`. "CPU" sets the number of threads,
-            which is otherwise an equal share of the cores.
+            which is otherwise an equal share of the cores. A cluster also sets "memory" aside,
+            in bytes.
     """
 
     num_workers: int = 1
@@ -53,7 +55,7 @@ def resources_of(scaling: ScalingConfig) -> Resources:
     gpus = asked.get("GPU", float(one_of("use_gpu", scaling.use_gpu, True, False)))
     if bool(gpus) != scaling.use_gpu:
         raise UsageError(f"use_gpu is {scaling.use_gpu}, but resources_per_worker has GPU={gpus:g}")
-    return Resources(workers, asked.get("CPU"), gpus)
+    return needs(workers, asked | {"GPU": gpus})
 
 
 def _is_searched(value: object) -> bool:
@@ -198,8 +200,8 @@ _NO_VERBOSITY = "there is one level of output; RUNWARD_PRINT_ERRORS=0 hides trac
 
 
 @lacks(
-    storage_filesystem="give storage_path a folder",
-    worker_runtime_env="workers have this process's environment, so set os.environ before fit()",
+    storage_filesystem="give storage_path a folder or a URL",
+    worker_runtime_env="set os.environ before fit() or, on Ray, give ray.init a runtime_env",
     sync_config="there is nothing to sync, as workers write to the run's folder",
     log_to_file="each rank's output always goes to the run's logs folder",
     health_config="use FailureConfig(hang_timeout_s=...)",
@@ -214,9 +216,11 @@ class RunConfig:
     Args:
         name: One path component. Under the name of an earlier run, that run is carried on.
         storage_path: The folder of runs: by default `RUNWARD_STORAGE`, or `~/runward_results`.
+            With a URL, checkpoints go there and the run's folder is in that default.
         failure_config: What is tried again.
         checkpoint_config: Which checkpoints are kept.
-        backend: Where attempts execute: "local", or a `backends.Local`.
+        backend: Where attempts execute: "local", "ray", a scheduler's name, the name of a cluster
+            in `runward.toml`, or one of `runward.backends`.
         stop: End a run or trial early, as FINISHED: a dict such as `{"accuracy": 0.95}`, met when
             any metric reaches its value, or a function of the run's name and its metrics.
         callbacks: Told of reports, validations, failures and changes of status.
@@ -226,7 +230,7 @@ class RunConfig:
     storage_path: StrPath | None = None
     failure_config: FailureConfig | None = None
     checkpoint_config: CheckpointConfig | None = None
-    backend: Local | Literal["local"] | None = None
+    backend: Local | Cluster | Ray | str | None = None
     stop: Mapping[str, float] | Callable[[str, dict[str, Any]], bool] | None = None
     callbacks: Sequence[UserCallback] | None = None
 
@@ -235,17 +239,17 @@ class RunConfig:
             check_name("a run's name", self.name)
         if not isinstance(self.storage_path, str | os.PathLike | None):
             raise UsageError(f"storage_path must be a path, not {self.storage_path!r}")
-        storage(self.storage_path)
+        if is_url(self.storage_path):
+            check_url(str(self.storage_path))
         if self.failure_config is not None:
             instance("failure_config", self.failure_config, FailureConfig)
         if self.checkpoint_config is not None:
             instance("checkpoint_config", self.checkpoint_config, CheckpointConfig)
         if self.callbacks is not None:
             check_callbacks(self.callbacks)
-        if not isinstance(self.backend, Local | None) and self.backend != "local":
+        if not isinstance(self.backend, Local | Cluster | Ray | str | None):
             raise UsageError(
-                f"training runs on the backend 'local', not {self.backend!r}. "
-                "To run it on a cluster, submit your script with `runward submit`"
+                f"backend must be a name, or one of runward.backends, not {self.backend!r}"
             )
         if isinstance(self.stop, Mapping):
             for metric, value in self.stop.items():

@@ -1,7 +1,6 @@
 """From the user's settings to a spec, and the code files that it names."""
 
 import inspect
-import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from runward._core.arguments import cpus_and_gpus
+from runward._core.arguments import cpus_and_gpus, needs
 from runward._core.errors import UsageError
 from runward._core.metrics import brief_value, number, view
 from runward._core.retry import RetryPolicy
@@ -25,8 +24,10 @@ from runward._core.spec import (
     TrainSpec,
     ValidationSpec,
 )
-from runward._store.code import Call, Pickled, python_version
-from runward.backends import Local
+from runward._store.code import Call, Code, Pickled
+from runward._store.folder import Folder, is_url
+from runward._store.remote import check_url
+from runward.train._backends import backend_spec, find_backend, origin_of
 from runward.train._config import (
     CheckpointConfig,
     FailureConfig,
@@ -50,7 +51,10 @@ class Training(msgspec.Struct, frozen=True):
     trial_key: str | None = None
 
 
-def build(training: Training, run_config: RunConfig) -> tuple[TrainSpec, list[Pickled]]:
+def build(
+    training: Training, run_config: RunConfig, folder: Folder
+) -> tuple[TrainSpec, list[Code]]:
+    backend, url = find_backend(run_config.backend), run_config.storage_path
     failures = run_config.failure_config or FailureConfig()
     kept = run_config.checkpoint_config or CheckpointConfig()
     rules, metric = retry_rules(failures), kept.checkpoint_score_attribute
@@ -62,7 +66,7 @@ def build(training: Training, run_config: RunConfig) -> tuple[TrainSpec, list[Pi
     callbacks = callbacks_code(run_config)
     settings = TrainSpec(
         task=Function(code=""),
-        origin=origin(sys.path),
+        origin=Origin("", (), "", ""),
         retry=RetryPolicy(
             max_failures=int(failures.max_failures),
             max_preemptions=int(failures.max_preemption_failures),
@@ -74,17 +78,20 @@ def build(training: Training, run_config: RunConfig) -> tuple[TrainSpec, list[Pi
             kept.num_to_keep and int(kept.num_to_keep),
             Objective(metric, kept.checkpoint_score_order) if metric else None,
         ),
-        backend=backend_spec(run_config.backend),
+        backend=backend_spec(backend),
+        storage_url=f"{check_url(str(url))}/{folder.name}" if is_url(url) else None,
         judged=stop is not None,
         retry_code=retry.name if retry else None,
         stop_code=stop.name if stop else None,
         callbacks_code=callbacks.name if callbacks else None,
     )
-    spec, code = build_code(training, settings)
+    spec, code = build_code(training, settings, snapshot=getattr(backend, "snapshot", False))
     return spec, [*code, *filter(None, (retry, stop, callbacks))]
 
 
-def build_code(training: Training, settings: TrainSpec) -> tuple[TrainSpec, list[Pickled]]:
+def build_code(
+    training: Training, settings: TrainSpec, *, snapshot: bool
+) -> tuple[TrainSpec, list[Code]]:
     """Put this training in place of the one in `settings`."""
     function, config = training.function, training.config
     call = Call(
@@ -97,16 +104,18 @@ def build_code(training: Training, settings: TrainSpec) -> tuple[TrainSpec, list
     )
     code = ship(call, {"the training function": function, "train_loop_config": config})
     validation, validation_code = _validation(training.validation)
+    portable = not isinstance(settings.backend, LocalSpec)
+    origin, source = origin_of(sys.path, portable=portable, snapshot=snapshot)
     spec = replace(
         settings,
         task=Function(code.name, training.torch),
-        origin=origin(sys.path),
+        origin=origin,
         resources=training.resources,
         validation=validation,
         preload=preloads(function, code, torch=training.torch is not None),
         config=None if config is None else view(config),
     )
-    return spec, [code, *filter(None, [validation_code])]
+    return spec, [code, *source, *filter(None, [validation_code])]
 
 
 def takes_config(function: Callable[..., Any]) -> bool:
@@ -128,16 +137,6 @@ def takes_config(function: Callable[..., Any]) -> bool:
     raise UsageError(f"the training function must take a config or nothing, not {signature}")
 
 
-def origin(sys_path: list[str]) -> Origin:
-    paths = tuple(os.path.abspath(entry) for entry in sys_path)
-    return Origin(os.getcwd(), paths, sys.executable, python_version())
-
-
-def backend_spec(backend: Local | str | None) -> LocalSpec:
-    local = backend if isinstance(backend, Local) else Local()
-    return LocalSpec(float(local.grace_period_s), local.start_method)
-
-
 def limit(seconds: float | None) -> float | None:
     return None if seconds is None else float(seconds)
 
@@ -148,8 +147,7 @@ def _validation(config: ValidationConfig | None) -> tuple[ValidationSpec | None,
     task = config.task_config or ValidationTaskConfig()
     call = Call(config.fn, task.fn_kwargs or {}, sources=cell_sources(), argv=tuple(sys.argv))
     code = ship(call, {"the validation function": config.fn, "fn_kwargs": task.fn_kwargs})
-    asked = cpus_and_gpus("resources", config.resources)
-    resources = Resources(1, asked.get("CPU"), asked.get("GPU", 0.0))
+    resources = needs(1, cpus_and_gpus("resources", config.resources))
     spec = ValidationSpec(code.name, int(config.max_in_flight), limit(task.timeout_s), resources)
     return spec, code
 

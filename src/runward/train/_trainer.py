@@ -5,7 +5,7 @@ from typing import Any
 
 from runward._core.arguments import instance, lacks
 from runward._core.spec import Torch
-from runward._store.code import Pickled
+from runward._store.code import Code
 from runward._store.folder import folder_for
 from runward._store.intent import Intent
 from runward.runs import Run
@@ -89,7 +89,7 @@ class DataParallelTrainer:
         resources = resources_of(self._scaling)
         return Training(self._function, self._config, resources, self._validation, self._torch)
 
-    def _prepare(self) -> tuple[Intent, list[Pickled]]:
-        spec, code = build(self._training(), self._run_config)
+    def _prepare(self) -> tuple[Intent, list[Code]]:
         folder = folder_for(self._run_config.name, self._run_config.storage_path, "train")
+        spec, code = build(self._training(), self._run_config, folder)
         return Intent(str(folder.root), spec), code

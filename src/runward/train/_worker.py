@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from runward._agent.worker.session import Session, Upload, current
+from runward._agent.worker.session import Session, current
+from runward._agent.worker.staging import Upload
 from runward._core.arguments import amount, instance
 from runward._core.checkpoints import ValidationRequest
 from runward._core.errors import UsageError
 from runward._core.group.messages import AskCheckpoints, Op
 from runward._store import files
 from runward._store.checkpoint import Checkpoint
-from runward._store.folder import check_name
+from runward._store.folder import check_name, is_url
 from runward._store.pickling import dumps
 from runward.runs._result import ReportedCheckpoint, reported
 from runward.train._config import ValidationTaskConfig
@@ -73,8 +74,11 @@ def report(
     if checkpoint is not None:
         mode = CheckpointUploadMode(checkpoint_upload_mode)
         move = delete_local_checkpoint_after_upload
+        path = instance("checkpoint", checkpoint, Checkpoint).path
+        if is_url(path) and mode is not CheckpointUploadMode.NO_UPLOAD:
+            path, move = checkpoint.to_directory(), True
         upload = Upload(
-            path=instance("checkpoint", checkpoint, Checkpoint).path,
+            path=path,
             name=checkpoint_dir_name and check_name("checkpoint_dir_name", checkpoint_dir_name),
             move=mode is CheckpointUploadMode.ASYNC if move is None else move,
             leave=mode is CheckpointUploadMode.NO_UPLOAD,
@@ -174,18 +178,19 @@ class TrainContext:
         return self._session.rank
 
     def get_local_world_size(self) -> int:
-        return self._session.size
+        return self._session.launch.local_size
 
     def get_local_rank(self) -> int:
-        return self._session.rank
+        return self._session.launch.local_rank
 
     def get_node_rank(self) -> int:
-        return 0
+        return self._session.launch.node_rank
 
     def get_staging_dir(self) -> str:
         """An empty folder inside the run, the same for all ranks, for the next checkpoint.
 
         Reporting it makes it the checkpoint by a rename, so its files are written only once.
+        If checkpoints go to a URL, each rank gets a folder of its own.
         """
         return str(files.make_folder(self._session.staging_folder()))
 

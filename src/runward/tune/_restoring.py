@@ -9,7 +9,7 @@ from runward._core.metrics import brief_value, flatten, view
 from runward._core.search import Config, Plan, Searcher
 from runward._core.spec import SweepSpec, TrialSpec
 from runward._store import code
-from runward._store.code import Pickled
+from runward._store.code import Code
 from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
@@ -24,17 +24,17 @@ Errored = Literal["keep", "resume", "restart"]
 
 def revised(
     folder: Folder, trainable: Trainable | None, space: Config | None, errored: Errored
-) -> tuple[Intent, list[Pickled]]:
+) -> tuple[Intent, list[Code]]:
     """The stored spec with new code or a new space."""
     spec = Snapshot.read(folder).run.spec
     assert isinstance(spec, SweepSpec)
     if trainable is None and space is None:
         return Intent(str(folder.root), spec, errored), []
     plan: Plan = code.load(folder, spec.code)
-    files: list[Pickled] = []
+    files: list[Code] = []
     if trainable is not None:
         training, resources_for = training_of(trainable, space or {})
-        trial, files = build_code(training, spec.trial)
+        trial, files = build_code(training, spec.trial, snapshot=bool(spec.trial.origin.source))
         spec, plan = replace(spec, trial=trial), replace(plan, resources_for=resources_for)
     if space is not None:
         spec = replace(spec, planned=plan.searcher.plan(space, spec.num_samples, spec.objective))

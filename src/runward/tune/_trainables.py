@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from runward._core.arguments import cpus_and_gpus
+from runward._core.arguments import cpus_and_gpus, needs
 from runward._core.errors import UsageError
 from runward._core.metrics import flatten, thaw, view
 from runward._core.search import Config
@@ -100,7 +100,7 @@ def training_of(
 
 def _function_needs(asked: Asked | None, config: Config) -> Resources:
     found = cpus_and_gpus("resources", asked(config) if callable(asked) else asked)
-    return Resources(1, found.get("CPU", 1.0), found.get("GPU", 0.0))
+    return needs(1, {"CPU": 1.0} | found)
 
 
 def _trainer_needs(base: ScalingConfig, config: Config) -> Resources:

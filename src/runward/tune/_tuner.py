@@ -15,7 +15,7 @@ from runward._core.errors import RunNotFoundError, RunwardError, UsageError
 from runward._core.search import Config, Plan, Searcher, TrialScheduler
 from runward._core.spec import Objective, SweepSpec
 from runward._core.states import State
-from runward._store.code import Pickled
+from runward._store.code import Code
 from runward._store.folder import Folder, StrPath, find_run, folder_for
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
@@ -122,7 +122,7 @@ class Tuner:
         self._config = instance("tune_config", tune_config or TuneConfig(), TuneConfig)
         self._run_config = _combined(trainable, run_config)
         self._training, self._resources_for = training_of(trainable, self._space)
-        self._restored: Callable[[], tuple[Intent, list[Pickled]]] | None = None
+        self._restored: Callable[[], tuple[Intent, list[Code]]] | None = None
         self._folder: Folder | None = None
 
     @classmethod
@@ -207,7 +207,7 @@ class Tuner:
             raise RunwardError("there are no results yet: call fit(), or use Tuner.restore(path)")
         return ResultGrid(Snapshot.read(self._folder), unpickle=True)
 
-    def _prepare(self) -> tuple[Intent, list[Pickled]]:
+    def _prepare(self) -> tuple[Intent, list[Code]]:
         if self._restored is not None:
             return self._restored()
         config, run_config = self._config, self._run_config
@@ -220,7 +220,8 @@ class Tuner:
         planned = searcher.plan(self._space, int(config.num_samples), objective)
         plan = Plan(searcher, scheduler if ranked_on else None, self._resources_for)
         plan_code = ship(plan, {"param_space": self._space, "search_alg": searcher})
-        trial, files = build(self._training, run_config)
+        folder = folder_for(run_config.name, run_config.storage_path, "sweep")
+        trial, files = build(self._training, run_config, folder)
         spec = SweepSpec(
             trial=replace(
                 trial,
@@ -237,7 +238,6 @@ class Tuner:
             fail_fast=bool(run_config.failure_config and run_config.failure_config.fail_fast),
             give_up_after=_whole_or_none("give_up_after", config.give_up_after),
         )
-        folder = folder_for(run_config.name, run_config.storage_path, "sweep")
         check_grid(folder, searcher, self._space)
         return Intent(str(folder.root), spec, errored="resume"), [*files, plan_code]
 

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from runward._agent import processes
@@ -22,6 +23,8 @@ from runward._core.group.messages import Exiting, Raised, Returned
 from runward._core.spec import Script
 from runward._failures.capture import capture
 from runward._failures.stacks import is_ours
+from runward._store.folder import Folder
+from runward._store.source import search_path, working_directory
 
 
 def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
@@ -33,7 +36,7 @@ def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
     faulthandler.enable(int(stacks_fd))
     faulthandler.register(STACK_SIGNAL, int(stacks_fd))
     os.environ.update(launch.env)
-    sys.path[:] = launch.spec.origin.sys_path
+    sys.path[:] = search_path(launch.spec.origin, Folder(Path(launch.root)), sys.path)
     sys.argv[:] = [""]
     reseed()
     if isinstance(launch.spec.task, Script) and "torch" in sys.modules:
@@ -51,7 +54,7 @@ def _run(session: Session) -> int:
     launch, task, pid = session.launch, Task(session), os.getpid()
     news: Returned | Raised | Exiting
     try:
-        os.chdir(launch.spec.origin.cwd)
+        os.chdir(working_directory(launch.spec.origin, session.folder))
         code, news = 0, Returned(launch.rank, task.run())
     except SystemExit as exit_:
         code = _exit_code(exit_)

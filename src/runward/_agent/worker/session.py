@@ -20,13 +20,13 @@ import msgspec
 from runward._agent import processes
 from runward._agent.protocol import WARNINGS, Launch, Stop
 from runward._agent.worker.link import Link
-from runward._agent.worker.staging import Work, stage
+from runward._agent.worker.staging import Upload, Work, prepare
 from runward._core.checkpoints import ValidationRequest
 from runward._core.errors import RunwardError, UsageError
 from runward._core.group import messages as m
 from runward._core.metrics import Row, freeze
 from runward._failures.capture import capture, write_failure
-from runward._store import files
+from runward._store import remote
 from runward._store.folder import Folder
 
 if TYPE_CHECKING:
@@ -48,16 +48,6 @@ def current(caller: str, *, or_validation: bool = False, or_child: bool = False)
     if _current.launch.validates and not or_validation:
         raise RunwardError(f"{caller} can't be used in a validation, which returns its metrics")
     return _current
-
-
-class Upload(msgspec.Struct):
-    """A checkpoint to report, and how."""
-
-    path: str
-    name: str | None
-    move: bool
-    leave: bool
-    in_background: bool
 
 
 class Session:
@@ -102,7 +92,8 @@ class Session:
         with self._turn:
             number = self._reports + 1
             elapsed_s = time.monotonic() - self._clock_zero
-            told = Row(self.launch.attempt, number, time.time(), elapsed_s, frozen, self._blocked_s)
+            attempt, saves = self.launch.attempt, upload is not None
+            told = Row(attempt, number, time.time(), elapsed_s, frozen, self._blocked_s, saves)
             row = _encode(told) + b"\n"
             if len(row) > MAX_ROW_BYTES:
                 raise UsageError("a report's metrics must fit in 1 MiB; save more in a checkpoint")
@@ -116,8 +107,9 @@ class Session:
             self._blocked_s += time.monotonic() - called_at
 
     def staging_folder(self) -> Path:
-        """All ranks get the same one, until their next report."""
-        return self._real_folder.staging / f"{self.launch.attempt}-{self._reports + 1}"
+        """All ranks get the same one, until their next report, unless it is to be uploaded."""
+        own = f"-own-{self.rank}" if self.launch.spec.storage_url else ""
+        return self._real_folder.staging / f"{self.launch.attempt}-{self._reports + 1}{own}"
 
     def latest(self) -> str | None:
         """The location of the latest checkpoint, as of this rank's last report."""
@@ -152,42 +144,41 @@ class Session:
     def _report_files(
         self, number: int, row: bytes, upload: Upload, validation: ValidationRequest | None
     ) -> None:
+        url = remote.url_of(self.launch.spec.storage_url, self.launch.run)
+        place = url and remote.place_for(url, number, self.launch.tag)
         target = Path(f"{self.staging_folder()}-rank-{self.rank}")
-        source = Path(os.path.realpath(upload.path))
-        path, work = stage(self._real_folder, source, target, move=upload.move, leave=upload.leave)
-        shard = m.Shard(
-            str(path),
-            upload.name,
-            ready=False,
-            external=path != target and not path.is_relative_to(self._real_folder.path),
-            source=str(path if upload.move else source),
-            taken_at=time.monotonic(),
-        )
+        shard, copy, seal = prepare(self._real_folder, upload, target, place, self._hold)
         if not upload.in_background:
-            work()
+            copy()
         # The agent writes the manifest's draft while the files are flushed.
         self.link.send(m.Report(self.rank, row, shard, validation))
         self._reports = number
         if not upload.in_background:
-            self._seal(number, shard)
+            self._finish(number, seal)
             self.ask(m.AwaitCommits(self.rank))
             return
         if self._uploads is None:
             from concurrent.futures import ThreadPoolExecutor
 
             self._uploads = ThreadPoolExecutor(1, "runward-upload")
-        self._uploads.submit(self._seal, number, shard, work)
+        self._uploads.submit(self._finish, number, copy, seal)
 
-    def _seal(self, number: int, shard: m.Shard, work: Work = lambda: None) -> None:
+    def _finish(self, number: int, *steps: Work) -> None:
         """The report is made and others may wait for it, so an error here ends the attempt."""
         try:
-            work()
-            files.seal_tree(Path(shard.path), restrict=not shard.external)
+            for step in steps:
+                step()
         except Exception as error:
             told = write_failure("a checkpoint", error) if isinstance(error, OSError) else None
             self.link.send(m.Raised(self.rank, told or capture(error)))
         else:
             self.link.send(m.Staged(self.rank, number))
+
+    def _hold(self, reason: str) -> None:
+        """A stop lets an upload finish, but not sit an outage out."""
+        if self._stopped:
+            os._exit(STOPPED)
+        self.link.send(m.Held(reason))
 
     def _on_warning(self, number: int, _: FrameType | None) -> None:
         if self._warning is None:

@@ -1,4 +1,4 @@
-"""Getting a reported folder into the run's staging folder.
+"""Getting a reported folder into the run's staging folder, or to the run's URL.
 
 Never by hard link: users write to the same file again in the next epoch.
 """
@@ -6,19 +6,70 @@ Never by hard link: users write to the same file again in the next epoch.
 import errno
 import os
 import shutil
+import time
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
+import msgspec
+
 from runward._core.errors import UsageError
-from runward._store import files
-from runward._store.folder import Folder, StrPath
+from runward._core.group.messages import Shard
+from runward._store import files, remote
+from runward._store.folder import Folder, StrPath, is_url
 from runward._store.pins import manifest_path, owner_of, pinned
 
 Work = Callable[[], None]
 
 
-def stage(
+class Upload(msgspec.Struct):
+    """A checkpoint to report, and how."""
+
+    path: str
+    name: str | None
+    move: bool
+    leave: bool
+    in_background: bool
+
+
+def prepare(
+    folder: Folder, upload: Upload, target: Path, place: str | None, hold: Callable[[str], None]
+) -> tuple[Shard, Work, Work]:
+    """The shard, the work of copying it to `target`, and that of making it last.
+
+    `place` is its URL, if the run's checkpoints have one. `hold` hears of an outage there.
+    """
+    if is_url(upload.path):  # The user has put it there.
+        return Shard(upload.path, upload.name, ready=False, external=True), _nothing, _nothing
+    source = Path(os.path.realpath(upload.path))
+    is_uploaded = place is not None and (not upload.leave or _holds(folder.staging, source))
+    stays = upload.leave or (is_uploaded and not upload.move)
+    path, copy = _stage(folder, source, target, move=upload.move, leave=stays)
+    if place is not None and is_uploaded:
+        send = partial(_upload, path, place, hold, consume=_holds(folder.staging, path))
+        return Shard(place, upload.name, ready=False, external=True), copy, send
+    shard = Shard(
+        str(path),
+        upload.name,
+        ready=False,
+        external=path != target and not path.is_relative_to(folder.path),
+        source=str(path if upload.move else source),
+        taken_at=time.time(),
+    )
+    return shard, copy, partial(files.seal_tree, path, restrict=not shard.external)
+
+
+def _nothing() -> None:
+    pass
+
+
+def _upload(path: Path, place: str, hold: Callable[[str], None], *, consume: bool) -> None:
+    remote.upload(path, place, hold)
+    if consume:
+        files.remove_tree(path)
+
+
+def _stage(
     folder: Folder, source: Path, target: Path, *, move: bool, leave: bool
 ) -> tuple[Path, Work]:
     """Do at once what is quick. Returns where the files will be, and the work that is left.
@@ -35,7 +86,7 @@ def stage(
     if owner is not None and manifest_path(owner, source.name).exists():
         return target, partial(_copy_committed, source, target)
     if leave or _holds(folder.staging, source):
-        return source, lambda: None
+        return source, _nothing
     if not move:
         return target, partial(_copy, source, target)
     if _holds(source, Path.cwd()):

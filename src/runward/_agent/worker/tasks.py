@@ -17,6 +17,7 @@ from runward._core.metrics import Metrics, freeze
 from runward._core.spec import Function, Script
 from runward._store import code
 from runward._store.checkpoint import Checkpoint
+from runward._store.source import as_it_was
 
 
 class Task:
@@ -77,9 +78,17 @@ class Task:
         elif task.form == "module":
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(os.path.abspath(name), run_name="__main__")
+            origin = self._session.launch.spec.origin
+            path = as_it_was(os.path.join(origin.cwd, name), origin, self._session.folder)
+            runpy.run_path(path, run_name="__main__")
 
     def _load(self, name: str) -> code.Call:
+        pickled_by = self._session.launch.spec.origin.python
+        if pickled_by != code.python_version():
+            raise Misuse(
+                f"the code was pickled by Python {pickled_by}, but {sys.executable} on this node "
+                f"is Python {code.python_version()}"
+            )
         call: code.Call = code.load(self._session.folder, name)
         linecache.cache.update(call.sources)
         sys.argv[:] = call.argv

@@ -10,13 +10,16 @@ import math
 from msgspec.structs import replace
 
 from runward._core.exit_codes import Exit
-from runward._core.faults import Failure, Fault, Kind
+from runward._core.faults import Failure, Fault, Kind, alike
 
 CULPRIT_WAIT_S = 10.0
 """How long connection errors wait for a better explanation."""
 
 PEERS_WAIT_S = 0.5
 """How long an error waits for other ranks to fail alike, so that they are told together."""
+
+MAX_TRACES = 32
+"""Past this many, faults that differ only in their numbers are kept as one."""
 
 
 class Inquiry:
@@ -42,6 +45,11 @@ class Inquiry:
         sharing: dict[Fault, list[int]] = {}
         for rank, fault in self.faults.items():
             sharing.setdefault(fault, []).append(rank)
+        if len(sharing) > MAX_TRACES:
+            sharing = {
+                group[0]: [rank for fault in group for rank in sharing[fault]]
+                for group in alike(sharing)
+            }
         faults = [replace(fault, ranks=tuple(sorted(ranks))) for fault, ranks in sharing.items()]
         echoes = [fault for fault in faults if fault.kind is Kind.TRANSPORT]
         culprits = [fault for fault in faults if fault.kind is not Kind.TRANSPORT]

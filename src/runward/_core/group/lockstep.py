@@ -5,6 +5,7 @@ and only those that carry a checkpoint are remembered. Whenever ranks can be pro
 `Disagreement` is raised, so that nobody waits for ever.
 """
 
+import math
 from collections import Counter, deque
 
 import msgspec
@@ -55,6 +56,8 @@ class Lockstep:
         self._op = Op.START
         self.joined: dict[int, bytes | None] = {}
         self.returned: set[int] = set()
+        self._least_awaited = self._least_returned = math.inf
+        """The fewest reports among those ranks, so that an event needn't look at them all."""
 
     @property
     def last_row(self) -> Row | None:
@@ -118,11 +121,22 @@ class Lockstep:
     def close_round(self) -> None:
         del self._rounds[min(self._rounds)]
 
+    def await_commits(self, rank: int) -> None:
+        self.awaiting.add(rank)
+        self._least_awaited = min(self._least_awaited, self._counts[rank])
+
+    def leave(self, rank: int) -> None:
+        self.returned.add(rank)
+        self._least_returned = min(self._least_returned, self._counts[rank])
+
     def release(self) -> tuple[int, ...]:
         """The ranks whose wait for commits is over."""
         settled = min(self.floor, min(self._rounds, default=self.floor + 1) - 1)
+        if settled < self._least_awaited:
+            return ()
         ranks = tuple(rank for rank in self.awaiting if self._counts[rank] <= settled)
         self.awaiting.difference_update(ranks)
+        self._least_awaited = min((self._counts[rank] for rank in self.awaiting), default=math.inf)
         return ranks
 
     def join(self, rank: int, op: Op, value: bytes | None) -> tuple[bytes, ...] | None:
@@ -138,14 +152,17 @@ class Lockstep:
 
     def check(self) -> None:
         """Raise if some rank is sure never to catch up."""
-        if any(self._counts[rank] < self.ceiling for rank in self.returned):
+        if self._least_returned < self.ceiling and any(
+            self._counts[rank] < self.ceiling for rank in self.returned
+        ):
             raise Disagreement(f"the ranks disagree on the number of reports: {self}. {_RULE}")
         if self.returned and self.joined:
             waiting = f"{self._op} was called by {name_ranks(self.joined)}"
             raise Disagreement(f"{waiting}, but {name_ranks(self.returned)} returned. {_RULE}")
         if self.awaiting and self.joined:
             awaited = max(self._counts[rank] for rank in self.awaiting)
-            if behind := [rank for rank in self.joined if self._counts[rank] < awaited]:
+            joined = self.joined if awaited > self.floor else ()
+            if behind := [rank for rank in joined if self._counts[rank] < awaited]:
                 raise Disagreement(
                     f"the ranks disagree on the number of reports: {self}, and "
                     f"{name_ranks(behind)} went on to {self._op}. {_RULE}"

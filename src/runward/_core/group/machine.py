@@ -6,7 +6,6 @@ attempt end, and the next begin. Faults that come after the first step are of ou
 """
 
 import math
-from collections.abc import Sequence
 from enum import Enum, auto
 from random import Random
 from typing import Any
@@ -16,7 +15,7 @@ from runward._core import instructions as i
 from runward._core import records as r
 from runward._core import retry
 from runward._core.exit_codes import Exit
-from runward._core.faults import Failure, Fault, Kind
+from runward._core.faults import OUT_OF_TIME, Failure, Fault, Kind
 from runward._core.group import messages as m
 from runward._core.group.culprit import Inquiry
 from runward._core.group.lockstep import Disagreement, Lockstep, Round, decode_row
@@ -25,6 +24,7 @@ from runward._core.words import duration, name_ranks
 
 SILENCE_WARNING_S = 600.0
 UNEVEN_WARNING_S = 20.0
+TIME_LIMIT = "the time limit's warning"
 PREEMPTION_NOTICE_S = 60.0
 """How long warned workers have to save. Once they have, only the grace period is left."""
 
@@ -64,19 +64,20 @@ class _Attempt:
         self.succeeded = False
         self.restart_in_s: float | None = None
         self.start_error: str | None = None
+        self.is_left_open = False
+        """It was cut short by the scheduler, and is judged once that has said why."""
 
 
 class GroupMachine:
-    def __init__(
-        self, order: i.StartGroup, gpus: Sequence[tuple[str, ...]], random: Random
-    ) -> None:
-        self._spec, self._gpus, self._random = order.spec, gpus, random
+    def __init__(self, order: i.StartGroup, random: Random, told: int = 0) -> None:
+        self._spec, self._random = order.spec, random
         self._size = order.spec.resources.workers
         self._grace_s = order.spec.backend.grace_period_s
         self._number, self._spent = order.attempt - 1, order.spent
         self._latest, self._next_index = order.latest, order.next_index
         self._held = self._stopped = self.ended = False
-        self._told = 0
+        self._vacating: m.Vacate | None = None
+        self._told = told
         self._timers: dict[Timer, float] = {}
         self._now = 0.0
         self._out: list[m.GroupInstruction] = []
@@ -116,7 +117,7 @@ class GroupMachine:
             case m.Staged(rank, report):
                 attempt.lockstep.staged(rank, report)
             case m.AwaitCommits(rank):
-                attempt.lockstep.awaiting.add(rank)
+                attempt.lockstep.await_commits(rank)
             case m.Join(rank, op, value) if not attempt.settled:
                 if (values := attempt.lockstep.join(rank, op, value)) is not None:
                     self._complete(op, values)
@@ -124,23 +125,26 @@ class GroupMachine:
                 self._wait_for_controller({rank}, e.CheckpointsWanted(rank, validated, timeout_s))
             case i.ListCheckpoints(rank, checkpoints) if not attempt.wants_verdict:
                 self._answer({rank}, m.Answer(checkpoints=checkpoints))
-            case i.Proceed() if attempt.wants_verdict:
+            case i.Proceed(report) if attempt.wants_verdict and report == attempt.lockstep.floor:
                 self._answer(set(attempt.asking), m.Answer())
             case m.Committed():
                 self._note_commit(event)
             case m.WriteFailed(fault):
                 attempt.committing = attempt.can_commit = False
                 self._fail_as_group(fault)
-            case m.Spawned(rank, host, pid):
-                attempt.workers[rank] = r.Worker(rank, host, pid, self._gpus[rank])
+            case m.Held(reason):
+                self._note("storage", f"{reason}; trying again")
+                self._expect_life()
+            case m.Spawned(rank, host, pid, gpus):
+                attempt.workers[rank] = r.Worker(rank, host, pid, gpus)
                 self._expect_life()
             case m.Printed() if isinstance(self._spec.task, Script) and not attempt.has_reported:
                 self._expect_life()  # A script that never reports has no other sign of life.
             case m.Returned(rank, value):
-                attempt.lockstep.returned.add(rank)
+                attempt.lockstep.leave(rank)
                 attempt.value = value if rank == 0 else attempt.value
             case m.Exited(rank, None) if rank not in attempt.inquiry.faults:
-                attempt.lockstep.returned.add(rank)
+                attempt.lockstep.leave(rank)
             case m.Raised(rank, fault) | m.Exited(rank, Fault() as fault):
                 if not attempt.settled and rank not in attempt.lockstep.returned:
                     attempt.inquiry.add(rank, fault, self._now)
@@ -155,6 +159,8 @@ class GroupMachine:
             case i.WarnGroup(signal) if not attempt.settled:
                 self._take_warning(signal, set(range(self._size)))
                 self._out.append(m.SignalWorkers(signal))
+            case m.Vacate():
+                self._vacate(event)
             case i.HoldRestarts(hold):
                 self._held = hold
             case i.StopGroup(grace_s):
@@ -251,6 +257,7 @@ class GroupMachine:
         if op is m.Op.PREEMPTION and attempt.warning:
             signal, ranks = attempt.warning
             left_s = self._timers[Timer.PREEMPTION] - self._now
+            signal = "SIGUSR1" if signal == TIME_LIMIT else signal
             preemption = m.Preemption(signal, tuple(sorted(ranks)), left_s)
         self._out.append(m.Reply(tuple(everyone), m.Answer(values, preemption=preemption)))
 
@@ -303,6 +310,14 @@ class GroupMachine:
             message = f"the workers hung, with {silence}"
             self._fail_as_group(Fault(Kind.LOST, Exit.WORKER_HUNG, message, traceback=stacks))
 
+    def _vacate(self, vacate: m.Vacate) -> None:
+        if self._vacating is None and not self._attempt.settled:
+            self._take_warning(vacate.signal or TIME_LIMIT, set(range(self._size)))
+            self._timers[Timer.PREEMPTION] = self._now + vacate.notice_s
+            if vacate.signal is None:  # The scheduler's own signal goes to every process.
+                self._out.append(m.SignalWorkers("SIGUSR1"))
+        self._vacating = self._vacating or vacate
+
     def _take_warning(self, signal: str, ranks: set[int]) -> None:
         attempt = self._attempt
         if attempt.settled:
@@ -332,8 +347,10 @@ class GroupMachine:
                 if attempt.warning:
                     self._tell(e.Preempting(attempt.warning[0]))
             if attempt.inquiry.faults:
-                at_rest = {*attempt.inquiry.faults, *lockstep.returned, *lockstep.joined}
-                if len(at_rest | lockstep.awaiting) == self._size:
+                faults = attempt.inquiry.faults
+                at_rest = (faults, lockstep.returned, lockstep.joined, lockstep.awaiting)
+                # The sum is cheap, and the union is not.
+                if sum(map(len, at_rest)) >= self._size == len(set().union(*at_rest)):
                     self._conclude_inquiry()
             elif len(lockstep.returned) == self._size and not attempt.committing:
                 attempt.settled = attempt.succeeded = True
@@ -353,10 +370,22 @@ class GroupMachine:
             self._fail(Failure((fault,)))
 
     def _fail(self, failure: Failure) -> None:
-        attempt, cause = self._attempt, failure.cause
-        if self._latest is None and self._now - attempt.started_at >= retry.PROGRESS_S:
-            self._spent = self._spent.after_progress()
-        decision = retry.decide(self._spec.retry, self._spent, cause, self._random)
+        attempt = self._attempt
+        if self._vacating and failure.cause.kind is Kind.PREEMPTED:
+            if self._vacating.signal:
+                attempt.is_left_open = True
+                self._settle(self._grace_s)
+                return
+            failure = Failure((OUT_OF_TIME,))
+        cause = failure.cause
+        decision = retry.decide_for_workers(
+            self._spec.retry,
+            self._spent,
+            cause,
+            self._random,
+            unsaved_s=None if self._latest else self._now - attempt.started_at,
+            is_script=isinstance(self._spec.task, Script),
+        )
         self._spent = decision.spent
         attempt.restart_in_s = decision.delay_s if decision.restarts else None
         self._tell(r.AttemptFailed(failure, decision))
@@ -373,6 +402,9 @@ class GroupMachine:
 
     def _move_on(self) -> None:
         attempt = self._attempt
+        if attempt.is_left_open and not self._stopped:
+            self._suspend()
+            return
         if Timer.BACKOFF not in self._timers:
             value = attempt.value if attempt.succeeded else None
             self._tell(r.AttemptEnded(attempt.lockstep.last_row, attempt.succeeded, value))
@@ -380,6 +412,12 @@ class GroupMachine:
         if attempt.restart_in_s is None or self._held or self._stopped:
             self.ended, self._timers = True, {}
             self._tell(e.GroupEnded(attempt.start_error))
+        elif self._vacating:
+            self._suspend()
         elif attempt.restart_in_s == 0:
             self._timers = {}
             self._start_attempt()
+
+    def _suspend(self) -> None:
+        self.ended, self._timers = True, {}
+        self._out.append(m.Suspend())

@@ -30,7 +30,7 @@ class Shard(Data, frozen=True):
     ready: bool = True
     """False while they are being copied or flushed; `Staged` follows."""
     external: bool = False
-    """They are to stay where they are, outside the run."""
+    """They are to stay where they are: outside the run, or at a URL."""
     source: str = ""
     """The folder that they were copied from, which ranks may share."""
     taken_at: float = 0.0
@@ -75,6 +75,12 @@ class Warned(Tagged, frozen=True):
     signal: str
 
 
+class Held(Tagged, frozen=True):
+    """The storage is out of reach, and is being tried again."""
+
+    reason: str
+
+
 class Returned(Tagged, frozen=True):
     rank: int
     value: Any = None
@@ -104,6 +110,7 @@ FromWorker = (
     | Join
     | AskCheckpoints
     | Warned
+    | Held
     | Returned
     | Raised
     | CannotStart
@@ -116,6 +123,7 @@ class Spawned(Tagged, frozen=True):
     rank: int
     host: str
     pid: int
+    gpus: tuple[str, ...] = ()
 
 
 class Printed(Tagged, frozen=True):
@@ -145,23 +153,21 @@ class WriteFailed(Tagged, frozen=True):
     fault: Fault
 
 
+class Vacate(Tagged, frozen=True):
+    """The nodes are about to be taken away. The workers may save, and are not restarted here."""
+
+    notice_s: float
+    signal: str | None = None
+    """None at the time limit. What a signal means, only the scheduler's records will tell."""
+
+
 class StacksDumped(Tagged, frozen=True):
     attempt: int
     text: str
 
 
-GroupEvent = (
-    FromWorker
-    | GroupOrder
-    | Spawned
-    | Printed
-    | Exited
-    | Gone
-    | Committed
-    | WriteFailed
-    | StacksDumped
-    | Tick
-)
+FromChild = FromWorker | Spawned | Printed | Exited | Gone | WriteFailed
+GroupEvent = FromChild | GroupOrder | Committed | Vacate | StacksDumped | Tick
 
 # Instructions.
 
@@ -207,6 +213,10 @@ class Commit(Tagged, frozen=True):
     row: Row
     validation: ValidationRequest | None
 
+    @property
+    def name(self) -> str:
+        return next(filter(None, (s.name for s in self.shards)), f"checkpoint_{self.index:06d}")
+
 
 class Draft(Tagged, frozen=True):
     """This commit will follow once its files are ready. Whatever can be done before saves time."""
@@ -218,6 +228,9 @@ class DumpStacks(Tagged, frozen=True):
     attempt: int
 
 
-GroupInstruction = (
-    Reply | SpawnWorkers | StopWorkers | SignalWorkers | Draft | Commit | DumpStacks | FromGroup
-)
+class Suspend(Tagged, frozen=True):
+    """The group has vacated its nodes without ending. Whoever comes next decides how it goes on."""
+
+
+WorkerOrder = Reply | StopWorkers | SignalWorkers
+GroupInstruction = WorkerOrder | SpawnWorkers | Draft | Commit | DumpStacks | FromGroup | Suspend

@@ -43,7 +43,7 @@ class Answer(Data, frozen=True):
 
 
 class Board:
-    def __init__(self, cluster: ClusterSpec, holder: Holder, job_id: str) -> None:
+    def __init__(self, cluster: ClusterSpec, holder: Holder, run: str, job_id: str) -> None:
         """Pin a job to its cluster's board."""
         # An id may name a host or a cluster, whose outage must not hold up jobs elsewhere.
         where = re.findall(r"[@;].*", job_id)
@@ -55,10 +55,11 @@ class Board:
         self._folder = private_folder() / hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
         self._pins = self._folder / "jobs"
         pin = msgspec.json.encode(Pin(self._holder, job_id))
-        files.replace(files.make_folder(self._pins) / self._holder.token, pin)
+        self._pin = files.make_folder(self._pins) / f"{holder.token}-{run}"
+        files.replace(self._pin, pin)
 
     def unpin(self) -> None:
-        (self._pins / self._holder.token).unlink(missing_ok=True)
+        self._pin.unlink(missing_ok=True)
 
     @property
     def size(self) -> int:

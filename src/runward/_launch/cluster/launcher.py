@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import assert_never
@@ -28,7 +28,6 @@ from runward._core.job.steps import (
     Trouble,
     Verb,
 )
-from runward._core.records import ROOT
 from runward._core.spec import ClusterSpec, JobSpec
 from runward._launch.cluster import wrapper
 from runward._launch.cluster.board import Board
@@ -47,23 +46,28 @@ def scheduler_for(cluster: ClusterSpec) -> Scheduler:
 
 
 class ClusterLauncher:
-    has_room = False
+    survivors: Mapping[str, set[int | None]] = {}
 
     def __init__(
         self,
         lease: Lease,
+        run: str,
         spec: JobSpec,
         post: Callable[[str, e.Event], None],
         show: Callable[[str, Aside], None],
     ) -> None:
         self._lease, self._spec, self._post, self._show = lease, spec, post, show
+        self._run, self._folder = run, lease.folder.of(run)
         self._scheduler = scheduler_for(spec.cluster)
         self._transport = transport_for(spec.cluster)
-        self._site = Site(lease.folder, spec, self._transport, partial(show, ROOT))
+        self._site = Site(self._folder, spec, self._transport, partial(show, run))
         self._task: asyncio.Task[None] | None = None
         self._board: Board | None = None
         self._traces = Traces()
         self._hurried_at: float | None = None
+
+    def has_room(self, appetite: int) -> bool:
+        return False
 
     def perform(self, run: str, order: Order | Step) -> None:
         assert isinstance(order, Step)
@@ -75,8 +79,13 @@ class ClusterLauncher:
     def ask_stacks(self, run: str) -> None:
         self._show(run, Stacks(""))
 
+    def tidy(self, run: str, then: Callable[[], None]) -> None:
+        then()
+
     def close(self) -> None:
         """The job itself is left as it is."""
+        if self._task is not None:
+            self._task.cancel()
         self._site.close()
         if self._board is not None:
             with suppress(OSError):
@@ -87,7 +96,7 @@ class ClusterLauncher:
             result = await self._result_of(step)
         except (SchedulerError, OSError) as error:
             result = _failed(error)
-        self._post(ROOT, StepEnded(step.number, result))
+        self._post(self._run, StepEnded(step.number, result))
 
     async def _result_of(self, step: Step) -> StepResult:
         scheduler, job = self._scheduler, step.job
@@ -150,7 +159,7 @@ class ClusterLauncher:
     async def _poll(self, job: Submission, hurry: bool) -> Seen | Failed:
         """Wait for a status that was asked for from now on, or for a change in the job's files."""
         assert job.id is not None
-        board = self._board = Board(self._spec.cluster, self._lease.holder, job.id)
+        board = self._board = Board(self._spec.cluster, self._lease.holder, self._run, job.id)
         began = time.monotonic()
         self._hurried_at = (self._hurried_at or began) if hurry else None
         settled_at = began + pace.FIRST_QUERY_S - (time.time() - (job.submitted_at or 0.0))
@@ -203,7 +212,7 @@ class ClusterLauncher:
         seen = Seen(status, owner and _as_known(owner, [job.id or ""]), outcome)
         if status is None:
             return seen
-        files.replace(self._lease.folder.polled, b"")
+        files.replace(self._folder.polled, b"")
         if status.cause and status.phase is Phase.NEVER_RUNNABLE:
             cause = self._scheduler.blame(status.cause, self._request(job))
             return replace(seen, status=replace(status, cause=cause))

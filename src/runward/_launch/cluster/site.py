@@ -142,7 +142,7 @@ class Site:
 
     def _console(self, log: Path) -> Output:
         if log not in self._mirrors:
-            self._mirrors[log] = Output(None, "", "", self._show)
+            self._mirrors[log] = Output(None, "", self._show)
         return self._mirrors[log]
 
     def _pack(self, archive: IO[bytes], job: Submission, script: str, with_inputs: bool) -> None:

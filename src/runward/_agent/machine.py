@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import takewhile
 
 from runward._core.errors import UsageError
-from runward._core.placement import MAX_PROCESSES, gpus_needed
-from runward._core.spec import Resources
+from runward._core.placement import MAX_PROCESSES, MAX_RANKS, gpus_needed
+from runward._core.spec import BackendSpec, LocalSpec, Resources
 from runward._core.words import counted
 
 
@@ -30,8 +30,14 @@ def gpus() -> list[str]:
     return []
 
 
-def check_fits(what: str, need: Resources, available: Callable[[], list[str]] = gpus) -> None:
+def check_fits(
+    what: str, need: Resources, backend: BackendSpec, available: Callable[[], list[str]] = gpus
+) -> None:
     """Refuse what could never be placed. Cores can be shared, and GPUs can't be conjured."""
+    if not isinstance(backend, LocalSpec):
+        if need.workers > MAX_RANKS:
+            raise UsageError(f"a group has {MAX_RANKS:,} workers at most, not {need.workers:,}")
+        return
     if need.workers > MAX_PROCESSES:
         raise UsageError(f"one machine runs {MAX_PROCESSES} workers at most, not {need.workers}")
     if need.gpus:

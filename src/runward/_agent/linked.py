@@ -1,0 +1,65 @@
+"""An agent with a socket to its controller, or to a Ray actor. When that closes, it ends."""
+
+import asyncio
+import socket
+import sys
+from pathlib import Path
+
+import msgspec
+
+from runward._agent.agent import Agent
+from runward._agent.channel import Channel
+from runward._agent.protocol import WARNINGS, Charter, Hello, Leaving, ToAgent
+from runward._agent.servers import Servers
+from runward._agent.station import Station, at_end, end
+from runward._core.faults import Fault
+from runward._core.records import ROOT
+from runward._store import files
+
+_TO_AGENT = msgspec.msgpack.Decoder(ToAgent)
+
+
+async def serve(servers: Servers, *arguments: str) -> None:
+    charter = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Charter)
+    link = socket.socket(fileno=int(arguments[0]))
+    if charter.relays:
+        at_end.callback(files.remove_tree, Path(charter.root).parent)
+    if charter.node == 0:
+        await Linked(link, charter, servers).start()
+    else:
+        from runward._agent.follower import follow
+
+        Channel(link, _TO_AGENT, lambda _: None, end)
+        await follow(charter, servers)
+
+
+class Linked:
+    def __init__(self, link: socket.socket, charter: Charter, servers: Servers) -> None:
+        self._charter = charter
+        self._station = Station(charter, servers, Channel(link, _TO_AGENT, self._obey, end))
+        self._agent = Agent(self._station)
+
+    async def start(self) -> None:
+        """With several nodes, no order comes before the `Hello`."""
+        for number in WARNINGS:
+            asyncio.get_running_loop().add_signal_handler(number, self.on_signal, number.name)
+        charter, sizes = self._charter, [self._station.size]
+        if charter.listener_fd is not None:
+            from runward._agent.peers import gather
+
+            listener = socket.socket(fileno=charter.listener_fd)
+            peers = await gather(listener, charter.secret, charter.nodes - 1, self._station, self)
+            self._agent.hosts += peers
+            sizes += [peer.present.result().size for peer in peers]
+        self._station.tell(0, ROOT, Hello(tuple(sizes)))
+
+    def on_signal(self, name: str) -> None:
+        self._agent.warn(name)
+
+    def on_lost(self, fault: Fault) -> None:
+        self._station.tell(0, ROOT, Leaving(fault))
+        end(1)
+
+    def _obey(self, messages: list[ToAgent]) -> None:
+        for message in messages:
+            self._agent.obey(message)

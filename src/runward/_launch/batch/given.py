@@ -1,0 +1,116 @@
+"""Inside an allocation that the user made: its nodes are used, and nothing is submitted."""
+
+import asyncio
+import math
+import os
+import subprocess
+from functools import partial
+from shlex import quote
+
+from runward._agent.channel import Reader
+from runward._agent.mailbox import FORMAT, Brief, Mailbox
+from runward._agent.processes import TOKEN_VARIABLE
+from runward._agent.protocol import FromAgent, Hello, ToAgent
+from runward._core.exit_codes import Exit
+from runward._core.faults import Fault, Kind
+from runward._core.fleet import Allocation, Terms
+from runward._core.job.allocation import for_tenants
+from runward._core.records import ROOT
+from runward._core.spec import BatchSpec, SweepSpec
+from runward._launch.agent_process import TAIL_BYTES, reap
+from runward._launch.backend import Backend, Link, Owner
+from runward._launch.batch.post import Post
+from runward._launch.batch.script import agents_command
+from runward._store import files
+from runward._store.lease import Lease
+
+
+class GivenBackend(Backend):
+    def __init__(self, lease: Lease, settings: BatchSpec, nodes: int) -> None:
+        self._lease, self._settings, self._nodes = lease, settings, nodes
+        self.terms = Terms(
+            is_given=True,
+            is_shared=isinstance(lease.histories[ROOT].spec, SweepSpec),
+            limit=1,
+            linger_s=math.inf,
+            per_node=settings.workers_per_node,
+        )
+
+    def acquire(self, owner: Owner, allocation: Allocation, groups: int) -> Link:
+        lease, settings = self._lease, self._settings
+        mailbox = Mailbox(lease.folder.mailbox)
+        mailbox.create(
+            Brief(
+                FORMAT,
+                str(lease.folder.root),
+                settings.cluster.scheduler,
+                allocation.need,
+                self._nodes,
+                node=None,
+                is_private=False,
+                warning_s=settings.warning_s,
+                successor=str(lease.successor),
+            )
+        )
+        arguments = f"{quote(str(mailbox.folder))} {os.urandom(4).hex()}"
+        lines = [f"eval {quote(line)} || exit" for line in settings.setup]
+        lines.append(f"exec {agents_command(settings, self._nodes)} {arguments}")
+        return _Step(owner, allocation, mailbox, "\n".join(lines), lease)
+
+
+class _Step(Link):
+    """The lead agent ends when its standard input does, and so with this process."""
+
+    def __init__(
+        self, owner: Owner, allocation: Allocation, mailbox: Mailbox, script: str, lease: Lease
+    ) -> None:
+        self._mailbox, self._token = mailbox, lease.holder.token
+        self._hear = partial(owner.on_messages, allocation)
+        self._gone = partial(owner.on_gone, allocation)
+        self._printed, self._was_up, self._is_released = b"", False, False
+        self._process = subprocess.Popen(
+            ["bash", "-c", script],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {TOKEN_VARIABLE: self._token},
+            start_new_session=True,
+        )
+        assert self._process.stdout is not None
+        with self._process.stdout as pipe:
+            self._output = Reader(os.dup(pipe.fileno()), self._keep_tail, self._end)
+        self._post = Post(mailbox, lease.segment, self._deliver)
+
+    def send(self, message: ToAgent) -> None:
+        self._post.send(message)
+
+    def release(self) -> None:
+        assert self._process.stdin is not None
+        self._is_released = True
+        self._process.stdin.close()
+
+    def close(self) -> None:
+        self.release()
+        self._post.close()
+        reap(self._process, self._token)
+        self._output.close()
+        files.remove_tree(self._mailbox.folder)
+
+    def _deliver(self, messages: list[FromAgent]) -> None:
+        self._was_up |= any(isinstance(item.message, Hello) for item in messages)
+        self._hear(messages)
+
+    def _keep_tail(self, data: bytes) -> None:
+        self._printed = (self._printed + data)[-TAIL_BYTES:]
+
+    def _end(self) -> None:
+        was_released = self._is_released
+        self._post.collect()
+        self.close()
+        status, output = self._process.returncode, self._printed.decode(errors="replace").strip()
+        status = 128 - status if status < 0 else status
+        message = f"their job step exited with status {status}"
+        fault = Fault(Kind.USER, Exit.NONZERO_EXIT, message, exit_code=status, output=output)
+        asyncio.get_running_loop().call_soon(
+            self._gone, None if was_released else for_tenants(fault, was_up=self._was_up)
+        )

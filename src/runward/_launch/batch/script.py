@@ -1,0 +1,73 @@
+"""The script that starts an allocation's agents, and the job that runs it."""
+
+from pathlib import Path
+from shlex import join, quote
+
+from runward._agent.mailbox import Brief
+from runward._agent.processes import python_command
+from runward._core.job.allocation import VACATED
+from runward._core.retry import RetryPolicy
+from runward._core.spec import BatchSpec, JobSpec
+from runward._store.folder import Folder
+from runward.schedulers._allocations import allocations_of
+
+# The script stays outside any container, since only there are the scheduler's commands at hand.
+_SCRIPT = """\
+#!/bin/bash
+box={mailbox} job_log={log} key=$(date +%s)-$$
+trap ': >"$box/warned-$key"' USR1
+trap {on_term} TERM
+{{ {requeued}; }} >"$box/requeued-$key" 2>/dev/null
+(trap - INT QUIT; exec {agents} "$box" "$key") &
+agents=$!
+while kill -0 $agents 2>/dev/null; do wait $agents; done
+wait $agents
+status=$?
+# The scheduler ends a job that it has requeued. If it exited first, it could count as over.
+if [ $status = {vacated} ] && {requeue}; then
+    trap - TERM
+    sleep 60 & wait
+fi
+exit $status
+"""
+
+
+def agents_command(settings: BatchSpec, nodes: int | None) -> str:
+    """It lacks the mailbox and the key. With no `nodes`, it starts one agent where it is run."""
+    spread = allocations_of(settings.cluster.scheduler).on_each_node(nodes) if nodes else ""
+    agent = [*settings.launcher, settings.python, *python_command("runward._agent.main")[1:]]
+    return f"{spread} {join(agent)}".strip()
+
+
+def job_for(settings: BatchSpec, folder: Folder, brief: Brief, cwd: str) -> JobSpec:
+    """It is never submitted again: the run decides whether it wants another."""
+    allocations, node = allocations_of(settings.cluster.scheduler), brief.node
+    assert node is not None
+    script = _SCRIPT.format(
+        mailbox=quote(str(folder.mailbox)),
+        log=quote(str(Path(folder.job, "attempt-1.log"))),
+        on_term=":" if brief.nodes > 1 else "'kill -TERM $agents'",
+        requeued=allocations.requeued_command,
+        agents=agents_command(settings, brief.nodes if brief.nodes > 1 else None),
+        vacated=VACATED,
+        requeue=allocations.requeue_command if brief.is_private else "false",
+    )
+    size = {
+        "nodes": allocations.spans_nodes and brief.nodes,
+        "tasks": allocations.spans_nodes and brief.nodes,
+        "cpus": node.cpus > 1 and int(node.cpus),
+        "gpus": node.gpus,
+        "memory_mb": node.memory_mb,
+    }
+    ours = allocations.directives(int(brief.warning_s), requeue=brief.is_private)
+    return JobSpec(
+        cluster=settings.cluster,
+        name=folder.root.name,
+        script=script.encode(errors="surrogateescape"),
+        argv=(),
+        settings=settings.settings | {key: value for key, value in size.items() if value},
+        directives=(*ours, *settings.directives),
+        setup=settings.setup,
+        cwd=cwd,
+        retry=RetryPolicy(max_failures=0, max_preemptions=0),
+    )

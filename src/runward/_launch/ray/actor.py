@@ -1,0 +1,77 @@
+"""The actor that a Ray node gets. It only starts an agent, and carries its messages."""
+
+import io
+import os
+import socket
+import subprocess
+import tarfile
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from runward import __version__
+from runward._agent.protocol import Address, Charter
+from runward._core.errors import RunwardError
+from runward._core.faults import Fault
+from runward._launch.agent_process import loss_of, reap, start_agent
+from runward._store.folder import Folder, is_run
+
+MAX_RECEIVE_BYTES = 4 * 1024 * 1024
+
+
+class Usher:
+    def __init__(self) -> None:
+        self._listener: socket.socket | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def listen(self, host: str) -> Address:
+        self._listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+        return Address(host, self._listener.getsockname()[1])
+
+    def start(self, version: str, charter: Charter, code: bytes, env: dict[str, str]) -> None:
+        """`code` is an archive of the run's code folder, for an agent that relays."""
+        if version != __version__:
+            raise RunwardError(f"{charter.name} has runward {__version__}, and this is {version}")
+        if charter.relays:
+            root = Path(tempfile.mkdtemp(prefix="runward-"), Path(charter.root).name)
+            with tarfile.open(fileobj=io.BytesIO(code)) as archive:
+                archive.extractall(Folder(root).code, filter="fully_trusted")
+            charter = replace(charter, root=str(root))
+        elif not is_run(Path(charter.root)):
+            raise RunwardError(
+                f"the Ray node {charter.name} doesn't see the run's folder, {charter.root}. "
+                "Give storage_path a shared folder, or a URL such as s3://bucket/runs"
+            )
+        if self._listener:
+            charter = replace(charter, listener_fd=self._listener.fileno())
+        own = dict(os.environ)
+        own.pop("OMP_NUM_THREADS", None)  # Ray has set it for this actor, which needs no CPU.
+        self._name, self._token = charter.name, os.urandom(8).hex()
+        self._printed = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as we do.
+        output = self._printed.fileno()
+        self._process, self._link = start_agent(charter, self._token, own | env, output)
+        if self._listener:
+            self._listener.close()
+
+    def send(self, data: bytes) -> None:
+        with suppress(OSError):
+            self._link.sendall(data)
+
+    def receive(self) -> bytes:
+        """Waits for the agent to say something. Empty once it has ended."""
+        with suppress(OSError):
+            return self._link.recv(MAX_RECEIVE_BYTES)
+        return b""
+
+    def stop(self) -> Fault | None:
+        """Returns once the agent is gone with all that it started, and tells if it had died."""
+        if self._process is None:
+            return None
+        with suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)
+        if not (returncode := reap(self._process, self._token)):
+            return None
+        self._printed.seek(0)
+        return loss_of(f"the agent on {self._name}", returncode, self._printed.read())

@@ -1,0 +1,192 @@
+"""A placement group, with an actor and its agent on each node."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from runward import __version__
+from runward._agent.handshake import new_secret
+from runward._agent.protocol import Charter
+from runward._core.exit_codes import Exit
+from runward._core.faults import Fault, Kind
+from runward._core.placement import gpus_needed
+from runward._core.spec import Resources
+from runward._core.words import counted, one_line
+from runward._launch.ray.actor import Usher
+
+STOP_WAIT_S = 20.0
+QUIET_WAIT_S = 1.0
+"""A placement that takes no longer than this goes unmentioned."""
+
+_LEAST = 0.001  # Ray takes no empty bundle.
+
+
+class Reservation:
+    """Use it in a `with` statement, which turns Ray's errors into `fault`."""
+
+    def __init__(self, ray: Any, need: Resources, per_node: int | None) -> None:
+        self._ray, self._need, self._per_node = ray, need, per_node
+        self._cpus = 1.0 if need.cpus is None else need.cpus
+        each = per_node or 1
+        self._sizes = [min(each, need.workers - at) for at in range(0, need.workers, each)]
+        self._actors: dict[str, Any] = {}
+        """By their nodes' ids."""
+        self._names: dict[str, str] = {}
+        self.fault: Fault | None = None
+
+    def __enter__(self) -> Self:
+        strategy = "STRICT_SPREAD" if self._per_node else "PACK"
+        self._group = self._ray.util.placement_group(list(map(self._bundle, self._sizes)), strategy)
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        ray, errors = self._ray, self._ray.exceptions
+        stops = {node: actor.stop.remote() for node, actor in self._actors.items()}
+        ray.wait(list(stops.values()), num_returns=len(stops), timeout=STOP_WAIT_S)
+        losses = [fault for node, stop in stops.items() if (fault := self._loss(node, stop))]
+        for actor in self._actors.values():
+            ray.kill(actor)
+        ray.util.remove_placement_group(self._group)
+        if getattr(error, "actor_init_failed", False):
+            said = str(error).strip().splitlines()[-1]
+            message = f"runward can't be loaded on Ray's nodes, which need it installed: {said}"
+            self.fault = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, message)
+        elif isinstance(error, errors.RayTaskError):
+            self.fault = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, one_line(str(error.cause), 400))
+        else:
+            ended = Fault(Kind.LOST, Exit.WORKER_LOST, "Ray lost the placement group")
+            self.fault = min(losses, key=_is_an_echo, default=ended)
+        return isinstance(error, errors.RayError)
+
+    def wait(self, released: threading.Event, say: Callable[[str], None]) -> bool:
+        """For as long as it takes, since the cluster may grow. False if it is released first."""
+        waited_s = 0.0
+        while not self._group.wait(QUIET_WAIT_S / 4):
+            if released.is_set():
+                return False
+            waited_s += QUIET_WAIT_S / 4
+            if waited_s % (5 * QUIET_WAIT_S) == QUIET_WAIT_S:
+                say(self._shortage())
+        say("")
+        return True
+
+    def staff(self, charter: Charter, code: Any, env: dict[str, str]) -> None:
+        ray, bundles = self._ray, dict[str, list[int]]()
+        placed = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+        for bundle in sorted(placed):
+            bundles.setdefault(placed[bundle], []).append(bundle)
+        known = {node["NodeID"]: node for node in ray.nodes()}
+        usher = ray.remote(num_cpus=0, max_concurrency=3)(Usher)
+        for node, own in bundles.items():
+            self._names[node] = known[node]["NodeManagerHostname"]
+            self._actors[node] = usher.options(scheduling_strategy=self._in(own[0])).remote()
+        gpus = self._gpus()
+        charter = replace(charter, nodes=len(bundles), secret=new_secret())
+        if len(bundles) > 1:
+            first = next(iter(bundles))
+            address = self._actors[first].listen.remote(known[first]["NodeManagerAddress"])
+            charter = replace(charter, lead=ray.get(address))
+        started = []
+        for number, (node, own) in enumerate(bundles.items()):
+            its = replace(
+                charter,
+                node=number,
+                name=self._names[node],
+                cpus=self._cpus * sum(self._sizes[bundle] for bundle in own),
+                gpus=tuple(dict.fromkeys(str(gpu) for bundle in own for gpu in gpus[bundle])),
+            )
+            started.append(self._actors[node].start.remote(__version__, its, code, env))
+        ray.get(started)
+
+    def receive(self) -> Iterator[bytes]:
+        """What the lead agent says, until any agent ends. The others say nothing till then."""
+        ray, (lead, *followers) = self._ray, self._actors.values()
+        ends = [follower.receive.remote() for follower in followers]
+        while True:
+            word = lead.receive.remote()
+            ready, _ = ray.wait([word, *ends])
+            if ready != [word] or not (data := ray.get(word)):
+                with suppress(ray.exceptions.RayError):  # It may have had time for last words.
+                    yield b"" if ready == [word] else ray.get(word, timeout=1)
+                return
+            yield data
+
+    def send(self, data: bytes) -> None:
+        with suppress(self._ray.exceptions.RayError):  # `receive` is about to find out.
+            self._ray.get(next(iter(self._actors.values())).send.remote(data))
+
+    def hang_up(self) -> None:
+        with suppress(self._ray.exceptions.RayError):
+            next(iter(self._actors.values())).stop.remote()
+
+    def _bundle(self, workers: int) -> dict[str, float]:
+        need = self._need
+        each = {
+            "CPU": self._cpus or _LEAST,
+            "GPU": need.gpus,
+            "memory": (need.memory_mb or 0) << 20,
+        }
+        bundle = {name: amount * workers for name, amount in each.items() if amount}
+        if bundle.get("GPU", 0) > 1:
+            bundle["GPU"] = gpus_needed(replace(need, workers=workers))
+        return bundle
+
+    def _in(self, bundle: int) -> Any:
+        strategies = self._ray.util.scheduling_strategies
+        return strategies.PlacementGroupSchedulingStrategy(self._group, bundle)
+
+    def _gpus(self) -> list[list[Any]]:
+        """Ray tells which GPUs a bundle holds only to what runs in it."""
+        if not self._need.gpus:
+            return [[] for _ in self._sizes]
+        ask = self._ray.remote(num_cpus=0)(_gpu_ids)
+        asked = [
+            ask.options(num_gpus=self._bundle(size)["GPU"], scheduling_strategy=self._in(bundle))
+            for bundle, size in enumerate(self._sizes)
+        ]
+        return list(self._ray.get([task.remote() for task in asked]))
+
+    def _shortage(self) -> str:
+        """'waiting for Ray to place 2 workers, each with 1 GPU: it has 1 GPU, 0 free'."""
+        total, free = self._ray.cluster_resources(), self._ray.available_resources()
+        each = self._bundle(1)
+        short = [name for name in each if each[name] * self._need.workers > free.get(name, 0)]
+        wants = " and ".join(_amount(name, amount) for name, amount in each.items())
+        spread = f", {self._per_node} to a node" if self._per_node else ""
+        has = ", and ".join(
+            f"{_amount(name, total.get(name, 0))}, {_amount(name, free.get(name, 0))} free"
+            for name in short
+        )
+        processes = "1 process" if self._need.workers == 1 else f"{self._need.workers} processes"
+        why = f"the cluster has {has}" if short else "no node has room"
+        return f"waiting for Ray to place {processes} with {wants} each{spread}: {why}"
+
+    def _loss(self, node: str, stop: Any) -> Fault | None:
+        try:
+            fault: Fault | None = self._ray.get(stop, timeout=0)
+        except self._ray.exceptions.RayError:
+            return Fault(Kind.LOST, Exit.NODE_FAILURE, f"Ray lost its actor on {self._names[node]}")
+        return fault
+
+
+def _gpu_ids() -> list[Any]:
+    import ray
+
+    return list(ray.get_gpu_ids())
+
+
+def _is_an_echo(fault: Fault) -> bool:
+    """A lead that loses a follower exits with a code."""
+    return "exited with code" in fault.message and not fault.output
+
+
+def _amount(name: str, amount: float) -> str:
+    if name == "memory":
+        return f"{amount / 2**30:.3g} GiB"
+    return counted(int(amount), name) if amount == int(amount) else f"{amount:g} {name}s"

@@ -1,0 +1,78 @@
+"""Joining a Ray cluster, and keeping Ray's own words off the console."""
+
+import logging
+import os
+import queue
+import socket
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+CONNECT_WAIT_S = 10.0
+_joining = threading.Lock()
+_is_ours = False
+
+
+def join(address: str | None) -> Any:
+    """Returns the `ray` module. A session that we begin lasts as long as this process."""
+    global _is_ours
+    with _joining:
+        import ray
+
+        if not ray.is_initialized():
+            _knock(address or os.environ.get("RAY_ADDRESS", ""))
+            outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+            threading.Thread(target=_keep, args=(ray, address, outcome), daemon=True).start()
+            if error := outcome.get():
+                raise error
+            _is_ours = True
+        return ray
+
+
+def _knock(address: str) -> None:
+    """Ray would try for minutes, and print all the while."""
+    if ":" in address:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        try:
+            socket.create_connection((parts.hostname, parts.port or 10001), CONNECT_WAIT_S).close()
+        except OSError as error:
+            raise ConnectionError(f"there is no answer at {address}: {error}") from None
+
+
+def _keep(
+    ray: Any, address: str | None, outcome: "queue.SimpleQueue[BaseException | None]"
+) -> None:
+    """The processes of a local cluster die with the thread that started them."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"ray\b")
+            ray.init(
+                address, logging_level=logging.CRITICAL, log_to_driver=False, **_local(address)
+            )
+    except BaseException as error:
+        outcome.put(error)
+    else:
+        outcome.put(None)
+        threading.Event().wait()
+
+
+def _local(address: str | None) -> dict[str, Any]:
+    return {} if address or os.environ.get("RAY_ADDRESS") else {"include_dashboard": False}
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Ray prints of every lost node and actor, and has no public way to stop that.
+
+    This is the switch that its debugger uses. In a session of the user's own it is put back.
+    """
+    from ray._private import worker
+
+    before, worker._worker_logs_enabled = getattr(worker, "_worker_logs_enabled", True), False
+    try:
+        yield
+    finally:
+        worker._worker_logs_enabled = before and not _is_ours

@@ -1,0 +1,37 @@
+"""The settings of a Ray cluster."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from runward._core.arguments import filled, lacks, one_of, whole
+from runward._core.placement import MAX_PROCESSES
+from runward.backends._local import Local
+
+
+@lacks(runtime_env="give it to ray.init(), before fit()")
+@dataclass(frozen=True)
+class Ray:
+    """A Ray cluster. It needs the extra `ray`, and runward on every node.
+
+    Args:
+        address: By default, the cluster that `ray.init` has joined or `RAY_ADDRESS` names, or else
+            a new one on this machine.
+        workers_per_node: Give each node exactly this many of a group. By default Ray packs them.
+        snapshot: Run the project's source as it was at the start, whatever is edited later.
+        grace_period_s: As for `Local`.
+        start_method: As for `Local`.
+    """
+
+    address: str | None = None
+    workers_per_node: int | None = None
+    snapshot: bool = True
+    grace_period_s: float = 5.0
+    start_method: Literal["fork", "spawn"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.address is not None:
+            filled("address", self.address)
+        if self.workers_per_node is not None:
+            whole("workers_per_node", self.workers_per_node, 1, MAX_PROCESSES)
+        one_of("snapshot", self.snapshot, True, False)
+        Local(grace_period_s=self.grace_period_s, start_method=self.start_method)

@@ -1,0 +1,91 @@
+"""From the user's choice of a backend to its spec, and to the place from which workers start."""
+
+import importlib.util
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+
+from runward._core.arguments import texts
+from runward._core.errors import UsageError
+from runward._core.spec import BackendSpec, BatchSpec, LocalSpec, Origin, RaySpec
+from runward._store.code import python_version
+from runward._store.source import Source, project_paths
+from runward.backends import Cluster, Local, Ray
+
+Backend = Local | Cluster | Ray
+
+
+def find_backend(backend: Backend | str | None) -> Backend:
+    if backend in (None, "local"):
+        return Local()
+    if backend == "ray":
+        return Ray()
+    if isinstance(backend, Local | Ray):
+        return backend
+    from runward._launch.cluster.settings import find_cluster
+
+    assert backend is not None
+    return find_cluster(backend)
+
+
+def backend_spec(backend: Backend) -> BackendSpec:
+    workers = (float(backend.grace_period_s), backend.start_method)
+    if isinstance(backend, Local):
+        return LocalSpec(*workers)
+    per_node = backend.workers_per_node and int(backend.workers_per_node)
+    if isinstance(backend, Ray):
+        if importlib.util.find_spec("ray") is None:
+            raise UsageError(
+                "the backend 'ray' needs the extra of that name. In your checkout of runward, "
+                'run: pip install ".[ray]"'
+            )
+        return RaySpec(*workers, backend.address, per_node)
+    from runward._launch.cluster.settings import defaults, lines_of, setup_lines, stated
+    from runward.backends._cluster import cluster_spec
+
+    if backend.host:
+        raise UsageError(
+            f"training needs a filesystem that the compute nodes share, so it can't go through "
+            f"SSH to {backend.host}: start it there, on a cluster that has no 'host'"
+        )
+    directives = lines_of("directives", backend.directives)
+    launcher = _words(backend.launcher)
+    return BatchSpec(
+        *workers,
+        cluster=cluster_spec(backend),
+        python=os.path.expanduser(backend.python or ("python3" if launcher else sys.executable)),
+        max_jobs=int(backend.max_jobs),
+        warning_s=float(backend.warning_s),
+        settings=defaults(backend, stated(backend, None, directives)),
+        directives=directives,
+        setup=setup_lines(backend.setup),
+        launcher=launcher,
+        workers_per_node=per_node,
+        validation_jobs=bool(backend.validation_jobs),
+    )
+
+
+def _words(launcher: str | Sequence[str]) -> tuple[str, ...]:
+    try:
+        words = shlex.split(launcher) if isinstance(launcher, str) else texts("launcher", launcher)
+    except ValueError as error:
+        raise UsageError(f"launcher can't be split into words: {error}") from None
+    return tuple(map(os.path.expanduser, words))
+
+
+def origin_of(
+    sys_path: Sequence[str], *, portable: bool, snapshot: bool, script: str | None = None
+) -> tuple[Origin, list[Source]]:
+    paths = [os.path.abspath(entry) for entry in sys_path]
+    if not portable:
+        return Origin(os.getcwd(), tuple(paths), sys.executable, python_version()), []
+    paths, sources = project_paths(paths), []
+    if snapshot:
+        loaded = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
+        required = [file for file in loaded if isinstance(file, str) and file.endswith(".py")]
+        sources.append(Source(paths, [*required, *filter(None, [script])]))
+    source = sources[0].name if sources else None
+    return Origin(
+        os.getcwd(), tuple(paths), sys.executable, python_version(), True, source
+    ), sources
