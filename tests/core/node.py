@@ -75,13 +75,13 @@ class Worker:
 
 
 class Node:
-    def __init__(self, order, programs, disk, clock, random, tell):
+    def __init__(self, order, programs, disk, clock, random, tell, told=0):
         self._spec, self._programs, self._disk = order.spec, programs, disk
         self._clock, self._random, self._tell = clock, random, tell
-        self.machine = GroupMachine(order, random)
+        self.machine = GroupMachine(order, random, told)
         self.workers, self._chores = [], []
         self._disk_is_full = self._stopped = False
-        self._told = 0
+        self._told = told
         self._perform(self.machine.start(clock.now))
 
     def feed(self, event):
@@ -162,6 +162,9 @@ class Node:
                     self._chores.append(partial(self._commit, instruction))
                 case m.DumpStacks(attempt):
                     self._chores.append(partial(self.feed, m.StacksDumped(attempt, "stacks")))
+                case m.Suspend():
+                    assert not self.workers, "nodes were given up with workers alive"
+                    self._tell(instruction)
                 case e.FromGroup(number, news):
                     self._told += 1
                     assert number == self._told

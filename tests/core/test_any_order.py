@@ -17,6 +17,7 @@ from runward._core.spec import Objective, Retention, ValidationSpec
 from runward._core.states import State
 from tests.core.kit import only, sweep, training
 from tests.core.node import MISHAPS, REPORTS, STEPS, Disk, Node
+from tests.core.outliving import OF_JOBS, Outliving
 from tests.core.world import HARMLESS, MAX_MOVES, SURVIVABLE, TROUBLES, World
 
 thorough = settings(max_examples=300)
@@ -194,3 +195,39 @@ def test_a_sweep_makes_exactly_the_planned_trials(planned, trial, steps, trouble
     world.finish()
     assert [trial.spec.index for trial in world.trials.values()] == list(range(planned))
     assert all(trial.state is not State.ABORTED for trial in world.trials.values())
+
+
+@settings(max_examples=500)
+@given(trainings | sweeps, programs, some([*TROUBLES, *OF_JOBS * 3]), randoms)
+def test_groups_in_batch_jobs_keep_the_promises_through_any_trouble(spec, steps, troubles, random):
+    world = Outliving(spec, steps, random)
+    world.shake([*troubles, "kill_controller"], random.randint(0, 250))
+    world.finish()
+    assert world.root.status is world.root.state
+
+
+@thorough
+@given(trainings, programs, randoms)
+def test_an_adopted_group_is_neither_restarted_nor_heard_twice(spec, steps, random):
+    world = Outliving(spec, steps, random)
+    world.shake(["kill_controller"], 200)
+    world.finish()
+    assert world.root.state is State.FINISHED
+    assert len(world.root.attempts) == 1
+    assert [commit.row.report for commit in world.disks[r.ROOT].commits] == saves_in(steps)
+    validated = sorted(done.row.report for done in world.root.validations)
+    assert validated == (saves_in(steps) if spec.validation else [])
+
+
+@thorough
+@given(trainings, programs, some([*OF_JOBS, "kill_controller", "kill"]), randoms)
+def test_budgets_hold_across_a_jobs_lives(spec, steps, troubles, random):
+    world = Outliving(spec, steps, random)
+    world.shake(troubles, 200)
+    world.finish()
+    causes = [a.failure.cause for a in world.root.attempts if a.decision and a.decision.restarts]
+    lost = sum(cause.kind is Kind.LOST for cause in causes)
+    assert spec.retry.max_failures == -1 or lost <= spec.retry.max_failures
+    saved = [commit.row.report for commit in world.disks[r.ROOT].commits]
+    assert saved == saves_in(steps)[: len(saved)]
+    assert world.root.state is State.FINISHED or world.root.last_failed.decision.gives_up

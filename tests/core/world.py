@@ -70,7 +70,7 @@ class World:
         """A new controller takes over. Nothing of the old one is left but its files."""
         self.histories, self._entries = self.replay(), []
         self._machines, self._events = {}, deque()
-        self._clear_agent()
+        self._change_controller()
         root = self.histories.get(ROOT)
         if abort:
             self._open(ROOT, r.Opened(self._spec, root.spent, Exit.ABORTED.because("on request")))
@@ -84,6 +84,12 @@ class World:
             if not history.is_terminal:
                 self._enlist(run)
         self.post(ROOT, e.Admitted())
+
+    def _change_controller(self):
+        self._clear_agent()
+
+    def _survey(self, run):
+        return e.Surveyed(self.disks[run].survey())
 
     def post(self, run, event):
         self._events.append((run, event))
@@ -179,7 +185,7 @@ class World:
         else:
             spec = training_for(spec, self._spec) if isinstance(spec, TrialSpec) else spec
             self._machines[run] = RunMachine(history, spec, self._random)
-        self.post(run, e.Surveyed(self.disks[run].survey()))
+        self.post(run, self._survey(run))
 
     def _write(self):
         self.journal += map(msgspec.json.encode, self._entries)

@@ -101,4 +101,4 @@ def test_a_port_in_use_is_told(lab):
 def test_a_missing_extra_says_what_to_install(lab):
     source = "import sys; sys.modules['uvicorn'] = None; import runward._cli as c; c.main()"
     refused = lab.start(sys.executable, "-c", source, "dashboard").wait(2)
-    assert 'needs uvicorn: in runward\'s checkout, run pip install ".[dashboard]"' in refused.output
+    assert 'In your checkout of runward, run: pip install ".[dashboard]"' in refused.output

@@ -5,6 +5,7 @@ import os
 import click
 
 from runward._core.errors import UsageError
+from runward._core.words import needs_extra
 from runward._store.folder import storage
 
 DEFAULT_PORT = 8740
@@ -26,10 +27,7 @@ def dashboard(path: str | None, port: int) -> None:
     """
     try:
         from runward._dashboard.server import serve
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"the dashboard needs {error.name}: in runward's checkout, run "
-            'pip install ".[dashboard]"'
-        ) from None
+    except ModuleNotFoundError:
+        raise UsageError(needs_extra("the dashboard", "dashboard")) from None
     # Runs that are resumed from the page inherit this environment, and have no use for the token.
     serve(storage(path), port, os.environ.pop("RUNWARD_DASHBOARD_TOKEN", None))

@@ -17,6 +17,7 @@ from runward._core.spec import JobSpec, Spec, SweepSpec, TrialSpec
 from runward._core.states import HIDDEN, TERMINAL, State
 
 MAX_WARNINGS = 20
+ALL_RETURNED = Exit.SUCCESS.because("all workers returned")
 
 
 class Attempt(msgspec.Struct, omit_defaults=True):
@@ -25,6 +26,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     checkpoint: str | None = None
     workers: tuple[r.Worker, ...] = ()
     job: Submission | None = None
+    allocation: str | None = None
     failure: Failure | None = None
     decision: Decision | None = None
     ended_at: float | None = None
@@ -145,8 +147,8 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.warnings = [*self.warnings, warning][-MAX_WARNINGS:]
             case r.Waiting(reason):
                 self.waiting = reason
-            case r.AttemptStarted(number, checkpoint, at):
-                self.attempts.append(Attempt(number, at or time, checkpoint))
+            case r.AttemptStarted(number, checkpoint, at, allocation):
+                self.attempts.append(Attempt(number, at or time, checkpoint, allocation=allocation))
             case r.WorkersReady(workers):
                 self.attempts[-1].workers = workers
             case r.JobChanged(job):
@@ -159,6 +161,8 @@ class History(msgspec.Struct, omit_defaults=True):
             case r.AttemptEnded(last, returned, value, at):
                 self.attempts[-1].ended_at, self.attempts[-1].returned = at or time, returned
                 self.last, self.value = last or self.last, value
+                if returned and self.outcome is None:  # A crash may come before `Concluded`.
+                    self.success = ALL_RETURNED
                 self.blocked_s += last.blocked_s if last else 0.0
             case r.CheckpointCommitted(manifest):
                 self._keep(manifest, time)
@@ -218,11 +222,11 @@ def trials_of(histories: Histories) -> Histories:
 
 def jobs_of(histories: Histories) -> Histories:
     """The batch jobs that hold, or held, the nodes of a training run or a sweep."""
-    return {
-        name: run
-        for name, run in histories.items()
-        if isinstance(run.spec, JobSpec) and name != r.ROOT
-    }
+    return {name: run for name, run in histories.items() if holds_nodes(histories, name)}
+
+
+def holds_nodes(histories: Histories, run: str) -> bool:
+    return run != r.ROOT and isinstance(histories[run].spec, JobSpec)
 
 
 def opening(history: History | None, spec: Spec, *, new_code: bool = False) -> r.Opened:

@@ -52,6 +52,8 @@ class AttemptStarted(Tagged, frozen=True):
     checkpoint: str | None = None
     at: float | None = None
     """When, if that was well before a controller heard of it."""
+    allocation: str | None = None
+    """The batch job, among the runs of this journal, that holds its nodes."""
 
 
 class Worker(Data, frozen=True):

@@ -21,7 +21,7 @@ from runward._core import retry
 from runward._core.checkpoints import CheckpointStatus, surplus
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault, Kind
-from runward._core.history import Attempt, History
+from runward._core.history import ALL_RETURNED, Attempt, History
 from runward._core.machine import Machine
 from runward._core.metrics import kinds, number
 from runward._core.spec import Script, TrainSpec
@@ -237,7 +237,7 @@ class RunMachine(Machine):
                     self._record(replace(news, at=at))
                 self._askers.clear()
                 if returned and undecided:
-                    self._conclude(Exit.SUCCESS.because("all workers returned"))
+                    self._conclude(ALL_RETURNED)
                     self._move(State.SHUTTING_DOWN)
             case e.Preempting(signal) if self.history.state is State.RUNNING:
                 self._move(State.PREEMPTING, signal)

@@ -127,10 +127,10 @@ def _redone(entries: Iterable[r.Entry]) -> Iterator[tuple[float, float]]:
                 pass
             case r.Opened():
                 is_known = True
-            case r.AttemptStarted():
+            case r.AttemptStarted(at=at):
                 if is_known and unsaved_since is not None:
-                    yield unsaved_since, max(unsaved_since, entry.time)
-                unsaved_since = entry.time
+                    yield unsaved_since, max(unsaved_since, at or entry.time)
+                unsaved_since = at or entry.time
             case r.CheckpointCommitted(manifest):
                 unsaved_since, is_known = manifest.row.time, True
             case r.AttemptEnded(returned=True):

@@ -4,6 +4,14 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 
+def needs_extra(what: str, extra: str) -> str:
+    """runward is not on PyPI, where its name may be a stranger's."""
+    return (
+        f"{what} needs the extra {extra!r}. In your checkout of runward, "
+        f'run: pip install ".[{extra}]"'
+    )
+
+
 def counted(number: int, noun: str) -> str:
     """'1 worker', '2 workers'."""
     return f"{number} {noun}{'' if number == 1 else 's'}"

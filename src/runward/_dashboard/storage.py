@@ -5,7 +5,7 @@ from pathlib import Path
 
 from runward._core.errors import RunNotFoundError
 from runward._core.records import ROOT
-from runward._store.catalog import Catalog, _Seen
+from runward._store.catalog import Catalog, Seen
 from runward._store.files import names_in
 from runward._store.folder import Folder, is_run
 from runward._store.snapshot import Snapshot
@@ -39,7 +39,7 @@ class Storage(Catalog):
         journal = folder.journal
         return self.holds(journal) and all(self.holds(journal / n) for n in names_in(journal))
 
-    def _look(self, name: str) -> _Seen | None:
+    def _look(self, name: str) -> Seen | None:
         path = f"{self.home}/{name}"
         is_linked = os.path.islink(path) or os.path.islink(f"{path}/journal")
         return None if is_linked and not self.holds(f"{path}/journal") else super()._look(name)

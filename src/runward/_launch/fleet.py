@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from runward._agent.alarm import Alarm
 from runward._agent.protocol import AskStacks, FromAgent, Hello, Leaving, Stacks, ToAgent, Written
 from runward._agent.station import open_sink
@@ -18,7 +20,7 @@ from runward._core.history import jobs_of
 from runward._core.job.allocation import too_large, would_recur
 from runward._core.job.steps import Step
 from runward._core.placement import Node
-from runward._core.records import ROOT
+from runward._core.records import ROOT, AttemptStarted
 from runward._launch.backend import Backend, Link
 from runward._launch.launcher import Desk
 from runward._store import commits, files
@@ -114,7 +116,7 @@ class FleetLauncher:
             match word:
                 case e.FromGroup() | e.ValidationGone():
                     if tenant := allocation.tenants.get(received.ticket):
-                        self._desk.post(run, word)
+                        self._desk.post(run, self._with_job(word, allocation))
                         if isinstance(word, e.ValidationGone) or isinstance(
                             word.news, e.GroupEnded
                         ):
@@ -207,6 +209,13 @@ class FleetLauncher:
                 self._desk.post(tenant.run, e.GroupLost(fault, found))
             else:
                 self._desk.post(tenant.run, e.ValidationGone(tenant.index, fault=fault))
+
+    def _with_job(self, word: e.Event, allocation: f.Allocation) -> e.Event:
+        job = self._lease.histories.get(allocation.name)
+        match word:
+            case e.FromGroup(news=AttemptStarted() as started) if job and not job.is_terminal:
+                return replace(word, news=replace(started, allocation=allocation.name))
+        return word
 
     def _write(self, written: Written) -> None:
         path = self._lease.folder.root / written.path

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from runward._core.records import Entry
-from runward._store.journal import _read_segments
+from runward._store.journal import read_segments
 from runward._store.snapshot import Snapshot
 
 _ENTRY = msgspec.json.Decoder(Entry)
@@ -14,7 +14,7 @@ _ENTRY = msgspec.json.Decoder(Entry)
 def entries_of(snapshot: Snapshot) -> Iterator[Entry]:
     """The run's own entries up to the snapshot, and each controller's last, whosever it is."""
     journal, run = snapshot.journal, snapshot.folder.run
-    segments, _ = _read_segments(snapshot.folder.journal, journal.segments)
+    segments, _ = read_segments(snapshot.folder.journal, journal.segments)
     segments[-1] = segments[-1][: journal.end]
     name = msgspec.json.encode(run)  # Looking for it saves decoding the rest of a large sweep.
     for segment in segments:

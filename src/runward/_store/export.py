@@ -7,10 +7,10 @@ import msgspec
 from runward._core import describe
 from runward._core.checkpoints import Kept
 from runward._core.faults import Fault
-from runward._core.history import Attempt
+from runward._core.history import Attempt, History, jobs_of
 from runward._core.job.status import Submission
 from runward._core.metrics import thaw
-from runward._core.spec import JobSpec, SweepSpec, TrialSpec
+from runward._core.spec import JobSpec, SweepSpec, TrainSpec, TrialSpec
 from runward._store.snapshot import Snapshot
 
 SCHEMA = 1
@@ -33,7 +33,7 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
         "attended": snapshot.attended,
         "created_at": run.created_at,
         "updated_at": run.updated_at,
-        "attempts": [_attempt(attempt) for attempt in run.attempts],
+        "attempts": [_attempt(snapshot, attempt) for attempt in run.attempts],
         "checkpoints": [_checkpoint(snapshot, kept) for kept in run.checkpoints.values()],
         "validation_failures": [
             {"checkpoint": done.checkpoint, "status": done.status.value, **_fault(done.fault)}
@@ -46,6 +46,12 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
         ranked = describe.ranking(snapshot.trials, run.spec.objective) if run.spec.objective else []
         exported["planned_trials"] = run.spec.planned
         exported["best_trial"] = snapshot.folder.of(ranked[0][0]).name if ranked else None
+    if isinstance(run.spec, TrainSpec | SweepSpec):
+        exported["jobs"] = [
+            {"name": snapshot.folder.of(name).name, **_job(job)}
+            for name, held in jobs_of(snapshot.journal.histories).items()
+            if (job := _submission(held))
+        ]
     if isinstance(run.spec, TrialSpec):
         exported["sweep"] = snapshot.folder.root.name
     if isinstance(run.spec, JobSpec):
@@ -66,8 +72,9 @@ def _outline(snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def _attempt(attempt: Attempt) -> dict[str, Any]:
-    failure = None
+def _attempt(snapshot: Snapshot, attempt: Attempt) -> dict[str, Any]:
+    failure, held = None, snapshot.journal.histories.get(attempt.allocation or "")
+    job = attempt.job or (held and _submission(held))
     if attempt.failure and attempt.decision:
         failure = {
             **_fault(attempt.failure.cause),
@@ -84,9 +91,14 @@ def _attempt(attempt: Attempt) -> dict[str, Any]:
             {"rank": worker.rank, "host": worker.host, "pid": worker.pid, "gpus": list(worker.gpus)}
             for worker in attempt.workers
         ],
-        "job": attempt.job and _job(attempt.job),
+        "job": job and _job(job),
         "failure": failure,
     }
+
+
+def _submission(held: History) -> Submission | None:
+    """A job that holds nodes is submitted only once."""
+    return held.attempts[-1].job if held.attempts else None
 
 
 def _job(job: Submission) -> dict[str, Any]:
@@ -103,7 +115,7 @@ def _job(job: Submission) -> dict[str, Any]:
 def _checkpoint(snapshot: Snapshot, kept: Kept) -> dict[str, Any]:
     return {
         "name": kept.manifest.name,
-        "path": str(snapshot.folder.locate(kept.manifest.location)),
+        "path": snapshot.folder.locate(kept.manifest.location),
         "status": kept.status.value,
         "attempt": kept.manifest.row.attempt,
         "report": kept.manifest.row.report,

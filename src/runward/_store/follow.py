@@ -6,6 +6,7 @@ two looks.
 
 from collections.abc import Generator, Iterator
 
+from runward._core.history import holds_nodes
 from runward._core.records import ROOT, AttemptEnded, Moved, Opened
 from runward._store.folder import Folder
 from runward._store.journal import Journal, Stamp, has_grown, read_journal, read_on, stamp
@@ -49,7 +50,8 @@ class Follower:
     def _replay(self, earlier: Journal) -> Generator[Line, None, Journal]:
         journal, entries = read_on(self.folder.journal, earlier)
         for entry in entries:
-            is_ours = self.folder.run in (ROOT, entry.run)
+            is_owned = self.folder.run == ROOT and not holds_nodes(journal.histories, entry.run)
+            is_ours = is_owned or self.folder.run == entry.run
             if is_ours and isinstance(entry.record, Opened | Moved | AttemptEnded):
                 yield from self._news(Snapshot(self.folder.of(entry.run), journal, held=True))
         return journal

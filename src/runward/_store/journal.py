@@ -90,7 +90,7 @@ def summary_path(folder: Path) -> Path:
 
 
 def read_journal(folder: Path) -> Journal:
-    segments, holder = _read_segments(folder, count=max(_numbers(folder), default=0))
+    segments, holder = read_segments(folder, count=max(_numbers(folder), default=0))
     whole = memoryview(b"".join(segments))
     histories, skip = _read_summary(folder, whole)
     for _ in _folding(folder, segments, histories, skip):
@@ -105,7 +105,7 @@ def read_on(folder: Path, earlier: Journal) -> tuple[Journal, Iterator[Entry]]:
     The new journal takes over the earlier one's histories, which catch up as each entry is drawn.
     If it doesn't begin as the earlier one did, they start afresh.
     """
-    segments, holder = _read_segments(folder, count=max(_numbers(folder), default=1))
+    segments, holder = read_segments(folder, count=max(_numbers(folder), default=1))
     whole = memoryview(b"".join(segments))
     if zlib.crc32(whole[: earlier.length]) != earlier.checksum:
         earlier = Journal({})
@@ -148,7 +148,7 @@ def read_ending(folder: str, as_of: Stamp) -> Ending | None:
 
     None if the run goes on, or if a record is amiss. `read_journal` then says which.
     """
-    segments, _ = _read_segments(folder, count=as_of[-1][0])
+    segments, _ = read_segments(folder, count=as_of[-1][0])
     try:
         lines = [line for data in segments for line in _LINES.decode_lines(data)[1:]]
         first, final = _ENTRY.decode(lines[0]), _ENTRY.decode(lines.pop())
@@ -190,7 +190,7 @@ def _numbers(folder: Path | str) -> list[int]:
     return [int(name[:6]) for name in names_in(folder) if _SEGMENT.fullmatch(name)]
 
 
-def _read_segments(folder: Path | str, count: int) -> tuple[list[bytes], Holder | None]:
+def read_segments(folder: Path | str, count: int) -> tuple[list[bytes], Holder | None]:
     """The lines that count of each segment, and who made the last."""
     segments: list[bytes] = []
     header = None

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from runward._core.errors import UsageError
 from runward._core.metrics import flatten, number
 from runward._core.states import TERMINAL, State
+from runward._core.words import needs_extra
 from runward._store import files
 from runward._store.checkpoint import Checkpoint
 from runward._store.folder import StrPath, absolute
@@ -30,10 +31,7 @@ class TensorBoardCallback(UserCallback):
 
     def __init__(self, log_dir: StrPath | None = None) -> None:
         if importlib.util.find_spec("tensorboard") is None:
-            raise UsageError(
-                "TensorBoardCallback needs the extra 'tensorboard'. In your checkout of runward, "
-                'run: pip install ".[tensorboard]"'
-            )
+            raise UsageError(needs_extra("TensorBoardCallback", "tensorboard"))
         self._log_dir = None if log_dir is None else Path(absolute(log_dir))
         self._runs: dict[str, _Curves] = {}
 

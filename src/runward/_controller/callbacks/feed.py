@@ -21,7 +21,7 @@ from runward._controller.callbacks.tail import Tail
 from runward._core import describe
 from runward._core import records as r
 from runward._core.checkpoints import CheckpointStatus, Manifest
-from runward._core.history import Histories, History, fold, trials_of
+from runward._core.history import Histories, History, fold, holds_nodes, trials_of
 from runward._core.records import ROOT
 from runward._core.spec import TrainSpec, TrialSpec
 from runward._core.states import State
@@ -43,7 +43,9 @@ class Feed:
         self._journal = Tail(segment, r.Entry, offset=segment.stat().st_size)
         self._stories: dict[str, _Story] = {}
         self._openings = [
-            self._follow(run) for run, history in self._histories.items() if not history.is_terminal
+            self._follow(run)
+            for run, history in self._histories.items()
+            if not (history.is_terminal or holds_nodes(self._histories, run))
         ]
 
     def poll(self) -> Iterator[News]:
@@ -68,7 +70,8 @@ class Feed:
     def _digest(self, entry: r.Entry) -> Iterator[News]:
         if (story := self._stories.get(entry.run)) is None:
             fold(self._histories, entry)
-            yield self._follow(entry.run)
+            if not holds_nodes(self._histories, entry.run):
+                yield self._follow(entry.run)
             return
         history = self._histories[entry.run]
         status = history.status

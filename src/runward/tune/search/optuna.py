@@ -20,6 +20,7 @@ from runward._core.errors import UsageError
 from runward._core.metrics import Mode, number
 from runward._core.search import Config
 from runward._core.spec import Objective
+from runward._core.words import needs_extra
 from runward.tune._objective import OwnObjective
 from runward.tune._space.domains import (
     as_seed,
@@ -58,7 +59,7 @@ class OptunaSearch:
         seed: int | None = None,
     ) -> None:
         if importlib.util.find_spec("optuna") is None:
-            raise UsageError("OptunaSearch needs Optuna: pip install 'runward[optuna]'")
+            raise UsageError(needs_extra("OptunaSearch", "optuna"))
         import optuna
 
         if not (space is None or isinstance(space, dict) or callable(space)):
