@@ -5,7 +5,9 @@ PYTHON ?= python3
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/digits.py
 
+# The cluster tests' user can't write bytecode here, and would compile it in every process.
 test: .venv/ready
+	.venv/bin/python -m compileall -q src
 	.venv/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/ready

@@ -1,14 +1,17 @@
 """Joining reports from files, in states that a real run passes through too quickly to catch."""
 
+import copy
 import tracemalloc
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from runward._controller.callbacks.reports import Reports, place_of
 from runward._core.checkpoints import Manifest
 from runward._core.history import Attempt, History
 from runward._core.metrics import Row
+from runward._core.records import CheckpointCommitted
 from runward._store import files
 from runward._store.folder import Folder
 
@@ -43,13 +46,14 @@ def test_a_report_waits_for_every_rank_and_for_the_end_of_its_line(folder):
     assert told(reports) == [(2, 1)]
 
 
-@pytest.mark.parametrize("trace", ["staging/1-2-rank-1", "manifests/.a.draft", "manifests/a.json"])
-def test_a_report_whose_checkpoint_is_on_its_way_is_held_back(folder, trace):
-    reports = Reports(folder, 1, (1, 0))
+def test_a_report_whose_checkpoint_is_on_its_way_is_held_back(folder):
+    reports, saving = Reports(folder, 2, (1, 0)), replace(row(1, 2), has_checkpoint=True)
     write(folder, 0, row(1, 1), row(1, 2), row(1, 3), row(2, 1))
-    assert reports.clear_to(RUNNING) == (1, 3)
-    files.append(folder.path / trace, msgspec.json.encode(Manifest(0, "a", "a", row(1, 2))))
+    write(folder, 1, row(1, 1), saving, row(1, 3), row(2, 1))
     assert reports.clear_to(RUNNING) == (1, 1)
+    committed = copy.deepcopy(RUNNING)
+    committed.apply(CheckpointCommitted(Manifest(0, "a", "a", row(1, 2))), 1.0)
+    assert reports.clear_to(committed) == (1, 3)
 
 
 def test_a_backlog_stays_on_disk(folder):

@@ -124,11 +124,11 @@ def test_gpu_means_one_worker_for_each(lab):
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        ("--nnodes 2 train.py", "--nnodes must be 1"),
+        ("--nnodes 2 train.py", "--nnodes 2 needs a cluster"),
         ("--nproc-per-node 0 train.py", "takes a number above 0"),
         ("--nproc-per-node gpu train.py", "needs a GPU"),
         ("--nproc-per-node 9999 train.py", "256 workers at most"),
-        ("--master-addr elsewhere.invalid train.py", "workers meet on this machine"),
+        ("--master-addr elsewhere.invalid train.py", "arranges where the workers meet"),
         ("--name a/b train.py", "one path component"),
         ("--hang-timeout 0 train.py", "--hang-timeout"),
         ("-m --no-python train", "not both"),
