@@ -74,14 +74,15 @@ class BatchLead:
         self._station = Station(replace(charter, successor=successor), servers, self)
         self._agent = Agent(self._station, self._review)
         self._loop = asyncio.get_running_loop()
-        self._started_at = self._seen_at = self._active_at = time.monotonic()
+        self._started_at = self._met_at = self._seen_at = self._active_at = time.monotonic()
         self._asides: list[FromAgent] = []
-        self._is_dismissed = False
+        self._is_dismissed = self._is_evicted = False
 
     async def run(self) -> None:
         for number in WARNINGS:
             self._loop.add_signal_handler(number, self.on_signal, number.name)
         await self._meet()
+        self._met_at = self._seen_at = time.monotonic()
         self._take_up(self._mailbox.news.read(), self._mailbox.orders.read())
         while True:
             self._poll()
@@ -100,12 +101,15 @@ class BatchLead:
 
     def on_signal(self, name: str) -> None:
         if name == "SIGTERM" and not self._brief.successor:
+            self._is_evicted = True
             self._agent.vacate(Vacate(PREEMPTION_NOTICE_S, name))
             self._review()
         else:
             self._agent.warn(name)
 
     def on_lost(self, fault: Fault) -> None:
+        if self._is_evicted:  # The scheduler kills the agents one by one, and no node has failed.
+            end(VACATED)
         self._station.tell(0, ROOT, Leaving(fault))
         end(1)
 
@@ -163,7 +167,7 @@ class BatchLead:
             self._obey(message)
         is_late = brief.warn_after_s is not None and now - self._started_at >= brief.warn_after_s
         if not self._agent.is_vacating and (is_late or mailbox.mark("warned", self._key).exists()):
-            self._agent.vacate(Vacate(0.75 * brief.warning_s))
+            self._agent.vacate(Vacate(0.75 * brief.warning_s, held_s=now - self._met_at))
         self._review()
 
     def _obey(self, message: ToAgent) -> None:

@@ -1,10 +1,16 @@
 """The agent's entry point. It starts a fork server first, which loads while the agent does."""
 
+import sys
+
 from runward._agent import processes
+
+_NEEDED = ("msgspec", "cloudpickle", "psutil")
 
 
 def main(*arguments: str) -> None:
     """With a socket's descriptor, or else a mailbox and the key of the job's present life."""
+    if len(arguments) > 1:
+        _check_installed()
     processes.become_subreaper()
     processes.allow_many_files()
     first_server = processes.start_fork_server()
@@ -24,3 +30,14 @@ def main(*arguments: str) -> None:
     serving = loop.create_task(serve(Servers(first_server), *arguments))
     serving.add_done_callback(lambda task: task.result())
     loop.run_forever()
+
+
+def _check_installed() -> None:
+    """A job's Python may be any that the user has named."""
+    from importlib.util import find_spec
+
+    if missing := [name for name in _NEEDED if find_spec(name) is None]:
+        sys.exit(
+            f"runward: {sys.executable} lacks {', '.join(missing)}. "
+            "Install runward there, or give the Cluster another 'python'"
+        )

@@ -45,6 +45,7 @@ class Narrator:
         self._validations: dict[tuple[str, int], tuple[str, float]] = {}
         self._best = sweep_views.best_score(snapshot.of(ROOT))
         self._job_news = ""
+        self._first_warnings = list(self._histories[ROOT].warnings)
         self._log_fd = files.open_to_append(self._folder.controller_log)
 
     def __enter__(self) -> "Narrator":
@@ -81,6 +82,8 @@ class Narrator:
         if not self._has_begun:
             self._has_begun = True
             self._say(ROOT, views.opening(self._snapshot.of(ROOT)))
+            for warning in self._first_warnings:
+                self.warn(warning)
         for entry in entries:
             if entry.run != ROOT and isinstance(self._histories[entry.run].spec, JobSpec):
                 self._tell_of_job(entry.run, entry.record)
@@ -130,6 +133,8 @@ class Narrator:
                 news = f"job {job.id} {job.phase} {job.reason}"
                 (self._log if news == self._job_news else self._say)(run, standing)
                 self._job_news = news
+            case r.Waiting(reason) if reason == self._histories[run].reason:
+                pass  # It is why the run is PAUSED, and is told with that.
             case r.Delayed(reason) | r.Waiting(reason) if reason:
                 self._say(run, reason)
             case r.AttemptFailed():
@@ -156,7 +161,7 @@ class Narrator:
     def _tell_of_job(self, run: str, record: r.Record) -> None:
         """What matters of a job that holds nodes is told by the run that waits for them."""
         match record:
-            case r.JobChanged(job) if job.id:
+            case r.JobChanged(job) if job.id and job.phase is not Phase.ENDED:
                 self._log(run, job_standing(job))
             case r.Concluded(outcome):
                 self._log(run, outcome.message)

@@ -12,7 +12,7 @@ from runward._agent.processes import kill_marked
 from runward._core.errors import RunEndedError, RunwardError, UsageError
 from runward._core.exit_codes import Exit
 from runward._core.history import Histories, jobs_of, opening, trials_of
-from runward._core.records import ROOT, Entry, Opened
+from runward._core.records import ROOT, Entry, Noted, Opened
 from runward._core.spec import (
     BatchSpec,
     Function,
@@ -28,6 +28,11 @@ from runward._store.code import Code, python_version
 from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
 from runward._store.lease import Lease, read_when_vacant
+
+_OUTDATED = (
+    "what was submitted before goes on with the earlier code and settings. "
+    "To change them, abort the run and start it again"
+)
 
 
 @contextmanager
@@ -75,6 +80,8 @@ def take_over(intent: Intent) -> Lease:
     entries = [
         Entry(run, now, opened) for run, opened in _openings(intent, spec, journal.histories)
     ]
+    if _live_jobs(journal.histories) and spec != journal.histories[ROOT].spec:
+        entries.append(Entry(ROOT, now, Noted(_OUTDATED)))
     lease = Lease(folder, journal, entries)
     in_use = _code_files(spec)
     for name in files.names_in(folder.code) if not _live_jobs(lease.histories) else ():

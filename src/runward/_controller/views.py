@@ -6,6 +6,8 @@ from runward._controller import sweep_views
 from runward._core import describe
 from runward._core.checkpoints import Kept, best
 from runward._core.exit_codes import Exit
+from runward._core.history import jobs_of
+from runward._core.job.status import Submission
 from runward._core.metrics import Row, brief
 from runward._core.records import ROOT
 from runward._core.spec import JobSpec, SweepSpec
@@ -21,6 +23,8 @@ def opening(snapshot: Snapshot) -> str:
     run, name = snapshot.run, snapshot.folder.name
     if run.outcome is not None:
         return f"ending {name}: {snapshot.detail}"
+    if ids := [str(job.id) for job in _live_submissions(snapshot)]:
+        return f"adopting {name}, with its {'jobs' if ids[1:] else 'job'} {', '.join(ids)}"
     if isinstance(run.spec, SweepSpec):
         if snapshot.trials:
             return f"continuing {name} ({describe.tally(run.spec, snapshot.trials)})"
@@ -65,10 +69,20 @@ def closing(snapshot: Snapshot, took_s: float) -> str:
 def facts(snapshot: Snapshot) -> list[Fact]:
     folder = snapshot.folder
     found = sweep_views.facts(snapshot) if snapshot.kind == "sweep" else _run_facts(snapshot)
+    label = "last seen" if snapshot.status == UNATTENDED else "in the queue"
+    for at, job in enumerate(_live_submissions(snapshot)):
+        found.append(("" if at else label, describe.job_standing(job)))
     found.append(("path", str(folder.path)))
     if snapshot.status in (State.ABORTED, UNATTENDED) or sweep_views.was_cut_short(snapshot):
         found.append(("to go on", f"runward resume {folder.of(ROOT).handle}"))
     return found
+
+
+def _live_submissions(snapshot: Snapshot) -> list[Submission]:
+    """The batch jobs that hold a training run's or a sweep's nodes, or are waiting for them."""
+    jobs = jobs_of(snapshot.journal.histories) if snapshot.folder.run == ROOT else {}
+    attempts = (job.attempts[-1] for job in jobs.values() if job.attempts and not job.is_terminal)
+    return [attempt.job for attempt in attempts if attempt.job and attempt.job.id]
 
 
 def _run_facts(snapshot: Snapshot) -> list[Fact]:

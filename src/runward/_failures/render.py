@@ -139,7 +139,7 @@ def remedy(fault: Fault) -> str:
         case Exit.SETUP_FAILED | Exit.LAUNCH_FAILED:
             return "Mend the backend's settings, or what is installed on its nodes"
         case _ if fault.kind is Kind.REFUSED:
-            return "Mend the request"
+            return "Mend the request, in the backend's settings or the resources asked for"
         case Exit.WORKER_HUNG:
             return "See why the odd rank out is stuck, or allow a longer hang timeout"
         case Exit.WORKER_LOST if fault.signal in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL"):

@@ -15,7 +15,7 @@ from runward._core import instructions as i
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault
 from runward._core.history import jobs_of
-from runward._core.job.allocation import too_large, would_recur
+from runward._core.job.allocation import for_validation, too_large, would_recur
 from runward._core.job.steps import Step
 from runward._core.placement import Node
 from runward._core.records import ROOT
@@ -206,7 +206,8 @@ class FleetLauncher:
                 found = commits.survey(self._lease.folder.of(tenant.run))
                 self._desk.post(tenant.run, e.GroupLost(fault, found))
             else:
-                self._desk.post(tenant.run, e.ValidationGone(tenant.index, fault=fault))
+                gone = e.ValidationGone(tenant.index, fault=fault and for_validation(fault))
+                self._desk.post(tenant.run, gone)
 
     def _write(self, written: Written) -> None:
         path = self._lease.folder.root / written.path

@@ -10,6 +10,8 @@ from enum import Enum, auto
 from random import Random
 from typing import Any
 
+from msgspec.structs import replace
+
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core import records as r
@@ -24,6 +26,7 @@ from runward._core.words import duration, name_ranks
 
 SILENCE_WARNING_S = 600.0
 UNEVEN_WARNING_S = 20.0
+LATE_START_S = 10.0
 TIME_LIMIT = "the time limit's warning"
 PREEMPTION_NOTICE_S = 60.0
 """How long warned workers have to save. Once they have, only the grace period is left."""
@@ -66,6 +69,8 @@ class _Attempt:
         self.start_error: str | None = None
         self.is_left_open = False
         """It was cut short by the scheduler, and is judged once that has said why."""
+        self.started_late = False
+        """Much of the job's time was gone by then, so it can't be blamed for making no progress."""
 
 
 class GroupMachine:
@@ -314,6 +319,8 @@ class GroupMachine:
         if self._vacating is None and not self._attempt.settled:
             self._take_warning(vacate.signal or TIME_LIMIT, set(range(self._size)))
             self._timers[Timer.PREEMPTION] = self._now + vacate.notice_s
+            missed_s = vacate.held_s - (self._now - self._attempt.started_at)
+            self._attempt.started_late = missed_s > max(LATE_START_S, vacate.held_s / 10)
             if vacate.signal is None:  # The scheduler's own signal goes to every process.
                 self._out.append(m.SignalWorkers("SIGUSR1"))
         self._vacating = self._vacating or vacate
@@ -386,6 +393,9 @@ class GroupMachine:
             unsaved_s=None if self._latest else self._now - attempt.started_at,
             is_script=isinstance(self._spec.task, Script),
         )
+        if cause == OUT_OF_TIME and attempt.started_late:
+            spent = replace(self._spent, continuations=self._spent.continuations + 1)
+            decision = retry.Decision(retry.Verdict.RESTART, spent)
         self._spent = decision.spent
         attempt.restart_in_s = decision.delay_s if decision.restarts else None
         self._tell(r.AttemptFailed(failure, decision))

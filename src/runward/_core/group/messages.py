@@ -159,6 +159,8 @@ class Vacate(Tagged, frozen=True):
     notice_s: float
     signal: str | None = None
     """None at the time limit. What a signal means, only the scheduler's records will tell."""
+    held_s: float = 0.0
+    """How long the agents have had the nodes."""
 
 
 class StacksDumped(Tagged, frozen=True):

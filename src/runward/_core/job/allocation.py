@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from runward._core.describe import job_standing
 from runward._core.exit_codes import Exit
 from runward._core.faults import OUT_OF_TIME, Fault, Kind
+from runward._core.job.status import Phase, Submission
 from runward._core.placement import Node, gpus_needed
 from runward._core.spec import Resources
 from runward._core.words import counted
@@ -21,7 +23,8 @@ def for_tenants(fault: Fault, *, was_up: bool) -> Fault:
     if fault.exit is Exit.OUT_OF_WALLTIME:
         return OUT_OF_TIME if was_up else replace(fault, kind=Kind.REFUSED)
     if fault.exit is not Exit.NONZERO_EXIT:
-        return fault if fault.kind is Kind.USER else replace(fault, output="")
+        is_telling = fault.kind is Kind.USER and fault.exit is not Exit.CANCELLED
+        return fault if is_telling else replace(fault, output="")
     if fault.exit_code == VACATED:
         return _EVICTED
     if was_up or (fault.exit_code or 0) > 128:
@@ -31,9 +34,27 @@ def for_tenants(fault: Fault, *, was_up: bool) -> Fault:
     return Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, message, output=fault.output)
 
 
+def awaited(job: Submission, *, is_ending: bool) -> str:
+    """Where a job stands that has no agents. It `is_ending` if they were there, and are lost."""
+    if job.phase is not Phase.RUNNING:
+        return job_standing(job)
+    return f"job {job.id} is {'ending' if is_ending or job.reason else 'setting up'}"
+
+
+def for_validation(fault: Fault) -> Fault:
+    """Its message follows the words "validation of checkpoint_000003"."""
+    verb = "could not run" if would_recur(fault) else "was cut short"
+    return replace(fault, message=f"{verb}: {fault.message}")
+
+
+def setup_failed(line: str, status: int, output: str) -> Fault:
+    message = f"the set-up line {line!r} failed with status {status}"
+    return Fault(Kind.USER, Exit.SETUP_FAILED, message, output=output)
+
+
 def too_large(need: Resources, nodes: Sequence[Node]) -> Fault:
-    has = f"{counted(len(nodes), 'node')} with {counted(sum(n.gpus for n in nodes), 'GPU')}"
-    asked = f"{counted(need.workers, 'worker')} with {counted(gpus_needed(need), 'GPU')}"
+    has = f"{counted(sum(n.gpus for n in nodes), 'GPU')} on {counted(len(nodes), 'node')}"
+    asked = f"{counted(need.workers, 'worker')} with {counted(gpus_needed(need), 'GPU')} in all"
     message = f"{asked} can't be placed in this allocation, which has {has}"
     return Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, message)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -53,7 +54,7 @@ class BatchBackend(Backend):
 
     def acquire(self, owner: Owner, allocation: Allocation, groups: int) -> Link:
         link = JobLink(self._lease, self._desk, owner, allocation)
-        link.open(self._prepare(owner, allocation, groups))
+        link.open(partial(self._prepare, owner, allocation, groups))
         return link
 
     def adopt(self, owner: Owner) -> Iterator[Adopted]:
@@ -87,7 +88,7 @@ class BatchBackend(Backend):
             need = replace(need, cpus=request.cpus)
         nodes = lay_out(need, groups, kinds, settings.workers_per_node)
         if len(nodes) > 1 and not allocations.spans_nodes:
-            message = f"only Slurm can give a group {len(nodes)} nodes: use fewer workers"
+            message = f"only Slurm can give a group {len(nodes)} nodes: put all its workers on one"
             return Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, message)
         limit_s, warning_s = request.time_limit_s, settings.warning_s
         warning_s = max(1.0, min(warning_s, limit_s / 4)) if limit_s else warning_s

@@ -4,7 +4,9 @@ import asyncio
 import math
 import os
 import subprocess
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from shlex import quote
 
 from runward._agent.channel import Reader
@@ -14,7 +16,7 @@ from runward._agent.protocol import FromAgent, Hello, ToAgent
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._core.fleet import Allocation, Terms
-from runward._core.job.allocation import for_tenants
+from runward._core.job.allocation import for_tenants, setup_failed
 from runward._core.records import ROOT
 from runward._core.spec import BatchSpec, SweepSpec
 from runward._launch.agent_process import TAIL_BYTES, reap
@@ -52,19 +54,32 @@ class GivenBackend(Backend):
                 successor=str(lease.successor),
             )
         )
-        arguments = f"{quote(str(mailbox.folder))} {os.urandom(4).hex()}"
-        lines = [f"eval {quote(line)} || exit" for line in settings.setup]
-        lines.append(f"exec {agents_command(settings, self._nodes)} {arguments}")
-        return _Step(owner, allocation, mailbox, "\n".join(lines), lease)
+        key = os.urandom(4).hex()
+        box, mark = mailbox.folder, mailbox.mark("setup", key)
+        # Standard input is the agent's lifeline, and no set-up line may wait on it.
+        lines = [
+            f"printf %s {quote(line)} >{quote(str(mark))}; eval {quote(line)} </dev/null || exit"
+            for line in settings.setup
+        ]
+        lines.append(f": >{quote(str(mark))}")
+        lines.append(f"exec {agents_command(settings, self._nodes)} {quote(str(box))} {key}")
+        return _Step(owner, allocation, mailbox, "\n".join(lines), mark, lease)
 
 
 class _Step(Link):
     """The lead agent ends when its standard input does, and so with this process."""
 
     def __init__(
-        self, owner: Owner, allocation: Allocation, mailbox: Mailbox, script: str, lease: Lease
+        self,
+        owner: Owner,
+        allocation: Allocation,
+        mailbox: Mailbox,
+        script: str,
+        setup_mark: Path,
+        lease: Lease,
     ) -> None:
-        self._mailbox, self._token = mailbox, lease.holder.token
+        """The script keeps the set-up line that it is running in `setup_mark`."""
+        self._mailbox, self._setup_mark, self._token = mailbox, setup_mark, lease.holder.token
         self._hear = partial(owner.on_messages, allocation)
         self._gone = partial(owner.on_gone, allocation)
         self._printed, self._was_up, self._is_released = b"", False, False
@@ -104,13 +119,17 @@ class _Step(Link):
         self._printed = (self._printed + data)[-TAIL_BYTES:]
 
     def _end(self) -> None:
-        was_released = self._is_released
+        was_released, setup_line = self._is_released, ""
+        with suppress(OSError):
+            setup_line = self._setup_mark.read_text(errors="replace")
         self._post.collect()
         self.close()
         status, output = self._process.returncode, self._printed.decode(errors="replace").strip()
         status = 128 - status if status < 0 else status
         message = f"their job step exited with status {status}"
         fault = Fault(Kind.USER, Exit.NONZERO_EXIT, message, exit_code=status, output=output)
+        if setup_line:
+            fault = setup_failed(setup_line, status, output)
         asyncio.get_running_loop().call_soon(
             self._gone, None if was_released else for_tenants(fault, was_up=self._was_up)
         )

@@ -1,18 +1,17 @@
 """One allocation that is a batch job: its agents through a mailbox, and its job through a run."""
 
 import asyncio
+import math
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from runward._agent.mailbox import Brief, Mailbox
 from runward._agent.protocol import Dismiss, FromAgent, Hello, Leaving, ToAgent
-from runward._core import describe
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.faults import Fault
 from runward._core.fleet import Allocation
-from runward._core.job.allocation import for_tenants
+from runward._core.job.allocation import awaited, for_tenants
 from runward._core.job.status import JobStatus, Phase
 from runward._core.job.steps import Failed, Seen, Step, StepEnded, Trouble
 from runward._core.records import ROOT
@@ -24,8 +23,11 @@ from runward._launch.cluster.launcher import ClusterLauncher
 from runward._launch.launcher import Desk
 from runward._store.lease import Lease
 
-STATUS_LAG_S = 5.0
-"""A status that says that a job waits may be this much older than its agents' hello."""
+STATUS_LAG_S = 90.0
+"""A status that says that a job waits may be this much older than its agents' hello.
+
+Busy schedulers answer slowly, and some sites answer from a cache.
+"""
 
 LEAVE_WAIT_S = 30.0
 """Agents that haven't gone this long after they should have are cancelled with their job."""
@@ -40,14 +42,16 @@ class JobLink(Link):
         self._post: Post | None = None
         self._job: ClusterLauncher | None = None
         self._backlog: list[FromAgent] = []
-        self._greeted_at: float | None = None
+        self._was_up = False
+        self._requeueable_at = math.inf
+        """From then on, a job that is said to wait has been requeued."""
         self._is_staffed = False
         """Its agents are there to hear an order."""
-        self._is_unwanted = self._is_over = False
+        self._is_unwanted = self._is_ending = self._is_over = False
 
-    def open(self, prepared: Coroutine[Any, Any, tuple[JobSpec, Brief] | Fault]) -> None:
+    def open(self, prepare: Callable[[], Awaitable[tuple[JobSpec, Brief] | Fault]]) -> None:
         async def open_() -> None:
-            result = await prepared
+            result = await prepare()
             self._opening = None
             if isinstance(result, Fault):
                 self._owner.on_gone(self._allocation, result)
@@ -64,7 +68,7 @@ class JobLink(Link):
 
     def adopt(self, spec: JobSpec, mailbox: Mailbox, backlog: list[FromAgent]) -> None:
         self._mailbox, self._backlog = mailbox, backlog
-        self._note_presence(backlog, -STATUS_LAG_S)
+        self._note_presence(backlog, -math.inf)
         self._loop.call_later(0, self._deliver, [])
         self._connect(spec)
 
@@ -105,7 +109,7 @@ class JobLink(Link):
         self.close()
         history = self._lease.histories[self._name]
         failed = None if history.is_aborting else history.last_failed
-        was_up = self._greeted_at is not None
+        was_up = self._was_up
         fault = failed and failed.failure and for_tenants(failed.failure.cause, was_up=was_up)
         self._mailbox.begin_life()  # Should a node that was cut off come back, it writes no more.
         self._is_over = True
@@ -127,9 +131,12 @@ class JobLink(Link):
     def _note_presence(self, messages: list[FromAgent], now: float) -> None:
         for item in messages:
             if isinstance(item.message, Hello):
-                self._is_staffed, self._greeted_at = True, now
-            elif isinstance(item.message, Leaving) and item.message.fault:
-                self._is_staffed = False
+                self._was_up, self._is_staffed, self._is_ending = True, True, False
+                self._requeueable_at = now + STATUS_LAG_S
+            elif isinstance(item.message, Leaving):
+                self._requeueable_at = -math.inf
+                if item.message.fault:
+                    self._is_staffed, self._is_ending = False, True
 
     def _on_step(self, run: str, event: e.Event) -> None:
         self._desk.post(run, event)
@@ -139,13 +146,15 @@ class JobLink(Link):
                 self._owner.on_queue_full(self._allocation)
             case StepEnded(result=Seen(status=JobStatus(phase=Phase.WAITING))):
                 self._see_waiting()
+            case StepEnded(result=Seen(status=JobStatus(phase=Phase.RUNNING))) if self._is_staffed:
+                self._requeueable_at = -math.inf
 
     def _see_waiting(self) -> None:
         assert self._post is not None
         self._deliver([])
         self._post.collect()
-        if self._greeted_at is not None and time.monotonic() - self._greeted_at > STATUS_LAG_S:
-            self._is_staffed = False
+        if time.monotonic() >= self._requeueable_at:
+            self._is_staffed = self._is_ending = False
             self._owner.on_requeued(self._allocation)
         self._cancel_if_unheard()
 
@@ -156,7 +165,7 @@ class JobLink(Link):
         job = history.attempts[-1].job if history.attempts else None
         is_news = history.outcome is None and not (self._is_staffed or self._is_unwanted)
         reason = history.reason or (
-            describe.detail(history, {}) if is_news and job and job.id else ""
+            awaited(job, is_ending=self._is_ending) if is_news and job and job.id else ""
         )
         self._owner.on_waiting(self._allocation, reason, stalled=history.state is State.PAUSED)
         if job and job.id and not self._allocation.is_asked:
