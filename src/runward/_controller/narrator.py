@@ -58,9 +58,7 @@ class Narrator:
             took_s = time.monotonic() - self._started_at
             self._say(ROOT, views.closing(self._snapshot.of(ROOT), took_s))
         elif outlives_controller(self._histories):
-            self._say(
-                ROOT, f"the job is left as it is. To adopt it: runward resume {self._folder.handle}"
-            )
+            self._say(ROOT, views.parting(self._snapshot.of(ROOT)))
         os.close(self._log_fd)
         self._console.close()
 
@@ -121,7 +119,8 @@ class Narrator:
                 self._tell_move(run, state, reason)
             case r.Concluded(outcome) if outcome.status == Exit.ABORTED:
                 if self._histories[run].state is not State.PREEMPTING:
-                    routine(run, f"{outcome.message}; stopping everything")
+                    text = f"{outcome.message}; stopping everything"
+                    self._say_once(run, text, text) if run == ROOT else self._log(run, text)
             case r.PauseChanged(wanted):
                 routine(run, "pause requested; no new attempt will start" if wanted else "resumed")
             case r.Noted(warning):

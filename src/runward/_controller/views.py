@@ -66,6 +66,14 @@ def closing(snapshot: Snapshot, took_s: float) -> str:
     return "\n".join([title, *aligned(facts(snapshot))])
 
 
+def parting(snapshot: Snapshot) -> str:
+    """From a controller that leaves before the end of what outlives it."""
+    handle = snapshot.folder.handle
+    if snapshot.run.is_aborting and snapshot.kind != "job":
+        return f"a job may still be in the queue. To complete the abort: runward abort {handle}"
+    return f"the job is left as it is. To adopt it: runward resume {handle}"
+
+
 def facts(snapshot: Snapshot) -> list[Fact]:
     folder = snapshot.folder
     found = sweep_views.facts(snapshot) if snapshot.kind == "sweep" else _run_facts(snapshot)

@@ -6,7 +6,7 @@ can't starve a large one.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from runward._core.data import Data
 from runward._core.instructions import Start, StartGroup
@@ -96,9 +96,14 @@ class TurnAway(Data, frozen=True):
 Move = Acquire | Seat | Release | TurnAway
 
 
+def last_number(names: Iterable[str]) -> int:
+    """Allocations that were given up before they became jobs leave gaps in the numbers."""
+    return max((int(name.rpartition("_")[2]) for name in names), default=0)
+
+
 class Fleet:
     def __init__(self, terms: Terms, named: int = 0) -> None:
-        """`named` is how many allocations earlier controllers have had."""
+        """`named` is the last number that earlier controllers gave an allocation."""
         self._terms, self._limit, self._named = terms, terms.limit, named
         self.allocations: dict[str, Allocation] = {}
         self.waiting: dict[int, Tenant] = {}
@@ -142,6 +147,18 @@ class Fleet:
         self._limit = len(others)
         allocation.is_surplus = True
         return True
+
+    def meet_refusal(self) -> None:
+        """Do without what is gone. If each were replaced, there would always be one to hope for."""
+        if self._terms.is_shared:
+            self._limit = max(1, len(self._open))
+
+    def welcome(self, allocation: Allocation, nodes: Sequence[Node]) -> None:
+        """It is up, so whatever made us do with fewer may have passed."""
+        allocation.size(nodes)
+        allocation.is_asked = allocation.is_up = True
+        allocation.is_closing = False
+        self._limit = min(self._terms.limit, self._limit + 1)
 
     def stranded(self, gone: Allocation) -> list[Tenant]:
         """Those that were waiting for this allocation, and have no other to hope for."""

@@ -237,8 +237,10 @@ class RunMachine(Machine):
                     self._record(replace(news, at=at))
                 self._askers.clear()
                 if returned and undecided:
-                    self._conclude(Exit.SUCCESS.because("all workers returned"))
+                    self._conclude(_RETURNED)
                     self._move(State.SHUTTING_DOWN)
+                elif returned and self.history.is_aborting and self.history.success is None:
+                    self._note_late_success()
             case e.Preempting(signal) if self.history.state is State.RUNNING:
                 self._move(State.PREEMPTING, signal)
             case e.Reported(row):
@@ -246,6 +248,13 @@ class RunMachine(Machine):
             case e.CheckpointsWanted(rank, validated, timeout_s):
                 wait_s = (math.inf if timeout_s is None else timeout_s) if validated else 0.0
                 self._askers[rank] = self._now + wait_s
+
+    def _note_late_success(self) -> None:
+        """The abort stands, but the work was done before it came, and must not be done again."""
+        aborted = self.history.outcome
+        assert aborted is not None
+        self._conclude(_RETURNED, overrule=True)
+        self._conclude(aborted, overrule=True)
 
     def _act_on(self, failed: r.AttemptFailed) -> None:
         if failed.decision.gives_up:
@@ -294,6 +303,8 @@ class RunMachine(Machine):
                 self._record(r.CheckpointDropped(index))
         pending = [manifest.index for manifest in history.pending]
         self._validating = {index for index in pending if index in validating}
+        for index in sorted(self._validating):
+            self._record(r.ValidationStarted(index))
         self._queued.extend(index for index in pending if index not in validating)
         if found is None:
             self._group_alive = True
@@ -381,4 +392,5 @@ class RunMachine(Machine):
                 self._do(i.ListCheckpoints(rank, tuple(self.history.checkpoints.values())))
 
 
+_RETURNED = Exit.SUCCESS.because("all workers returned")
 _NO_VALIDATION = Fault(Kind.USER, Exit.EXCEPTION, "can't run: the run has no validation_config now")

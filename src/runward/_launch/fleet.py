@@ -30,7 +30,7 @@ Key = tuple[str, int | None]
 class FleetLauncher:
     def __init__(self, lease: Lease, desk: Desk, backend: Backend) -> None:
         self._lease, self._desk, self._backend = lease, desk, backend
-        self._fleet = f.Fleet(backend.terms, named=len(jobs_of(lease.histories)))
+        self._fleet = f.Fleet(backend.terms, named=f.last_number(jobs_of(lease.histories)))
         self._ticket = lease.segment << 32
         self._tenants: dict[Key, f.Tenant] = {}
         self._links: dict[str, Link] = {}
@@ -120,9 +120,8 @@ class FleetLauncher:
                         ):
                             self._remove(tenant)
                 case Hello(nodes):
-                    allocation.size(nodes)
-                    allocation.is_asked = allocation.is_up = True
-                    allocation.is_closing, self._last_words[allocation.name] = False, None
+                    self._fleet.welcome(allocation, nodes)
+                    self._last_words[allocation.name] = None
                 case Leaving(fault):
                     allocation.is_closing = True
                     self._last_words[allocation.name] = fault
@@ -142,6 +141,8 @@ class FleetLauncher:
         tenants = list(allocation.tenants.values())
         if fault and not allocation.is_released and (would_recur(fault) or not was_up):
             tenants += self._fleet.stranded(allocation)
+            if would_recur(fault):
+                self._fleet.meet_refusal()
         self._evict(tenants, fault)
         self._plan()
 

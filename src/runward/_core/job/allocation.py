@@ -17,6 +17,12 @@ VACATED = 75
 
 _EVICTED = Fault(Kind.PREEMPTED, Exit.PREEMPTED, "the job's agents were told to leave")
 
+NO_AGENTS = Fault(
+    Kind.REFUSED,
+    Exit.LAUNCH_FAILED,
+    "the job exited with status 0 and never started its agents: see 'launcher' and 'python'",
+)
+
 
 def for_tenants(fault: Fault, *, was_up: bool) -> Fault:
     """`fault` is the job's own. It `was_up` if its agents had got as far as saying so."""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import signal
 import subprocess
 from contextlib import suppress
 from functools import partial
@@ -101,6 +102,9 @@ class _Step(Link):
 
     def release(self) -> None:
         assert self._process.stdin is not None
+        if not self._was_up and not self._is_released:  # A set-up line may take any time.
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGTERM)
         self._is_released = True
         self._process.stdin.close()
 

@@ -11,7 +11,7 @@ from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.faults import Fault
 from runward._core.fleet import Allocation
-from runward._core.job.allocation import awaited, for_tenants
+from runward._core.job.allocation import NO_AGENTS, awaited, for_tenants
 from runward._core.job.status import JobStatus, Phase
 from runward._core.job.steps import Failed, Seen, Step, StepEnded, Trouble
 from runward._core.records import ROOT
@@ -109,11 +109,12 @@ class JobLink(Link):
         self.close()
         history = self._lease.histories[self._name]
         failed = None if history.is_aborting else history.last_failed
-        was_up = self._was_up
-        fault = failed and failed.failure and for_tenants(failed.failure.cause, was_up=was_up)
+        fault = None if self._was_up or history.is_aborting else NO_AGENTS
+        if failed and failed.failure:
+            fault = for_tenants(failed.failure.cause, was_up=self._was_up)
         self._mailbox.begin_life()  # Should a node that was cut off come back, it writes no more.
         self._is_over = True
-        self._owner.on_gone(self._allocation, fault or None)
+        self._owner.on_gone(self._allocation, fault)
         then()
         self._loop.call_soon(self._mailbox.clear)
 
