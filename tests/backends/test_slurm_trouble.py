@@ -15,8 +15,8 @@ def loop():
     note("at-life", step)
     while not train.get_preemption_info():
         time.sleep(0.1)
-    if not os.path.exists("stuck"):
-        save(step + 1)
+    if not step and not os.path.exists("stuck"):
+        save(1)
     time.sleep(600)
 """
 
@@ -50,7 +50,7 @@ def test_a_crashed_rank_restarts_with_no_controller_and_fit_adopts_the_job(on_sl
 
 def test_a_lost_node_and_a_preemption_requeue_the_job_and_a_pause_cancels_it(on_slurm, slurm):
     site, submissions = on_slurm, count_submissions(on_slurm)
-    program = site.launch(SAVES_WHEN_WARNED + fit("loop", workers_per_node=1))
+    program = site.launch(SAVES_WHEN_WARNED + fit("loop", workers_per_node=1, grace_period_s=0.5))
     site.at_gate("life", 2)
     site.write("stuck")
     with slurm.node_down("n2"):
@@ -66,7 +66,6 @@ def test_a_lost_node_and_a_preemption_requeue_the_job_and_a_pause_cancels_it(on_
     assert failure_names(site) == ["NODE_FAILURE", "PREEMPTED"]
 
     # Slurm kills the agents one by one, which the last of them must not take for a lost node.
-    site.write("stuck")
     urgent = fill_cluster(site, "urgent")
     site.until("SCHEDULING", "is waiting")
     site.cli("pause", "run")
@@ -90,14 +89,14 @@ def test_at_its_time_limit_a_job_requeues_itself_until_it_makes_no_progress(on_s
     controller.wait()
     eventually(lambda: len(site.lines("at-life")) == 4, "the job's second life", timeout_s=150)
     assert site.notes("at-life") == [0, 0, 1, 1]
-    assert site.export()["status"] == "UNATTENDED"
+    site.until("UNATTENDED")
 
-    site.write("stuck")
     resumed = site.start_cli("resume", "run")
     site.until("RUNNING", "attempt 2")
+    workers = site.worker_pids()
     site.shell(f"scancel --batch --signal=USR1 {job}")
     site.until(detail="workers may save")
-    site.signal(site.worker_pids()[0], "KILL")  # It would sit out the 11 s that it has to save.
+    site.signal(workers[0], "KILL")  # It would sit out the 11 s that it has to save.
     output = resumed.wait(1).output
     assert f"adopting run, with its job {job}" in output
     assert "twice with no checkpoint between" in output
