@@ -17,13 +17,12 @@ except train.TrainingFailedError:
 _HURRIED = {"scheduler": "slurm", "poll_interval_s": 0.5, "backoff_s": 0.2}
 
 
-def fit(loop, *, name="run", workers=2, cpus=1, gpus=0, validate=None, **cluster):
+def fit(loop, *, name="run", workers=2, needs=None, validate=None, **cluster):
     """Lines that train. A failure is left for the test to find in the export."""
-    resources = {"CPU": cpus} | ({"GPU": gpus} if gpus else {})
     return _FIT.format(
         loop=loop,
         workers=workers,
-        scaling={"use_gpu": bool(gpus), "resources_per_worker": resources},
+        scaling={"use_gpu": "GPU" in (needs or {}), "resources_per_worker": needs},
         name=name,
         cluster=_HURRIED | cluster,
         validation=validate and f"train.ValidationConfig({validate})",

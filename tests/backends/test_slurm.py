@@ -100,8 +100,8 @@ def test_a_python_without_runward_s_dependencies_says_so(lab):
 def test_in_the_user_s_own_allocation_nothing_is_submitted(on_slurm):
     site, submissions = on_slurm, count_submissions(on_slurm)
     runs = [
-        fit("loop", name="fits", workers=2, gpus=1, setup="export FROM_SETUP=yes"),
-        fit("loop", name="large", workers=3, gpus=1),
+        fit("loop", name="fits", workers=2, needs={"GPU": 1}, setup="export FROM_SETUP=yes"),
+        fit("loop", name="large", workers=3, needs={"GPU": 1}),
         fit("loop", name="broken", setup=["true", "echo no such module; false"]),
     ]
     site.write("main.py", IMPORTS + WHERE + "".join(runs))

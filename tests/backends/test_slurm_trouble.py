@@ -5,6 +5,8 @@ A requeued job waits 11 s before it can start again, so there are as few requeue
 
 import signal
 
+import pytest
+
 from backends.slurm_kit import count_submissions, fill_cluster, fit, job_ids
 from backends.test_contract import FINISHED, NOISE
 from support import eventually
@@ -27,7 +29,7 @@ def failure_names(site):
 
 def test_a_crashed_rank_restarts_with_no_controller_and_fit_adopts_the_job(on_slurm):
     site, submissions = on_slurm, count_submissions(on_slurm)
-    controller = site.launch(fit("three_steps", cpus=5))
+    controller = site.launch(fit("three_steps", needs={"CPU": 5}))
     site.at_gate("go", 2)
     workers, [job] = site.worker_pids(), job_ids(site)
     assert [worker["host"] for worker in site.export()["attempts"][0]["workers"]] == ["n1", "n2"]
@@ -125,6 +127,14 @@ def test_a_killed_agent_costs_a_new_job_and_scancel_ends_the_run(on_slurm):
     assert not NOISE.search(output.partition("the agent on n2")[2]), output
     assert site.notes("steps-0") == [1]
     assert not site.leftovers()
+
+
+@pytest.mark.usefixtures("slurm_with_memory_limits")
+def test_a_worker_that_outgrows_its_job_s_memory_is_not_retried(on_slurm):
+    greedy = fit("lambda: b'x' * 400 * 2**20", workers=1, needs={"memory": 200 * 2**20})
+    on_slurm.launch(greedy).wait(0)
+    assert on_slurm.ending() == ("ERRORED", "OUT_OF_MEMORY")
+    assert len(on_slurm.export()["attempts"]) == 1
 
 
 def test_work_that_ended_with_no_controller_is_not_done_again_after_an_abort(on_slurm):

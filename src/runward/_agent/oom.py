@@ -19,14 +19,21 @@ def _counter() -> Path | None:
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if "memory" in controllers.split(","):
-            mount, name = Path("/sys/fs/cgroup/memory"), "memory.oom_control"
+            kind, name = "cgroup", "memory.oom_control"
         elif not controllers:
-            mount, name = Path("/sys/fs/cgroup"), "memory.events"
+            kind, name = "cgroup2", "memory.events"
         else:
             continue
         # A container sees only its own part of the tree, and a leaf may have no controller.
-        own = Path(group.lstrip("/"))
+        own, mounts = Path(group.lstrip("/")), _mounts(kind)
         for candidate in (own, *own.parents):
-            if (mount / candidate / name).exists():
-                return mount / candidate / name
+            for mount in mounts:
+                if (mount / candidate / name).exists():
+                    return mount / candidate / name
     return None
+
+
+def _mounts(kind: str) -> list[Path]:
+    """Slurm can be told to mount cgroups in a place of its own."""
+    table = Path("/proc/self/mounts").read_text(errors="replace")
+    return [Path(row[1]) for row in map(str.split, table.splitlines()) if row[2:3] == [kind]]
