@@ -24,7 +24,7 @@ def pause(folder: Folder) -> None:
     snapshot = Snapshot.read(folder)
     click.echo(headline(snapshot))
     if not snapshot.attended:
-        click.echo("There is nothing to pause: with no controller, nothing new starts.", err=True)
+        click.echo("Nothing was paused: only a live controller can do that.", err=True)
 
 
 @click.command()

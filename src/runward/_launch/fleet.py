@@ -17,7 +17,7 @@ from runward._core import instructions as i
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault
 from runward._core.history import jobs_of
-from runward._core.job.allocation import too_large, would_recur
+from runward._core.job.allocation import for_validation, too_large, would_recur
 from runward._core.job.steps import Step
 from runward._core.placement import Node
 from runward._core.records import ROOT, AttemptStarted
@@ -32,7 +32,7 @@ Key = tuple[str, int | None]
 class FleetLauncher:
     def __init__(self, lease: Lease, desk: Desk, backend: Backend) -> None:
         self._lease, self._desk, self._backend = lease, desk, backend
-        self._fleet = f.Fleet(backend.terms, named=len(jobs_of(lease.histories)))
+        self._fleet = f.Fleet(backend.terms, named=f.last_number(jobs_of(lease.histories)))
         self._ticket = lease.segment << 32
         self._tenants: dict[Key, f.Tenant] = {}
         self._links: dict[str, Link] = {}
@@ -122,9 +122,8 @@ class FleetLauncher:
                         ):
                             self._remove(tenant)
                 case Hello(nodes):
-                    allocation.size(nodes)
-                    allocation.is_asked = allocation.is_up = True
-                    allocation.is_closing, self._last_words[allocation.name] = False, None
+                    self._fleet.welcome(allocation, nodes)
+                    self._last_words[allocation.name] = None
                 case Leaving(fault):
                     allocation.is_closing = True
                     self._last_words[allocation.name] = fault
@@ -144,6 +143,8 @@ class FleetLauncher:
         tenants = list(allocation.tenants.values())
         if fault and not allocation.is_released and (would_recur(fault) or not was_up):
             tenants += self._fleet.stranded(allocation)
+            if would_recur(fault):
+                self._fleet.meet_refusal()
         self._evict(tenants, fault)
         self._plan()
 
@@ -208,7 +209,8 @@ class FleetLauncher:
                 found = commits.survey(self._lease.folder.of(tenant.run))
                 self._desk.post(tenant.run, e.GroupLost(fault, found))
             else:
-                self._desk.post(tenant.run, e.ValidationGone(tenant.index, fault=fault))
+                gone = e.ValidationGone(tenant.index, fault=fault and for_validation(fault))
+                self._desk.post(tenant.run, gone)
 
     def _with_job(self, word: e.Event, allocation: f.Allocation) -> e.Event:
         job = self._lease.histories.get(allocation.name)

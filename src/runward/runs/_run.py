@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from runward._core.errors import RunBusyError, RunEndedError, RunwardError, UsageError
+from runward._core.history import jobs_of
 from runward._core.records import ROOT
 from runward._store import requests
 from runward._store.catalog import Catalog
@@ -101,14 +102,14 @@ class Run:
             else:
                 took_over = _abort_in_background(self._folder)
             for now in watch(self._folder, math.inf):
-                if now.kind == "job" and now.run.is_aborting and now.run.reason:
+                if now.run.is_aborting and _is_cut_off(now):
                     return
                 if not now.attended:
                     break
 
     def pause(self) -> None:
         """Let no new attempt or trial start until `resume`. Workers that run are left running."""
-        _refuse_trial(self._folder, "pause")
+        _refuse_part(self._folder, "pause")
         if (snapshot := Snapshot.read(self._folder)).attended:
             ask(snapshot, requests.Kind.PAUSE)
 
@@ -121,16 +122,26 @@ class Run:
         resume(self._folder, detach=detach)
 
 
-def _refuse_trial(folder: Folder, verb: str) -> None:
+def _is_cut_off(snapshot: Snapshot) -> bool:
+    """Whether a batch job that is to be cancelled has trouble reaching its scheduler."""
+    if snapshot.kind == "job":
+        return bool(snapshot.run.reason)
+    jobs = jobs_of(snapshot.journal.histories).values()
+    return any(job.reason and not job.is_terminal for job in jobs)
+
+
+def _refuse_part(folder: Folder, verb: str) -> None:
     if folder.run != ROOT:
-        raise UsageError(f"{folder.name} is a trial: {verb} its sweep, {folder.root.name}")
+        is_trial = folder.run.startswith("trial_")
+        what, owner = ("a trial", "its sweep") if is_trial else ("a run's job", "that run")
+        raise UsageError(f"{folder.name} is {what}: {verb} {owner}, {folder.root.name}")
 
 
 def _abort_in_background(folder: Folder) -> bool:
     """Returns whether a controller was started for it."""
     from runward._controller.attend import detach
 
-    _refuse_trial(folder, "abort")
+    _refuse_part(folder, "abort")
     with suppress(RunBusyError, RunEndedError):
         detach(Intent(str(folder.root), abort="aborted on request"))
         return True
@@ -141,7 +152,7 @@ def resume(folder: Folder, *, detach: bool) -> bool:
     """Returns whether a new controller was started."""
     from runward._controller import attend
 
-    _refuse_trial(folder, "resume")
+    _refuse_part(folder, "resume")
     snapshot, intent = Snapshot.read(folder), Intent(str(folder.root))
     if snapshot.attended:
         attend.log_in(intent)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from runward._core.arguments import texts
 from runward._core.errors import UsageError
 from runward._core.spec import BackendSpec, BatchSpec, LocalSpec, Origin, RaySpec
+from runward._core.words import needs_extra
 from runward._store.code import python_version
 from runward._store.source import Source, project_paths
 from runward.backends import Cluster, Local, Ray
@@ -36,10 +37,7 @@ def backend_spec(backend: Backend) -> BackendSpec:
     per_node = backend.workers_per_node and int(backend.workers_per_node)
     if isinstance(backend, Ray):
         if importlib.util.find_spec("ray") is None:
-            raise UsageError(
-                "the backend 'ray' needs the extra of that name. In your checkout of runward, "
-                'run: pip install ".[ray]"'
-            )
+            raise UsageError(needs_extra("the backend 'ray'", "ray"))
         return RaySpec(*workers, backend.address, per_node)
     from runward._launch.cluster.settings import defaults, lines_of, setup_lines, stated
     from runward.backends._cluster import cluster_spec
