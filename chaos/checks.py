@@ -6,6 +6,12 @@ from contextlib import suppress
 from chaos.model import EPOCHS, digest_of
 
 TERMINAL = ("FINISHED", "ERRORED", "ABORTED")
+GOOD_REASONS = {
+    ("WORKER_LOST", "repeated"),
+    ("NODE_FAILURE", "repeated"),
+    ("OUT_OF_WALLTIME", "no_progress"),
+}
+"""A run is meant to give up when the same fault keeps coming with no checkpoint between."""
 
 
 class Violation(Exception):
@@ -58,19 +64,23 @@ class Reference:
 
 def check_status(subject, export):
     """A terminal status must be the truth at the moment that it is first seen."""
+    twice = [mark.name.removeprefix("twice-") for mark in subject.scratch.glob("twice-*")]
+    require(not twice, f"these ranks ran twice at once: {twice}")
     status = export["status"]
     if status not in TERMINAL:
         return
     alive = subject.others()
     require(not alive, f"{status}, while these were alive: {alive}")
+    held = subject.site.reservations()
+    require(not held, f"{status}, while the cluster still had {held}")
     require(not pending(export), f"{status}, with validations pending")
     if status == "FINISHED":
         epoch = export["checkpoints"][-1]["metrics"]["epoch"]
         require(epoch == EPOCHS - 1, f"FINISHED at epoch {epoch}")
     else:
         failure = export["attempts"][-1]["failure"] or {}
-        repeated = (failure.get("name"), failure.get("decision")) == ("WORKER_LOST", "repeated")
-        require(repeated, f"{status} for no good reason: {export['detail']}")
+        reason = failure.get("name"), failure.get("decision")
+        require(reason in GOOD_REASONS, f"{status} for no good reason: {export['detail']}")
 
 
 def pending(export):

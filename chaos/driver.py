@@ -1,6 +1,6 @@
 """Sees one run to its end, killing its processes on the way.
 
-The seed fixes the victims, the kinds of moment and the delays. Where the run has got to by then
+The seed fixes the faults, the kinds of moment and the delays. Where the run has got to by then
 depends on the machine, so one seed explores a little more each time.
 """
 
@@ -11,23 +11,16 @@ from dataclasses import dataclass, field
 from chaos.checks import TERMINAL, Violation, check_status, pending, require
 from chaos.subject import kill
 
-VICTIMS = {
-    "rank": 40,
-    "validation": 20,
-    "fork server": 12,
-    "agent": 12,
-    "controller": 13,
-    "everything": 3,
-}
 MOMENTS = {"in training": 55, "in a commit": 30, "in start-up": 15}
 PATIENCE_S = 120
 BLOWS_TO_A_VALIDATION = 2
 """One that is lost a third time fails, as it should, and retention then differs."""
+UPSETS_FOR_VALIDATIONS = {"node down", "preemption"}
 
 
 @dataclass
 class Tally:
-    victims: Counter = field(default_factory=Counter)
+    faults: Counter = field(default_factory=Counter)
     moments: Counter = field(default_factory=Counter)
     counts: Counter = field(default_factory=Counter)
 
@@ -35,7 +28,7 @@ class Tally:
 class Driver:
     def __init__(self, subject, reference, random, tally):
         self._subject, self._reference = subject, reference
-        self._random, self._tally = random, tally
+        self._site, self._random, self._tally = subject.site, random, tally
         self._blows = Counter()
         self._strays = []
         self._export = subject.export()
@@ -43,11 +36,12 @@ class Driver:
         """A new controller has been started, and the run still shows how the last one ended."""
 
     def run(self, faults):
-        """Returns once the run has finished, which may be before all the faults are spent."""
+        """Takes faults from the queue until the run has finished."""
         self._subject.fit()
         try:
-            while self._tally.victims.total() < faults and not self._finished:
-                self._strike(self._choose(VICTIMS), self._choose(MOMENTS))
+            while faults and not self._finished:
+                if self._strike(faults[0], self._choose(MOMENTS)):
+                    faults.popleft()
             self._watch(lambda: False)
             code = self._subject.controller.wait(PATIENCE_S)
             require(code in (0, -9), f"the controller of a FINISHED run exited with {code}")
@@ -61,20 +55,22 @@ class Driver:
     def _choose(self, weights):
         return self._random.choices(list(weights), list(weights.values()))[0]
 
-    def _strike(self, victim, moment):
-        before = self._tally.victims.total()
-        self._await(moment, victim)
-        self._watch(lambda: self._kill(victim, in_commit=moment == "in a commit"))
-        if self._tally.victims.total() == before:
-            return
-        if victim in ("controller", "everything"):
-            self._mourn(strays_remain=victim == "everything")
+    def _strike(self, fault, moment):
+        """Returns whether it landed before the run finished."""
+        before, blows = self._tally.faults.total(), fault.split(" + ")
+        self._await(moment, fault)
+        self._watch(lambda: self._land(blows, in_commit=moment == "in a commit"))
+        if self._tally.faults.total() == before:
+            return False
+        if _ends_controller(blows):
+            self._mourn(strays_remain="everything" in blows)
         self._tally.counts["checkpoints read"] += self._reference.check_whole(self._subject)
+        return True
 
-    def _await(self, moment, victim):
+    def _await(self, moment, fault):
         if moment == "in start-up":  # Of whatever replaces the last victim.
-            young = victim in ("rank", "validation")
-            time.sleep(self._random.uniform(0, 0.01 if young else 0.3))
+            young = fault in ("rank", "validation")
+            time.sleep(self._random.uniform(0, 0.01 if young else self._site.start_up_s))
             self._look()
             return
         latest = self._latest()
@@ -87,37 +83,42 @@ class Driver:
     def _is_draining(self):
         return self._export["detail"].startswith("workers done")
 
-    def _kill(self, victim, *, in_commit):
-        controller, agent, server, workers = self._subject.generations()
+    def _land(self, blows, *, in_commit):
         attempt = (self._export["attempts"] or [{"workers": []}])[-1]
-        ranks = {worker["pid"] for worker in attempt["workers"]}
-        doomed = {
-            "rank": [worker for worker in workers if worker.pid in ranks or not ranks],
-            "validation": [worker for worker in workers if ranks and worker.pid not in ranks],
-            "fork server": server,
-            "agent": agent,
-            "controller": controller,
-            "everything": [*controller, *agent, *server, *workers],
-        }[victim]
-        if victim in ("rank", "validation") and doomed:
-            doomed = [doomed[self._tally.victims.total() % len(doomed)]]
-        may_hit_validation = victim not in ("controller", "everything") and any(
-            process.pid not in ranks for process in doomed
-        )
+        ranks = {worker["rank"]: worker["pid"] for worker in attempt["workers"]}
+        cast = self._subject.cast(ranks)
+        upsets = [self._site.upsets[blow] for blow in blows if blow not in cast]
+        victims = [self._pick(cast, blow) for blow in blows if blow in cast]
+        doomed = [process for victim in victims for process in victim]
+        may_hit_validation = self._may_hit_validation(blows, doomed, cast, ranks)
         worn = any(self._blows[name] >= BLOWS_TO_A_VALIDATION for name in pending(self._export))
-        if not doomed or (may_hit_validation and worn):
+        if not all(victims) or (may_hit_validation and worn):
             return False
         until = time.monotonic() + 0.1 * in_commit
         while not (committing := self._subject.is_committing) and time.monotonic() < until:
             time.sleep(0.0005)
-        if not kill(doomed):
+        if (doomed and not kill(doomed)) or not all(upset(self._random) for upset in upsets):
             return False
         if may_hit_validation:
             self._blows.update(pending(self._subject.export()))
-        self._count(victim, committing)
+        self._count(" + ".join(blows), committing)
         return True
 
-    def _count(self, victim, committing):
+    def _pick(self, cast, blow):
+        if blow == "everything" or not cast[blow]:
+            return cast[blow]
+        return [cast[blow][self._tally.faults.total() % len(cast[blow])]]
+
+    def _may_hit_validation(self, blows, doomed, cast, ranks):
+        """In a way that counts against it: one that ends with its controller just starts anew."""
+        if _ends_controller(blows) and not self._site.outlives_controller:
+            return False
+        apart = cast["group"] if self._site.validates_apart else []
+        harmless = {*ranks.values(), *(process.pid for process in apart + cast["controller"])}
+        is_wide = not UPSETS_FOR_VALIDATIONS.isdisjoint(blows)
+        return is_wide or any(process.pid not in harmless for process in doomed)
+
+    def _count(self, fault, committing):
         """By what the run was seen to be doing, which isn't always what was aimed for."""
         if self._export["status"] != "RUNNING":
             moment = "in start-up or backoff"
@@ -125,19 +126,21 @@ class Driver:
             moment = "in the last validations"
         else:
             moment = "in a commit" if committing else "in training"
-        self._subject.note(f"killed: {victim}, {moment}")
-        self._tally.victims[victim] += 1
+        self._subject.note(f"{fault}, {moment}")
+        self._tally.faults[fault] += 1
         self._tally.moments[moment] += 1
 
     def _mourn(self, *, strays_remain):
         """With all their ancestors killed at once, strays are left for the next controller."""
         subject, until = self._subject, time.monotonic() + PATIENCE_S
         subject.controller.wait()
-        if strays_remain:
-            self._strays = subject.others()
-        while alive := [process for process in subject.others() if process not in self._strays]:
-            require(time.monotonic() < until, f"these outlived their controller: {alive}")
-            time.sleep(0.005)
+        if self._site.outlives_controller:  # Its jobs go on alone for a while.
+            time.sleep(self._random.uniform(0, self._site.start_up_s))
+        else:
+            self._strays = subject.others() if strays_remain else self._strays
+            while alive := [each for each in subject.others() if each not in self._strays]:
+                require(time.monotonic() < until, f"these outlived their controller: {alive}")
+                time.sleep(0.005)
         status = subject.export()["status"]
         require(status in (None, "UNATTENDED", "PAUSED", *TERMINAL), f"{status} with no controller")
         self._look()
@@ -166,9 +169,14 @@ class Driver:
         elif code is not None and not self._finished:
             require(code == -9 or status == "ERRORED", f"the controller exited with {code}")
             self._tally.counts["resumes"] += 1
-            self._blows.clear()
+            if not self._site.outlives_controller:
+                self._blows.clear()
             self._reopening = True
             if subject.exists and self._tally.counts["resumes"] % 2:
                 subject.resume()
             else:
                 subject.fit()
+
+
+def _ends_controller(blows):
+    return "controller" in blows or "everything" in blows

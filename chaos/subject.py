@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,11 +12,12 @@ import psutil
 from runward import runs
 
 MARK = "RUNWARD_CHAOS_MARK"
-_REPOSITORY = Path(__file__).parent.parent
+REPOSITORY = Path(__file__).parent.parent
 
 
 class Subject:
-    def __init__(self, home, name):
+    def __init__(self, site, home, name):
+        self.site = site
         self.name, self.path, self.log = name, home / name, home / f"{name}.txt"
         self.scratch = home / "tmp"
         self.scratch.mkdir(exist_ok=True)
@@ -42,7 +44,7 @@ class Subject:
         return {"status": None, "detail": "", "attempts": [], "checkpoints": []}
 
     def fit(self):
-        self._start("chaos.model", self.name)
+        self._start("chaos.model", self.site.name, self.name)
 
     def resume(self):
         self._start("runward", "resume", self.name)
@@ -52,7 +54,7 @@ class Subject:
 
     def note(self, text):
         with self.log.open("a") as log:
-            print(f"chaos: {text}", file=log)
+            print(f"chaos, at {time.strftime('%X')}: {text}", file=log)
 
     def _start(self, module, *arguments):
         self.note(" ".join([module, *arguments]))
@@ -62,17 +64,36 @@ class Subject:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                cwd=_REPOSITORY,
+                cwd=REPOSITORY,
                 env=os.environ | self._env,
                 start_new_session=True,
             )
 
-    def generations(self):
-        """The controller, the agent, the fork server, and the workers and validations."""
-        found = [[self.controller]]
-        for _ in range(3):
-            found.append([child for parent in found[-1] for child in _children(parent)])
-        return found
+    def cast(self, ranks):
+        """The processes that go by each name. `ranks` has the pid of each rank, if it is known."""
+        agents = self.site.agents(self)
+        servers = [server for agent in agents for server in children(agent)]
+        workers = [worker for server in servers for worker in children(server)]
+        lineages = {
+            rank: _lineage(worker)
+            for worker in workers
+            for rank, pid in ranks.items()
+            if worker.pid == pid
+        }
+        return {
+            "rank": [worker for worker in workers if worker.pid in ranks.values() or not ranks],
+            "validation": [each for each in workers if ranks and each.pid not in ranks.values()],
+            "fork server": servers,
+            "agent": agents,
+            "lead agent": [agent for agent in agents if agent in lineages.get(0, ())],
+            "follower agent": [agent for agent in agents if agent in lineages.get(1, ())],
+            "actor": [
+                parent for agent in agents for parent in _lineage(agent)[1:2] if _acts(parent)
+            ],
+            "controller": [self.controller],
+            "everything": [self.controller, *agents, *servers, *workers],
+            "group": [process for lineage in lineages.values() for process in lineage],
+        }
 
     def others(self):
         """Every live process of this run but its controller, whoever its parent now is."""
@@ -101,7 +122,30 @@ def kill(processes):
     return killed
 
 
-def _children(process):
+def agents_among(processes):
+    """srun has the agent's command among its arguments too."""
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            command = " ".join(process.cmdline())
+            if command.startswith(sys.executable) and "runward._agent.main" in command:
+                found.append(process)
+    return found
+
+
+def _lineage(process):
+    with suppress(psutil.NoSuchProcess):
+        return [process, *process.parents()]
+    return []
+
+
+def _acts(process):
+    with suppress(psutil.Error):
+        return process.name().startswith("ray::Usher")
+    return False
+
+
+def children(process):
     with suppress(psutil.NoSuchProcess):
         return [child for child in process.children() if child.name() != "sleep"]
     return []

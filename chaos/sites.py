@@ -1,0 +1,143 @@
+"""Where a run is attacked, and with what.
+
+A site's `deck` has so many cards of each fault. A fault is one blow, or several at once, joined by
+" + ". A blow either kills the process that it names, or is one of the site's `upsets`.
+"""
+
+import json
+import subprocess
+
+from chaos.subject import agents_among, children
+from runward import backends
+
+
+class Local:
+    name = backend = "local"
+    faults = 1000
+    deck = {
+        "rank": 40,
+        "validation": 20,
+        "fork server": 12,
+        "agent": 12,
+        "controller": 13,
+        "everything": 3,
+    }
+    step_s = 0.005
+    start_up_s = 0.3
+    """About how long it takes to replace an agent."""
+    validates_apart = outlives_controller = False
+    upsets = {}
+    """Each takes a `Random`, and returns whether it happened. It is over when it returns."""
+
+    def agents(self, subject):
+        return children(subject.controller)
+
+    def reservations(self):
+        """What the cluster itself says that the run holds, or has asked for."""
+        return []
+
+
+class _Cluster(Local):
+    """Two nodes, with a rank on each. `line` leads out of the sandbox: see `chaos.sandboxed`."""
+
+    step_s = 0.06
+    start_up_s = 2.0
+    validates_apart = True
+
+    def __init__(self, line):
+        self._line = line
+
+    def agents(self, subject):
+        return agents_among(subject.others())
+
+    def _take_node_down(self, random):
+        return self._ask("hold", random.uniform(0, 2), "node_down", random.choice(["n1", "n2"]))
+
+    def _ask(self, *request):
+        print(json.dumps(request), file=self._line, flush=True)
+        return json.loads(self._line.readline())
+
+
+class Slurm(_Cluster):
+    name = "slurm"
+    backend = backends.Cluster(
+        "slurm", workers_per_node=1, poll_interval_s=0.5, backoff_s=0.2, grace_period_s=1
+    )
+    deck = {
+        "rank": 2,
+        "validation": 1,
+        "fork server": 1,
+        "lead agent": 1,
+        "follower agent": 1,
+        "agent": 1,
+        "controller": 2,
+        "controller + rank": 1,
+        "controller + follower agent": 1,
+        "everything": 1,
+        "node down": 1,
+        "preemption": 1,
+        "requeue": 1,
+        "time limit": 1,
+        "scheduler outage": 1,
+        "lead agent + scheduler stall": 1,
+    }
+    faults = sum(deck.values())
+    outlives_controller = True
+
+    @property
+    def upsets(self):
+        return {
+            "node down": self._take_node_down,
+            "preemption": lambda _: self._preempt(),
+            "requeue": lambda _: self._to_training("scontrol requeue"),
+            "time limit": lambda _: self._to_training("scancel --batch --signal=USR1"),
+            "scheduler outage": lambda r: self._ask("hold", r.uniform(1, 7), "controller_stopped"),
+            "scheduler stall": lambda r: self._ask("hold", r.uniform(5, 8), "controller_stalled"),
+        }
+
+    def reservations(self):
+        return _shell("squeue -h -p main -o '%i %j %T'", check=True).stdout.splitlines()
+
+    def _training(self):
+        """The id of the running job that has both nodes, if there is one."""
+        jobs = map(str.split, _shell("squeue -h -p main -t RUNNING -o '%i %D'").stdout.splitlines())
+        return next((job for job, nodes in jobs if nodes == "2"), None)
+
+    def _to_training(self, command):
+        return (job := self._training()) and _shell(f"{command} {job}").returncode == 0
+
+    def _preempt(self):
+        intrude = "sbatch -p urgent -N 2 --exclusive -o /dev/null --wrap true"
+        return self._training() and _shell(intrude, check=True)
+
+
+class Ray(_Cluster):
+    name = "ray"
+    backend = backends.Ray(workers_per_node=1, grace_period_s=1)
+    deck = {
+        "rank": 3,
+        "validation": 1,
+        "fork server": 2,
+        "lead agent": 2,
+        "follower agent": 2,
+        "agent": 1,
+        "actor": 3,
+        "controller": 3,
+        "everything": 1,
+        "node down": 2,
+    }
+    faults = sum(deck.values())
+
+    @property
+    def upsets(self):
+        return {"node down": self._take_node_down}
+
+    def reservations(self):
+        return self._ask("in_use")["placement_groups"]
+
+
+SITES = {site.name: site for site in (Local, Slurm, Ray)}
+
+
+def _shell(command, *, check=False):
+    return subprocess.run(command, shell=True, capture_output=True, text=True, check=check)
