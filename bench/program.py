@@ -21,13 +21,28 @@ class Failed(Exception):
     """Those that it gave before it failed."""
 
 
-class Program:
-    """Its folder is its working directory, and has its notes (see `programs/probe.py`)."""
+class Notes:
+    """What a program has noted in its folder: see `programs/probe.py`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def notes(self, key):
+        *lines, _ = (self.folder / "notes.jsonl").read_text().split("\n")
+        return [note for note in map(json.loads, lines) if key in note]
+
+    def values(self, key):
+        return [note[key] for note in self.notes(key)]
+
+
+class Program(Notes):
+    """Its folder is its working directory."""
 
     def __init__(self, argv, folder, env, timeout_s):
         # Orphans come to this process, so that none escapes being counted and then ended.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self.folder, self._timeout_s = folder, timeout_s
+        super().__init__(folder)
+        self._timeout_s = timeout_s
         (folder / "notes.jsonl").touch()
         with (folder / "output.txt").open("wb") as output:
             self._started = time.monotonic()
@@ -83,19 +98,17 @@ class Program:
             raise self.failure(f"exit {self._process.returncode}")
         return took_s
 
-    def notes(self, key):
-        *lines, _ = (self.folder / "notes.jsonl").read_text().split("\n")
-        return [note for note in map(json.loads, lines) if key in note]
-
-    def values(self, key):
-        return [note[key] for note in self.notes(key)]
-
     def await_hold(self, name, workers):
         """Wait until so many workers are in `probe.hold(name)`, and return their pids."""
         while len(pids := self.values(name)) < workers:
             if self._has_ended(0.05) or not self._left_s():
                 raise self.failure(f"its workers never got to {name!r}")
         return pids
+
+    def await_output(self, text):
+        while text not in self.output:
+            if self._has_ended(0.005) or not self._left_s():
+                raise self.failure(f"it never printed {text!r}")
 
     def release(self, name):
         (self.folder / name).touch()

@@ -35,7 +35,7 @@ class Target:
     """The limit is added to the baseline."""
 
     def text(self, unit):
-        limit = f"{self.limit:g}x baseline" if self.relative else in_units(self.limit, unit)
+        limit = f"{self.limit:.3g}x baseline" if self.relative else in_units(self.limit, unit)
         return f"{self.relation} {limit}{' above baseline' * self.above_baseline}"
 
     def verdict(self, value, baseline):

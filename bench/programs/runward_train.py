@@ -3,7 +3,7 @@
 import probe
 import workloads
 
-from runward import train
+from runward import backends, train
 
 config = probe.config() | {"api": "runward.train"}
 if config.get("gloo"):
@@ -15,6 +15,7 @@ Trainer(
     train_loop_config=config,
     scaling_config=train.ScalingConfig(num_workers=config["workers"]),
     run_config=train.RunConfig(
-        failure_config=train.FailureConfig(max_failures=config.get("restarts", 0))
+        failure_config=train.FailureConfig(max_failures=config.get("restarts", 0)),
+        backend=backends.Cluster(**config["cluster"]) if "cluster" in config else "local",
     ),
 ).fit()

@@ -14,8 +14,8 @@ import json
 import random
 import sys
 import time
-from pathlib import Path
 
+from bench.cluster import Slurm, Unavailable
 from bench.harness import PROGRAMS
 from bench.program import Failed
 from bench.table import Row, Target, compare
@@ -28,10 +28,6 @@ while [ -n "$(squeue --noheader --jobs "$id")" ]; do sleep 0.02; done
 
 
 def measure(bench):
-    sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
-    from clusters.sandbox import Unavailable
-    from clusters.slurm import Slurm
-
     try:
         with Slurm() as cluster:
             yield from latency(bench, cluster)

@@ -1,0 +1,67 @@
+"""A real controller and a real lead agent, whose followers are played by `followers.py`."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+import probe
+import workloads
+
+from runward import backends, train
+from runward._agent.handshake import new_secret
+from runward._agent.protocol import Address, Charter
+from runward._core.fleet import Terms
+from runward._launch.backend import Backend
+from runward._launch.fleet import FleetLauncher
+from runward._launch.local import _LocalLink
+
+config = probe.config()
+
+
+class Simulated(Backend):
+    """The lead's own node has no CPUs to offer, so every rank is a follower's."""
+
+    terms = Terms(per_node=config["per_node"])
+
+    def __init__(self, lease):
+        self._lease = lease
+
+    def acquire(self, owner, allocation, groups):
+        lease = self._lease
+        with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
+            charter = Charter(
+                str(lease.folder.root),
+                str(lease.successor),
+                nodes=1 + config["nodes"],
+                cpus=0,
+                gpus=(),
+                lead=Address(*listener.getsockname()),
+                listener_fd=listener.fileno(),
+                secret=new_secret(),
+            )
+            argv = [sys.executable, Path(__file__).with_name("followers.py"), *sys.argv[1:]]
+            with subprocess.Popen(argv, stdin=subprocess.PIPE).stdin as pipe:
+                pipe.write(msgspec.msgpack.encode(charter))
+            return _LocalLink(owner, allocation, charter, lease.holder.token)
+
+
+def launcher_for(lease, desk):
+    return FleetLauncher(lease, desk, Simulated(lease))
+
+
+trainer = train.DataParallelTrainer(
+    workloads.empty,
+    train_loop_config={},
+    scaling_config=train.ScalingConfig(num_workers=config["nodes"] * config["per_node"]),
+    # Any backend but the local one takes so many workers. Ray itself is never started.
+    run_config=train.RunConfig(backend=backends.Ray(snapshot=False)),
+)
+with mock.patch("runward._controller.loop.launcher_for", launcher_for):
+    try:
+        trainer.fit()
+    except train.TrainingFailedError as error:
+        probe.note(blamed=len(error.worker_failures))
+probe.hold("ended")
