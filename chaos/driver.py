@@ -15,6 +15,7 @@ MOMENTS = {"in training": 55, "in a commit": 30, "in start-up": 15}
 PATIENCE_S = 120
 BLOWS_TO_A_VALIDATION = 2
 """One that is lost a third time fails, as it should, and retention then differs."""
+WHOLESALE = {"everything", "every process"}
 UPSETS_FOR_VALIDATIONS = {"node down", "preemption"}
 
 
@@ -105,7 +106,7 @@ class Driver:
         return True
 
     def _pick(self, cast, blow):
-        if blow == "everything" or not cast[blow]:
+        if blow in WHOLESALE or not cast[blow]:
             return cast[blow]
         return [cast[blow][self._tally.faults.total() % len(cast[blow])]]
 
@@ -113,7 +114,7 @@ class Driver:
         """In a way that counts against it: one that ends with its controller just starts anew."""
         if _ends_controller(blows) and not self._site.outlives_controller:
             return False
-        apart = cast["group"] if self._site.validates_apart else []
+        apart = cast["group"] if self._site.is_cluster else []
         harmless = {*ranks.values(), *(process.pid for process in apart + cast["controller"])}
         is_wide = not UPSETS_FOR_VALIDATIONS.isdisjoint(blows)
         return is_wide or any(process.pid not in harmless for process in doomed)
@@ -179,4 +180,4 @@ class Driver:
 
 
 def _ends_controller(blows):
-    return "controller" in blows or "everything" in blows
+    return "controller" in blows or not WHOLESALE.isdisjoint(blows)

@@ -2,6 +2,9 @@
 
 A site's `deck` has so many cards of each fault. A fault is one blow, or several at once, joined by
 " + ". A blow either kills the process that it names, or is one of the site's `upsets`.
+
+"everything" is all that runward started, and spares the workers' strays for the next controller to
+find. A controller can't reach strays on other nodes, so on a cluster they go too: "every process".
 """
 
 import json
@@ -25,7 +28,7 @@ class Local:
     step_s = 0.005
     start_up_s = 0.3
     """About how long it takes to replace an agent."""
-    validates_apart = outlives_controller = False
+    is_cluster = outlives_controller = False
     upsets = {}
     """Each takes a `Random`, and returns whether it happened. It is over when it returns."""
 
@@ -38,11 +41,14 @@ class Local:
 
 
 class _Cluster(Local):
-    """Two nodes, with a rank on each. `line` leads out of the sandbox: see `chaos.sandboxed`."""
+    """Two nodes, with a rank on each. Validations have agents of their own.
+
+    `line` leads out of the sandbox: see `chaos.sandboxed`.
+    """
 
     step_s = 0.06
     start_up_s = 2.0
-    validates_apart = True
+    is_cluster = True
 
     def __init__(self, line):
         self._line = line
@@ -73,7 +79,7 @@ class Slurm(_Cluster):
         "controller": 2,
         "controller + rank": 1,
         "controller + follower agent": 1,
-        "everything": 1,
+        "every process": 1,
         "node down": 1,
         "preemption": 1,
         "requeue": 1,
@@ -123,7 +129,7 @@ class Ray(_Cluster):
         "agent": 1,
         "actor": 3,
         "controller": 3,
-        "everything": 1,
+        "every process": 1,
         "node down": 2,
     }
     faults = sum(deck.values())

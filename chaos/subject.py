@@ -92,6 +92,7 @@ class Subject:
             ],
             "controller": [self.controller],
             "everything": [self.controller, *agents, *servers, *workers],
+            "every process": [self.controller, *self.others()] if self.site.is_cluster else [],
             "group": [process for lineage in lineages.values() for process in lineage],
         }
 
