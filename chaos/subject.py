@@ -70,7 +70,10 @@ class Subject:
             )
 
     def cast(self, ranks):
-        """The processes that go by each name. `ranks` has the pid of each rank, if it is known."""
+        """The processes that go by each name. `ranks` has the pid of each rank, if it is known.
+
+        "group" is no victim: it is the ranks with all their ancestors.
+        """
         agents = self.site.agents(self)
         servers = [server for agent in agents for server in children(agent)]
         workers = [worker for server in servers for worker in children(server)]

@@ -3,7 +3,7 @@
 One process plays every follower agent, each over a loopback TCP connection of its own, with the
 real handshake and messages. Its CPU is not counted, though it competes for this machine's cores.
 
-Each rank reports once a second for 10 s, and the reports are spread evenly. CPU is that of the
+Each rank reports once a second for 5 s, and the reports are spread evenly. CPU is that of the
 controller, the lead agent and its idle fork server, up to the end of a barrier that follows the
 last report. A barrier, and a checkpoint with a shard of 1 KB from each rank, are timed from the
 first rank's message until the last has its answer. Then every rank raises, 20 frames deep and with
@@ -22,7 +22,7 @@ PER_NODE = 8
 
 
 def large_run(bench, nodes):
-    seconds = bench.size(10, 2)
+    seconds = bench.size(5, 2)
     config = {"nodes": nodes, "per_node": PER_NODE, "seconds": seconds}
     with bench.start(program("large_run", config)) as started:
         simulator = started.await_hold("reports", workers=1)
