@@ -14,7 +14,7 @@ WHAT = "Empty 2-worker `fit()` on a warm Ray cluster"
 
 
 def fits(bench, cluster, api):
-    command = program("warm_fit", {"api": api, "fits": bench.size(3, 1)})
+    command = program("warm_fit", {"api": api, "fits": bench.size(2, 1)})
     return {"fit_s": run_on(cluster, command, timeout_s=240).values("fit_s")}
 
 
