@@ -104,6 +104,8 @@ class Lockstep:
         if number is None or number > self.floor:
             return None
         round_ = self._rounds[number]
+        if round_.commit:  # It has passed these checks, and is asked for after every event.
+            return round_
         if not round_.shards:
             raise Disagreement(
                 f"report {number} asks for validation, but no rank gave a checkpoint"
