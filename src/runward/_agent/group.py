@@ -47,6 +47,7 @@ class Group:
         self._folder = Folder(station.root, order.run)
         self._url = remote.url_of(self._spec.storage_url, order.run)
         self._nodes = [(hosts[node], grant) for node, grant in order.grants.items()]
+        self._crew_of = [at for at, (_, grant) in enumerate(self._nodes) for _ in grant.gpus]
         self._machine: GroupMachine | None = None
         self._is_called_off = False
         self._crews: list[Obey] = []
@@ -145,7 +146,7 @@ class Group:
     def _perform(self, instruction: m.GroupInstruction) -> None:
         match instruction:
             case m.Reply(ranks, answer) if len(self._crews) > 1:
-                self._reply(set(ranks), answer)
+                self._reply(ranks, answer)
             case m.Reply() | m.StopWorkers() | m.SignalWorkers():
                 self._early_orders += [instruction] if self._unmustered else []
                 for obey in self._crews:
@@ -170,12 +171,9 @@ class Group:
             case _:
                 assert_never(instruction)
 
-    def _reply(self, ranks: set[int], answer: m.Answer) -> None:
-        first = 0
-        for obey, (_, grant) in zip(self._crews, self._nodes, strict=True):
-            if own := ranks.intersection(range(first, first + len(grant.gpus))):
-                obey(m.Reply(tuple(own), answer))
-            first += len(grant.gpus)
+    def _reply(self, ranks: Iterable[int], answer: m.Answer) -> None:
+        for crew, own in itertools.groupby(sorted(ranks), self._crew_of.__getitem__):
+            self._crews[crew](m.Reply(tuple(own), answer))
 
     def _commit(self, order: m.Commit) -> None:
         def tell(result: m.Committed | OSError) -> None:
