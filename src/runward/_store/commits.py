@@ -49,7 +49,7 @@ def commit(folder: Folder, drafted: Drafted) -> Committed:
         touched = [folder.checkpoints]
         for shard in others:
             _merge(shard, target, touched, clashes)
-            files.remove_tree(shard)
+            _remove_emptied(shard)
         for directory in dict.fromkeys(touched):
             files.sync(directory)
     drafted.path.rename(manifest_path(folder, name))
@@ -81,14 +81,23 @@ def _free_name(folder: Folder, order: Commit) -> str:
 
 def _merge(source: Path, target: Path, touched: list[Path], clashes: list[Path]) -> None:
     touched.append(target)
-    for entry in list(source.iterdir()):
-        there = target / entry.name
-        if not there.exists():
-            entry.rename(there)
-        elif entry.is_dir() and there.is_dir():
-            _merge(entry, there, touched, clashes)
-        elif not _look_alike(entry, there):
-            clashes.append(there)
+    for name in os.listdir(source):
+        # With thousands of shards, making `Path`s would cost as much as the system calls.
+        here, there = f"{source}/{name}", f"{target}/{name}"
+        if not os.path.exists(there):
+            os.rename(here, there)
+        elif os.path.isdir(here) and os.path.isdir(there):
+            _merge(Path(here), Path(there), touched, clashes)
+        elif not _look_alike(Path(here), Path(there)):
+            clashes.append(Path(there))
+
+
+def _remove_emptied(shard: Path) -> None:
+    """It is most often empty, and then one call does what takes `remove_tree` many."""
+    try:
+        shard.rmdir()
+    except OSError:
+        files.remove_tree(shard)
 
 
 def _look_alike(one: Path, other: Path) -> bool:
