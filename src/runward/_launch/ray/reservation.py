@@ -19,8 +19,8 @@ from runward._core.words import counted, one_line
 from runward._launch.ray.actor import Usher
 
 STOP_WAIT_S = 20.0
-QUIET_WAIT_S = 1.0
-"""A placement that takes no longer than this goes unmentioned."""
+QUIET_WAIT_S = 1
+"""A placement that takes no longer than this goes unmentioned. Ray drops a timeout's fraction."""
 
 _LEAST = 0.001  # Ray takes no empty bundle.
 
@@ -66,11 +66,11 @@ class Reservation:
 
     def wait(self, released: threading.Event, say: Callable[[str], None]) -> bool:
         """For as long as it takes, since the cluster may grow. False if it is released first."""
-        waited_s = 0.0
-        while not self._group.wait(QUIET_WAIT_S / 4):
+        waited_s = 0
+        while not self._group.wait(QUIET_WAIT_S):
             if released.is_set():
                 return False
-            waited_s += QUIET_WAIT_S / 4
+            waited_s += QUIET_WAIT_S
             if waited_s % (5 * QUIET_WAIT_S) == QUIET_WAIT_S:
                 say(self._shortage())
         say("")
