@@ -3,8 +3,8 @@
 A site's `deck` has so many cards of each fault. A fault is one blow, or several at once, joined by
 " + ". A blow either kills the process that it names, or is one of the site's `upsets`.
 
-"everything" is all that runward started, and spares the workers' strays for the next controller to
-find. A controller can't reach strays on other nodes, so on a cluster they go too: "every process".
+"everything" is all that runward started, and spares the workers' strays for the next controller, or
+the batch job's script, to find. On Ray nothing would be left to, so they go too: "every process".
 """
 
 import json
@@ -79,7 +79,7 @@ class Slurm(_Cluster):
         "controller": 2,
         "controller + rank": 1,
         "controller + follower agent": 1,
-        "every process": 1,
+        "everything": 1,
         "node down": 1,
         "preemption": 1,
         "requeue": 1,

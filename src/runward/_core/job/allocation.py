@@ -15,6 +15,9 @@ from runward._core.words import counted
 VACATED = 75
 """The exit status of agents that left a group unfinished because they were told to go."""
 
+NEXT_LIFE = "runward: the job has started again"
+"""In the log of a job that was requeued, this parts its lives."""
+
 _EVICTED = Fault(Kind.PREEMPTED, Exit.PREEMPTED, "the job's agents were told to leave")
 
 NO_AGENTS = Fault(
@@ -26,6 +29,7 @@ NO_AGENTS = Fault(
 
 def for_tenants(fault: Fault, *, was_up: bool) -> Fault:
     """`fault` is the job's own. It `was_up` if its agents had got as far as saying so."""
+    fault = replace(fault, output=fault.output.rpartition(NEXT_LIFE)[2].strip("\n"))
     if fault.exit is Exit.OUT_OF_WALLTIME:
         return OUT_OF_TIME if was_up else replace(fault, kind=Kind.REFUSED)
     if fault.exit is not Exit.NONZERO_EXIT:

@@ -1,11 +1,12 @@
 """The script that starts an allocation's agents, and the job that runs it."""
 
+import os
 from pathlib import Path
 from shlex import join, quote
 
-from runward._agent.mailbox import Brief
-from runward._agent.processes import python_command
-from runward._core.job.allocation import VACATED
+from runward._agent.mailbox import Brief, Mailbox
+from runward._agent.processes import TOKEN_VARIABLE, python_command
+from runward._core.job.allocation import NEXT_LIFE, VACATED
 from runward._core.retry import RetryPolicy
 from runward._core.spec import BatchSpec, JobSpec
 from runward._store.folder import Folder
@@ -14,15 +15,18 @@ from runward.schedulers._allocations import allocations_of
 # The script stays outside any container, since only there are the scheduler's commands at hand.
 _SCRIPT = """\
 #!/bin/bash
-box={mailbox} job_log={log} key=$(date +%s)-$$
+box={mailbox} job_log={log} key=$(date +%s)-$$ token={name}-$$
 trap ': >"$box/warned-$key"' USR1
 trap {on_term} TERM
 {{ {requeued}; }} >"$box/requeued-$key" 2>/dev/null
-(trap - INT QUIT; exec {agents} "$box" "$key") &
+[ ! -e {first_news} ] || echo {next_life}
+(trap - INT QUIT; export {token}=$token; exec {agents} "$box" "$key") &
 agents=$!
 while kill -0 $agents 2>/dev/null; do wait $agents; done
 wait $agents
 status=$?
+# Agents that were killed may have left orphans, which not every scheduler keeps track of.
+case $status in 0 | {vacated}) ;; *) {sweep} "$token" </dev/null >/dev/null 2>&1 ;; esac
 # The scheduler ends a job that it has requeued. If it exited first, it could count as over.
 if [ $status = {vacated} ] && {requeue}; then
     trap - TERM
@@ -34,21 +38,31 @@ exit $status
 
 def agents_command(settings: BatchSpec, nodes: int | None) -> str:
     """It lacks the mailbox and the key. With no `nodes`, it starts one agent where it is run."""
+    return _on_nodes(settings, nodes, "runward._agent.main")
+
+
+def _on_nodes(settings: BatchSpec, nodes: int | None, module: str) -> str:
     spread = allocations_of(settings.cluster.scheduler).on_each_node(nodes) if nodes else ""
-    agent = [*settings.launcher, settings.python, *python_command("runward._agent.main")[1:]]
-    return f"{spread} {join(agent)}".strip()
+    python = [*settings.launcher, settings.python, *python_command(module)[1:]]
+    return f"{spread} {join(python)}".strip()
 
 
 def job_for(settings: BatchSpec, folder: Folder, brief: Brief, cwd: str) -> JobSpec:
     """It is never submitted again: the run decides whether it wants another."""
     allocations, node = allocations_of(settings.cluster.scheduler), brief.node
     assert node is not None
+    several = brief.nodes if brief.nodes > 1 else None
     script = _SCRIPT.format(
         mailbox=quote(str(folder.mailbox)),
         log=quote(str(Path(folder.job, "attempt-1.log"))),
         on_term=":" if brief.nodes > 1 else "'kill -TERM $agents'",
         requeued=allocations.requeued_command,
-        agents=agents_command(settings, brief.nodes if brief.nodes > 1 else None),
+        first_news=quote(str(Mailbox(folder.mailbox).news.path(1))),
+        next_life=quote(NEXT_LIFE),
+        name=os.urandom(8).hex(),
+        token=TOKEN_VARIABLE,
+        agents=agents_command(settings, several),
+        sweep=_on_nodes(settings, several, "runward._agent.strays"),
         vacated=VACATED,
         requeue=allocations.requeue_command if brief.is_private else "false",
     )
