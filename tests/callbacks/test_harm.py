@@ -1,3 +1,4 @@
+import signal
 import threading
 from pathlib import Path
 
@@ -92,6 +93,27 @@ def test_fit_gives_up_on_a_callback_that_never_returns(impatient, monkeypatch, c
     stuck.freed.set()
     eventually(lambda: not couriers())
     assert stuck.story[-1] == "report 1.1"
+
+
+def test_ctrl_c_ends_the_wait_for_a_callback_and_keeps_the_result(lab, monkeypatch, capsys):
+    monkeypatch.setattr(delivery, "QUIET_S", 0.0)
+    stuck, log = Announced(), lab.storage / "run" / "controller.log"
+
+    def interrupt():
+        eventually(lambda: log.exists() and "until Ctrl-C" in log.read_text())
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert fit(until_stuck, callbacks=[stuck]).metrics == {"step": 2}
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        stuck.freed.set()
+    told = capsys.readouterr().err
+    assert "the callback Announced is still busy" in told
+    assert "skipped" not in told
+    eventually(lambda: not couriers())
 
 
 def test_a_callback_that_is_too_slow_for_its_reports_still_hears_the_end(impatient, lab):

@@ -24,7 +24,7 @@ class RunContext:
         attempt: Its number, from 1. It is 0 before the first.
         report: The number, from 1, of the report or of the validated checkpoint's report. After
             a restart it goes on from the checkpoint's. None in the other hooks.
-        time: When it happened, in seconds since 1970.
+        time: In seconds since 1970, when the report was made or anything else was recorded.
         run_id: Unique to the run or trial, and the same after a resume.
         train_loop_config: The run's or trial's config. What isn't plain data appears as text.
         scaling_config: None for a sweep itself.

@@ -45,6 +45,8 @@ def calling_back(lease: Lease, warn: Warn, listeners: Sequence[Listener]) -> Ite
             _urge(couriers, _Courier.finish, until=ended_at + QUIET_S)
             _urge(couriers, _Courier.explain, until=ended_at + CATCH_UP_S)
             _urge(couriers, _Courier.hurry, until=ended_at + CATCH_UP_S + LAST_CALL_S)
+        except KeyboardInterrupt:
+            pass  # It is meant for the wait. The run's result is still the caller's to have.
         finally:
             for courier in couriers:
                 courier.dismiss()
@@ -80,10 +82,11 @@ def _unpickle(pickled: bytes, training: TrainSpec) -> Listener:
 
 
 def _urge(couriers: list["_Courier"], how: Callable[["_Courier"], None], until: float) -> None:
-    for courier in filter(_Courier.is_alive, couriers):
-        how(courier)
     for courier in couriers:
-        courier.join(max(0.0, until - time.monotonic()))
+        if not courier.done.is_set():
+            how(courier)
+    for courier in couriers:
+        courier.done.wait(max(0.0, until - time.monotonic()))
 
 
 class _Courier(threading.Thread):
@@ -92,6 +95,8 @@ class _Courier(threading.Thread):
         self._subject, self._load, self._warn = f"the callback {name}", load, warn
         self._feed, self._errors = Feed(lease), lease.folder.errors
         self._ended = threading.Event()
+        self.done = threading.Event()
+        """After a `join()` that Ctrl-C cut short, `is_alive()` may be wrong."""
         self._dismissed = False
         self._voice = threading.RLock()
         self._told: set[object] = set()
@@ -103,7 +108,7 @@ class _Courier(threading.Thread):
 
     def explain(self) -> None:
         limit = duration(CATCH_UP_S + LAST_CALL_S)
-        self._say(f"{self._subject} is behind; waiting for it, for {limit} at most")
+        self._say(f"{self._subject} is behind; waiting for it, for {limit} at most or until Ctrl-C")
 
     def hurry(self) -> None:
         if self._feed.wants_reports:
@@ -116,11 +121,17 @@ class _Courier(threading.Thread):
     def dismiss(self) -> None:
         """A call that is under way can't be stopped, but it is the last."""
         with self._voice:
-            if self.is_alive():
+            if not self.done.is_set():
                 self._say(f"{self._subject} is still busy, and won't be called again")
             self._dismissed = True
 
     def run(self) -> None:
+        try:
+            self._deliver()
+        finally:
+            self.done.set()
+
+    def _deliver(self) -> None:
         with self._guard():
             listener = self._load()
             self._feed.wants_reports &= listener.wants_reports
