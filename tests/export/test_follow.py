@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from itertools import groupby
 
 import pytest
@@ -10,7 +12,7 @@ from runward._store.catalog import Catalog
 from runward._store.folder import Folder
 from runward._store.follow import Follower
 from runward._store.lines import subject
-from support import eventually
+from support import PATIENCE_S, eventually
 from tests.export.kit import exported, journal, parse
 
 WAITING = """
@@ -65,6 +67,16 @@ def test_following_storage_tells_of_new_runs_and_of_a_controller_that_dies(lab, 
     assert len([line for line in lines if line.get("name") == "job"]) == 1
 
 
+def test_following_stops_when_its_reader_is_gone_though_nothing_changes(storage):
+    count, argv = len(exported()), [sys.executable, "-m", "runward", "export", "--follow"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
+        lines = parse("".join(child.stdout.readline() for _ in range(count)))
+        child.stdout.close()
+        child.wait(PATIENCE_S)
+        assert "Error" not in child.stderr.read()
+    assert lines == exported()
+
+
 def test_a_status_that_came_and_went_between_two_looks_is_told(storage):
     file, follower = journal(storage, "restarted"), Follower(Folder(storage / "restarted"))
     whole = file.read_text()
@@ -82,6 +94,9 @@ def test_the_last_lines_of_a_replay_are_the_export(storage, name):
     assert latest(lines) == latest(exported(name))
     assert statuses(lines, name)[0] == "INITIALIZING"
     assert lines[-1] == exported(name)[0]
+    assert ("RUNNING", "waiting to start") not in [
+        (x.get("status"), x.get("detail")) for x in lines
+    ]
 
 
 def test_a_run_that_is_replaced_is_followed_afresh(storage):

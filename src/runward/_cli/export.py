@@ -1,6 +1,10 @@
 """`runward export`."""
 
+import errno
 import json
+import os
+import select
+import stat
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -83,12 +87,12 @@ def _follow(folders: Sequence[Folder]) -> None:
 
 
 def _follow_all(home: Path) -> None:
-    followers = {name: Follower(Folder(home / name)) for name in all_runs(home)}
+    followers = {run.name: Follower(Folder(home / run.name)) for run in Catalog(home).listings()}
     for _ in _rounds():
-        followers = {
-            name: followers.get(name) or Follower(Folder(home / name), from_birth=True)
-            for name in all_runs(home)
-        }
+        names = set(all_runs(home))
+        followers = {name: follower for name, follower in followers.items() if name in names}
+        for name in sorted(names - followers.keys()):
+            followers[name] = Follower(Folder(home / name), from_birth=True)
         _print(line for follower in followers.values() for line in _look(follower))
 
 
@@ -103,6 +107,16 @@ def _rounds() -> Iterator[None]:
         started = time.monotonic()
         yield
         time.sleep(max(MIN_PAUSE_S, 3 * (time.monotonic() - started)))
+        _check_for_reader()
+
+
+def _check_for_reader() -> None:
+    """Or after `| head`, this would go on until the next change, which may be days away."""
+    if stat.S_ISFIFO(os.fstat(out := sys.stdout.fileno()).st_mode):
+        poll = select.poll()
+        poll.register(out, select.POLLERR | select.POLLHUP)
+        if poll.poll(0):
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
 
 @contextmanager
