@@ -55,7 +55,8 @@ def trial(config):
     if config["size"] == "huge":
         raise MemoryError("too large")
     for step in (1, 2, 3):
-        tune.report({"score": step * config["rate"], "steps": step})
+        odd = math.nan if config["rate"] == 9 else 0.0
+        tune.report({"score": step * config["rate"], "steps": step, "odd": odd})
 
 
 def eat(config):

@@ -96,6 +96,7 @@ def test_a_sweep_is_plotted_by_trial_and_against_what_was_searched(site):
     assert traces(by_rate, "best-dot") == [[(2, 300)]]
     assert [by_size["labels"][x] for x in marks(by_size, "failed")] == ["huge"]
     assert "steps of each trial" in site.plots("sweep", "?metric=steps")
+    assert marks(site.plots("sweep", "?metric=odd")["odd against rate"], "not-finite") == [1]
 
 
 def test_a_long_log_shows_its_end_and_is_served_whole(site):

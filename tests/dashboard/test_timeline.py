@@ -2,7 +2,9 @@ import pytest
 
 from runward._core import records as r
 from runward._core.checkpoints import Manifest
+from runward._core.faults import Failure
 from runward._core.metrics import Row
+from runward._core.retry import Decision, Spent, Verdict
 from runward._core.spec import Function, Origin, Script, SweepSpec, TrainSpec
 from runward._core.states import State
 from runward._core.timeline import timeline, totals
@@ -109,6 +111,42 @@ def test_the_gap_stays_where_it_was_after_a_resume():
         ("UNATTENDED", "unattended", 70, 500),
         ("INITIALIZING", "queued", 500, 501),
     ]
+
+
+IN_A_JOB = [
+    (0, r.Opened(TRAINING)),
+    (1, r.Moved(State.SCHEDULING)),
+    (2, r.Waiting("job 7 is waiting (Priority)")),
+]
+
+
+def test_a_job_that_starts_with_no_controller_trains_until_its_last_report():
+    spans = fold(IN_A_JOB, in_jobs={r.ROOT: Row(1, 9, 400, 300.0, {})})
+    assert spans[1].reason == "job 7 is waiting (Priority)"
+    assert outline(spans)[2:] == [
+        ("UNATTENDED", "queued", 2, 100),
+        ("UNATTENDED", "working", 100, 400),
+        ("UNATTENDED", "unattended", 400, 1000),
+    ]
+
+
+def test_what_a_job_did_with_no_controller_is_counted_once_it_is_on_record():
+    late = [
+        r.Moved(State.SCHEDULING),
+        r.AttemptStarted(1, at=100, allocation="job_001"),
+        r.Moved(State.RUNNING),
+        saved(200)[1],
+        r.AttemptFailed(Failure(()), Decision(Verdict.RESTART, Spent())),
+        r.AttemptEnded(at=230),
+        r.AttemptStarted(2, at=240, allocation="job_001"),
+    ]
+    records = [*IN_A_JOB, (500, r.Opened(TRAINING)), *((505, record) for record in late)]
+    adopted = totals(fold(records, attended=True, in_jobs={r.ROOT: None}))
+    assert adopted == {"queued": 100, "working": 860, "lost": 40}
+
+    vanished = [*records, (505, r.AttemptEnded(row(300))), (505, r.Moved(State.ABORTED))]
+    spent = totals(fold(vanished, in_jobs={r.ROOT: None}))
+    assert spent == {"queued": 105, "working": 160, "lost": 40, "unattended": 200}
 
 
 def test_a_run_that_is_paused_or_has_ended_needs_no_controller():

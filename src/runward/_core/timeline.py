@@ -1,10 +1,11 @@
 """Where a run's time went: its journal folded into spans of controller states.
 
 A controller that dies records nothing, so an unattended span begins at the last sign of life.
+Workers in a batch job go on without it, and that part of the span counts as what they did.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from itertools import pairwise
 
@@ -12,8 +13,10 @@ from msgspec.structs import replace
 
 from runward._core import records as r
 from runward._core.data import Data
+from runward._core.metrics import Row
 from runward._core.spec import JobSpec, Script, SweepSpec, TrainSpec
 from runward._core.states import TERMINAL, UNATTENDED, State
+from runward._core.stints import Stint, stints_of
 
 
 class Use(StrEnum):
@@ -60,14 +63,21 @@ _AT_REST = (Use.PAUSED, Use.ENDED)
 
 
 def timeline(
-    entries: Sequence[r.Entry], run: str, *, now: float, attended: bool, seen_at: float = 0.0
+    entries: Sequence[r.Entry],
+    run: str,
+    *,
+    now: float,
+    attended: bool,
+    seen_at: float = 0.0,
+    in_jobs: Mapping[str, Row | None] | None = None,
 ) -> list[Span]:
     """Spans with no gaps between them, from the run's opening until its end or `now`.
 
     The entries of other runs in the journal count as signs of life, and so does `seen_at`.
+    If the run or its trials train in batch jobs, `in_jobs` has the last report of each.
     """
     own = [entry for entry in entries if entry.run == run]
-    signs = sorted([seen_at, *_signs_of_life(entries)])
+    signs = sorted([seen_at, *_signs_of_life(entries, workers_too=not in_jobs)])
     changes: list[Span] = []
 
     def change(state: str, time: float, reason: str = "") -> None:
@@ -89,11 +99,15 @@ def timeline(
                 change(State.INITIALIZING, entry.time)
             case r.Moved(state, reason):
                 change(state, entry.time, reason)
+            case r.Waiting(reason) if reason and changes[-1].state == State.SCHEDULING:
+                changes[-1] = replace(changes[-1], reason=reason)
     if not attended:
         lose_controller(before=now)
     if changes and changes[-1].use is not Use.ENDED:
         change(changes[-1].state, now)
     spans = [replace(span, end=following.start) for span, following in pairwise(changes)]
+    if in_jobs:
+        spans = list(_with_stints(spans, stints_of(entries, in_jobs, now if attended else 0.0)))
     redone = list(_redone(own))
     return [part for span in spans for part in _split(span, redone)]
 
@@ -106,12 +120,40 @@ def totals(spans: Iterable[Span]) -> dict[Use, float]:
     return {use: seconds[use] for use in Use if use in seconds}
 
 
-def _signs_of_life(entries: Iterable[r.Entry]) -> Iterator[float]:
+def _signs_of_life(entries: Iterable[r.Entry], *, workers_too: bool) -> Iterator[float]:
     for entry in entries:
         yield entry.time
         # A successor records the last report that was made under the controller before it.
-        if isinstance(entry.record, r.AttemptEnded) and entry.record.last:
+        if workers_too and isinstance(entry.record, r.AttemptEnded) and entry.record.last:
             yield entry.record.last.time
+
+
+def _with_stints(spans: Iterable[Span], stints: Sequence[Stint]) -> Iterator[Span]:
+    """A new controller takes a moment to find the workers, and those don't queue meanwhile."""
+    is_catching_up = False
+    for span in spans:
+        is_catching_up = span.use is Use.UNATTENDED or (is_catching_up and span.use is Use.QUEUED)
+        if span.use is Use.UNATTENDED:
+            yield from _fill(span, stints)
+        elif is_catching_up and any(s.start < span.start and span.end <= s.end for s in stints):
+            yield replace(span, use=Use.WORKING)
+        else:
+            yield span
+
+
+def _fill(gap: Span, stints: Iterable[Stint]) -> Iterator[Span]:
+    """Before a stint, its job was queued or restarting. What follows the last is unknown."""
+    at = gap.start
+    for stint in stints:
+        if stint.start < gap.end and stint.end > at:
+            if stint.start > at:
+                use = Use.LOST if stint.is_restart else Use.QUEUED
+                yield replace(gap, use=use, start=at, end=stint.start)
+            start, at = max(at, stint.start), min(stint.end, gap.end)
+            if at > start:
+                yield replace(gap, use=Use.WORKING, start=start, end=at, reason="in its batch job")
+    if at < gap.end:
+        yield replace(gap, start=at, reason="no word from a batch job")
 
 
 def _redone(entries: Iterable[r.Entry]) -> Iterator[tuple[float, float]]:

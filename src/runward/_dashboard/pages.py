@@ -5,8 +5,10 @@ from collections import Counter
 from typing import Any
 
 from runward._core.checkpoints import best
-from runward._core.metrics import flatten
-from runward._core.timeline import Span, timeline, totals
+from runward._core.history import jobs_of
+from runward._core.metrics import Row, flatten
+from runward._core.records import ROOT
+from runward._core.timeline import timeline, totals
 from runward._dashboard import listing, logs
 from runward._dashboard.paging import PAGE_ROWS, page_of
 from runward._dashboard.query import Query
@@ -15,7 +17,8 @@ from runward._dashboard.storage import Storage
 from runward._dashboard.trials import TrialTable
 from runward._store.entries import entries_of
 from runward._store.export import export
-from runward._store.files import names_in
+from runward._store.lines import reporting_ranks
+from runward._store.metrics import last_row
 from runward._store.snapshot import Snapshot
 from runward.runs._why import findings, next_step
 
@@ -45,21 +48,42 @@ def run_page(storage: Storage, steering: Steering, snapshot: Snapshot, query: Qu
         "refusal": steering.refusal(snapshot),
         "findings": findings(snapshot),
         "next_step": next_step(snapshot),
-        **_timeline(snapshot),
+        "jobs": _jobs(snapshot)[-PAGE_ROWS:],
+        **_timeline(storage, snapshot),
         **_logs(storage, snapshot, query),
         **(_trials(snapshot, query) if is_sweep else _attempts(storage, snapshot, query)),
     }
 
 
-def spans_of(snapshot: Snapshot) -> list[Span]:
-    seen_at = max(snapshot.last.time if snapshot.last else 0.0, snapshot.polled_at or 0.0)
-    entries, run = list(entries_of(snapshot)), snapshot.folder.run
-    return timeline(entries, run, now=time.time(), attended=snapshot.attended, seen_at=seen_at)
+def _jobs(snapshot: Snapshot) -> list[Snapshot]:
+    """All the batch jobs of a run or a sweep, or those that a trial has been in."""
+    used = {attempt.allocation for attempt in snapshot.run.attempts}
+    names = jobs_of(snapshot.journal.histories)
+    return [snapshot.of(name) for name in names if snapshot.folder.run == ROOT or name in used]
 
 
-def _timeline(snapshot: Snapshot) -> Context:
-    spans = spans_of(snapshot)
+def _timeline(storage: Storage, snapshot: Snapshot) -> Context:
+    in_jobs, last = _reports_in_jobs(storage, snapshot), snapshot.last
+    spans = timeline(
+        list(entries_of(snapshot, all_attempts=bool(in_jobs and snapshot.trials))),
+        snapshot.folder.run,
+        now=time.time(),
+        attended=snapshot.attended,
+        seen_at=max(last.time if last and not in_jobs else 0.0, snapshot.polled_at or 0.0),
+        in_jobs=in_jobs,
+    )
     return {"spans": spans[-MAX_SPANS:], "totals": totals(spans)}
+
+
+def _reports_in_jobs(storage: Storage, snapshot: Snapshot) -> dict[str, Row | None]:
+    """From the metrics files, since a job may have started an attempt that is not on record."""
+    if snapshot.kind == "job" or not jobs_of(snapshot.journal.histories):
+        return {}
+    reports: dict[str, Row | None] = {}
+    for name, run in (snapshot.trials or {snapshot.folder.run: snapshot.run}).items():
+        path = None if run.is_terminal else snapshot.folder.of(name).metrics(0)
+        reports[name] = last_row(path) if path and storage.has_file(path) else None
+    return reports
 
 
 def _logs(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
@@ -77,14 +101,12 @@ def _trials(snapshot: Snapshot, query: Query) -> Context:
 def _attempts(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
     exported = export(snapshot)
     top = best(snapshot.run.checkpoints.values(), snapshot.retention.objective)
-    metrics = snapshot.folder.metrics(0).parent
-    names = names_in(metrics) if storage.holds(metrics) else []
-    ranks = (name.removeprefix("rank-").removesuffix(".jsonl") for name in names)
+    has_metrics = storage.holds(snapshot.folder.metrics(0).parent)
     return {
         "attempts": exported["attempts"][-PAGE_ROWS:],
         "page": page_of(exported["checkpoints"][::-1], query.page),
         "best_checkpoint": top.manifest.name if top else None,
         "validated": {k.manifest.name: k.validated for k in snapshot.run.checkpoints.values()},
         "config": flatten(exported["config"] or {}),
-        "ranks": sorted(int(rank) for rank in ranks if rank.isdecimal()),
+        "ranks": reporting_ranks(snapshot.folder) if has_metrics else [],
     }

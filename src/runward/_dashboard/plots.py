@@ -139,8 +139,11 @@ def _against(table: TrialTable, metric: str, parameter: str) -> Plot:
         plot.labels = [brief_value(value) for value in distinct]
     placed = list(zip(places, trials, strict=True))
     plot.traces = list(_dots(placed, metric, table.best))
-    unscored = (x for x, t in placed if t.has_failed and not _is_finite(t.metrics.get(metric)))
-    plot.marks = [Mark("failed", x) for x in sorted(set(unscored))]
+    unscored = [(x, trial) for x, trial in placed if not _is_finite(trial.metrics.get(metric))]
+    failed = {x for x, trial in unscored if trial.has_failed}
+    diverged = {x for x, trial in unscored if metric in trial.metrics and not trial.has_failed}
+    plot.marks = [Mark("failed", x) for x in sorted(failed)]
+    plot.marks += [Mark("not-finite", x) for x in sorted(diverged)]
     return plot
 
 

@@ -20,7 +20,8 @@ def verbs_for(snapshot: Snapshot) -> list[str]:
     """Those that would change something."""
     run, attended = snapshot.run, snapshot.attended
     if snapshot.folder.run != ROOT:
-        return ["abort"] if attended else []
+        # A batch job that holds nodes is the run's to give back.
+        return ["abort"] if attended and snapshot.kind == "trial" else []
     held_back = run.pause_wanted or run.state is State.PAUSED
     applies = {
         "pause": attended and not held_back and run.outcome is None,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from runward._core.errors import RunNotFoundError
 from runward._core.records import ROOT
-from runward._store.catalog import Catalog, Seen
+from runward._store.catalog import Catalog
 from runward._store.files import names_in
 from runward._store.folder import Folder, is_run
 from runward._store.snapshot import Snapshot
@@ -35,11 +35,11 @@ class Storage(Catalog):
                 raise RunNotFoundError(f"the metrics of {name!r} are outside {self.home}")
         return snapshot.of(trial or ROOT)
 
+    def may_list(self, name: str) -> bool:
+        path = f"{self.home}/{name}"
+        is_linked = os.path.islink(path) or os.path.islink(f"{path}/journal")
+        return not is_linked or self.holds(f"{path}/journal")
+
     def _holds_journal(self, folder: Folder) -> bool:
         journal = folder.journal
         return self.holds(journal) and all(self.holds(journal / n) for n in names_in(journal))
-
-    def _look(self, name: str) -> Seen | None:
-        path = f"{self.home}/{name}"
-        is_linked = os.path.islink(path) or os.path.islink(f"{path}/journal")
-        return None if is_linked and not self.holds(f"{path}/journal") else super()._look(name)

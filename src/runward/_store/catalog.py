@@ -43,7 +43,7 @@ class Listing(Data, frozen=True):
         return self.status != UNREADABLE
 
 
-class Seen(NamedTuple):
+class _Seen(NamedTuple):
     listing: Listing
     stamp: Stamp = ()
     snapshot: Snapshot | None = None
@@ -55,7 +55,7 @@ class Catalog:
 
     def __init__(self, home: Path) -> None:
         self.home = home
-        self._seen: dict[str, Seen] = {}
+        self._seen: dict[str, _Seen] = {}
         self._looking = threading.Lock()
 
     def folder(self, name: str) -> Folder:
@@ -75,23 +75,27 @@ class Catalog:
             return Snapshot.read(self.folder(name))
         return seen.snapshot or _ended_snapshot(self.home / name, seen.stamp)
 
-    def _look(self, name: str) -> Seen | None:
+    def may_list(self, name: str) -> bool:
+        """Asked before anything in that folder is read."""
+        return True
+
+    def _look(self, name: str) -> _Seen | None:
         journal, seen = f"{self.home}/{name}/journal", self._seen.get(name)
         try:
             # Stamped before it is read, so that a change in between is noticed the next time.
-            if not (now := stamp(journal)):
+            if not (self.may_list(name) and (now := stamp(journal))):
                 return None
             if seen and seen.stamp == now:
                 if seen.snapshot is None:
                     return seen
                 snapshot = seen.snapshot.refreshed()
             elif ending := read_ending(journal, now):
-                return Seen(_ended(name, ending), now)
+                return _Seen(_ended(name, ending), now)
             else:
                 snapshot = Snapshot.read(self.folder(name))
-            return Seen(listing_of(snapshot), now, snapshot)
+            return _Seen(listing_of(snapshot), now, snapshot)
         except (RunwardError, OSError) as error:
-            return Seen(Listing(name, UNREADABLE, str(error)))
+            return _Seen(Listing(name, UNREADABLE, str(error)))
 
 
 def listing_of(snapshot: Snapshot) -> Listing:

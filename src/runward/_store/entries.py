@@ -11,14 +11,20 @@ from runward._store.snapshot import Snapshot
 _ENTRY = msgspec.json.Decoder(Entry)
 
 
-def entries_of(snapshot: Snapshot) -> Iterator[Entry]:
-    """The run's own entries up to the snapshot, and each controller's last, whosever it is."""
+def entries_of(snapshot: Snapshot, *, all_attempts: bool = False) -> Iterator[Entry]:
+    """The run's own entries up to the snapshot, and each controller's last, whosever it is.
+
+    With `all_attempts`, also those of any run about the start, failure or end of an attempt.
+    """
     journal, run = snapshot.journal, snapshot.folder.run
     segments, _ = read_segments(snapshot.folder.journal, journal.segments)
     segments[-1] = segments[-1][: journal.end]
     name = msgspec.json.encode(run)  # Looking for it saves decoding the rest of a large sweep.
     for segment in segments:
         lines = segment.split(b"\n")[1:-1]
-        entries = (_ENTRY.decode(line) for line in lines[:-1] if name in line)
-        yield from (entry for entry in entries if entry.run == run)
+        for line in lines[:-1]:
+            if all_attempts and b'"Attempt' in line:
+                yield _ENTRY.decode(line)
+            elif name in line and (entry := _ENTRY.decode(line)).run == run:
+                yield entry
         yield from map(_ENTRY.decode, lines[-1:])

@@ -34,7 +34,7 @@ def subject(line: Line) -> tuple[object, ...]:
 def metric_lines(snapshot: Snapshot, special: Callable[[str], Any]) -> Iterator[Line]:
     """Each rank's reports, then each validation that succeeded. See `thaw` for `special`."""
     folder, name = snapshot.folder, snapshot.folder.name
-    for rank in _ranks(folder):
+    for rank in reporting_ranks(folder):
         for row in read_rows(folder.metrics(rank)):
             yield _line("report", run=name, rank=rank, **_row(row, special))
     for done in snapshot.run.validations:
@@ -44,7 +44,7 @@ def metric_lines(snapshot: Snapshot, special: Callable[[str], Any]) -> Iterator[
             )
 
 
-def _ranks(folder: Folder) -> list[int]:
+def reporting_ranks(folder: Folder) -> list[int]:
     found = (re.fullmatch(r"rank-(\d+)\.jsonl", n) for n in names_in(folder.metrics(0).parent))
     return sorted(int(match[1]) for match in found if match)
 

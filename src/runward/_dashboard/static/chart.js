@@ -49,7 +49,7 @@ export function createChart(area, plot, { range, logY, onPoint, onZoom }) {
     {
       width: area.clientWidth,
       height: HEIGHT,
-      padding: [8, 16, 0, 0],
+      padding: [8, 16, 0, points.length ? 0 : 16], // With no points there is no y axis.
       legend: { show: false },
       cursor: {
         x: false,

@@ -40,7 +40,8 @@ function reportsIn(plots) {
   return [0, xs.reduce((most, x) => Math.max(most, x), 1) * 1.01];
 }
 
-function latestOf({ traces, marks = [] }) {
+function latestOf({ traces, marks = [], parameter }) {
+  if (parameter) return "";
   const own = traces.findLast((trace) => !trace.trials && trace.role !== "lost");
   const report = own?.x.at(-1) ?? 0;
   if (marks.some(({ role, x }) => role === "not-finite" && x > report)) return "not finite";
@@ -82,6 +83,7 @@ class Figure {
     const caption = make("figcaption", "", make("b", "", title), this.readout, this.reset, this.log);
     this.element = make("figure", "card", caption, this.area, this.key);
 
+    this.log.ariaLabel = `Log scale for ${title}`;
     this.area.tabIndex = 0;
     this.area.role = "application";
     this.area.ariaLabel = `${title}. Arrows step through the points, plus and minus zoom.`;

@@ -1,0 +1,78 @@
+"""A run whose batch job trains on while its controller is dead, as each reader sees it."""
+
+import re
+
+from backends.kit import OnSlurm
+from runward._store.folder import Folder
+from runward._store.follow import Follower
+from runward._store.lines import state_lines, subject
+from runward._store.snapshot import Snapshot
+from support import eventually
+from tests.dashboard.kit import address_of, request
+from tests.export.kit import VALIDATOR
+
+PROGRAM = """
+class Diary(train.UserCallback):
+    def after_report(self, run_context, metrics, checkpoint):
+        note("diary", metrics[1]["step"])
+
+def loop():
+    save(1)
+    pass_gate("go")
+    save(2)
+    pass_gate("end")
+
+cluster = backend(workers_per_node=1, setup=["echo set up"])
+train.DataParallelTrainer(
+    loop,
+    scaling_config=train.ScalingConfig(2),
+    run_config=train.RunConfig("run", backend=cluster, callbacks=[Diary()]),
+).fit()
+"""
+
+
+def without_a_controller(page):
+    """What each UNATTENDED span counts as."""
+    return re.findall(r"<td>UNATTENDED</td>\s*<td>(.*?)</td>", page)
+
+
+def test_a_run_whose_job_outlives_its_controller(slurm, lab):
+    site = OnSlurm(lab, slurm)
+    controller = site.launch(PROGRAM)
+    site.at_gate("go", 2)
+    port, token = address_of(lab.start_cli("dashboard", site.storage, "--port", "0"))
+    eventually(lambda: site.notes("diary") == [1])
+    controller.process.kill()
+    controller.wait()
+    site.until("UNATTENDED")
+
+    def get(path):
+        reply = request(port, path, Authorization=f"Bearer {token}")
+        assert reply.status == 200, reply.text
+        return reply.text
+
+    folder = Folder(site.storage / "run")
+    follower = Follower(folder)
+    lines = list(follower.look())
+    site.open_gate("go")
+    site.at_gate("end", 2)
+    lines += eventually(lambda: [x for x in follower.look() if x.get("metrics") == {"step": 2}])
+    assert without_a_controller(get("/runs/run")) == ["training", "unattended"]
+    assert 'runward_controller_state{run="run",state="UNATTENDED"} 1' in get("/metrics")
+
+    resumed = site.start_cli("resume", "run")
+    site.until("RUNNING")
+    site.open_gate("end")
+    resumed.wait(0)
+    assert site.notes("diary") == [1, 2]
+    page = get("/runs/run")
+    assert without_a_controller(page) == ["training"]
+    assert 'data-use="lost"' not in page
+    assert "set up" in get(re.search(r'href="([^"]*)#logs"', page)[1])
+
+    lines += follower.look()
+    for line in lines:
+        VALIDATOR.validate(line)
+    assert lines[-1]["status"] == "FINISHED"
+    latest = {subject(line): line for line in lines}
+    assert list(latest.values()) == list(state_lines(Snapshot.read(folder)))
