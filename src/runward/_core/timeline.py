@@ -153,7 +153,7 @@ def _fill(gap: Span, stints: Iterable[Stint]) -> Iterator[Span]:
             if at > start:
                 yield replace(gap, use=Use.WORKING, start=start, end=at, reason="in its batch job")
     if at < gap.end:
-        yield replace(gap, start=at, reason="no word from a batch job")
+        yield replace(gap, start=at, reason="no workers are known to run")
 
 
 def _redone(entries: Iterable[r.Entry]) -> Iterator[tuple[float, float]]:
