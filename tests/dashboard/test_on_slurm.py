@@ -1,5 +1,6 @@
 """A run whose batch job trains on while its controller is dead, as each reader sees it."""
 
+import os
 import re
 
 from backends.kit import OnSlurm
@@ -44,6 +45,8 @@ def test_a_run_whose_job_outlives_its_controller(slurm, lab):
     eventually(lambda: site.notes("diary") == [1])
     controller.process.kill()
     controller.wait()
+    (heartbeat,) = site.storage.glob("run/journal/*.heartbeat")
+    os.utime(heartbeat, (0, 0))  # Readers outside the sandbox have only this to go by.
     site.until("UNATTENDED")
 
     def get(path):
