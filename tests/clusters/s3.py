@@ -46,6 +46,7 @@ class S3:
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
+        self._admin = self.env | {"AWS_ACCESS_KEY_ID": secrets.token_hex(10)}
         self._install()
         self._start("s3-store", *_STORE)
         sandbox.await_daemon("s3-store", lambda: sandbox.listens(_FILER_PORT))
@@ -78,12 +79,12 @@ class S3:
         weed = shutil.which("weed", path=f"{PROJECT}/.tools/s3/bin:{PATH}")
         if not weed:
             raise Unavailable("SeaweedFS not installed: run .ci/install-s3")
-        keys = {
-            "accessKey": self.env["AWS_ACCESS_KEY_ID"],
-            "secretKey": self.env["AWS_SECRET_ACCESS_KEY"],
-        }
-        identity = {"name": "owner", "credentials": [keys], "actions": ["Admin"]}
-        (self.sandbox.root / "keys.json").write_text(json.dumps({"identities": [identity]}))
+        # An administrator's write to a bucket that isn't there would create it, unlike on AWS.
+        identities = [
+            _identity("admin", self._admin, "Admin"),
+            _identity("user", self.env, "Read", "Write", "List"),
+        ]
+        (self.sandbox.root / "keys.json").write_text(json.dumps({"identities": identities}))
         self.sandbox.admin(f"""
             mkdir -p /run/s3/tmp
             mv keys.json /run/s3
@@ -100,7 +101,12 @@ class S3:
         self.sandbox.await_daemon("s3-gateway", lambda: self.sandbox.listens(_PORT))
 
     def _client(self, code: str, *arguments: str) -> str:
-        done = self.sandbox.run("python", "-c", _CLIENT + code, *arguments, env=self.env)
+        done = self.sandbox.run("python", "-c", _CLIENT + code, *arguments, env=self._admin)
         if done.returncode:
             raise RuntimeError(f"the S3 client failed:\n{done.stderr}")
         return done.stdout
+
+
+def _identity(name: str, env: dict[str, str], *actions: str) -> dict[str, object]:
+    keys = {"accessKey": env["AWS_ACCESS_KEY_ID"], "secretKey": env["AWS_SECRET_ACCESS_KEY"]}
+    return {"name": name, "credentials": [keys], "actions": actions}
