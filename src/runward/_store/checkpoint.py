@@ -11,6 +11,7 @@ from typing import Any
 
 from runward._core.errors import UsageError
 from runward._store import files, remote
+from runward._store.bucket import Bucket
 from runward._store.folder import StrPath, absolute, is_url
 from runward._store.pins import pinned
 
@@ -57,7 +58,7 @@ class Checkpoint:
 
     def get_metadata(self) -> dict[str, Any]:
         if is_url(self.path):
-            return dict(json.loads(remote.read(f"{self.path}/{_METADATA}") or "{}"))
+            return dict(json.loads(Bucket(self.path).read(_METADATA) or "{}"))
         file = Path(self.path, _METADATA)
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
@@ -65,7 +66,7 @@ class Checkpoint:
         """Store a dict as JSON in the folder."""
         data = json.dumps(metadata).encode()
         if is_url(self.path):
-            remote.write(f"{self.path}/{_METADATA}", data)
+            Bucket(self.path).write(_METADATA, data)
         else:
             files.replace(Path(self.path, _METADATA), data)
 

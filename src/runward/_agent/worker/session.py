@@ -7,6 +7,7 @@ user's code is deep inside a library.
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -26,7 +27,7 @@ from runward._core.errors import RunwardError, UsageError
 from runward._core.group import messages as m
 from runward._core.metrics import Row, freeze
 from runward._failures.capture import capture, write_failure
-from runward._store import remote
+from runward._store import bucket, remote
 from runward._store.folder import Folder
 
 if TYPE_CHECKING:
@@ -66,13 +67,14 @@ class Session:
         self._turn = threading.RLock()
         self._forking = threading.local()
         self._answers: queue.SimpleQueue[m.Answer | None] = queue.SimpleQueue()
-        self._waiting = self._stopped = False
+        self._waiting = self._stopped = self._was_held = False
         self._warning: str | None = None
         self._uploads: ThreadPoolExecutor | None = None
 
     def open(self) -> None:
         global _current
         _current = self
+        bucket.listen(self._hold)
         for number in WARNINGS:
             signal.signal(number, signal.SIG_DFL if self.launch.validates else self._on_warning)
         os.register_at_fork(
@@ -147,7 +149,7 @@ class Session:
         url = remote.url_of(self.launch.spec.storage_url, self.launch.run)
         place = url and remote.place_for(url, number, self.launch.tag)
         target = Path(f"{self.staging_folder()}-rank-{self.rank}")
-        shard, copy, seal = prepare(self._real_folder, upload, target, place, self._hold)
+        shard, copy, seal = prepare(self._real_folder, upload, target, place)
         if not upload.in_background:
             copy()
         # The agent writes the manifest's draft while the files are flushed.
@@ -176,9 +178,15 @@ class Session:
 
     def _hold(self, reason: str) -> None:
         """A stop lets an upload finish, but not sit an outage out."""
+        if self.disowned:
+            return
         if self._stopped:
             os._exit(STOPPED)
-        self.link.send(m.Held(reason))
+        if not self.launch.validates:
+            self.link.send(m.Held(reason))
+        elif not self._was_held:
+            print(f"{reason}; trying again", file=sys.stderr, flush=True)
+        self._was_held = True
 
     def _on_warning(self, number: int, _: FrameType | None) -> None:
         if self._warning is None:

@@ -33,20 +33,24 @@ class Upload(msgspec.Struct):
 
 
 def prepare(
-    folder: Folder, upload: Upload, target: Path, place: str | None, hold: Callable[[str], None]
+    folder: Folder, upload: Upload, target: Path, place: str | None
 ) -> tuple[Shard, Work, Work]:
     """The shard, the work of copying it to `target`, and that of making it last.
 
-    `place` is its URL, if the run's checkpoints have one. `hold` hears of an outage there.
+    `place` is its URL, if the run's checkpoints have one.
     """
+    if place is not None and remote.is_place(upload.path):  # Retention may take the original.
+        fetch = partial(remote.download, upload.path, target)
+        send = partial(_upload, target, place, consume=True)
+        return Shard(place, upload.name, ready=False, external=True), fetch, send
     if is_url(upload.path):  # The user has put it there.
         return Shard(upload.path, upload.name, ready=False, external=True), _nothing, _nothing
     source = Path(os.path.realpath(upload.path))
-    is_uploaded = place is not None and (not upload.leave or _holds(folder.staging, source))
+    is_uploaded = place is not None and (not upload.leave or _holds(folder.path, source))
     stays = upload.leave or (is_uploaded and not upload.move)
     path, copy = _stage(folder, source, target, move=upload.move, leave=stays)
     if place is not None and is_uploaded:
-        send = partial(_upload, path, place, hold, consume=_holds(folder.staging, path))
+        send = partial(_upload, path, place, consume=_holds(folder.staging, path))
         return Shard(place, upload.name, ready=False, external=True), copy, send
     shard = Shard(
         str(path),
@@ -63,8 +67,8 @@ def _nothing() -> None:
     pass
 
 
-def _upload(path: Path, place: str, hold: Callable[[str], None], *, consume: bool) -> None:
-    remote.upload(path, place, hold)
+def _upload(path: Path, place: str, *, consume: bool) -> None:
+    remote.upload(path, place)
     if consume:
         files.remove_tree(path)
 

@@ -1,0 +1,297 @@
+"""Checkpoints at a URL, on a real S3 server. Those with Ray's nodes are in test_ray."""
+
+import json
+import os
+import re
+import signal
+import sys
+
+import pytest
+
+from backends.kit import OnLocal
+from clusters.fixtures import skip_if_unavailable
+from clusters.sandbox import Sandbox
+from runward import train
+from runward._core.errors import StorageError, UsageError
+from runward._store import bucket, remote
+from support import eventually
+
+FINISHED = ("FINISHED", "SUCCESS")
+pytestmark = pytest.mark.xdist_group("s3")
+
+
+@pytest.fixture(scope="module")
+def server(s3_in):
+    with skip_if_unavailable(), Sandbox() as machine:
+        yield s3_in(machine)
+
+
+def user_of(server, site):
+    site.url = server.folder()
+    site.env |= server.env | {"URL": site.url}
+    return site
+
+
+@pytest.fixture
+def site(server, lab):
+    return user_of(server, OnLocal(lab, server.sandbox))
+
+
+def stored(server, site, run="run"):
+    """The names below the run's URL, without the tag that each attempt draws."""
+    names = set(server.objects(f"{site.url}/{run}")) - {".runward"}
+    return sorted(re.sub(r"report_0*(\d+)_[0-9a-f]{8}", r"\1", name) for name in names)
+
+
+def kept(*reports):
+    shards = [f"checkpoints/{report}/shard-{rank}" for report in reports for rank in (0, 1)]
+    return [*shards, *(f"manifests/{report}.json" for report in reports)]
+
+
+def test_every_way_to_report_ends_in_the_bucket_and_reads_back(server, site):
+    site.launch("""
+        import tempfile
+        from pathlib import Path
+
+        Mode = train.CheckpointUploadMode
+        ODD = ["a b", "x[1].pt", "st*r?", "é/ü#%20", ".hidden"]
+
+        def report(step, folder, mode, name=None):
+            train.report({"step": step}, train.Checkpoint(folder), name, mode)
+
+        def loop():
+            save(1, validation=True)
+            folder = tempfile.mkdtemp()
+            for name in ODD:
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_text(name)
+            train.Checkpoint(folder).set_metadata({"by": "worker"})
+            report(2, folder, Mode.ASYNC, "named")
+            folder = train.get_context().get_staging_dir()
+            Path(folder, f"shard-{rank()}").write_text("3")
+            report(3, folder, Mode.NO_UPLOAD, "named")
+            report(4, train.get_checkpoint().path, Mode.NO_UPLOAD)
+            report(5, tempfile.mkdtemp(), Mode.SYNC)
+
+        class Watcher(train.UserCallback):
+            def after_report(self, run_context, metrics, checkpoint):
+                note("watched", shards(checkpoint))
+
+        result = trainer(
+            loop,
+            validate=lambda checkpoint: {"sum": sum(shards(checkpoint))},
+            storage_path=os.environ["URL"],
+            callbacks=[Watcher()],
+        ).fit()
+        odd = result.best_checkpoints[1][0]
+        odd.update_metadata({"seen": True})
+        with odd.as_directory() as folder:
+            note("read", json.dumps([Path(folder, name).read_text() == name for name in ODD]))
+        note("read", json.dumps(odd.get_metadata()))
+        note("read", os.listdir(result.checkpoint.to_directory("empty")))
+        note("read", len({checkpoint.path for checkpoint, _ in result.best_checkpoints}))
+        """).wait(0)
+    assert site.notes("watched") == [[1, 1], [], [3, 3], [3, 3], []]
+    assert site.notes("read") == [[True] * 5, {"by": "worker", "seen": True}, [], 5]
+    checkpoints = site.export()["checkpoints"]
+    assert checkpoints[0]["metrics"] == {"step": 1, "sum": 2}
+    assert [checkpoint["name"] for checkpoint in checkpoints[1:3]] == ["named", "named-2"]
+    assert not list(site.storage.rglob("shard-*"))
+
+
+def test_a_kill_in_an_upload_commits_nothing_and_a_missed_commit_is_adopted(server, site):
+    controller = site.launch("""
+        from runward._store.bucket import Bucket
+
+        def loop():
+            put = Bucket.put
+
+            def slow_put(bucket, file, name):
+                if file.read_text() == "2" and rank() == 1:
+                    pass_gate("upload")
+                put(bucket, file, name)
+
+            Bucket.put = slow_put
+            for step in range(saved_step() + 1, 4):
+                save(step)
+                note(f"steps-{rank()}", step)
+                if step == 2:
+                    pass_gate("last")
+
+        two = train.CheckpointConfig(num_to_keep=2)
+        trainer(loop, storage_path=os.environ["URL"], checkpoint_config=two).fit()
+        """)
+    (uploader,) = site.at_gate("upload")
+    halfway = sorted([*kept(1), "checkpoints/2/shard-0"])
+    eventually(lambda: stored(server, site) == halfway, "rank 0 to upload")
+    site.signal(uploader, "KILL")
+    site.at_gate("upload", 2)
+    assert site.checkpoints() == [(1, "COMMITTED")]
+
+    controller.process.send_signal(signal.SIGSTOP)
+    site.open_gate("upload")
+    site.at_gate("last", 2)
+    controller.process.kill()
+    controller.wait()
+    eventually(lambda: not site.leftovers(), "the workers to end")
+    assert site.checkpoints() == [(1, "COMMITTED")]
+
+    site.open_gate("last")
+    site.cli("resume", "run")
+    assert site.ending() == FINISHED
+    assert site.notes("steps-0") == [1, 2, 3]
+    assert stored(server, site) == kept(2, 3)
+
+
+def test_a_refusal_ends_the_run_before_any_training(site):
+    site.launch("""
+        from runward import runs
+
+        def refused(url):
+            try:
+                trainer(three_steps, storage_path=url).fit()
+            except train.TrainingFailedError:
+                note("endings", json.dumps(runs.get("run").export()["exit_code"]))
+
+        refused("s3://mistyped/runs")
+        os.environ["AWS_SECRET_ACCESS_KEY"] = "wrong"
+        refused(os.environ["URL"])
+        del os.environ["AWS_SECRET_ACCESS_KEY"], os.environ["AWS_ACCESS_KEY_ID"]
+        refused(os.environ["URL"])
+        """).wait(0)
+    endings = site.notes("endings")
+    assert [ending["name"] for ending in endings] == ["STORAGE_UNUSABLE"] * 3
+    for ending, words in zip(endings, ["s3://mistyped", "signature", "no keys"], strict=True):
+        assert words in ending["message"]
+    assert not site.lines("steps-0")
+
+
+def test_a_short_outage_loses_nothing_and_a_lasting_one_pauses(server, site):
+    program = site.launch("""
+        def loop():
+            for step in range(saved_step() + 1, 4):
+                pass_gate(f"step-{step}")
+                save(step)
+                note(f"steps-{rank()}", step)
+
+        trainer(loop, storage_path=os.environ["URL"]).fit()
+        """)
+    site.at_gate("step-1", 2)
+    with server.stopped():
+        site.open_gate("step-1")
+        program.wait_for("s3://bucket is out of reach")
+    site.at_gate("step-2", 2)
+    assert not site.failures()
+
+    with server.stopped():
+        site.open_gate("step-2")
+        assert "s3://bucket is out of reach" in site.until("PAUSED")["detail"]
+        assert site.checkpoints() == [(1, "COMMITTED")]
+    site.open_gate("step-3")
+    site.cli("resume", "run")
+    assert "Traceback" not in program.wait(0).output
+    assert site.notes("steps-0") == [1, 2, 3]
+    assert [decision for *_, decision in site.failures()] == ["pause"]
+    assert stored(server, site) == kept(1, 2, 3)
+
+
+def test_an_abort_does_not_sit_an_outage_out(server, site):
+    program = site.launch("""
+        def loop():
+            save(1, validation=True)
+            pass_gate("go")
+            saved_step()
+
+        def validate(checkpoint):
+            pass_gate("go")
+            return {"sum": sum(shards(checkpoint))}
+
+        trainer(loop, validate=validate, storage_path=os.environ["URL"]).fit()
+        """)
+    site.at_gate("go", 3)
+    with server.stopped():
+        site.open_gate("go")
+        program.wait_for("warning: s3://bucket is out of reach")
+        program.wait_for("[validation 0] s3://bucket is out of reach")
+        site.cli("abort", "run")
+    assert site.ending() == ("ABORTED", "ABORTED")
+    assert not site.failures()
+    assert site.checkpoints() == [(1, "PENDING_VALIDATION")]
+    assert stored(server, site) == kept(1)
+
+
+def test_a_sweep_on_a_filesystem_with_folders_is_restored_by_its_url(on_local):
+    site = on_local
+    site.launch("""
+        def trial(config):
+            for step in range(saved_step() + 1, 4):
+                if step == 3 and config["fails"] and not os.path.exists("mended"):
+                    raise ValueError("not yet")
+                save(step)
+                note(f"steps-{config['fails']}", step)
+
+        one = train.CheckpointConfig(num_to_keep=1)
+        tune.Tuner(
+            trial,
+            param_space={"fails": tune.grid_search([False, True])},
+            run_config=tune.RunConfig("r[u]n::1", "local://far", checkpoint_config=one),
+        ).fit()
+        note("mended", 1)
+        results = tune.Tuner.restore("local://far/r[u]n::1", trial, resume_errored=True).fit()
+        note("shards", [shards(result.checkpoint) for result in results])
+        """).wait(0)
+    assert site.notes("steps-True") == [1, 2, 3]
+    assert site.notes("shards") == [[[3], [3]]]
+    for trial in sorted((site.path / "far/r[u]n::1").iterdir()):
+        (manifest,) = (trial / "manifests").iterdir()
+        assert os.listdir(trial / "checkpoints") == [manifest.stem]
+        assert json.loads(manifest.read_text())["location"].startswith(f"local://{site.path}/far")
+
+
+def test_workers_in_a_slurm_job_upload_too(on_slurm, s3_in):
+    server = s3_in(on_slurm.sandbox)
+    site = user_of(server, on_slurm)
+    site.open_gate("go")
+    site.launch("""
+        one = train.CheckpointConfig(num_to_keep=1)
+        trainer(three_steps, storage_path=os.environ["URL"], checkpoint_config=one).fit()
+        """).wait(0)
+    assert stored(server, site) == kept(3)
+
+
+def test_an_upload_copes_with_another_rank_at_work_in_its_folder(tmp_path, monkeypatch):
+    source, put = tmp_path / "shared", bucket.Bucket.put
+    source.mkdir()
+    for name in ("one.tmp", "two.tmp", "shard"):
+        (source / name).write_text("half")
+
+    def put_while_it_writes(self, file, name):
+        if name.endswith(".tmp"):
+            file.unlink()
+        put(self, file, name)
+        if file.read_text() == "half":
+            file.write_text("the whole")
+
+    monkeypatch.setattr(bucket.Bucket, "put", put_while_it_writes)
+    remote.upload(source, f"local://{tmp_path}/far")
+    assert {file.name: file.read_text() for file in (tmp_path / "far").iterdir()} == {
+        "shard": "the whole"
+    }
+    (source / "a?versionId=1").touch()
+    with pytest.raises(StorageError, match="can't have"):
+        remote.upload(source, f"local://{tmp_path}/far")
+
+
+def test_a_url_that_cannot_work_is_refused_at_once(lab, monkeypatch):
+    def refusal(url):
+        with pytest.raises(UsageError) as raised:
+            train.DataParallelTrainer(lambda: 1, run_config=train.RunConfig("run", url)).fit()
+        return str(raised.value)
+
+    assert "plain URL" in refusal("s3://key:secret@bucket/runs")
+    assert "plain URL" in refusal("simplecache::s3://bucket/runs")
+    assert "each process has its own" in refusal("memory://runs")
+    assert "not known" in refusal("mistyped://runs")
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    assert 'pip install ".[s3]"' in refusal("s3://bucket/runs")
+    assert not lab.storage.exists()
