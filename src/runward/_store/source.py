@@ -4,6 +4,7 @@ It mirrors the project's folders under their full paths. Source files are copied
 linked, so that code which finds its data beside its own file still does.
 """
 
+import json
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import NoReturn
 
 from runward._core.errors import UsageError
 from runward._core.spec import Origin
@@ -22,17 +24,21 @@ MAX_BYTES = 100 * 1024 * 1024
 MAX_FILES = 20_000
 GLANCE = 2_000
 """A folder with no Python file among this many entries holds data."""
+PATIENCE = 200
+"""How many folders are looked into in vain, below one that has no Python file."""
 
 _COPIED = (".py", ".yaml", ".yml", ".toml", ".cfg", ".ini")
 _MARKS_A_PROJECT = (".git", "pyproject.toml", "setup.py")
 _MARKS_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _INSTALLED = {"site-packages", "dist-packages", "node_modules"}
+_EDITABLE = "editable.json"
 _RUNWARD = Path(__file__).resolve().parents[1]
 
 
 def project_paths(sys_path: Iterable[str]) -> list[str]:
     """The entries that are not Python's own, nor there for runward alone."""
-    prefixes = [Path(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix)]
+    homes = (sys.prefix, sys.base_prefix)
+    prefixes = [Path(home, lib) for home in homes for lib in ("lib", sys.platlibdir)]
     prefixes.append(Path(sys.prefix, "bin"))
     return [
         entry
@@ -50,14 +56,19 @@ class Source:
         """`required` files are taken if they are in a project, whatever their folders look like."""
         self.name = f"{os.urandom(8).hex()}.source"
         starts = [Path(folder) for folder in folders if os.path.isdir(folder)]
-        roots = set(map(_root_of, starts))
+        packages = _editable_packages()
+        self._editable = [str(package.parent) for package in packages]
+        roots = {*map(_root_of, starts), *(_root_of(package.parent) for package in packages)}
         self._roots = [r for r in roots if not roots.intersection(r.parents)]
         self._copies: dict[Path, int] = {}
         self._bytes = 0
         self._seen: set[Path] = set()
-        for start in starts:
-            self._walk(start, patience=2)
-        for path in map(Path, required):
+        # A script in a subfolder may put the rest of its project on `sys.path` only once it runs.
+        for start in (*starts, *packages, *map(_root_of, starts[:1])):
+            self._walk(start, PATIENCE)
+        modules = (str(package.with_suffix(".py")) for package in packages)
+        for file in (*required, *modules):
+            path = Path(os.path.realpath(os.path.dirname(file)), os.path.basename(file))
             is_inside = any(path.is_relative_to(root) for root in self._roots)
             if is_inside and project_paths([str(path)]) and not path.is_relative_to(_RUNWARD):
                 self._add(path)
@@ -72,17 +83,18 @@ class Source:
             copy.chmod(path.stat().st_mode & files.FOLDER_MODE | 0o600)
         for parent in folders:
             with os.scandir(parent) as entries:
-                for entry in (Path(entry) for entry in islice(entries, MAX_FILES)):
-                    is_left_out = entry.name == "__pycache__" or folder.root.is_relative_to(entry)
+                for entry in map(Path, entries):
+                    is_left_out = entry.name == "__pycache__" or entry == folder.root
                     if not (is_left_out or entry in folders or entry in self._copies):
                         _mirrored(entry, mirror).symlink_to(entry)
         files.make_folder(mirror)
+        if self._editable:
+            (mirror / _EDITABLE).write_text(json.dumps(self._editable))
 
     def _is_inside(self, path: Path) -> bool:
         return any(path.is_relative_to(root) for root in self._roots)
 
     def _walk(self, folder: Path, patience: int) -> None:
-        """`patience` is how many levels in a row may be looked into in vain."""
         if folder in self._seen:
             return
         self._seen.add(folder)
@@ -92,14 +104,20 @@ class Source:
             if names & _MARKS_AN_ENVIRONMENT or ("journal" in names and is_run(folder)):
                 return
             has_code = any(name.endswith(".py") for name in names)
-            entries += listing if has_code else ()
+            if len(entries) == GLANCE and not has_code:
+                return
+            entries += islice(listing, MAX_FILES)
+            if len(entries) > MAX_FILES:  # Each would need a link.
+                _refuse(folder)
             for entry in entries:
                 if entry.name.endswith(_COPIED) and entry.is_file():
                     self._add(Path(entry))
-                elif entry.name.isidentifier() and entry.name not in _INSTALLED:
-                    left = 2 if has_code else patience - 1
-                    if left and entry.is_dir(follow_symlinks=False):
-                        self._walk(Path(entry), left)
+            below = [Path(entry) for entry in entries if _may_hold_code(entry)]
+            if folder == _home():
+                below = [path for path in below if not _is_another_project(path)]
+            share = PATIENCE if has_code else (patience - 1) // max(1, len(below))
+            for path in below if share else ():
+                self._walk(path, share)
 
     def _add(self, path: Path) -> None:
         if path in self._copies or not os.access(path, os.R_OK):
@@ -110,18 +128,59 @@ class Source:
             weights: Counter[Path] = Counter()
             for copy, size in self._copies.items():
                 weights[copy.parent] += size if self._bytes > MAX_BYTES else 1
-            raise UsageError(
-                f"the project's source is over {MAX_BYTES // 2**20} MiB or {MAX_FILES:,} files, "
-                f"with the most in {weights.most_common(1)[0][0]}. Give the project a folder of "
-                "its own, or set snapshot=False on the backend to run the files as they then are"
-            )
+            _refuse(weights.most_common(1)[0][0])
+
+
+def _refuse(heaviest: Path) -> NoReturn:
+    raise UsageError(
+        f"the project's source is over {MAX_BYTES // 2**20} MiB or {MAX_FILES:,} files, with the "
+        f"most in {heaviest}. Give the project a folder of its own, or set snapshot=False on the "
+        "backend to run the files as they then are"
+    )
+
+
+def _editable_packages() -> list[Path]:
+    """setuptools finds some editable installs by a table, and not by `sys.path`."""
+    finders = [
+        module for name, module in list(sys.modules.items()) if name.startswith("__editable__")
+    ]
+    return [
+        Path(path)
+        for finder in finders
+        for name, place in getattr(finder, "MAPPING", {}).items()
+        for path in [os.path.realpath(place)]
+        if os.path.basename(path) == name and project_paths([os.path.dirname(path)])
+    ]
+
+
+def _may_hold_code(entry: os.DirEntry[str]) -> bool:
+    """A link is followed only to a package, and never round in a circle."""
+    if not entry.name.isidentifier() or entry.name in (*_INSTALLED, "__pycache__"):
+        return False
+    if not entry.is_symlink():
+        return entry.is_dir()
+    real = os.path.realpath(entry)
+    is_circle = any(os.path.realpath(up) == real for up in Path(entry).parents)
+    return os.path.isfile(f"{real}/__init__.py") and not is_circle
+
+
+def _home() -> Path:
+    return Path.home().resolve()
+
+
+def _is_marked(folder: Path) -> bool:
+    return any(os.path.exists(folder / mark) for mark in _MARKS_A_PROJECT)
+
+
+def _is_another_project(folder: Path) -> bool:
+    return _is_marked(folder) and not os.path.exists(folder / "__init__.py")
 
 
 def _root_of(folder: Path) -> Path:
-    """A home folder may be a repository of settings, and is no project."""
-    above = (up for up in (folder, *folder.parents) if up != Path.home())
-    marked = (up for up in above if any((up / mark).exists() for mark in _MARKS_A_PROJECT))
-    return next(marked, folder)
+    """A home folder may be a repository of settings, and is no project. Nor is what is above it."""
+    home, cwd = _home(), Path.cwd()
+    above = [up for up in (folder, *folder.parents) if not home.is_relative_to(up)]
+    return next(filter(_is_marked, above), cwd if cwd in above else folder)
 
 
 def _mirrored(path: Path, mirror: Path) -> Path:
@@ -137,11 +196,23 @@ def as_it_was(path: str, origin: Origin, folder: Folder) -> str:
     return os.path.normpath(path)
 
 
+def as_written(text: str, origin: Origin, folder: Folder) -> str:
+    """With the paths of the user's own files in place of their copies'."""
+    return text.replace(str(folder.code / origin.source), "") if origin.source else text
+
+
 def search_path(origin: Origin, folder: Folder, own: Sequence[str]) -> list[str]:
     """A worker's `sys.path`. `own` is that of its Python."""
     if not origin.portable:
         return list(origin.sys_path)
-    return [*(as_it_was(entry, origin, folder) for entry in origin.sys_path), *own]
+    editable = []
+    if origin.source and (table := folder.code / origin.source / _EDITABLE).exists():
+        editable = json.loads(table.read_text())
+    first, last = (
+        [as_it_was(entry, origin, folder) for entry in entries]
+        for entries in (origin.sys_path, editable)
+    )
+    return [*first, *own, *last]
 
 
 def working_directory(origin: Origin, folder: Folder) -> str:

@@ -4,12 +4,17 @@ import atexit
 import faulthandler
 import gc
 import io
+import linecache
 import os
 import sys
 import threading
+import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
+
+from msgspec.structs import replace
 
 from runward._agent import processes
 from runward._agent.protocol import STACK_SIGNAL, Launch
@@ -24,7 +29,7 @@ from runward._core.spec import Script
 from runward._failures.capture import capture
 from runward._failures.stacks import is_ours
 from runward._store.folder import Folder
-from runward._store.source import search_path, working_directory
+from runward._store.source import as_it_was, as_written, search_path, working_directory
 
 
 def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
@@ -64,7 +69,8 @@ def _run(session: Session) -> int:
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        code, news = 1, Raised(launch.rank, _fault_of(error, task, launch))
+        _quote_snapshot(error, session)
+        code, news = 1, Raised(launch.rank, _in_own_files(_fault_of(error, task, launch), session))
     if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
         return code
     if isinstance(news, Returned):
@@ -83,6 +89,27 @@ def _fault_of(error: BaseException, task: Task, launch: Launch) -> Fault:
     if isinstance(script, Script) and isinstance(error, ImportError | OSError) and not began:
         return Fault(fault.kind, fault.exit, f"could not run {script.argv[0]}: {fault.message}")
     return fault
+
+
+def _quote_snapshot(error: BaseException, session: Session) -> None:
+    """Pickled functions name their script, which may have been edited, or not be on this node."""
+    origin = session.launch.spec.origin
+    for file in {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}:
+        copy = as_it_was(file, origin, session.folder)
+        if copy != file and (lines := linecache.getlines(copy)):
+            linecache.cache[file] = (0, None, lines, file)
+
+
+def _in_own_files(fault: Fault, session: Session) -> Fault:
+    """The snapshot's path differs from node to node, which would make one bug look like several."""
+    own = partial(as_written, origin=session.launch.spec.origin, folder=session.folder)
+    return replace(
+        fault,
+        message=own(fault.message),
+        frames=tuple(replace(frame, file=own(frame.file)) for frame in fault.frames),
+        traceback=own(fault.traceback),
+        full_traceback=own(fault.full_traceback),
+    )
 
 
 def _exit_code(exit_: SystemExit) -> int:
