@@ -16,6 +16,7 @@ from runward._agent.protocol import Address, Charter
 from runward._core.errors import RunwardError
 from runward._core.faults import Fault
 from runward._launch.agent_process import loss_of, reap, start_agent
+from runward._store import files
 from runward._store.folder import Folder, is_run
 
 MAX_RECEIVE_BYTES = 4 * 1024 * 1024
@@ -25,6 +26,7 @@ class Usher:
     def __init__(self) -> None:
         self._listener: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
+        self._scratch: Path | None = None
 
     def listen(self, host: str) -> Address:
         self._listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
@@ -35,7 +37,8 @@ class Usher:
         if version != __version__:
             raise RunwardError(f"{charter.name} has runward {__version__}, and this is {version}")
         if charter.relays:
-            root = Path(tempfile.mkdtemp(prefix="runward-"), Path(charter.root).name)
+            self._scratch = Path(tempfile.mkdtemp(prefix="runward-"))
+            root = self._scratch / Path(charter.root).name
             with tarfile.open(fileobj=io.BytesIO(code)) as archive:
                 archive.extractall(Folder(root).code, filter="fully_trusted")
             charter = replace(charter, root=str(root))
@@ -47,7 +50,8 @@ class Usher:
         if self._listener:
             charter = replace(charter, listener_fd=self._listener.fileno())
         own = dict(os.environ)
-        own.pop("OMP_NUM_THREADS", None)  # Ray has set it for this actor, which needs no CPU.
+        if "OMP_NUM_THREADS" not in _stated_variables():
+            own.pop("OMP_NUM_THREADS", None)  # Ray has set it for this actor, which needs no CPU.
         self._name, self._token = charter.name, os.urandom(8).hex()
         self._printed = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as we do.
         output = self._printed.fileno()
@@ -71,7 +75,16 @@ class Usher:
             return None
         with suppress(OSError):
             self._link.shutdown(socket.SHUT_RDWR)
-        if not (returncode := reap(self._process, self._token)):
+        returncode = reap(self._process, self._token)
+        if self._scratch:  # An agent that was killed has left it.
+            files.remove_tree(self._scratch)
+        if not returncode:
             return None
         self._printed.seek(0)
         return loss_of(f"the agent on {self._name}", returncode, self._printed.read())
+
+
+def _stated_variables() -> dict[str, str]:
+    import ray
+
+    return dict(ray.get_runtime_context().runtime_env.get("env_vars") or {})

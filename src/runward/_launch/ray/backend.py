@@ -2,11 +2,14 @@
 
 import asyncio
 import io
+import math
 import os
 import queue
 import tarfile
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -23,7 +26,7 @@ from runward._core.spec import RaySpec, SweepSpec, training_of
 from runward._core.words import one_line
 from runward._launch.backend import Backend, Link, Owner
 from runward._launch.ray import session
-from runward._launch.ray.reservation import STOP_WAIT_S, Reservation
+from runward._launch.ray.reservation import STOP_WAIT_S, UNEXPLAINED_WAIT_S, Reservation
 from runward._store.lease import Lease
 
 LINGER_S = 2.0
@@ -31,6 +34,7 @@ _FROM_AGENT = msgspec.msgpack.Decoder(FromAgent)
 _FOR_STORAGE = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
     *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED", "AWS_MAX_ATTEMPTS"),
+    *("AWS_RETRY_MODE", "AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION"),
     "FSSPEC_",
 )
 """Those that name a file or a profile would mean nothing on another node."""
@@ -103,14 +107,36 @@ class _RayLink(Link):
 
     def _live(self) -> None:
         try:
-            fault = self._serve(*self._backend.join())
+            joined = self._join()
+            fault = self._serve(*joined) if joined else None
         except OSError as error:
-            fault = Fault(Kind.LOST, Exit.WORKER_LOST, f"can't reach Ray: {one_line(str(error))}")
+            message = f"can't reach Ray: {one_line(str(error), 400)}"
+            fault = Fault(Kind.LOST, Exit.WORKER_LOST, message)
         except Exception as error:
             message = f"can't use Ray: {one_line(str(error), 400) or type(error).__name__}"
             fault = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, message)
         self._outbox.put(None)
         self._tell(self._owner.on_gone, fault)
+
+    def _join(self) -> tuple[Any, Any] | None:
+        """None if it is released first: `ray.init` can take minutes to give up."""
+        outcome: Future[tuple[Any, Any]] = Future()
+
+        def join() -> None:
+            try:
+                outcome.set_result(self._backend.join())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=join, name="runward-ray-join", daemon=True).start()
+        slow_at = time.monotonic() + UNEXPLAINED_WAIT_S
+        while not wait([outcome], 0.25).done:
+            if self._released.is_set():
+                return None
+            if time.monotonic() >= slow_at:
+                slow_at = math.inf
+                self._tell(self._owner.on_waiting, "waiting for Ray to answer")
+        return outcome.result()
 
     def _serve(self, ray: Any, code: Any) -> Fault | None:
         backend, owner = self._backend, self._owner

@@ -1,6 +1,7 @@
 """A placement group, with an actor and its agent on each node."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import TracebackType
@@ -21,8 +22,11 @@ from runward._launch.ray.actor import Usher
 STOP_WAIT_S = 20.0
 QUIET_WAIT_S = 1.0
 """A placement that takes no longer than this goes unmentioned."""
+UNEXPLAINED_WAIT_S = 15.0
+"""The same, when the cluster seems to have enough."""
 
 _LEAST = 0.001  # Ray takes no empty bundle.
+_SLACK = 1e-6
 
 
 class Reservation:
@@ -66,13 +70,16 @@ class Reservation:
 
     def wait(self, released: threading.Event, say: Callable[[str], None]) -> bool:
         """For as long as it takes, since the cluster may grow. False if it is released first."""
-        waited_s = 0.0
+        began = time.monotonic()
+        look_at = began + QUIET_WAIT_S
         while not self._group.wait(QUIET_WAIT_S / 4):
             if released.is_set():
                 return False
-            waited_s += QUIET_WAIT_S / 4
-            if waited_s % (5 * QUIET_WAIT_S) == QUIET_WAIT_S:
-                say(self._shortage())
+            if (now := time.monotonic()) >= look_at:
+                look_at, why = now + 5 * QUIET_WAIT_S, self._shortage()
+                is_due = why or now >= began + UNEXPLAINED_WAIT_S
+                if is_due and not self._group.wait(QUIET_WAIT_S / 4):  # We may be what took them.
+                    say(f"waiting for Ray to place {self._wish()}: {why or 'no node has room'}")
         say("")
         return True
 
@@ -84,7 +91,7 @@ class Reservation:
         known = {node["NodeID"]: node for node in ray.nodes()}
         usher = ray.remote(num_cpus=0, max_concurrency=3)(Usher)
         for node, own in bundles.items():
-            self._names[node] = known[node]["NodeManagerHostname"]
+            self._names[node] = _name_of(known[node])
             self._actors[node] = usher.options(scheduling_strategy=self._in(own[0])).remote()
         gpus = self._gpus()
         charter = replace(charter, nodes=len(bundles), secret=new_secret())
@@ -152,27 +159,48 @@ class Reservation:
         ]
         return list(self._ray.get([task.remote() for task in asked]))
 
-    def _shortage(self) -> str:
-        """'waiting for Ray to place 2 workers, each with 1 GPU: it has 1 GPU, 0 free'."""
-        total, free = self._ray.cluster_resources(), self._ray.available_resources()
-        each = self._bundle(1)
-        short = [name for name in each if each[name] * self._need.workers > free.get(name, 0)]
-        wants = " and ".join(_amount(name, amount) for name, amount in each.items())
+    def _wish(self) -> str:
+        """'4 processes with 1 CPU and 1 GPU each, 2 to a node'."""
+        each = self._bundle(1).items()
+        wants = " and ".join(_amount(name, amount) for name, amount in each if amount > _LEAST)
+        if self._need.workers == 1:
+            return f"1 process with {wants or 'no CPU'}"
         spread = f", {self._per_node} to a node" if self._per_node else ""
-        has = ", and ".join(
-            f"{_amount(name, total.get(name, 0))}, {_amount(name, free.get(name, 0))} free"
-            for name in short
+        return f"{self._need.workers} processes with {wants or 'no CPU'} each{spread}"
+
+    def _shortage(self) -> str:
+        """'the cluster has 4 GPUs'. Empty if it seems to have enough."""
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        wanted = {name: amount * self._need.workers for name, amount in self._bundle(1).items()}
+        total = {name: sum(node.get(name, 0) for node in nodes) for name in wanted}
+        if short := [name for name in wanted if wanted[name] > total[name] + _SLACK]:
+            return f"the cluster has {' and '.join(_amount(name, total[name]) for name in short)}"
+        largest = self._bundle(self._sizes[0]).items()
+        able = sum(all(node.get(name, 0) >= size for name, size in largest) for node in nodes)
+        if able < (self._sizes.count(self._sizes[0]) if self._per_node else 1):
+            return f"the cluster has {counted(able, 'node') if able else 'no node'} that large"
+        free = self._ray.available_resources()
+        short = [name for name in wanted if wanted[name] > free.get(name, 0) + _SLACK]
+        # How many are free is left out, as it would be news at every look.
+        return (
+            f"too many of the cluster's {_amount(short[0], total[short[0]])} are in use"
+            if short
+            else ""
         )
-        processes = "1 process" if self._need.workers == 1 else f"{self._need.workers} processes"
-        why = f"the cluster has {has}" if short else "no node has room"
-        return f"waiting for Ray to place {processes} with {wants} each{spread}: {why}"
 
     def _loss(self, node: str, stop: Any) -> Fault | None:
         try:
             fault: Fault | None = self._ray.get(stop, timeout=0)
         except self._ray.exceptions.RayError:
-            return Fault(Kind.LOST, Exit.NODE_FAILURE, f"Ray lost its actor on {self._names[node]}")
+            message = f"the Ray node {self._names[node]} was lost, or runward's actor on it was"
+            return Fault(Kind.LOST, Exit.NODE_FAILURE, message)
         return fault
+
+
+def _name_of(node: dict[str, Any]) -> str:
+    """A node that nobody has named goes by its address, which says less than its host's name."""
+    is_named = node.get("NodeName") not in (None, "", node["NodeManagerAddress"])
+    return str(node["NodeName" if is_named else "NodeManagerHostname"])
 
 
 def _gpu_ids() -> list[Any]:

@@ -39,7 +39,8 @@ def _knock(address: str) -> None:
         try:
             socket.create_connection((parts.hostname, parts.port or 10001), CONNECT_WAIT_S).close()
         except OSError as error:
-            raise ConnectionError(f"there is no answer at {address}: {error}") from None
+            why = error.strerror or error
+            raise ConnectionError(f"there is no answer at {address} ({why})") from None
 
 
 def _keep(
