@@ -49,8 +49,8 @@ def test_gpus_that_are_not_there_are_waited_for_and_a_pause_gives_the_request_up
         for name, workers, gpus in [("run", 1, 5), ("halves", 2, 0.5)]:
             scaling = train.ScalingConfig(workers, True, {"GPU": gpus})
             config = train.RunConfig(name, backend="ray")
-            result = train.DataParallelTrainer(loop, scaling_config=scaling, run_config=config).fit()
-            note("visible", json.dumps(result.return_value))
+            gpu_trainer = train.DataParallelTrainer(loop, scaling_config=scaling, run_config=config)
+            note("visible", json.dumps(gpu_trainer.fit().return_value))
         """)
     site.until("SCHEDULING", "1 process with 1 CPU and 5 GPUs: the cluster has 4 GPUs")
     site.cli("pause", "run")
@@ -152,7 +152,7 @@ def test_with_no_cluster_a_detached_run_starts_its_own(lab, sandbox):
         """).wait(0)
     site.until("FINISHED")
     assert site.ending() == FINISHED
-    eventually(lambda: not lab.processes(), "the cluster to end with its controller")
+    eventually(lambda: not re.search("ray|gcs", site.shell("ps -A -o comm=")), "Ray to end")
     log = "\n".join(site.lines("runs/run/controller.log"))
     assert not NOISE.search(log), log
 

@@ -110,6 +110,7 @@ def test_a_kill_in_an_upload_commits_nothing_and_a_missed_commit_is_adopted(serv
                 if file.read_text() == "2" and rank() == 1:
                     pass_gate("upload")
                 put(bucket, file, name)
+                note("uploads", name)
 
             Bucket.put = slow_put
             for step in range(saved_step() + 1, 4):
@@ -122,8 +123,8 @@ def test_a_kill_in_an_upload_commits_nothing_and_a_missed_commit_is_adopted(serv
         trainer(loop, storage_path=os.environ["URL"], checkpoint_config=two).fit()
         """)
     (uploader,) = site.at_gate("upload")
-    halfway = sorted([*kept(1), "checkpoints/2/shard-0"])
-    eventually(lambda: stored(server, site) == halfway, "rank 0 to upload")
+    eventually(lambda: len(site.lines("uploads")) == 3, "rank 0 to upload")
+    assert stored(server, site) == sorted([*kept(1), "checkpoints/2/shard-0"])
     site.signal(uploader, "KILL")
     site.at_gate("upload", 2)
     assert site.checkpoints() == [(1, "COMMITTED")]

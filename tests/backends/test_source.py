@@ -136,5 +136,5 @@ def test_data_is_not_looked_through_and_too_much_source_is_refused(home, monkeyp
 
     monkeypatch.setattr(source, "MAX_FILES", 1000)
     write(project, "flat/script.py")
-    with pytest.raises(UsageError, match="most in .*project/flat"):
+    with pytest.raises(UsageError, match=r"most in .*project/flat"):
         Taken(home / "refused", project / "flat")

@@ -65,7 +65,6 @@ class Ray(Sandbox):
         self._unshared.chmod(0o755)
 
     def _boot(self) -> None:
-        self.env["RAY_raylet_start_wait_time_s"] = "120"  # A busy machine needs more than 30.
         self._start_keeper()
         self.env["RAY_ADDRESS"] = self._call("start_head")
         for node in NODES:
