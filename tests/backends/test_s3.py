@@ -296,3 +296,25 @@ def test_a_url_that_cannot_work_is_refused_at_once(lab, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     assert 'pip install ".[s3]"' in refusal("s3://bucket/runs")
     assert not lab.storage.exists()
+
+
+def test_an_outage_at_the_start_is_told_and_one_in_a_commit_can_be_aborted(server, site):
+    with server.stopped():
+        program = site.launch("""
+            def loop():
+                pass_gate("go")
+                mine = train.Checkpoint("s3://bucket/mine")
+                train.report({"step": 1}, mine, None, train.CheckpointUploadMode.NO_UPLOAD)
+
+            trainer(loop, storage_path=os.environ["URL"]).fit()
+            """)
+        program.wait_for("warning: s3://bucket is out of reach")
+    site.at_gate("go", 2)
+    with server.stopped():
+        site.open_gate("go")
+        log = site.storage / "run/controller.log"  # The console has each warning only once.
+        eventually(lambda: log.read_text().count("trying again") == 2, "the commit to be held")
+        site.cli("abort", "run")
+    assert site.ending() == ("ABORTED", "ABORTED")
+    assert not site.failures()
+    assert not site.checkpoints()

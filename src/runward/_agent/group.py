@@ -1,5 +1,6 @@
 """Performs a group machine's instructions, on all the group's nodes."""
 
+import asyncio
 import itertools
 import os
 import time
@@ -19,6 +20,7 @@ from runward._agent.protocol import Address, AskDumps, CrewEvent, Dumps, Muster,
 from runward._agent.station import Station
 from runward._core import events as e
 from runward._core import instructions as i
+from runward._core.errors import StorageOutageError
 from runward._core.faults import Fault
 from runward._core.group import messages as m
 from runward._core.group.lockstep import decode_row
@@ -48,7 +50,7 @@ class Group:
         self._url = remote.url_of(self._spec.storage_url, order.run)
         self._nodes = [(hosts[node], grant) for node, grant in order.grants.items()]
         self._machine: GroupMachine | None = None
-        self._is_called_off = False
+        self._is_called_off = self._is_stopping = False
         self._crews: list[Obey] = []
         self._unmustered: list[tuple[Host, Muster]] = []
         self._early_orders: list[m.WorkerOrder] = []
@@ -65,7 +67,8 @@ class Group:
         """In a requeued job, `told` is the group's news so far, and `cause` what ended it."""
         past = self._past = Past(self._order, told)
         if self._url:
-            in_thread(partial(remote.survey, self._url), partial(self._take_up, past, cause))
+            survey = partial(remote.survey, self._url, self._on_setback())
+            in_thread(survey, partial(self._take_up, past, cause))
         else:
             self._take_up(past, cause, commits.survey(self._folder) if told else None)
 
@@ -82,6 +85,7 @@ class Group:
             return
         self._busy, now = True, time.monotonic()
         while self._events:
+            self._is_stopping |= isinstance(self._events[0], i.StopGroup)
             for instruction in machine.handle(self._events.popleft(), now):
                 self._perform(instruction)
                 now = time.monotonic()
@@ -118,6 +122,24 @@ class Group:
                 self._perform(instruction)
             self._busy = False
             self.feed([])
+
+    def _on_setback(self) -> Callable[[str], None]:
+        """For a thread that waits a storage outage out."""
+        loop = asyncio.get_running_loop()
+
+        def on_setback(problem: str) -> None:
+            if self._is_stopping or self._is_called_off:
+                raise StorageOutageError(problem)
+            loop.call_soon_threadsafe(self._hold, problem)
+
+        return on_setback
+
+    def _hold(self, problem: str) -> None:
+        if self._machine:
+            self.feed([m.Held(problem)])
+        elif not self._is_called_off:
+            for news in self._past.warn(f"{problem}; trying again"):
+                self._report(news)
 
     def _hear(self, events: list[CrewEvent]) -> None:
         for event in events:
@@ -187,7 +209,7 @@ class Group:
 
         self._station.check_lease()
         if self._url:
-            in_thread(partial(remote.commit, self._url, order), tell)
+            in_thread(partial(remote.commit, self._url, order, self._on_setback()), tell)
             return
         try:
             if self._drafted is None or self._drafted.order is not order:

@@ -23,13 +23,21 @@ class Past:
         self.told = told[-1].number if told else 0
         self.untold: list[e.FromGroup] = []
         self.goes_on = True
-        self._is_open = self._is_decided = False
+        self._is_open = self._is_decided = self._has_warned = False
         self._lasted_s = self._started_at = 0.0
         for item in told:
             self._apply(item.news)
             if isinstance(item.news, r.AttemptStarted):
                 self._started_at = item.at or 0.0
             self._lasted_s = (item.at or 0.0) - self._started_at
+
+    def warn(self, warning: str) -> list[e.FromGroup]:
+        """News that can't wait until the rest is known. Only the first warning makes any."""
+        if self._has_warned:
+            return []
+        self._has_warned = True
+        self._tell(r.Noted(warning))
+        return [self.untold.pop()]
 
     def catch_up(self, found: e.Found) -> None:
         """Adopt the checkpoints that were committed and never told."""
