@@ -16,6 +16,7 @@ _STDLIB = os.path.dirname(os.__file__) + os.sep
 _LAUNCHERS = re.compile(r"^<frozen (runpy|importlib)|/runpy\.py$|/cloudpickle/")
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_SNAPSHOT = re.compile(r"^.*/code/[0-9a-f]{16}\.source(?=/)")  # It differs from node to node.
 _WAITS = re.compile(r"/torch/distributed/distributed_c10d\.py$")
 
 
@@ -40,7 +41,9 @@ def parse(dump: str, *, crashed: bool = False) -> Stack:
     if crashed:
         threads = [thread for thread in threads if thread.startswith("Current")] or threads
     return tuple(
-        Frame(file, int(line), function, linecache.getline(file, int(line)).strip())
+        Frame(
+            _SNAPSHOT.sub("", file), int(line), function, linecache.getline(file, int(line)).strip()
+        )
         for file, line, function in reversed(_FRAME.findall(threads[-1] if threads else ""))
     )
 
