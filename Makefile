@@ -8,7 +8,7 @@ demo: .venv-demo/ready
 # The cluster tests' user can't write bytecode here, and would compile it in every process.
 test: .venv/ready
 	.venv/bin/python -m compileall -q src
-	.venv/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	.venv/bin/python -m pytest -n 4 --dist loadgroup $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

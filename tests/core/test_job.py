@@ -306,3 +306,14 @@ def test_a_job_that_beat_its_abort_is_not_run_again_by_resume():
 def test_queries_thin_out_with_age_and_only_a_lone_job_may_hurry_them():
     assert [pace.query_gap_s(5, age_s, None, alone=True) for age_s in (0, 300, 1e6)] == [5, 30, 120]
     assert [pace.query_gap_s(5, 300, 0, alone=alone) for alone in (True, False)] == [0.2, 5]
+
+
+def test_a_job_that_a_signal_killed_is_not_said_to_have_failed_to_launch():
+    job = Job().submit()
+    killed = JobStatus(Phase.ENDED, cause=Exit.NONZERO_EXIT.because("138"), exit_status=138)
+    while job.history.outcome is None:
+        job.answer(Verb.POLL, Seen(ended(Exit.LAUNCH_FAILED)))
+        job.answer(Verb.EXAMINE, Seen(killed))
+        if job.history.outcome is None:
+            job.wait()
+    assert job.history.fatal.cause.exit_code == 138

@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from runward._core.exit_codes import Exit
-from runward._core.faults import Fault, Kind
-from runward._core.retry import Backoff, RetryPolicy, Spent, Verdict, decide
+from runward._core.faults import OUT_OF_TIME, Fault, Kind
+from runward._core.retry import Backoff, RetryPolicy, Spent, Verdict, decide, decide_for_workers
 from tests.core.kit import BUG, ECHO, EXITED, KILLED, PREEMPTED
 
 OUT_OF_MEMORY = Fault(Kind.USER, Exit.OUT_OF_MEMORY, "ran out of memory", signal="SIGKILL")
@@ -85,3 +85,28 @@ def test_backoff_is_jittered_and_never_overflows():
     delays = {Backoff(1.0, 60.0).delay_s(10_000, random) for _ in range(5)}
     assert len(delays) == 5
     assert max(delays) <= 60
+
+
+@pytest.mark.parametrize(
+    ("saves", "is_script", "verdicts"),
+    [
+        ([True] * 5, False, [RESTART] * 5),
+        ([True, True, False], False, [RESTART, RESTART, Verdict.NO_PROGRESS]),
+        ([False, False], False, [RESTART, Verdict.NO_PROGRESS]),
+        ([False] * 4, True, [RESTART] * 3 + [Verdict.OUT_OF_FAILURES]),
+    ],
+)
+def test_workers_go_on_past_time_limits_while_they_make_progress(saves, is_script, verdicts):
+    spent, made = Spent(), []
+    for count, has_saved in enumerate(saves, 1):
+        decision = decide_for_workers(
+            RetryPolicy(),
+            spent.after_progress() if has_saved else spent,
+            OUT_OF_TIME,
+            Random(0),
+            unsaved_s=None if any(saves[:count]) else 86_400.0,
+            is_script=is_script,
+        )
+        spent = decision.spent
+        made.append(decision.verdict)
+    assert made == verdicts

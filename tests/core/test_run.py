@@ -7,6 +7,8 @@ from runward._core import events as e
 from runward._core import instructions as i
 from runward._core import records as r
 from runward._core.checkpoints import CheckpointStatus
+from runward._core.exit_codes import Exit
+from runward._core.faults import Fault, Kind
 from runward._core.retry import PLACEMENT_BACKOFF, PROGRESS_S, RetryPolicy, Spent, Verdict
 from runward._core.spec import Retention
 from runward._core.states import State
@@ -24,6 +26,7 @@ from tests.core.kit import (
 )
 
 CANNOT_START = e.GroupEnded("port 29500 is taken")
+OUTAGE = Fault(Kind.OUTAGE, Exit.STORAGE_UNUSABLE, "s3://bucket is out of reach")
 SIGTERM = e.Signalled("SIGTERM", fatal=True)
 
 
@@ -370,3 +373,36 @@ def test_pending_validations_fail_if_new_code_has_no_validation():
     run = running(validations=1)
     run.reopen(new_spec=replace(run.spec, validation=None))
     assert statuses(run) == [CheckpointStatus.VALIDATION_FAILED]
+
+
+def test_a_storage_outage_pauses_the_run_until_a_probe_gets_through():
+    run = running()
+    run.fail(OUTAGE)
+    run.end()
+    assert (run.history.status, run.detail) == (State.PAUSED, OUTAGE.message)
+    for is_back in (False, True):
+        assert run.wait() == [i.ProbeStorage()]
+        assert run.machine.deadline == math.inf
+        assert bool(only(i.StartGroup, run.send(e.StorageProbed(is_back)))) == is_back
+    assert run.history.spent == Spent()
+
+
+def test_a_requested_pause_is_not_ended_by_the_storage_coming_back():
+    run = running()
+    run.fail(OUTAGE)
+    run.end()
+    run.wait()
+    assert run.send(e.PauseRequested(), e.StorageProbed(True)) == [r.PauseChanged(True)]
+    assert run.machine.deadline == math.inf
+
+
+def test_a_validation_that_meets_an_outage_stays_pending_and_runs_afterwards():
+    run = running(validations=1)
+    run.end(returned=True)
+    run.send(e.ValidationGone(0, fault=OUTAGE))
+    assert (run.history.status, len(run.history.pending)) == (State.PAUSED, 1)
+    run.wait()
+    assert only(i.StartValidation, run.send(e.StorageProbed(True)))
+    assert run.history.status is not State.PAUSED
+    run.send(validated(0))
+    assert run.history.status is State.FINISHED

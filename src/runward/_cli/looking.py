@@ -10,7 +10,7 @@ from runward._cli.logs import logs
 from runward._cli.why import why
 from runward._controller import sweep_views, views
 from runward._core.errors import UsageError
-from runward._core.states import HIDDEN, UNATTENDED, State
+from runward._core.states import STATUSES
 from runward._core.units import parse_duration_s
 from runward._core.words import columns, duration, one_line
 from runward._store.catalog import UNREADABLE, Catalog, Listing
@@ -19,7 +19,7 @@ from runward._store.folder import Folder, storage
 from runward._store.snapshot import Snapshot
 from runward.runs import Run
 
-_STATUSES = [*(state.value for state in State if state not in HIDDEN), UNATTENDED, UNREADABLE]
+_STATUSES = [*STATUSES, UNREADABLE]
 
 
 def _age_s(_: click.Context, option: click.Parameter, text: str | None) -> int | None:

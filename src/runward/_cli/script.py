@@ -1,21 +1,16 @@
 """`runward run`, which stands in for torchrun."""
 
-import ast
 import dataclasses
-import importlib.machinery
-import importlib.util
 import os
-import shutil
 import sys
-import tokenize
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import click
 
 from runward._cli.common import detach_option, exit_as
+from runward._cli.script_source import preloads, source_of
 from runward._core.arguments import amount
 from runward._core.errors import UsageError
 from runward._core.retry import RetryPolicy
@@ -149,7 +144,7 @@ def run(
     form: Any = "module" if module else "program" if no_python else "file"
     first = os.path.dirname(os.path.realpath(script)) if form == "file" else os.getcwd()
     sys_path = [first, *sys.path[0 if sys.flags.safe_path else 1 :]]
-    preload = _preloads(_source_of(script, form, sys_path))
+    preload = preloads(source_of(script, form, sys_path))
     origin, source = origin_of(
         sys_path,
         portable=not is_local,
@@ -207,38 +202,3 @@ def _workers(asked: str, is_local: bool) -> int:
     if asked == "gpu" and not gpus:
         raise UsageError("--nproc-per-node gpu needs a GPU, but this machine has none")
     return gpus or machine.cores()
-
-
-def _source_of(script: str, form: str, sys_path: list[str]) -> str | None:
-    """The file of the script or module, if it has one. Refuses one that isn't there."""
-    if form == "program":
-        if shutil.which(script) is None:
-            raise UsageError(f"there is no program {script!r}, or it isn't executable")
-        return None
-    if form == "file":
-        if not os.path.exists(script):
-            raise UsageError(f"there is no script {script!r}. For a program, use --no-python")
-        return script
-    top = script.partition(".")[0]
-    found = importlib.machinery.PathFinder.find_spec(top, sys_path) or importlib.util.find_spec(top)
-    if found is None:
-        raise UsageError(f"there is no module {top!r}")
-    return found.origin if found.submodule_search_locations is None else ""
-
-
-def _preloads(source: str | None) -> tuple[str, ...]:
-    """Any import beyond the standard library and numpy may well lead to torch."""
-    from runward.train._shipping import heavy_modules
-
-    if source is None:
-        return ()
-    imported = {"torch"}
-    with suppress(OSError, SyntaxError, ValueError), tokenize.open(source) as file:
-        nodes = list(ast.walk(ast.parse(file.read())))
-        names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
-        names += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
-        imported = {name.partition(".")[0] for name in names} - {
-            *sys.stdlib_module_names,
-            "runward",
-        }
-    return tuple(heavy_modules({"torch"} if imported - {"numpy"} else imported))

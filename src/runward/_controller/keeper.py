@@ -1,4 +1,4 @@
-"""Deleting checkpoints and clearing debris, in the run's folder and at its URL."""
+"""What the controller itself does to checkpoints, in the run's folder and at its URL."""
 
 import asyncio
 from collections.abc import Callable
@@ -25,6 +25,13 @@ class Keeper:
             in_thread(partial(remote.delete, url, manifest), lambda _: None)
         else:
             commits.delete(self._folder.of(run), manifest)
+
+    def probe(self, run: str, then: Callable[[bool], None]) -> None:
+        """A run with no URL of its own was reading from one, which only its workers know."""
+        if url := self._url(run):
+            in_thread(partial(remote.probe, url), lambda problem: then(problem is None))
+        else:
+            then(False)
 
     def tidy(self, run: str, then: Callable[[], None]) -> None:
         commits.clear_debris(self._folder.of(run))

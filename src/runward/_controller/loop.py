@@ -224,6 +224,8 @@ class Controller:
         match instruction:
             case i.DeleteCheckpoint(manifest):
                 self._keeper.delete(run, manifest)
+            case i.ProbeStorage():
+                self._keeper.probe(run, partial(self._hear_of_storage, run))
             case i.Tidy():
                 tidied = partial(self.post, run, e.Tidied())
                 self._launcher.tidy(run, partial(self._keeper.tidy, run, tidied))
@@ -235,6 +237,10 @@ class Controller:
                 self._create_trial(name, index)
             case order:
                 self._launcher.perform(run, order)
+
+    def _hear_of_storage(self, run: str, is_back: bool) -> None:
+        self.post(run, e.StorageProbed(is_back))
+        self.post(ROOT, e.Tick())  # A sweep is PAUSED only while its trials are.
 
     # The user's code.
 

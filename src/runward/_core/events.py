@@ -107,6 +107,10 @@ class ValidationGone(Tagged, frozen=True):
     timed_out: bool = False
 
 
+class StorageProbed(Tagged, frozen=True):
+    is_back: bool
+
+
 class Tidied(Tagged, frozen=True):
     pass
 
@@ -197,6 +201,7 @@ Event = (
     | Awaiting
     | Unplaceable
     | ValidationGone
+    | StorageProbed
     | Tidied
     | Tick
     | AbortRequested

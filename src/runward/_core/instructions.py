@@ -72,6 +72,10 @@ class DeleteCheckpoint(Tagged, frozen=True):
     manifest: Manifest
 
 
+class ProbeStorage(Tagged, frozen=True):
+    """Try the checkpoints' URL once, and answer `StorageProbed`."""
+
+
 class Tidy(Tagged, frozen=True):
     """Clear up and answer `Tidied`. It is the last step before a terminal state."""
 
@@ -94,4 +98,6 @@ class TellTrial(Tagged, frozen=True):
     event: Event
 
 
-Instruction = Order | Step | DeleteCheckpoint | Tidy | Leave | CreateTrial | TellTrial
+Instruction = (
+    Order | Step | DeleteCheckpoint | ProbeStorage | Tidy | Leave | CreateTrial | TellTrial
+)

@@ -80,6 +80,13 @@ class Machine(ABC):
         if known is None or (overrule and known.status != outcome.status):
             self._record(r.Concluded(outcome))
 
+    def _succeed_all_the_same(self, success: ExitCode) -> None:
+        """An abort stands, but work that was done before it came must not be done again."""
+        aborted = self.history.outcome if self.history.is_aborting else None
+        self._conclude(success, overrule=True)
+        if aborted:
+            self._conclude(aborted, overrule=True)
+
     def _want_pause(self, wanted: bool) -> None:
         if wanted != self.history.pause_wanted:
             self._record(r.PauseChanged(wanted))

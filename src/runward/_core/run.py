@@ -1,4 +1,4 @@
-"""The run machine: placement, validation, retention and the ending of one training run.
+"""The run machine: the placement and the ending of one training run.
 
 While a group is alive, its own machine decides about restarts and this one only records them.
 This one decides, by the same policy, when the group's agent is lost along with its workers.
@@ -8,7 +8,6 @@ is recorded only if the history lacks it, and is acted on only if it is about th
 """
 
 import math
-from collections import Counter, deque
 from collections.abc import Sequence
 from random import Random
 
@@ -18,12 +17,10 @@ from runward._core import events as e
 from runward._core import instructions as i
 from runward._core import records as r
 from runward._core import retry
-from runward._core.checkpoints import CheckpointStatus, surplus
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault, Kind
 from runward._core.history import ALL_RETURNED, Attempt, History
-from runward._core.machine import Machine
-from runward._core.metrics import kinds, number
+from runward._core.keeping import Keeping
 from runward._core.spec import Script, TrainSpec
 from runward._core.states import State
 from runward._core.words import duration
@@ -31,27 +28,23 @@ from runward._core.words import duration
 LATE_S = 2.0
 """News that is older than this is recorded with its own time."""
 
+PROBE_S = 30.0
+"""How often a run that is paused for its storage asks whether that is back."""
 
-class RunMachine(Machine):
+
+class RunMachine(Keeping):
     def __init__(self, history: History, spec: TrainSpec, random: Random) -> None:
-        super().__init__(history)
-        self._spec, self._random = spec, random
+        super().__init__(history, spec)
+        self._random = random
         self._group_alive = False
         self._heard = 0
         self._hearing = 0
         """The attempt that the group is telling of."""
         self._to_judge = 0
-        self._outage = ""
-        """Why the checkpoints' storage is out of reach. Until a resume, nothing starts."""
-        self._has_pruned = False
         self._start_failures = 0
         self._wake_at = math.inf
         """The end of a backoff, or of the time that workers have to save."""
-        self._queued: deque[int] = deque()
-        self._validating: set[int] = set()
-        self._tries: Counter[int] = Counter()
-        self._askers: dict[int, float] = {}
-        """Ranks that wait for validations to settle, and until when."""
+        self._probe_at, self._is_probing = math.inf, False
 
     def _react(self, event: e.Event) -> None:
         match event:
@@ -77,6 +70,14 @@ class RunMachine(Machine):
                 self._end_validation(event)
             case e.Tick() if self._now >= self._wake_at:
                 self._carry_on()
+            case e.Tick() if self._now >= self._probe_at:
+                self._probe_at, self._is_probing = math.inf, True
+                self._do(i.ProbeStorage())
+            case e.StorageProbed(is_back):
+                self._is_probing = False
+                if is_back and self._is_out_of_storage:
+                    self._outage = ""
+                    self._carry_on()
             case e.AbortRequested(reason, force):
                 self._conclude(Exit.ABORTED.because(reason), overrule=True)
                 self._shut_down(force=force)
@@ -105,13 +106,23 @@ class RunMachine(Machine):
         is_stuck = self._outage and not self._group_alive and not self._validating
         if is_stuck and self.history.state is State.SHUTTING_DOWN and not self._is_settled():
             self._move(State.PAUSED, self._outage)
+        if not self._is_out_of_storage or self._is_probing:
+            self._probe_at = math.inf
+        else:
+            self._probe_at = min(self._probe_at, self._now + PROBE_S)
+
+    @property
+    def _is_out_of_storage(self) -> bool:
+        """That is why the run is PAUSED, and nobody has asked for it to be."""
+        is_paused = self.history.state is State.PAUSED and not self._group_alive
+        return bool(self._outage) and is_paused and not self.history.pause_wanted
 
     def _is_settled(self) -> bool:
         drained = self.history.is_aborting or not self._queued
         return drained and not self._group_alive and not self._validating
 
     def _next_deadline(self) -> float:
-        return min([self._wake_at, *self._askers.values()])
+        return min([self._wake_at, self._probe_at, *self._askers.values()])
 
     # Placement and endings.
 
@@ -240,7 +251,7 @@ class RunMachine(Machine):
                     self._conclude(ALL_RETURNED)
                     self._move(State.SHUTTING_DOWN)
                 elif returned and self.history.is_aborting and self.history.success is None:
-                    self._note_late_success()
+                    self._succeed_all_the_same(ALL_RETURNED)
             case e.Preempting(signal) if self.history.state is State.RUNNING:
                 self._move(State.PREEMPTING, signal)
             case e.Reported(row):
@@ -248,13 +259,6 @@ class RunMachine(Machine):
             case e.CheckpointsWanted(rank, validated, timeout_s):
                 wait_s = (math.inf if timeout_s is None else timeout_s) if validated else 0.0
                 self._askers[rank] = self._now + wait_s
-
-    def _note_late_success(self) -> None:
-        """The abort stands, but the work was done before it came, and must not be done again."""
-        aborted = self.history.outcome
-        assert aborted is not None
-        self._conclude(ALL_RETURNED, overrule=True)
-        self._conclude(aborted, overrule=True)
 
     def _act_on(self, failed: r.AttemptFailed) -> None:
         if failed.decision.gives_up:
@@ -294,18 +298,7 @@ class RunMachine(Machine):
             self._wake_at = math.inf if decision.gives_up else self._now + decision.delay_s
 
     def _recover(self, found: e.Found | None, validating: Sequence[int]) -> None:
-        history = self.history
-        if found is not None and self._spec.storage_url is None:
-            on_disk = {manifest.index for manifest in found.manifests}
-            for index in sorted(history.checkpoints.keys() - on_disk):
-                name = history.checkpoints[index].manifest.name
-                self._record(r.Noted(f"{name} is gone from the run's folder"))
-                self._record(r.CheckpointDropped(index))
-        pending = [manifest.index for manifest in history.pending]
-        self._validating = {index for index in pending if index in validating}
-        for index in sorted(self._validating):
-            self._record(r.ValidationStarted(index))
-        self._queued.extend(index for index in pending if index not in validating)
+        self._take_stock(found, validating)
         if found is None:
             self._group_alive = True
         else:
@@ -313,83 +306,11 @@ class RunMachine(Machine):
 
     def _catch_up(self, found: e.Found) -> None:
         """Record what a dead agent did and never told, and close its attempt."""
-        history = self.history
-        for manifest in sorted(found.manifests, key=lambda manifest: manifest.index):
-            if manifest.index >= history.next_index:
-                self._keep(r.CheckpointCommitted(manifest))
-            elif manifest.index not in history.checkpoints:
-                self._do(i.DeleteCheckpoint(manifest))
-        self._prune()
-        last = found.last
+        self._adopt(found)
+        history, last = self.history, found.last
         if last is not None and last.attempt >= history.next_attempt:
             if history.open_attempt:
                 self._record(r.AttemptEnded())
             self._record(r.AttemptStarted(last.attempt))
         if attempt := history.open_attempt:
             self._record(r.AttemptEnded(last if last and last.attempt == attempt.number else None))
-
-    # Checkpoints and their validation.
-
-    def _keep(self, committed: r.CheckpointCommitted) -> None:
-        self._record(committed)
-        if committed.manifest.validation is not None:
-            self._queued.append(committed.manifest.index)
-
-    def _prune(self) -> None:
-        checkpoints, retention = self.history.checkpoints.values(), self._spec.retention
-        for kept in surplus(checkpoints, retention):
-            if retention.objective and not self._has_pruned:
-                self._has_pruned = True
-                self._check_scored(retention.objective.metric)
-            self._record(r.CheckpointDropped(kept.manifest.index))
-            self._do(i.DeleteCheckpoint(kept.manifest))
-
-    def _check_scored(self, metric: str) -> None:
-        """A mistyped name would otherwise show only after the best checkpoints were gone."""
-        known = [kept.metrics for kept in self.history.checkpoints.values()]
-        if not self.history.pending and all(number(found, metric) is None for found in known):
-            has = kinds(known[-1]) or "none"
-            warning = f"no checkpoint has a number for {metric!r}, so the newest are kept"
-            self._record(r.Noted(f"{warning}; the last has {has}"))
-
-    def _start_validations(self) -> None:
-        if self.history.is_aborting or self.history.state is State.INITIALIZING or self._outage:
-            return
-        validation = self._spec.validation
-        while self._queued and validation is None:  # The code was changed since they were asked.
-            status, fault = CheckpointStatus.VALIDATION_FAILED, _NO_VALIDATION
-            self._record(r.ValidationEnded(self._queued.popleft(), status, fault=fault))
-            self._prune()
-        while self._queued and validation and len(self._validating) < validation.max_in_flight:
-            index = self._queued.popleft()
-            self._validating.add(index)
-            self._tries[index] += 1
-            self._record(r.ValidationStarted(index))
-            self._do(i.StartValidation(self._spec, self.history.checkpoints[index].manifest))
-
-    def _end_validation(self, gone: e.ValidationGone) -> None:
-        self._validating.remove(gone.index)
-        if gone.metrics is not None:
-            status = CheckpointStatus.VALIDATED
-        elif gone.timed_out:
-            status = CheckpointStatus.VALIDATION_TIMEOUT
-        elif gone.fault and gone.fault.kind is Kind.OUTAGE:
-            status, self._outage = CheckpointStatus.PENDING_VALIDATION, gone.fault.message
-            self._queued.appendleft(gone.index)
-        elif gone.fault and not retry.validates_again(gone.fault, self._tries[gone.index]):
-            status = CheckpointStatus.VALIDATION_FAILED
-        else:
-            status = CheckpointStatus.PENDING_VALIDATION
-            self._queued.appendleft(gone.index)
-        self._record(r.ValidationEnded(gone.index, status, gone.metrics or {}, gone.fault))
-        self._prune()
-
-    def _answer_askers(self) -> None:
-        settled = not self._validating and bool(self._outage or not self._queued)
-        for rank, until in list(self._askers.items()):
-            if settled or self._now >= until:
-                del self._askers[rank]
-                self._do(i.ListCheckpoints(rank, tuple(self.history.checkpoints.values())))
-
-
-_NO_VALIDATION = Fault(Kind.USER, Exit.EXCEPTION, "can't run: the run has no validation_config now")

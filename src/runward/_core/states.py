@@ -29,6 +29,8 @@ TERMINAL = frozenset({State.FINISHED, State.ERRORED, State.ABORTED})
 UNATTENDED = "UNATTENDED"
 """The status that readers derive when a run should be moving and no controller holds it."""
 
+STATUSES = (*(state.value for state in State if state not in HIDDEN), UNATTENDED)
+
 # Opening a run is no move: a new controller starts at INITIALIZING, whatever came before.
 TRANSITIONS: dict[State, dict[State, str]] = {
     State.INITIALIZING: {

@@ -23,7 +23,7 @@ from runward._core.checkpoints import CheckpointStatus
 from runward._core.errors import RunwardError
 from runward._core.faults import Kind
 from runward._core.history import History
-from runward._core.states import HIDDEN, TERMINAL, UNATTENDED, State
+from runward._core.states import STATUSES, TERMINAL, UNATTENDED, State
 from runward._store.catalog import Catalog, Listing
 from runward._store.snapshot import Snapshot
 
@@ -32,7 +32,6 @@ MAX_OPEN_RUNS = 500
 MAX_ENDED_RUNS = 50
 
 _STATES = (*State, UNATTENDED)
-_STATUSES = tuple(state for state in _STATES if state not in HIDDEN)
 _TIMED = tuple(state for state in State if state not in TERMINAL)
 _VALIDATION = tuple(s for s in CheckpointStatus if s is not CheckpointStatus.COMMITTED)
 
@@ -110,7 +109,7 @@ class _Scrape(Collector):
             self.blocked_seconds.add_metric([name], _blocked_seconds(snapshot))
         if snapshot.kind == "sweep":
             statuses = Counter(snapshot.of(trial).status for trial in snapshot.trials)
-            _spread(self.trials, name, _STATUSES, statuses)
+            _spread(self.trials, name, STATUSES, statuses)
 
     def _add_validations(self, name: str, runs: Sequence[History]) -> None:
         settled = [done for run in runs for done in run.validations]

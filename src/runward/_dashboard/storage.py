@@ -31,7 +31,7 @@ class Storage(Catalog):
         snapshot = Snapshot.read(folder)
         for run, history in snapshot.journal.histories.items():
             # A snapshot reads these when it is asked for the last report.
-            if history.open_attempt and not self.holds(folder.of(run).metrics(0)):
+            if not history.is_terminal and not self.holds(folder.of(run).metrics(0)):
                 raise RunNotFoundError(f"the metrics of {name!r} are outside {self.home}")
         return snapshot.of(trial or ROOT)
 

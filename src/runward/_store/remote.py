@@ -21,21 +21,22 @@ from runward._core.errors import StorageError, UsageError
 from runward._core.events import Found
 from runward._core.group.messages import Commit, Committed
 from runward._core.records import ROOT
+from runward._core.words import needs_extra
 from runward._store.bucket import ONCE, Bucket, Listener
 from runward._store.folder import outside
 
 MAX_SENDINGS = 3
 """Of a file that changes while it is sent."""
 
-_INSTALL = 'In your checkout of runward, run: pip install ".[s3]"'
 _KEY = r"report_\d+_[0-9a-f]{8}"
+_MARK = ".runward"
 _PLACE = re.compile(rf"(.*)/checkpoints/({_KEY})")
 
 
 def check_url(url: str) -> str:
     """Nothing is sent: only the workers need to reach it."""
     if importlib.util.find_spec("fsspec") is None:
-        raise UsageError(f"a URL as storage_path needs fsspec. {_INSTALL}")
+        raise UsageError(needs_extra("a URL as storage_path", "s3"))
     import fsspec
 
     protocol, _, rest = url.partition("://")
@@ -49,7 +50,7 @@ def check_url(url: str) -> str:
     try:
         fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
-        advice = f"it needs the extra 's3'. {_INSTALL}" if protocol == "s3" else error
+        advice = needs_extra("it", "s3") if protocol == "s3" else error
         raise UsageError(f"can't use {url}: {advice}") from None
     if protocol == "local":
         return f"local://{os.path.abspath(os.path.expanduser(rest))}"
@@ -136,8 +137,12 @@ def commit(url: str, order: Commit, on_setback: Listener | None = None) -> Commi
 def survey(url: str, on_setback: Listener | None = None) -> Found:
     """It writes too, so that a wrong bucket or key shows before any training is done."""
     bucket = Bucket(url, on_setback)
-    bucket.write(".runward", b"")
+    bucket.write(_MARK, b"")
     return Found(tuple(_manifests(bucket).values()))
+
+
+def probe(url: str) -> None:
+    Bucket(url, backoff=ONCE).write(_MARK, b"")
 
 
 def delete(url: str, manifest: Manifest) -> None:

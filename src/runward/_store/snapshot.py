@@ -7,7 +7,7 @@ from functools import cached_property
 
 from runward._core import describe
 from runward._core.errors import RunNotFoundError
-from runward._core.history import Histories, History, trials_of
+from runward._core.history import Histories, History, jobs_of, trials_of
 from runward._core.metrics import Metrics, Row
 from runward._core.records import ROOT
 from runward._core.spec import JobSpec, Retention, Spec, TrainSpec, TrialSpec, training_of
@@ -69,7 +69,17 @@ class Snapshot:
         detail = describe.detail(self.run, self.trials)
         if polled_at := self.polled_at:
             detail += f"; as of {duration(max(0.0, time.time() - polled_at))} ago"
-        return f"no controller; last seen: {detail}" if self.status == UNATTENDED else detail
+        if self.status != UNATTENDED:
+            return detail
+        going_on = ", but its job may go on" if self._has_live_job else ""
+        return f"no controller{going_on}; last seen: {detail}"
+
+    @property
+    def _has_live_job(self) -> bool:
+        """Whether its workers may be in a batch job, which needs no controller."""
+        if self.run.is_terminal or isinstance(self.run.spec, JobSpec):
+            return False
+        return not all(job.is_terminal for job in jobs_of(self.journal.histories).values())
 
     @property
     def kind(self) -> str:
@@ -108,8 +118,9 @@ class Snapshot:
     @cached_property
     def last(self) -> Row | None:
         """Rank 0's last report. The journal learns it only when an attempt ends."""
-        if attempt := self.run.open_attempt:
+        attempt = self.run.open_attempt
+        if attempt or (self.folder.run == ROOT and not self.held and self._has_live_job):
             row = last_row(self.folder.metrics(0))
-            if row and row.attempt >= attempt.number:
+            if row and row.attempt >= (attempt.number if attempt else self.run.next_attempt):
                 return row
         return self.run.last

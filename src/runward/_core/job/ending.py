@@ -45,8 +45,12 @@ class Inquest:
     def hear(self, seen: Seen, now: float) -> None:
         """When one account comes, the wait for the other starts afresh."""
         had = self._accounts
-        if seen.status and seen.status.cause and not self._imposed:
-            self._cause, self._exit_status = seen.status.cause, seen.status.exit_status
+        status, imposed = seen.status, self._imposed
+        # Slurm's queue says of any job that a signal has killed that it could not be launched.
+        was_launched = status and status.exit_status is not None
+        is_refuted = imposed and imposed.status == Exit.LAUNCH_FAILED and was_launched
+        if status and status.cause and (is_refuted or not imposed):
+            self._cause, self._exit_status = status.cause, status.exit_status
         self._seen = seen
         if self._accounts != had:
             self._since = now

@@ -301,10 +301,7 @@ class JobMachine(Machine):
     def _see_off(self, seen: Seen, status: JobStatus) -> None:
         """The job has gone, as it was told to. If it succeeded first, it must not run again."""
         if ending.is_clean(seen) and (status.cause or not self._has_failed):
-            aborted = self.history.outcome if self.history.is_aborting else None
-            self._conclude(_SUCCESS, overrule=True)
-            if aborted:
-                self._conclude(aborted, overrule=True)
+            self._succeed_all_the_same(_SUCCESS)
         self._note(phase=Phase.ENDED, reason="")
         self._go_on()
 

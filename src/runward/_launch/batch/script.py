@@ -35,6 +35,9 @@ fi
 exit $status
 """
 
+_SIT_OUT_WARNINGS = "trap : USR1"
+"""One that came during a set-up line would pass for that line's failure."""
+
 
 def agents_command(settings: BatchSpec, nodes: int | None) -> str:
     """It lacks the mailbox and the key. With no `nodes`, it starts one agent where it is run."""
@@ -81,7 +84,7 @@ def job_for(settings: BatchSpec, folder: Folder, brief: Brief, cwd: str) -> JobS
         argv=(),
         settings=settings.settings | {key: value for key, value in size.items() if value},
         directives=(*ours, *settings.directives),
-        setup=settings.setup,
+        setup=(_SIT_OUT_WARNINGS, *settings.setup) if settings.setup else (),
         cwd=cwd,
         retry=RetryPolicy(max_failures=0, max_preemptions=0),
     )
