@@ -1,5 +1,8 @@
 PYTHON ?= python3
 
+# pip would compile these too, and on one core. A few files elsewhere are for newer Pythons.
+NEVER_IMPORTED = /tests/|/ray/(data|llm|rllib|serve)/|/playwright/async_api/
+
 .PHONY: demo test lint bench chaos
 
 demo: .venv-demo/ready
@@ -24,7 +27,8 @@ chaos: .venv/ready
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet -r requirements-dev.txt
+	.venv/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
+	.venv/bin/python -m compileall -qq -j 0 -x '$(NEVER_IMPORTED)' .venv/lib || true
 	touch $@
 
 .venv-demo/ready: pyproject.toml

@@ -36,6 +36,7 @@ _STAY_HOME = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this means 127.0.0.1.
     "RAY_TMPDIR": "/run",  # Its sockets in /tmp would lead from one sandbox into another.
+    "RAY_worker_niceness": "0",  # Or other tests would starve Ray's workers.
 }
 
 # With SIGCHLD ignored, the kernel reaps the orphans that a namespace's first process inherits.
@@ -181,6 +182,7 @@ class Sandbox:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            env={"PATH": PATH},  # With a test's mark, it would be ended with that test.
             start_new_session=True,
         )
         self._cleanup.callback(self._end, holder)

@@ -49,7 +49,7 @@ class Outliving(World):
 
     def _survey(self, run):
         validating = tuple(index for name, index in self._validating if name == run)
-        return e.Surveyed(None if run in self._placed else self.disks[run].survey(), validating)
+        return e.Surveyed(self.disks[run].survey(), run in self._placed, validating)
 
     def _deliver_order(self):
         run, order = self._down[0]

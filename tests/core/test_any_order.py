@@ -65,7 +65,7 @@ def run_group(programs, random, mishaps=(), **settings):
         if isinstance(told.news, e.Reported):
             answers.append(i.Proceed(told.news.row.report))
         elif isinstance(told.news, e.CheckpointsWanted):
-            answers.append(i.ListCheckpoints(told.news.rank, ("kept",)))
+            answers.append(i.ListCheckpoints(told.news.rank, ("kept",), told.number))
 
     order = i.StartGroup(training(len(programs), **settings), 1, Spent(), None, 0)
     node = Node(order, programs, disk, clock, random, hear)

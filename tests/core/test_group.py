@@ -176,7 +176,8 @@ def test_waiting_for_the_controller_is_no_hang():
     group = Group(hang_timeout_s=30.0)
     group.send(m.AskCheckpoints(0, validated=True))
     assert group.wait(1000) == []
-    group.send(i.ListCheckpoints(0, ()))
+    assert group.send(i.ListCheckpoints(0, (), question=len(group.news) - 1)) == []
+    group.send(i.ListCheckpoints(0, (), question=len(group.news)))
     assert group.wait(30) == [m.DumpStacks(1)]
 
 
@@ -271,7 +272,7 @@ def test_a_late_answer_is_not_taken_for_that_to_another_question():
     group = Group(workers=1, judged=True)
     group.report(1)
     group.join(m.Op.VERDICT)
-    assert group.send(i.ListCheckpoints(0, ())) == []
+    assert group.send(i.ListCheckpoints(0, (), question=1)) == []
     assert group.send(i.Proceed(0)) == []
     assert group.send(i.Proceed(1)) == [m.Reply((0,), m.Answer())]
     assert group.send(m.AskCheckpoints(0, validated=True), i.Proceed(1)) == []

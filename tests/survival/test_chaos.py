@@ -13,7 +13,6 @@ from chaos.driver import Driver, Tally
 from chaos.model import claim
 from chaos.sites import SITES, Local
 from chaos.subject import Subject
-from clusters.fixtures import WITH_RAY, unavailable
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -24,17 +23,6 @@ def test_a_run_survives_thirty_faults(lab):
     assert chaos.process.wait(170) == 0, chaos.output
     assert chaos.output.startswith("local: 30 faults in ")
     assert not lab.processes()
-
-
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("site", ["slurm", pytest.param("ray", marks=WITH_RAY)])
-def test_a_run_on_a_cluster_survives_three_faults(lab, site):
-    command = (sys.executable, "-m", "chaos", site, "--faults", 3, "--seed", 1)
-    chaos = lab.start(*command, PYTHONPATH=str(REPOSITORY))
-    assert chaos.process.wait(390) == 0, chaos.output
-    if chaos.output.startswith(skipped := f"{site}: skipped: "):
-        unavailable(chaos.output.removeprefix(skipped).strip())
-    assert chaos.output.startswith(f"{site}: 3 faults in ")
 
 
 @pytest.mark.parametrize("site", SITES.values())

@@ -246,7 +246,7 @@ def test_it_needs_an_objective():
 
 def test_the_extra_is_named_when_optuna_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(UsageError, match=r"runward\[optuna\]"):
+    with pytest.raises(UsageError, match=r'pip install "\.\[optuna\]"'):
         OptunaSearch()
 
 

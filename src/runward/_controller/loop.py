@@ -95,8 +95,9 @@ class Controller:
         for run, history in self._histories.items():
             if not history.is_terminal:
                 alive = survivors.get(run, set())
-                found = None if None in alive else commits.survey(self._folder.of(run))
-                self._enlist(run, e.Surveyed(found, tuple(at for at in alive if at is not None)))
+                found = (commits.look if None in alive else commits.survey)(self._folder.of(run))
+                validating = tuple(index for index in alive if index is not None)
+                self._enlist(run, e.Surveyed(found, None in alive, validating))
         for run in (ROOT, *jobs_of(self._histories)):
             self.post(run, e.Admitted())
         for run in survivors.keys() - {ROOT}:

@@ -47,7 +47,7 @@ GroupNews = (
 
 
 class FromGroup(Tagged, frozen=True):
-    """Numbered from 1 within a group, so that hearing it twice does no harm."""
+    """Numbered from 1 within a group, through all its job's lives, so it can be heard twice."""
 
     number: int
     news: GroupNews
@@ -68,8 +68,9 @@ class Found(Data, frozen=True):
 class Surveyed(Tagged, frozen=True):
     """A new controller has looked at what its predecessor left."""
 
-    found: Found | None
-    """None if the group outlived it, in a batch job. All its news will be told again."""
+    found: Found
+    has_group: bool = False
+    """The group has outlived it, in a batch job. All its news will be told again."""
     validating: tuple[int, ...] = ()
     """The checkpoints whose validations outlived it."""
 

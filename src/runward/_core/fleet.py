@@ -37,10 +37,9 @@ class Tenant:
         self.ticket, self.run, self.order = ticket, run, order
         self.index = None if isinstance(order, StartGroup) else order.manifest.index
         """That of the checkpoint to validate. None for a group."""
-        validation = order.spec.validation
-        self.need = (
-            validation.resources if validation and not self.is_group else order.spec.resources
-        )
+        self.need = order.spec.resources
+        if order.spec.validation and not self.is_group:
+            self.need = order.spec.validation.resources
         self.allocation: Allocation | None = None
         self.grants: Grants = {}
 
@@ -55,10 +54,12 @@ class Allocation:
         self.is_private = is_private
         """It is for one group, which is seated before it is up, to start with no controller."""
         self.is_taken = False
+        """It has had a tenant."""
         self.pools: list[Pool] = []
         """Empty until its size is known."""
         self.is_asked = self.is_up = self.is_closing = self.is_released = False
         self.is_surplus = False
+        """The queue has no room for it, and others will do."""
         self.tenants: dict[int, Tenant] = {}
         self.empty_since = math.inf
 
@@ -233,10 +234,8 @@ class Fleet:
             allocation.empty_since = min(allocation.empty_since, now)
             has_served = allocation.is_taken and not terms.has_guests
             is_spent |= allocation.is_private and (has_served or not allocation.is_up)
-            is_due = (
-                is_spent or self.is_winding_up or now >= allocation.empty_since + terms.linger_s
-            )
-            if is_due and not allocation.is_released:
+            has_lingered = now >= allocation.empty_since + terms.linger_s
+            if (is_spent or has_lingered or self.is_winding_up) and not allocation.is_released:
                 allocation.is_released = True
                 yield Release(allocation)
 
@@ -260,9 +259,7 @@ class Fleet:
             if (short := demand - sum(max(1, a.slots(tenant.need)) for a in suited)) > 0:
                 self._named += 1
                 is_private = tenant.is_group and not (terms.is_shared or terms.is_given)
-                allocation = Allocation(
-                    f"job_{self._named:03d}", tenant.need, is_private=is_private
-                )
-                self.allocations[allocation.name] = allocation
-                return Acquire(allocation, short if tenant.is_group else 1)
+                name = f"job_{self._named:03d}"
+                self.allocations[name] = Allocation(name, tenant.need, is_private=is_private)
+                return Acquire(self.allocations[name], short if tenant.is_group else 1)
         return None

@@ -43,6 +43,8 @@ class Proceed(Tagged, frozen=True):
 class ListCheckpoints(Tagged, frozen=True):
     rank: int
     checkpoints: tuple[Kept, ...]
+    question: int
+    """The number of the news that asked. A new controller may answer an old question again."""
 
 
 class StartValidation(Tagged, frozen=True):

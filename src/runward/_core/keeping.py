@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from runward._core import events as e
 from runward._core import instructions as i
@@ -17,6 +18,11 @@ from runward._core.spec import TrainSpec
 from runward._core.states import State
 
 
+class Asker(NamedTuple):
+    question: int
+    until: float
+
+
 class Keeping(Machine):
     def __init__(self, history: History, spec: TrainSpec) -> None:
         super().__init__(history)
@@ -27,13 +33,13 @@ class Keeping(Machine):
         self._queued: deque[int] = deque()
         self._validating: set[int] = set()
         self._tries: Counter[int] = Counter()
-        self._askers: dict[int, float] = {}
-        """Ranks that wait for validations to settle, and until when."""
+        self._askers: dict[int, Asker] = {}
+        """Ranks that wait for validations to settle."""
 
-    def _take_stock(self, found: e.Found | None, validating: Sequence[int]) -> None:
+    def _take_stock(self, found: e.Found, validating: Sequence[int]) -> None:
         """Square the history with what an earlier controller has left."""
         history = self.history
-        if found is not None and self._spec.storage_url is None:
+        if self._spec.storage_url is None:
             on_disk = {manifest.index for manifest in found.manifests}
             for index in sorted(history.checkpoints.keys() - on_disk):
                 name = history.checkpoints[index].manifest.name
@@ -47,13 +53,17 @@ class Keeping(Machine):
 
     def _adopt(self, found: e.Found) -> None:
         """Record the commits that a dead agent never told."""
-        history = self.history
+        self._finish_deleting(found)
         for manifest in sorted(found.manifests, key=lambda manifest: manifest.index):
-            if manifest.index >= history.next_index:
+            if manifest.index >= self.history.next_index:
                 self._keep(r.CheckpointCommitted(manifest))
-            elif manifest.index not in history.checkpoints:
-                self._do(i.DeleteCheckpoint(manifest))
         self._prune()
+
+    def _finish_deleting(self, found: e.Found) -> None:
+        history = self.history
+        for manifest in found.manifests:
+            if manifest.index < history.next_index and manifest.index not in history.checkpoints:
+                self._do(i.DeleteCheckpoint(manifest))
 
     def _keep(self, committed: r.CheckpointCommitted) -> None:
         self._record(committed)
@@ -111,10 +121,11 @@ class Keeping(Machine):
 
     def _answer_askers(self) -> None:
         settled = not self._validating and bool(self._outage or not self._queued)
-        for rank, until in list(self._askers.items()):
-            if settled or self._now >= until:
+        for rank, asker in list(self._askers.items()):
+            if settled or self._now >= asker.until:
                 del self._askers[rank]
-                self._do(i.ListCheckpoints(rank, tuple(self.history.checkpoints.values())))
+                kept = tuple(self.history.checkpoints.values())
+                self._do(i.ListCheckpoints(rank, kept, asker.question))
 
 
 _NO_VALIDATION = Fault(Kind.USER, Exit.EXCEPTION, "can't run: the run has no validation_config now")

@@ -8,7 +8,6 @@ is recorded only if the history lacks it, and is acted on only if it is about th
 """
 
 import math
-from collections.abc import Sequence
 from random import Random
 
 from msgspec.structs import replace
@@ -20,7 +19,7 @@ from runward._core import retry
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault, Kind
 from runward._core.history import ALL_RETURNED, Attempt, History
-from runward._core.keeping import Keeping
+from runward._core.keeping import Asker, Keeping
 from runward._core.spec import Script, TrainSpec
 from runward._core.states import State
 from runward._core.words import duration
@@ -51,8 +50,10 @@ class RunMachine(Keeping):
             case e.FromGroup(number, news, at) if number > self._heard and self._group_alive:
                 self._heard = number
                 self._hear(news, at if at and at < self._now - LATE_S else None)
-            case e.Surveyed(found, validating):
-                self._recover(found, validating)
+            case e.Surveyed(found, has_group, validating):
+                self._take_stock(found, validating)
+                self._group_alive = has_group
+                self._finish_deleting(found) if has_group else self._catch_up(found)
                 return  # A trial whose sweep was opened only to be aborted must start nothing.
             case e.Admitted() if self.history.state is State.INITIALIZING:
                 self._carry_on()
@@ -122,7 +123,7 @@ class RunMachine(Keeping):
         return drained and not self._group_alive and not self._validating
 
     def _next_deadline(self) -> float:
-        return min([self._wake_at, self._probe_at, *self._askers.values()])
+        return min([self._wake_at, self._probe_at, *(a.until for a in self._askers.values())])
 
     # Placement and endings.
 
@@ -258,7 +259,7 @@ class RunMachine(Keeping):
                 self._to_judge = row.report
             case e.CheckpointsWanted(rank, validated, timeout_s):
                 wait_s = (math.inf if timeout_s is None else timeout_s) if validated else 0.0
-                self._askers[rank] = self._now + wait_s
+                self._askers[rank] = Asker(self._heard, self._now + wait_s)
 
     def _act_on(self, failed: r.AttemptFailed) -> None:
         if failed.decision.gives_up:
@@ -296,13 +297,6 @@ class RunMachine(Keeping):
             self._record(failed)
             self._act_on(failed)
             self._wake_at = math.inf if decision.gives_up else self._now + decision.delay_s
-
-    def _recover(self, found: e.Found | None, validating: Sequence[int]) -> None:
-        self._take_stock(found, validating)
-        if found is None:
-            self._group_alive = True
-        else:
-            self._catch_up(found)
 
     def _catch_up(self, found: e.Found) -> None:
         """Record what a dead agent did and never told, and close its attempt."""

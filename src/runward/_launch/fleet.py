@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -116,11 +116,7 @@ class FleetLauncher:
             match word:
                 case e.FromGroup() | e.ValidationGone():
                     if tenant := allocation.tenants.get(received.ticket):
-                        self._desk.post(run, self._with_job(word, allocation))
-                        if isinstance(word, e.ValidationGone) or isinstance(
-                            word.news, e.GroupEnded
-                        ):
-                            self._remove(tenant)
+                        self._hear(tenant, word, allocation)
                 case Hello(nodes):
                     self._fleet.welcome(allocation, nodes)
                     self._last_words[allocation.name] = None
@@ -212,21 +208,27 @@ class FleetLauncher:
                 gone = e.ValidationGone(tenant.index, fault=fault and for_validation(fault))
                 self._desk.post(tenant.run, gone)
 
-    def _with_job(self, word: e.Event, allocation: f.Allocation) -> e.Event:
-        job = self._lease.histories.get(allocation.name)
+    def _hear(self, tenant: f.Tenant, word: e.Event, allocation: f.Allocation) -> None:
         match word:
-            case e.FromGroup(news=AttemptStarted() as started) if job and not job.is_terminal:
-                return replace(word, news=replace(started, allocation=allocation.name))
-        return word
+            case e.FromGroup(news=AttemptStarted() as started):
+                job = self._lease.histories.get(allocation.name)
+                if job and not job.is_terminal:
+                    word = replace(word, news=replace(started, allocation=allocation.name))
+            case e.FromGroup(news=e.GroupEnded()) | e.ValidationGone():
+                self._remove(tenant)
+        self._desk.post(tenant.run, word)
 
     def _write(self, written: Written) -> None:
         path = self._lease.folder.root / written.path
-        with suppress(*(() if written.heading is None else (OSError,))):
+        try:
             if written.opens:
                 with closing(open_sink(path, written.heading)) as sink:
                     sink.write(written.data)
             else:
                 files.append(path, written.data)
+        except OSError:
+            if written.heading is None:  # Training goes on without a log, but not without metrics.
+                raise
 
     def _adopt(self) -> None:
         starts = []

@@ -129,6 +129,11 @@ def clear_debris(folder: Folder) -> None:
 def survey(folder: Folder) -> Found:
     """See what a dead agent or controller left, and clear its debris."""
     clear_debris(folder)
+    return look(folder)
+
+
+def look(folder: Folder) -> Found:
+    """This is safe while the run's workers live."""
     manifests = [
         _read_manifest(folder.manifests / name)
         for name in files.names_in(folder.manifests)

@@ -53,8 +53,8 @@ class _Attempt:
         self.past_start = False
         self.ready = False
         self.has_reported = False
-        self.asking: set[int] = set()
-        """Ranks that wait for the controller, and so aren't hung."""
+        self.asking: dict[int, int] = {}
+        """Ranks that wait for the controller, and so aren't hung, with their questions' numbers."""
         self.wants_verdict = False
         """What they wait for. The answer to an earlier attempt's question may still come."""
         self.warning: tuple[str, set[int]] | None = None
@@ -128,7 +128,7 @@ class GroupMachine:
                     self._complete(op, values)
             case m.AskCheckpoints(rank, validated, timeout_s):
                 self._wait_for_controller({rank}, e.CheckpointsWanted(rank, validated, timeout_s))
-            case i.ListCheckpoints(rank, checkpoints) if not attempt.wants_verdict:
+            case i.ListCheckpoints(rank, checkpoints, asked) if attempt.asking.get(rank) == asked:
                 self._answer({rank}, m.Answer(checkpoints=checkpoints))
             case i.Proceed(report) if attempt.wants_verdict and report == attempt.lockstep.floor:
                 self._answer(set(attempt.asking), m.Answer())
@@ -267,14 +267,15 @@ class GroupMachine:
         self._out.append(m.Reply(tuple(everyone), m.Answer(values, preemption=preemption)))
 
     def _wait_for_controller(self, ranks: set[int], question: e.GroupNews) -> None:
-        self._attempt.asking |= ranks
+        self._attempt.asking |= dict.fromkeys(ranks, self._told + 1)
         self._attempt.wants_verdict = isinstance(question, e.Reported)
         self._timers.pop(Timer.SILENCE, None)
         self._tell(question)
 
     def _answer(self, ranks: set[int], answer: m.Answer) -> None:
-        if ranks := ranks & self._attempt.asking:
-            self._attempt.asking -= ranks
+        if ranks := ranks & self._attempt.asking.keys():
+            for rank in ranks:
+                del self._attempt.asking[rank]
             self._out.append(m.Reply(tuple(sorted(ranks)), answer))
             self._expect_life()
 

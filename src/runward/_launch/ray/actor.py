@@ -32,7 +32,15 @@ class Usher:
         self._listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
         return Address(host, self._listener.getsockname()[1])
 
-    def start(self, version: str, charter: Charter, code: bytes, env: dict[str, str]) -> None:
+    def start(self, version: str, charter: Charter, code: bytes, env: dict[str, str]) -> str | None:
+        """Returns why it could not. If several actors raised, Ray would print their errors."""
+        try:
+            self._start(version, charter, code, env)
+        except (RunwardError, OSError) as error:
+            return str(error)
+        return None
+
+    def _start(self, version: str, charter: Charter, code: bytes, env: dict[str, str]) -> None:
         """`code` is an archive of the run's code folder, for an agent that relays."""
         if version != __version__:
             raise RunwardError(f"{charter.name} has runward {__version__}, and this is {version}")

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from runward import __version__
 from runward._agent.handshake import new_secret
 from runward._agent.protocol import Charter
+from runward._core.errors import RunwardError
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._core.placement import gpus_needed
@@ -61,12 +62,13 @@ class Reservation:
             said = str(error).strip().splitlines()[-1]
             message = f"runward can't be loaded on Ray's nodes, which need it installed: {said}"
             self.fault = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, message)
-        elif isinstance(error, errors.RayTaskError):
-            self.fault = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, one_line(str(error.cause), 400))
+        elif isinstance(error, errors.RayTaskError | RunwardError):
+            said = one_line(str(getattr(error, "cause", error)), 400)
+            self.fault = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, said)
         else:
             ended = Fault(Kind.LOST, Exit.WORKER_LOST, "Ray lost the placement group")
             self.fault = min(losses, key=_is_an_echo, default=ended)
-        return isinstance(error, errors.RayError)
+        return isinstance(error, errors.RayError | RunwardError)
 
     def wait(self, released: threading.Event, say: Callable[[str], None]) -> bool:
         """For as long as it takes, since the cluster may grow. False if it is released first."""
@@ -109,7 +111,8 @@ class Reservation:
                 gpus=tuple(dict.fromkeys(str(gpu) for bundle in own for gpu in gpus[bundle])),
             )
             started.append(self._actors[node].start.remote(__version__, its, code, env))
-        ray.get(started)
+        if problem := next(filter(None, ray.get(started)), None):
+            raise RunwardError(problem)
 
     def receive(self) -> Iterator[bytes]:
         """What the lead agent says, until any agent ends. The others say nothing till then."""
