@@ -317,3 +317,11 @@ def test_a_job_that_a_signal_killed_is_not_said_to_have_failed_to_launch():
         if job.history.outcome is None:
             job.wait()
     assert job.history.fatal.cause.exit_code == 138
+
+
+def test_a_job_s_nodes_are_remembered_while_it_leaves_them():
+    job = Job().submit()
+    job.answer(Verb.POLL, Seen(JobStatus(Phase.RUNNING, nodes=("n1", "n2"))))
+    job.answer(Verb.POLL, Seen(JobStatus(Phase.RUNNING, "COMPLETING", ("n1",))))
+    job.answer(Verb.POLL, Seen(ended(Exit.SUCCESS), "1", Outcome(0)))
+    assert job.history.attempts[-1].job.nodes == ("n1", "n2")

@@ -288,14 +288,15 @@ class JobMachine(Machine):
                 self._stand()
             self._plan()
         elif status.phase in (Phase.ENDED, Phase.ABSENT):
-            self._note(nodes=status.nodes or job.nodes)
+            self._note(nodes=_nodes(job, status))
             self._see_off(seen, status) if self._is_over else self._inquire(seen, examined)
         elif status.phase is Phase.NEVER_RUNNABLE and status.cause and not self._is_over:
             self._refuse(status.cause)
         else:
             self._inquest = None
             if not (has_just_started and status.phase is Phase.WAITING):  # Files are read last.
-                self._note(phase=status.phase, reason=status.reason, nodes=status.nodes)
+                nodes = _nodes(job, status) if status.phase is Phase.RUNNING else status.nodes
+                self._note(phase=status.phase, reason=status.reason, nodes=nodes)
             self._go_on()
 
     def _see_off(self, seen: Seen, status: JobStatus) -> None:
@@ -356,6 +357,11 @@ class JobMachine(Machine):
         attempt = self.history.open_attempt
         if attempt and attempt.failure and attempt.decision and not attempt.decision.restarts:
             self._conclude(attempt.failure.cause.exit.because(attempt.failure.cause.message))
+
+
+def _nodes(job: Submission, status: JobStatus) -> tuple[str, ...]:
+    """Of a job that is on its way out, Slurm names only the nodes that it has yet to leave."""
+    return job.nodes if set(status.nodes) <= set(job.nodes) else status.nodes
 
 
 def _bad_nodes(attempts: Sequence[Attempt]) -> tuple[str, ...]:
