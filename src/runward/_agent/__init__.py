@@ -4,4 +4,7 @@
 
 Each of the last three is a subreaper on Linux, so no descendant can slip away, and each ends
 everything below it when it sees the socket to the one above close.
+
+With several nodes, the first one's agent leads. It alone hears the controller and runs the group
+machines, and the others follow it over TCP. In a batch job the controller is reached by files.
 """
