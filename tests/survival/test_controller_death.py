@@ -24,6 +24,7 @@ from survival.kit import (
     worker_pids,
 )
 
+from runward._store.journal import read_journal
 from support import eventually, is_alive
 
 WITH_STUBBORN_CHILDREN = """
@@ -78,7 +79,10 @@ def test_abort_works_with_no_controller_and_ends_what_outlived_it(lab, a_success
             """
         fit(lab, source, expect=-signal.SIGKILL)
     assert "ABORTED" in lab.cli("abort", "r").output
-    assert not lab.processes()
+    left = {process.pid for process in lab.processes()}
+    # ABORTED is the last thing that its controller writes, so that one alone may still be exiting.
+    assert left <= {read_journal(lab.storage / "r/journal").holder.pid}
+    eventually(lambda: not lab.processes())
     assert export()["checkpoints"][0]["status"] == "PENDING_VALIDATION"
     lab.cli("wait", "r", expect=130)
 
