@@ -23,7 +23,7 @@ from runward._core.checkpoints import CheckpointStatus
 from runward._core.errors import UsageError
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
-from runward._core.history import fold, jobs_of
+from runward._core.history import fold, holds_nodes, jobs_of
 from runward._core.job.machine import JobMachine
 from runward._core.job.steps import Step
 from runward._core.machine import Machine
@@ -210,7 +210,7 @@ class Controller:
             case r.ValidationEnded(status=CheckpointStatus.VALIDATED):
                 validated = (v for v in reversed(history.validations) if v.fault is None)
                 self._judge(run, next(validated).row)
-            case r.Moved(state) if run != ROOT and isinstance(history.spec, JobSpec):
+            case r.Moved(state) if holds_nodes(self._histories, run):
                 if state in TERMINAL:
                     del self._machines[run]
             case r.Moved(state) if run != ROOT and (state in TERMINAL or state is State.PAUSED):

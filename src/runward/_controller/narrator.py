@@ -16,10 +16,11 @@ from runward._core.checkpoints import CheckpointStatus
 from runward._core.describe import job_standing, merit, result_row
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault
+from runward._core.history import holds_nodes
 from runward._core.job.status import Phase
 from runward._core.metrics import Row, brief, kinds, number
 from runward._core.records import ROOT
-from runward._core.spec import JobSpec, SweepSpec
+from runward._core.spec import SweepSpec
 from runward._core.states import State
 from runward._core.words import duration
 from runward._failures import render
@@ -83,7 +84,7 @@ class Narrator:
             for warning in self._first_warnings:
                 self.warn(warning)
         for entry in entries:
-            if entry.run != ROOT and isinstance(self._histories[entry.run].spec, JobSpec):
+            if holds_nodes(self._histories, entry.run):
                 self._tell_of_job(entry.run, entry.record)
             else:
                 self._tell(entry.run, entry.record, entry.time)

@@ -11,7 +11,7 @@ from runward._agent.machine import check_fits
 from runward._agent.processes import kill_marked
 from runward._core.errors import RunEndedError, RunwardError, UsageError
 from runward._core.exit_codes import Exit
-from runward._core.history import Histories, jobs_of, opening, trials_of
+from runward._core.history import Histories, live_jobs, opening, trials_of
 from runward._core.records import ROOT, Entry, Noted, Opened
 from runward._core.spec import (
     BatchSpec,
@@ -80,11 +80,11 @@ def take_over(intent: Intent) -> Lease:
     entries = [
         Entry(run, now, opened) for run, opened in _openings(intent, spec, journal.histories)
     ]
-    if _live_jobs(journal.histories) and spec != journal.histories[ROOT].spec:
+    if live_jobs(journal.histories) and spec != journal.histories[ROOT].spec:
         entries.append(Entry(ROOT, now, Noted(_OUTDATED)))
     lease = Lease(folder, journal, entries)
     in_use = _code_files(spec)
-    for name in files.names_in(folder.code) if not _live_jobs(lease.histories) else ():
+    for name in files.names_in(folder.code) if not live_jobs(lease.histories) else ():
         if name.endswith((".pickle", ".source")) and name not in in_use:
             _remove(folder.code / name)
     return lease
@@ -109,17 +109,13 @@ def _spec_for(intent: Intent, histories: Histories) -> RootSpec:
     return new
 
 
-def _live_jobs(histories: Histories) -> Histories:
-    return {name: job for name, job in jobs_of(histories).items() if not job.is_terminal}
-
-
 def _check_can_change(folder: Folder, old: TrainSpec, new: TrainSpec, histories: Histories) -> None:
-    if _live_jobs(histories) and not isinstance(new.backend, BatchSpec):
+    if live_jobs(histories) and not isinstance(new.backend, BatchSpec):
         raise UsageError(
             f"{folder.name} may still have a batch job. Before changing its backend, end that "
             f"with: runward abort {folder.handle}"
         )
-    has_kept = _live_jobs(histories) or any(run.checkpoints for run in histories.values())
+    has_kept = live_jobs(histories) or any(run.checkpoints for run in histories.values())
     if old.storage_url != new.storage_url and has_kept:
         where = old.storage_url or folder.path
         raise UsageError(f"{folder.name} keeps its checkpoints in {where}: choose another name")
@@ -163,7 +159,7 @@ def _openings(intent: Intent, spec: RootSpec, histories: Histories) -> Iterator[
         yield ROOT, Opened(spec, root.spent, Exit.ABORTED.because(intent.abort))
     else:
         yield ROOT, opening(root, spec, new_code=new_code)
-    for name, job in _live_jobs(histories).items():
+    for name, job in live_jobs(histories).items():
         yield name, opening(job, job.spec)
     for name, trial in () if intent.abort else trials_of(histories).items():
         if trial.state is State.ERRORED and intent.errored != "keep":

@@ -6,7 +6,7 @@ from runward._controller import sweep_views
 from runward._core import describe
 from runward._core.checkpoints import Kept, best
 from runward._core.exit_codes import Exit
-from runward._core.history import jobs_of
+from runward._core.history import live_jobs
 from runward._core.job.status import Submission
 from runward._core.metrics import Row, brief
 from runward._core.records import ROOT
@@ -88,8 +88,8 @@ def facts(snapshot: Snapshot) -> list[Fact]:
 
 def _live_submissions(snapshot: Snapshot) -> list[Submission]:
     """The batch jobs that hold a training run's or a sweep's nodes, or are waiting for them."""
-    jobs = jobs_of(snapshot.journal.histories) if snapshot.folder.run == ROOT else {}
-    attempts = (job.attempts[-1] for job in jobs.values() if job.attempts and not job.is_terminal)
+    jobs = live_jobs(snapshot.journal.histories) if snapshot.folder.run == ROOT else {}
+    attempts = (job.attempts[-1] for job in jobs.values() if job.attempts)
     return [attempt.job for attempt in attempts if attempt.job and attempt.job.id]
 
 

@@ -225,6 +225,11 @@ def jobs_of(histories: Histories) -> Histories:
     return {name: run for name, run in histories.items() if holds_nodes(histories, name)}
 
 
+def live_jobs(histories: Histories) -> Histories:
+    """Those of them that may still be in the queue."""
+    return {name: job for name, job in jobs_of(histories).items() if not job.is_terminal}
+
+
 def holds_nodes(histories: Histories, run: str) -> bool:
     return run != r.ROOT and isinstance(histories[run].spec, JobSpec)
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from runward._agent.protocol import Aside
 from runward._core.events import Event
-from runward._core.history import Histories, jobs_of
+from runward._core.history import Histories, live_jobs
 from runward._core.instructions import Order
 from runward._core.job.steps import Step
 from runward._core.records import ROOT
@@ -50,7 +50,7 @@ def given_nodes(histories: Histories) -> int:
     spec = histories[ROOT].spec
     if isinstance(spec, JobSpec) or not isinstance(backend := training_of(spec).backend, BatchSpec):
         return 0
-    if not all(job.is_terminal for job in jobs_of(histories).values()):
+    if live_jobs(histories):
         return 0
     from runward.schedulers._allocations import allocations_of
 

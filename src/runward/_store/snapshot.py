@@ -7,7 +7,7 @@ from functools import cached_property
 
 from runward._core import describe
 from runward._core.errors import RunNotFoundError
-from runward._core.history import Histories, History, jobs_of, trials_of
+from runward._core.history import Histories, History, live_jobs, trials_of
 from runward._core.metrics import Metrics, Row
 from runward._core.records import ROOT
 from runward._core.spec import JobSpec, Retention, Spec, TrainSpec, TrialSpec, training_of
@@ -79,7 +79,7 @@ class Snapshot:
         """Whether its workers may be in a batch job, which needs no controller."""
         if self.run.is_terminal or isinstance(self.run.spec, JobSpec):
             return False
-        return not all(job.is_terminal for job in jobs_of(self.journal.histories).values())
+        return bool(live_jobs(self.journal.histories))
 
     @property
     def kind(self) -> str:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from runward._core.errors import RunBusyError, RunEndedError, RunwardError, UsageError
-from runward._core.history import jobs_of
+from runward._core.history import live_jobs
 from runward._core.records import ROOT
 from runward._store import requests
 from runward._store.catalog import Catalog
@@ -126,8 +126,7 @@ def _is_cut_off(snapshot: Snapshot) -> bool:
     """Whether a batch job that is to be cancelled has trouble reaching its scheduler."""
     if snapshot.kind == "job":
         return bool(snapshot.run.reason)
-    jobs = jobs_of(snapshot.journal.histories).values()
-    return any(job.reason and not job.is_terminal for job in jobs)
+    return any(job.reason for job in live_jobs(snapshot.journal.histories).values())
 
 
 def _refuse_part(folder: Folder, verb: str) -> None:

@@ -13,7 +13,7 @@ from runward._core.errors import UsageError
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._core.fleet import Allocation, Terms
-from runward._core.history import jobs_of
+from runward._core.history import live_jobs
 from runward._core.job.setbacks import Setbacks
 from runward._core.job.status import Submission
 from runward._core.job.steps import Failed, Trouble, Verb
@@ -58,9 +58,7 @@ class BatchBackend(Backend):
         return link
 
     def adopt(self, owner: Owner) -> Iterator[Adopted]:
-        for name, job in jobs_of(self._lease.histories).items():
-            if job.is_terminal:
-                continue
+        for name, job in live_jobs(self._lease.histories).items():
             assert isinstance(job.spec, JobSpec)
             mailbox = Mailbox(self._lease.folder.of(name).mailbox)
             brief = mailbox.brief
