@@ -13,6 +13,7 @@ from runward._core.checkpoints import Manifest, ValidationRequest
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault, Kind
 from runward._core.group import messages as m
+from runward._core.group.lockstep import decode_row
 from runward._core.group.machine import GroupMachine
 from runward._core.history import fold, opening
 from runward._core.metrics import Row, freeze
@@ -30,6 +31,7 @@ DISK_FULL = Fault(Kind.USER, Exit.STORAGE_FULL, "could not write a checkpoint")
 
 ABORT = e.AbortRequested("aborted on request")
 VALIDATION = ValidationSpec("validate.pickle")
+SLOW_SHARD = m.Shard("still being copied")
 GRACE_S = 5.0
 
 
@@ -148,11 +150,13 @@ class Group:
         return [noted.warning for noted in only(r.Noted, self.news)]
 
     def send(self, *events):
-        """Returns the instructions that aren't news. Commits succeed at once."""
+        """Returns the instructions that aren't news. Flushes and commits succeed at once."""
         out = []
         for event in events:
             new = self._take(self.machine.handle(event, self.now))
             out += new + self.send(*(m.Committed(manifest_for(c)) for c in only(m.Commit, new)))
+            if isinstance(event, m.Report) and event.shard not in (None, SLOW_SHARD):
+                out += self.send(m.Staged(event.rank, decode_row(event.row).report))
         return out + self.send(e.Tick()) if self.machine.deadline <= self.now else out
 
     def wait(self, seconds):

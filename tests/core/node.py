@@ -57,12 +57,13 @@ class Worker:
             yield self.finish_copy()
 
     def _report(self, step, number):
-        shard = None if step == "report" else m.Shard(f"{number}", ready=step == "save")
+        shard = None if step == "report" else m.Shard(f"{number}")
         validate = bool(shard and self._spec.validation)
         if step == "save_async":
             self.copying.append(number)
         yield report(self.rank, number, attempt=self.attempt, shard=shard, validate=validate)
         if step == "save":
+            yield m.Staged(self.rank, number)
             yield m.AwaitCommits(self.rank)
         if self._spec.judged:
             yield m.Join(self.rank, m.Op.VERDICT)

@@ -11,7 +11,18 @@ from runward._core.group.culprit import CULPRIT_WAIT_S, PEERS_WAIT_S
 from runward._core.group.machine import PREEMPTION_NOTICE_S, SILENCE_WARNING_S, UNEVEN_WARNING_S
 from runward._core.retry import PROGRESS_S, Spent, Verdict
 from runward._core.spec import Script
-from tests.core.kit import BUG, DISK_FULL, ECHO, EXITED, GRACE_S, KILLED, Group, only, report
+from tests.core.kit import (
+    BUG,
+    DISK_FULL,
+    ECHO,
+    EXITED,
+    GRACE_S,
+    KILLED,
+    SLOW_SHARD,
+    Group,
+    only,
+    report,
+)
 
 SHARD = m.Shard("staged")
 STACKS = m.StacksDumped(1, "rank 1 is at data.py:40")
@@ -250,7 +261,9 @@ def test_a_hang_after_a_warning_is_the_preemption_too():
 def test_a_checkpoint_waits_for_every_rank_and_has_rank_zero_s_metrics():
     group = Group()
     group.send(*(report(0, number, loss=number) for number in (1, 2, 3)), report(1, 1))
-    commit, reply = group.send(report(1, 2, shard=SHARD, validate=True, loss=9), m.AwaitCommits(1))
+    saving = report(1, 2, shard=SHARD, validate=True, loss=9)
+    draft, commit, reply = group.send(saving, m.AwaitCommits(1))
+    assert draft == m.Draft(commit)
     assert (commit.row.metrics, commit.shards) == ({"loss": 2}, (SHARD,))
     assert commit.validation is not None
     assert reply == m.Reply((1,), m.Answer(latest="checkpoints/c0"))
@@ -258,7 +271,7 @@ def test_a_checkpoint_waits_for_every_rank_and_has_rank_zero_s_metrics():
 
 def test_a_background_copy_holds_back_later_checkpoints():
     group = Group(workers=1)
-    (draft,) = group.report(1, shard=replace(SHARD, ready=False)) + group.report(2, shard=SHARD)
+    (draft,) = group.report(1, shard=SLOW_SHARD) + group.report(2, shard=SHARD)
     assert (type(draft), draft.commit.row.report) == (m.Draft, 1)
     assert [commit.row.report for commit in group.send(m.Staged(0, 1))] == [1, 2]
 

@@ -1,3 +1,4 @@
+from functools import partial
 from random import Random
 
 import pytest
@@ -5,7 +6,15 @@ from msgspec.structs import replace
 
 from runward._core.exit_codes import Exit
 from runward._core.faults import OUT_OF_TIME, Fault, Kind
-from runward._core.retry import Backoff, RetryPolicy, Spent, Verdict, decide, decide_for_workers
+from runward._core.retry import (
+    Backoff,
+    RetryPolicy,
+    Spent,
+    Verdict,
+    decide,
+    decide_for_workers,
+    is_late,
+)
 from tests.core.kit import BUG, ECHO, EXITED, KILLED, PREEMPTED
 
 OUT_OF_MEMORY = Fault(Kind.USER, Exit.OUT_OF_MEMORY, "ran out of memory", signal="SIGKILL")
@@ -110,3 +119,14 @@ def test_workers_go_on_past_time_limits_while_they_make_progress(saves, is_scrip
         spent = decision.spent
         made.append(decision.verdict)
     assert made == verdicts
+
+
+@pytest.mark.parametrize(
+    ("lasted_s", "held_s", "verdict"),
+    [(30, 3600, RESTART), (3400, 3600, Verdict.NO_PROGRESS), (15, 20, Verdict.NO_PROGRESS)],
+)
+def test_workers_that_had_little_of_their_job_are_not_blamed_at_its_end(lasted_s, held_s, verdict):
+    judge = partial(decide_for_workers, unsaved_s=lasted_s, is_script=False)
+    spent = judge(RetryPolicy(), Spent(), OUT_OF_TIME, Random(0)).spent
+    again = judge(RetryPolicy(), spent, OUT_OF_TIME, Random(0), was_late=is_late(lasted_s, held_s))
+    assert again.verdict is verdict

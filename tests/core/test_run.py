@@ -88,7 +88,7 @@ def test_stopping_early_is_a_success_with_its_reason():
 @pytest.mark.parametrize("group_speaks", [True, False])
 def test_code_that_fails_before_the_first_attempt_is_heard_of_ends_the_run(group_speaks):
     run = Run()
-    assert i.StopGroup(GRACE_S) in run.send(e.CodeFailed(BUG))
+    assert i.StopGroup(GRACE_S) in run.send(e.FailedOutright(BUG))
     run.hear(*[r.AttemptStarted(1), r.AttemptEnded()] * group_speaks, e.GroupEnded())
     assert (run.history.status, run.history.fatal.cause) == (State.ERRORED, BUG)
     assert [(a.number, a.ended_at) for a in run.history.attempts] == [(1, 0.0)]
@@ -96,7 +96,7 @@ def test_code_that_fails_before_the_first_attempt_is_heard_of_ends_the_run(group
 
 def test_code_that_fails_between_attempts_is_not_blamed_on_the_last():
     run = running()
-    run.send(e.GroupLost(AGENT_LOST), e.CodeFailed(BUG))
+    run.send(e.GroupLost(AGENT_LOST), e.FailedOutright(BUG))
     assert [attempt.failure.cause for attempt in run.history.attempts] == [AGENT_LOST, BUG]
 
 

@@ -194,7 +194,7 @@ def test_abort_reaches_every_trial_and_creates_no_more():
 
 def test_a_searcher_that_raises_ends_the_sweep_with_its_error():
     trials = Sweep(1)
-    trials.send(e.CodeFailed(BUG))
+    trials.send(e.FailedOutright(BUG))
     assert (trials.history.fatal.cause, trials.states) == (BUG, [State.ABORTED])
 
 

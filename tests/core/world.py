@@ -31,7 +31,7 @@ REQUESTS = {
     "sigusr1": e.Signalled("SIGUSR1", fatal=False),
     "sigterm": e.Signalled("SIGTERM", fatal=True),
     "abort": ABORT,
-    "code_fails": e.CodeFailed(BUG),
+    "code_fails": e.FailedOutright(BUG),
 }
 HARMLESS = ("pause", "resume", "repeat_news", "kill_controller")
 SURVIVABLE = (*HARMLESS, "sigusr1", "warn", "kill", "echo", "no_fork", "kill_agent", "time_passes")

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from runward._agent.crew import Host, start_crew
 from runward._agent.group import Group
-from runward._agent.protocol import AskStacks, Leaving, Stacks, ToAgent
+from runward._agent.protocol import AskStacks, Hello, Leaving, Stacks, ToAgent
 from runward._agent.station import Station
 from runward._agent.validation import Validation
 from runward._core import instructions as i
@@ -15,12 +16,15 @@ from runward._core.faults import Fault
 from runward._core.group.messages import Suspend, Vacate
 from runward._core.records import ROOT
 
+if TYPE_CHECKING:
+    from runward._agent.peers import Peer
+
 
 class Agent:
     def __init__(self, station: Station, on_change: Callable[[], None] = lambda: None) -> None:
         """`on_change` is called when a tenant has left, or has begun to wait for a verdict."""
         self._station, self._on_change = station, on_change
-        self.hosts: list[Host] = [partial(start_crew, station)]
+        self._hosts: list[Host] = [partial(start_crew, station)]
         self._groups: dict[int, Group] = {}
         self._validations: dict[int, Validation] = {}
         self._unjudged: dict[int, int] = {}
@@ -30,6 +34,12 @@ class Agent:
     @property
     def is_empty(self) -> bool:
         return not self._groups and not self._validations
+
+    def open(self, peers: Sequence["Peer"] = ()) -> None:
+        """Tell the controller that the agents have met, and what their nodes have."""
+        self._hosts += peers
+        sizes = (peer.present.result().size for peer in peers)
+        self._station.tell(0, ROOT, Hello((self._station.size, *sizes)))
 
     def obey(self, message: ToAgent) -> None:
         """An order may cross the news that its group or validation has ended."""
@@ -44,7 +54,7 @@ class Agent:
                 self.take_up(message, (), None)
             case i.StartValidation():
                 report = partial(self._pass_on, ticket, message.run)
-                self._validations[ticket] = Validation(self.hosts, message, report)
+                self._validations[ticket] = Validation(self._hosts, message, report)
             case i.CancelValidation(_, grace_s) if ticket in self._validations:
                 self._validations[ticket].cancel(grace_s)
             case AskStacks() if group is None:
@@ -56,7 +66,7 @@ class Agent:
 
     def take_up(self, message: ToAgent, told: Sequence[FromGroup], cause: Fault | None) -> None:
         report = partial(self._pass_on, message.ticket, message.run)
-        self._groups[message.ticket] = Group(self._station, self.hosts, message, report)
+        self._groups[message.ticket] = Group(self._station, self._hosts, message, report)
         self._groups[message.ticket].start(told, cause)
 
     def warn(self, signal: str) -> None:

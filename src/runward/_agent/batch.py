@@ -24,7 +24,6 @@ from runward._agent.protocol import (
     Charter,
     Dismiss,
     FromAgent,
-    Hello,
     Leaving,
     ToAgent,
 )
@@ -118,16 +117,14 @@ class BatchLead:
         return time.monotonic() - self._seen_at < STALE_S
 
     async def _meet(self) -> None:
-        sizes = [self._station.size]
+        peers = []
         if followers := self._brief.nodes - 1:
             listener, secret = socket.create_server(("", 0), backlog=socket.SOMAXCONN), new_secret()
             address = Address(os.uname().nodename, listener.getsockname()[1])
             self._mailbox.invite(self._key, Meeting(address, secret))
             peers = await gather(listener, secret, followers, self._station, self)
             self._mailbox.withdraw_invitation(self._key)
-            self._agent.hosts += peers
-            sizes += [peer.present.result().size for peer in peers]
-        self._station.tell(0, ROOT, Hello(tuple(sizes)))
+        self._agent.open(peers)
 
     def _take_up(self, news: list[FromAgent], orders: list[ToAgent]) -> None:
         """Go on with what the job's earlier lives, if any, left unfinished."""

@@ -19,7 +19,6 @@ from runward._agent.servers import ForkServer, Servers
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._core.group import messages as m
-from runward._core.spec import Script
 from runward._failures import stacks
 from runward._failures.classify import death
 
@@ -87,7 +86,7 @@ class Child:
         self._output.finish_lines()
         if returncode is None:
             fault = _SERVER_DIED
-        elif returncode == 0 and isinstance(self._launch.spec.task, Script):
+        elif returncode == 0 and self._launch.spec.is_script:
             fault = None
         else:
             starved = returncode == -signal.SIGKILL and oom_kills() > self._oom_kills

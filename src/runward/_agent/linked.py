@@ -9,7 +9,7 @@ import msgspec
 
 from runward._agent.agent import Agent
 from runward._agent.channel import Channel
-from runward._agent.protocol import WARNINGS, Charter, Hello, Leaving, ToAgent
+from runward._agent.protocol import WARNINGS, Charter, Leaving, ToAgent
 from runward._agent.servers import Servers
 from runward._agent.station import Station, at_end, end
 from runward._core.faults import Fault
@@ -43,15 +43,13 @@ class Linked:
         """With several nodes, no order comes before the `Hello`."""
         for number in WARNINGS:
             asyncio.get_running_loop().add_signal_handler(number, self.on_signal, number.name)
-        charter, sizes = self._charter, [self._station.size]
+        charter, peers = self._charter, []
         if charter.listener_fd is not None:
             from runward._agent.peers import gather
 
             listener = socket.socket(fileno=charter.listener_fd)
             peers = await gather(listener, charter.secret, charter.nodes - 1, self._station, self)
-            self._agent.hosts += peers
-            sizes += [peer.present.result().size for peer in peers]
-        self._station.tell(0, ROOT, Hello(tuple(sizes)))
+        self._agent.open(peers)
 
     def on_signal(self, name: str) -> None:
         self._agent.warn(name)

@@ -269,4 +269,4 @@ class Controller:
             self._advisor = None
             plain = isinstance(error, UsageError)
             fault = Fault(Kind.USER, Exit.EXCEPTION, str(error)) if plain else capture(error)
-            self.post(ROOT, e.CodeFailed(fault))
+            self.post(ROOT, e.FailedOutright(fault))

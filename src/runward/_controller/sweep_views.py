@@ -30,7 +30,7 @@ def facts(snapshot: Snapshot) -> list[tuple[str, str]]:
         if kept := describe.result_checkpoint(trials[name], row):
             where = snapshot.folder.of(name).locate(kept.manifest.location)
             found.append(("best checkpoint", str(where)))
-    if counts := describe.validation_counts(list(trials.values())):
+    if counts := describe.validation_tally(list(trials.values())):
         found.append(("validations", counts))
     groups = failure_groups(trials)
     for group in groups[:MAX_GROUPS]:

@@ -102,7 +102,7 @@ def _run_facts(snapshot: Snapshot) -> list[Fact]:
         found.append(("last checkpoint", _checkpoint(snapshot, run.checkpoints[run.latest.index])))
     if objective and top is None and run.checkpoints and not run.pending:
         found.append(("warning", f"no checkpoint has a number for {objective.metric!r}"))
-    if counts := describe.validation_counts([run]):
+    if counts := describe.validation_tally([run]):
         found.append(("validations", counts))
     if restarts := sum(bool(a.decision and a.decision.restarts) for a in run.attempts):
         found.append(("restarts", str(restarts)))

@@ -126,9 +126,14 @@ def _has(row: Row, objective: Objective) -> bool:
     return number(row.trial_metrics, objective.metric) is not None
 
 
-def validation_counts(runs: Sequence[History]) -> str:
+def count_validations(runs: Sequence[History]) -> Counter[CheckpointStatus]:
     counts = Counter(done.status for run in runs for done in run.validations)
     counts[CheckpointStatus.PENDING_VALIDATION] = sum(len(run.pending) for run in runs)
+    return counts
+
+
+def validation_tally(runs: Sequence[History]) -> str:
+    counts = count_validations(runs)
     words = {
         CheckpointStatus.VALIDATED: "done",
         CheckpointStatus.VALIDATION_FAILED: "failed",

@@ -157,14 +157,8 @@ class StopRequested(Tagged, frozen=True):
     reason: str
 
 
-class CodeFailed(Tagged, frozen=True):
-    """A searcher, a scheduler or a `stop` function raised."""
-
-    fault: Fault
-
-
-class Unplaceable(Tagged, frozen=True):
-    """The backend has refused the run, or can't start an agent, and would do the same again."""
+class FailedOutright(Tagged, frozen=True):
+    """Outside the workers, and for good: the backend has refused, or a searcher has raised."""
 
     fault: Fault
 
@@ -200,7 +194,6 @@ Event = (
     | GroupLost
     | Requeued
     | Awaiting
-    | Unplaceable
     | ValidationGone
     | StorageProbed
     | Tidied
@@ -213,7 +206,7 @@ Event = (
     | StepEnded
     | Judged
     | StopRequested
-    | CodeFailed
+    | FailedOutright
     | RoomFound
     | TrialAdopted
     | TrialSettled

@@ -1,4 +1,4 @@
-"""What the machines of a training run and of a sweep share: recording, moving and ending."""
+"""What the machines of a training run, a sweep and a job share: recording, moving and ending."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from runward._core.exit_codes import ExitCode, final_state
 from runward._core.faults import Failure, Fault
 from runward._core.history import History
 from runward._core.instructions import Instruction, Tidy
-from runward._core.retry import Decision, Verdict
+from runward._core.retry import not_retried
 from runward._core.states import TRANSITIONS, State
 
 Output = r.Record | Instruction
@@ -99,6 +99,5 @@ class Machine(ABC):
                 self._record(r.AttemptEnded())
             if self.history.open_attempt is None:
                 self._record(r.AttemptStarted(self.history.next_attempt))
-            decision = Decision(Verdict.NOT_RETRIED, self.history.spent)
-            self._record(r.AttemptFailed(Failure((fault,)), decision))
+            self._record(r.AttemptFailed(Failure((fault,)), not_retried(self.history.spent)))
             self._conclude(fault.exit.because(fault.headline))

@@ -15,6 +15,9 @@ MAX_REPEATS = 3
 PROGRESS_S = 300.0
 """In a run that has no checkpoint, an attempt that lasts this long has made progress."""
 
+LATE_START_S = 10.0
+"""Workers that missed this much of their job, and a tenth of it, had no fair chance to save."""
+
 VALIDATION_TRIES = 3
 
 
@@ -115,7 +118,7 @@ def decide(policy: RetryPolicy, spent: Spent, cause: Fault, random: Random) -> D
             return Decision(Verdict.OUT_OF_CONTINUATIONS, spent)
         return Decision(Verdict.RESTART, replace(spent, continuations=spent.continuations + 1))
     if not policy.covers(cause):
-        return Decision(Verdict.NOT_RETRIED, spent)
+        return not_retried(spent)
     if spent.failures >= policy.max_failures >= 0:
         return Decision(Verdict.OUT_OF_FAILURES, spent)
     earlier = spent.since_progress
@@ -136,17 +139,39 @@ def decide_for_workers(
     *,
     unsaved_s: float | None,
     is_script: bool,
+    was_late: bool = False,
 ) -> Decision:
     """`unsaved_s` is how long the attempt lasted, if the run has no checkpoint to go by."""
-    if unsaved_s is None:
+    is_out_of_time = cause.exit is Exit.OUT_OF_WALLTIME
+    if is_out_of_time and was_late:
+        return Decision(Verdict.RESTART, replace(spent, continuations=spent.continuations + 1))
+    if unsaved_s is None or (is_out_of_time and not is_script):
         return decide(policy, spent, cause, random)
-    if cause.exit is Exit.OUT_OF_WALLTIME:
-        if not is_script:
-            return decide(policy, spent, cause, random)
+    if is_out_of_time:
         cause = replace(cause, kind=Kind.LOST)  # It may save by itself, or may never end.
-    if unsaved_s >= PROGRESS_S or cause.exit is Exit.OUT_OF_WALLTIME:
+    if unsaved_s >= PROGRESS_S or is_out_of_time:
         spent = spent.after_progress()
     return decide(policy, spent, cause, random)
+
+
+def is_late(lasted_s: float, held_s: float) -> bool:
+    """Whether an attempt had too little of the time for which its job held the nodes."""
+    return held_s - lasted_s > max(LATE_START_S, held_s / 10)
+
+
+def decide_for_job(
+    policy: RetryPolicy, spent: Spent, cause: Fault, random: Random, *, ran_s: float
+) -> Decision:
+    return decide(policy, spent.after_progress() if ran_s >= PROGRESS_S else spent, cause, random)
+
+
+def decide_for_refusal(spent: Spent, *, left_nodes_out: bool) -> Decision:
+    """A job that left nodes out is sent once more, since it may be that only they would do."""
+    return Decision(Verdict.RESTART, spent) if left_nodes_out else not_retried(spent)
+
+
+def not_retried(spent: Spent) -> Decision:
+    return Decision(Verdict.NOT_RETRIED, spent)
 
 
 def validates_again(fault: Fault, tries: int) -> bool:

@@ -20,7 +20,7 @@ from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault, Kind
 from runward._core.history import ALL_RETURNED, Attempt, History
 from runward._core.keeping import Asker, Keeping
-from runward._core.spec import Script, TrainSpec
+from runward._core.spec import TrainSpec
 from runward._core.states import State
 from runward._core.words import duration
 
@@ -99,7 +99,7 @@ class RunMachine(Keeping):
             case e.Judged() | e.StopRequested() if self._group_alive:
                 if self.history.state is not State.SHUTTING_DOWN:
                     self._do(i.Proceed(self._to_judge))
-            case e.CodeFailed(fault) | e.Unplaceable(fault):
+            case e.FailedOutright(fault):
                 self._fail_outright(fault)
                 self._shut_down()
         self._start_validations()
@@ -291,7 +291,7 @@ class RunMachine(Keeping):
                 fault,
                 self._random,
                 unsaved_s=None if history.latest else self._now - history.attempts[-1].started_at,
-                is_script=isinstance(self._spec.task, Script),
+                is_script=self._spec.is_script,
             )
             failed = r.AttemptFailed(Failure((fault,)), decision)
             self._record(failed)

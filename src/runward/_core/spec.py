@@ -145,6 +145,10 @@ class TrainSpec(Tagged, frozen=True, tag="train"):
     config: Metrics | None = None
     """For readers, as in `TrialSpec`."""
 
+    @property
+    def is_script(self) -> bool:
+        return isinstance(self.task, Script)
+
 
 class SweepSpec(Tagged, frozen=True, tag="sweep"):
     trial: TrainSpec

@@ -97,7 +97,7 @@ class SweepMachine(Machine):
                     # The trials look paused until they have heard, so the review must wait.
                     self._do(TellTrial(r.ROOT, e.Tick()))
                     return
-            case e.CodeFailed(fault) | e.Unplaceable(fault):
+            case e.FailedOutright(fault):
                 self._fail_outright(fault)
                 self._abandon(e.AbortRequested("the sweep failed"))
         self._review()

@@ -20,6 +20,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from runward._core.checkpoints import CheckpointStatus
+from runward._core.describe import count_validations
 from runward._core.errors import RunwardError
 from runward._core.faults import Kind
 from runward._core.history import History
@@ -112,10 +113,8 @@ class _Scrape(Collector):
             _spread(self.trials, name, STATUSES, statuses)
 
     def _add_validations(self, name: str, runs: Sequence[History]) -> None:
-        settled = [done for run in runs for done in run.validations]
-        statuses = Counter(done.status for done in settled)
-        statuses[CheckpointStatus.PENDING_VALIDATION] = sum(len(run.pending) for run in runs)
-        _spread(self.validations, name, _VALIDATION, statuses)
+        _spread(self.validations, name, _VALIDATION, count_validations(runs))
+        settled = (done for run in runs for done in run.validations)
         durations = [done.duration_s for done in settled if done.duration_s is not None]
         self.validation_seconds.add_metric([name], len(durations), sum(durations))
 

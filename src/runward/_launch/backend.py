@@ -41,13 +41,16 @@ class Link(ABC):
     def close(self) -> None:
         """The controller is leaving. Returns once what can't outlive it is gone."""
 
-    def perform(self, step: Step) -> None:
-        """For a link that has a batch job, a step of that job."""
-        raise NotImplementedError
 
+class JobLink(Link):
+    """To an allocation that is a batch job, and so a run of its own under the same name."""
+
+    @abstractmethod
+    def perform(self, step: Step) -> None: ...
+
+    @abstractmethod
     def finish(self, then: Callable[[], None]) -> None:
-        """That job has ended, and is recorded as such once `then` is called."""
-        raise NotImplementedError
+        """The job has ended, and is recorded as such once `then` is called."""
 
 
 class Adopted(NamedTuple):

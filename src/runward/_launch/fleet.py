@@ -21,7 +21,7 @@ from runward._core.job.allocation import for_validation, too_large, would_recur
 from runward._core.job.steps import Step
 from runward._core.placement import Node
 from runward._core.records import ROOT, AttemptStarted
-from runward._launch.backend import Backend, Link
+from runward._launch.backend import Backend, JobLink, Link
 from runward._launch.launcher import Desk
 from runward._store import commits, files
 from runward._store.lease import Lease
@@ -50,7 +50,9 @@ class FleetLauncher:
 
     def perform(self, run: str, order: i.Order | Step) -> None:
         if isinstance(order, Step):
-            self._links[run].perform(order)
+            link = self._links[run]
+            assert isinstance(link, JobLink)
+            link.perform(order)
         elif isinstance(order, i.Start):
             self._ticket += 1
             tenant = f.Tenant(self._ticket, run, order)
@@ -67,8 +69,8 @@ class FleetLauncher:
             self._desk.show(run, Stacks(""))
 
     def tidy(self, run: str, then: Callable[[], None]) -> None:
-        if run in self._links:
-            self._links[run].finish(then)
+        if isinstance(link := self._links.get(run), JobLink):
+            link.finish(then)
         elif run == ROOT:
             self._fleet.is_winding_up, self._when_empty = True, then
             self._plan()
@@ -197,7 +199,7 @@ class FleetLauncher:
         self._lease.check()  # Or a survey would clear a successor's files away as debris.
         groups = [tenant.run for tenant in tenants if tenant.is_group]
         if fault and would_recur(fault) and groups:
-            self._desk.post(ROOT, e.Unplaceable(fault))
+            self._desk.post(ROOT, e.FailedOutright(fault))
             fault = None if ROOT not in groups else fault
         for tenant in tenants:
             self._remove(tenant)

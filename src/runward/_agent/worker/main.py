@@ -44,12 +44,12 @@ def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
     sys.path[:] = search_path(launch.spec.origin, Folder(Path(launch.root)), sys.path)
     sys.argv[:] = [""]
     reseed()
-    if isinstance(launch.spec.task, Script) and "torch" in sys.modules:
+    if launch.spec.is_script and "torch" in sys.modules:
         keep_off_dns()
     session = Session(link, launch)
     session.open()
     code = _run(session)
-    if isinstance(launch.spec.task, Script):
+    if launch.spec.is_script:
         sys.exit(code)
     _exit_quickly(code)
 
@@ -74,7 +74,7 @@ def _run(session: Session) -> int:
     if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
         return code
     if isinstance(news, Returned):
-        if isinstance(launch.spec.task, Script):
+        if launch.spec.is_script:
             return code  # Threads that it started may be doing the work, so only its exit tells.
         session.finish_uploads()
     session.leaving = code != 0

@@ -42,20 +42,19 @@ def prepare(
     if place is not None and remote.is_place(upload.path):  # Retention may take the original.
         fetch = partial(remote.download, upload.path, target)
         send = partial(_upload, target, place, consume=True)
-        return Shard(place, upload.name, ready=False, external=True), fetch, send
+        return Shard(place, upload.name, external=True), fetch, send
     if is_url(upload.path):  # The user has put it there.
-        return Shard(upload.path, upload.name, ready=False, external=True), _nothing, _nothing
+        return Shard(upload.path, upload.name, external=True), _nothing, _nothing
     source = Path(os.path.realpath(upload.path))
     is_uploaded = place is not None and (not upload.leave or _holds(folder.path, source))
     stays = upload.leave or (is_uploaded and not upload.move)
     path, copy = _stage(folder, source, target, move=upload.move, leave=stays)
     if place is not None and is_uploaded:
         send = partial(_upload, path, place, consume=_holds(folder.staging, path))
-        return Shard(place, upload.name, ready=False, external=True), copy, send
+        return Shard(place, upload.name, external=True), copy, send
     shard = Shard(
         str(path),
         upload.name,
-        ready=False,
         external=path != target and not path.is_relative_to(folder.path),
         source=str(path if upload.move else source),
         taken_at=time.time(),

@@ -92,8 +92,7 @@ class Lockstep:
             self._carried[report.rank] += 1
             round_.shards[report.rank] = report.shard
             round_.ordinals[report.rank] = self._carried[report.rank]
-            if not report.shard.ready:
-                round_.copying.add(report.rank)
+            round_.copying.add(report.rank)
 
     def staged(self, rank: int, number: int) -> None:
         self._rounds[number].copying.discard(rank)

@@ -8,9 +8,6 @@ attempt end, and the next begin. Faults that come after the first step are of ou
 import math
 from enum import Enum, auto
 from random import Random
-from typing import Any
-
-from msgspec.structs import replace
 
 from runward._core import events as e
 from runward._core import instructions as i
@@ -19,14 +16,12 @@ from runward._core import retry
 from runward._core.exit_codes import Exit
 from runward._core.faults import OUT_OF_TIME, Failure, Fault, Kind
 from runward._core.group import messages as m
-from runward._core.group.culprit import Inquiry
-from runward._core.group.lockstep import Disagreement, Lockstep, Round, decode_row
-from runward._core.spec import Script
+from runward._core.group.attempt import Attempt
+from runward._core.group.lockstep import Disagreement, Round, decode_row
 from runward._core.words import duration, name_ranks
 
 SILENCE_WARNING_S = 600.0
 UNEVEN_WARNING_S = 20.0
-LATE_START_S = 10.0
 TIME_LIMIT = "the time limit's warning"
 PREEMPTION_NOTICE_S = 60.0
 """How long warned workers have to save. Once they have, only the grace period is left."""
@@ -39,38 +34,6 @@ class Timer(Enum):
     PREEMPTION = auto()
     RELEASE = auto()
     BACKOFF = auto()
-
-
-class _Attempt:
-    """All that is forgotten at a restart."""
-
-    def __init__(self, size: int, first_report: int, now: float) -> None:
-        self.started_at = now
-        self.lockstep = Lockstep(size, first_report)
-        self.inquiry = Inquiry()
-        self.workers: dict[int, r.Worker] = {}
-        self.alive = set(range(size))
-        self.past_start = False
-        self.ready = False
-        self.has_reported = False
-        self.asking: dict[int, int] = {}
-        """Ranks that wait for the controller, and so aren't hung, with their questions' numbers."""
-        self.wants_verdict = False
-        """What they wait for. The answer to an earlier attempt's question may still come."""
-        self.warning: tuple[str, set[int]] | None = None
-        self.committing = False
-        self.can_commit = True
-        self.contributors: set[int] | None = None
-        self.noted: set[str] = set()
-        self.value: Any = None
-        self.settled = False
-        self.succeeded = False
-        self.restart_in_s: float | None = None
-        self.start_error: str | None = None
-        self.is_left_open = False
-        """It was cut short by the scheduler, and is judged once that has said why."""
-        self.started_late = False
-        """Much of the job's time was gone by then, so it can't be blamed for making no progress."""
 
 
 class GroupMachine:
@@ -143,7 +106,7 @@ class GroupMachine:
             case m.Spawned(rank, host, pid, gpus):
                 attempt.workers[rank] = r.Worker(rank, host, pid, gpus)
                 self._expect_life()
-            case m.Printed() if isinstance(self._spec.task, Script) and not attempt.has_reported:
+            case m.Printed() if self._spec.is_script and not attempt.has_reported:
                 self._expect_life()  # A script that never reports has no other sign of life.
             case m.Returned(rank, value):
                 attempt.lockstep.leave(rank)
@@ -320,8 +283,8 @@ class GroupMachine:
         if self._vacating is None and not self._attempt.settled:
             self._take_warning(vacate.signal or TIME_LIMIT, set(range(self._size)))
             self._timers[Timer.PREEMPTION] = self._now + vacate.notice_s
-            missed_s = vacate.held_s - (self._now - self._attempt.started_at)
-            self._attempt.started_late = missed_s > max(LATE_START_S, vacate.held_s / 10)
+            lasted_s = self._now - self._attempt.started_at
+            self._attempt.was_late = retry.is_late(lasted_s, vacate.held_s)
             if vacate.signal is None:  # The scheduler's own signal goes to every process.
                 self._out.append(m.SignalWorkers("SIGUSR1"))
         self._vacating = self._vacating or vacate
@@ -342,25 +305,22 @@ class GroupMachine:
     def _start_attempt(self) -> None:
         self._number += 1
         latest = self._latest
-        self._attempt = _Attempt(self._size, latest.row.report if latest else 0, self._now)
+        self._attempt = Attempt(self._size, latest.row.report if latest else 0, self._now)
         self._tell(r.AttemptStarted(self._number, latest.name if latest else None))
         self._out.append(m.SpawnWorkers(self._number, latest))
 
     def _review(self) -> None:
-        attempt, lockstep = self._attempt, self._attempt.lockstep
+        attempt = self._attempt
         if not attempt.settled:
-            if not attempt.ready and attempt.past_start and len(attempt.workers) == self._size:
+            if not attempt.ready and attempt.has_assembled:
                 attempt.ready = True
                 self._tell(r.WorkersReady(tuple(w for _, w in sorted(attempt.workers.items()))))
                 if attempt.warning:
                     self._tell(e.Preempting(attempt.warning[0]))
             if attempt.inquiry.faults:
-                faults = attempt.inquiry.faults
-                at_rest = (faults, lockstep.returned, lockstep.joined, lockstep.awaiting)
-                # The sum is cheap, and the union is not.
-                if sum(map(len, at_rest)) >= self._size == len(set().union(*at_rest)):
+                if attempt.is_at_rest:
                     self._conclude_inquiry()
-            elif len(lockstep.returned) == self._size and not attempt.committing:
+            elif attempt.is_done:
                 attempt.settled = attempt.succeeded = True
                 self._timers = {Timer.RELEASE: self._now + self._grace_s}
         if attempt.settled and not attempt.alive and not attempt.committing:
@@ -392,11 +352,9 @@ class GroupMachine:
             cause,
             self._random,
             unsaved_s=None if self._latest else self._now - attempt.started_at,
-            is_script=isinstance(self._spec.task, Script),
+            is_script=self._spec.is_script,
+            was_late=attempt.was_late,
         )
-        if cause == OUT_OF_TIME and attempt.started_late:
-            spent = replace(self._spent, continuations=self._spent.continuations + 1)
-            decision = retry.Decision(retry.Verdict.RESTART, spent)
         self._spent = decision.spent
         attempt.restart_in_s = decision.delay_s if decision.restarts else None
         self._tell(r.AttemptFailed(failure, decision))

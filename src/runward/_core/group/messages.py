@@ -23,12 +23,10 @@ class Op(StrEnum):
 
 
 class Shard(Data, frozen=True):
-    """One rank's files for a checkpoint."""
+    """One rank's files for a checkpoint. `Staged` follows, once they are copied and flushed."""
 
     path: str
     name: str | None = None
-    ready: bool = True
-    """False while they are being copied or flushed; `Staged` follows."""
     external: bool = False
     """They are to stay where they are: outside the run, or at a URL."""
     source: str = ""

@@ -11,7 +11,6 @@ from runward._core import retry
 from runward._core.checkpoints import Manifest
 from runward._core.faults import Failure, Fault
 from runward._core.instructions import StartGroup
-from runward._core.spec import Script
 
 
 class Past:
@@ -79,7 +78,7 @@ class Past:
             cause,
             random,
             unsaved_s=None if order.latest else self._lasted_s,
-            is_script=isinstance(order.spec.task, Script),
+            is_script=order.spec.is_script,
         )
         self._tell(r.AttemptFailed(Failure((cause,)), replace(decision, delay_s=0.0)))
 

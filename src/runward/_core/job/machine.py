@@ -328,9 +328,10 @@ class JobMachine(Machine):
         if fault is None:
             self._conclude(_SUCCESS)
         else:
-            if job.started_at and self._now - job.started_at >= retry.PROGRESS_S:
-                spent = spent.after_progress()
-            decision = retry.decide(self._spec.retry, spent, fault, self._random)
+            ran_s = self._now - (job.started_at or self._now)
+            decision = retry.decide_for_job(
+                self._spec.retry, spent, fault, self._random, ran_s=ran_s
+            )
             self._record(r.AttemptFailed(Failure((fault,)), decision))
             self._conclude_if_failed()
         # Before a restart even an ended job is cancelled, as its scheduler may yet requeue it.
@@ -341,15 +342,13 @@ class JobMachine(Machine):
     def _refuse(self, code: ExitCode) -> None:
         job = self._job
         assert job is not None
-        # If nodes were left out, it may be that only they would do.
-        again = job.sent and bool(job.avoid)
+        left_nodes_out = job.sent and bool(job.avoid)
         if job.id is None and not job.doubled:
             self._note(sent=False)
         fault = Fault(Kind.REFUSED, ending.exit_of(code), code.message)
-        verdict = retry.Verdict.RESTART if again else retry.Verdict.NOT_RETRIED
-        decision = retry.Decision(verdict, self.history.spent)
+        decision = retry.decide_for_refusal(self.history.spent, left_nodes_out=left_nodes_out)
         self._record(r.AttemptFailed(Failure((fault,)), decision))
-        if not again:
+        if not decision.restarts:
             self._conclude(code)
         self._go_on()
 

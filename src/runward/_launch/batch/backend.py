@@ -21,7 +21,7 @@ from runward._core.placement import Node, lay_out
 from runward._core.records import ROOT
 from runward._core.spec import BatchSpec, JobSpec, SweepSpec, training_of
 from runward._launch.backend import Adopted, Backend, Link, Owner
-from runward._launch.batch.link import JobLink
+from runward._launch.batch.link import MailboxLink
 from runward._launch.batch.script import job_for
 from runward._launch.batch.survivors import survivors
 from runward._launch.cluster import wrapper
@@ -53,7 +53,7 @@ class BatchBackend(Backend):
         )
 
     def acquire(self, owner: Owner, allocation: Allocation, groups: int) -> Link:
-        link = JobLink(self._lease, self._desk, owner, allocation)
+        link = MailboxLink(self._lease, self._desk, owner, allocation)
         link.open(partial(self._prepare, owner, allocation, groups))
         return link
 
@@ -69,7 +69,7 @@ class BatchBackend(Backend):
             allocation.is_taken = bool(orders)
             starts, backlog = survivors(self._lease.histories, orders, mailbox.news.read())
             mailbox.asides.skip()
-            link = JobLink(self._lease, self._desk, owner, allocation)
+            link = MailboxLink(self._lease, self._desk, owner, allocation)
             link.adopt(job.spec, mailbox, backlog)
             yield Adopted(allocation, link, starts)
 

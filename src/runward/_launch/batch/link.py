@@ -17,7 +17,7 @@ from runward._core.job.steps import Failed, Seen, Step, StepEnded, Trouble
 from runward._core.records import ROOT
 from runward._core.spec import JobSpec
 from runward._core.states import State
-from runward._launch.backend import Link, Owner
+from runward._launch.backend import JobLink, Owner
 from runward._launch.batch.post import Post
 from runward._launch.cluster.launcher import ClusterLauncher
 from runward._launch.launcher import Desk
@@ -33,7 +33,7 @@ LEAVE_WAIT_S = 30.0
 """Agents that haven't gone this long after they should have are cancelled with their job."""
 
 
-class JobLink(Link):
+class MailboxLink(JobLink):
     def __init__(self, lease: Lease, desk: Desk, owner: Owner, allocation: Allocation) -> None:
         self._lease, self._desk, self._owner, self._allocation = lease, desk, owner, allocation
         self._name, self._loop = allocation.name, asyncio.get_running_loop()
