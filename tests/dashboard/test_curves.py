@@ -6,7 +6,8 @@ import pytest
 
 from runward._core.metrics import Row, freeze
 from runward._dashboard import curves
-from runward._dashboard.curves import Follower
+from runward._dashboard.curves import CurveReader
+from runward._dashboard.sketch import MAX_METRICS
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def noisy(report):
 
 def test_spikes_and_both_ends_survive_thinning(path):
     append(path, lines(range(1, 20_001), noisy))
-    kept = Follower(path, 64).curves().by_metric["loss"].kept
+    kept = CurveReader(path, 64).curves().by_metric["loss"].kept
     assert 64 <= len(kept) <= 2 * 65 + 2
     assert {(7_777, 50.0), (12_001, -50.0)} <= set(kept)
     assert (kept[0][0], kept[-1][0]) == (1, 20_000)
@@ -38,25 +39,25 @@ def test_spikes_and_both_ends_survive_thinning(path):
 
 
 def test_following_a_file_cut_anywhere_gives_what_reading_it_whole_does(path):
-    data, follower = lines(range(1, 3001), noisy), Follower(path, 16)
+    data, reader = lines(range(1, 3001), noisy), CurveReader(path, 16)
     for start in range(0, len(data), 7919):
         append(path, data[start : start + 7919])
-        followed = follower.curves()
-    assert followed == Follower(path, 16).curves()
+        followed = reader.curves()
+    assert followed == CurveReader(path, 16).curves()
 
 
 def test_zooming_brings_back_every_report(path):
     append(path, lines(range(1, 10_001), noisy))
-    follower = Follower(path, 64)
-    kept = follower.curves((7_750, 7_799)).by_metric["loss"].kept
+    reader = CurveReader(path, 64)
+    kept = reader.curves((7_750, 7_799)).by_metric["loss"].kept
     assert kept == [(report, noisy(report)["loss"]) for report in range(7_750, 7_800)]
-    assert follower.curves((20_000, 30_000)).by_metric == {"loss": ([], [], [])}
+    assert reader.curves((20_000, 30_000)).by_metric == {"loss": ([], [], [])}
 
 
 def test_reports_that_a_restart_went_back_over_are_set_apart(path):
     append(path, lines(range(1, 5), lambda _: {"a": 1}))
     append(path, lines(range(3, 6), lambda _: {"a": 2}, attempt=2))
-    found = Follower(path, 64).curves()
+    found = CurveReader(path, 64).curves()
     assert found.starts == {1: 1, 2: 3}
     assert found.by_metric["a"].kept == [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2)]
     assert found.by_metric["a"].lost == [[(2, 1), (3, 1), (4, 1)]]
@@ -76,24 +77,36 @@ def test_reports_that_a_restart_went_back_over_are_set_apart(path):
 )
 def test_rows_may_differ_in_shape(path, second, expected):
     append(path, lines([1, 2], {1: {"a": 1, "phase": "train"}, 2: {"phase": "x"} | second}.get))
-    found = Follower(path, 64).curves().by_metric
+    found = CurveReader(path, 64).curves().by_metric
     assert {name: curve.kept for name, curve in found.items()} == expected
 
 
 @pytest.mark.parametrize("name", ['say "hi"', "back\\slash", "", "_1", "损失"])
 def test_a_metric_may_have_any_name(path, name):
     append(path, lines([1], lambda _: {name: 3, "other": 4}))
-    assert Follower(path, 64).curves().by_metric[name].kept == [(1, 3)]
+    assert CurveReader(path, 64).curves().by_metric[name].kept == [(1, 3)]
 
 
 def test_nan_and_infinity_are_marked_and_a_torn_line_is_passed_over(path):
     values = {1: 1.0, 2: math.nan, 3: -math.inf, 4: 4.0}
     append(path, lines([1, 2], lambda report: {"a": values[report]}) + b'{"attempt":\xff\n')
     append(path, lines([3, 4], lambda report: {"a": values[report]}))
-    assert Follower(path, 64).curves().by_metric == {"a": ([(1, 1), (4, 4)], [], [2, 3])}
+    assert CurveReader(path, 64).curves().by_metric == {"a": ([(1, 1), (4, 4)], [], [2, 3])}
 
 
 def test_metrics_past_the_limit_are_left_out(path):
-    append(path, lines([1], lambda _: {f"m{n}": n for n in range(curves.MAX_METRICS + 1)}))
-    found = Follower(path, 64).curves()
-    assert (len(found.by_metric), found.is_complete) == (curves.MAX_METRICS, False)
+    append(path, lines([1], lambda _: {f"m{n}": n for n in range(MAX_METRICS + 1)}))
+    found = CurveReader(path, 64).curves()
+    assert (len(found.by_metric), found.is_complete) == (MAX_METRICS, False)
+
+
+def test_a_file_shared_among_processes_gives_what_one_would_read(path, monkeypatch):
+    append(path, lines(range(1, 15_001), noisy))
+    append(path, lines(range(900, 3001), lambda report: {"loss": math.nan, "new": report}, 2))
+    append(path, b'{"attempt":2,"rep')
+    alone = CurveReader(path, 16)
+    expected = [alone.curves(), alone.curves((7_000, 8_000))]
+    monkeypatch.setattr(curves, "SHARE_BYTES", 1000)
+    monkeypatch.setattr(curves, "cores", lambda: 3)
+    shared = CurveReader(path, 16)
+    assert [shared.curves(), shared.curves((7_000, 8_000))] == expected

@@ -1,7 +1,6 @@
 """A block of a metrics file, turned into a column of numbers for each metric.
 
-No Python runs for each row unless the rows differ in shape, which is what lets a million of them
-be read within a second.
+No Python runs for each row unless the rows differ in shape.
 """
 
 from collections.abc import Iterator, Sequence

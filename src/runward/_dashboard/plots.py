@@ -11,8 +11,9 @@ import msgspec
 from runward._core.history import History
 from runward._core.metrics import brief_value, flatten, number
 from runward._core.spec import JobSpec, SweepSpec
-from runward._dashboard.curves import MAX_METRICS, Curve, Curves, Follower, Point, Window
+from runward._dashboard.curves import CurveReader, Curves, Window
 from runward._dashboard.query import Query
+from runward._dashboard.sketch import MAX_METRICS, Curve, Point
 from runward._dashboard.storage import Storage
 from runward._dashboard.trials import Trial, TrialTable, sort_key
 from runward._store.snapshot import Snapshot
@@ -173,10 +174,10 @@ def _curves(
     path = snapshot.folder.metrics(rank)
     if not storage.has_file(path):
         return _NOTHING
-    return _follower(path, snapshot.run.created_at, buckets).curves(window)
+    return _reader(path, snapshot.run.created_at, buckets).curves(window)
 
 
 @lru_cache(maxsize=4 * MAX_OVERLAID)
-def _follower(path: Path, created_at: float, buckets: int) -> Follower:
+def _reader(path: Path, created_at: float, buckets: int) -> CurveReader:
     """`created_at` tells a run from an earlier one that had its folder."""
-    return Follower(path, buckets)
+    return CurveReader(path, buckets)

@@ -20,11 +20,17 @@ from runward._store.pins import being_read, manifest_path, remove_if_unused
 
 
 class Drafted(NamedTuple):
-    """A manifest that is on disk, and not yet in its place."""
+    """A manifest that is on disk, and not yet in its place.
+
+    Ranks wait for `commit`, so what it needs is worked out here, while they still copy.
+    """
 
     order: Commit
     manifest: Manifest
     path: Path
+    place: Path
+    target: Path
+    """The checkpoint's folder."""
 
 
 def draft(folder: Folder, order: Commit) -> Drafted:
@@ -33,39 +39,39 @@ def draft(folder: Folder, order: Commit) -> Drafted:
     name, first = _free_name(folder, order), order.shards[0]
     location = outside(first.path) if first.external else f"{folder.checkpoints.name}/{name}"
     manifest = Manifest(order.index, name, location, order.row, order.validation)
-    path = files.draft_of(manifest_path(folder, name))
+    place = manifest_path(folder, name)
+    path = files.draft_of(place)
     files.write_new(path, [msgspec.json.encode(manifest)])
-    return Drafted(order, manifest, path)
+    return Drafted(order, manifest, path, place, folder.checkpoints / name)
 
 
 def commit(folder: Folder, drafted: Drafted) -> Committed:
     """Join shards that are already on disk. No file is copied."""
-    shards, name = drafted.order.shards, drafted.manifest.name
-    target = folder.checkpoints / name
+    shards, target = drafted.order.shards, drafted.target
     clashes: list[Path] = []
     if not shards[0].external:
         first, *others = _without_stale_copies(shards)
-        first.rename(target)
+        os.rename(first, target)
         touched = [folder.checkpoints]
         for shard in others:
             _merge(shard, target, touched, clashes)
             _remove_emptied(shard)
         for directory in dict.fromkeys(touched):
             files.sync(directory)
-    drafted.path.rename(manifest_path(folder, name))
+    os.rename(drafted.path, drafted.place)
     files.sync(folder.manifests)
     told = sorted({str(clash.relative_to(target)) for clash in clashes})[:5]
     return Committed(drafted.manifest, tuple(told))
 
 
-def _without_stale_copies(shards: Sequence[Shard]) -> list[Path]:
+def _without_stale_copies(shards: Sequence[Shard]) -> list[str]:
     """Of ranks that copy one folder, only the last is sure to have seen everyone's files."""
     by_age = sorted(shards, key=lambda shard: shard.taken_at)
     newest = {shard.source: shard.path for shard in by_age}
     for shard in shards:
         if shard.path != newest[shard.source]:
             files.remove_tree(Path(shard.path))
-    return list(dict.fromkeys(Path(newest[shard.source]) for shard in shards))
+    return list(dict.fromkeys(newest[shard.source] for shard in shards))
 
 
 def _free_name(folder: Folder, order: Commit) -> str:
@@ -75,11 +81,12 @@ def _free_name(folder: Folder, order: Commit) -> str:
     return next(
         name
         for name in names
-        if not (folder.checkpoints / name).exists() and not manifest_path(folder, name).exists()
+        if not os.path.exists(f"{folder.checkpoints}/{name}")
+        and not manifest_path(folder, name).exists()
     )
 
 
-def _merge(source: Path, target: Path, touched: list[Path], clashes: list[Path]) -> None:
+def _merge(source: str, target: Path, touched: list[Path], clashes: list[Path]) -> None:
     touched.append(target)
     for name in os.listdir(source):
         # With thousands of shards, making `Path`s would cost as much as the system calls.
@@ -87,17 +94,17 @@ def _merge(source: Path, target: Path, touched: list[Path], clashes: list[Path])
         if not os.path.exists(there):
             os.rename(here, there)
         elif os.path.isdir(here) and os.path.isdir(there):
-            _merge(Path(here), Path(there), touched, clashes)
+            _merge(here, Path(there), touched, clashes)
         elif not _look_alike(Path(here), Path(there)):
             clashes.append(Path(there))
 
 
-def _remove_emptied(shard: Path) -> None:
+def _remove_emptied(shard: str) -> None:
     """It is most often empty, and then one call does what takes `remove_tree` many."""
     try:
-        shard.rmdir()
+        os.rmdir(shard)
     except OSError:
-        files.remove_tree(shard)
+        files.remove_tree(Path(shard))
 
 
 def _look_alike(one: Path, other: Path) -> bool:

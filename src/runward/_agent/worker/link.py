@@ -26,8 +26,8 @@ class Link:
         self._received: deque[Launch | Stop | Answer] = deque()
         self._sending = threading.RLock()
 
-    def send(self, message: FromWorker | Exiting) -> None:
-        data = frame(message)
+    def send(self, *messages: FromWorker | Exiting) -> None:
+        data = b"".join(map(frame, messages))
         with self._sending:
             try:  # noqa: SIM105 - `suppress` would cost every report a microsecond.
                 self._socket.sendall(data)

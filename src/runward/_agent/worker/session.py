@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from types import FrameType
@@ -110,8 +110,7 @@ class Session:
 
     def staging_folder(self) -> Path:
         """All ranks get the same one, until their next report, unless it is to be uploaded."""
-        own = f"-own-{self.rank}" if self.launch.spec.storage_url else ""
-        return self._real_folder.staging / f"{self.launch.attempt}-{self._reports + 1}{own}"
+        return self._real_folder.staging / self._staging_name
 
     def latest(self) -> str | None:
         """The location of the latest checkpoint, as of this rank's last report."""
@@ -124,11 +123,11 @@ class Session:
             self.link.send(m.Warned(self.rank, self._warning))
         return self.ask(m.Join(self.rank, op, value))
 
-    def ask(self, question: m.FromWorker) -> m.Answer:
-        """If the answer is a stop, the user's code unwinds, so that its `finally` blocks run."""
+    def ask(self, *messages: m.FromWorker) -> m.Answer:
+        """The last is the question. A stop unwinds the user's code, `finally` blocks and all."""
         with self._turn:
             self._waiting = True
-            self.link.send(question)
+            self.link.send(*messages)
             answer = None if self._stopped else self._answers.get()
             if answer is None:
                 raise SystemExit(STOPPED)
@@ -139,6 +138,11 @@ class Session:
         if self._uploads is not None:
             self._uploads.shutdown()
 
+    @property
+    def _staging_name(self) -> str:
+        own = f"-own-{self.rank}" if self.launch.spec.storage_url else ""
+        return f"{self.launch.attempt}-{self._reports + 1}{own}"
+
     @cached_property
     def _real_folder(self) -> Folder:
         return Folder(self.folder.root.resolve(), self.folder.run)
@@ -148,33 +152,30 @@ class Session:
     ) -> None:
         url = remote.url_of(self.launch.spec.storage_url, self.launch.run)
         place = url and remote.place_for(url, number, self.launch.tag)
-        target = Path(f"{self.staging_folder()}-rank-{self.rank}")
-        shard, copy, seal = prepare(self._real_folder, upload, target, place)
-        if not upload.in_background:
-            copy()
-        # The agent writes the manifest's draft while the files are flushed.
+        target = Path(f"{self._real_folder.staging}/{self._staging_name}-rank-{self.rank}")
+        shard, steps = prepare(self._real_folder, upload, target, place)
+        # Told first, so that the agent drafts the manifest while the files are copied and flushed.
         self.link.send(m.Report(self.rank, row, shard, validation))
         self._reports = number
         if not upload.in_background:
-            self._finish(number, seal)
-            self.ask(m.AwaitCommits(self.rank))
+            self.ask(self._stage(number, steps), m.AwaitCommits(self.rank))
             return
         if self._uploads is None:
             from concurrent.futures import ThreadPoolExecutor
 
             self._uploads = ThreadPoolExecutor(1, "runward-upload")
-        self._uploads.submit(self._finish, number, copy, seal)
+        self._uploads.submit(lambda: self.link.send(self._stage(number, steps)))
 
-    def _finish(self, number: int, *steps: Work) -> None:
+    def _stage(self, number: int, steps: Iterable[Work]) -> m.Staged | m.Raised:
         """The report is made and others may wait for it, so an error here ends the attempt."""
         try:
             for step in steps:
                 step()
+        except OSError as error:
+            return m.Raised(self.rank, write_failure("a checkpoint", error))
         except Exception as error:
-            told = write_failure("a checkpoint", error) if isinstance(error, OSError) else None
-            self.link.send(m.Raised(self.rank, told or capture(error)))
-        else:
-            self.link.send(m.Staged(self.rank, number))
+            return m.Raised(self.rank, capture(error))
+        return m.Staged(self.rank, number)
 
     def _hold(self, reason: str) -> None:
         """A stop lets an upload finish, but not sit an outage out."""

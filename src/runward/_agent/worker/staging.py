@@ -34,36 +34,32 @@ class Upload(msgspec.Struct):
 
 def prepare(
     folder: Folder, upload: Upload, target: Path, place: str | None
-) -> tuple[Shard, Work, Work]:
-    """The shard, the work of copying it to `target`, and that of making it last.
+) -> tuple[Shard, list[Work]]:
+    """The shard, and the steps that copy it to `target` and make it last.
 
     `place` is its URL, if the run's checkpoints have one.
     """
     if place is not None and remote.is_place(upload.path):  # Retention may take the original.
         fetch = partial(remote.download, upload.path, target)
         send = partial(_upload, target, place, consume=True)
-        return Shard(place, upload.name, external=True), fetch, send
+        return Shard(place, upload.name, external=True), [fetch, send]
     if is_url(upload.path):  # The user has put it there.
-        return Shard(upload.path, upload.name, external=True), _nothing, _nothing
+        return Shard(upload.path, upload.name, external=True), []
     source = Path(os.path.realpath(upload.path))
     is_uploaded = place is not None and (not upload.leave or _holds(folder.path, source))
     stays = upload.leave or (is_uploaded and not upload.move)
     path, copy = _stage(folder, source, target, move=upload.move, leave=stays)
     if place is not None and is_uploaded:
         send = partial(_upload, path, place, consume=_holds(folder.staging, path))
-        return Shard(place, upload.name, external=True), copy, send
+        return Shard(place, upload.name, external=True), [*copy, send]
     shard = Shard(
         str(path),
         upload.name,
-        external=path != target and not path.is_relative_to(folder.path),
+        external=not _holds(folder.path, path),
         source=str(path if upload.move else source),
         taken_at=time.time(),
     )
-    return shard, copy, partial(files.seal_tree, path, restrict=not shard.external)
-
-
-def _nothing() -> None:
-    pass
+    return shard, [*copy, partial(files.seal_tree, path, restrict=not shard.external)]
 
 
 def _upload(path: Path, place: str, *, consume: bool) -> None:
@@ -74,7 +70,7 @@ def _upload(path: Path, place: str, *, consume: bool) -> None:
 
 def _stage(
     folder: Folder, source: Path, target: Path, *, move: bool, leave: bool
-) -> tuple[Path, Work]:
+) -> tuple[Path, list[Work]]:
     """Do at once what is quick. Returns where the files will be, and the work that is left.
 
     With `move` the folder is ours as soon as this returns. With `leave` it isn't copied.
@@ -87,11 +83,11 @@ def _stage(
         raise UsageError(f"{source} holds the run's own files; give the checkpoint its own folder")
     owner = owner_of(source)
     if owner is not None and manifest_path(owner, source.name).exists():
-        return target, partial(_copy_committed, source, target)
+        return target, [partial(_copy_committed, source, target)]
     if leave or _holds(folder.staging, source):
-        return source, _nothing
+        return source, []
     if not move:
-        return target, partial(_copy, source, target)
+        return target, [partial(_copy, source, target)]
     if _holds(source, Path.cwd()):
         raise UsageError(f"{source} holds the working directory, so it can't be moved into the run")
     files.make_folder(target.parent)
@@ -101,8 +97,8 @@ def _stage(
         if error.errno != errno.EXDEV:
             raise
         aside = source.rename(source.with_name(f".runward-{os.urandom(6).hex()}"))
-        return target, partial(_copy, aside, target, consume=True)
-    return target, partial(_replace_links, target)
+        return target, [partial(_copy, aside, target, consume=True)]
+    return target, [partial(_replace_links, target)]
 
 
 def _holds(outer: Path, inner: Path) -> bool:

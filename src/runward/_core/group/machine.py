@@ -183,9 +183,7 @@ class GroupMachine:
         attempt, lockstep = self._attempt, self._attempt.lockstep
         if attempt.can_commit and not attempt.committing and (round_ := lockstep.paired_round()):
             self._commit(round_)
-        if lockstep.awaiting and (ranks := lockstep.release()):
-            location = self._latest.location if self._latest else None
-            self._out.append(m.Reply(ranks, m.Answer(latest=location)))
+        self._release()
         if attempt.settled or attempt.inquiry.faults:
             return
         lockstep.check()
@@ -193,6 +191,12 @@ class GroupMachine:
             self._timers.pop(Timer.UNEVEN, None)
         elif Timer.UNEVEN not in self._timers and "uneven" not in attempt.noted:
             self._timers[Timer.UNEVEN] = self._now + UNEVEN_WARNING_S
+
+    def _release(self) -> None:
+        lockstep = self._attempt.lockstep
+        if lockstep.awaiting and (ranks := lockstep.release()):
+            location = self._latest.location if self._latest else None
+            self._out.append(m.Reply(ranks, m.Answer(latest=location)))
 
     def _commit(self, round_: Round) -> None:
         attempt = self._attempt
@@ -247,6 +251,7 @@ class GroupMachine:
         self._attempt.lockstep.close_round()
         self._latest, self._next_index = committed.manifest, committed.manifest.index + 1
         self._spent = self._spent.after_progress()
+        self._release()  # Before the news, or the controller may wake first and take their core.
         self._tell(r.CheckpointCommitted(committed.manifest))
         self._expect_life()
         if committed.clashes:

@@ -1,0 +1,127 @@
+"""Metrics, thinned for plotting so that spikes survive.
+
+Reports fall into buckets of equal width, and a bucket keeps only its lowest and highest point.
+Widths are powers of two, so buckets merge exactly as a run grows, or when sketches are joined.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from runward._dashboard.columns import Column
+
+MAX_METRICS = 100
+
+Point = tuple[int, float]
+
+
+class Curve(NamedTuple):
+    kept: list[Point]
+    lost: list[list[Point]]
+    """The stretches that a restart went back over."""
+    not_finite: list[int]
+
+
+class _Envelope:
+    """The extremes of one attempt's values of one metric, and its two ends."""
+
+    def __init__(self, first: Point) -> None:
+        self._first = self._last = first
+        self._buckets: dict[int, tuple[Point, Point]] = {}
+
+    def add(self, reports: Sequence[int], values: Sequence[float], width: int) -> None:
+        start = 0
+        while start < len(reports):
+            bucket = reports[start] // width
+            end = bisect_left(reports, (bucket + 1) * width, start + 1)
+            part = values[start:end]
+            low, high = min(part), max(part)
+            lowest, highest = reports[start + part.index(low)], reports[start + part.index(high)]
+            self._merge(bucket, (lowest, low), (highest, high))
+            start = end
+        self._last = reports[-1], values[-1]
+
+    def extend(self, later: "_Envelope") -> None:
+        for bucket, (low, high) in later._buckets.items():
+            self._merge(bucket, low, high)
+        self._last = later._last
+
+    def widen(self, factor: int) -> None:
+        narrow, self._buckets = self._buckets, {}
+        for bucket, (low, high) in narrow.items():
+            self._merge(bucket // factor, low, high)
+
+    def points(self) -> list[Point]:
+        extremes = (point for pair in self._buckets.values() for point in pair)
+        return sorted({self._first, self._last, *extremes})
+
+    def _merge(self, bucket: int, low: Point, high: Point) -> None:
+        old_low, old_high = self._buckets.get(bucket, (low, high))
+        self._buckets[bucket] = (
+            low if low[1] < old_low[1] else old_low,
+            high if high[1] > old_high[1] else old_high,
+        )
+
+
+class Sketch:
+    """The envelopes of every attempt and metric, in buckets of one width."""
+
+    def __init__(self, buckets: int) -> None:
+        self._buckets, self._width = buckets, 1
+        self._metrics: dict[str, dict[tuple[int, bool], _Envelope]] = {}
+        self.is_complete = True
+
+    def emptied(self) -> "Sketch":
+        """With the same metrics, in the same order."""
+        sketch = Sketch(self._buckets)
+        sketch._metrics = {metric: {} for metric in self._metrics}
+        return sketch
+
+    def make_room(self, reports: int) -> None:
+        factor = 1 << (max(0, reports - 1) // (self._buckets * self._width)).bit_length()
+        if factor > 1:
+            self._width *= factor
+            for envelopes in self._metrics.values():
+                for envelope in envelopes.values():
+                    envelope.widen(factor)
+
+    def add(self, column: Column) -> None:
+        values = column.values or [0.0] * len(column.reports)
+        key, first = (column.attempt, column.values is not None), (column.reports[0], values[0])
+        envelope = self._envelopes_of(column.metric).setdefault(key, _Envelope(first))
+        envelope.add(column.reports, values, self._width)
+
+    def extend(self, later: "Sketch") -> None:
+        for sketch in (self, later):
+            sketch.make_room(self._buckets * max(self._width, later._width))
+        self.is_complete &= later.is_complete
+        for metric, envelopes in later._metrics.items():
+            own = self._envelopes_of(metric)
+            for key, envelope in envelopes.items():
+                if own.setdefault(key, envelope) is not envelope:
+                    own[key].extend(envelope)
+
+    def curves(self, starts: dict[int, int]) -> Iterator[tuple[str, Curve]]:
+        redone_from: dict[int, float] = {}
+        earliest = float("inf")
+        for attempt in sorted(starts, reverse=True):
+            redone_from[attempt], earliest = earliest, min(earliest, starts[attempt])
+        for metric, envelopes in self._metrics.items():
+            curve = Curve([], [], [])
+            for (attempt, is_finite), envelope in envelopes.items():
+                points = envelope.points()
+                cut = bisect_left(points, (redone_from[attempt],))
+                if not is_finite:
+                    curve.not_finite.extend(report for report, _ in points[:cut])
+                    continue
+                curve.kept.extend(points[:cut])
+                if cut < len(points):
+                    curve.lost.append(points[max(0, cut - 1) :])
+            yield metric, curve
+
+    def _envelopes_of(self, metric: str) -> dict[tuple[int, bool], _Envelope]:
+        """Those of a metric that there is no room for are not kept."""
+        if metric not in self._metrics and len(self._metrics) == MAX_METRICS:
+            self.is_complete = False
+            return {}
+        return self._metrics.setdefault(metric, {})
