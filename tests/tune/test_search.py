@@ -5,6 +5,7 @@ import statistics
 import pytest
 
 from runward import train, tune
+from runward.tune.search import BasicVariantGenerator, ConcurrencyLimiter
 from runward.tune.search.optuna import OptunaSearch
 from tests.tune.kit import export, grid, sweep
 
@@ -94,3 +95,26 @@ def test_an_error_in_the_search_ends_the_sweep_with_the_users_frame(lab, capsys)
     assert printed.count("Traceback") == printed.count('File "') == 1
     assert 'return 1 / config["x"]' in printed
     assert not lab.processes()
+
+
+@pytest.mark.parametrize(("own", "sweeps"), [(1, None), (1, 3), (3, 1)])
+def test_the_lower_of_a_limiters_limit_and_the_sweeps_holds(own, sweeps):
+    small = tune.with_resources(lambda config: None, {"cpu": 0.1})
+    limiter = ConcurrencyLimiter(BasicVariantGenerator(), max_concurrent=own)
+    sweep(small, num_samples=2, search_alg=limiter, max_concurrent_trials=sweeps)
+    [first], [second] = export(0)["attempts"], export(1)["attempts"]
+    assert first["ended_at"] <= second["started_at"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((BasicVariantGenerator(), 0), "max_concurrent must be"),
+        ((BasicVariantGenerator(), 2, True), "leave batch out"),
+        ((BasicVariantGenerator, 2), "an instance, not the class"),
+        (("optuna", 2), "searcher must be one of"),
+    ],
+)
+def test_a_bad_limiter_is_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        ConcurrencyLimiter(*arguments)

@@ -100,3 +100,68 @@ def test_a_trial_that_never_got_to_start_is_no_success(monkeypatch):
     sweep(trial, num_samples=-1, time_budget_s=1)
     assert not export(1)["attempts"]
     assert export(1)["status"] == "ABORTED"
+
+
+def test_a_mistyped_key_in_stop_gets_one_warning(capsys):
+    sweep(steady(3), grid(acc=[1, 2]), run={"stop": {"ac": 1, "training_iteration": 2}})
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "stop names" in line]
+    assert "'ac'" in warning
+    assert warning.endswith("did you mean 'acc'?")
+
+
+def test_a_key_in_stop_is_given_until_the_first_validation_to_show_up(capsys):
+    def loop():
+        save(1, {"loss": 1}, validation=True)
+        train.get_all_reported_checkpoints()
+
+    train.DataParallelTrainer(
+        loop,
+        validation_config=train.ValidationConfig(lambda checkpoint: {"score": 1}),
+        run_config=train.RunConfig(stop={"score": 2, "scor": 2}),
+    ).fit()
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "stop names" in line]
+    assert "'scor'" in warning
+
+
+class GoodEnough(tune.Stopper):
+    found = False
+
+    def __call__(self, trial_id, result):
+        self.found |= result["acc"] >= 9
+        return False
+
+    def stop_all(self):
+        return self.found
+
+
+def test_a_stopper_works_beside_a_scheduler_and_its_end_of_the_sweep_outlasts_a_resume(lab):
+    space, scheduler = grid(acc=[5, 1, 9, 2]), ASHAScheduler(grace_period=2)
+    results = sweep(steady(3), space, run={"stop": GoodEnough()}, scheduler=scheduler, **IN_TURN)
+    assert iterations(results) == [3, 2, 1]
+    assert export(2)["detail"] == "stopped early: GoodEnough.stop_all() said so"
+    restored = tune.Tuner.restore(results.experiment_path, param_space=grid(acc=[5, 1, 9, 2, 3]))
+    assert iterations(restored.fit()) == [3, 2, 1]
+    with pytest.raises(ValueError, match="where this grid has"):
+        tune.Tuner.restore(results.experiment_path, param_space=grid(acc=[1, 5])).fit()
+
+
+def test_a_stopper_stops_a_training_run_too():
+    trainer = train.DataParallelTrainer(
+        steady(1000), train_loop_config={"acc": 9}, run_config=train.RunConfig(stop=GoodEnough())
+    )
+    assert (trainer.fit().status, marks(9)) == ("FINISHED", [])
+
+
+@pytest.mark.parametrize(
+    ("stop", "message"),
+    [
+        (GoodEnough, "an instance, not the class"),
+        (type("Foreign", (), {"stop_all": print})(), "derive Foreign from runward.tune.Stopper"),
+        ({1: 2}, "names of metrics"),
+        ({"acc": "high"}, "must be a number"),
+        ("acc", "stop must be a dict"),
+    ],
+)
+def test_a_bad_stop_is_refused(stop, message):
+    with pytest.raises(ValueError, match=message):
+        tune.RunConfig(stop=stop)

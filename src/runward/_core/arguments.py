@@ -8,7 +8,7 @@ import operator
 import re
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from runward._core.errors import UsageError
 from runward._core.spec import Resources
@@ -39,9 +39,45 @@ def lacks(**alternatives: str) -> Callable[[type[T]], type[T]]:
     return decorate
 
 
+def lacks_members(**alternatives: str) -> Callable[[type[T]], type[T]]:
+    """Make a class say what to use in place of members that Ray's has."""
+
+    def decorate(cls: type[T]) -> type[T]:
+        for name, advice in alternatives.items():
+            setattr(cls, name, _Lacking(f"{cls.__name__} has no {name}: {advice}"))
+        return cls
+
+    return decorate
+
+
+class _Lacking:
+    """Unlike `__getattr__`, a descriptor also speaks when it is asked for on the class."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
+        raise AttributeError(self._message)
+
+
+def lacks_names(module: str, /, **alternatives: str) -> Callable[[str], NoReturn]:
+    """A module's `__getattr__`, which says what to use in place of names that Ray's module has."""
+
+    def refuse(name: str) -> NoReturn:
+        if name in alternatives:  # `from module import name` would reword an AttributeError.
+            raise ImportError(f"{module} has no {name}: {alternatives[name]}")
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return refuse
+
+
+def closest(name: str, known: list[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name, known, n=1)), None)
+
+
 def nearest(name: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known) or 'none'}"
+    close = closest(name, known)
+    return f"did you mean {close!r}?" if close else f"it takes {', '.join(known) or 'none'}"
 
 
 def whole(name: str, value: object, least: int, most: float = math.inf) -> int:

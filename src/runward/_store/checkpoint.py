@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from runward._core.arguments import lacks_members
 from runward._core.errors import UsageError
 from runward._store import files, remote
 from runward._store.bucket import Bucket
@@ -18,6 +19,7 @@ from runward._store.pins import pinned
 _METADATA = ".metadata.json"
 
 
+@lacks_members(filesystem="use fsspec.url_to_fs(checkpoint.path)")
 class Checkpoint:
     """A folder of files, here or at a URL, that holds the state of training."""
 

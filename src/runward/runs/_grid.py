@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, overload
 
-from runward._core.arguments import one_of
+from runward._core.arguments import lacks_members, one_of
 from runward._core.describe import merit, ranking, result_row
 from runward._core.errors import RunwardError, UsageError
 from runward._core.metrics import Mode, Row, flatten, kinds, thaw
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import pandas
 
 
+@lacks_members(filesystem="its experiment_path is always a local folder")
 class ResultGrid:
     """The `Result` of each of a sweep's trials, in the order in which they were created."""
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runward._core.arguments import one_of
+from runward._core.arguments import lacks_members, one_of
 from runward._core.checkpoints import CheckpointStatus, Kept, worst_first
 from runward._core.describe import result_checkpoint, result_row
 from runward._core.errors import RunwardError, UsageError
@@ -108,6 +108,7 @@ def reported(folder: Folder, kept: Kept) -> ReportedCheckpoint:
     return ReportedCheckpoint(checkpoint, thaw(kept.metrics), kept.status)
 
 
+@lacks_members(filesystem="its path is always a local folder")
 @dataclass(frozen=True)
 class Result:
     """The result of a training run, or of one trial of a sweep.

@@ -1,5 +1,6 @@
 """Distributed training, under the names of Ray Train. `docs/from-ray.md` lists the differences."""
 
+from runward._core.arguments import lacks_names
 from runward._core.checkpoints import CheckpointStatus as ReportedCheckpointStatus
 from runward._store.checkpoint import Checkpoint
 from runward.runs._result import Result, TrainingFailedError
@@ -43,6 +44,7 @@ __all__ = [
     "UserCallback",
     "ValidationConfig",
     "ValidationTaskConfig",
+    "WorkerGroupError",
     "get_all_reported_checkpoints",
     "get_checkpoint",
     "get_context",
@@ -50,11 +52,35 @@ __all__ = [
     "report",
 ]
 
+WorkerGroupError = TrainingFailedError
+
+_SHARD = "load the data in the training function, and shard it by get_world_rank()"
+_ONE_ERROR = "catch TrainingFailedError, and read its exit_code.name"
+_NOT_EXPORTED = "such objects exist, but their type isn't exported: leave the annotation out"
+_refuse = lacks_names(
+    __name__,
+    get_dataset_shard=_SHARD,
+    DataConfig=_SHARD,
+    DatasetCheckpointConfig=_SHARD,
+    TRAIN_DATASET_KEY=_SHARD,
+    ControllerError=_ONE_ERROR,
+    NCCLHangError=_ONE_ERROR,
+    PreemptionError=_ONE_ERROR,
+    PreemptionInfo=_NOT_EXPORTED,
+    ReportedCheckpoint=_NOT_EXPORTED,
+    TrainContext=_NOT_EXPORTED,
+    ValidationFn="any function of a checkpoint will do: annotate it as a Callable",
+    BackendConfig="use train.torch.TorchTrainer for a process group",
+    LoggingConfig="call logging.basicConfig in the training function",
+    SyncConfig="there is nothing to sync, as workers write to the run's folder",
+    annotate="print it, or put it in the metrics of a report()",
+)
+
 
 def __getattr__(name: str) -> object:
     """`train.torch` works without an import of its own, and costs nothing until it is used."""
     if name != "torch":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _refuse(name)
     import runward.train.torch
 
     return runward.train.torch

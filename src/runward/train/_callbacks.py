@@ -98,6 +98,11 @@ def check_callbacks(callbacks: object) -> None:
             raise UsageError(f"callbacks must be train.UserCallback objects: {_advice(callback)}")
         for name, hook in _HOOKS.items():
             _check_hook(callback, name, list(inspect.signature(hook).parameters)[1:])
+        if hasattr(callback, "after_health_decision"):
+            raise UsageError(
+                f"{type(callback).__name__}.after_health_decision would never be called: "
+                "after_exception hears of a hang, as of any other failure"
+            )
 
 
 def _advice(stranger: object) -> str:

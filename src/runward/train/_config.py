@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from runward._core.arguments import amount, cpus_and_gpus, instance, lacks, needs, one_of, whole
@@ -13,8 +13,10 @@ from runward._store.folder import StrPath, check_name, is_url
 from runward._store.remote import check_url
 from runward.backends import Cluster, Local, Ray
 from runward.train._callbacks import UserCallback, check_callbacks
+from runward.train._stopping import Stop, check_stop
 
 RetryRule = type[BaseException] | int | Callable[[BaseException], bool]
+_FIXED_SIZE = "groups have a fixed size; resume with another num_workers"
 _WHICH_NODES = "choose nodes with a Cluster's queue or directives, or GPUs by CUDA_VISIBLE_DEVICES"
 
 
@@ -25,7 +27,7 @@ _WHICH_NODES = "choose nodes with a Cluster's queue or directives, or GPUs by CU
     label_selector=_WHICH_NODES,
     use_tpu="only CPUs and GPUs are assigned",
     topology="only CPUs and GPUs are assigned",
-    elastic_resize_monitor_interval_s="groups have a fixed size; resume with another num_workers",
+    elastic_resize_monitor_interval_s=_FIXED_SIZE,
 )
 @dataclass(frozen=True)
 class ScalingConfig:
@@ -50,6 +52,8 @@ class ScalingConfig:
 
 
 def resources_of(scaling: ScalingConfig) -> Resources:
+    if isinstance(scaling.num_workers, tuple):
+        raise UsageError(f"num_workers can't be a range: {_FIXED_SIZE}")
     workers = whole("num_workers", scaling.num_workers, 1)
     asked = cpus_and_gpus("resources_per_worker", scaling.resources_per_worker)
     gpus = asked.get("GPU", float(one_of("use_gpu", scaling.use_gpu, True, False)))
@@ -83,6 +87,7 @@ class FailureConfig:
     """
 
     max_failures: int = 3
+    _: KW_ONLY
     max_preemption_failures: int = -1
     fail_fast: bool = False
     retry_on: RetryRule | Sequence[RetryRule] | None = None
@@ -171,6 +176,7 @@ class ValidationConfig:
 
     fn: Callable[..., Mapping[str, Any]]
     task_config: ValidationTaskConfig | None = None
+    _: KW_ONLY
     max_in_flight: int = 1
     resources: dict[str, float] | None = None
 
@@ -201,6 +207,7 @@ _NO_VERBOSITY = "there is one level of output; RUNWARD_PRINT_ERRORS=0 hides trac
 
 @lacks(
     storage_filesystem="give storage_path a folder or a URL",
+    local_dir="it is called 'storage_path'",
     worker_runtime_env="set os.environ before fit() or, on Ray, give ray.init a runtime_env",
     sync_config="there is nothing to sync, as workers write to the run's folder",
     log_to_file="each rank's output always goes to the run's logs folder",
@@ -222,16 +229,18 @@ class RunConfig:
         backend: Where attempts execute: "local", "ray", a scheduler's name, the name of a cluster
             in `runward.toml`, or one of `runward.backends`.
         stop: End a run or trial early, as FINISHED: a dict such as `{"accuracy": 0.95}`, met when
-            any metric reaches its value, or a function of the run's name and its metrics.
+            any metric reaches its value, a function of the run's name and its metrics, or a
+            `tune.Stopper`.
         callbacks: Told of reports, validations, failures and changes of status.
     """
 
     name: str | None = None
     storage_path: StrPath | None = None
+    _: KW_ONLY
     failure_config: FailureConfig | None = None
     checkpoint_config: CheckpointConfig | None = None
     backend: Local | Cluster | Ray | str | None = None
-    stop: Mapping[str, float] | Callable[[str, dict[str, Any]], bool] | None = None
+    stop: Stop | None = None
     callbacks: Sequence[UserCallback] | None = None
 
     def __post_init__(self) -> None:
@@ -251,9 +260,5 @@ class RunConfig:
             raise UsageError(
                 f"backend must be a name, or one of runward.backends, not {self.backend!r}"
             )
-        if isinstance(self.stop, Mapping):
-            for metric, value in self.stop.items():
-                if not isinstance(value, int | float):
-                    raise UsageError(f"stop[{metric!r}] must be a number, not {value!r}")
-        elif self.stop is not None and (not callable(self.stop) or hasattr(self.stop, "stop_all")):
-            raise UsageError("stop must be a dict of metrics, or a function of a name and metrics")
+        if self.stop is not None:
+            check_stop(self.stop)

@@ -2,8 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from runward._core.arguments import cpus_and_gpus, needs
 from runward._core.errors import UsageError
-from runward._core.metrics import brief_value, number, view
+from runward._core.metrics import view
 from runward._core.retry import RetryPolicy
 from runward._core.spec import (
     Function,
@@ -38,6 +37,7 @@ from runward.train._config import (
 )
 from runward.train._listeners import callbacks_code
 from runward.train._shipping import cell_sources, preloads, ship
+from runward.train._stopping import rule_for
 
 
 class Training(msgspec.Struct, frozen=True):
@@ -62,7 +62,8 @@ def build(
     retry = ship(on_error, {"retry_on": on_error}) if on_error else None
     stop = None
     if run_config.stop is not None:
-        stop = ship(partial(_reason_to_stop, run_config.stop), {"stop": run_config.stop})
+        rule = rule_for(run_config.stop, validates=training.validation is not None)
+        stop = ship(rule, {"stop": run_config.stop})
     callbacks = callbacks_code(run_config)
     settings = TrainSpec(
         task=Function(code=""),
@@ -150,12 +151,3 @@ def _validation(config: ValidationConfig | None) -> tuple[ValidationSpec | None,
     resources = needs(1, cpus_and_gpus("resources", config.resources))
     spec = ValidationSpec(code.name, int(config.max_in_flight), limit(task.timeout_s), resources)
     return spec, code
-
-
-def _reason_to_stop(stop: Any, name: str, metrics: dict[str, Any]) -> str | None:
-    if not isinstance(stop, Mapping):
-        return "the stop function said so" if stop(name, metrics) else None
-    for metric, goal in stop.items():
-        if (value := number(metrics, metric)) is not None and value >= goal:
-            return f"{metric} reached {brief_value(goal)}"
-    return None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from runward._core.arguments import instance, lacks
+from runward._core.arguments import instance, lacks, lacks_members
 from runward._core.spec import Torch
 from runward._store.code import Code
 from runward._store.folder import folder_for
@@ -22,9 +22,11 @@ NOT_IN_TRAINERS = {
     "metadata": "pass it in train_loop_config",
     "resume_from_checkpoint": "reuse the run's name, or pass the checkpoint in train_loop_config",
 }
+_SAME_NAME = "call fit() again with the same name and storage_path, which carries the run on"
 
 
 @lacks(**NOT_IN_TRAINERS)
+@lacks_members(restore=_SAME_NAME, can_restore=_SAME_NAME)
 class DataParallelTrainer:
     """Runs a function on a group of worker processes, and looks after them.
 

@@ -1,21 +1,25 @@
 """What the training function calls."""
 
+import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from runward._agent.worker.session import Session, current
 from runward._agent.worker.staging import Upload
-from runward._core.arguments import amount, instance
+from runward._core.arguments import amount, instance, lacks_members
 from runward._core.checkpoints import ValidationRequest
 from runward._core.errors import UsageError
 from runward._core.group.messages import AskCheckpoints, Op
 from runward._store import files
 from runward._store.checkpoint import Checkpoint
-from runward._store.folder import check_name, is_url
+from runward._store.folder import Folder, check_name, is_url
 from runward._store.pickling import dumps
+from runward._store.snapshot import Snapshot
 from runward.runs._result import ReportedCheckpoint, reported
 from runward.train._config import ValidationTaskConfig
 from runward.train._specs import limit
@@ -26,10 +30,10 @@ MAX_KWARGS_BYTES = 1024 * 1024
 class CheckpointUploadMode(Enum):
     """How a reported folder gets into the run."""
 
-    SYNC = "SYNC"
-    """It is copied, and committed before `report()` returns."""
     ASYNC = "ASYNC"
     """It is taken over, and committed in the background."""
+    SYNC = "SYNC"
+    """It is copied, and committed before `report()` returns."""
     NO_UPLOAD = "NO_UPLOAD"
     """It is never copied. Write it in `get_context().get_staging_dir()`."""
 
@@ -153,6 +157,11 @@ def get_preemption_info() -> PreemptionInfo | None:
     return PreemptionInfo(notice.signal, list(notice.ranks), deadline_ms)
 
 
+@lacks_members(
+    get_metadata="pass it in train_loop_config",
+    get_storage="use get_trial_dir() or get_staging_dir()",
+    get_trial_resources="read OMP_NUM_THREADS and CUDA_VISIBLE_DEVICES",
+)
 class TrainContext:
     """Who this worker is."""
 
@@ -166,6 +175,10 @@ class TrainContext:
     def get_trial_name(self) -> str:
         """Such as "trial_00003". Outside a sweep, the run's name."""
         return self._session.folder.path.name
+
+    def get_trial_id(self) -> str:
+        """Such as "5f3a9c1e_trial_00003": unique across sweeps, and the same after a resume."""
+        return f"{_token(self._session.folder.root)}_{self.get_trial_name()}"
 
     def get_trial_dir(self) -> str:
         """The folder of this run or trial."""
@@ -193,6 +206,13 @@ class TrainContext:
         If checkpoints go to a URL, each rank gets a folder of its own.
         """
         return str(files.make_folder(self._session.staging_folder()))
+
+
+@cache
+def _token(root: Path) -> str:
+    """Users name other runs after a trial, and a name used twice carries the first one on."""
+    created_at = Snapshot.read(Folder(root)).run.created_at
+    return hashlib.sha256(repr(created_at).encode()).hexdigest()[:8]
 
 
 def get_context() -> TrainContext:

@@ -1,5 +1,8 @@
-"""Sweeps, under the names of Ray Tune. `docs/sweeps.md` lists the differences."""
+"""Sweeps, under the names of Ray Tune. `docs/from-ray.md` lists the differences."""
 
+from typing import TYPE_CHECKING
+
+from runward._core.arguments import lacks_names
 from runward.runs._grid import ResultGrid
 from runward.train import (
     Checkpoint,
@@ -11,6 +14,7 @@ from runward.train import (
     get_context,
     report,
 )
+from runward.train._stopping import Stopper
 from runward.tune._space.functions import (
     choice,
     grid_search,
@@ -39,6 +43,7 @@ __all__ = [
     "Result",
     "ResultGrid",
     "RunConfig",
+    "Stopper",
     "TuneConfig",
     "Tuner",
     "choice",
@@ -60,3 +65,31 @@ __all__ = [
     "with_parameters",
     "with_resources",
 ]
+
+_TUNER = "use Tuner(trainable, param_space=...).fit(), and the ResultGrid that it returns"
+_FUNCTION = "give the Tuner a function that calls report(), or a trainer"
+_ONE_DISPLAY = "fit() draws a table of its own; for more, use `runward dashboard`"
+
+if not TYPE_CHECKING:
+    __getattr__ = lacks_names(
+        __name__,
+        run=_TUNER,
+        run_experiments=_TUNER,
+        Experiment=_TUNER,
+        ExperimentAnalysis=_TUNER,
+        Trainable=_FUNCTION,
+        register_trainable=_FUNCTION,
+        register_env="make the environment inside the trial's function",
+        CLIReporter=_ONE_DISPLAY,
+        JupyterNotebookReporter=_ONE_DISPLAY,
+        ProgressReporter=_ONE_DISPLAY,
+        Callback="derive from train.UserCallback, whose run_context.trial names the trial",
+        PlacementGroupFactory="give with_resources a dict, or give the Tuner a trainer",
+        ResumeConfig="give Tuner.restore resume_errored or restart_errored",
+        SyncConfig="there is nothing to sync, as trials write to the sweep's folder",
+        TuneContext="get_context() works, but its type isn't exported: leave the annotation out",
+        TuneError="catch train.TrainingFailedError",
+        stopper="give stop a dict, or derive from tune.Stopper",
+        create_scheduler="make one of the classes in tune.schedulers",
+        create_searcher="make a BasicVariantGenerator or an OptunaSearch",
+    )

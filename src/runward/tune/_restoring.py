@@ -15,6 +15,7 @@ from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
 from runward.train._shipping import ship
 from runward.train._specs import build_code
+from runward.tune._halting import HaltingSearcher
 from runward.tune._space.domains import Grid, parse_space
 from runward.tune._trainables import Trainable, training_of
 from runward.tune.search import BasicVariantGenerator
@@ -45,6 +46,8 @@ def revised(
 
 def check_grid(folder: Folder, searcher: Searcher, space: Config) -> None:
     """Cells are known by number, so a grid that renumbers those done would skip and repeat some."""
+    if isinstance(searcher, HaltingSearcher):
+        searcher = searcher.searcher
     if not isinstance(searcher, BasicVariantGenerator) or not is_run(folder.path):
         return
     tree = parse_space(space)

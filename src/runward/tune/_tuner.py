@@ -26,9 +26,12 @@ from runward.train import DataParallelTrainer, RunConfig
 from runward.train._listeners import check_detachable, listeners
 from runward.train._shipping import ship
 from runward.train._specs import build
+from runward.train._stopping import Stopper
+from runward.tune._halting import with_stopper
 from runward.tune._restoring import Errored, check_grid, revised
 from runward.tune._trainables import Trainable, training_of
 from runward.tune.search import BasicVariantGenerator
+from runward.tune.search._limiter import ConcurrencyLimiter, check_searcher, unwrapped
 
 _NUMBERED = "trials are numbered; see their configs with `runward status` or get_dataframe()"
 
@@ -57,7 +60,7 @@ class TuneConfig:
 
     metric: str | None = None
     mode: Literal["max", "min"] | None = None
-    search_alg: Searcher | None = None
+    search_alg: Searcher | ConcurrencyLimiter | None = None
     scheduler: TrialScheduler | None = None
     num_samples: int = 1
     max_concurrent_trials: int | None = None
@@ -71,11 +74,10 @@ class TuneConfig:
             raise UsageError('give both metric and mode, as in metric="loss", mode="min"')
         if self.metric is not None:
             instance("metric", self.metric, str)
-        for given in (self.search_alg, self.scheduler):
-            if isinstance(given, type):
-                raise UsageError(f"give an instance, not the class: {given.__name__}()")
-        if self.search_alg is not None and not hasattr(self.search_alg, "recall"):
-            raise UsageError("search_alg must be one of those in runward.tune.search")
+        if not isinstance(self.search_alg, ConcurrencyLimiter | None):
+            check_searcher("search_alg", self.search_alg)
+        if isinstance(self.scheduler, type):
+            raise UsageError(f"give an instance, not the class: {self.scheduler.__name__}()")
         if self.scheduler is not None and not hasattr(self.scheduler, "judge"):
             raise UsageError("scheduler must be one of those in runward.tune.schedulers")
         if self.num_samples != -1:
@@ -126,8 +128,9 @@ class Tuner:
         self._folder: Folder | None = None
 
     @classmethod
-    def can_restore(cls, path: StrPath) -> bool:
+    def can_restore(cls, path: StrPath, storage_filesystem: None = None) -> bool:
         """Whether there is a sweep in this folder."""
+        _refuse_filesystem("can_restore", storage_filesystem)
         try:
             return Snapshot.read(find_run(path, storage_path=".")).kind == "sweep"
         except RunNotFoundError:
@@ -157,8 +160,7 @@ class Tuner:
             param_space: Replaces the stored one, for the trials that are not yet created.
             storage_filesystem: Not supported.
         """
-        if storage_filesystem is not None:
-            raise UsageError("restore has no argument 'storage_filesystem': give a local folder")
+        _refuse_filesystem("restore", storage_filesystem)
         folder = find_run(path, storage_path=".")
         if Snapshot.read(folder).kind != "sweep":
             raise UsageError(f"{path} is not a sweep: call its trainer's fit() again")
@@ -211,7 +213,9 @@ class Tuner:
         if self._restored is not None:
             return self._restored()
         config, run_config = self._config, self._run_config
-        searcher, scheduler = config.search_alg or BasicVariantGenerator(), config.scheduler
+        limit = _whole_or_none("max_concurrent_trials", config.max_concurrent_trials)
+        chosen, limit = unwrapped(config.search_alg, limit)
+        searcher, scheduler = chosen or BasicVariantGenerator(), config.scheduler
         objective = getattr(searcher, "objective", None)
         if config.metric and config.mode:
             objective = Objective(config.metric, config.mode)
@@ -219,13 +223,15 @@ class Tuner:
         objective = objective or ranked_on
         planned = searcher.plan(self._space, int(config.num_samples), objective)
         plan = Plan(searcher, scheduler if ranked_on else None, self._resources_for)
-        plan_code = ship(plan, {"param_space": self._space, "search_alg": searcher})
+        if isinstance(stop := run_config.stop, Stopper):
+            plan, run_config = with_stopper(plan, stop), dataclasses.replace(run_config, stop=None)
+        plan_code = ship(plan, {"param_space": self._space, "search_alg": searcher, "stop": stop})
         folder = folder_for(run_config.name, run_config.storage_path, "sweep")
         trial, files = build(self._training, run_config, folder)
         spec = SweepSpec(
             trial=replace(
                 trial,
-                judged=trial.judged or ranked_on is not None,
+                judged=trial.judged or plan.scheduler is not None,
                 retention=replace(trial.retention, ranked_on=objective),
             ),
             code=plan_code.name,
@@ -233,13 +239,18 @@ class Tuner:
             planned=planned,
             seed=int.from_bytes(os.urandom(4)) if config.seed is None else int(config.seed),
             objective=objective,
-            max_concurrent=_whole_or_none("max_concurrent_trials", config.max_concurrent_trials),
+            max_concurrent=limit,
             time_budget_s=_budget_s(config),
             fail_fast=bool(run_config.failure_config and run_config.failure_config.fail_fast),
             give_up_after=_whole_or_none("give_up_after", config.give_up_after),
         )
         check_grid(folder, searcher, self._space)
         return Intent(str(folder.root), spec, errored="resume"), [*files, plan_code]
+
+
+def _refuse_filesystem(method: str, filesystem: object) -> None:
+    if filesystem is not None:
+        raise UsageError(f"{method} has no argument 'storage_filesystem': give a local folder")
 
 
 def _combined(trainable: Trainable, own: RunConfig | None) -> RunConfig:

@@ -11,9 +11,9 @@ from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from runward._core.arguments import lacks
+from runward._core.arguments import lacks, lacks_names
 from runward._core.errors import UsageError
 from runward._core.metrics import Mode, brief_value, number
 from runward._core.spec import Objective
@@ -22,6 +22,18 @@ from runward.tune._objective import OwnObjective
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]
 
 _MEDIAN_SAMPLE = 50
+_NEVER_PAUSED = "trials are never paused or cloned, so use ASHAScheduler"
+
+if not TYPE_CHECKING:
+    __getattr__ = lacks_names(
+        __name__,
+        HyperBandScheduler=_NEVER_PAUSED,
+        HyperBandForBOHB=_NEVER_PAUSED,
+        PopulationBasedTraining=_NEVER_PAUSED,
+        PopulationBasedTrainingReplay=_NEVER_PAUSED,
+        ResourceChangingScheduler="give with_resources a function of the trial's config",
+        TrialScheduler="for a rule of your own, derive from tune.Stopper",
+    )
 
 
 class FIFOScheduler:

@@ -1,0 +1,93 @@
+"""`RunConfig.stop`, turned into the rule that the controller asks after each result."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from runward._core.arguments import closest
+from runward._core.errors import UsageError
+from runward._core.metrics import brief_value, flatten, number
+from runward._core.search import StopRule
+
+
+class Stopper:
+    """A rule for `RunConfig(stop=...)` that can end a whole sweep. Override either method or both.
+
+    The controller works on a copy. When a sweep is resumed, a fresh copy is shown its history.
+    """
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        """Whether the trial of this name should stop, now that it has this result."""
+        return False
+
+    def stop_all(self) -> bool:
+        """Whether to start no more trials, and stop each of the others at its next result."""
+        return False
+
+
+Stop = Mapping[str, float] | Callable[[str, dict[str, Any]], bool]
+
+
+def check_stop(stop: object) -> None:
+    if isinstance(stop, Mapping):
+        for metric, goal in stop.items():
+            if not isinstance(metric, str):
+                raise UsageError(f"stop's keys must be the names of metrics, not {metric!r}")
+            if not isinstance(goal, int | float):
+                raise UsageError(f"stop[{metric!r}] must be a number, not {goal!r}")
+    elif isinstance(stop, type):
+        raise UsageError(f"give stop an instance, not the class: {stop.__name__}()")
+    elif hasattr(stop, "stop_all") and not isinstance(stop, Stopper):
+        raise UsageError(f"derive {type(stop).__name__} from runward.tune.Stopper")
+    elif not callable(stop):
+        raise UsageError(
+            "stop must be a dict of metrics, a function of a name and metrics, or a tune.Stopper"
+        )
+
+
+def rule_for(stop: Stop, *, validates: bool) -> StopRule:
+    return _Goals(stop, validates) if isinstance(stop, Mapping) else partial(_ask, stop)
+
+
+def _ask(
+    stop: Callable[[str, dict[str, Any]], bool], name: str, metrics: Mapping[str, Any]
+) -> str | None:
+    if not isinstance(stop, Stopper):
+        return "the stop function said so" if stop(name, dict(metrics)) else None
+    if stop(name, dict(metrics)):
+        return f"{type(stop).__name__} said so"
+    return f"{type(stop).__name__}.stop_all() said so" if stop.stop_all() else None
+
+
+class _Goals:
+    """Met when any metric reaches its goal. A mistyped name never would, so it gets a warning."""
+
+    def __init__(self, goals: Mapping[str, float], validates: bool) -> None:
+        self._goals, self._validates = dict(goals), validates
+        self._unseen = list(goals)
+        self._iterations: dict[str, int] = {}
+
+    def __call__(self, name: str, metrics: Mapping[str, Any]) -> str | None:
+        metrics = dict(metrics)
+        if self._unseen:
+            self._look_for_mistakes(name, metrics)
+        for metric, goal in self._goals.items():
+            if (value := number(metrics, metric)) is not None and value >= goal:
+                return f"{metric} reached {brief_value(goal)}"
+        return None
+
+    def _look_for_mistakes(self, name: str, metrics: dict[str, Any]) -> None:
+        self._unseen = [metric for metric in self._unseen if number(metrics, metric) is None]
+        # A validation's result is told apart by coming after the report of its iteration.
+        iteration = metrics["training_iteration"]
+        if self._validates and iteration > self._iterations.get(name, -1):
+            self._iterations[name] = iteration
+            return
+        known = [key for key in flatten(metrics) if number(metrics, key) is not None]
+        for metric in self._unseen:
+            close = closest(metric, known)
+            advice = f"did you mean {close!r}?" if close else f"there are {', '.join(known[:10])}"
+            text = f"stop names {metric!r}, for which no result has had a number so far; {advice}"
+            print(f"runward: warning: {text}", file=sys.stderr, flush=True)
+        self._unseen = []

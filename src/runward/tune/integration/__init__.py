@@ -1,0 +1,1 @@
+"""Ways into a sweep from other parts of runward."""

@@ -1,0 +1,33 @@
+"""Ray Tune's other way of saying `max_concurrent_trials`."""
+
+from runward._core.arguments import lacks, whole
+from runward._core.errors import UsageError
+from runward._core.search import Searcher
+
+
+@lacks()
+class ConcurrencyLimiter:
+    """A searcher, of whose trials at most `max_concurrent` run at once. `batch` isn't supported."""
+
+    def __init__(self, searcher: Searcher, max_concurrent: int, batch: bool = False) -> None:
+        if batch:
+            raise UsageError("trials aren't batched: leave batch out, or use max_concurrent=1")
+        self._searcher = check_searcher("searcher", searcher)
+        self._limit = whole("max_concurrent", max_concurrent, 1)
+
+
+def check_searcher(name: str, searcher: Searcher) -> Searcher:
+    if isinstance(searcher, type):
+        raise UsageError(f"give an instance, not the class: {searcher.__name__}()")
+    if not hasattr(searcher, "recall"):
+        raise UsageError(f"{name} must be one of those in runward.tune.search")
+    return searcher
+
+
+def unwrapped(
+    searcher: Searcher | ConcurrencyLimiter | None, limit: int | None
+) -> tuple[Searcher | None, int | None]:
+    """The searcher itself, and the lower of its limit and this one."""
+    if not isinstance(searcher, ConcurrencyLimiter):
+        return searcher, limit
+    return searcher._searcher, min(searcher._limit, limit or searcher._limit)
