@@ -11,7 +11,8 @@ from runward._core.describe import result_checkpoint, result_row
 from runward._core.errors import RunwardError, UsageError
 from runward._core.exit_codes import Exit, ExitCode
 from runward._core.faults import Fault, Frame
-from runward._core.metrics import Mode, flatten, freeze, kinds, score, thaw
+from runward._core.history import History
+from runward._core.metrics import Metrics, Mode, Row, flatten, freeze, kinds, score, thaw
 from runward._core.records import ROOT
 from runward._core.spec import Objective, SweepSpec, TrialSpec
 from runward._store.checkpoint import Checkpoint
@@ -115,8 +116,8 @@ class Result:
 
     Attributes:
         status: The run's status, which is terminal unless it was read early.
-        metrics: Rank 0's last report. For a trial that is ranked on a validation metric, the
-            report with its best validation.
+        metrics: Rank 0's last report, in a training run with its validation's metrics. For a
+            trial that is ranked on a validation metric, the report with its best validation.
         checkpoint: The latest. For such a trial, the one that earned its score.
         error: Why the run is ERRORED or ABORTED, or None.
         path: The run's folder.
@@ -188,7 +189,8 @@ def result_of(
     run, folder, root = snapshot.run, snapshot.folder, snapshot.journal.histories[ROOT].spec
     objective = objective or (root.objective if isinstance(root, SweepSpec) else None)
     row = result_row(run, objective, snapshot.last)
-    metrics = row and (row.trial_metrics if isinstance(run.spec, TrialSpec) else row.metrics)
+    is_trial = isinstance(run.spec, TrialSpec)
+    metrics = row and (row.trial_metrics if is_trial else _with_validation(run, row))
     kept = result_checkpoint(run, row if objective else None)
     ranked = worst_first(run.checkpoints.values(), snapshot.retention.objective)
     return Result(
@@ -197,11 +199,24 @@ def result_of(
         checkpoint=reported(folder, kept).checkpoint if kept else None,
         error=error_of(snapshot),
         path=str(folder.path),
-        best_checkpoints=[(r.checkpoint, r.metrics) for r in (reported(folder, k) for k in ranked)],
+        best_checkpoints=[(reported(folder, k).checkpoint, _metrics(k, is_trial)) for k in ranked],
         validation_failures={v.checkpoint: plain(v.fault) for v in run.validations if v.fault},
         config=thaw(snapshot.config) if config is None else config,
         return_value=thaw(run.value),
     )
+
+
+def _with_validation(run: History, row: Row) -> Metrics:
+    """Not for a trial, whose metrics must be those that it was ranked on."""
+    joined = (validation.row for validation in reversed(run.validations))
+    same = (each for each in joined if (each.attempt, each.report) == (row.attempt, row.report))
+    return next(same, row).metrics
+
+
+def _metrics(kept: Kept, is_trial: bool) -> dict[str, Any]:
+    counted = kept.manifest.row.trial_metrics if is_trial else {}
+    metrics: dict[str, Any] = thaw(counted | kept.metrics)
+    return metrics
 
 
 def error_of(snapshot: Snapshot) -> TrainingFailedError | None:
