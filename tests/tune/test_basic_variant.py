@@ -11,16 +11,16 @@ from runward.tune.search import BasicVariantGenerator
 
 def started(space, num_samples=1, seed=0, **arguments):
     searcher = BasicVariantGenerator(**arguments)
-    planned = searcher.plan(space, num_samples, None)
+    planned = searcher._plan(space, num_samples, None)
     searcher = cloudpickle.loads(cloudpickle.dumps(searcher))
-    searcher.start(seed)
+    searcher._start(seed)
     return searcher, planned
 
 
 def configs(space, num_samples=1, seed=0, **arguments):
     searcher, planned = started(space, num_samples, seed, **arguments)
-    assert searcher.suggest(planned) is None
-    return [searcher.suggest(index) for index in range(planned)]
+    assert searcher._suggest(planned) is None
+    return [searcher._suggest(index) for index in range(planned)]
 
 
 def test_samples_repeat_the_grid_with_fresh_draws():
@@ -36,7 +36,7 @@ def test_an_empty_space_gives_empty_configs():
 def test_a_config_depends_only_on_the_seed_and_the_index():
     space = {"x": uniform(0, 1)}
     found = configs(space, 5, seed=1)
-    assert started(space, 5, seed=1)[0].suggest(3) == found[3]
+    assert started(space, 5, seed=1)[0]._suggest(3) == found[3]
     assert not any(config in found for config in configs(space, 5, seed=2))
     assert configs(space, 5, seed=2, random_state=1) == found
 
@@ -44,13 +44,13 @@ def test_a_config_depends_only_on_the_seed_and_the_index():
 def test_any_cell_of_a_vast_grid_is_at_hand():
     searcher, planned = started({f"p{i}": grid_search(range(10)) for i in range(30)})
     assert planned == 10**30
-    assert set(searcher.suggest(planned - 1).values()) == {9}
+    assert set(searcher._suggest(planned - 1).values()) == {9}
 
 
 def test_an_endless_sweep_goes_round_the_grid():
     searcher, planned = started({"a": grid_search([0, 1, 2])}, -1)
     assert planned is None
-    assert searcher.suggest(3_000_001) == {"a": 1}
+    assert searcher._suggest(3_000_001) == {"a": 1}
 
 
 def test_each_point_takes_the_place_of_one_sample():

@@ -34,7 +34,7 @@ class Sweep:
 
     def __init__(self, space, searcher=None, objective=LOSS, num_samples=-1, seed=0):
         searcher = searcher or OptunaSearch()
-        searcher.plan(space, num_samples, objective)
+        searcher._plan(space, num_samples, objective)
         self.pickled = cloudpickle.dumps(searcher)
         self.seed = seed
         self.configs, self.results = [], {}
@@ -42,21 +42,21 @@ class Sweep:
 
     def resume(self):
         self.searcher = cloudpickle.loads(self.pickled)
-        self.searcher.start(self.seed)
+        self.searcher._start(self.seed)
         for index, config in enumerate(self.configs):
-            self.searcher.recall(index, cloudpickle.loads(cloudpickle.dumps(config)))
+            self.searcher._recall(index, cloudpickle.loads(cloudpickle.dumps(config)))
         for index, metrics in self.results.items():
-            self.searcher.tell(index, metrics, stopped_early=False)
+            self.searcher._tell(index, metrics, stopped_early=False)
 
     def run(self, count, measure=lambda config: {"loss": 0.0}):
         """With `measure=None`, the trials are left running."""
         for index in range(len(self.configs), len(self.configs) + count):
-            if (config := self.searcher.suggest(index)) is None:
+            if (config := self.searcher._suggest(index)) is None:
                 break
             self.configs.append(config)
             if measure:
                 self.results[index] = measure(config)
-                self.searcher.tell(index, self.results[index], stopped_early=False)
+                self.searcher._tell(index, self.results[index], stopped_early=False)
         return self.configs
 
     @property
@@ -208,7 +208,7 @@ def test_a_grid_is_covered_once_and_then_ends(measure):
 
 def test_its_own_objective_serves_when_the_sweep_has_none():
     searcher = OptunaSearch(metric="acc", mode="max")
-    assert searcher.objective == Objective("acc", "max")
+    assert searcher._own_objective == Objective("acc", "max")
     sweep = Sweep(X, searcher, objective=None)
     sweep.run(1, lambda config: {"acc": 0.5})
     assert sweep.history[0][2] == 0.5
@@ -256,12 +256,12 @@ import optuna
 from runward.tune import uniform
 from runward.tune.search.optuna import OptunaSearch
 searcher = OptunaSearch(metric="loss", mode="min")
-searcher.plan({"x": uniform(0, 1)}, 2, None)
-searcher.start(0)
-searcher.recall(0, {"x": 0.5})
-searcher.suggest(1)
-searcher.tell(0, {"loss": 1}, stopped_early=False)
-searcher.tell(1, None, stopped_early=False)
+searcher._plan({"x": uniform(0, 1)}, 2, None)
+searcher._start(0)
+searcher._recall(0, {"x": 0.5})
+searcher._suggest(1)
+searcher._tell(0, {"loss": 1}, stopped_early=False)
+searcher._tell(1, None, stopped_early=False)
 print(optuna.logging.get_verbosity())
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -12,18 +12,18 @@ ACC = Objective("acc", "max")
 
 
 def judge_of(scheduler, objective=ACC):
-    scheduler.plan(objective)
+    scheduler._plan(objective)
     scheduler = cloudpickle.loads(cloudpickle.dumps(scheduler))
 
     def judge(trial, time, acc=None):
         metrics = {"training_iteration": time, "time_total_s": float(time)}
-        return scheduler.judge(str(trial), metrics if acc is None else metrics | {"acc": acc})
+        return scheduler._judge(str(trial), metrics if acc is None else metrics | {"acc": acc})
 
     return judge
 
 
 def test_fifo_ranks_nothing_and_stops_nothing():
-    assert FIFOScheduler().plan(ACC) is None
+    assert FIFOScheduler()._plan(ACC) is None
     assert judge_of(FIFOScheduler())("a", 1000, math.nan) is None
 
 
@@ -145,17 +145,17 @@ def test_order_and_repeats_leave_no_trace(make):
 
 def test_a_scheduler_may_rank_on_a_metric_of_its_own():
     loss = Objective("loss", "min")
-    assert ASHAScheduler().plan(ACC) == ASHAScheduler(metric="acc").plan(ACC) == ACC
-    assert ASHAScheduler(metric="loss", mode="min").plan(ACC) == loss
-    assert MedianStoppingRule(metric="loss", mode="min").plan(None) == loss
+    assert ASHAScheduler()._plan(ACC) == ASHAScheduler(metric="acc")._plan(ACC) == ACC
+    assert ASHAScheduler(metric="loss", mode="min")._plan(ACC) == loss
+    assert MedianStoppingRule(metric="loss", mode="min")._plan(None) == loss
 
 
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: ASHAScheduler().plan(None), "give TuneConfig a metric"),
-        (lambda: ASHAScheduler(metric="loss").plan(ACC), "the sweep has"),
-        (lambda: ASHAScheduler(metric="acc", mode="min").plan(ACC), "the sweep has"),
+        (lambda: ASHAScheduler()._plan(None), "give TuneConfig a metric"),
+        (lambda: ASHAScheduler(metric="loss")._plan(ACC), "the sweep has"),
+        (lambda: ASHAScheduler(metric="acc", mode="min")._plan(ACC), "the sweep has"),
         (lambda: ASHAScheduler(mode="maximize"), '"max" or "min"'),
         (lambda: ASHAScheduler(max_t=math.inf), "finite"),
         (lambda: ASHAScheduler(grace_period=0), "above 0"),

@@ -12,7 +12,7 @@ from runward._core.errors import UsageError
 from runward._core.history import Histories, History, trials_of
 from runward._core.metrics import Row, thaw, view
 from runward._core.records import ROOT
-from runward._core.search import Plan, StopRule
+from runward._core.search import Plan, StopRule, Warn
 from runward._core.spec import Spec, SweepSpec, TrainSpec, TrialSpec, training_of
 from runward._core.states import State
 from runward._store import code
@@ -30,12 +30,12 @@ def has_advice(spec: Spec) -> bool:
 class Advisor:
     """Any method may raise whatever the user's code does."""
 
-    def __init__(self, folder: Folder, histories: Histories) -> None:
-        self._folder, self._gpus = folder, cache(gpus)
+    def __init__(self, folder: Folder, histories: Histories, warn: Warn) -> None:
+        self._folder, self._warn, self._gpus = folder, warn, cache(gpus)
         spec = histories[ROOT].spec
         training = training_of(spec)
         self._backend = training.backend
-        self._stop: StopRule | None = None
+        self._stop = StopRule()
         self._plan: Plan | None = None
         sys.path += [entry for entry in training.origin.sys_path if entry not in sys.path]
         if training.stop_code:
@@ -47,7 +47,7 @@ class Advisor:
 
     def suggest(self, index: int) -> TrialSpec | None:
         assert self._plan is not None
-        if (config := self._plan.searcher.suggest(index)) is None:
+        if (config := self._plan.searcher._suggest(index)) is None:
             return None
         pickled = dumps(config)
         if len(pickled) > MAX_CONFIG_BYTES:
@@ -58,12 +58,17 @@ class Advisor:
         check_fits(f"trial {index}", resources, self._backend, self._gpus)
         return TrialSpec(index, view(config), pickled, resources)
 
-    def judge(self, run: str, row: Row) -> str | None:
+    def judge(self, run: str, row: Row, *, is_replay: bool = False) -> str | None:
         """Why the run should stop after this report or validation, if it should."""
         name, metrics = self._folder.of(run).path.name, thaw(row.trial_metrics)
         scheduler = self._plan.scheduler if self._plan else None
-        verdict = scheduler.judge(name, metrics) if scheduler else None
-        return (self._stop(name, metrics) if self._stop else None) or verdict
+        verdict = scheduler._judge(name, metrics) if scheduler else None
+        if is_replay and not self._stop.has_memory:
+            return verdict
+        return self._stop.judge(name, metrics, self._warn) or verdict
+
+    def why_end_all(self) -> str | None:
+        return self._stop.why_end_all()
 
     def tell(self, trial: History) -> None:
         assert self._plan is not None
@@ -72,21 +77,21 @@ class Advisor:
         if trial.state is State.FINISHED:
             row = result_row(trial, self._objective)
             metrics = thaw(row.trial_metrics) if row else {}
-        self._plan.searcher.tell(trial.spec.index, metrics, stopped_early=trial.stopped_early)
+        self._plan.searcher._tell(trial.spec.index, metrics, stopped_early=trial.stopped_early)
 
     def _replay(self, seed: int, trials: Histories) -> None:
         assert self._plan is not None
-        searcher, scheduler = self._plan.searcher, self._plan.scheduler
-        searcher.start(seed)
+        searcher, remembers = self._plan.searcher, self._plan.scheduler or self._stop.has_memory
+        searcher._start(seed)
         for name, trial in trials.items():
             assert isinstance(trial.spec, TrialSpec)
-            searcher.recall(trial.spec.index, pickle.loads(trial.spec.pickled))
+            searcher._recall(trial.spec.index, pickle.loads(trial.spec.pickled))
             # A trial that starts over has no past, though its metrics file does.
-            if scheduler and (trial.last or trial.open_attempt):
+            if remembers and (trial.last or trial.open_attempt):
                 rows = surviving_rows(self._folder.of(name).metrics(0))
                 rows += [v.row for v in trial.validations if v.status is CheckpointStatus.VALIDATED]
                 for row in rows:
-                    scheduler.judge(name, thaw(row.trial_metrics))
+                    self.judge(name, row, is_replay=True)
         for trial in trials.values():
             if trial.is_terminal:
                 self.tell(trial)

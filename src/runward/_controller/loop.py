@@ -105,7 +105,7 @@ class Controller:
         self._events += early
         if not self._histories[ROOT].is_aborting and has_advice(self._spec):
             with self._guard():
-                self._advisor = Advisor(self._folder, self._histories)
+                self._advisor = Advisor(self._folder, self._histories, self._narrator.warn)
         self._poll()
 
     def _enlist(self, run: str, surveyed: e.Surveyed) -> None:
@@ -248,7 +248,8 @@ class Controller:
     def _create_trial(self, name: str, index: int) -> None:
         spec = None
         with self._guard():
-            spec = self._advisor.suggest(index) if self._advisor else None
+            if self._advisor and not self._ends_all():
+                spec = self._advisor.suggest(index)
         if spec is None:
             self.post(ROOT, e.SearchExhausted(name))
         else:
@@ -257,8 +258,15 @@ class Controller:
     def _judge(self, run: str, row: Row, otherwise: e.Event | None = None) -> None:
         with self._guard():
             reason = self._advisor.judge(run, row) if self._advisor else None
-            if event := (e.StopRequested(reason) if reason else otherwise):
-                self.post(run, event)
+            if reason:
+                self.post(run, e.StopRequested(reason))
+            if not self._ends_all() and not reason and otherwise:
+                self.post(run, otherwise)
+
+    def _ends_all(self) -> bool:
+        if reason := self._advisor and self._advisor.why_end_all():
+            self.post(ROOT, e.StopRequested(reason))
+        return bool(reason)
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from operator import itemgetter
 
 from runward._core.checkpoints import CheckpointStatus, Kept
 from runward._core.exit_codes import Exit
@@ -112,14 +113,14 @@ def merit(row: Row | None, objective: Objective) -> tuple[bool, float]:
 
 def ranking(trials: Histories, objective: Objective) -> list[tuple[str, Row]]:
     """The trials that have a score, best first. Those that failed don't compete."""
-    rows = [
-        (name, row)
+    scored = [
+        (value, name, row)
         for name, trial in trials.items()
         if trial.state is not State.ERRORED
         and (row := result_row(trial, objective))
-        and merit(row, objective)[0]
+        and (value := score(row.trial_metrics, objective.metric, objective.mode)) is not None
     ]
-    return sorted(rows, key=lambda pair: merit(pair[1], objective), reverse=True)
+    return [(name, row) for _, name, row in sorted(scored, key=itemgetter(0), reverse=True)]
 
 
 def _has(row: Row, objective: Objective) -> bool:

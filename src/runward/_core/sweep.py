@@ -36,7 +36,7 @@ class SweepMachine(Machine):
         """The first trials that this controller admitted, to see if they all fail alike."""
         self._closed_because = ""
         """Why no more trials will be created."""
-        self._out_of_time = False
+        self._is_stopped = False
         self._outage = ""
         """Why the backend can't be reached, once its backoff has run out."""
 
@@ -77,7 +77,9 @@ class SweepMachine(Machine):
                 self._outage = reason if stalled else ""
             case e.SearchExhausted(name):
                 self._active.pop(name, None)
-                self._closed_because = "the searcher has no more to try"
+                self._closed_because = self._closed_because or "the searcher has no more to try"
+            case e.StopRequested(reason):
+                self._stop_early(reason)
             case e.TrialSettled(name) if self._histories[name].is_terminal:
                 self._active.pop(name, None)
                 self._waiting.pop(name, None)
@@ -107,7 +109,7 @@ class SweepMachine(Machine):
 
     def _next_deadline(self) -> float:
         budget_s = self._spec.time_budget_s
-        if budget_s is None or self._out_of_time or self.history.state is not State.RUNNING:
+        if budget_s is None or self._is_stopped or self.history.state is not State.RUNNING:
             return math.inf
         return self.history.updated_at + budget_s - self.history.attended_s
 
@@ -147,6 +149,10 @@ class SweepMachine(Machine):
         for name in (*self._active, *self._waiting):
             self._do(TellTrial(name, event))
 
+    def _stop_early(self, reason: str) -> None:
+        self._closed_because, self._is_stopped = reason, True
+        self._tell_trials(e.StopRequested(reason))
+
     def _abandon(self, event: e.Event) -> None:
         self._move(State.SHUTTING_DOWN)
         self._tell_trials(event)
@@ -177,10 +183,9 @@ class SweepMachine(Machine):
 
     def _review(self) -> None:
         if self._now >= self._next_deadline():
-            budget = duration(self._spec.time_budget_s or 0)
-            self._closed_because = f"the time budget of {budget} is spent"
-            self._out_of_time = True
-            self._tell_trials(e.StopRequested(self._closed_because))
+            self._stop_early(
+                f"the time budget of {duration(self._spec.time_budget_s or 0)} is spent"
+            )
         if self.history.state in (State.RUNNING, State.PAUSED):
             paused = [trial for trial in self._active_trials if trial.state is State.PAUSED]
             if self._is_settled() and not self._has_more:

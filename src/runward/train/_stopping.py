@@ -1,14 +1,12 @@
 """`RunConfig.stop`, turned into the rule that the controller asks after each result."""
 
-import sys
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from runward._core.arguments import closest
 from runward._core.errors import UsageError
 from runward._core.metrics import brief_value, flatten, number
-from runward._core.search import StopRule
+from runward._core.search import StopRule, Warn
 
 
 class Stopper:
@@ -22,7 +20,7 @@ class Stopper:
         return False
 
     def stop_all(self) -> bool:
-        """Whether to start no more trials, and stop each of the others at its next result."""
+        """Whether to stop every trial, and start no more. Asked before each, and after results."""
         return False
 
 
@@ -47,20 +45,33 @@ def check_stop(stop: object) -> None:
 
 
 def rule_for(stop: Stop, *, validates: bool) -> StopRule:
-    return _Goals(stop, validates) if isinstance(stop, Mapping) else partial(_ask, stop)
+    if isinstance(stop, Mapping):
+        return _Goals(stop, validates)
+    return _OfStopper(stop) if isinstance(stop, Stopper) else _OfFunction(stop)
 
 
-def _ask(
-    stop: Callable[[str, dict[str, Any]], bool], name: str, metrics: Mapping[str, Any]
-) -> str | None:
-    if not isinstance(stop, Stopper):
-        return "the stop function said so" if stop(name, dict(metrics)) else None
-    if stop(name, dict(metrics)):
-        return f"{type(stop).__name__} said so"
-    return f"{type(stop).__name__}.stop_all() said so" if stop.stop_all() else None
+class _OfFunction(StopRule):
+    def __init__(self, function: Callable[[str, dict[str, Any]], bool]) -> None:
+        self._function = function
+
+    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> str | None:
+        return "the stop function said so" if self._function(run, dict(metrics)) else None
 
 
-class _Goals:
+class _OfStopper(StopRule):
+    has_memory = True
+
+    def __init__(self, stopper: Stopper) -> None:
+        self._stopper, self._name = stopper, type(stopper).__name__
+
+    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> str | None:
+        return f"{self._name} said so" if self._stopper(run, dict(metrics)) else None
+
+    def why_end_all(self) -> str | None:
+        return f"{self._name}.stop_all() said so" if self._stopper.stop_all() else None
+
+
+class _Goals(StopRule):
     """Met when any metric reaches its goal. A mistyped name never would, so it gets a warning."""
 
     def __init__(self, goals: Mapping[str, float], validates: bool) -> None:
@@ -68,26 +79,25 @@ class _Goals:
         self._unseen = list(goals)
         self._iterations: dict[str, int] = {}
 
-    def __call__(self, name: str, metrics: Mapping[str, Any]) -> str | None:
+    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> str | None:
         metrics = dict(metrics)
         if self._unseen:
-            self._look_for_mistakes(name, metrics)
+            self._look_for_mistakes(run, metrics, warn)
         for metric, goal in self._goals.items():
             if (value := number(metrics, metric)) is not None and value >= goal:
                 return f"{metric} reached {brief_value(goal)}"
         return None
 
-    def _look_for_mistakes(self, name: str, metrics: dict[str, Any]) -> None:
+    def _look_for_mistakes(self, run: str, metrics: dict[str, Any], warn: Warn) -> None:
         self._unseen = [metric for metric in self._unseen if number(metrics, metric) is None]
         # A validation's result is told apart by coming after the report of its iteration.
         iteration = metrics["training_iteration"]
-        if self._validates and iteration > self._iterations.get(name, -1):
-            self._iterations[name] = iteration
+        if self._validates and iteration > self._iterations.get(run, -1):
+            self._iterations[run] = iteration
             return
         known = [key for key in flatten(metrics) if number(metrics, key) is not None]
         for metric in self._unseen:
             close = closest(metric, known)
             advice = f"did you mean {close!r}?" if close else f"there are {', '.join(known[:10])}"
-            text = f"stop names {metric!r}, for which no result has had a number so far; {advice}"
-            print(f"runward: warning: {text}", file=sys.stderr, flush=True)
+            warn(f"stop names {metric!r}, for which no result has had a number so far; {advice}")
         self._unseen = []

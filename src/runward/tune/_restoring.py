@@ -15,7 +15,6 @@ from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
 from runward.train._shipping import ship
 from runward.train._specs import build_code
-from runward.tune._halting import HaltingSearcher
 from runward.tune._space.domains import Grid, parse_space
 from runward.tune._trainables import Trainable, training_of
 from runward.tune.search import BasicVariantGenerator
@@ -38,7 +37,7 @@ def revised(
         trial, files = build_code(training, spec.trial, snapshot=bool(spec.trial.origin.source))
         spec, plan = replace(spec, trial=trial), replace(plan, resources_for=resources_for)
     if space is not None:
-        spec = replace(spec, planned=plan.searcher.plan(space, spec.num_samples, spec.objective))
+        spec = replace(spec, planned=plan.searcher._plan(space, spec.num_samples, spec.objective))
         check_grid(folder, plan.searcher, space)
     files.append(ship(plan, {"param_space": space}))
     return Intent(str(folder.root), replace(spec, code=files[-1].name), errored), files
@@ -46,16 +45,14 @@ def revised(
 
 def check_grid(folder: Folder, searcher: Searcher, space: Config) -> None:
     """Cells are known by number, so a grid that renumbers those done would skip and repeat some."""
-    if isinstance(searcher, HaltingSearcher):
-        searcher = searcher.searcher
     if not isinstance(searcher, BasicVariantGenerator) or not is_run(folder.path):
         return
     tree = parse_space(space)
     axes = [name for name, domain in tree.walk() if isinstance(domain, Grid) and not domain.parts]
-    searcher.start(0)  # No seed moves a grid.
+    searcher._start(0)  # No seed moves a grid.
     for name, trial in Snapshot.read(folder).trials.items() if axes else ():
         assert isinstance(trial.spec, TrialSpec)
-        if (config := searcher.suggest(trial.spec.index)) is None:
+        if (config := searcher._suggest(trial.spec.index)) is None:
             return
         old, new = flatten(trial.spec.config), flatten(view(config))
         for key in new:

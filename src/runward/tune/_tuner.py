@@ -26,8 +26,6 @@ from runward.train import DataParallelTrainer, RunConfig
 from runward.train._listeners import check_detachable, listeners
 from runward.train._shipping import ship
 from runward.train._specs import build
-from runward.train._stopping import Stopper
-from runward.tune._halting import with_stopper
 from runward.tune._restoring import Errored, check_grid, revised
 from runward.tune._trainables import Trainable, training_of
 from runward.tune.search import BasicVariantGenerator
@@ -78,7 +76,7 @@ class TuneConfig:
             check_searcher("search_alg", self.search_alg)
         if isinstance(self.scheduler, type):
             raise UsageError(f"give an instance, not the class: {self.scheduler.__name__}()")
-        if self.scheduler is not None and not hasattr(self.scheduler, "judge"):
+        if self.scheduler is not None and not hasattr(self.scheduler, "_judge"):
             raise UsageError("scheduler must be one of those in runward.tune.schedulers")
         if self.num_samples != -1:
             whole("num_samples", self.num_samples, 1)
@@ -216,22 +214,20 @@ class Tuner:
         limit = _whole_or_none("max_concurrent_trials", config.max_concurrent_trials)
         chosen, limit = unwrapped(config.search_alg, limit)
         searcher, scheduler = chosen or BasicVariantGenerator(), config.scheduler
-        objective = getattr(searcher, "objective", None)
+        objective = searcher._own_objective
         if config.metric and config.mode:
             objective = Objective(config.metric, config.mode)
-        ranked_on = scheduler.plan(objective) if scheduler else None
+        ranked_on = scheduler._plan(objective) if scheduler else None
         objective = objective or ranked_on
-        planned = searcher.plan(self._space, int(config.num_samples), objective)
+        planned = searcher._plan(self._space, int(config.num_samples), objective)
         plan = Plan(searcher, scheduler if ranked_on else None, self._resources_for)
-        if isinstance(stop := run_config.stop, Stopper):
-            plan, run_config = with_stopper(plan, stop), dataclasses.replace(run_config, stop=None)
-        plan_code = ship(plan, {"param_space": self._space, "search_alg": searcher, "stop": stop})
+        plan_code = ship(plan, {"param_space": self._space, "search_alg": searcher})
         folder = folder_for(run_config.name, run_config.storage_path, "sweep")
         trial, files = build(self._training, run_config, folder)
         spec = SweepSpec(
             trial=replace(
                 trial,
-                judged=trial.judged or plan.scheduler is not None,
+                judged=trial.judged or ranked_on is not None,
                 retention=replace(trial.retention, ranked_on=objective),
             ),
             code=plan_code.name,

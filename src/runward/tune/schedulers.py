@@ -39,10 +39,10 @@ if not TYPE_CHECKING:
 class FIFOScheduler:
     """The default: every trial runs to its end."""
 
-    def plan(self, objective: Objective | None) -> Objective | None:
+    def _plan(self, objective: Objective | None) -> Objective | None:
         return None
 
-    def judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
         return None
 
 
@@ -53,7 +53,7 @@ class _RankingScheduler:
         self._time_attr = time_attr
         self._own = OwnObjective(type(self).__name__, metric, mode)
 
-    def plan(self, objective: Objective | None) -> Objective | None:
+    def _plan(self, objective: Objective | None) -> Objective | None:
         self._objective = self._own.resolve(objective, may_differ=True)
         return self._objective
 
@@ -114,7 +114,7 @@ class ASHAScheduler(_RankingScheduler):
             times.append(times[-1] * reduction_factor)
         self._brackets = [[_Rung(time) for time in times[skip:]] for skip in range(brackets)]
 
-    def judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
         time, value = self._read(metrics)
         if time is None:
             return None
@@ -202,7 +202,7 @@ class MedianStoppingRule(_RankingScheduler):
         self._curves: defaultdict[str, _Curve] = defaultdict(_Curve)
         self._progress: list[tuple[float, str]] = []  # each curve's last time, ascending
 
-    def judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
         time, value = self._read(metrics)
         if time is None or value is None:
             return None

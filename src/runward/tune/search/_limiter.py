@@ -19,7 +19,7 @@ class ConcurrencyLimiter:
 def check_searcher(name: str, searcher: Searcher) -> Searcher:
     if isinstance(searcher, type):
         raise UsageError(f"give an instance, not the class: {searcher.__name__}()")
-    if not hasattr(searcher, "recall"):
+    if not hasattr(searcher, "_recall"):
         raise UsageError(f"{name} must be one of those in runward.tune.search")
     return searcher
 

@@ -28,7 +28,7 @@ class BasicVariantGenerator:
     takes the place of the sweep's seed.
     """
 
-    objective: Objective | None = None
+    _own_objective: Objective | None = None
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class BasicVariantGenerator:
         self._points = as_points(points_to_evaluate)
         self._random_state = None if random_state is None else as_seed(random_state)
 
-    def plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
+    def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
         whole = parse_space(space)
         pinned = [parse_space(pin(space, point)) for point in self._points]
         self._passes = [*pinned, whole]  # the last one repeats
@@ -51,10 +51,10 @@ class BasicVariantGenerator:
         self._planned = None if num_samples == -1 else self._starts[-1] + repeats * whole.cells
         return self._planned
 
-    def start(self, seed: int) -> None:
+    def _start(self, seed: int) -> None:
         self._seed = seed if self._random_state is None else self._random_state
 
-    def suggest(self, index: int) -> Config | None:
+    def _suggest(self, index: int) -> Config | None:
         if self._planned is not None and index >= self._planned:
             return None
         position = bisect_right(self._starts, index) - 1
@@ -68,10 +68,10 @@ class BasicVariantGenerator:
             config: Config = pick(tree, rng, cell)
         return config
 
-    def recall(self, index: int, config: Config) -> None:
+    def _recall(self, index: int, config: Config) -> None:
         """There is nothing to learn: no trial depends on another."""
 
-    def tell(self, index: int, metrics: Mapping[str, Any] | None, *, stopped_early: bool) -> None:
+    def _tell(self, index: int, metrics: Mapping[str, Any] | None, *, stopped_early: bool) -> None:
         """There is nothing to learn: no trial depends on another."""
 
 

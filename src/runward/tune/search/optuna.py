@@ -75,10 +75,10 @@ class OptunaSearch:
         self._seed = None if seed is None else as_seed(seed, "seed")
 
     @property
-    def objective(self) -> Objective | None:
+    def _own_objective(self) -> Objective | None:
         return self._own.whole
 
-    def plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
+    def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
         self._objective = self._own.resolve(objective)
         self._space: DeclaredSpace | DefinedSpace
         if callable(self._own_space):
@@ -89,7 +89,7 @@ class OptunaSearch:
         self._planned = None if num_samples == -1 else num_samples
         return self._planned
 
-    def start(self, seed: int) -> None:
+    def _start(self, seed: int) -> None:
         import optuna
 
         seed = seed if self._seed is None else self._seed
@@ -109,7 +109,7 @@ class OptunaSearch:
         self._has_run_out = False
         self._recalled = 0
 
-    def suggest(self, index: int) -> Config | None:
+    def _suggest(self, index: int) -> Config | None:
         if self._has_run_out or (self._planned is not None and index >= self._planned):
             return None
         with _quiet():
@@ -124,7 +124,7 @@ class OptunaSearch:
             config = pin(config, self._points[index])  # constants too, and nothing rounded
         return config
 
-    def recall(self, index: int, config: Config) -> None:
+    def _recall(self, index: int, config: Config) -> None:
         import optuna
 
         self._recalled += 1
@@ -144,7 +144,7 @@ class OptunaSearch:
             finally:
                 self._study.sampler = sampler
 
-    def tell(self, index: int, metrics: Mapping[str, Any] | None, *, stopped_early: bool) -> None:
+    def _tell(self, index: int, metrics: Mapping[str, Any] | None, *, stopped_early: bool) -> None:
         import optuna
 
         trial = self._running.pop(index, None)
