@@ -73,7 +73,7 @@ note("version", trainer.fit().return_value)
 @pytest.mark.parametrize(
     ("cluster", "name", "words"),
     [
-        ({"queue": "nope"}, "INVALID_QUEUE", "The partition 'nope' does not exist"),
+        ({"queue": "nope"}, "INVALID_QUEUE", "the partition 'nope' does not exist"),
         ({"python": "/no/python"}, "LAUNCH_FAILED", "/no/python: No such file"),
         ({"launcher": "true"}, "LAUNCH_FAILED", "never started its agents"),
     ],

@@ -124,7 +124,7 @@ def test_awkward_numbers_are_drawn_on_either_scale(page, site):
     page.goto("/runs/awkward")
     expect(page.locator("canvas")).to_have_count(len(pairs) + 1)
     expect(page.locator("output").nth(1)).to_have_text("not finite")
-    page.get_by_text("Log", exact=True).evaluate_all("all => all.forEach(one => one.click())")
+    page.get_by_text("Log scale", exact=True).evaluate_all("all => all.forEach(one => one.click())")
     expect(page.locator("[aria-pressed=true]")).to_have_count(len(pairs) + 1)
 
 

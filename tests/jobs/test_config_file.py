@@ -40,6 +40,16 @@ def test_a_cluster_s_settings_yield_to_the_script_and_that_to_the_job(lab):
     assert not {"#SBATCH --partition=q1", "#SBATCH --account=a1", "#SBATCH -A a2"} & lines
 
 
+def test_a_name_may_be_a_number_or_have_a_space_after_it(lab):
+    lab.write(LAB + 'account = 1234\nqueue = "main\u00a0"', "runward.toml")
+    assert find_cluster("lab") == Cluster("slurm", queue="main", account="1234")
+
+
+def test_with_no_file_the_error_says_where_one_would_be_found(lab, users_file):
+    with pytest.raises(UsageError, match=f"none in {lab.path} or above it, nor at {users_file}"):
+        find_cluster("lab")
+
+
 def test_a_file_saved_on_windows_reads_the_same(lab):
     (lab.path / "runward.toml").write_bytes(LAB.replace("\n", "\r\n").encode("utf-8-sig"))
     assert find_cluster("lab") == Cluster("slurm")
@@ -54,7 +64,11 @@ def test_a_file_saved_on_windows_reads_the_same(lab):
         (LAB + "self = 1", "there is no key 'self'"),
         (LAB + "gpus = 1", "it belongs to each job"),
         (LAB + "time_limit = 90", "write 90s, 90m or 90h"),
-        (LAB + "account = 1234", "account must be text"),
+        (LAB + "account = 12.5", "account must be text"),
+        (LAB + "snapshot = True", "Write true or false"),
+        (LAB + "queue: main", "have = between them"),
+        (LAB + 'workdir = "C:\\Users"', "goes in single quotes"),
+        ('[clusters.Lab]\nscheduler = "slurm"', "names 'Lab', not 'lab'"),
         (LAB + 'queue = ""', "queue is empty"),
         (LAB + 'backoff_s = "5"', "backoff_s must be a number"),
         (LAB + 'ssh_options = "-p 22"', "must be a list"),
@@ -62,7 +76,7 @@ def test_a_file_saved_on_windows_reads_the_same(lab):
         (LAB + 'refusals = ["("]', "[clusters.lab]: '(' is not a regular expression"),
         (LAB + "queue = main", "line 3, column 9): 'queue = main'. Text goes in straight quotes"),
         (LAB + "queue = \u201cmain\u201d", "\\u201cmain"),
-        (LAB + 'queue =\u00a0"main"', "queue =\\xa0"),
+        (LAB + 'queue =\u00a0"main"', 'queue =\\xa0"main"\'. It has an invisible character'),
         ('[clusters.lab]\nqueue = "main"', 'Set one, as in scheduler = "slurm"'),
         ('[clusters.lab]\nscheduler = "SLURM"', "did you mean 'slurm'?"),
         ("[cluster.lab]", "did you mean 'clusters'?"),
@@ -89,5 +103,5 @@ def test_a_stranger_s_file_in_a_folder_open_to_all_is_not_obeyed(lab):
     os.chown(lab.write(LAB, "runward.toml"), 12345, -1)
     assert find_cluster("lab") == Cluster("slurm")
     lab.path.chmod(0o1777)
-    with pytest.raises(UsageError, match="there are none"):
+    with pytest.raises(UsageError, match="you have none"):
         find_cluster("lab")

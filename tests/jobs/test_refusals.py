@@ -27,6 +27,12 @@ def test_a_refusal_names_the_directive_and_is_not_retried(where, directive, code
     assert [job["id"] for job in desk.jobs()] == [None]
 
 
+def test_a_job_that_never_ran_leaves_its_name_for_the_fixed_one(on_slurm):
+    assert "and submit it again" in on_slurm.submit("#SBATCH -p gpu\ntrue").wait(1).output
+    on_slurm.submit("#SBATCH -p main\ntrue").wait(0)
+    assert "needs a new name" in on_slurm.submit("#SBATCH -p main\ntrue").wait(2).output
+
+
 def test_a_job_that_slurm_can_never_run_is_cancelled(on_slurm):
     hopeless = {"long": "--time=2:00:00", "wide": "--nodes=3", "qos": "--qos=short --time=10"}
     programs = {n: on_slurm.submit(f"#SBATCH {d}\ntrue", name=n) for n, d in hopeless.items()}

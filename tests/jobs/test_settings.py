@@ -123,11 +123,32 @@ def test_an_option_after_the_script_is_the_script_s_with_a_warning():
 
 
 def test_another_scheduler_s_directives_get_a_warning():
-    assert "sge ignores the #SBATCH lines in job.sh" in submit("--on sge --dry-run job.sh").stderr
+    assert "of job.sh: #SBATCH is another scheduler's" in submit("--on sge --dry-run job.sh").stderr
     assert submit("--on direct --dry-run job.sh").stderr == ""
     with pytest.warns(UserWarning, match="pbs ignores") as caught:
         Job("job.sh", backend="pbs")
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("script", "warning"),
+    [
+        ("#SBATCH -p a\n  #SBATCH -c 2\n#sbatch -t 5", "lines 2, 3 of job.sh: #SBATCH must begin"),
+        ("set -e\n#SBATCH -p a", "line 2 of job.sh: directives must come before the first command"),
+        ("#SBATCH -p a\n# SBATCH -c 2\n##SBATCH -t 5", None),
+    ],
+)
+def test_a_directive_that_would_be_passed_over_gets_a_warning(lab, script, warning):
+    lab.write(f"{script}\ntrue", "job.sh")
+    printed = submit("--on slurm --dry-run job.sh").stderr
+    assert warning in printed if warning else printed == ""
+
+
+@pytest.mark.parametrize("line", ["#!bin/bash", "#!/bin/bash\u00a0", "#! bash"])
+def test_a_first_line_that_the_kernel_could_not_follow_is_refused(lab, line):
+    lab.write(f"{line}\ntrue", "job.sh")
+    with pytest.raises(ValueError, match=r"the first line of job\.sh"):
+        Job("job.sh", backend="slurm")
 
 
 @pytest.mark.parametrize(

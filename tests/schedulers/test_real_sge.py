@@ -23,10 +23,10 @@ def test_grid_engine_gets_what_was_asked(sge: GridEngine, driver: Driver) -> Non
 
 
 def test_a_refusal_names_the_directive_and_the_choices(driver: Driver) -> None:
-    assert driver.refusal("#$ -q gpu\ntrue").message.endswith(
-        "(see #$ -q gpu). The queue 'gpu' does not exist; there are: main"
-    )
-    assert driver.refusal(account="art").message.endswith("there are: lab")
+    message = driver.refusal("#$ -q gpu\ntrue").message
+    assert message.startswith("the queue 'gpu' does not exist; there are: main. The reply was: ")
+    assert message.endswith("(see #$ -q gpu)")
+    assert "there are: lab. " in driver.refusal(account="art").message
 
 
 def test_a_job_that_would_wait_for_ever_is_refused(driver: Driver) -> None:

@@ -33,11 +33,11 @@ def test_slurm_gets_what_was_asked_whatever_the_profile_says(slurm: Slurm, drive
 
 
 def test_a_refusal_names_the_directive_and_the_choices(driver: Driver) -> None:
-    assert driver.refusal("#SBATCH -p gpu -t 5\ntrue").message.endswith(
-        "(see #SBATCH -p gpu). The partition 'gpu' does not exist; there are: main, urgent"
-    )
-    assert driver.refusal(account="art").message.endswith("is not one of yours, which are: lab")
-    assert driver.refusal(qos="long").message.endswith("normal, onejob, short")
+    message = driver.refusal("#SBATCH -p gpu -t 5\ntrue").message
+    assert message.startswith("the partition 'gpu' does not exist; there are: main, urgent. ")
+    assert message.endswith("(see #SBATCH -p gpu)")
+    assert "is not one of yours, which are: lab. " in driver.refusal(account="art").message
+    assert "normal, onejob, short. " in driver.refusal(qos="long").message
     assert driver.refusal(memory_mb=10**6, cpus=2).message.endswith("(see #SBATCH --mem=1000000M)")
 
 

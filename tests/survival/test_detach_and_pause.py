@@ -61,7 +61,7 @@ def pause_and_lose_a_worker(lab):
 def test_pause_holds_the_next_attempt_until_resume_and_fit_blocks_through_it(lab):
     controller = start_gated(lab)
     pause_and_lose_a_worker(lab)
-    controller.wait_for("PAUSED: paused on request. To go on: runward resume r")
+    controller.wait_for("PAUSED: paused on request. Next: runward resume r")
     release(lab)
     assert "Next: runward resume r" in lab.cli("why", "r").output
     assert (len(export()["attempts"]), controller.process.poll()) == (1, None)

@@ -110,7 +110,7 @@ def test_a_failed_validation_marks_only_its_checkpoint_and_is_told_once(lab, cap
     assert told in str(result.validation_failures["checkpoint_000001"])
     printed = capsys.readouterr().err
     assert sum(told in line and "lambda" not in line for line in printed.splitlines()) == 1
-    assert "2 done, 1 failed (see error.txt for checkpoint_000001)" in printed
+    assert "2 validated, 1 failed (see error.txt for checkpoint_000001)" in printed
     assert told in Path(result.path, "error.txt").read_text()
     exported = [checkpoint["status"] for checkpoint in lab.export("run")["checkpoints"]]
     assert exported == ["VALIDATED", "VALIDATION_FAILED", "VALIDATED"]

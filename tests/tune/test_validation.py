@@ -107,4 +107,4 @@ def test_validations_that_fail_are_told_once_and_the_rest_decide(capsys):
     assert (results.num_terminated, load(results.get_best_result().checkpoint)) == (3, 2)
     printed = capsys.readouterr().err
     assert printed.count("Traceback") == 1
-    assert "2 done, 3 failed" in printed
+    assert "2 validated, 3 failed" in printed

@@ -3,9 +3,11 @@
 import click
 
 from runward._cli.common import detach_option, exit_as, headline, run_argument
+from runward._core.states import State
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
 from runward.runs import Run, _run
+from runward.runs._why import what_next
 
 
 @click.command()
@@ -34,12 +36,17 @@ def resume(folder: Folder, detach: bool) -> None:
     """Carry a run on from its last checkpoint.
 
     A live controller is told to go on. Otherwise this becomes the controller, until the run ends.
+    It runs the code that was saved with the run: `runward why` says how to use a fix.
     """
     took_over = _run.resume(folder, detach=detach)
     snapshot = Snapshot.read(folder)
     if took_over and not detach:
         exit_as(snapshot)
     click.echo(headline(snapshot))
+    if not took_over and snapshot.run.state is State.FINISHED:
+        click.echo(
+            f"Nothing was resumed, as it has finished. {what_next(snapshot)}".strip(), err=True
+        )
 
 
 COMMANDS = (abort, pause, resume)

@@ -7,7 +7,7 @@ from runward._store import requests
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
 from runward.runs._run import watch
-from runward.runs._why import findings, next_step
+from runward.runs._why import findings, what_next
 
 STACKS_WAIT_S = 10.0
 
@@ -21,7 +21,7 @@ def why(folder: Folder) -> None:
         headline(snapshot),
         *(finding.text for finding in findings(snapshot)),
         _stacks(snapshot),
-        next_step(snapshot),
+        what_next(snapshot),
     ]
     click.echo("\n\n".join(filter(None, sections)))
 

@@ -100,7 +100,7 @@ def _explaining_storage(folder: Folder) -> Iterator[None]:
     except OSError as error:
         raise RunwardError(
             f"the run's storage failed, so its controller had to stop: {error}. What was "
-            f"committed is safe. Once that is mended: runward resume {folder.handle}"
+            f"committed is safe. Once that is fixed: runward resume {folder.handle}"
         ) from None
 
 

@@ -172,7 +172,7 @@ class Narrator:
         elif state is State.PREEMPTING and run == ROOT:
             self._say(run, f"got {reason}; the workers may save before they are stopped")
         elif state is State.PAUSED and run == ROOT:
-            self._say(run, f"PAUSED: {reason}. To go on: runward resume {self._folder.handle}")
+            self._say(run, f"PAUSED: {reason}. Next: runward resume {self._folder.handle}")
         elif state is State.FINISHED and run != ROOT:
             self._tell_finish(run)
         if self._histories[run].is_terminal:

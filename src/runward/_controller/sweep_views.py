@@ -36,7 +36,7 @@ def facts(snapshot: Snapshot) -> list[tuple[str, str]]:
     for group in groups[:MAX_GROUPS]:
         errors = snapshot.folder.of(group.trials[0]).errors
         others = f" and {len(group.trials) - 1} more" if len(group.trials) > 1 else ""
-        found.append((f"{len(group.trials)} failed", group.failure.headline))
+        found.append((f"{len(group.trials)} errored", group.failure.headline))
         found.append(("", f"see {errors}{others}"))
     if len(groups) > MAX_GROUPS:
         more = counted(len(groups) - MAX_GROUPS, "more kind")
@@ -89,15 +89,6 @@ def _figure(row: Row | None, objective: Objective | None) -> str:
         return brief(row.metrics, limit=3) if row else ""
     value = number(row.trial_metrics, objective.metric)
     return "" if value is None else brief_value(value)
-
-
-def was_cut_short(snapshot: Snapshot) -> bool:
-    """Whether failures ended a sweep that has trials left to run."""
-    run, trials = snapshot.run, snapshot.trials
-    if not isinstance(run.spec, SweepSpec) or run.state is not State.ERRORED or run.fatal:
-        return False
-    aborted = any(trial.state is State.ABORTED for trial in trials.values())
-    return aborted or len(trials) < (run.spec.planned or 0)
 
 
 def best_score(snapshot: Snapshot) -> float:

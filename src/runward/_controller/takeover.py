@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from runward._agent.machine import check_fits
 from runward._agent.processes import kill_marked
+from runward._controller.changes import warnings
 from runward._core.errors import RunEndedError, RunwardError, UsageError
 from runward._core.exit_codes import Exit
-from runward._core.history import Histories, live_jobs, opening, trials_of
+from runward._core.history import Histories, live_jobs, may_have_run, opening, trials_of
 from runward._core.records import ROOT, Entry, Noted, Opened
 from runward._core.spec import (
     BatchSpec,
@@ -28,11 +29,6 @@ from runward._store.code import Code, python_version
 from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
 from runward._store.lease import Lease, read_when_vacant
-
-_OUTDATED = (
-    "what was submitted before goes on with the earlier code and settings. "
-    "To change them, abort the run and start it again"
-)
 
 
 @contextmanager
@@ -80,8 +76,7 @@ def take_over(intent: Intent) -> Lease:
     entries = [
         Entry(run, now, opened) for run, opened in _openings(intent, spec, journal.histories)
     ]
-    if live_jobs(journal.histories) and spec != journal.histories[ROOT].spec:
-        entries.append(Entry(ROOT, now, Noted(_OUTDATED)))
+    entries += [Entry(ROOT, now, Noted(text)) for text in warnings(intent, spec, journal.histories)]
     lease = Lease(folder, journal, entries)
     in_use = _code_files(spec)
     for name in files.names_in(folder.code) if not live_jobs(lease.histories) else ():
@@ -97,11 +92,13 @@ def _spec_for(intent: Intent, histories: Histories) -> RootSpec:
         return old
     if old is not None and type(old) is not type(new):
         what = {SweepSpec: "a sweep", JobSpec: "a batch job"}.get(type(old), "a training run")
-        raise UsageError(f"{intent.folder.path} exists and is {what}: choose another name")
+        where = " in the Tuner's own run_config" if isinstance(new, SweepSpec) else ""
+        raise UsageError(f"{intent.folder.path} exists and is {what}: choose another name{where}")
     if isinstance(old, JobSpec):
-        if histories[ROOT].is_terminal:
-            raise _name_is_spent(intent.folder, histories[ROOT].state)
-        return old
+        job = histories[ROOT]
+        if job.is_terminal and (job.state is not State.ERRORED or may_have_run(job)):
+            raise _name_is_spent(intent.folder, job.state)
+        return new if job.is_terminal else old
     if old is not None and not isinstance(new, JobSpec):
         _check_can_change(intent.folder, training_of(old), training_of(new), histories)
     if isinstance(old, SweepSpec) and isinstance(new, SweepSpec):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from runward._controller import sweep_views
+from runward._controller.next_step import next_step
 from runward._core import describe
 from runward._core.checkpoints import Kept, best
 from runward._core.exit_codes import Exit
@@ -11,7 +12,7 @@ from runward._core.job.status import Submission
 from runward._core.metrics import Row, brief
 from runward._core.records import ROOT
 from runward._core.spec import JobSpec, SweepSpec
-from runward._core.states import UNATTENDED, State
+from runward._core.states import UNATTENDED
 from runward._core.words import columns, counted, duration
 from runward._failures import render
 from runward._store.snapshot import Snapshot
@@ -81,8 +82,8 @@ def facts(snapshot: Snapshot) -> list[Fact]:
     for at, job in enumerate(_live_submissions(snapshot)):
         found.append(("" if at else label, describe.job_standing(job)))
     found.append(("path", str(folder.path)))
-    if snapshot.status in (State.ABORTED, UNATTENDED) or sweep_views.was_cut_short(snapshot):
-        found.append(("to go on", f"runward resume {folder.of(ROOT).handle}"))
+    if step := next_step(snapshot):
+        found.append(("next", step))
     return found
 
 

@@ -136,7 +136,7 @@ def count_validations(runs: Sequence[History]) -> Counter[CheckpointStatus]:
 def validation_tally(runs: Sequence[History]) -> str:
     counts = count_validations(runs)
     words = {
-        CheckpointStatus.VALIDATED: "done",
+        CheckpointStatus.VALIDATED: "validated",
         CheckpointStatus.VALIDATION_FAILED: "failed",
         CheckpointStatus.VALIDATION_TIMEOUT: "timed out",
         CheckpointStatus.PENDING_VALIDATION: "pending",

@@ -9,7 +9,7 @@ from runward._core import records as r
 from runward._core.checkpoints import CheckpointStatus, Kept, Manifest
 from runward._core.data import Data
 from runward._core.exit_codes import Exit, ExitCode
-from runward._core.faults import Failure, Fault
+from runward._core.faults import Failure, Fault, Kind
 from runward._core.job.status import Submission
 from runward._core.metrics import Row
 from runward._core.retry import Decision, Spent
@@ -100,6 +100,10 @@ class History(msgspec.Struct, omit_defaults=True):
         return [kept.manifest for kept in self.checkpoints.values() if kept.is_pending]
 
     @property
+    def failed_checkpoints(self) -> list[Kept]:
+        return [kept for kept in self.checkpoints.values() if kept.has_failed]
+
+    @property
     def open_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts and self.attempts[-1].ended_at is None else None
 
@@ -184,6 +188,11 @@ class History(msgspec.Struct, omit_defaults=True):
             self.success = None
         if record.from_scratch:
             self.checkpoints, self.validations, self.last = {}, [], None
+        if record.revalidate:
+            failed = {kept.manifest.name: kept for kept in self.failed_checkpoints}
+            self.validations = [done for done in self.validations if done.checkpoint not in failed]
+            for kept in failed.values():
+                kept.status = CheckpointStatus.PENDING_VALIDATION
 
     def _keep(self, manifest: Manifest, time: float) -> None:
         wanted = manifest.validation is not None
@@ -234,8 +243,22 @@ def holds_nodes(histories: Histories, run: str) -> bool:
     return run != r.ROOT and isinstance(histories[run].spec, JobSpec)
 
 
+def may_have_run(history: History) -> bool:
+    """Of a batch job. A short one may be gone before its files show that it started."""
+    return history.success is not None or any(
+        a.job.started_at or not (a.failure and a.failure.cause.kind is Kind.REFUSED)
+        for a in history.attempts
+        if a.job and a.job.id
+    )
+
+
 def opening(history: History | None, spec: Spec, *, new_code: bool = False) -> r.Opened:
     """The record with which a controller starts a run, or carries it on."""
+    is_fixed = new_code and history is not None and bool(history.failed_checkpoints)
+    return replace(_opening(history, spec, new_code), revalidate=is_fixed)
+
+
+def _opening(history: History | None, spec: Spec, new_code: bool) -> r.Opened:
     if history is None or history.state is State.FINISHED or isinstance(spec, SweepSpec):
         return r.Opened(spec)
     if isinstance(spec, JobSpec) and not history.is_terminal:

@@ -16,6 +16,7 @@ from runward._core.machine import Machine
 from runward._core.metrics import kinds, number
 from runward._core.spec import TrainSpec
 from runward._core.states import State
+from runward._core.words import counted
 
 
 class Asker(NamedTuple):
@@ -118,6 +119,14 @@ class Keeping(Machine):
             self._queued.appendleft(gone.index)
         self._record(r.ValidationEnded(gone.index, status, gone.metrics or {}, gone.fault))
         self._prune()
+
+    def _sum_up(self) -> None:
+        """A list of runs shows only this message, and FINISHED alone would look like all's well."""
+        outcome, failed = self.history.outcome, sum(bool(v.fault) for v in self.history.validations)
+        if outcome and outcome.status == Exit.SUCCESS and failed:
+            done = outcome.message.partition(", but ")[0]
+            told = f"{done}, but {counted(failed, 'validation')} failed"
+            self._record(r.Concluded(Exit.SUCCESS.because(told)))
 
     def _answer_askers(self) -> None:
         settled = not self._validating and bool(self._outage or not self._queued)

@@ -43,6 +43,7 @@ class Machine(ABC):
         self._react(self._on_dismissal if isinstance(event, e.Dismissed) else event)
         if self.history.state is State.SHUTTING_DOWN and self._is_settled():
             self._tidying = True
+            self._sum_up()
             self._do(Tidy())
         return self._out
 
@@ -60,6 +61,9 @@ class Machine(ABC):
 
     @abstractmethod
     def _next_deadline(self) -> float: ...
+
+    def _sum_up(self) -> None:  # noqa: B027 - most have nothing to add.
+        """The last chance to word the outcome."""
 
     def _record(self, record: r.Record) -> None:
         self.history.apply(record, self._now)

@@ -60,6 +60,11 @@ def view(config: Mapping[Any, Any]) -> Metrics:
     return {key: _in_short(v) if len(repr(v)) > 10_000 else v for key, v in frozen.items()}
 
 
+def differs(old: Any, new: Any) -> bool:
+    """Of values in views. An object that is shown by its address has another in each process."""
+    return bool(old != new) and " at 0x" not in str(old)
+
+
 def _in_short(value: Any) -> str:
     name = getattr(value, "__name__", None)
     return name if isinstance(name, str) else _REPR.repr(value)

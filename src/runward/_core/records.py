@@ -26,6 +26,8 @@ class Opened(Tagged, frozen=True):
     """Set when only the ending is left to do."""
     from_scratch: bool = False
     """Earlier results no longer count."""
+    revalidate: bool = False
+    """Kept checkpoints whose validation failed are pending again."""
 
 
 class Moved(Tagged, frozen=True):

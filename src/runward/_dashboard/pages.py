@@ -20,7 +20,7 @@ from runward._store.export import export
 from runward._store.lines import reporting_ranks
 from runward._store.metrics import last_row
 from runward._store.snapshot import Snapshot
-from runward.runs._why import findings, next_step
+from runward.runs._why import findings, what_next
 
 MAX_SPANS = 1000
 
@@ -47,7 +47,7 @@ def run_page(storage: Storage, steering: Steering, snapshot: Snapshot, query: Qu
         "under_way": steering.under_way(snapshot),
         "refusal": steering.refusal(snapshot),
         "findings": findings(snapshot),
-        "next_step": next_step(snapshot),
+        "next_step": what_next(snapshot),
         "jobs": _jobs(snapshot)[-PAGE_ROWS:],
         **_timeline(storage, snapshot),
         **_logs(storage, snapshot, query),

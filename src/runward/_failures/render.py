@@ -7,11 +7,13 @@ from runward._core.exit_codes import Exit
 from runward._core.faults import OUT_OF_TIME, Failure, Fault, Kind, alike, headline, ranks_of
 from runward._core.job.allocation import would_recur
 from runward._core.retry import MAX_REPEATS, Decision, RetryPolicy, Verdict
-from runward._core.spec import JobSpec, Script, TrainSpec
+from runward._core.spec import JobSpec, TrainSpec
 from runward._core.words import counted, duration, name_ranks
 from runward._failures import job
 
 MAX_CULPRITS = 3
+_SLIPS = ("NameError", "UnboundLocalError", "SyntaxError", "IndentationError", "AttributeError")
+"""Nobody wants to be told how to retry these."""
 
 
 def prints_errors() -> bool:
@@ -58,7 +60,7 @@ def _evidence(fault: Fault, *, full: bool, alone: bool = True) -> list[str]:
 def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
     policy, spent = spec.retry, decision.spent
     is_job = isinstance(spec, JobSpec)
-    script = isinstance(spec, TrainSpec) and isinstance(spec.task, Script)
+    script = isinstance(spec, TrainSpec) and spec.is_script
     match decision.verdict:
         case Verdict.RESTART if fault.kind is Kind.REFUSED:
             return "Submitting it again, with no nodes left out."
@@ -85,7 +87,7 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
         case Verdict.NO_PROGRESS:
             return "Stopped: it reached the time limit twice with no checkpoint between."
         case Verdict.PAUSE:
-            return "Nothing is given up: the run waits for the storage to be mended."
+            return "Nothing is given up: the run waits for the storage to be fixed."
         case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_UNUSABLE:
             return f"Not retried: the answer would be the same. {remedy(fault)}."
         case Verdict.NOT_RETRIED if is_job or would_recur(fault):
@@ -94,7 +96,7 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
             return f"Not retried: the disk is full. {remedy(fault)}, then resume the run."
         case Verdict.NOT_RETRIED:
             way = "--max-restarts N" if script else _opt_in(fault)
-            return f"Not retried: it would fail again{f'. If not, set {way}' if way else ''}."
+            return job.would_fail_again("" if fault.exception in _SLIPS else way)
 
 
 def _budget(decision: Decision, fault: Fault, policy: RetryPolicy) -> str:
@@ -117,12 +119,6 @@ def _opt_in(fault: Fault) -> str:
     return f"FailureConfig(retry_on=[{what}])" if what and fault.ranks and not ours else ""
 
 
-def needs_new_code(fault: Fault) -> bool:
-    """`resume` runs the stored code, and so won't get past such a fault."""
-    mendable = (Exit.STORAGE_FULL, Exit.STORAGE_UNUSABLE, Exit.CANCELLED)
-    return fault.kind in (Kind.USER, Kind.REFUSED) and fault.exit not in mendable
-
-
 def remedy(fault: Fault) -> str:
     """What a person should do before trying again."""
     match fault.exit:
@@ -137,9 +133,9 @@ def remedy(fault: Fault) -> str:
         case Exit.CANCELLED:
             return "Find out who cancelled the job"
         case Exit.SETUP_FAILED | Exit.LAUNCH_FAILED:
-            return "Mend the backend's settings, or what is installed on its nodes"
+            return "Fix the backend's settings, or what is installed on its nodes"
         case _ if fault.kind is Kind.REFUSED:
-            return "Mend the request, in the backend's settings or the resources asked for"
+            return "Fix the request, in the backend's settings or the resources asked for"
         case Exit.WORKER_HUNG:
             return "See why the odd rank out is stuck, or allow a longer hang timeout"
         case Exit.WORKER_LOST if fault.signal in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL"):

@@ -30,7 +30,7 @@ class Call(Data, frozen=True):
     trial_key: str | None = None
     """The part of a trial's config that is meant for the function. By default it gets it all."""
     sources: dict[str, Any] = {}
-    """Entries of `linecache` for code that has no file, such as a notebook's cells."""
+    """Entries of `linecache` for code that is pickled whole: a script, or a notebook's cells."""
     argv: tuple[str, ...] = ()
 
 

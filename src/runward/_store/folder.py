@@ -169,6 +169,8 @@ def find_run(name_or_path: StrPath, storage_path: StrPath | None = None) -> Fold
     import difflib
 
     close = difflib.get_close_matches(text, all_runs(home), n=1)
+    if text and is_run(storage() / text):
+        close = [str(storage() / text)]
     hint = f"; did you mean {close[0]!r}?" if close else ""
     raise RunNotFoundError(f"there is no run {text!r}, in {home} or as a path{hint}")
 

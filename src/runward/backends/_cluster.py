@@ -4,7 +4,7 @@ import datetime
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from runward._core.arguments import amount, filled, lacks, one_of, text, texts, whole
@@ -73,6 +73,7 @@ class Cluster:
     queue: str | None = None
     account: str | None = None
     time_limit: Duration | None = None
+    _: KW_ONLY
     qos: str | None = None
     setup: str | Sequence[str] = ()
     directives: str | Sequence[str] = ()

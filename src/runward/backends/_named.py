@@ -13,14 +13,34 @@ from runward.backends._cluster import Cluster
 FILE_NAME = "runward.toml"
 MAX_FILE_BYTES = 1024 * 1024
 
+_NAMES = {"scheduler", "host", "queue", "account", "qos"}
+_SLIPS = (
+    (r"[\xa0\u2000-\u200f\u202f\u2060\ufeff]", "It has an invisible character: type it again"),
+    (r"^\s*[\w-]+\s*:", "A key and its value have = between them"),
+    (r"=\s*(True|False|yes|no)\b", "Write true or false"),
+    (r'=\s*"[^"]*\\', "Text with a backslash goes in single quotes"),
+    (r"=\s*[^\s\"'\[]|[\u2018-\u201f]", 'Text goes in straight quotes, as in queue = "main"'),
+)
+
 
 def config_files() -> list[Path]:
     """The user's, and then the project's: the nearest one, from the working directory up."""
-    home = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
     nearby = (folder / FILE_NAME for folder in (Path.cwd(), *Path.cwd().parents))
     project = next((path for path in nearby if os.path.isfile(path) and _is_trusted(path)), None)
-    found = (home / "runward" / FILE_NAME, project)
+    found = (_users_file(), project)
     return [path for path in dict.fromkeys(found) if path and os.path.isfile(path)]
+
+
+def where_named() -> str:
+    """The files that were read or, if there are none, where they were looked for."""
+    if found := config_files():
+        return " or ".join(map(str, found))
+    return f"a {FILE_NAME} (you have none in {Path.cwd()} or above it, nor at {_users_file()})"
+
+
+def _users_file() -> Path:
+    home = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
+    return home / "runward" / FILE_NAME
 
 
 def _is_trusted(path: Path) -> bool:
@@ -34,7 +54,7 @@ def named_clusters() -> dict[str, Cluster]:
     sources: dict[str, list[str]] = {}
     for path in config_files():
         for name, table in _read(path).items():
-            tables[name] = tables.get(name, {"scheduler": name}) | table
+            tables[name] = tables.get(name, {"scheduler": name}) | _trimmed(table)
             sources.setdefault(name, []).append(str(path))
     clusters = {}
     for name, table in tables.items():
@@ -48,12 +68,19 @@ def named_clusters() -> dict[str, Cluster]:
     return clusters
 
 
+def _trimmed(table: dict[str, Any]) -> dict[str, Any]:
+    """A name is the same with a space after it, or without quotes if it is all digits."""
+    names = {key: table[key] for key in _NAMES & table.keys() if type(table[key]) in (str, int)}
+    return table | {key: str(value).strip() for key, value in names.items()}
+
+
 def _quoted(source: str, error: Exception) -> str:
     """The line at fault, with curly quotes and invisible characters spelled out."""
     if not (place := re.search(r"at line (\d+)", str(error))):
         return ""
     line = source.split("\n")[int(place[1]) - 1]
-    return f': {line!a:.120}. Text goes in straight quotes, as in queue = "main"'
+    hint = next((f". {hint}" for pattern, hint in _SLIPS if re.search(pattern, line)), "")
+    return f": {line!a:.120}{hint}"
 
 
 def _read(path: Path) -> dict[str, dict[str, Any]]:

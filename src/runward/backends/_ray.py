@@ -1,6 +1,6 @@
 """The settings of a Ray cluster."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from runward._core.arguments import filled, lacks, one_of, whole
@@ -23,6 +23,7 @@ class Ray:
     """
 
     address: str | None = None
+    _: KW_ONLY
     workers_per_node: int | None = None
     snapshot: bool = True
     grace_period_s: float = 5.0

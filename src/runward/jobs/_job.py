@@ -25,8 +25,8 @@ from runward.backends._cluster import OTHER_WORDS, Duration, cluster_spec, secon
 from runward.jobs._parts import (
     check_command,
     check_outputs,
-    directive_prefixes,
     find_inputs,
+    ignored_directives,
     read_script,
 )
 from runward.runs import Run
@@ -104,9 +104,8 @@ class Job:
         source = read_script(words[0]) if is_file else None
         if source is None:
             check_command(words)
-        elif ignored := _ignored_directives(cluster, source):
-            message = f"{cluster.scheduler} ignores the {' and '.join(ignored)} lines in {words[0]}"
-            warnings.warn(message, stacklevel=3)
+        else:
+            _warn_of_ignored(cluster, words[0], source)
         name = None if name is None else filled("name", name)
         storage_path = None if storage_path is None else filled("storage_path", storage_path)
         exit_codes = retry_on if isinstance(retry_on, Sequence | set) else [retry_on]
@@ -188,10 +187,16 @@ class Job:
         return wrapper.write(scheduler, self._spec, Submission(attempt=1, token="TOKEN"))
 
 
-def _ignored_directives(cluster: Cluster, script: bytes) -> list[str]:
-    """The prefixes in a script for another scheduler. With `direct`, that is what was meant."""
-    own = scheduler_for(cluster_spec(cluster)).read_request(os.fsdecode(script))
-    return [] if own.directives or cluster.scheduler == "direct" else directive_prefixes(script)
+def _warn_of_ignored(cluster: Cluster, path: str, script: bytes) -> None:
+    """With `direct`, ignoring a scheduler's directives is what was meant."""
+    if cluster.scheduler == "direct":
+        return
+    by_reason: dict[str, list[str]] = {}
+    for number, reason in ignored_directives(scheduler_for(cluster_spec(cluster)), script):
+        by_reason.setdefault(reason, []).append(str(number))
+    for reason, numbers in by_reason.items():
+        lines = f"{'lines' if numbers[1:] else 'line'} {', '.join(numbers)}"
+        warnings.warn(f"{cluster.scheduler} ignores {lines} of {path}: {reason}", stacklevel=4)
 
 
 def jobs_folder(cluster: Cluster) -> str | None:

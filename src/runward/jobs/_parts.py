@@ -5,16 +5,18 @@ import glob
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from runward._core.arguments import texts
 from runward._core.errors import UsageError
 from runward._store.folder import StrPath
+from runward.schedulers import Scheduler
 
 MAX_SCRIPT_BYTES = 4 * 1024 * 1024
+MAX_SUSPECTS = 200
 
-_DIRECTIVE = re.compile(rb"^(#SBATCH|#PBS|#BSUB|#\$)[ \t]+-", re.MULTILINE)
+_DIRECTIVE = re.compile(r"[ \t\xa0]*(#SBATCH|#PBS|#BSUB|#\$)[ \t\xa0]+-", re.IGNORECASE)
 
 
 def read_script(path: StrPath) -> bytes:
@@ -39,11 +41,32 @@ def read_script(path: StrPath) -> bytes:
         raise UsageError(f"the script {path} is empty")
     if Path(path).suffix == ".py" and not script.startswith(b"#!"):
         raise UsageError(f"{path} has no #! line: add one, or give the command `python {path}`")
+    _check_interpreter(path, os.fsdecode(script.partition(b"\n")[0]))
     return script
 
 
-def directive_prefixes(script: bytes) -> list[str]:
-    return sorted({prefix.decode() for prefix in _DIRECTIVE.findall(script)})
+def _check_interpreter(path: StrPath, first_line: str) -> None:
+    """It may exist only on the cluster, but the kernel takes this line exactly as it is."""
+    if re.match(r"#!([ \t]*[^/ \t]|.*[\xa0\u200b])", first_line):
+        raise UsageError(
+            f"the first line of {path}, {first_line!a:.80}, must give a program's full path in "
+            "plain characters, as in #!/bin/bash"
+        )
+
+
+def ignored_directives(scheduler: Scheduler, script: bytes) -> Iterator[tuple[int, str]]:
+    """The lines that look like directives and are not, by number, each with the reason."""
+    lines = os.fsdecode(script).split("\n")
+    suspects = [(at, found) for at, line in enumerate(lines) if (found := _DIRECTIVE.match(line))]
+    for at, found in suspects[:MAX_SUSPECTS]:
+        line, proper = lines[at], f"{found[1].upper()} {lines[at][found.end() - 1 :]}"
+        code = next((text for text in lines[:at] if text.strip()[:1] not in ("", "#")), "")
+        if not scheduler.read_request(proper).directives:
+            yield at + 1, f"{found[1]} is another scheduler's"
+        elif not scheduler.read_request(line).directives:
+            yield at + 1, f"{found[1].upper()} must begin its line, in capitals"
+        elif not scheduler.read_request(f"{code}\n{line}").directives:
+            yield at + 1, "directives must come before the first command"
 
 
 def check_command(words: tuple[str, ...]) -> None:

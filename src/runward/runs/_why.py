@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
+from runward._controller.next_step import next_step
 from runward._core.data import Data
 from runward._core.faults import Failure, alike
 from runward._core.history import Attempt
-from runward._core.spec import JobSpec, Script, SweepSpec, TrialSpec
-from runward._core.states import State
 from runward._core.words import counted
-from runward._failures import job, render
+from runward._failures import render
 from runward._failures.sweep import failure_groups, sets_apart
 from runward._store.snapshot import Snapshot
 
@@ -85,22 +84,8 @@ def _validations(snapshot: Snapshot) -> Iterator[Finding]:
         yield Finding(f"{told}\nTraining went on.", Failure((group[0],)))
 
 
-def next_step(snapshot: Snapshot) -> str:
-    run, resume = snapshot.run, f"runward resume {snapshot.folder.of('.').handle}"
-    groups = failure_groups(snapshot.trials)
-    failure: Failure | None = run.fatal or (groups[0].failure if groups else None)
-    if snapshot.status in ("UNATTENDED", State.PAUSED, State.ABORTED):
-        return f"Next: {resume}"
-    if failure is None:
-        return ""
-    if isinstance(run.spec, JobSpec):
-        return f"Next: {job.next_step(failure.cause, resume)}"
-    if isinstance(run.spec, SweepSpec | TrialSpec):
-        again = "call fit() again under this name, or Tuner.restore(..., resume_errored=True)"
-    elif isinstance(run.spec.task, Script) or not render.needs_new_code(failure.cause):
-        again = resume
-    else:
-        again = f"call fit() again with name={snapshot.folder.name!r}"
-    start = f" It goes on from {run.latest.name}." if run.latest else ""
-    trace = f"\nFull trace: {snapshot.folder.errors}" if run.fatal else ""
-    return f"Next: {render.remedy(failure.cause)}, then {again}.{start}{trace}"
+def what_next(snapshot: Snapshot) -> str:
+    lines = [f"Next: {step}"] if (step := next_step(snapshot)) else []
+    if snapshot.run.fatal and snapshot.kind != "job":
+        lines.append(f"Full trace: {snapshot.folder.errors}")
+    return "\n".join(lines)

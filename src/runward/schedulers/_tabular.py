@@ -117,7 +117,8 @@ class TabularScheduler(Scheduler):
         if not unknown:
             return _adding(refusal, f". To choose another {noun}: {', '.join(names)}")
         fault = "does not exist; there are" if complete else "is not one of yours, which are"
-        return _adding(refusal, f". The {noun} {unknown[0]!r} {fault}: {', '.join(names)}")
+        told = f"the {noun} {unknown[0]!r} {fault}: {', '.join(names)}"
+        return ExitCode(refusal.status, refusal.name, f"{told}. The reply was: {refusal.message}")
 
 
 def first_match(table: Sequence[tuple[T, str]], text: str) -> T | None:

@@ -90,13 +90,20 @@ def _names(function: Any) -> list[str]:
     return names
 
 
-def cell_sources() -> dict[str, Any]:
-    """The source of a notebook's cells, for tracebacks. It exists only in this process."""
-    return {
+def main_sources() -> dict[str, Any]:
+    """For tracebacks: a notebook's cells, which only this process has, or the script as it is now.
+
+    Their functions are pickled whole, so a later edit changes the file and not what runs.
+    """
+    sources = {
         file: entry
         for file, entry in list(linecache.cache.items())
         if len(entry) == 4 and entry[1] is None and not os.path.exists(file)
     }
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if script and (lines := linecache.getlines(script)):
+        sources[script] = (0, None, lines, script)
+    return sources
 
 
 def preloads(function: Callable[..., Any], pickled: Pickled, *, torch: bool) -> tuple[str, ...]:

@@ -36,7 +36,7 @@ from runward.train._config import (
     retry_rules,
 )
 from runward.train._listeners import callbacks_code
-from runward.train._shipping import cell_sources, preloads, ship
+from runward.train._shipping import main_sources, preloads, ship
 from runward.train._stopping import rule_for
 
 
@@ -100,7 +100,7 @@ def build_code(
         config or {},
         takes_config(function),
         training.trial_key,
-        cell_sources(),
+        main_sources(),
         tuple(sys.argv),
     )
     code = ship(call, {"the training function": function, "train_loop_config": config})
@@ -146,7 +146,7 @@ def _validation(config: ValidationConfig | None) -> tuple[ValidationSpec | None,
     if config is None:
         return None, None
     task = config.task_config or ValidationTaskConfig()
-    call = Call(config.fn, task.fn_kwargs or {}, sources=cell_sources(), argv=tuple(sys.argv))
+    call = Call(config.fn, task.fn_kwargs or {}, sources=main_sources(), argv=tuple(sys.argv))
     code = ship(call, {"the validation function": config.fn, "fn_kwargs": task.fn_kwargs})
     resources = needs(1, cpus_and_gpus("resources", config.resources))
     spec = ValidationSpec(code.name, int(config.max_in_flight), limit(task.timeout_s), resources)

@@ -5,8 +5,9 @@ from typing import Any
 
 from runward._core.arguments import instance, lacks, lacks_members
 from runward._core.spec import Torch
+from runward._core.states import State
 from runward._store.code import Code
-from runward._store.folder import folder_for
+from runward._store.folder import Folder, folder_for
 from runward._store.intent import Intent
 from runward.runs import Run
 from runward.runs._result import Result, result_of
@@ -58,11 +59,13 @@ class DataParallelTrainer:
         self._scaling = instance("scaling_config", scaling_config or ScalingConfig(), ScalingConfig)
         self._run_config = instance("run_config", run_config or RunConfig(), RunConfig)
         self._validation = validation_config
+        self._unfinished: Folder | None = None
 
     def fit(self) -> Result:
         """Train, and return once every validation has settled.
 
         If a run of this name exists, it is carried on from its last checkpoint with this code.
+        So is one that this trainer left unfinished.
 
         Raises:
             TrainingFailedError: If the run ends ERRORED, or is aborted from elsewhere.
@@ -71,6 +74,8 @@ class DataParallelTrainer:
         from runward._controller.attend import attend
 
         ending = attend(*self._prepare(), listeners(self._run_config))
+        is_finished = ending.snapshot.run.state is State.FINISHED
+        self._unfinished = None if is_finished else ending.snapshot.folder
         if ending.interrupted:
             raise KeyboardInterrupt
         result = result_of(ending.snapshot)
@@ -92,6 +97,7 @@ class DataParallelTrainer:
         return Training(self._function, self._config, resources, self._validation, self._torch)
 
     def _prepare(self) -> tuple[Intent, list[Code]]:
-        folder = folder_for(self._run_config.name, self._run_config.storage_path, "train")
+        config, unfinished, self._unfinished = self._run_config, self._unfinished, None
+        folder = unfinished or folder_for(config.name, config.storage_path, "train")
         spec, code = build(self._training(), self._run_config, folder)
         return Intent(str(folder.root), spec), code

@@ -1,11 +1,11 @@
 """Carrying a sweep on with other code, or another space, than it was started with."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec.structs import replace
 
 from runward._core.errors import UsageError
-from runward._core.metrics import brief_value, flatten, view
+from runward._core.metrics import brief_value, differs, flatten, view
 from runward._core.search import Config, Plan, Searcher
 from runward._core.spec import SweepSpec, TrialSpec
 from runward._store import code
@@ -57,14 +57,9 @@ def check_grid(folder: Folder, searcher: Searcher, space: Config) -> None:
         old, new = flatten(trial.spec.config), flatten(view(config))
         for key in new:
             on_grid = any(f"{key}/".startswith(f"{axis}/") for axis in axes)
-            if on_grid and _differ(old.get(key), new[key]):
+            if on_grid and differs(old.get(key), new[key]):
                 raise UsageError(
                     f"{folder.name}/{name} has {key}={brief_value(old.get(key))} where this grid "
                     f"has {key}={brief_value(new[key])}. Choose another name for a new sweep, or "
                     "add values only at the end of the last grid_search"
                 )
-
-
-def _differ(old: Any, new: Any) -> bool:
-    """An object that is shown by its address has another one in each process."""
-    return bool(old != new) and " at 0x" not in str(old)

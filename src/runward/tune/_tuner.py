@@ -124,6 +124,7 @@ class Tuner:
         self._training, self._resources_for = training_of(trainable, self._space)
         self._restored: Callable[[], tuple[Intent, list[Code]]] | None = None
         self._folder: Folder | None = None
+        self._unfinished: Folder | None = None
 
     @classmethod
     def can_restore(cls, path: StrPath, storage_filesystem: None = None) -> bool:
@@ -176,6 +177,7 @@ class Tuner:
         """Run the sweep, and return its results even if trials have failed.
 
         If a sweep of this name exists, it is carried on with this code, ERRORED trials included.
+        So is one that was aborted under this tuner.
 
         Raises:
             TrainingFailedError: If the sweep is aborted from elsewhere, or its search fails.
@@ -185,6 +187,7 @@ class Tuner:
 
         ending = attend(*self._prepare(), listeners(self._run_config))
         self._folder, run = ending.snapshot.folder, ending.snapshot.run
+        self._unfinished = self._folder if run.state is State.ABORTED else None
         if ending.interrupted:
             raise KeyboardInterrupt
         if (run.state is State.ABORTED or run.fatal) and (error := error_of(ending.snapshot)):
@@ -222,7 +225,8 @@ class Tuner:
         planned = searcher._plan(self._space, int(config.num_samples), objective)
         plan = Plan(searcher, scheduler if ranked_on else None, self._resources_for)
         plan_code = ship(plan, {"param_space": self._space, "search_alg": searcher})
-        folder = folder_for(run_config.name, run_config.storage_path, "sweep")
+        unfinished, self._unfinished = self._unfinished, None
+        folder = unfinished or folder_for(run_config.name, run_config.storage_path, "sweep")
         trial, files = build(self._training, run_config, folder)
         spec = SweepSpec(
             trial=replace(

@@ -24,7 +24,7 @@ from runward._core import records as r
 from runward._core import retry
 from runward._core.exit_codes import Exit, ExitCode
 from runward._core.faults import Failure, Fault, Kind
-from runward._core.history import Attempt, History
+from runward._core.history import Attempt, History, may_have_run
 from runward._core.instructions import Leave
 from runward._core.job import ending
 from runward._core.job.setbacks import Setbacks
@@ -142,7 +142,7 @@ class JobMachine(Machine):
 
     def _step(self, verb: Verb, job: Submission | None = None) -> None:
         jobs = [attempt.job for attempt in self.history.attempts if attempt.job]
-        untouched = not any(earlier.id for earlier in jobs)
+        untouched = not may_have_run(self.history)
         self._number, self._wake_at = self._number + 1, math.inf
         self._under_way = Step(self._number, verb, job or jobs[-1], self._hurry, untouched)
         self._do(self._under_way)
@@ -179,7 +179,7 @@ class JobMachine(Machine):
         if history.outcome is None:
             assert history.attempts[-1].decision is not None
             self._wake_at = self._now + history.attempts[-1].decision.delay_s
-        elif self._spec.outputs and not history.is_aborting and _may_have_run(history):
+        elif self._spec.outputs and not history.is_aborting and may_have_run(history):
             self._step(Verb.RETRIEVE)
         else:
             self._finish()
@@ -370,12 +370,3 @@ def _bad_nodes(attempts: Sequence[Attempt]) -> tuple[str, ...]:
         return ()
     strikes = Counter(n for job, f in failed if f.exit is Exit.NODE_FAILURE for n in job.nodes)
     return tuple(sorted(node for node, count in strikes.items() if count >= NODE_STRIKES))
-
-
-def _may_have_run(history: History) -> bool:
-    """A short job may be gone before its files show that it started."""
-    return history.success is not None or any(
-        a.job.started_at or not (a.failure and a.failure.cause.kind is Kind.REFUSED)
-        for a in history.attempts
-        if a.job and a.job.id
-    )

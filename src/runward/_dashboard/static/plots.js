@@ -77,7 +77,7 @@ class Figure {
     this.run = host.dataset.run;
     this.readout = make("output", "quiet");
     this.reset = make("button", "small", "Zoom out");
-    this.log = make("button", "small", "Log");
+    this.log = make("button", "small", "Log scale");
     this.area = make("div", "chart");
     this.key = make("ul", "key quiet");
     const caption = make("figcaption", "", make("b", "", title), this.readout, this.reset, this.log);

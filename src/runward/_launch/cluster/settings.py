@@ -11,7 +11,7 @@ from runward._core.errors import UsageError
 from runward._launch.cluster.launcher import scheduler_for
 from runward.backends import Cluster, Local
 from runward.backends._cluster import cluster_spec, seconds
-from runward.backends._named import named_clusters
+from runward.backends._named import named_clusters, where_named
 from runward.schedulers import Request
 
 _OPENS = re.compile(r"(?:^|[;&|])\s*(?:if|for|while|until|case)\s|\{$|<<-? *['\"]?\w", re.MULTILINE)
@@ -24,6 +24,8 @@ def find_cluster(backend: Cluster | Local | str) -> Cluster:
     if not isinstance(backend, str | Local):
         raise UsageError(f"backend must be a Cluster or a name, not {type(backend).__name__}")
     name, named = backend if isinstance(backend, str) else "local", named_clusters()
+    if name not in named and (alike := [other for other in named if other.lower() == name.lower()]):
+        raise UsageError(f"{where_named()} names {alike[0]!r}, not {name!r}: spell the two alike")
     cluster = named.get(name) or Cluster("direct" if name == "local" else name)
     try:
         scheduler_for(cluster_spec(cluster))
@@ -33,8 +35,9 @@ def find_cluster(backend: Cluster | Local | str) -> Cluster:
             advice = '. Set one, as in scheduler = "slurm"' if is_unset else ""
             raise UsageError(f"runward.toml, [clusters.{name}]: {error}{advice}") from None
         close = difflib.get_close_matches(name, named, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else ", ".join(named) or "there are none"
-        raise UsageError(f"{name!r} is no cluster in runward.toml ({hint}), and {error}") from None
+        hint = f"did you mean {close[0]!r}?" if close else ", ".join(named)
+        where = where_named() + (f" ({hint})" if hint else "")
+        raise UsageError(f"{name!r} is no cluster in {where}, and {error}") from None
     return cluster
 
 

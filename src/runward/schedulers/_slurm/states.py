@@ -28,7 +28,10 @@ _NOT_LAUNCHED = Exit.LAUNCH_FAILED.because(
     "Slurm could not launch the job; most often, its output file can't be written from the node"
 )
 # For its first second, Slurm 22.05 gives this reason for a job that is merely too long, too.
-_EXPLAINED = {"PartitionConfig": "it is too long or too large for the partition (PartitionConfig)"}
+_EXPLAINED = {
+    "PartitionConfig": "it is too long or too large for the partition (PartitionConfig)",
+    "PartitionTimeLimit": "it is longer than the partition allows (PartitionTimeLimit)",
+}
 _LOGGED = (
     ("TIMEOUT", r"DUE TO TIME LIMIT"),
     ("PREEMPTED", r"DUE TO PREEMPTION"),
