@@ -91,7 +91,8 @@ def status(folder: Folder, as_json: bool) -> None:
         return
     click.echo("\n".join([headline(snapshot), *views.aligned(views.facts(snapshot))]))
     if snapshot.trials:
-        rows = {name: row for name in snapshot.trials if (row := snapshot.of(name).last)}
+        live = (name for name, trial in snapshot.trials.items() if trial.open_attempt)
+        rows = {name: row for name in live if (row := snapshot.of(name).last)}
         click.echo("\n".join(["", *sweep_views.trial_table(snapshot, rows)]))
 
 

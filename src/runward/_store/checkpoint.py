@@ -23,6 +23,8 @@ _METADATA = ".metadata.json"
 class Checkpoint:
     """A folder of files, here or at a URL, that holds the state of training."""
 
+    path: str
+
     def __init__(self, path: StrPath, filesystem: None = None) -> None:
         if filesystem is not None:
             raise UsageError("Checkpoint has no argument 'filesystem': give a folder or a URL")

@@ -72,6 +72,8 @@ class TrainingFailedError(RunwardError):
     """
 
     __module__ = "runward.train"
+    exit_code: ExitCode
+    worker_failures: dict[int, WorkerFailure]
 
     def __init__(
         self, message: str, exit_code: ExitCode, worker_failures: dict[int, WorkerFailure]

@@ -4,6 +4,7 @@
 name the class in the entry-point group `runward.schedulers`.
 """
 
+from runward._core.errors import UsageError
 from runward._core.exit_codes import Exit, ExitCode
 from runward.schedulers._jobs import JobStatus, Phase, Request
 from runward.schedulers._registry import get
@@ -19,5 +20,6 @@ __all__ = [
     "Request",
     "Scheduler",
     "SchedulerError",
+    "UsageError",
     "get",
 ]

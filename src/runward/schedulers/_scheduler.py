@@ -72,7 +72,7 @@ class Scheduler(ABC):
         """
         reply = Reply(returncode, since_announced(stdout), since_announced(stderr))
         # An accepted job may come with banners, warnings and even "error".
-        if job_id := self._job_id(reply.stdout):
+        if job_id := self.read_job_id(reply.stdout):
             return job_id
         if returncode < 0:  # killed halfway, so whatever it said was not its last word
             raise reply.error()
@@ -84,19 +84,19 @@ class Scheduler(ABC):
         elif returncode == 127 and reply.says(r"not found|No such file"):
             refusal = Exit.SCHEDULER_MISSING
         else:
-            refusal = self._refusal(reply.text)
+            refusal = self.read_refusal(reply.text)
         if refusal is None:
             raise reply.error()
         code = refusal.because(gist(reply.text))
         return self.blame(code, request) if request else code
 
     @abstractmethod
-    def _job_id(self, stdout: str) -> str | None:
-        """For plugins to implement: the id in the reply to a submission, if it has one."""
+    def read_job_id(self, stdout: str) -> str | None:
+        """The id in the reply to a submission, if it has one."""
 
     @abstractmethod
-    def _refusal(self, text: str) -> Exit | None:
-        """For plugins to implement: the kind of refusal, None if in doubt, or raise `QueueFull`."""
+    def read_refusal(self, text: str) -> Exit | None:
+        """The kind of refusal that a reply tells of, or None if in doubt. May raise `QueueFull`."""
 
     def blame(self, refusal: ExitCode, request: Request) -> ExitCode:
         """The refusal, or the cause of a job that can never run, naming the directives at fault."""

@@ -72,7 +72,7 @@ class TabularScheduler(Scheduler):
     def read_directives(self, directives: Sequence[str]) -> Request:
         return self._dialect.read_directives(directives)
 
-    def _refusal(self, text: str) -> Exit | None:
+    def read_refusal(self, text: str) -> Exit | None:
         verdict = first_match(self._rules, text)
         if isinstance(verdict, type):
             raise verdict(gist(text))

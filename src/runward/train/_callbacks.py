@@ -49,6 +49,8 @@ class RunContext:
 class WorkerError(Exception):
     """Stands for what ended a worker or a validation. `failure` has the details, as plain data."""
 
+    failure: WorkerFailure
+
     def __init__(self, failure: WorkerFailure) -> None:
         super().__init__(failure)
         self.failure = failure

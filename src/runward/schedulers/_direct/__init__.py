@@ -70,7 +70,7 @@ class Direct(TabularScheduler):
             ' </dev/null 2>&1 &)"'
         )
 
-    def _job_id(self, stdout: str) -> str | None:
+    def read_job_id(self, stdout: str) -> str | None:
         return match[0] if (match := re.search(f"^{_JOB_ID}$", stdout, re.MULTILINE)) else None
 
     def find_command(self, request: Request) -> str:

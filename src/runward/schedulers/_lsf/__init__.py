@@ -33,7 +33,7 @@ class Lsf(TabularScheduler):
         # bsub reads directives only from its standard input. BSUB_QUIET would hide the id.
         return announce(f"unset BSUB_QUIET BSUB_STDERR; {_ONCE} bsub <{quote(path)}")
 
-    def _job_id(self, stdout: str) -> str | None:
+    def read_job_id(self, stdout: str) -> str | None:
         return match[1] if (match := re.search(r"Job <(\d+)> is submitted", stdout)) else None
 
     def find_command(self, request: Request) -> str:

@@ -34,7 +34,7 @@ class Pbs(TabularScheduler):
     def submit_command(self, path: str, request: Request) -> str:
         return announce(f"qsub {quote(f'./{path}' if path.startswith('-') else path)}")
 
-    def _job_id(self, stdout: str) -> str | None:
+    def read_job_id(self, stdout: str) -> str | None:
         found = re.findall(rf"^({_JOB_ID})\s*$", stdout, re.MULTILINE)
         return found[-1] if found else None
 

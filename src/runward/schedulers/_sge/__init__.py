@@ -62,7 +62,7 @@ class GridEngine(TabularScheduler):
         check = "" if is_verified else _VERIFY.format(script=script)
         return announce(f"{_CHECK_FOLDER}{check}qsub {script}")
 
-    def _job_id(self, stdout: str) -> str | None:
+    def read_job_id(self, stdout: str) -> str | None:
         found = re.findall(r"Your job(?:-array)? (\d+)\S* \(.*has been submitted", stdout)
         found = found or re.findall(r"^(\d+)(?:\.\d+-\d+:\d+)?\s*$", stdout, re.MULTILINE)  # -terse
         return found[-1] if found else None

@@ -75,7 +75,7 @@ class Slurm(TabularScheduler):
         inherited = (*self.array_id_variables, *self.task_variables)
         return announce(f"unset SBATCH_WAIT {' '.join([*inherited, *overrides])}; {sbatch}")
 
-    def _job_id(self, stdout: str) -> str | None:
+    def read_job_id(self, stdout: str) -> str | None:
         # Sites wrap sbatch, and not every wrapper passes --parsable on.
         found = re.findall(r"Submitted batch job (\d+)(?: on cluster (\S+))?", stdout)
         found = found or re.findall(r"^(\d+)(?:;(\S+))?\s*$", stdout, re.MULTILINE)
