@@ -22,6 +22,7 @@ from support import eventually
 DUMP = """
     import json, os, sys
     seen = {"argv": sys.argv, "name": __name__, "path": sys.path[0], "env": dict(os.environ)}
+    seen["file"] = __file__
     with open(f"seen-{os.environ['RANK']}.json", "w") as file:
         json.dump(seen, file)
     """
@@ -96,8 +97,8 @@ def test_arguments_after_the_script_are_its_own(lab):
     arguments = ["--name", "x", "-m", "--help", "two words"]
     run(lab, *flags, "code/train.py", *arguments)
     last = seen(lab, 1)
-    assert Path(last["argv"][0]).samefile("code/train.py")
-    assert (last["argv"][1:], last["name"]) == (arguments, "__main__")
+    assert (last["argv"], last["name"]) == (["code/train.py", *arguments], "__main__")
+    assert last["file"] == str(lab.path / "code/train.py")
     assert (last["path"], last["env"]["MASTER_PORT"]) == (str(lab.path / "code"), str(port))
 
 

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterator
-from traceback import StackSummary, TracebackException
+from traceback import FrameSummary, StackSummary, TracebackException
+from typing import Any
 
 from runward._core.errors import StorageOutageError
 from runward._core.faults import Fault, Frame
@@ -14,6 +15,36 @@ MAX_MESSAGE = 4_000
 MAX_TRACEBACK = 40_000
 MAX_FRAMES = 64
 _STDLIB = re.compile(rf"<frozen |{re.escape(os.path.dirname(os.__file__))}/(?!\w+-packages/)")
+_TRAINER = re.compile(r"-packages/(lightning|pytorch_lightning|transformers|accelerate)/")
+_LIBRARY = re.compile(r"-packages/")
+
+
+class _Folded(StackSummary):
+    """A stack with one line for the frames by which a framework comes to call the user back."""
+
+    notes: dict[int, str]
+
+    @classmethod
+    def of(cls, frames: list[FrameSummary]) -> "_Folded":
+        stack = cls()
+        stack.notes = {}
+        between: list[FrameSummary] = []
+        for frame in frames:
+            if not _is_users(frame.filename) or _LIBRARY.search(frame.filename):
+                between.append(frame)
+                continue
+            if len(between) > 1 and (trainer := _TRAINER.search(between[0].filename)):
+                stack.notes[id(frame)] = f"  [{len(between)} frames in {trainer[1]} left out]\n"
+            else:
+                stack.extend(between)
+            stack.append(frame)
+            between = []
+        stack.extend(between)
+        return stack
+
+    def format_frame_summary(self, frame_summary: FrameSummary, **options: Any) -> str:
+        note = self.notes.get(id(frame_summary), "")
+        return note + super().format_frame_summary(frame_summary, **options)
 
 
 def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
@@ -25,7 +56,7 @@ def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
     if isinstance(error, SyntaxError) or any(_is_users(f.filename) for f in trace.stack):
         for link in _links(trace):
             own = [frame for frame in link.stack if not is_ours(frame.filename)]
-            link.stack = StackSummary.from_list(own)
+            link.stack = _Folded.of(own)
     kind, exit_ = classify(error)
     cls = type(error)
     module = "" if cls.__module__ in ("builtins", "__main__") else f"{cls.__module__}."

@@ -1,5 +1,6 @@
 """The three things that a worker can run: a training function, a validation and a script."""
 
+import io
 import linecache
 import os
 import pickle
@@ -7,10 +8,11 @@ import runpy
 import signal
 import sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from runward._agent.worker import rendezvous, shipped_main
-from runward._agent.worker.session import MAX_ROW_BYTES, Session
+from runward._agent.worker.session import MAX_ROW_BYTES, STOPPED, Session
 from runward._core.errors import UsageError
 from runward._core.group.messages import CannotStart, Op
 from runward._core.metrics import Metrics, freeze
@@ -30,7 +32,14 @@ class Task:
         task = self._session.launch.spec.task
         if self._session.launch.validates:
             return self._validate()
-        return self._train(task) if isinstance(task, Function) else self._run_script(task)
+        sys.meta_path.insert(0, rendezvous.FrameworkDefaults(self._session))
+        try:
+            return self._train(task) if isinstance(task, Function) else self._run_script(task)
+        except SystemExit as exit_:
+            # Lightning leaves at SIGTERM with the exit code 0, which would pass for finished.
+            if type(exit_).__name__ == "SIGTERMException":
+                raise SystemExit(STOPPED) from None
+            raise
 
     def wants_retry(self, error: BaseException) -> bool:
         return any(_matches(rule, error) for rule in self._retry_on)
@@ -80,7 +89,7 @@ class Task:
         else:
             origin = self._session.launch.spec.origin
             path = as_it_was(os.path.join(origin.cwd, name), origin, self._session.folder)
-            runpy.run_path(path, run_name="__main__")
+            _run_file(path)
 
     def _load(self, name: str) -> code.Call:
         pickled_by = self._session.launch.spec.origin.python
@@ -108,6 +117,18 @@ class Task:
 
 class Misuse(UsageError):
     """The user's code is at fault, but has returned: no traceback would help."""
+
+
+def _run_file(path: str) -> None:
+    """As `python` does. `runpy` would put `path` in place of the `sys.argv[0]` that was typed."""
+    if not path.endswith(".py"):  # Perhaps a folder, an archive or bytecode.
+        runpy.run_path(path, run_name="__main__")
+        return
+    with io.open_code(path) as file:
+        compiled = compile(file.read(), path, "exec", dont_inherit=True)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = path
+    exec(compiled, vars(main))
 
 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

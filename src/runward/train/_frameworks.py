@@ -1,0 +1,83 @@
+"""What the helpers for Lightning and for Transformers share."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from runward._agent.worker.session import current
+from runward._core.errors import UsageError
+from runward.train._config import ValidationTaskConfig
+from runward.train._worker import get_context, get_preemption_info
+from runward.train.collective import barrier
+
+_has_trained = False
+
+
+def without_ray_names(module: str, names: Sequence[str], **lacking: str) -> Callable[[str], object]:
+    """A module's `__getattr__`, which says what has become of Ray's names."""
+
+    def missing(name: str) -> object:
+        ours = name.removeprefix("Ray")
+        if advice := f"it is called {ours} here" if ours in names else lacking.get(ours):
+            # `from ... import` would put its own words in place of an AttributeError's.
+            raise ImportError(f"{module} has no {name}: {advice}", name=module)
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return missing
+
+
+def checked_validation(validation: object) -> bool | ValidationTaskConfig:
+    if not isinstance(validation, bool | ValidationTaskConfig):
+        kind = type(validation).__name__
+        raise UsageError(f"validation must be True, False or a ValidationTaskConfig, not {kind}")
+    return validation
+
+
+def check_start(step: int, validation: bool | ValidationTaskConfig, how_to_resume: str) -> None:
+    """Say now what would otherwise show only at the first checkpoint, or never."""
+    global _has_trained
+    launch = current("TrainReportCallback").launch
+    if validation and launch.spec.validation is None:
+        raise UsageError("to validate checkpoints, give the TorchTrainer a validation_config")
+    if launch.checkpoint and launch.rank == 0 and step == 0 and not _has_trained:
+        print(
+            f"runward: training starts from step 0, though the run has {launch.checkpoint.name}. "
+            f"To carry on from train.get_checkpoint(), use {how_to_resume}",
+            file=sys.stderr,
+        )
+    _has_trained = True
+
+
+class PreemptionWatch:
+    def __init__(self) -> None:
+        self._warned = False
+
+    def is_newly_warned(self) -> bool:
+        """True once, and at the same call on every rank."""
+        if self._warned:
+            return False
+        self._warned = get_preemption_info() is not None
+        return self._warned
+
+
+def is_carrier(folder: Path) -> bool:
+    """Wait until all ranks have written to `folder`, and tell whether this one is to report it.
+
+    Nodes may share the folder, or each have their own under that path. Either way every file
+    gets one carrier: that of the first node which sees it.
+    """
+    context = get_context()
+    barrier()
+    leads = context.get_local_rank() == 0 and folder.is_dir()
+    if context.get_local_world_size() == context.get_world_size():
+        return leads
+    *earlier, own = (folder / f".runward-node-{n}" for n in range(context.get_node_rank() + 1))
+    if leads:
+        own.touch()
+    barrier()
+    is_first = leads and not any(mark.exists() for mark in earlier)
+    barrier()
+    if leads:
+        own.unlink()
+    barrier()
+    return is_first

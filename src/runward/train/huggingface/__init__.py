@@ -1,0 +1,1 @@
+"""Training with Hugging Face's libraries. Accelerate needs no helpers."""

@@ -1,0 +1,45 @@
+"""Fitting a Transformers `Trainer` to the worker that it runs in."""
+
+import os
+from typing import Any, TypeVar
+
+from transformers import PrinterCallback, ProgressCallback
+
+from runward._agent.worker.session import current
+from runward._core.errors import UsageError
+from runward.train._worker import get_context
+
+Trainer = TypeVar("Trainer", bound=Any)
+
+
+def prepare_trainer(trainer: Trainer) -> Trainer:
+    """Check that the workers will train as one group, and return the same `Trainer`.
+
+    It then prints its logs in place of a progress bar. A sweep's trial gets a folder of its own
+    inside `output_dir`.
+    """
+    if not hasattr(trainer, "callback_handler"):
+        kind = type(trainer).__name__
+        raise UsageError(f"prepare_trainer() takes a transformers.Trainer, not {kind}")
+    join_group(trainer.args, "prepare_trainer()")
+    if trainer.pop_callback(ProgressCallback):
+        trainer.add_callback(PrinterCallback)
+    return trainer
+
+
+def join_group(args: Any, caller: str) -> None:
+    size = current(caller).size
+    if args.world_size != size:
+        raise UsageError(
+            f"each of the {size} workers would train alone. Create the TrainingArguments inside "
+            "the training function, and without GPUs give them use_cpu=True"
+        )
+    if getattr(args, "enable_jit_checkpoint", False):
+        raise UsageError(
+            "enable_jit_checkpoint ends training at SIGTERM, so the run would pass for finished. "
+            "Leave it out: TrainReportCallback saves at a warning of preemption"
+        )
+    context = get_context()
+    trial = context.get_trial_name()
+    if trial not in (context.get_experiment_name(), os.path.basename(args.output_dir)):
+        args.output_dir = os.path.join(args.output_dir, trial)

@@ -1,0 +1,118 @@
+"""Reporting Lightning's metrics and checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+from runward._core.arguments import whole
+from runward._core.errors import UsageError
+from runward._store.checkpoint import Checkpoint
+from runward.train._config import ValidationTaskConfig
+from runward.train._frameworks import PreemptionWatch, check_start, checked_validation, is_carrier
+from runward.train._worker import CheckpointUploadMode, get_context, report
+from runward.train.collective import all_gather, broadcast_from_rank_zero
+from runward.train.lightning import _random_state
+from runward.train.lightning._package import pl
+from runward.train.lightning._prepare import join_group
+
+
+class TrainReportCallback(pl.Callback):
+    """Reports the logged metrics, `epoch` and `step`, with a checkpoint.
+
+    It does so at the end of an epoch, and at the next step after a warning of preemption.
+    In the checkpoint's folder, Lightning's file is `CHECKPOINT_NAME`.
+
+    Args:
+        checkpoint_upload_mode: With ASYNC, training doesn't wait for the commit.
+        validation: Have each checkpoint validated by the run's `validation_config`.
+        checkpoint_frequency: Report after every so many epochs, and after the last.
+    """
+
+    CHECKPOINT_NAME = "checkpoint.ckpt"
+
+    def __init__(
+        self,
+        checkpoint_upload_mode: CheckpointUploadMode | None = None,
+        validation: bool | ValidationTaskConfig = False,
+        checkpoint_frequency: int = 1,
+    ) -> None:
+        self.checkpoint_upload_mode = CheckpointUploadMode(checkpoint_upload_mode or "SYNC")
+        self.validation = checked_validation(validation)
+        self.checkpoint_frequency = whole("checkpoint_frequency", checkpoint_frequency, 1)
+        self._preemption = PreemptionWatch()
+        self._is_due = False
+        self._step = 0
+        self._random_states: list[dict[str, Any]] = []
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        join_group(trainer, "TrainReportCallback")
+        if isinstance(trainer.strategy.checkpoint_io, pl.plugins.AsyncCheckpointIO):
+            raise UsageError(
+                "with AsyncCheckpointIO, a checkpoint would be committed before it is written: "
+                "use TrainReportCallback(CheckpointUploadMode.ASYNC) in its place"
+            )
+        if not any(getattr(other, "_reporter", None) is self for other in trainer.callbacks):
+            trainer.callbacks = [*trainer.callbacks, _LastWord(self)]
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._step = trainer.global_step
+        check_start(self._step, self.validation, "fit(ckpt_path=...)")
+        states, self._random_states = self._random_states, []
+        if len(states) == trainer.world_size:
+            _random_state.restore(states[trainer.global_rank], trainer.strategy.root_device)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        if has_stepped and self._preemption.is_newly_warned():
+            self._is_due = True
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        epochs = trainer.current_epoch + 1
+        is_last = epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps
+        if epochs % self.checkpoint_frequency == 0 or is_last or trainer.should_stop:
+            self._is_due = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"random_states": self._random_states} if self._random_states else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._random_states = state_dict["random_states"]
+
+    def _report_if_due(self, trainer: Any) -> None:
+        if not self._is_due:
+            return
+        self._is_due = False
+        metrics = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        # Strategies that save in shards write to rank 0's path, whatever the others give.
+        context = get_context()
+        own = context.get_staging_dir() if context.get_world_rank() == 0 else ""
+        folder = Path(broadcast_from_rank_zero(own))
+        self._random_states = all_gather(_random_state.collect(trainer.strategy.root_device))
+        trainer.save_checkpoint(folder / self.CHECKPOINT_NAME, weights_only=False)
+        self._random_states = []  # They would be stale in another callback's checkpoints.
+        report(
+            trainer.callback_metrics | metrics,
+            Checkpoint(folder) if is_carrier(folder) else None,
+            checkpoint_upload_mode=self.checkpoint_upload_mode,
+            delete_local_checkpoint_after_upload=True,
+            validation=self.validation,
+        )
+
+
+class _LastWord(pl.callbacks.Checkpoint):
+    """Reports once the module's own hooks have logged their metrics and stepped their schedules.
+
+    Only a `Checkpoint` is called that late at an epoch's end. The callback itself can't be one:
+    `Trainer(enable_checkpointing=False)` would refuse it.
+    """
+
+    def __init__(self, reporter: TrainReportCallback) -> None:
+        self._reporter = reporter
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        if not trainer.is_last_batch:  # The epoch's end is near, and a better place to resume.
+            self._reporter._report_if_due(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._reporter._report_if_due(trainer)

@@ -1,0 +1,102 @@
+"""Scripts that were written for torchrun, under `runward run`."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from runward import runs
+
+# Each rank gets one of the two samples, whose gradients are 1 and 3. A step with their average
+# takes 2 off the weight.
+WITNESS = """
+    import json, os, signal, psutil, torch.distributed as dist
+
+    def step(number, model):
+        attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), dist.get_rank()
+        (weight,) = model.parameters()
+        seen = [attempt, dist.get_world_size(), weight.item(), len(psutil.Process().children())]
+        with open(f"steps-{rank}.jsonl", "a") as file:
+            print(json.dumps(seen), file=file)
+        dist.barrier()
+        if (attempt, rank, number) == (0, 1, 2):
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+ACCELERATE = """
+    import os, torch, witness
+    from accelerate import Accelerator
+    from torch.utils.data import DataLoader
+
+    accelerator = Accelerator()
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    loader = DataLoader(torch.tensor([[1.0], [3.0]]))
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    saved = os.listdir("saved") if os.path.isdir("saved") else []
+    if done := max(map(int, saved), default=0):
+        accelerator.load_state(f"saved/{done}")
+    for epoch in range(done, 4):
+        for batch in loader:
+            witness.step(epoch, model)
+            optimizer.zero_grad()
+            accelerator.backward(model(batch).sum())
+            optimizer.step()
+        accelerator.save_state(f"saved/{epoch + 1}")
+        accelerator.wait_for_everyone()
+    accelerator.end_training()
+    """
+LIGHTNING = """
+    import lightning as L, torch, witness
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from torch.utils.data import DataLoader
+
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1, bias=False)
+            torch.nn.init.zeros_(self.layer.weight)
+
+        def training_step(self, batch, batch_idx):
+            witness.step(self.global_step, self)
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1)
+
+    if __name__ == "__main__":
+        trainer = L.Trainer(max_epochs=4, callbacks=[ModelCheckpoint("saved", save_last=True)])
+        trainer.fit(Model(), DataLoader(torch.tensor([[1.0], [3.0]])), ckpt_path="last")
+    """
+IN_SLURM = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
+
+
+@pytest.mark.parametrize("script", [ACCELERATE, LIGHTNING], ids=["accelerate", "lightning"])
+def test_it_trains_as_one_group_and_survives_a_killed_rank(lab, script):
+    lab.write(WITNESS, "witness.py")
+    lab.write(script, "train.py")
+    output = lab.cli("run", "--name", "r", "--nproc-per-node", 2, "train.py", **IN_SLURM).output
+    for rank in (0, 1):
+        lines = Path(f"steps-{rank}.jsonl").read_text().splitlines()
+        attempts, sizes, weights, children = zip(*map(json.loads, lines), strict=True)
+        assert (attempts, weights) == ((0, 0, 0, 1, 1), (0, -2, -4, -4, -6))
+        assert (set(sizes), set(children)) == ({2}, {0})
+    assert runs.get("r").export()["attempts"][0]["failure"]["ranks"] == [1]
+    assert "Traceback" not in output
+
+
+def test_lightnings_exit_at_sigterm_does_not_finish_the_run(lab):
+    source = """
+        import os, signal
+
+        class SIGTERMException(SystemExit):
+            pass
+
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            signal.raise_signal(signal.SIGTERM)
+            raise SIGTERMException
+        print("trained")
+        """
+    output = lab.cli("run", "--name", "r", lab.write(source)).output
+    assert re.search(r"Restarting now \(preemption 1\).*trained", output, re.DOTALL)
