@@ -56,6 +56,7 @@ def train_loop(config):
         callbacks=[TrainReportCallback(validation=True)],
         enable_checkpointing=False,  # The run keeps the checkpoints, and the metrics.
         logger=False,
+        enable_model_summary=False,
     )
     trainer = prepare_trainer(trainer)
     # After a lost worker, the function starts again with the last checkpoint.

@@ -45,6 +45,7 @@ def train_loop(config):
         per_device_train_batch_size=6,
         logging_steps=4,
         save_steps=4,
+        dataloader_pin_memory=False,
         ddp_find_unused_parameters=False,
     )
     trainer = transformers.Trainer(

@@ -11,7 +11,7 @@ import pytest
 from runward import runs, train, tune
 from runward.train.torch import TorchTrainer
 from tests.frameworks.kit import record_steps, recorded, warn_then_wait
-from tests.train.kit import fit, trainer
+from tests.train.kit import fit, saved, trainer
 
 
 def refusal(function, *arguments, **keywords):
@@ -90,6 +90,48 @@ def test_lightning_saves_at_a_warning_and_tells_a_bug_once(capsys, monkeypatch):
     assert "Epoch 0" not in output
 
 
+def test_lightning_resumes_exactly_with_max_steps_and_a_loader_that_has_workers_in_a_trial():
+    def trial(config):
+        import lightning as L
+        import torch
+
+        from runward.train import lightning as ours
+
+        class Model(L.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.seen = torch.nn.Linear(1, 1), []
+
+            def training_step(self, batch, batch_idx):
+                lr = self.optimizers().param_groups[0]["lr"]
+                self.seen.append([self.current_epoch, batch.item(), lr, torch.rand(1).item()])
+                return self.layer(batch).sum()
+
+            def configure_optimizers(self):
+                optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+                return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+        def run(path):
+            model, data = Model(), torch.arange(4.0)[:, None]
+            L.Trainer(
+                max_steps=10,
+                strategy=ours.DDPStrategy(),
+                plugins=[ours.LightningEnvironment()],
+                callbacks=[ours.TrainReportCallback()],
+                logger=False,
+            ).fit(model, torch.utils.data.DataLoader(data, 1, True, num_workers=1), ckpt_path=path)
+            return model.seen
+
+        whole = run(None)
+        first = train.get_all_reported_checkpoints()[0].checkpoint
+        return {"whole": whole, "resumed": run(f"{first.path}/checkpoint.ckpt")}
+
+    (result,) = tune.Tuner(trial).fit()
+    assert result.error is None
+    assert result.metrics["resumed"] == result.metrics["whole"][4:]
+    assert [metrics["step"] for _, metrics in result.best_checkpoints] == [4, 8, 10, 8, 10]
+
+
 def test_transformers_saves_at_a_warning_and_keeps_its_best_in_a_trial(lab):
     def loop(config):
         import torch
@@ -116,6 +158,9 @@ def test_transformers_saves_at_a_warning_and_keeps_its_best_in_a_trial(lab):
         assert "would train alone" in refusal(ours.prepare_trainer, make())
         os.environ["ACCELERATE_USE_CPU"] = on_cpu
 
+        if not train.get_checkpoint():
+            with record_steps("undisturbed"):
+                make(save_strategy="no", disable_tqdm=True).train()
         every_four = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 4}
         fitter = ours.prepare_trainer(make(load_best_model_at_end=True, **every_four))
         fitter.add_callback(ours.TrainReportCallback())
@@ -123,9 +168,6 @@ def test_transformers_saves_at_a_warning_and_keeps_its_best_in_a_trial(lab):
             record_steps("resumed")
             fitter.train(f"{checkpoint.path}/checkpoint")
         else:
-            with record_steps("undisturbed"):
-                make(save_strategy="no", disable_tqdm=True).train()
-            transformers.set_seed(0)
             record_steps("warned", partial(warn_then_wait, 3))
             fitter.train()
 
@@ -137,8 +179,8 @@ def test_transformers_saves_at_a_warning_and_keeps_its_best_in_a_trial(lab):
     assert [str(path) for path in Path("output").glob("*/*")] == [
         "output/trial_00000/checkpoint-12"
     ]
-    saved = Path(result.checkpoint.path, "checkpoint")
-    assert (saved.is_symlink(), (saved / "rng_state_1.pth").is_file()) == (False, True)
+    folder = Path(result.checkpoint.path, "checkpoint")
+    assert (folder.is_symlink(), (folder / "rng_state_1.pth").is_file()) == (False, True)
     assert "it/s" not in lab.cli("logs", result.path).output
 
 
@@ -175,3 +217,19 @@ def test_every_file_has_one_carrier_whether_or_not_nodes_share_a_folder(folder, 
     answers, left = zip(*fit(loop, 4).return_value, strict=True)
     assert [rank for rank, carries in enumerate(answers) if carries] == carriers
     assert not any(left)
+
+
+def test_a_restart_that_ignores_the_checkpoint_is_pointed_out(capsys):
+    def loop():
+        from runward.train._frameworks import check_start
+
+        assert "validation_config" in refusal(check_start, 0, True, "")
+        check_start(0, False, "the way")
+        check_start(0, False, "the way")
+        train.report({}, saved(weights=1))
+
+    fit(loop, 2)
+    assert "step 0" not in "".join(capsys.readouterr())
+    fit(loop, 2)
+    told = "starts from step 0, though the run has checkpoint_000000"
+    assert "".join(capsys.readouterr()).count(told) == 1

@@ -1,10 +1,7 @@
 """Scripts that were written for torchrun, under `runward run`."""
 
 import json
-import re
 from pathlib import Path
-
-import pytest
 
 from runward import runs
 
@@ -22,6 +19,8 @@ WITNESS = """
         dist.barrier()
         if (attempt, rank, number) == (0, 1, 2):
             os.kill(os.getpid(), signal.SIGKILL)
+        if (attempt, rank, number) == (1, 0, 2) and "WARN" in os.environ:
+            signal.raise_signal(signal.SIGTERM)
     """
 ACCELERATE = """
     import os, torch, witness
@@ -72,31 +71,27 @@ LIGHTNING = """
 IN_SLURM = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
 
 
-@pytest.mark.parametrize("script", [ACCELERATE, LIGHTNING], ids=["accelerate", "lightning"])
-def test_it_trains_as_one_group_and_survives_a_killed_rank(lab, script):
+def run(lab, script, **env):
+    """Returns the attempt and the weight at the start of each step, and the failures."""
     lab.write(WITNESS, "witness.py")
     lab.write(script, "train.py")
-    output = lab.cli("run", "--name", "r", "--nproc-per-node", 2, "train.py", **IN_SLURM).output
-    for rank in (0, 1):
-        lines = Path(f"steps-{rank}.jsonl").read_text().splitlines()
-        attempts, sizes, weights, children = zip(*map(json.loads, lines), strict=True)
-        assert (attempts, weights) == ((0, 0, 0, 1, 1), (0, -2, -4, -4, -6))
-        assert (set(sizes), set(children)) == ({2}, {0})
-    assert runs.get("r").export()["attempts"][0]["failure"]["ranks"] == [1]
+    output = lab.cli("run", "--name", "r", "--nproc-per-node", 2, "train.py", **env).output
     assert "Traceback" not in output
+    zero, one = (Path(f"steps-{rank}.jsonl").read_text().splitlines() for rank in (0, 1))
+    assert zero == one
+    attempts, sizes, weights, children = zip(*map(json.loads, zero), strict=True)
+    assert (set(sizes), set(children)) == ({2}, {0})
+    failures = [attempt["failure"] for attempt in runs.get("r").export()["attempts"][:-1]]
+    return list(zip(attempts, weights, strict=True)), [failure["name"] for failure in failures]
 
 
-def test_lightnings_exit_at_sigterm_does_not_finish_the_run(lab):
-    source = """
-        import os, signal
+def test_accelerate_trains_as_one_group_and_survives_a_killed_rank(lab):
+    steps, failures = run(lab, ACCELERATE)
+    assert steps == [(0, 0), (0, -2), (0, -4), (1, -4), (1, -6)]
+    assert failures == ["WORKER_LOST"]
 
-        class SIGTERMException(SystemExit):
-            pass
 
-        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            signal.raise_signal(signal.SIGTERM)
-            raise SIGTERMException
-        print("trained")
-        """
-    output = lab.cli("run", "--name", "r", lab.write(source)).output
-    assert re.search(r"Restarting now \(preemption 1\).*trained", output, re.DOTALL)
+def test_so_does_lightning_inside_a_slurm_job_and_a_warning_does_not_finish_it(lab):
+    steps, failures = run(lab, LIGHTNING, WARN="1", **IN_SLURM)
+    assert steps == [(0, 0), (0, -2), (0, -4), (1, -4), (2, -6)]
+    assert failures == ["WORKER_LOST", "PREEMPTED"]

@@ -1,7 +1,6 @@
 """Forming torch's process group."""
 
 import ctypes
-import importlib.util
 import os
 import socket
 import sys
@@ -14,7 +13,7 @@ from runward._agent import processes
 from runward._agent.environment import LOOPBACK
 from runward._agent.worker.session import Session
 from runward._core.group.messages import Op
-from runward._core.spec import Script, Torch
+from runward._core.spec import Torch
 
 
 def open_store() -> Any:
@@ -79,41 +78,6 @@ def form_group(session: Session, settings: Torch) -> None:
         timeout=timedelta(seconds=settings.timeout_s),
     )
     session.join(Op.BARRIER)  # Or rank 0 might leave, with the store, while others still need it.
-
-
-class FrameworkDefaults:
-    """Without GPUs, Accelerate and Lightning let each worker train alone unless told otherwise.
-
-    This sits on `sys.meta_path` and finds nothing. It only waits for one of them to be imported,
-    since asking torch any earlier would load it before a script has set its variables.
-    """
-
-    def __init__(self, session: Session) -> None:
-        self._size = session.size
-        self._defaults = {"accelerate.state": {"ACCELERATE_USE_CPU": "true"}}
-        is_script = isinstance(session.launch.spec.task, Script)
-        devices = {"PL_TRAINER_DEVICES": str(session.launch.local_size)} if is_script else {}
-        for package in ("lightning.pytorch", "pytorch_lightning"):
-            self._defaults[f"{package}.trainer"] = devices
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in self._defaults:
-            defaults = self._defaults.pop(name)
-            keep_off_dns()
-            if self._size > 1 and _has_only_cpus():
-                os.environ.update(defaults | dict(os.environ))
-
-
-def _has_only_cpus() -> bool:
-    """Counting devices, unlike asking whether they are available, doesn't start CUDA."""
-    import torch
-
-    if not hasattr(torch, "accelerator"):  # Before torch 2.6, there is no telling.
-        return False
-    if any(map(importlib.util.find_spec, ("torch_xla", "habana_frameworks"))):
-        return False
-    kind = torch.accelerator.current_accelerator()
-    return kind is None or kind.type == "mps" or not torch.get_device_module(kind).device_count()
 
 
 def reseed() -> None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from runward._agent.worker import rendezvous, shipped_main
+from runward._agent.worker import frameworks, rendezvous, shipped_main
 from runward._agent.worker.session import MAX_ROW_BYTES, STOPPED, Session
 from runward._core.errors import UsageError
 from runward._core.group.messages import CannotStart, Op
@@ -32,12 +32,11 @@ class Task:
         task = self._session.launch.spec.task
         if self._session.launch.validates:
             return self._validate()
-        sys.meta_path.insert(0, rendezvous.FrameworkDefaults(self._session))
+        frameworks.watch_imports(self._session)
         try:
             return self._train(task) if isinstance(task, Function) else self._run_script(task)
         except SystemExit as exit_:
-            # Lightning leaves at SIGTERM with the exit code 0, which would pass for finished.
-            if type(exit_).__name__ == "SIGTERMException":
+            if frameworks.is_interruption(exit_):
                 raise SystemExit(STOPPED) from None
             raise
 

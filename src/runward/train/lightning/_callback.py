@@ -10,9 +10,9 @@ from runward.train._config import ValidationTaskConfig
 from runward.train._frameworks import PreemptionWatch, check_start, checked_validation, is_carrier
 from runward.train._worker import CheckpointUploadMode, get_context, report
 from runward.train.collective import all_gather, broadcast_from_rank_zero
-from runward.train.lightning import _random_state
 from runward.train.lightning._package import pl
 from runward.train.lightning._prepare import join_group
+from runward.train.lightning._resuming import close_epoch, get_random_state, set_random_state
 
 
 class TrainReportCallback(pl.Callback):
@@ -59,8 +59,10 @@ class TrainReportCallback(pl.Callback):
         self._step = trainer.global_step
         check_start(self._step, self.validation, "fit(ckpt_path=...)")
         states, self._random_states = self._random_states, []
+        if states:
+            close_epoch(trainer.fit_loop)
         if len(states) == trainer.world_size:
-            _random_state.restore(states[trainer.global_rank], trainer.strategy.root_device)
+            set_random_state(states[trainer.global_rank], trainer.strategy.root_device)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
@@ -88,7 +90,7 @@ class TrainReportCallback(pl.Callback):
         context = get_context()
         own = context.get_staging_dir() if context.get_world_rank() == 0 else ""
         folder = Path(broadcast_from_rank_zero(own))
-        self._random_states = all_gather(_random_state.collect(trainer.strategy.root_device))
+        self._random_states = all_gather(get_random_state(trainer.strategy.root_device))
         trainer.save_checkpoint(folder / self.CHECKPOINT_NAME, weights_only=False)
         self._random_states = []  # They would be stale in another callback's checkpoints.
         report(

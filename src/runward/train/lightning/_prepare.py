@@ -43,7 +43,7 @@ def join_group(trainer: Any, caller: str) -> None:
             f"{type(trainer.accelerator).__name__}: give it accelerator={get_device().type!r}, "
             "or change use_gpu in the ScalingConfig"
         )
-    # Lightning's handler of SIGTERM starts a collective out of turn and exits without saving.
+    # Lightning's handler of SIGTERM would end training before the callback has saved.
     trainer._signal_connector.register_signal_handlers = _leave_signals_alone
 
 

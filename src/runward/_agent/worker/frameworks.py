@@ -1,0 +1,82 @@
+"""What Accelerate and Lightning need in order to behave in a group, with no change to the code."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from runward._agent.worker.rendezvous import keep_off_dns
+from runward._agent.worker.session import Session
+from runward._core.spec import Script
+
+_ACCELERATE = "accelerate.state"
+_LIGHTNING = {
+    f"{package}.trainer.connectors.signal_connector"
+    for package in ("lightning.pytorch", "pytorch_lightning")
+}
+
+
+def watch_imports(session: Session) -> None:
+    """Acting any earlier would load torch before a script has set the variables that it reads."""
+    sys.meta_path.insert(0, _Watcher(session))
+
+
+def is_interruption(exit_: SystemExit) -> bool:
+    """Lightning leaves at SIGTERM with the exit code 0, which would pass for finished."""
+    return type(exit_).__name__ == "SIGTERMException"
+
+
+class _Watcher:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != _ACCELERATE and name not in _LIGHTNING:
+            return None
+        keep_off_dns()
+        launch = self._session.launch
+        # Without GPUs, both would let each worker train alone, and say nothing.
+        if self._session.size > 1 and _has_only_cpus():
+            if name == _ACCELERATE:
+                os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+            elif isinstance(launch.spec.task, Script):
+                os.environ.setdefault("PL_TRAINER_DEVICES", str(launch.local_size))
+        spec = PathFinder.find_spec(name, path) if name in _LIGHTNING else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _SignalsLoader(name, spec.loader.path)
+        return spec
+
+
+class _SignalsLoader(SourceFileLoader):
+    """Lightning 2.6 starts a collective inside its handler of SIGTERM.
+
+    Unless all ranks are signalled at one point of a step, they then hang, before runward's own
+    handler has had its turn. Noting the signal is enough for Lightning to stop after the step.
+    """
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        connector: Any = getattr(module, "_SignalConnector", None)
+        if hasattr(connector, "_sigterm_notifier_fn"):
+            connector._sigterm_notifier_fn = _note_sigterm
+
+
+def _note_sigterm(connector: Any, *_: object) -> None:
+    connector.received_sigterm = True
+
+
+def _has_only_cpus() -> bool:
+    """Counting devices, unlike asking whether they are available, doesn't start CUDA."""
+    import torch
+
+    if not hasattr(torch, "accelerator"):  # Before torch 2.6, there is no telling.
+        return False
+    if any(map(importlib.util.find_spec, ("torch_xla", "habana_frameworks"))):
+        return False
+    kind = torch.accelerator.current_accelerator()
+    return kind is None or kind.type == "mps" or not torch.get_device_module(kind).device_count()
