@@ -23,7 +23,7 @@ def prepare_trainer(trainer: Trainer) -> Trainer:
             "do so before runward.train.lightning"
         )
     join_group(trainer, "prepare_trainer()")
-    if bar := trainer.progress_bar_callback:  # type: ignore[attr-defined]
+    if bar := trainer.progress_bar_callback:
         bar.disable()
     return trainer
 
