@@ -88,6 +88,15 @@ def test_what_cannot_start_is_submitted_once_and_told_once(on_slurm, cluster, na
     assert not on_slurm.leftovers()
 
 
+def test_a_script_with_a_wrong_partition_is_told_how_to_use_the_right_one(on_slurm):
+    on_slurm.write("train.py", "import os; print('in', os.environ['SLURM_JOB_PARTITION'])")
+    run = ("run", "--on", "slurm", "--name", "run", "--time", "5m", "--partition")
+    output = on_slurm.cli(*run, "gpu", "train.py", expect=1).output
+    assert "the partition 'gpu' does not exist" in output
+    assert "repeat the `runward run` command with --name run." in output
+    assert "in urgent" in on_slurm.cli(*run, "urgent", "train.py").output
+
+
 def test_a_python_without_runward_s_dependencies_says_so(lab):
     site = OnSlurm(lab)
     site.write("bare", f'#!/bin/sh\nexec {sys.executable} -S "$@"').chmod(0o755)

@@ -28,14 +28,6 @@ PLAINLY_MISSING = {
     # A callback that has this hook is refused.
     "train.UserCallback.after_health_decision",
 }
-ONLY_ON_THE_PAGE = {
-    "train.torch.TorchCheckpoint",
-    "train.torch.accelerate",
-    "train.torch.backward",
-    "train.torch.enable_reproducibility",
-    "train.torch.get_devices",
-    "train.torch.prepare_optimizer",
-}
 
 
 def ours(name):
@@ -68,8 +60,7 @@ CALLED = [name for name in PRESENT if SURFACE[name] and name not in NEVER_MADE_B
 def test_a_name_that_we_lack_names_the_alternative_and_is_listed(name):
     word = name.rpartition(".")[2]
     assert is_on_the_page(word)
-    if name not in ONLY_ON_THE_PAGE:
-        assert re.search(rf"has no {word}: \w", MISSING[name])
+    assert re.search(rf"has no {word}: \w", MISSING[name])
 
 
 @pytest.mark.parametrize("name", CALLED)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from runward import runs
 from support import eventually
-from tests.train.kit import open_gate, pass_gate
+from tests.train.kit import fit, open_gate, pass_gate
 
 SCRIPT = """
     from runward import train
@@ -119,3 +119,15 @@ def test_a_console_that_nobody_reads_holds_up_neither_training_nor_an_abort(lab)
     assert "went to the logs only" in output
     assert "run ABORTED" in output
     assert (lab.storage / "run/logs/rank-0.log").stat().st_size == 400 * 60_001
+
+
+def test_a_progress_bar_below_another_is_redrawn_and_not_repeated(capsys):
+    def loop():
+        for step in range(40):
+            print(f"\n\n\rbatch {step}\x1b[A\x1b[A", end="", flush=True)
+        print("\rdone")
+
+    fit(loop)
+    printed = capsys.readouterr().out
+    assert printed.count("\n") <= 4
+    assert printed.endswith("done\n")

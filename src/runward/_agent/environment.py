@@ -36,7 +36,7 @@ def group_environment(muster: Muster, name: str, meeting: Address, own: str) -> 
     # Left to itself, gloo listens where the host's name leads, which on Debian is 127.0.1.1.
     if interface := os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(own):
         env["GLOO_SOCKET_IFNAME"] = interface
-    if isinstance(spec.task, Script):  # Frameworks take these to mean that torchrun is in charge.
+    if spec.is_script:  # Frameworks take these to mean that torchrun is in charge.
         env |= {
             "TORCHELASTIC_RUN_ID": name,
             "TORCHELASTIC_RESTART_COUNT": muster.attempt - 1,

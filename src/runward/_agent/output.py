@@ -1,6 +1,7 @@
 """A process's output: byte for byte into its log, and line by line towards the console."""
 
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from runward._store import files
 
 TAIL_LINES = 10
 MAX_LINE_BYTES = 64 * 1024
+MAX_NESTED_BARS = 4
 REDRAW_S = 10.0
 """How often a progress bar, which redraws one line and never ends it, is passed on."""
 
@@ -23,6 +25,14 @@ MAX_BACKLOG_BYTES = 16 * 1024 * 1024
 
 def fell_behind(lines: int) -> str:
     return f"the console fell behind; {counted(lines, 'line')} went to the logs only"
+
+
+def _unnested(text: bytes) -> bytes:
+    """A bar below another moves the cursor up and down again, which makes no new line."""
+    for _ in range(MAX_NESTED_BARS):
+        if b"\x1b[A" in text:
+            text = re.sub(rb"\x1b\[A([^\n\x1b]*)\n", rb"\1", text)
+    return text
 
 
 class Sink(Protocol):
@@ -60,7 +70,7 @@ class Output:
         if self._log is not None:
             with suppress(OSError):  # A log that can't be written is no reason to end training.
                 self._log.write(data)
-        *lines, partial = (self._partial[is_stderr] + data).split(b"\n")
+        *lines, partial = _unnested(self._partial[is_stderr] + data).split(b"\n")
         drawn, _, drawing = partial[:-1].rpartition(b"\r")
         partial = drawing + partial[-1:]
         if drawn and time.monotonic() - self._redrawn_at > REDRAW_S:

@@ -17,7 +17,7 @@ from runward._core.retry import RetryPolicy
 from runward._core.spec import Resources, Script, TrainSpec
 from runward._store.folder import folder_for
 from runward._store.intent import Intent
-from runward.backends import Local
+from runward.backends import Cluster, Local
 
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "[::1]")
 _LOGS = "each rank's output goes to the console and to its own log: see `runward logs --rank`"
@@ -87,6 +87,9 @@ def _respell(ctx: click.Context, option: click.Parameter, value: object) -> None
     "--on", default="local", metavar="BACKEND", help="local, ray, a scheduler, or a named cluster."
 )
 @_option("nnodes", default="1", metavar="N", help="The number of nodes, on Slurm or Ray.")
+@click.option("--queue", "--partition", help="On a scheduler. runward.toml can set these three.")
+@click.option("--account")
+@click.option("--time", "--time-limit", "time_limit", help="Such as 90m, 1h30m or 1-12:00:00.")
 @click.option("--cpus-per-proc", type=click.IntRange(1), help="CPUs to set aside for each worker.")
 @click.option("--gpus-per-proc", type=click.IntRange(0), default=0, help="Likewise, GPUs.")
 @detach_option
@@ -119,6 +122,7 @@ def run(
     gpus_per_proc: int,
     master_addr: str | None,
     rdzv_endpoint: str | None,
+    **for_scheduler: str | None,
 ) -> None:
     """Run a script on several workers, as torchrun does. Options go before the script.
 
@@ -134,6 +138,10 @@ def run(
         raise UsageError(f"--nnodes {nnodes} needs a cluster: add --on slurm, or --on ray")
     per_node = _workers(nproc_per_node, is_local)
     settings: dict[str, Any] = {} if is_local else {"workers_per_node": per_node}
+    if given := {key: value for key, value in for_scheduler.items() if value is not None}:
+        if not isinstance(backend, Cluster):
+            raise UsageError("--queue, --account and --time are for a scheduler: add --on slurm")
+        settings |= given
     if grace_period is not None:
         settings["grace_period_s"] = amount("--grace-period", grace_period, allow_zero=True)
     backend = dataclasses.replace(

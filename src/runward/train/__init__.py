@@ -1,5 +1,7 @@
 """Distributed training, under the names of Ray Train. `docs/from-ray.md` lists the differences."""
 
+import importlib
+
 from runward._core.arguments import lacks_names
 from runward._core.checkpoints import CheckpointStatus as ReportedCheckpointStatus
 from runward._store.checkpoint import Checkpoint
@@ -79,8 +81,6 @@ _refuse = lacks_names(
 
 def __getattr__(name: str) -> object:
     """`train.torch` works without an import of its own, and costs nothing until it is used."""
-    if name != "torch":
+    if name not in ("torch", "lightning", "huggingface"):
         _refuse(name)
-    import runward.train.torch
-
-    return runward.train.torch
+    return importlib.import_module(f"{__name__}.{name}")

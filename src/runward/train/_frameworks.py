@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from runward._agent.worker.session import current
+from runward._core.arguments import lacks_names
 from runward._core.errors import UsageError
 from runward.train._config import ValidationTaskConfig
 from runward.train._worker import get_context, get_preemption_info
@@ -15,15 +16,8 @@ _has_trained = False
 
 def without_ray_names(module: str, names: Sequence[str], **lacking: str) -> Callable[[str], object]:
     """A module's `__getattr__`, which says what has become of Ray's names."""
-
-    def missing(name: str) -> object:
-        ours = name.removeprefix("Ray")
-        if advice := f"it is called {ours} here" if ours in names else lacking.get(ours):
-            # `from ... import` would put its own words in place of an AttributeError's.
-            raise ImportError(f"{module} has no {name}: {advice}", name=module)
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-
-    return missing
+    renamed = {f"Ray{name}": f"it is called {name} here" for name in names}
+    return lacks_names(module, **renamed, **lacking, **{f"Ray{k}": v for k, v in lacking.items()})
 
 
 def checked_validation(validation: object) -> bool | ValidationTaskConfig:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from runward._agent.worker.session import current
-from runward._core.arguments import amount, instance, lacks, one_of
+from runward._core.arguments import amount, instance, lacks, lacks_names, one_of
 from runward._core.errors import UsageError
 from runward._core.spec import Torch
 from runward.train._config import RunConfig, ScalingConfig, ValidationConfig
@@ -20,6 +20,19 @@ if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
 __all__ = ["TorchConfig", "TorchTrainer", "get_device", "prepare_data_loader", "prepare_model"]
+
+_AUTOCAST = "use torch.autocast and torch.amp.GradScaler"
+
+if not TYPE_CHECKING:
+    __getattr__ = lacks_names(
+        __name__,
+        get_devices="use get_device(), or see CUDA_VISIBLE_DEVICES",
+        accelerate=_AUTOCAST,
+        prepare_optimizer=_AUTOCAST,
+        backward=_AUTOCAST,
+        enable_reproducibility="use torch.manual_seed and torch.use_deterministic_algorithms",
+        TorchCheckpoint="torch.save into a folder, and use train.Checkpoint.from_directory",
+    )
 
 
 @lacks(init_method="each attempt meets at a fresh MASTER_ADDR and MASTER_PORT, so leave it out")

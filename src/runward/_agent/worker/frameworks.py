@@ -10,7 +10,6 @@ from typing import Any
 
 from runward._agent.worker.rendezvous import keep_off_dns
 from runward._agent.worker.session import Session
-from runward._core.spec import Script
 
 _ACCELERATE = "accelerate.state"
 _LIGHTNING = {
@@ -44,7 +43,7 @@ class _Watcher:
         if self._session.size > 1 and _has_only_cpus():
             if name == _ACCELERATE:
                 os.environ.setdefault("ACCELERATE_USE_CPU", "true")
-            elif isinstance(launch.spec.task, Script):
+            elif launch.spec.is_script:
                 os.environ.setdefault("PL_TRAINER_DEVICES", str(launch.local_size))
         spec = PathFinder.find_spec(name, path) if name in _LIGHTNING else None
         if spec and isinstance(spec.loader, SourceFileLoader):
