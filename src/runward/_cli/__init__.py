@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from runward import __version__
-from runward._cli import dashboard, doctor, export, looking, script, steering, submit
+from runward._cli import dashboard, doctor, export, looking, script, shells, steering, submit
 from runward._core.errors import RunwardError, UsageError
 
 
@@ -41,3 +41,4 @@ for _command in (
     *steering.COMMANDS,
 ):
     main.add_command(_command)
+shells.register()

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 import click
 
+from runward._cli import completion
 from runward._core.states import State
 from runward._store.folder import find_run
 from runward._store.snapshot import Snapshot
@@ -12,7 +13,12 @@ from runward._store.snapshot import Snapshot
 NO_CONTROLLER = 3
 _EXIT_CODES = {State.FINISHED: 0, State.ERRORED: 1, State.ABORTED: 130}
 
-run_argument = click.argument("folder", metavar="RUN", callback=lambda _, __, text: find_run(text))
+run_argument = click.argument(
+    "folder",
+    metavar="RUN",
+    callback=lambda _, __, text: find_run(text),
+    shell_complete=completion.runs,
+)
 detach_option = click.option("--detach", is_flag=True, help="Run the controller in the background.")
 
 

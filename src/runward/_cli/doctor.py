@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
+from runward._cli import completion
 from runward._store import files
 from runward._store.folder import storage
 
@@ -23,7 +24,7 @@ class _Check(NamedTuple):
 
 
 @click.command()
-@click.argument("cluster", required=False)
+@click.argument("cluster", required=False, shell_complete=completion.clusters)
 def doctor(cluster: str | None) -> None:
     """Check the connection, the scheduler and the folder of a cluster, or of each named one.
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import click
 
+from runward._cli import completion
 from runward._core.errors import RunwardError, UsageError
 from runward._store.catalog import Catalog
 from runward._store.folder import Folder, all_runs, find_run, storage
@@ -24,7 +25,7 @@ MIN_PAUSE_S = 0.25
 
 
 @click.command()
-@click.argument("names", nargs=-1, metavar="[RUN]...")
+@click.argument("names", nargs=-1, metavar="[RUN]...", shell_complete=completion.runs)
 @click.option("-f", "--follow", is_flag=True, help="Print each line again whenever it changes.")
 @click.option("--metrics", is_flag=True, help="Print the reports and validations instead.")
 @click.option(

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from runward._cli import completion
 from runward._cli.common import detach_option, exit_as
 from runward._core.errors import UsageError
 
@@ -43,7 +44,12 @@ class _Submit(click.Command):
 
 
 @click.command(cls=_Submit, context_settings={"allow_interspersed_args": False})
-@click.option("--on", metavar="CLUSTER", help="A cluster in runward.toml, or a scheduler's name.")
+@click.option(
+    "--on",
+    metavar="CLUSTER",
+    help="A cluster in runward.toml, or a scheduler's name.",
+    shell_complete=completion.clusters,
+)
 @click.option("--host", help="Reach the scheduler over SSH.")
 @click.option("--name", help="The run's name. If a job of this name is live, it is adopted.")
 @click.option("--nodes", type=int)
@@ -59,7 +65,14 @@ class _Submit(click.Command):
     "--directive", "directives", multiple=True, help="An option in the scheduler's words."
 )
 @click.option("--setup", multiple=True, metavar="LINE", help="A shell line to run first.")
-@click.option("--input", "inputs", multiple=True, metavar="PATH", help="Copy this to the job.")
+@click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    metavar="PATH",
+    help="Copy this to the job.",
+    shell_complete=completion.files,
+)
 @click.option("--output", "outputs", multiple=True, metavar="PATTERN", help="Copy these back.")
 @click.option("--max-failures", type=int, default=3, help="Resubmissions after losing a node.")
 @click.option("--max-preemption-failures", type=int, default=-1, help="After preemption.")
@@ -67,7 +80,13 @@ class _Submit(click.Command):
 @click.option("--retry-on", multiple=True, type=int, metavar="CODE", help="Retry this exit code.")
 @click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing.")
 @detach_option
-@click.argument("words", nargs=-1, required=True, metavar="SCRIPT [ARGS]... | -- COMMAND...")
+@click.argument(
+    "words",
+    nargs=-1,
+    required=True,
+    metavar="SCRIPT [ARGS]... | -- COMMAND...",
+    shell_complete=completion.files,
+)
 def submit(
     words: tuple[str, ...],
     is_command: bool,

@@ -3,12 +3,16 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+_PACKAGES = {"dashboard": "jinja2 prometheus-client starlette uvicorn", "s3": "s3fs"}
+"""Of the extras that aren't named after their one package."""
+
 
 def needs_extra(what: str, extra: str) -> str:
     """runward is not on PyPI, where its name may be a stranger's."""
     return (
         f"{what} needs the extra {extra!r}. In your checkout of runward, "
-        f'run: pip install ".[{extra}]"'
+        f'run: pip install ".[{extra}]" '
+        f"(without a checkout: pip install {_PACKAGES.get(extra, extra)})"
     )
 
 

@@ -1,0 +1,36 @@
+"""The code blocks of the README and the docs."""
+
+import re
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+
+_FENCE = re.compile(
+    r"^(?: *<!-- not run: (?P<excuse>.+) -->\n)? *```(?P<language>.*)\n(?P<text>(?:.*\n)*?) *```$",
+    re.MULTILINE,
+)
+
+
+class Block(NamedTuple):
+    language: str
+    text: str
+    excuse: str | None
+    """Why it is not run."""
+
+
+class Page:
+    def __init__(self, path):
+        self.name = path.name
+        self.blocks = [
+            Block(found["language"], textwrap.dedent(found["text"]), found["excuse"])
+            for found in _FENCE.finditer(path.read_text())
+        ]
+
+    def texts(self, language):
+        """Those of the blocks that are to be run."""
+        return [b.text for b in self.blocks if b.language == language and not b.excuse]
+
+
+PAGES = [Page(path) for path in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))]
