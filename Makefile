@@ -1,9 +1,19 @@
 PYTHON ?= python3
+PYTHON313 ?= $(or $(wildcard .tools/python/bin/python3.13),3.13)
 
-# pip would compile these too, and on one core. A few files elsewhere are for newer Pythons.
-NEVER_IMPORTED = /tests/|/ray/(data|llm|rllib|serve)/|/playwright/async_api/
+# The tests import little or nothing of these. A few files elsewhere are for newer Pythons.
+UNUSED = tests|ray/(data|llm|rllib|serve)|playwright/async_api|transformers/models|torch/testing
+UNUSED := $(UNUSED)|sympy/physics|alembic|debugpy|mypy|mypyc|networkx|setuptools|sqlalchemy
 
-.PHONY: demo test lint bench chaos
+# They need no torch, no extra and no server.
+FAST_TESTS = \
+	tests/core \
+	$(addprefix tests/schedulers/test_,directives.py recorded.py registry.py replies.py units.py) \
+	$(addprefix tests/train/test_,arguments.py cli.py errors.py validation.py) \
+	$(addprefix tests/tune/test_,schedulers.py space.py trials.py) \
+	tests/jobs/test_settings.py
+
+.PHONY: demo test test-fast lint bench chaos
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/digits.py
@@ -12,6 +22,10 @@ demo: .venv-demo/ready
 test: .venv/ready
 	.venv/bin/python -m compileall -q src
 	.venv/bin/python -m pytest -n 4 --dist loadgroup $(ARGS)
+
+# Nothing here was compiled as it was installed.
+test-fast: .venv-3.13/ready
+	PYTHONDONTWRITEBYTECODE= .venv-3.13/bin/python -m pytest -n 2 $(FAST_TESTS) $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -25,15 +39,24 @@ bench: .venv-bench/ready
 chaos: .venv/ready
 	.venv/bin/python -m chaos $(ARGS)
 
+# uv is much the faster, but only pip's settings can lead to a CPU build of torch.
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
-	.venv/bin/python -m compileall -qq -j 0 -x '$(NEVER_IMPORTED)' .venv/lib || true
+	.venv/bin/python -m pip install --quiet --no-compile --no-deps \
+		$(shell grep -E '^(torch|uv)\b' requirements-dev.txt)
+	.venv/bin/uv pip install --quiet --python .venv/bin/python -r requirements-dev.txt
+	.venv/bin/python -m compileall -qq -j 0 -x '/($(UNUSED))/' .venv/lib || true
+	touch $@
+
+.venv-3.13/ready: .venv/ready
+	.venv/bin/uv venv --quiet --clear --no-python-downloads --python $(PYTHON313) .venv-3.13
+	.venv/bin/uv pip install --quiet --python .venv-3.13/bin/python \
+		-e . hypothesis numpy pytest pytest-timeout pytest-xdist
 	touch $@
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/python -m pip install --quiet -e . numpy scikit-learn
+	.venv-demo/bin/python -m pip install --quiet --no-compile -e . numpy scikit-learn
 	touch $@
 
 .venv-bench/ready: pyproject.toml bench/requirements.txt

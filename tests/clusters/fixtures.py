@@ -29,6 +29,25 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
             item.add_marker(WITH_RAY)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    """An idle Ray keeps using the CPU. Under xdist, a group's tests come together and bear its name."""
+    if item.nodeid.endswith("@ray") and not (nextitem and nextitem.nodeid.endswith("@ray")):
+        _stop_ray()
+
+
+@cache
+def _shared_ray() -> Ray:
+    with skip_if_unavailable():
+        return Ray().__enter__()
+
+
+def _stop_ray() -> None:
+    if _shared_ray.cache_info().currsize:
+        _shared_ray().__exit__()
+        _shared_ray.cache_clear()
+
+
 def unavailable(reason: str) -> NoReturn:
     if os.environ.get("RUNWARD_REQUIRE_CLUSTERS") == "1":
         pytest.fail(f"RUNWARD_REQUIRE_CLUSTERS is set, but: {reason}", pytrace=False)
@@ -62,9 +81,9 @@ def shared_sshd(shared_slurm: Slurm) -> Sshd:
 
 
 @pytest.fixture(scope="session")
-def shared_ray() -> Iterator[Ray]:
-    with skip_if_unavailable(), Ray() as cluster:
-        yield cluster
+def shared_ray() -> Iterator[Callable[[], Ray]]:
+    yield _shared_ray
+    _stop_ray()
 
 
 @pytest.fixture(scope="session")
@@ -113,9 +132,10 @@ def sshd(slurm: Slurm, shared_sshd: Sshd) -> Iterator[Sshd]:
 
 
 @pytest.fixture
-def ray_cluster(shared_ray: Ray) -> Iterator[Ray]:
-    yield shared_ray
-    shared_ray.reset()
+def ray_cluster(shared_ray: Callable[[], Ray]) -> Iterator[Ray]:
+    cluster = shared_ray()
+    yield cluster
+    cluster.reset()
 
 
 @pytest.fixture

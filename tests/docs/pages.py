@@ -22,7 +22,7 @@ class Block(NamedTuple):
 
 class Page:
     def __init__(self, path):
-        self.name = path.name
+        self.path, self.name = path, path.name
         self.blocks = [
             Block(found["language"], textwrap.dedent(found["text"]), found["excuse"])
             for found in _FENCE.finditer(path.read_text())

@@ -1,0 +1,129 @@
+"""What a page takes for granted, and what must hold once its blocks have run.
+
+A page that has no entry here runs as it is, in an empty folder.
+"""
+
+from typing import NamedTuple
+
+
+class Stage(NamedTuple):
+    before: str = ""
+    after: str = ""
+    finished: int | None = None
+    """How many runs there are in the end. All of them must finish."""
+    site: dict[str, str] = {}
+    """The reader's own queues, limits and folders, and ours in their place."""
+
+
+FILES = {
+    "train.py": "import os; os.makedirs('model', exist_ok=True); open('model/weights', 'w')",
+    "job.sh": '#!/bin/bash\n#SBATCH --time=5\necho "$@"',
+    "main.py": """
+        from runward import train
+
+        train.DataParallelTrainer(
+            lambda: None,
+            scaling_config=train.ScalingConfig(num_workers=4, use_gpu=True),
+            run_config=train.RunConfig("inside", backend="slurm"),
+        ).fit()
+        """,
+    "resnet.py": """
+        import os, sys
+        from runward import train, tune
+
+        def loop(*_):
+            if not os.path.exists("crashed"):
+                open("crashed", "w")
+                os.kill(os.getpid(), 9)
+            train.report({"loss": 0.5})
+
+        callbacks = [train.TensorBoardCallback()] if "--tensorboard" in sys.argv else []
+        config = train.RunConfig("resnet", callbacks=callbacks)
+        train.DataParallelTrainer(loop, run_config=config).fit()
+        if "--sweep" in sys.argv:
+            tune.Tuner(loop, run_config=train.RunConfig("my-sweep")).fit()
+        """,
+    "runward.toml": """
+        [clusters.lab]
+        scheduler = "slurm"
+        host = "cluster"
+        """,
+    "bin/module": "#!/bin/sh",
+    "bin/mail": '#!/bin/sh\necho "$@" >>mailed',
+}
+
+SERVERS = {
+    "runward dashboard": "curl -fs -o /dev/null http://127.0.0.1:8740/static/style.css",
+    "runward export --follow": 'grep -q \'"name": "my-sweep"\' served',
+    "tensorboard": "curl -fs http://127.0.0.1:6006/data/runs | grep -q train",
+}
+"""Commands that never end, and how to tell that each works. What it prints is in `served`."""
+
+_LOOP = """
+import tempfile
+import runward.train
+
+def loop():
+    runward.train.report({"loss": 0.5}, save(None))
+
+def save(_):
+    return runward.train.Checkpoint(tempfile.mkdtemp(dir="."))
+"""
+_SLURM_SITE = {'queue="gpu"': 'queue="main"', '"4h"': '"1h"', "/scratch/ada/runs": "runs"}
+
+STAGES = {
+    ("README.md", "python"): Stage(finished=2),
+    ("README.md", "sh"): Stage(finished=3),
+    ("callbacks.md", "python"): Stage(
+        before=_LOOP,
+        after="""
+            result = train.DataParallelTrainer(loop, run_config=run_config).fit()
+            assert open("mailed").read().endswith(" is FINISHED me@example.org\\n")
+            """,
+        finished=1,
+    ),
+    ("callbacks.md", "sh"): Stage(
+        before="python resnet.py --tensorboard", site={"~/runward_results": "runs"}
+    ),
+    ("clusters.md", "python"): Stage(
+        before=_LOOP,
+        after="assert train.DataParallelTrainer(lambda: after_step(0, 0, {})).fit().checkpoint",
+        finished=2,
+        site=_SLURM_SITE,
+    ),
+    ("clusters.md", "sh"): Stage(finished=2),
+    ("dashboard.md", "sh"): Stage(before="export RUNWARD_DASHBOARD_TOKEN=secret"),
+    ("errors.md", "python"): Stage(after="assert failure_config.max_failures == 10"),
+    ("export.md", "sh"): Stage(
+        before="python resnet.py --sweep", after="grep -q ',0.5' resnet.csv", finished=2
+    ),
+    ("install.md", "sh"): Stage(after="complete -p runward"),
+    ("jobs.md", "python"): Stage(finished=2, site={"90m": "30m"}),
+    ("jobs.md", "sh"): Stage(
+        after="ls runs/*/outputs/model/weights", finished=2, site={"90m": "30m"}
+    ),
+    ("lifecycle.md", "python"): Stage(
+        before=_LOOP,
+        after="""
+            import os, signal
+
+            def train_step():
+                while not (train.get_checkpoint() or train.get_preemption_info()):
+                    os.kill(os.getpid(), signal.SIGUSR1)
+
+            assert train.DataParallelTrainer(lambda: train_from(0, 2)).fit().checkpoint
+            """,
+        finished=1,
+    ),
+    ("monitoring.md", "sh"): Stage(
+        before="echo secret >token",
+        after="""
+            curl -fs -H 'Authorization: Bearer secret' http://127.0.0.1:8740/metrics
+            ls alerts.yml grafana.json
+            """,
+        site={"~/.runward-token": "token"},
+    ),
+    ("ray.md", "python"): Stage(before=_LOOP, finished=1),
+    ("ray.md", "sh"): Stage(finished=1),
+    ("schedulers.md", "python"): Stage(after="assert answer == '42'"),
+}
