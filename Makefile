@@ -5,13 +5,13 @@ PYTHON313 ?= $(or $(wildcard .tools/python/bin/python3.13),3.13)
 UNUSED = tests|ray/(data|llm|rllib|serve)|playwright/async_api|transformers/models|torch/testing
 UNUSED := $(UNUSED)|sympy/physics|alembic|debugpy|mypy|mypyc|networkx|setuptools|sqlalchemy
 
-# They need no torch, no extra and no server.
+# They need neither torch nor a server.
 FAST_TESTS = \
-	tests/core \
+	$(filter-out %/test_any_order.py,$(wildcard tests/core/test_*.py)) \
 	$(addprefix tests/schedulers/test_,directives.py recorded.py registry.py replies.py units.py) \
 	$(addprefix tests/train/test_,arguments.py cli.py errors.py validation.py) \
 	$(addprefix tests/tune/test_,schedulers.py space.py trials.py) \
-	tests/jobs/test_settings.py
+	$(addprefix tests/jobs/test_,settings.py wrapper.py)
 
 .PHONY: demo test test-fast lint bench chaos
 
@@ -51,7 +51,7 @@ chaos: .venv/ready
 .venv-3.13/ready: .venv/ready
 	.venv/bin/uv venv --quiet --clear --no-python-downloads --python $(PYTHON313) .venv-3.13
 	.venv/bin/uv pip install --quiet --python .venv-3.13/bin/python \
-		-e . hypothesis numpy pytest pytest-timeout pytest-xdist
+		-e . fsspec hypothesis numpy pytest pytest-timeout pytest-xdist
 	touch $@
 
 .venv-demo/ready: pyproject.toml

@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> None:
-    """An idle Ray keeps using the CPU. Under xdist, a group's tests come together and bear its name."""
+    """An idle Ray uses the CPU. Under xdist, a group's tests come together and bear its name."""
     if item.nodeid.endswith("@ray") and not (nextitem and nextitem.nodeid.endswith("@ray")):
         _stop_ray()
 

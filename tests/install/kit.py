@@ -47,7 +47,7 @@ class Environment:
         self.lab.start(UV, "pip", "install", "--python", self.python, requirement).wait(0)
 
     def shell(self, script, cwd="."):
-        """Its `pip` is the real one, lent from outside, which spares installing and compiling it."""
+        """Its `pip` is lent from outside, which spares installing and compiling one."""
         pip = f'pip() {{ "{sys.executable}" -m pip --python "{self.python}" "$@"; }}'
         script = f'{pip}\ncd "{cwd}"\n{script}'
         # Setting this one to 0 is how pip's environment spells --no-compile.

@@ -1,7 +1,7 @@
-"""Completion scripts under which any name stays text. Click's own does for zsh.
+"""Click's completion, mended for each shell.
 
-Its script for bash expands wildcards, and leaves names unquoted on the command line, so that Enter
-would run a `$(...)` in one. Its script for fish cuts a name at the first comma.
+In bash it would expand wildcards, and leave names unquoted on the line, so that Enter ran a
+`$(...)` in one. In fish it would cut a name at a comma. In zsh it would drop an `--option=`.
 """
 
 import os
@@ -11,6 +11,8 @@ from click.shell_completion import (
     BashComplete,
     CompletionItem,
     FishComplete,
+    ShellComplete,
+    ZshComplete,
     add_completion_class,
     split_arg_string,
 )
@@ -69,21 +71,32 @@ class _Fish(FishComplete):
         return _parse(os.environ["COMP_LINE"])
 
     def format_completion(self, item: CompletionItem) -> str:
-        """Fish replaces the whole word, with any `--option=` in it."""
-        _, typed = self.get_completion_args()
-        option = match[0] if (match := re.match(r"-[^=]*=", typed)) else ""
-        return f"{item.type},{option}{item.value}" + (f"\t{item.help}" if item.help else "")
+        word = _whole_word(self, item)
+        return f"{item.type},{word}\t{item.help}" if item.help else f"{item.type},{word}"
+
+
+class _Zsh(ZshComplete):
+    def format_completion(self, item: CompletionItem) -> str:
+        word = _whole_word(self, item)
+        return super().format_completion(CompletionItem(word, item.type, item.help))
 
 
 def register() -> None:
     add_completion_class(_Bash)
     add_completion_class(_Fish)
+    add_completion_class(_Zsh)
 
 
 def _parse(line: str) -> tuple[list[str], str]:
     """The whole words after the program's name, and the one at the cursor, which may be empty."""
     *words, last = split_arg_string(f"{line}\0")
     return words[1:], last.removesuffix("\0")
+
+
+def _whole_word(shell: ShellComplete, item: CompletionItem) -> str:
+    _, typed = shell.get_completion_args()
+    option = re.match(r"-[^=]*=", typed)
+    return f"{option[0] if option else ''}{item.value}"
 
 
 def _escaped(text: str, after: str) -> str:
