@@ -11,9 +11,9 @@ from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from runward._core.arguments import lacks
+from runward._core.arguments import lacks, lacks_names
 from runward._core.errors import UsageError
 from runward._core.metrics import Mode, brief_value, number
 from runward._core.spec import Objective
@@ -22,15 +22,27 @@ from runward.tune._objective import OwnObjective
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]
 
 _MEDIAN_SAMPLE = 50
+_NEVER_PAUSED = "trials are never paused or cloned, so use ASHAScheduler"
+
+if not TYPE_CHECKING:
+    __getattr__ = lacks_names(
+        __name__,
+        HyperBandScheduler=_NEVER_PAUSED,
+        HyperBandForBOHB=_NEVER_PAUSED,
+        PopulationBasedTraining=_NEVER_PAUSED,
+        PopulationBasedTrainingReplay=_NEVER_PAUSED,
+        ResourceChangingScheduler="give with_resources a function of the trial's config",
+        TrialScheduler="for a rule of your own, derive from tune.Stopper",
+    )
 
 
 class FIFOScheduler:
     """The default: every trial runs to its end."""
 
-    def plan(self, objective: Objective | None) -> Objective | None:
+    def _plan(self, objective: Objective | None) -> Objective | None:
         return None
 
-    def judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
         return None
 
 
@@ -41,7 +53,7 @@ class _RankingScheduler:
         self._time_attr = time_attr
         self._own = OwnObjective(type(self).__name__, metric, mode)
 
-    def plan(self, objective: Objective | None) -> Objective | None:
+    def _plan(self, objective: Objective | None) -> Objective | None:
         self._objective = self._own.resolve(objective, may_differ=True)
         return self._objective
 
@@ -102,7 +114,7 @@ class ASHAScheduler(_RankingScheduler):
             times.append(times[-1] * reduction_factor)
         self._brackets = [[_Rung(time) for time in times[skip:]] for skip in range(brackets)]
 
-    def judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
         time, value = self._read(metrics)
         if time is None:
             return None
@@ -190,7 +202,7 @@ class MedianStoppingRule(_RankingScheduler):
         self._curves: defaultdict[str, _Curve] = defaultdict(_Curve)
         self._progress: list[tuple[float, str]] = []  # each curve's last time, ascending
 
-    def judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
         time, value = self._read(metrics)
         if time is None or value is None:
             return None
