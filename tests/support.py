@@ -67,8 +67,8 @@ class Program:
     def returncode(self):
         return self.process.returncode
 
-    def wait(self, expect=None):
-        self.process.wait(PATIENCE_S)
+    def wait(self, expect=None, timeout_s=PATIENCE_S):
+        self.process.wait(timeout_s)
         assert expect in (None, self.returncode), f"exit {self.returncode}:\n{self.output}"
         return self
 

@@ -31,8 +31,9 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> None:
-    """An idle Ray uses the CPU. Under xdist, a group's tests come together and bear its name."""
-    if item.nodeid.endswith("@ray") and not (nextitem and nextitem.nodeid.endswith("@ray")):
+    """An idle Ray uses the CPU, so it ends with its group, where xdist keeps that together."""
+    goes_on = nextitem and WITH_RAY.mark in nextitem.iter_markers()
+    if item.config.getoption("loadgroup", False) and not goes_on:
         _stop_ray()
 
 

@@ -1,12 +1,15 @@
 """Clean virtual environments. They fetch packages, which no other test does."""
 
+import os
 import sys
 from pathlib import Path
 
 import pytest
 
 UV = Path(sys.executable).with_name("uv")
-BUILT_ONCE = pytest.mark.xdist_group("install")
+FETCH_S = 400
+MARKS = [pytest.mark.xdist_group("install"), pytest.mark.timeout(2 * FETCH_S)]
+"""One pytest worker builds the wheel, and a slow network fails nothing."""
 KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}
 """Nothing is compiled as it is installed, and every process would do it again."""
 
@@ -39,19 +42,19 @@ class Environment:
     def __init__(self, lab, path):
         self.lab, self.path = lab, path
         self.python, self.runward = path / "bin/python", path / "bin/runward"
-        self.env = {"PATH": f"{path}/bin:/usr/bin:/bin", "PYTHONPATH": ""}
+        self.env = {"PATH": f"{path}/bin:{os.environ['PATH']}", "PYTHONPATH": ""}
         self.env |= KEEP_BYTECODE
         lab.start(UV, "venv", "--python", sys.executable, path).wait(0)
 
     def install(self, requirement):
-        self.lab.start(UV, "pip", "install", "--python", self.python, requirement).wait(0)
+        self.lab.start(UV, "pip", "install", "--python", self.python, requirement).wait(0, FETCH_S)
 
     def shell(self, script, cwd="."):
         """Its `pip` is lent from outside, which spares installing and compiling one."""
         pip = f'pip() {{ "{sys.executable}" -m pip --python "{self.python}" "$@"; }}'
         script = f'{pip}\ncd "{cwd}"\n{script}'
         # Setting this one to 0 is how pip's environment spells --no-compile.
-        return self.lab.start("bash", "-ec", script, PIP_COMPILE="0", **self.env).wait(0).output
+        self.lab.start("bash", "-ec", script, PIP_COMPILE="0", **self.env).wait(0, FETCH_S)
 
     def run(self, source):
         """The last line that a program prints. It has the names of TRAIN."""

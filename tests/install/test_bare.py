@@ -6,9 +6,9 @@ import pytest
 
 from tests.dashboard.kit import address_of
 from tests.docs.pages import ROOT, Page
-from tests.install.kit import BUILT_ONCE, KEEP_BYTECODE
+from tests.install.kit import FETCH_S, KEEP_BYTECODE, MARKS
 
-pytestmark = BUILT_ONCE
+pytestmark = MARKS
 
 BASE = {"runward", "click", "cloudpickle", "msgspec", "psutil", "rich"}
 FOR_RICH = {"markdown-it-py", "mdurl", "pygments"}
@@ -36,7 +36,7 @@ def test_a_bare_install_trains(lab, environment, clone, way):
     assert environment.start_cli("status", "run").wait(0).output.startswith("run  FINISHED")
 
 
-def test_a_bare_wheel_runs_scripts_and_jobs_and_says_what_else_needs(lab, environment, wheel):
+def test_a_bare_wheel_runs_scripts_and_jobs_and_says_what_the_rest_needs(lab, environment, wheel):
     environment.install(wheel)
     lab.write("print('trained')", "train.py")
     assert "trained" in environment.start_cli("run", "train.py").wait(0).output
@@ -73,6 +73,6 @@ def test_make_demo_learns_digits(lab, clone):
     (block,) = blocks_for_here("README.md")
     demo, tests = block.splitlines()
     make = lab.start("sh", "-ec", f"cd {clone.name}; {demo}", MAKEFLAGS="", **KEEP_BYTECODE)
-    output = make.wait(0).output
+    output = make.wait(0, FETCH_S).output
     assert float(re.search(r"Held-out accuracy ([\d.]+)%", output)[1]) > 90
     assert f" {tests}\n" in (ROOT / ".ci/run").read_text()

@@ -8,9 +8,9 @@ from packaging.requirements import Requirement
 
 from runward._core.words import needs_extra
 from tests.docs.pages import PAGES, ROOT
-from tests.install.kit import BUILT_ONCE
+from tests.install.kit import MARKS
 
-pytestmark = BUILT_ONCE
+pytestmark = MARKS
 
 
 @pytest.fixture

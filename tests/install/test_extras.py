@@ -3,10 +3,10 @@
 import pytest
 
 from tests.dashboard.kit import address_of, request
-from tests.install.kit import BUILT_ONCE, TRAIN
+from tests.install.kit import MARKS, TRAIN
 from workplace import Workplace
 
-pytestmark = BUILT_ONCE
+pytestmark = MARKS
 
 
 @pytest.fixture
@@ -22,6 +22,7 @@ def run_inside(sandbox, environment, source, **env):
     """The sandbox's user can't write in the environment, so bytecode is kept elsewhere."""
     user = Workplace(environment.lab, sandbox, "run")
     env |= environment.env | {"PYTHONPYCACHEPREFIX": str(sandbox.folder())}
+    env["PATH"] = f"{environment.path}/bin:{sandbox.env['PATH']}"
     program = user.start(environment.python, user.write("main.py", TRAIN + source), **env)
     return program.wait(0).output.splitlines()[-1]
 
