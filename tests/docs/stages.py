@@ -13,6 +13,8 @@ class Stage(NamedTuple):
     """How many runs there are in the end. All of them must finish."""
     site: dict[str, str] = {}
     """The reader's own queues, limits and folders, and ours in their place."""
+    in_a_worker: bool = False
+    """Whether its Python is a script for `runward run`."""
 
 
 FILES = {
@@ -126,4 +128,10 @@ STAGES = {
     ("ray.md", "python"): Stage(before=_LOOP, finished=1),
     ("ray.md", "sh"): Stage(finished=1),
     ("schedulers.md", "python"): Stage(after="assert answer == '42'"),
+    ("scripts.md", "python"): Stage(
+        before="import tempfile; loss, folder = 0.5, tempfile.mkdtemp(dir='.')",
+        finished=1,
+        in_a_worker=True,
+    ),
+    ("scripts.md", "sh"): Stage(finished=2, site={"4 --gpus-per-proc": "2 --gpus-per-proc"}),
 }

@@ -65,7 +65,8 @@ def test_the_page_runs(request, page, language, code):
 
     parts = (textwrap.dedent(stage.before), code, textwrap.dedent(stage.after))
     script = desk.write("page.py" if language == "python" else "page.sh", "\n".join(parts))
-    desk.start(*INTERPRETERS[language], script).wait(0)
+    interpreter = ["runward", "run"] if stage.in_a_worker else INTERPRETERS[language]
+    desk.start(*interpreter, script).wait(0)
 
     if stage.finished is not None:
         eventually(lambda: len(runs.find(storage_path=desk.storage)) >= stage.finished, "the runs")

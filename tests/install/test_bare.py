@@ -18,6 +18,8 @@ NEEDS = {
     "fit(storage_path='s3://bucket/runs')": 'pip install ".[s3]"',
     "train.TensorBoardCallback()": 'pip install ".[tensorboard]"',
     "TorchTrainer(loop)": "pip install torch",
+    "import runward.train.lightning": "pip install lightning",
+    "import runward.train.huggingface.transformers": 'pip install "transformers[torch]"',
     "fit().metrics_dataframe": "pip install pandas",
     "tune.Tuner(loop, param_space={'x': 1}).fit().get_dataframe()": "pip install pandas",
 }
@@ -53,7 +55,7 @@ from runward.train.torch import TorchTrainer
 
 for code, advice in {NEEDS!r}.items():
     try:
-        eval(code)
+        exec(code)
     except (ImportError, ValueError) as error:
         assert advice in str(error) and "\\n" not in str(error), error
         assert error.__suppress_context__ or not error.__context__, error.__context__
