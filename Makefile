@@ -11,7 +11,8 @@ FAST_TESTS = \
 	$(addprefix tests/schedulers/test_,directives.py recorded.py registry.py replies.py units.py) \
 	$(addprefix tests/train/test_,arguments.py cli.py errors.py validation.py) \
 	$(addprefix tests/tune/test_,schedulers.py space.py trials.py) \
-	$(addprefix tests/jobs/test_,settings.py wrapper.py)
+	$(addprefix tests/jobs/test_,settings.py wrapper.py) \
+	tests/release/test_format_1.py
 
 .PHONY: demo test test-fast lint bench chaos
 

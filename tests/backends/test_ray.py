@@ -108,7 +108,8 @@ def test_a_url_stands_in_for_a_shared_filesystem(on_ray, ray_cluster, s3_in):
     assert re.search(r"n\d doesn't see the run's folder.*or a URL", site.lines("refusal")[0])
     assert len(re.findall(r"the agent on n\d was killed by SIGKILL", output)) == 1, output
     assert output.count("Traceback") == 1, output
-    assert f'in loop\n    lazy.fail()\n  File "{site.path}/lazy.py", line 2, in fail' in output
+    plain = re.sub(r"\n +~*\^+", "", output)  # Python 3.13 underlines the call.
+    assert f'in loop\n    lazy.fail()\n  File "{site.path}/lazy.py", line 2, in fail' in plain
     assert not NOISE.search(output), output
     assert site.checkpoints() == [(1, "COMMITTED"), (2, "VALIDATED")]
     assert site.export()["checkpoints"][1]["metrics"] == {"step": 2, "sum": 4}

@@ -5,9 +5,9 @@ import re
 
 from backends.kit import OnSlurm
 from runward._store.folder import Folder
-from runward._store.follow import Follower
 from runward._store.lines import state_lines, subject
 from runward._store.snapshot import Snapshot
+from runward._store.watching import Watcher
 from support import eventually
 from tests.dashboard.kit import address_of, request
 from tests.export.kit import VALIDATOR
@@ -55,11 +55,11 @@ def test_a_run_whose_job_outlives_its_controller(slurm, lab):
         return reply.text
 
     folder = Folder(site.storage / "run")
-    follower = Follower(folder)
-    lines = list(follower.look())
+    watcher = Watcher(folder)
+    lines = list(watcher.look())
     site.open_gate("go")
     site.at_gate("end", 2)
-    lines += eventually(lambda: [x for x in follower.look() if x.get("metrics") == {"step": 2}])
+    lines += eventually(lambda: [x for x in watcher.look() if x.get("metrics") == {"step": 2}])
     assert without_a_controller(get("/runs/run")) == ["training", "unattended"]
     assert 'runward_controller_state{run="run",state="UNATTENDED"} 1' in get("/metrics")
 
@@ -73,7 +73,7 @@ def test_a_run_whose_job_outlives_its_controller(slurm, lab):
     assert 'data-use="lost"' not in page
     assert "set up" in get(re.search(r'href="([^"]*)#logs"', page)[1])
 
-    lines += follower.look()
+    lines += watcher.look()
     for line in lines:
         VALIDATOR.validate(line)
     assert lines[-1]["status"] == "FINISHED"

@@ -99,6 +99,7 @@ STAGES = {
     ("export.md", "sh"): Stage(
         before="python resnet.py --sweep", after="grep -q ',0.5' resnet.csv", finished=2
     ),
+    ("frameworks.md", "sh"): Stage(finished=1),
     ("install.md", "sh"): Stage(after="complete -p runward"),
     ("jobs.md", "python"): Stage(finished=2, site={"90m": "30m"}),
     ("jobs.md", "sh"): Stage(

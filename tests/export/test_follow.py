@@ -10,8 +10,8 @@ import pytest
 from runward._core.errors import JournalError
 from runward._store.catalog import Catalog
 from runward._store.folder import Folder
-from runward._store.follow import Follower
 from runward._store.lines import subject
+from runward._store.watching import Watcher
 from support import PATIENCE_S, eventually
 from tests.export.kit import exported, journal, parse
 
@@ -43,26 +43,26 @@ def reported(lines):
 def test_following_a_run_ends_with_its_ending(lab):
     lab.start_python(WAITING)
     eventually(journal(lab.storage, "live").exists)
-    follower = lab.start_cli("export", "--follow", "live")
-    eventually(lambda: reported(parse(follower.output)))
+    watcher = lab.start_cli("export", "--follow", "live")
+    eventually(lambda: reported(parse(watcher.output)))
     (lab.path / "go").touch()
-    lines = parse(follower.wait(0).output)
+    lines = parse(watcher.wait(0).output)
     assert statuses(lines, "live")[-2:] == ["RUNNING", "FINISHED"]
     assert lines[-1]["exit_code"]["status"] == 0
     assert latest(lines) == latest(exported("live"))
 
 
 def test_following_storage_tells_of_new_runs_and_of_a_controller_that_dies(lab, storage):
-    follower, catalog = lab.start_cli("export", "--follow"), Catalog(storage)
-    follower.wait_for('"sweep/trial_00002"')
+    watcher, catalog = lab.start_cli("export", "--follow"), Catalog(storage)
+    watcher.wait_for('"sweep/trial_00002"')
     controller = lab.start_python(WAITING)
-    follower.wait_for('{"step": 1}')
+    watcher.wait_for('{"step": 1}')
     assert catalog.listings()[-1].last.metrics == {"step": 1}
     controller.process.kill()
-    follower.wait_for("UNATTENDED")
+    watcher.wait_for("UNATTENDED")
     assert catalog.listings()[-1].status == "UNATTENDED"
-    os.kill(follower.pid, signal.SIGINT)
-    lines = parse(follower.wait(130).output)
+    os.kill(watcher.pid, signal.SIGINT)
+    lines = parse(watcher.wait(130).output)
     assert statuses(lines, "live") == ["INITIALIZING", "SCHEDULING", "RUNNING", "UNATTENDED"]
     assert len([line for line in lines if line.get("name") == "job"]) == 1
 
@@ -78,19 +78,19 @@ def test_following_stops_when_its_reader_is_gone_though_nothing_changes(storage)
 
 
 def test_a_status_that_came_and_went_between_two_looks_is_told(storage):
-    file, follower = journal(storage, "restarted"), Follower(Folder(storage / "restarted"))
+    file, watcher = journal(storage, "restarted"), Watcher(Folder(storage / "restarted"))
     whole = file.read_text()
     file.write_text(whole[: whole.index("AttemptFailed")])
-    list(follower.look())
+    list(watcher.look())
     file.write_text(whole)
     expected = ["RESTARTING", "SCHEDULING", "RUNNING", "FINISHED"]
-    assert statuses(follower.look(), "restarted") == expected
-    assert list(follower.look()) == []
+    assert statuses(watcher.look(), "restarted") == expected
+    assert list(watcher.look()) == []
 
 
 @pytest.mark.parametrize("name", ["restarted", "=hostile", "sweep", "job"])
 def test_the_last_lines_of_a_replay_are_the_export(storage, name):
-    lines = list(Follower(Folder(storage / name), from_birth=True).look())
+    lines = list(Watcher(Folder(storage / name), from_birth=True).look())
     assert latest(lines) == latest(exported(name))
     assert statuses(lines, name)[0] == "INITIALIZING"
     assert lines[-1] == exported(name)[0]
@@ -100,18 +100,18 @@ def test_the_last_lines_of_a_replay_are_the_export(storage, name):
 
 
 def test_a_run_that_is_replaced_is_followed_afresh(storage):
-    follower = Follower(Folder(storage / "job"))
-    list(follower.look())
+    watcher = Watcher(Folder(storage / "job"))
+    list(watcher.look())
     shutil.rmtree(storage / "job")
     (storage / "restarted").rename(storage / "job")
-    assert latest(follower.look()) == latest(exported("job"))
+    assert latest(watcher.look()) == latest(exported("job"))
 
 
 def test_damage_is_told_once(storage):
-    follower = Follower(Folder(storage / "job"))
-    list(follower.look())
+    watcher = Watcher(Folder(storage / "job"))
+    list(watcher.look())
     with journal(storage, "job").open("a") as file:
         file.write("nonsense\n")
     with pytest.raises(JournalError, match="is damaged"):
-        list(follower.look())
-    assert list(follower.look()) == []
+        list(watcher.look())
+    assert list(watcher.look()) == []

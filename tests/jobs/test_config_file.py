@@ -5,7 +5,7 @@ import os
 import pytest
 
 from runward._core.errors import UsageError
-from runward._launch.cluster.settings import find_cluster
+from runward._launch.job.settings import find_cluster
 from runward.backends import Cluster
 from runward.jobs import Job
 

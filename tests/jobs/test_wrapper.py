@@ -8,7 +8,7 @@ import pytest
 
 from runward import schedulers
 from runward._core.job.status import Outcome, Submission
-from runward._launch.cluster import wrapper
+from runward._launch.job import wrapper
 from runward.jobs import Job
 from support import eventually
 

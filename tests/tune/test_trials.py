@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from runward import train, tune
-from runward._agent.machine import cores
+from runward._agent.hardware import cores
 from runward._core.errors import UsageError
 from runward.train.collective import all_gather
 from tests.tune.kit import export, grid, load, mark, marks, save, sweep, wait_for

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
-from runward._agent import machine, processes
+from runward._agent import hardware, processes
 from runward._agent.environment import LOOPBACK
 from runward._agent.output import MAX_BACKLOG_BYTES, LogFile, Sink, fell_behind
 from runward._agent.protocol import Charter, FromAgent, Lines, Word, Written
@@ -41,12 +41,12 @@ class Station:
 
     @cached_property
     def gpus(self) -> tuple[str, ...]:
-        return tuple(machine.gpus()) if self._charter.gpus is None else self._charter.gpus
+        return tuple(hardware.gpus()) if self._charter.gpus is None else self._charter.gpus
 
     @property
     def size(self) -> Node:
         cpus = self._charter.cpus
-        return Node(machine.cores() if cpus is None else cpus, len(self.gpus))
+        return Node(hardware.cores() if cpus is None else cpus, len(self.gpus))
 
     def tell(self, ticket: int, run: str, message: Word) -> None:
         backlog = self._uplink.backlog

@@ -28,10 +28,10 @@ class _Check(NamedTuple):
 def doctor(cluster: str | None) -> None:
     """Check the connection, the scheduler and the folder of a cluster, or of each named one.
 
-    Exits 1 if something needs mending.
+    Exits 1 if something needs fixing.
     """
-    from runward._launch.cluster.settings import find_cluster
-    from runward.backends._named import config_files, named_clusters
+    from runward._launch.job.settings import find_cluster
+    from runward.backends._named import config_files, named_clusters, where_named
 
     clusters = {name: find_cluster(name) for name in ([cluster] if cluster else named_clusters())}
     sound = _show(_storage())
@@ -41,8 +41,8 @@ def doctor(cluster: str | None) -> None:
         click.echo(f"{name}:")
         sound &= all([_show(check) for check in _examine(found)])  # noqa: C419 - show them all
     if not clusters:
-        where = " or ".join(map(str, config_files())) or "a runward.toml"
-        click.echo(f"No cluster is named in {where}. To check a scheduler: runward doctor slurm")
+        click.echo(f"No cluster is named in {where_named()}.")
+        click.echo("To check a scheduler: runward doctor slurm")
     sys.exit(0 if sound else 1)
 
 
@@ -67,9 +67,9 @@ def _examine(cluster: "Cluster") -> Iterator[_Check]:
     import asyncio
     from collections.abc import Callable
 
-    from runward._launch.cluster.launcher import scheduler_for
-    from runward._launch.cluster.ssh import transport_for
-    from runward._launch.cluster.transport import Reply
+    from runward._launch.job.launcher import scheduler_for
+    from runward._launch.job.ssh import transport_for
+    from runward._launch.job.transport import Reply
     from runward.backends._cluster import cluster_spec
     from runward.jobs._job import jobs_folder
     from runward.schedulers import SchedulerError

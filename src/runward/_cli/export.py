@@ -17,9 +17,9 @@ from runward._cli import completion
 from runward._core.errors import RunwardError, UsageError
 from runward._store.catalog import Catalog
 from runward._store.folder import Folder, all_runs, find_run, storage
-from runward._store.follow import Follower
 from runward._store.lines import Line, metric_lines, state_lines
 from runward._store.snapshot import Snapshot
+from runward._store.watching import Watcher
 
 MIN_PAUSE_S = 0.25
 
@@ -80,26 +80,26 @@ def _read_all(home: Path) -> Iterator[Snapshot]:
 
 
 def _follow(folders: Sequence[Folder]) -> None:
-    followers = [Follower(folder) for folder in folders]
+    watchers = [Watcher(folder) for folder in folders]
     for _ in _rounds():
-        _print(line for follower in followers for line in follower.look())
-        if not any(follower.attended for follower in followers):
+        _print(line for watcher in watchers for line in watcher.look())
+        if not any(watcher.attended for watcher in watchers):
             return
 
 
 def _follow_all(home: Path) -> None:
-    followers = {run.name: Follower(Folder(home / run.name)) for run in Catalog(home).listings()}
+    watchers = {run.name: Watcher(Folder(home / run.name)) for run in Catalog(home).listings()}
     for _ in _rounds():
         names = set(all_runs(home))
-        followers = {name: follower for name, follower in followers.items() if name in names}
-        for name in sorted(names - followers.keys()):
-            followers[name] = Follower(Folder(home / name), from_birth=True)
-        _print(line for follower in followers.values() for line in _look(follower))
+        watchers = {name: watcher for name, watcher in watchers.items() if name in names}
+        for name in sorted(names - watchers.keys()):
+            watchers[name] = Watcher(Folder(home / name), from_birth=True)
+        _print(line for watcher in watchers.values() for line in _look(watcher))
 
 
-def _look(follower: Follower) -> Iterator[Line]:
-    with _passing_over(follower.folder.name):
-        yield from follower.look()
+def _look(watcher: Watcher) -> Iterator[Line]:
+    with _passing_over(watcher.folder.name):
+        yield from watcher.look()
 
 
 def _rounds() -> Iterator[None]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import click
 
+from runward._cli import completion
 from runward._cli.common import detach_option, exit_as
 from runward._cli.script_source import preloads, source_of
 from runward._core.arguments import amount
@@ -84,7 +85,11 @@ def _respell(ctx: click.Context, option: click.Parameter, value: object) -> None
     help="spawn gives each worker a new interpreter, with nothing imported.",
 )
 @click.option(
-    "--on", default="local", metavar="BACKEND", help="local, ray, a scheduler, or a named cluster."
+    "--on",
+    default="local",
+    metavar="BACKEND",
+    shell_complete=completion.backends,
+    help="local, ray, a scheduler, or a named cluster.",
 )
 @_option("nnodes", default="1", metavar="N", help="The number of nodes, on Slurm or Ray.")
 @click.option("--queue", "--partition", help="On a scheduler. runward.toml can set these three.")
@@ -101,8 +106,8 @@ def _respell(ctx: click.Context, option: click.Parameter, value: object) -> None
 @_option("rdzv-endpoint", hidden=True)
 @_option("rdzv-backend", type=click.Choice(["c10d", "static"]), hidden=True, expose_value=False)
 @_option("rdzv-id", hidden=True, expose_value=False)
-@click.argument("script")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.argument("script", shell_complete=completion.files)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.files)
 def run(
     script: str,
     arguments: tuple[str, ...],
@@ -193,7 +198,7 @@ def _check_meeting(master_addr: str | None, rdzv_endpoint: str | None) -> None:
 
 
 def _workers(asked: str, is_local: bool) -> int:
-    from runward._agent import machine
+    from runward._agent import hardware
 
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
@@ -206,7 +211,7 @@ def _workers(asked: str, is_local: bool) -> int:
             f"--nproc-per-node {asked} would count what this machine has. On a cluster give a "
             "number, and ask for GPUs with --gpus-per-proc"
         )
-    gpus = 0 if asked == "cpu" else len(machine.gpus())
+    gpus = 0 if asked == "cpu" else len(hardware.gpus())
     if asked == "gpu" and not gpus:
         raise UsageError("--nproc-per-node gpu needs a GPU, but this machine has none")
-    return gpus or machine.cores()
+    return gpus or hardware.cores()

@@ -101,7 +101,7 @@ def submit(
     Ctrl-C cancels the job. If the terminal closes it runs on, and `runward resume` adopts it.
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
-    from runward._launch.cluster.settings import find_cluster
+    from runward._launch.job.settings import find_cluster
     from runward.jobs import Job
 
     if on is None:

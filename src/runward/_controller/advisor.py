@@ -5,7 +5,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from runward._agent.machine import check_fits, gpus
+from runward._agent.hardware import check_fits, gpus
 from runward._core.checkpoints import CheckpointStatus
 from runward._core.describe import result_row
 from runward._core.errors import UsageError

@@ -34,13 +34,15 @@ from runward._store.lease import Lease
 from runward._store.snapshot import Snapshot
 
 
-class Ending(Data, frozen=True):
+class Attended(Data, frozen=True):
     snapshot: Snapshot
     interrupted: bool
     """By Ctrl-C."""
 
 
-def attend(intent: Intent, code: Sequence[Code] = (), listeners: Sequence[Listener] = ()) -> Ending:
+def attend(
+    intent: Intent, code: Sequence[Code] = (), listeners: Sequence[Listener] = ()
+) -> Attended:
     """Take the run over and see it to its end."""
     log_in(intent)
     with saving(intent.folder, code):
@@ -52,14 +54,14 @@ def log_in(intent: Intent) -> None:
     """Open a batch job's SSH connection while a person is there to answer its prompts."""
     spec = intent.spec or Snapshot.read(intent.folder).run.spec
     if isinstance(spec, JobSpec) and spec.cluster.host:
-        from runward._launch.cluster.ssh import transport_for
+        from runward._launch.job.ssh import transport_for
 
         transport_for(spec.cluster).log_in()
 
 
 def _see_through(
     lease: Lease, make_console: Callable[[], Console], listeners: Sequence[Listener] = ()
-) -> Ending:
+) -> Attended:
     """The loop gets a thread, since the caller's may have a loop already, as a notebook's does."""
     raised: list[BaseException] = []
     done = threading.Event()
@@ -90,7 +92,7 @@ def _see_through(
                 done.wait()
         if raised:
             raise raised[0]
-    return Ending(snapshot.of(lease.folder.run), bool(interrupts))
+    return Attended(snapshot.of(lease.folder.run), bool(interrupts))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from runward._agent.machine import check_fits
+from runward._agent.hardware import check_fits
 from runward._agent.processes import kill_marked
 from runward._controller.changes import warnings
 from runward._core.errors import RunEndedError, RunwardError, UsageError

@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from runward._agent.machine import cores
+from runward._agent.hardware import cores
 from runward._agent.processes import python_command
 from runward._dashboard.columns import Column, columns
 from runward._dashboard.sketch import Curve, Sketch

@@ -67,9 +67,9 @@ def outlives_controller(histories: Histories) -> bool:
 def launcher_for(lease: Lease, desk: Desk) -> Launcher:
     spec = lease.histories[ROOT].spec
     if isinstance(spec, JobSpec):
-        from runward._launch.cluster.launcher import ClusterLauncher
+        from runward._launch.job.launcher import JobLauncher
 
-        return ClusterLauncher(lease, ROOT, spec, desk.post, desk.show)
+        return JobLauncher(lease, ROOT, spec, desk.post, desk.show)
     from runward._launch.fleet import FleetLauncher
 
     settings = training_of(spec).backend

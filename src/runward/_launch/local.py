@@ -4,7 +4,7 @@ import asyncio
 import math
 from functools import cached_property, partial
 
-from runward._agent import machine
+from runward._agent import hardware
 from runward._agent.protocol import Charter, ToAgent
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
@@ -24,7 +24,7 @@ class LocalBackend(Backend):
         self._lease = lease
 
     def acquire(self, owner: Owner, allocation: Allocation, groups: int) -> Link:
-        lease, cores = self._lease, machine.cores()
+        lease, cores = self._lease, hardware.cores()
         charter = Charter(str(lease.folder.root), str(lease.successor), cpus=cores, gpus=self._gpus)
         allocation.is_up = True  # The agent finds its orders when it has loaded.
         owner.on_sized(allocation, [Node(cores, len(self._gpus))])
@@ -38,7 +38,7 @@ class LocalBackend(Backend):
             needs = [spec.resources, *([spec.validation.resources] if spec.validation else [])]
             if not any(need.gpus for need in needs):
                 return ()
-        return tuple(machine.gpus())
+        return tuple(hardware.gpus())
 
 
 class _LocalLink(Link):

@@ -14,9 +14,9 @@ from runward._core.job.status import Submission
 from runward._core.retry import RetryPolicy
 from runward._core.spec import JobSpec
 from runward._core.units import parse_size_mb
-from runward._launch.cluster import wrapper
-from runward._launch.cluster.launcher import scheduler_for
-from runward._launch.cluster.settings import defaults, find_cluster, lines_of, setup_lines, stated
+from runward._launch.job import wrapper
+from runward._launch.job.launcher import scheduler_for
+from runward._launch.job.settings import defaults, find_cluster, lines_of, setup_lines, stated
 from runward._store.folder import StrPath, folder_for
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot

@@ -24,7 +24,7 @@ def find_backend(backend: Backend | str | None) -> Backend:
         return Ray()
     if isinstance(backend, Local | Ray):
         return backend
-    from runward._launch.cluster.settings import find_cluster
+    from runward._launch.job.settings import find_cluster
 
     assert backend is not None
     return find_cluster(backend)
@@ -39,7 +39,7 @@ def backend_spec(backend: Backend) -> BackendSpec:
         if importlib.util.find_spec("ray") is None:
             raise UsageError(needs_extra("the backend 'ray'", "ray"))
         return RaySpec(*workers, backend.address, per_node)
-    from runward._launch.cluster.settings import defaults, lines_of, setup_lines, stated
+    from runward._launch.job.settings import defaults, lines_of, setup_lines, stated
     from runward.backends._cluster import cluster_spec
 
     if backend.host:

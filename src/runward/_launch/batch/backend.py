@@ -24,9 +24,9 @@ from runward._launch.backend import Adopted, Backend, Link, Owner
 from runward._launch.batch.link import MailboxLink
 from runward._launch.batch.script import job_for
 from runward._launch.batch.survivors import survivors
-from runward._launch.cluster import wrapper
-from runward._launch.cluster.launcher import scheduler_for
-from runward._launch.cluster.transport import Transport
+from runward._launch.job import wrapper
+from runward._launch.job.launcher import scheduler_for
+from runward._launch.job.transport import Transport
 from runward._launch.launcher import Desk
 from runward._store.lease import Lease
 from runward.schedulers import Request, SchedulerError

@@ -19,7 +19,7 @@ from runward._core.spec import JobSpec
 from runward._core.states import State
 from runward._launch.backend import JobLink, Owner
 from runward._launch.batch.post import Post
-from runward._launch.cluster.launcher import ClusterLauncher
+from runward._launch.job.launcher import JobLauncher
 from runward._launch.launcher import Desk
 from runward._store.lease import Lease
 
@@ -40,7 +40,7 @@ class MailboxLink(JobLink):
         self._mailbox = Mailbox(lease.folder.of(self._name).mailbox)
         self._opening: asyncio.Task[None] | None = None
         self._post: Post | None = None
-        self._job: ClusterLauncher | None = None
+        self._job: JobLauncher | None = None
         self._backlog: list[FromAgent] = []
         self._was_up = False
         self._requeueable_at = math.inf
@@ -120,7 +120,7 @@ class MailboxLink(JobLink):
 
     def _connect(self, spec: JobSpec) -> None:
         self._post = Post(self._mailbox, self._lease.segment, self._deliver)
-        self._job = ClusterLauncher(self._lease, self._name, spec, self._on_step, lambda *_: None)
+        self._job = JobLauncher(self._lease, self._name, spec, self._on_step, lambda *_: None)
 
     def _deliver(self, messages: list[FromAgent]) -> None:
         self._note_presence(messages, time.monotonic())

@@ -1,0 +1,1 @@
+"""Batch jobs: a scheduler plugin's commands, run here or over SSH."""
