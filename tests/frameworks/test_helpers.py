@@ -233,3 +233,29 @@ def test_a_restart_that_ignores_the_checkpoint_is_pointed_out(capsys):
     fit(loop, 2)
     told = "starts from step 0, though the run has checkpoint_000000"
     assert "".join(capsys.readouterr()).count(told) == 1
+
+
+def test_lightning_reports_the_epoch_at_which_it_stops_early_in_the_package_of_the_script(lab):
+    program = lab.python("""
+        import pytorch_lightning as pl
+        import torch
+        from runward.train.lightning import TrainReportCallback
+        from runward.train.torch import TorchTrainer
+
+        def loop():
+            callbacks = [TrainReportCallback(checkpoint_frequency=5)]
+
+            class Stuck(pl.LightningModule):
+                def training_step(self, batch):
+                    self.log("loss", 1.0)
+
+                def configure_optimizers(self):
+                    return None
+
+            callbacks.append(pl.callbacks.EarlyStopping("loss", patience=1))
+            trainer = pl.Trainer(max_epochs=9, callbacks=callbacks, logger=False)
+            trainer.fit(Stuck(), torch.utils.data.DataLoader(torch.ones(2, 1)))
+
+        print("reported epoch", TorchTrainer(loop).fit().metrics["epoch"])
+        """)
+    assert "reported epoch 1" in program.output

@@ -46,8 +46,9 @@ def test_the_wheel_has_the_licence_and_the_entry_points(distribution):
 
 def test_the_sdist_holds_no_environments_tools_or_caches(sdist):
     with tarfile.open(sdist) as archive:
-        parts = {part for name in archive.getnames() for part in name.split("/")}
-    assert {part for part in parts if part.startswith(".")} == {".ci", ".gitignore"}
+        names = [name for name in archive.getnames() if "/tests/release/format-1/" not in name]
+    parts = {part for name in names for part in name.split("/")}
+    assert {p for p in parts if p.startswith(".")} == {".ci", ".gitattributes", ".gitignore"}
     assert not parts & {"__pycache__", "site-packages", "dist"}
 
 

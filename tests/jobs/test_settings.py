@@ -123,7 +123,7 @@ def test_an_option_after_the_script_is_the_script_s_with_a_warning():
 
 
 def test_another_scheduler_s_directives_get_a_warning():
-    assert "of job.sh: #SBATCH is another scheduler's" in submit("--on sge --dry-run job.sh").stderr
+    assert "in job.sh: #SBATCH is another scheduler's" in submit("--on sge --dry-run job.sh").stderr
     assert submit("--on direct --dry-run job.sh").stderr == ""
     with pytest.warns(UserWarning, match="pbs ignores") as caught:
         Job("job.sh", backend="pbs")
@@ -133,9 +133,10 @@ def test_another_scheduler_s_directives_get_a_warning():
 @pytest.mark.parametrize(
     ("script", "warning"),
     [
-        ("#SBATCH -p a\n  #SBATCH -c 2\n#sbatch -t 5", "lines 2, 3 of job.sh: #SBATCH must begin"),
-        ("set -e\n#SBATCH -p a", "line 2 of job.sh: directives must come before the first command"),
+        ("#SBATCH -p a\n  #SBATCH -c 2\n#sbatch -t 5", "'  #SBATCH -c 2' and 1 more in job.sh"),
+        ("set -e\n#SBATCH -p a", "'#SBATCH -p a' in job.sh: directives must come before"),
         ("#SBATCH -p a\n# SBATCH -c 2\n##SBATCH -t 5", None),
+        ("cat >next.sh <<END\n#SBATCH -p a\nEND", None),
     ],
 )
 def test_a_directive_that_would_be_passed_over_gets_a_warning(lab, script, warning):

@@ -68,6 +68,10 @@ def trial(config, data):
         save(step, {"score": data[config["kind"]] * step})
 
 
+def trial_alone():
+    trial({"kind": "long"}, {"long": 1})
+
+
 def double(config):
     return 2 * config["uniform"]
 

@@ -99,10 +99,31 @@ def job():
     jobs.Job("job.sh", backend="direct", name="job", outputs=["answer.txt"]).run()
 
 
+def script():
+    """It has had two controllers, and failed under both."""
+    Path("train.py").write_text("print('starting')\nraise KeyError('label')\n")
+    for command in (["run", "--name", "script", "train.py"], ["resume", "script"]):
+        assert subprocess.run([sys.executable, "-m", "runward", *command]).returncode == 1
+
+
+def aborted():
+    """Its checkpoints are at a URL."""
+    config = train.RunConfig("aborted", f"local://{WORK}/runs/bucket")
+    os.environ[code.INTERRUPT] = "1"
+    trainer = train.DataParallelTrainer(code.trial_alone, run_config=config)
+    run = trainer.start()
+    eventually(Path("trial.waiting").exists)
+    run.pause()
+    run.abort()
+    Path("trial.waiting").unlink()
+
+
 _IN_STEP_4 = ("rank-0", "rank-1", "validation")
 WAITS = {
     finished: (),
     job: (),
+    script: (),
+    aborted: (),
     interrupted: _IN_STEP_4,
     in_a_job: _IN_STEP_4,
     sweep: ("trial",),
@@ -144,6 +165,13 @@ def make_anonymous(folder):
             path.write_text(text)
 
 
+def rejoin(folder):
+    """The second segment says how long the first is, and that has changed."""
+    first, second = sorted(folder.glob("0*.jsonl"))
+    length = f'"previous_end":{first.stat().st_size}'
+    second.write_text(re.sub(r'"previous_end":\d+', length, second.read_text()))
+
+
 def summarise(folder):
     read = journal.read_journal(folder)
     summary = journal.Summary(__version__, read.length, read.checksum, read.histories)
@@ -155,9 +183,11 @@ def main():
     for function, waits in WAITS.items():
         make(function, waits)
     make_anonymous(WORK / "runs")
+    rejoin(WORK / "runs/script/journal")
     for name in ("finished", "sweep"):
         summarise(WORK / "runs" / name / "journal")
-    export = [sys.executable, "-m", "runward", "export", *sorted((WORK / "runs").iterdir())]
+    names = sorted(function.__name__ for function in WAITS)
+    export = [sys.executable, "-m", "runward", "export", *(WORK / "runs" / name for name in names)]
     for flags, file in (([], "state.jsonl"), (["--metrics"], "metrics.jsonl")):
         (WORK / "runs" / file).write_bytes(subprocess.check_output([*export, *flags]))
     shutil.move(WORK / "runs", HERE / "format-1")

@@ -1,4 +1,4 @@
-"""Prints all that users may depend on, a line for each thing: `python -m tests.release.surface`.
+"""Prints what users may depend on, a line for each thing.
 
 Types and prose are left out. Adding a line to `surface.txt` makes a promise, and no line may ever
 be taken out of it, though a signature may grow by an optional argument.
@@ -9,6 +9,7 @@ import enum
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import click
@@ -17,15 +18,23 @@ import msgspec
 import runward
 from runward import runs, train, tune
 from runward._cli import main
+from runward._cli.common import _EXIT_CODES, NO_CONTROLLER
 from runward._core.faults import Frame
 from runward._core.states import STATUSES
 from runward._dashboard.app import create_app
 from runward._dashboard.prometheus import _Scrape
+from runward._dashboard.steering import COMMANDS
 from runward._dashboard.storage import Storage
 from runward.runs._result import ReportedCheckpoint, WorkerFailure
 from runward.train._callbacks import WorkerError
 from runward.train._worker import PreemptionInfo, TrainContext
 
+FOR_THE_PAGES = "/plots"
+INTERNAL_VARIABLES = {
+    "RUNWARD_CONTROLLER_TOKEN",
+    "RUNWARD_DIRECT_JOB_ID",
+    "RUNWARD_LIGHTNING_PACKAGE",
+}
 FRAMEWORKS = ("lightning", "transformers")
 PROTOCOLS = ("__call__", "__getitem__", "__iter__", "__len__")
 
@@ -69,8 +78,9 @@ def describe_class(name, cls):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in cls)
         return
     is_made = not issubclass(cls, NOT_MADE_BY_USERS) and has_own_constructor(cls)
-    bases = [base.__name__ for base in cls.__mro__ if base.__module__ == "builtins"][:-1]
-    yield name + (signature(cls) if is_made else "") + (f" is a {bases[0]}" if bases else "")
+    yield name + (signature(cls) if is_made else "")
+    bases = [base.__name__ for base in cls.__mro__[1:] if issubclass(base, Exception)]
+    yield from (f"{name} is a {base}" for base in bases if base != "RunwardError")
     ours = list(filter(is_ours, cls.__mro__))
     fields = {key for base in ours for key in inspect.get_annotations(base)}
     members = {key for base in ours for key in vars(base) if hasattr(cls, key)}
@@ -115,17 +125,24 @@ def command_line():
             value = "" if parameter.is_flag else f" <{parameter.type.name}>"
             if isinstance(parameter.type, click.Choice):
                 value = f" {'|'.join(parameter.type.choices)}"
+            if not parameter.is_flag and isinstance(parameter.default, int | str):
+                value += f" = {parameter.default}"
             for spelling in (*parameter.opts, *parameter.secondary_opts):
                 yield f"runward {name} {spelling}{value}{'...' * parameter.multiple}"
 
 
 def the_rest():
     for route in create_app(Storage(Path()), "token").routes:
-        if methods := getattr(route, "methods", None):
-            yield f"{min(methods)} {route.path}"
+        if hasattr(route, "methods") and not route.path.endswith(FOR_THE_PAGES):
+            paths = {route.path.replace("{verb}", verb) for verb in COMMANDS}
+            yield from (f"{min(route.methods)} {path}" for path in sorted(paths))
     for family in _Scrape([]).collect():
         yield f"{family.type} {family.name}{{{','.join(family._labelnames)}}}"
     yield from (f"status {status}" for status in STATUSES)
+    yield from (f"runward exits {code} for {state}" for state, code in _EXIT_CODES.items())
+    yield f"runward exits {NO_CONTROLLER} for a run with no controller"
+    source = "".join(path.read_text() for path in Path(runward.__path__[0]).rglob("*.py"))
+    yield from sorted(set(re.findall(r"\bRUNWARD_[A-Z_]+", source)) - INTERNAL_VARIABLES)
 
 
 if __name__ == "__main__":

@@ -112,7 +112,7 @@ def test_fixing_a_bug_and_running_again_continues_with_the_new_code(lab):
         trainer(loop).fit()
         """
     fit(lab, source.format("step - 3"), expect=1)
-    assert "call fit() again with name='r'" in lab.cli("why", "r").output
+    assert "fit() again with RunConfig(name='r')" in lab.cli("why", "r").output
     assert "ZeroDivisionError" in lab.cli("resume", "r", expect=1).output
     output = fit(lab, source.format("step"))
     assert output.startswith("runward: continuing r from checkpoint_000001 (report 2)")

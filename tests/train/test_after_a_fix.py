@@ -1,6 +1,7 @@
 """The advice that a failure prints is followed to the letter, and has to work."""
 
 import re
+import threading
 
 import pytest
 
@@ -34,7 +35,7 @@ def test_resume_says_that_it_runs_the_saved_code_and_quotes_that(lab):
     lab.python(PROGRAM % ("los", config), expect=1)
     lab.write(PROGRAM % ("1 + 1", config))
     output = lab.cli("resume", "r", expect=1).output
-    assert "resume uses the code and settings that were saved" in output
+    assert "the copy of your program that were saved with the run" in output
     assert '"loss": los' in output
     assert "1 + 1" not in output
 
@@ -76,14 +77,19 @@ def test_a_changed_config_gets_a_warning():
 
 
 def test_a_trainer_with_no_name_continues_only_what_it_left_unfinished():
-    def loop():
+    def loop(config):
         if train.get_checkpoint() is None:
             train.report({}, saved())
         assert is_open("fixed")
 
-    trainer = train.DataParallelTrainer(loop)
+    config = {"lock": None}
+    trainer = train.DataParallelTrainer(loop, train_loop_config=config)
     with pytest.raises(train.TrainingFailedError):
         trainer.fit()
+    config["lock"] = threading.Lock()
+    with pytest.raises(ValueError, match="can't be pickled"):
+        trainer.fit()
+    config["lock"] = None
     open_gate("fixed")
     trainer.fit()
     trainer.fit()

@@ -65,7 +65,7 @@ def test_why_gives_the_cause_the_decision_and_the_next_step(lab):
     output = lab.cli("why", "run").output
     parts = ("in loop", "\nValueError: bad shape", "Not retried", "Next: Fix the code", "error.txt")
     assert [output.index(part) for part in parts] == sorted(output.index(part) for part in parts)
-    assert "It goes on from checkpoint_000000" in output
+    assert "It continues from checkpoint_000000" in output
     assert output.count("Traceback") == 1
 
 

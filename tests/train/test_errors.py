@@ -232,3 +232,14 @@ def test_retry_on_restarts_after_the_error_that_it_names():
 
     assert fit(loop, retry_on=[OSError]).status == "FINISHED"
     assert len(runs.get("run").export()["attempts"]) == 2
+
+
+def test_a_checkpoint_that_cannot_be_copied_is_retried_if_retry_on_names_the_error():
+    def loop():
+        checkpoint = saved()
+        if not is_open("failed"):
+            open_gate("failed")
+            Path(checkpoint.path, "dangling").symlink_to("nowhere")
+        train.report({}, checkpoint)
+
+    assert fit(loop, retry_on=[FileNotFoundError]).checkpoint

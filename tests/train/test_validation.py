@@ -135,7 +135,7 @@ def test_a_validation_that_takes_too_long_is_stopped(lab, capsys):
 
     result = fit(loop, validate=lambda c: time.sleep(600) if contents(c) else {}, timeout_s=600)
     assert str(result.validation_failures["checkpoint_000000"]) == "timed out after 0.2 s"
-    assert "1 done, 1 timed out" in capsys.readouterr().err
+    assert "1 validated, 1 timed out" in capsys.readouterr().err
     assert lab.export("run")["checkpoints"][0]["status"] == "VALIDATION_TIMEOUT"
     assert lab.processes() == []
 

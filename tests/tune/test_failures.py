@@ -40,7 +40,7 @@ def test_forty_workers_that_fail_alike_print_one_traceback_in_thirty_lines(lab):
     assert len(printed.splitlines()) <= 30
     assert printed.count("Traceback") == printed.count('File "') == 1
     assert printed.count('raise RuntimeError("I am failing")') == 1
-    assert "10 failed  ranks 0-3 raised RuntimeError: I am failing" in printed
+    assert "10 errored  ranks 0-3 raised RuntimeError: I am failing" in printed
     [run] = runs.find()
     assert f"see {run.path}/trial_00000/error.txt and 9 more" in printed
     errors = [path.read_text() for path in lab.storage.glob("*/trial_*/error.txt")]
@@ -59,7 +59,7 @@ def test_failures_that_differ_in_numbers_paths_or_addresses_are_one_group(lab, c
     results = sweep(trial, grid(x=range(6)))
     printed = capsys.readouterr().err
     assert printed.count("Traceback") == 2
-    assert "3 failed  rank 0 raised OSError: 0.0 GB short in /data/a.bin" in printed
+    assert "3 errored  rank 0 raised OSError: 0.0 GB short in /data/a.bin" in printed
     assert "2 failed  rank 0 raised KeyError: 'lr'" in printed
     assert (results.num_errors, results.num_terminated) == (5, 1)
     assert "FINISHED  1 of 6 trials finished" in lab.cli("wait", "sweep").output
@@ -119,7 +119,7 @@ def test_twenty_failures_alike_end_the_sweep_and_leave_the_rest_resumable(lab, c
     assert (export()["status"], statuses()) == ("ERRORED", ["ERRORED"] * 20)
     printed = capsys.readouterr().err
     assert "the first 20 trials all failed alike" in printed
-    assert "runward resume sweep" in printed
+    assert "fit() again with RunConfig(name='sweep')" in printed
     lab.cli("resume", "sweep")
     assert (export()["status"], statuses()) == ("FINISHED", ["ERRORED"] * 20 + ["FINISHED"] * 5)
 
@@ -166,4 +166,4 @@ def test_why_says_which_values_set_a_group_apart(lab, space, fails, clue):
     [heading] = [line for line in told.splitlines() if " failed (" in line]
     assert heading.partition("): ")[2] == clue
     assert told.count("Traceback") == 1
-    assert "resume_errored=True" in told
+    assert "RunConfig(name='sweep'). Errored trials are redone" in told

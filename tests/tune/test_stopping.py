@@ -165,3 +165,13 @@ def test_a_stopper_stops_a_training_run_too():
 def test_a_bad_stop_is_refused(stop, message):
     with pytest.raises(ValueError, match=message):
         tune.RunConfig(stop=stop)
+
+
+def test_an_errored_trial_is_no_success_because_its_sweep_has_since_stopped():
+    def trial(config):
+        assert config["acc"] == 9
+        tune.report(config)
+
+    for _ in range(2):
+        sweep(trial, grid(acc=[1, 2, 9, 3]), run={"stop": GoodEnough()}, **IN_TURN)
+        assert [each["status"] for each in export()["trials"]] == ["ERRORED"] * 2 + ["FINISHED"]

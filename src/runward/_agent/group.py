@@ -32,7 +32,7 @@ from runward._failures.capture import write_failure
 from runward._store import commits, files, remote
 from runward._store.folder import Folder
 
-PROGRESS_S = 0.25
+SHOW_PROGRESS_S = 0.25
 
 
 class Group:
@@ -151,7 +151,7 @@ class Group:
             else:
                 if isinstance(event, m.Report) and event.rank == 0:
                     self._last_row = event.row
-                    self._progress.ring_within(PROGRESS_S)
+                    self._progress.ring_within(SHOW_PROGRESS_S)
                 self._events.append(event)
         self.feed([])
 

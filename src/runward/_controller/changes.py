@@ -24,8 +24,8 @@ def warnings(intent: Intent, spec: RootSpec, histories: Histories) -> Iterator[s
         return
     if intent.spec is None and run.fatal and not resume_sees_fix(run, run.fatal.cause):
         yield (
-            "resume uses the code and settings that were saved, whatever has been edited since. "
-            f"To use a fix, {anew(intent.folder, run)}"
+            "resume uses the settings and the copy of your program that were saved with the run. "
+            f"If you have changed either, {anew(intent.folder, run)}"
         )
     if run.latest and (changes := list(_changes(run.spec.config or {}, spec.config or {}))):
         shown = ", ".join(changes[:MAX_CHANGES] + ["..."] * (len(changes) > MAX_CHANGES))

@@ -1,5 +1,6 @@
 """What a person should do next about a run that has stopped short."""
 
+import math
 import shlex
 
 from runward._core.exit_codes import Exit
@@ -13,8 +14,14 @@ from runward._failures.sweep import failure_groups
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
 
-_OUTSIDE_THE_RUN = (Exit.STORAGE_FULL, Exit.STORAGE_UNUSABLE, Exit.CANCELLED)
-_IN_THE_SETTINGS = (Exit.SETUP_FAILED, Exit.LAUNCH_FAILED, Exit.OUT_OF_WALLTIME)
+_OUTSIDE_THE_RUN = (Exit.STORAGE_FULL, Exit.CANCELLED)
+_MAY_BE_IN_THE_SETTINGS = (
+    Exit.SETUP_FAILED,
+    Exit.LAUNCH_FAILED,
+    Exit.OUT_OF_WALLTIME,
+    Exit.STORAGE_UNUSABLE,
+    Exit.WORKER_HUNG,
+)
 
 
 def next_step(snapshot: Snapshot) -> str:
@@ -26,13 +33,16 @@ def next_step(snapshot: Snapshot) -> str:
     groups = failure_groups(snapshot.trials)
     if (failure := run.fatal or (groups[0].failure if groups else None)) is None:
         if run is owner and run.is_terminal and run.failed_checkpoints:
-            return f"Fix the validation, then {anew(root, owner)}. Those that failed are redone."
+            redone = "Training continues from the last checkpoint, and those that failed are redone"
+            return f"Fix the validation, then {anew(root, owner)}. {redone}."
         return ""
     if isinstance(owner.spec, JobSpec):
         return job.next_step(failure.cause, resume, has_run=may_have_run(owner))
     again = resume if resume_sees_fix(owner, failure.cause) else anew(root, owner)
     if isinstance(owner.spec, SweepSpec):
-        return f"{render.remedy(failure.cause)}, then {again}. Errored trials are redone."
+        is_spent = owner.attended_s >= (owner.spec.time_budget_s or math.inf)
+        redone = "Errored trials are redone" + (", given a larger time_budget_s" * is_spent)
+        return f"{render.remedy(failure.cause)}, then {again}. {redone}."
     start = f" It continues from {run.latest.name}." if run.latest else ""
     return f"{render.remedy(failure.cause)}, then {again}.{start}"
 
@@ -47,9 +57,8 @@ def anew(folder: Folder, run: History) -> str:
 def resume_sees_fix(run: History, fault: Fault) -> bool:
     """`resume` keeps the stored settings and pickles, and leaves a sweep's errored trials be."""
     spec = run.spec
-    if not isinstance(spec, TrainSpec):
+    if not isinstance(spec, TrainSpec) or fault.exit in _MAY_BE_IN_THE_SETTINGS:
         return False
     if fault.kind not in (Kind.USER, Kind.REFUSED) or fault.exit in _OUTSIDE_THE_RUN:
         return True
-    is_in_code = fault.kind is Kind.USER and fault.exit not in _IN_THE_SETTINGS
-    return is_in_code and spec.is_script and spec.origin.source is None
+    return fault.kind is Kind.USER and spec.is_script and spec.origin.source is None

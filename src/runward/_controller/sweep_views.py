@@ -20,7 +20,7 @@ COMPARED_TRIALS = 32
 def facts(snapshot: Snapshot) -> list[tuple[str, str]]:
     spec, trials = snapshot.run.spec, snapshot.trials
     assert isinstance(spec, SweepSpec)
-    tally = describe.tally(spec, trials).partition(": ")[2] or "none"
+    tally = describe.tally(snapshot.run, trials).partition(": ")[2] or "none"
     if stopped := sum(trial.stopped_early for trial in trials.values()):
         tally = tally.replace("finished", f"finished ({stopped} stopped early)")
     found = [("trials", tally)]

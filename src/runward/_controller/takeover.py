@@ -1,5 +1,6 @@
 """Becoming a run's controller: for a new run, for new code, to resume, or only to abort."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +13,14 @@ from runward._agent.processes import kill_marked
 from runward._controller.changes import warnings
 from runward._core.errors import RunEndedError, RunwardError, UsageError
 from runward._core.exit_codes import Exit
-from runward._core.history import Histories, live_jobs, may_have_run, opening, trials_of
+from runward._core.history import (
+    Histories,
+    live_jobs,
+    may_have_run,
+    opening,
+    revalidating,
+    trials_of,
+)
 from runward._core.records import ROOT, Entry, Noted, Opened
 from runward._core.spec import (
     BatchSpec,
@@ -74,7 +82,8 @@ def take_over(intent: Intent) -> Lease:
         kill_marked(journal.holder.token)  # First, since the next to come will know only of us.
     now = time.time()
     entries = [
-        Entry(run, now, opened) for run, opened in _openings(intent, spec, journal.histories)
+        Entry(run, now, revalidating(opened, run, journal.histories) if intent.spec else opened)
+        for run, opened in _openings(intent, spec, journal.histories)
     ]
     entries += [Entry(ROOT, now, Noted(text)) for text in warnings(intent, spec, journal.histories)]
     lease = Lease(folder, journal, entries)
@@ -99,11 +108,15 @@ def _spec_for(intent: Intent, histories: Histories) -> RootSpec:
         if job.is_terminal and (job.state is not State.ERRORED or may_have_run(job)):
             raise _name_is_spent(intent.folder, job.state)
         return new if job.is_terminal else old
-    if old is not None and not isinstance(new, JobSpec):
+    if isinstance(new, JobSpec):
+        return new
+    if old is not None:
         _check_can_change(intent.folder, training_of(old), training_of(new), histories)
-    if isinstance(old, SweepSpec) and isinstance(new, SweepSpec):
-        return replace(new, seed=old.seed)
-    return new
+    token = training_of(old).token if old else os.urandom(4).hex()
+    if isinstance(new, TrainSpec):
+        return replace(new, token=token)
+    seed = old.seed if isinstance(old, SweepSpec) else new.seed
+    return replace(new, trial=replace(new.trial, token=token), seed=seed)
 
 
 def _check_can_change(folder: Folder, old: TrainSpec, new: TrainSpec, histories: Histories) -> None:

@@ -28,7 +28,7 @@ def opening(snapshot: Snapshot) -> str:
         return f"adopting {name}, with its {'jobs' if ids[1:] else 'job'} {', '.join(ids)}"
     if isinstance(run.spec, SweepSpec):
         if snapshot.trials:
-            return f"continuing {name} ({describe.tally(run.spec, snapshot.trials)})"
+            return f"continuing {name} ({describe.tally(run, snapshot.trials)})"
         planned = run.spec.planned
         return f"starting {name}" + (f" with {counted(planned, 'trial')}" if planned else "")
     if isinstance(run.spec, JobSpec):

@@ -35,7 +35,7 @@ def _activity(run: History, trials: Histories) -> str:
     if run.state in (State.PAUSED, State.RESCHEDULING):
         return run.reason
     if isinstance(run.spec, SweepSpec):
-        return tally(run.spec, trials)
+        return tally(run, trials)
     if run.outcome is not None:
         how = "done" if run.outcome.status == Exit.SUCCESS else "failed"
         return "stopping workers" if attempt else f"workers {how}"
@@ -69,11 +69,13 @@ def job_standing(job: Submission) -> str:
     return f"job {job.id} is {job.phase}{where}{why}" if job.phase else f"submitted job {job.id}"
 
 
-def tally(spec: SweepSpec, trials: Histories) -> str:
+def tally(sweep: History, trials: Histories) -> str:
     """'10 trials: 6 finished, 1 errored, 2 running, 1 waiting'."""
     counts = Counter(_standing(trial) for trial in trials.values())
-    counts["waiting"] += max(0, (spec.planned or 0) - len(trials))
-    order = ("finished", "errored", "aborted", "running", "paused", "waiting")
+    assert isinstance(sweep.spec, SweepSpec)
+    rest = "never started" if sweep.state is State.FINISHED else "waiting"
+    counts[rest] += max(0, (sweep.spec.planned or 0) - len(trials))
+    order = ("finished", "errored", "aborted", "running", "paused", "waiting", "never started")
     shown = ", ".join(f"{counts[word]} {word}" for word in order if counts[word])
     return f"{counted(counts.total(), 'trial')}: {shown}" if shown else "no trials yet"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from runward._core.data import Data
-from runward._core.exit_codes import Exit
+from runward._core.exit_codes import Exit, ExitCode
 from runward._core.words import name_ranks, one_line
 
 
@@ -96,6 +96,10 @@ class Failure(Data, frozen=True):
     def headline(self) -> str:
         """One line: 'ranks 0-3 raised ValueError: bad shape'."""
         return headline(alike(self.faults)[0])
+
+    @property
+    def exit_code(self) -> ExitCode:
+        return self.cause.exit.because(self.headline)
 
 
 def alike(faults: Iterable[Fault]) -> list[list[Fault]]:

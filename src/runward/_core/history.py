@@ -254,11 +254,6 @@ def may_have_run(history: History) -> bool:
 
 def opening(history: History | None, spec: Spec, *, new_code: bool = False) -> r.Opened:
     """The record with which a controller starts a run, or carries it on."""
-    is_fixed = new_code and history is not None and bool(history.failed_checkpoints)
-    return replace(_opening(history, spec, new_code), revalidate=is_fixed)
-
-
-def _opening(history: History | None, spec: Spec, new_code: bool) -> r.Opened:
     if history is None or history.state is State.FINISHED or isinstance(spec, SweepSpec):
         return r.Opened(spec)
     if isinstance(spec, JobSpec) and not history.is_terminal:
@@ -270,3 +265,9 @@ def _opening(history: History | None, spec: Spec, new_code: bool) -> r.Opened:
     # Only the controller was lost, which changes neither the budget nor a failure's verdict.
     failed = history.outcome is not None and history.outcome.status != Exit.ABORTED
     return r.Opened(spec, history.spent, history.outcome if failed else None)
+
+
+def revalidating(opened: r.Opened, run: str, histories: Histories) -> r.Opened:
+    """With new code, failed validations are redone, unless a live job would tell of them again."""
+    has_failed = run in histories and bool(histories[run].failed_checkpoints)
+    return replace(opened, revalidate=has_failed and not live_jobs(histories))

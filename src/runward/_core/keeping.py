@@ -1,5 +1,6 @@
 """The part of the run machine that looks after checkpoints: their validation and retention."""
 
+import re
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -123,10 +124,11 @@ class Keeping(Machine):
     def _sum_up(self) -> None:
         """A list of runs shows only this message, and FINISHED alone would look like all's well."""
         outcome, failed = self.history.outcome, sum(bool(v.fault) for v in self.history.validations)
-        if outcome and outcome.status == Exit.SUCCESS and failed:
-            done = outcome.message.partition(", but ")[0]
-            told = f"{done}, but {counted(failed, 'validation')} failed"
-            self._record(r.Concluded(Exit.SUCCESS.because(told)))
+        if outcome and outcome.status == Exit.SUCCESS:
+            told = re.sub(r", but \d+ validations? failed$", "", outcome.message)
+            told += f", but {counted(failed, 'validation')} failed" if failed else ""
+            if told != outcome.message:
+                self._record(r.Concluded(Exit.SUCCESS.because(told)))
 
     def _answer_askers(self) -> None:
         settled = not self._validating and bool(self._outage or not self._queued)

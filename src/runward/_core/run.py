@@ -16,7 +16,7 @@ from runward._core import events as e
 from runward._core import instructions as i
 from runward._core import records as r
 from runward._core import retry
-from runward._core.exit_codes import Exit
+from runward._core.exit_codes import Exit, ExitCode
 from runward._core.faults import Failure, Fault, Kind
 from runward._core.history import ALL_RETURNED, Attempt, History
 from runward._core.keeping import Asker, Keeping
@@ -91,10 +91,7 @@ class RunMachine(Keeping):
                 if self.history.state is State.PAUSED:
                     self._shut_down()
             case e.StopRequested(reason) if self.history.outcome is None:
-                if self.history.attempts:
-                    self._conclude(Exit.SUCCESS.because(f"stopped early: {reason}"))
-                else:
-                    self._conclude(Exit.ABORTED.because(f"never started: {reason}"))
+                self._conclude(self._outcome_if_stopped(reason))
                 self._shut_down()
             case e.Judged() | e.StopRequested() if self._group_alive:
                 if self.history.state is not State.SHUTTING_DOWN:
@@ -151,6 +148,15 @@ class RunMachine(Keeping):
                     history.next_index,
                 )
             )
+
+    def _outcome_if_stopped(self, reason: str) -> ExitCode:
+        """Only work that was under way is a success. A trial that was to be redone stays failed."""
+        last = self.history.attempts[-1] if self.history.attempts else None
+        if last is None:
+            return Exit.ABORTED.because(f"never started: {reason}")
+        if last.failure and last.decision and last.decision.gives_up:
+            return last.failure.exit_code
+        return Exit.SUCCESS.because(f"stopped early: {reason}")
 
     def _shut_down(self, *, force: bool = False) -> None:
         if self.history.state is State.PAUSED and not self.history.is_aborting:
@@ -263,7 +269,7 @@ class RunMachine(Keeping):
 
     def _act_on(self, failed: r.AttemptFailed) -> None:
         if failed.decision.gives_up:
-            self._conclude(failed.failure.cause.exit.because(failed.failure.headline))
+            self._conclude(failed.failure.exit_code)
             self._move(State.SHUTTING_DOWN)
             return
         self._move(State.RESTARTING)

@@ -144,6 +144,8 @@ class TrainSpec(Tagged, frozen=True, tag="train"):
     """The code file of `RunConfig.callbacks`."""
     config: Metrics | None = None
     """For readers, as in `TrialSpec`."""
+    token: str = ""
+    """Tells the run from any other that has had its name. Its first controller chooses it."""
 
     @property
     def is_script(self) -> bool:

@@ -201,11 +201,8 @@ class SweepMachine(Machine):
             self._record(r.AttemptEnded(returned=self.history.outcome.status == Exit.SUCCESS))
 
     def _outcome(self) -> ExitCode:
-        trials = trials_of(self._histories).values()
-        states, fatal = [trial.state for trial in trials], (trial.fatal for trial in trials)
+        states = [trial.state for trial in trials_of(self._histories).values()]
         told = f"{states.count(State.FINISHED)} of {counted(len(states), 'trial')} finished"
-        if not self._any_finished and (first := next(filter(None, fatal), None)):
-            told += f"; in the first to fail, {first.headline}"
         if self._closed_because:
             told += f"; {self._closed_because}"
         return (Exit.SUCCESS if self._any_finished else Exit.TRIALS_FAILED).because(told)

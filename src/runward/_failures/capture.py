@@ -75,9 +75,10 @@ def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
     )
 
 
-def write_failure(what: str, error: OSError) -> Fault:
+def write_failure(what: str, error: BaseException) -> Fault:
     """The fault of one of runward's own writes, for which a traceback would only be noise."""
-    return Fault(*classify(error), _fit(f"could not write {what}: {error}"))
+    why = error if isinstance(error, OSError) else repr(error)
+    return Fault(*classify(error), _fit(f"could not write {what}: {why}"))
 
 
 def _is_users(file: str) -> bool:

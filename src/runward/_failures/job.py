@@ -6,7 +6,7 @@ from runward._core.faults import Fault, Kind
 _CANNOT_EXECUTE = (126, 127)
 
 
-def not_retried(fault: Fault) -> str:
+def why_not_retried(fault: Fault) -> str:
     if fault.kind is Kind.REFUSED:
         return "Not retried: the answer would be the same."
     if fault.exit is Exit.OUT_OF_WALLTIME:

@@ -91,7 +91,7 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
         case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_UNUSABLE:
             return f"Not retried: the answer would be the same. {remedy(fault)}."
         case Verdict.NOT_RETRIED if is_job or would_recur(fault):
-            return job.not_retried(fault)
+            return job.why_not_retried(fault)
         case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_FULL:
             return f"Not retried: the disk is full. {remedy(fault)}, then resume the run."
         case Verdict.NOT_RETRIED:
@@ -125,7 +125,7 @@ def remedy(fault: Fault) -> str:
         case Exit.OUT_OF_MEMORY:
             return "Use less memory (a smaller batch, fewer workers) or get more"
         case Exit.STORAGE_FULL:
-            return "Free some space, or keep fewer checkpoints with num_to_keep"
+            return "Free some space (num_to_keep saves some in new runs)"
         case Exit.STORAGE_UNUSABLE:
             return "Check the URL, and the endpoint and keys in the workers' environment"
         case Exit.OUT_OF_WALLTIME:

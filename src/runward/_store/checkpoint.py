@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runward._core.arguments import lacks_members
 from runward._core.errors import UsageError
+from runward._core.lacking import lacks_members
 from runward._store import files, remote
 from runward._store.bucket import Bucket
 from runward._store.folder import StrPath, absolute, is_url

@@ -5,10 +5,12 @@ so any number of trials share one copy until they write to it.
 """
 
 import json
+import linecache
 import mmap
 import os
 import pickle
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -26,11 +28,11 @@ class Call(Data, frozen=True):
     function: Callable[..., Any]
     arguments: dict[str, Any]
     """The config of a training function, or the keywords of a validation function."""
+    sources: bytes
+    """The text of code that is pickled whole, a script or a notebook's cells, packed."""
     takes_config: bool = False
     trial_key: str | None = None
     """The part of a trial's config that is meant for the function. By default it gets it all."""
-    sources: dict[str, Any] = {}
-    """Entries of `linecache` for code that is pickled whole: a script, or a notebook's cells."""
     argv: tuple[str, ...] = ()
 
 
@@ -78,3 +80,14 @@ def load(folder: Folder, name: str) -> Any:
         parts.append(whole[at : at + size])
         at += size
     return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def pack_sources(lines_by_file: dict[str, list[str]]) -> bytes:
+    """Compressed, so that a comment can't be taken for the use of a library."""
+    return zlib.compress(json.dumps(lines_by_file).encode())
+
+
+def quote_sources(call: Call) -> None:
+    """From now on, tracebacks quote that text and not the files as they may have become."""
+    for file, lines in json.loads(zlib.decompress(call.sources)).items():
+        linecache.cache[file] = (0, None, lines, file)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from runward._core.arguments import amount, filled, lacks, one_of, text, texts, whole
+from runward._core.arguments import amount, filled, one_of, text, texts, whole
 from runward._core.errors import UsageError
+from runward._core.lacking import lacks
 from runward._core.placement import MAX_PROCESSES
 from runward._core.retry import Backoff
 from runward._core.spec import ClusterSpec

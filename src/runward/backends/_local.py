@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from runward._core.arguments import amount, lacks, one_of
+from runward._core.arguments import amount, one_of
+from runward._core.lacking import lacks
 
 
 @lacks()

@@ -19,6 +19,7 @@ _SLIPS = (
     (r"^\s*[\w-]+\s*:", "A key and its value have = between them"),
     (r"=\s*(True|False|yes|no)\b", "Write true or false"),
     (r'=\s*"[^"]*\\', "Text with a backslash goes in single quotes"),
+    (r"=\s*(true|false|[1-9][\d.]*)\s*$", ""),
     (r"=\s*[^\s\"'\[]|[\u2018-\u201f]", 'Text goes in straight quotes, as in queue = "main"'),
 )
 
@@ -79,8 +80,8 @@ def _quoted(source: str, error: Exception) -> str:
     if not (place := re.search(r"at line (\d+)", str(error))):
         return ""
     line = source.split("\n")[int(place[1]) - 1]
-    hint = next((f". {hint}" for pattern, hint in _SLIPS if re.search(pattern, line)), "")
-    return f": {line!a:.120}{hint}"
+    hint = next((hint for pattern, hint in _SLIPS if re.search(pattern, line)), "")
+    return f": {line!a:.120}" + (hint and f". {hint}")
 
 
 def _read(path: Path) -> dict[str, dict[str, Any]]:

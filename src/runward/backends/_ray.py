@@ -3,7 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from runward._core.arguments import filled, lacks, one_of, whole
+from runward._core.arguments import filled, one_of, whole
+from runward._core.lacking import lacks
 from runward._core.placement import MAX_PROCESSES
 from runward.backends._local import Local
 

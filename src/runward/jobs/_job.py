@@ -8,9 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from runward._core.arguments import filled, lacks, texts, whole
+from runward._core.arguments import filled, texts, whole
 from runward._core.errors import RunBusyError, UsageError
 from runward._core.job.status import Submission
+from runward._core.lacking import lacks
 from runward._core.retry import RetryPolicy
 from runward._core.spec import JobSpec
 from runward._core.units import parse_size_mb
@@ -192,11 +193,11 @@ def _warn_of_ignored(cluster: Cluster, path: str, script: bytes) -> None:
     if cluster.scheduler == "direct":
         return
     by_reason: dict[str, list[str]] = {}
-    for number, reason in ignored_directives(scheduler_for(cluster_spec(cluster)), script):
-        by_reason.setdefault(reason, []).append(str(number))
-    for reason, numbers in by_reason.items():
-        lines = f"{'lines' if numbers[1:] else 'line'} {', '.join(numbers)}"
-        warnings.warn(f"{cluster.scheduler} ignores {lines} of {path}: {reason}", stacklevel=4)
+    for line, reason in ignored_directives(scheduler_for(cluster_spec(cluster)), script):
+        by_reason.setdefault(reason, []).append(line)
+    for reason, (first, *others) in by_reason.items():
+        lines = f"{first!r:.80}" + (f" and {len(others)} more" if others else "")
+        warnings.warn(f"{cluster.scheduler} ignores {lines} in {path}: {reason}", stacklevel=4)
 
 
 def jobs_folder(cluster: Cluster) -> str | None:

@@ -54,19 +54,19 @@ def _check_interpreter(path: StrPath, first_line: str) -> None:
         )
 
 
-def ignored_directives(scheduler: Scheduler, script: bytes) -> Iterator[tuple[int, str]]:
-    """The lines that look like directives and are not, by number, each with the reason."""
-    lines = os.fsdecode(script).split("\n")
+def ignored_directives(scheduler: Scheduler, script: bytes) -> Iterator[tuple[str, str]]:
+    """The lines that look like directives and are not, each with the reason."""
+    lines = os.fsdecode(script).partition("<<")[0].split("\n")  # A heredoc may hold another job.
     suspects = [(at, found) for at, line in enumerate(lines) if (found := _DIRECTIVE.match(line))]
     for at, found in suspects[:MAX_SUSPECTS]:
         line, proper = lines[at], f"{found[1].upper()} {lines[at][found.end() - 1 :]}"
         code = next((text for text in lines[:at] if text.strip()[:1] not in ("", "#")), "")
         if not scheduler.read_request(proper).directives:
-            yield at + 1, f"{found[1]} is another scheduler's"
+            yield line, f"{found[1]} is another scheduler's"
         elif not scheduler.read_request(line).directives:
-            yield at + 1, f"{found[1].upper()} must begin its line, in capitals"
+            yield line, f"{found[1].upper()} must begin its line, in capitals"
         elif not scheduler.read_request(f"{code}\n{line}").directives:
-            yield at + 1, "directives must come before the first command"
+            yield line, "directives must come before the first command"
 
 
 def check_command(words: tuple[str, ...]) -> None:

@@ -4,9 +4,10 @@ import pickle
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, overload
 
-from runward._core.arguments import lacks_members, one_of
+from runward._core.arguments import one_of
 from runward._core.describe import merit, ranking, result_row
 from runward._core.errors import RunwardError, UsageError
+from runward._core.lacking import lacks_members
 from runward._core.metrics import Mode, Row, flatten, kinds, thaw
 from runward._core.search import Config
 from runward._core.spec import Objective, SweepSpec, TrialSpec

@@ -5,13 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runward._core.arguments import lacks_members, one_of
+from runward._core.arguments import one_of
 from runward._core.checkpoints import CheckpointStatus, Kept, worst_first
 from runward._core.describe import result_checkpoint, result_row
 from runward._core.errors import RunwardError, UsageError
 from runward._core.exit_codes import Exit, ExitCode
 from runward._core.faults import Fault, Frame
 from runward._core.history import History
+from runward._core.lacking import lacks_members
 from runward._core.metrics import Metrics, Mode, Row, flatten, freeze, kinds, score, thaw
 from runward._core.records import ROOT
 from runward._core.spec import Objective, SweepSpec, TrialSpec

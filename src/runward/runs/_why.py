@@ -59,7 +59,7 @@ def _trials(snapshot: Snapshot) -> Iterator[Finding]:
         names = ", ".join(group.trials[:5] + ["..."] * (len(group.trials) > 5))
         clue = sets_apart(group, snapshot.trials)
         lines = [
-            f"{counted(len(group.trials), 'trial')} failed ({names}){': ' + clue if clue else ''}",
+            f"{counted(len(group.trials), 'trial')} errored ({names}){': ' + clue if clue else ''}",
             render.cause(group.failure),
             _decided(first, first.run.last_failed) if first.run.last_failed else "",
             f"Full trace: {first.folder.errors}",

@@ -2,8 +2,8 @@
 
 import importlib
 
-from runward._core.arguments import lacks_names
 from runward._core.checkpoints import CheckpointStatus as ReportedCheckpointStatus
+from runward._core.lacking import lacks_names
 from runward._store.checkpoint import Checkpoint
 from runward.runs._result import Result, TrainingFailedError
 from runward.train._callbacks import RunContext, UserCallback
@@ -16,6 +16,7 @@ from runward.train._config import (
     ValidationTaskConfig,
 )
 from runward.train._tensorboard import TensorBoardCallback
+from runward.train._trainer import LOAD_DATA as _LOAD_DATA
 from runward.train._trainer import DataParallelTrainer
 from runward.train._worker import (
     CheckpointConsistencyMode,
@@ -56,15 +57,14 @@ __all__ = [
 
 WorkerGroupError = TrainingFailedError
 
-_SHARD = "load the data in the training function, and shard it by get_world_rank()"
 _ONE_ERROR = "catch TrainingFailedError, and read its exit_code.name"
 _NOT_EXPORTED = "such objects exist, but their type isn't exported: leave the annotation out"
 _refuse = lacks_names(
     __name__,
-    get_dataset_shard=_SHARD,
-    DataConfig=_SHARD,
-    DatasetCheckpointConfig=_SHARD,
-    TRAIN_DATASET_KEY=_SHARD,
+    get_dataset_shard=_LOAD_DATA,
+    DataConfig=_LOAD_DATA,
+    DatasetCheckpointConfig=_LOAD_DATA,
+    TRAIN_DATASET_KEY=_LOAD_DATA,
     ControllerError=_ONE_ERROR,
     NCCLHangError=_ONE_ERROR,
     PreemptionError=_ONE_ERROR,

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from runward._core.arguments import amount, cpus_and_gpus, instance, lacks, needs, one_of, whole
+from runward._core.arguments import amount, cpus_and_gpus, instance, needs, one_of, whole
 from runward._core.errors import UsageError
+from runward._core.lacking import lacks
 from runward._core.spec import Resources
 from runward._store.folder import StrPath, check_name, is_url
 from runward._store.remote import check_url

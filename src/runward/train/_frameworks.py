@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from runward._agent.worker.session import current
-from runward._core.arguments import lacks_names
 from runward._core.errors import UsageError
+from runward._core.lacking import lacks_names
 from runward.train._config import ValidationTaskConfig
 from runward.train._worker import get_context, get_preemption_info
 from runward.train.collective import barrier

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from runward._core.errors import UsageError
-from runward._store.code import Pickled
+from runward._store.code import Pickled, pack_sources
 
 _MAX_DEPTH = 12
 
@@ -90,20 +90,20 @@ def _names(function: Any) -> list[str]:
     return names
 
 
-def main_sources() -> dict[str, Any]:
+def main_sources() -> bytes:
     """For tracebacks: a notebook's cells, which only this process has, or the script as it is now.
 
     Their functions are pickled whole, so a later edit changes the file and not what runs.
     """
     sources = {
-        file: entry
+        file: entry[2]
         for file, entry in list(linecache.cache.items())
         if len(entry) == 4 and entry[1] is None and not os.path.exists(file)
     }
     script = getattr(sys.modules["__main__"], "__file__", None)
     if script and (lines := linecache.getlines(script)):
-        sources[script] = (0, None, lines, script)
-    return sources
+        sources[script] = lines
+    return pack_sources(sources)
 
 
 def preloads(function: Callable[..., Any], pickled: Pickled, *, torch: bool) -> tuple[str, ...]:

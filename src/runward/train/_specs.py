@@ -98,9 +98,9 @@ def build_code(
     call = Call(
         function,
         config or {},
+        main_sources(),
         takes_config(function),
         training.trial_key,
-        main_sources(),
         tuple(sys.argv),
     )
     code = ship(call, {"the training function": function, "train_loop_config": config})

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from runward._core.arguments import instance, lacks, lacks_members
+from runward._core.arguments import instance
+from runward._core.lacking import lacks, lacks_members
 from runward._core.spec import Torch
 from runward._core.states import State
 from runward._store.code import Code
@@ -15,10 +16,10 @@ from runward.train._config import RunConfig, ScalingConfig, ValidationConfig, re
 from runward.train._listeners import check_detachable, listeners
 from runward.train._specs import Training, build, takes_config
 
-_LOAD_DATA = "load the data in the training function, and shard it by get_world_rank()"
+LOAD_DATA = "load the data in the training function, and shard it by get_world_rank()"
 NOT_IN_TRAINERS = {
-    "datasets": _LOAD_DATA,
-    "dataset_config": _LOAD_DATA,
+    "datasets": LOAD_DATA,
+    "dataset_config": LOAD_DATA,
     "backend_config": "use train.torch.TorchTrainer for a process group",
     "metadata": "pass it in train_loop_config",
     "resume_from_checkpoint": "reuse the run's name, or pass the checkpoint in train_loop_config",
@@ -74,8 +75,8 @@ class DataParallelTrainer:
         from runward._controller.attend import attend
 
         ending = attend(*self._prepare(), listeners(self._run_config))
-        is_finished = ending.snapshot.run.state is State.FINISHED
-        self._unfinished = None if is_finished else ending.snapshot.folder
+        if ending.snapshot.run.state is State.FINISHED:
+            self._unfinished = None
         if ending.interrupted:
             raise KeyboardInterrupt
         result = result_of(ending.snapshot)
@@ -90,6 +91,7 @@ class DataParallelTrainer:
         check_detachable(self._run_config)
         intent, code = self._prepare()
         detach(intent, code)
+        self._unfinished = None
         return Run(intent.folder)
 
     def _training(self) -> Training:
@@ -97,7 +99,8 @@ class DataParallelTrainer:
         return Training(self._function, self._config, resources, self._validation, self._torch)
 
     def _prepare(self) -> tuple[Intent, list[Code]]:
-        config, unfinished, self._unfinished = self._run_config, self._unfinished, None
-        folder = unfinished or folder_for(config.name, config.storage_path, "train")
+        config = self._run_config
+        folder = self._unfinished or folder_for(config.name, config.storage_path, "train")
+        self._unfinished = folder
         spec, code = build(self._training(), self._run_config, folder)
         return Intent(str(folder.root), spec), code

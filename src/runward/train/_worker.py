@@ -1,25 +1,22 @@
 """What the training function calls."""
 
-import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from runward._agent.worker.session import Session, current
 from runward._agent.worker.staging import Upload
-from runward._core.arguments import amount, instance, lacks_members
+from runward._core.arguments import amount, instance
 from runward._core.checkpoints import ValidationRequest
 from runward._core.errors import UsageError
 from runward._core.group.messages import AskCheckpoints, Op
+from runward._core.lacking import lacks_members
 from runward._store import files
 from runward._store.checkpoint import Checkpoint
-from runward._store.folder import Folder, check_name, is_url
+from runward._store.folder import check_name, is_url
 from runward._store.pickling import dumps
-from runward._store.snapshot import Snapshot
 from runward.runs._result import ReportedCheckpoint, reported
 from runward.train._config import ValidationTaskConfig
 from runward.train._specs import limit
@@ -178,7 +175,7 @@ class TrainContext:
 
     def get_trial_id(self) -> str:
         """Such as "5f3a9c1e_trial_00003": unique across sweeps, and the same after a resume."""
-        return f"{_token(self._session.folder.root)}_{self.get_trial_name()}"
+        return f"{self._session.launch.spec.token}_{self.get_trial_name()}"
 
     def get_trial_dir(self) -> str:
         """The folder of this run or trial."""
@@ -206,13 +203,6 @@ class TrainContext:
         If checkpoints go to a URL, each rank gets a folder of its own.
         """
         return str(files.make_folder(self._session.staging_folder()))
-
-
-@cache
-def _token(root: Path) -> str:
-    """Users name other runs after a trial, and a name used twice carries the first one on."""
-    created_at = Snapshot.read(Folder(root)).run.created_at
-    return hashlib.sha256(repr(created_at).encode()).hexdigest()[:8]
 
 
 def get_context() -> TrainContext:

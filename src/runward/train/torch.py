@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from runward._agent.worker.session import current
-from runward._core.arguments import amount, instance, lacks, lacks_names, one_of
+from runward._core.arguments import amount, instance, one_of
 from runward._core.errors import UsageError
+from runward._core.lacking import lacks, lacks_names
 from runward._core.spec import Torch
 from runward.train._config import RunConfig, ScalingConfig, ValidationConfig
 from runward.train._trainer import NOT_IN_TRAINERS, DataParallelTrainer

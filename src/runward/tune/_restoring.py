@@ -16,7 +16,7 @@ from runward._store.snapshot import Snapshot
 from runward.train._shipping import ship
 from runward.train._specs import build_code
 from runward.tune._space.domains import Grid, parse_space
-from runward.tune._trainables import Trainable, training_of
+from runward.tune._trainables import Trainable, shared_training
 from runward.tune.search import BasicVariantGenerator
 
 Errored = Literal["keep", "resume", "restart"]
@@ -33,7 +33,7 @@ def revised(
     plan: Plan = code.load(folder, spec.code)
     files: list[Code] = []
     if trainable is not None:
-        training, resources_for = training_of(trainable, space or {})
+        training, resources_for = shared_training(trainable, space or {})
         trial, files = build_code(training, spec.trial, snapshot=bool(spec.trial.origin.source))
         spec, plan = replace(spec, trial=trial), replace(plan, resources_for=resources_for)
     if space is not None:

@@ -69,7 +69,7 @@ def _dress(
     return dressed
 
 
-def training_of(
+def shared_training(
     trainable: Trainable, space: Config
 ) -> tuple[Training, Callable[[Config], Resources]]:
     """What all trials share, and how to tell what one needs from its config."""

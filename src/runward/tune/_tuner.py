@@ -10,8 +10,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from runward._core.arguments import amount, instance, lacks, one_of, whole
+from runward._core.arguments import amount, instance, one_of, whole
 from runward._core.errors import RunNotFoundError, RunwardError, UsageError
+from runward._core.lacking import lacks
 from runward._core.search import Config, Plan, Searcher, TrialScheduler
 from runward._core.spec import Objective, SweepSpec
 from runward._core.states import State
@@ -27,7 +28,7 @@ from runward.train._listeners import check_detachable, listeners
 from runward.train._shipping import ship
 from runward.train._specs import build
 from runward.tune._restoring import Errored, check_grid, revised
-from runward.tune._trainables import Trainable, training_of
+from runward.tune._trainables import Trainable, shared_training
 from runward.tune.search import BasicVariantGenerator
 from runward.tune.search._limiter import ConcurrencyLimiter, check_searcher, unwrapped
 
@@ -121,7 +122,7 @@ class Tuner:
         self._space = instance("param_space", {} if param_space is None else param_space, dict)
         self._config = instance("tune_config", tune_config or TuneConfig(), TuneConfig)
         self._run_config = _combined(trainable, run_config)
-        self._training, self._resources_for = training_of(trainable, self._space)
+        self._training, self._resources_for = shared_training(trainable, self._space)
         self._restored: Callable[[], tuple[Intent, list[Code]]] | None = None
         self._folder: Folder | None = None
         self._unfinished: Folder | None = None
@@ -187,7 +188,8 @@ class Tuner:
 
         ending = attend(*self._prepare(), listeners(self._run_config))
         self._folder, run = ending.snapshot.folder, ending.snapshot.run
-        self._unfinished = self._folder if run.state is State.ABORTED else None
+        if run.state is not State.ABORTED:
+            self._unfinished = None
         if ending.interrupted:
             raise KeyboardInterrupt
         if (run.state is State.ABORTED or run.fatal) and (error := error_of(ending.snapshot)):
@@ -201,7 +203,7 @@ class Tuner:
         check_detachable(self._run_config)
         intent, files = self._prepare()
         detach(intent, files)
-        self._folder = intent.folder
+        self._folder, self._unfinished = intent.folder, None
         return Run(intent.folder)
 
     def get_results(self) -> ResultGrid:
@@ -225,8 +227,8 @@ class Tuner:
         planned = searcher._plan(self._space, int(config.num_samples), objective)
         plan = Plan(searcher, scheduler if ranked_on else None, self._resources_for)
         plan_code = ship(plan, {"param_space": self._space, "search_alg": searcher})
-        unfinished, self._unfinished = self._unfinished, None
-        folder = unfinished or folder_for(run_config.name, run_config.storage_path, "sweep")
+        folder = self._unfinished or folder_for(run_config.name, run_config.storage_path, "sweep")
+        self._unfinished = folder
         trial, files = build(self._training, run_config, folder)
         spec = SweepSpec(
             trial=replace(

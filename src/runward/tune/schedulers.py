@@ -13,8 +13,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from runward._core.arguments import lacks, lacks_names
 from runward._core.errors import UsageError
+from runward._core.lacking import lacks, lacks_names
 from runward._core.metrics import Mode, brief_value, number
 from runward._core.spec import Objective
 from runward.tune._objective import OwnObjective

@@ -70,7 +70,7 @@ def _run(session: Session) -> int:
         if os.getpid() != pid:
             raise
         _quote_snapshot(error, session)
-        code, news = 1, Raised(launch.rank, _in_own_files(_fault_of(error, task, launch), session))
+        code, news = 1, Raised(launch.rank, _in_own_files(_fault_of(error, session), session))
     if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
         return code
     if isinstance(news, Returned):
@@ -82,9 +82,10 @@ def _run(session: Session) -> int:
     return code
 
 
-def _fault_of(error: BaseException, task: Task, launch: Launch) -> Fault:
+def _fault_of(error: BaseException, session: Session) -> Fault:
     """A script that is missing, or can't be executed, is no bug of ours and needs no traceback."""
-    fault, script = capture(error, retry_wanted=task.wants_retry(error)), launch.spec.task
+    fault = capture(error, retry_wanted=session.wants_retry(error))
+    script = session.launch.spec.task
     began = not all(is_ours(frame.file) or frame.file == "<frozen os>" for frame in fault.frames)
     if isinstance(script, Script) and isinstance(error, ImportError | OSError) and not began:
         return Fault(fault.kind, fault.exit, f"could not run {script.argv[0]}: {fault.message}")

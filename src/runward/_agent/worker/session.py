@@ -17,6 +17,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from runward._agent import processes
 from runward._agent.protocol import WARNINGS, Launch, Stop
@@ -26,7 +27,7 @@ from runward._core.checkpoints import ValidationRequest
 from runward._core.errors import RunwardError, UsageError
 from runward._core.group import messages as m
 from runward._core.metrics import Row, freeze
-from runward._failures.capture import capture, write_failure
+from runward._failures.capture import write_failure
 from runward._store import bucket, remote
 from runward._store.folder import Folder
 
@@ -60,6 +61,7 @@ class Session:
         """The process is on its way out, and a stop should let it finish."""
         self.disowned = False
         """This is a worker's forked child, which knows its rank and can't speak for it."""
+        self.retry_on: tuple[Any, ...] = ()
         restored = launch.checkpoint
         self._first_report = self._reports = restored.row.report if restored else 0
         self._clock_zero = time.monotonic() - (restored.row.elapsed_s if restored else 0.0)
@@ -134,6 +136,9 @@ class Session:
             self._waiting = False
             return answer
 
+    def wants_retry(self, error: BaseException) -> bool:
+        return any(_matches(rule, error) for rule in self.retry_on)
+
     def finish_uploads(self) -> None:
         if self._uploads is not None:
             self._uploads.shutdown()
@@ -171,10 +176,9 @@ class Session:
         try:
             for step in steps:
                 step()
-        except OSError as error:
-            return m.Raised(self.rank, write_failure("a checkpoint", error))
-        except Exception as error:
-            return m.Raised(self.rank, capture(error))
+        except BaseException as error:  # Such as a signal handler's `sys.exit`.
+            fault = write_failure("a checkpoint", error)
+            return m.Raised(self.rank, replace(fault, retry_wanted=self.wants_retry(error)))
         return m.Staged(self.rank, number)
 
     def _hold(self, reason: str) -> None:
@@ -229,3 +233,13 @@ class Session:
 
     def _release_warnings(self) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
+
+def _matches(rule: Any, error: BaseException) -> bool:
+    if isinstance(rule, type):
+        return isinstance(error, rule)
+    try:
+        return bool(rule(error))
+    except Exception as second:
+        print(f"runward: retry_on raised {second!r}, so there is no retry", file=sys.stderr)
+        return False

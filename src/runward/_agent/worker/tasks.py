@@ -1,7 +1,6 @@
 """The three things that a worker can run: a training function, a validation and a script."""
 
 import io
-import linecache
 import os
 import pickle
 import runpy
@@ -25,7 +24,6 @@ from runward._store.source import as_it_was
 class Task:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._retry_on: tuple[Any, ...] = ()
         self._store: object = None
 
     def run(self) -> Any:
@@ -40,13 +38,10 @@ class Task:
                 raise SystemExit(STOPPED) from None
             raise
 
-    def wants_retry(self, error: BaseException) -> bool:
-        return any(_matches(rule, error) for rule in self._retry_on)
-
     def _train(self, task: Function) -> Any:
         call = self._load(task.code)
         if retry_code := self._session.launch.spec.retry_code:
-            self._retry_on = code.load(self._session.folder, retry_code)
+            self._session.retry_on = code.load(self._session.folder, retry_code)
         config = call.arguments
         if task.overrides is not None:
             trial = pickle.loads(task.overrides)
@@ -98,7 +93,7 @@ class Task:
                 f"is Python {code.python_version()}"
             )
         call: code.Call = code.load(self._session.folder, name)
-        linecache.cache.update(call.sources)
+        code.quote_sources(call)
         sys.argv[:] = call.argv
         shipped_main.install(call, self._session.folder.code / name)
         return call
@@ -136,16 +131,6 @@ def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
         nested = isinstance(value, dict) and isinstance(result.get(key), dict)
         result[key] = _merged(result[key], value) if nested else value
     return result
-
-
-def _matches(rule: Any, error: BaseException) -> bool:
-    if isinstance(rule, type):
-        return isinstance(error, rule)
-    try:
-        return bool(rule(error))
-    except Exception as second:
-        print(f"runward: retry_on raised {second!r}, so there is no retry", file=sys.stderr)
-        return False
 
 
 def _storable(value: object) -> Any:

@@ -7,7 +7,7 @@ from runward._core.group.lockstep import Lockstep
 from runward._core.records import Worker
 
 
-class Attempt:
+class LiveAttempt:
     def __init__(self, size: int, first_report: int, now: float) -> None:
         self._size, self.started_at = size, now
         self.lockstep = Lockstep(size, first_report)

@@ -16,7 +16,7 @@ from runward._core import retry
 from runward._core.exit_codes import Exit
 from runward._core.faults import OUT_OF_TIME, Failure, Fault, Kind
 from runward._core.group import messages as m
-from runward._core.group.attempt import Attempt
+from runward._core.group.attempt import LiveAttempt
 from runward._core.group.lockstep import Disagreement, Round, decode_row
 from runward._core.words import duration, name_ranks
 
@@ -310,7 +310,7 @@ class GroupMachine:
     def _start_attempt(self) -> None:
         self._number += 1
         latest = self._latest
-        self._attempt = Attempt(self._size, latest.row.report if latest else 0, self._now)
+        self._attempt = LiveAttempt(self._size, latest.row.report if latest else 0, self._now)
         self._tell(r.AttemptStarted(self._number, latest.name if latest else None))
         self._out.append(m.SpawnWorkers(self._number, latest))
 

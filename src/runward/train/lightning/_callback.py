@@ -69,17 +69,17 @@ class TrainReportCallback(pl.Callback):
         if has_stepped and self._preemption.is_newly_warned():
             self._is_due = True
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        epochs = trainer.current_epoch + 1
-        is_last = epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps
-        if epochs % self.checkpoint_frequency == 0 or is_last or trainer.should_stop:
-            self._is_due = True
-
     def state_dict(self) -> dict[str, Any]:
         return {"random_states": self._random_states} if self._random_states else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._random_states = state_dict["random_states"]
+
+    def _end_epoch(self, trainer: Any) -> None:
+        epochs = trainer.current_epoch + 1
+        is_last = epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps
+        self._is_due |= epochs % self.checkpoint_frequency == 0 or is_last or trainer.should_stop
+        self._report_if_due(trainer)
 
     def _report_if_due(self, trainer: Any) -> None:
         if not self._is_due:
@@ -103,7 +103,7 @@ class TrainReportCallback(pl.Callback):
 
 
 class _LastWord(pl.callbacks.Checkpoint):
-    """Reports once the module's own hooks have logged their metrics and stepped their schedules.
+    """Reports once the module's own hooks, and `EarlyStopping`, have had their turn.
 
     Only a `Checkpoint` is called that late at an epoch's end. The callback itself can't be one:
     `Trainer(enable_checkpointing=False)` would refuse it.
@@ -117,4 +117,4 @@ class _LastWord(pl.callbacks.Checkpoint):
             self._reporter._report_if_due(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._reporter._report_if_due(trainer)
+        self._reporter._end_epoch(trainer)

@@ -2,8 +2,11 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from typing import Any
+
+_CHOICE = "RUNWARD_LIGHTNING_PACKAGE"
 
 
 def _choose() -> str:
@@ -18,5 +21,7 @@ def _choose() -> str:
     )
 
 
-pl: Any = importlib.import_module(_choose())
+# Workers inherit the choice, since unpickling imports modules in an order of its own.
+pl: Any = importlib.import_module(os.environ.get(_CHOICE) or _choose())
+os.environ[_CHOICE] = pl.__name__
 environments: Any = importlib.import_module(f"{pl.__name__}.plugins.environments")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from runward._core.arguments import lacks_names
+from runward._core.lacking import lacks_names
 from runward.tune.search._limiter import ConcurrencyLimiter
 from runward.tune.search.basic_variant import BasicVariantGenerator
 

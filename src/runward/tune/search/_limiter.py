@@ -1,7 +1,8 @@
 """Ray Tune's other way of saying `max_concurrent_trials`."""
 
-from runward._core.arguments import lacks, whole
+from runward._core.arguments import whole
 from runward._core.errors import UsageError
+from runward._core.lacking import lacks
 from runward._core.search import Searcher
 
 

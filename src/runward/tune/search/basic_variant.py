@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
-from runward._core.arguments import lacks
+from runward._core.lacking import lacks
 from runward._core.search import Config
 from runward._core.spec import Objective
 from runward.tune._space.domains import Function, as_seed, parse_space, pick

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from runward._core.arguments import lacks
 from runward._core.errors import UsageError
+from runward._core.lacking import lacks
 from runward._core.metrics import Mode, number
 from runward._core.search import Config
 from runward._core.spec import Objective

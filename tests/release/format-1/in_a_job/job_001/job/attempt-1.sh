@@ -1,5 +1,5 @@
 #!/bin/bash
-#DIRECT -name in_a_job.71ccbc3353
+#DIRECT -name in_a_job.90bd529b18
 #DIRECT -o attempt-1.log
 #DIRECT -e attempt-1.log
 

@@ -1,5 +1,5 @@
 #!/bin/bash
-#DIRECT -name in_a_job.71ccbc3353
+#DIRECT -name job.ae621dca41
 #DIRECT -o attempt-1.log
 #DIRECT -e attempt-1.log
 

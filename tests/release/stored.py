@@ -1,0 +1,66 @@
+"""Prints what the files in a run's folder depend on, a line for each thing.
+
+That is each stored record's fields, with the defaults that are left out on disk, and the names by
+which pickles and queued job scripts refer to our code. No line may be taken out of `stored.txt`
+unless a migration, or an alias under the old name, takes its place.
+"""
+
+import enum
+import importlib
+
+import msgspec.inspect as types
+
+from runward._agent import main, strays
+from runward._agent.mailbox import Brief
+from runward._agent.protocol import FromAgent, ToAgent
+from runward._core.checkpoints import Manifest
+from runward._core.records import Entry
+from runward._store.journal import Header
+
+PICKLED = ("backends", "train", "train.collective", "train.torch", "tune", "tune.search")
+"""A script's function, callbacks and rules are pickled whole, with the names that they use."""
+
+
+def spell(info, lines):
+    """The type in short. Each struct and enum in it adds its own lines."""
+    match info:
+        case types.StructType(cls=cls) if cls.__name__ not in lines:
+            lines[cls.__name__] = own = [f"{cls.__name__} has the tag {info.tag}"] * bool(info.tag)
+            for field in info.fields:
+                default = "" if field.required else f" = {default_of(field)}"
+                own.append(
+                    f"{cls.__name__}.{field.encode_name}: {spell(field.type, lines)}{default}"
+                )
+        case types.EnumType(cls=cls):
+            lines[cls.__name__] = [f"{cls.__name__} can be {member.value}" for member in cls]
+        case types.UnionType():
+            return " | ".join(sorted(spell(option, lines) for option in info.types))
+        case types.ListType() | types.VarTupleType():
+            return f"[{spell(info.item_type, lines)}]"
+        case types.DictType():
+            return f"{{{spell(info.key_type, lines)}: {spell(info.value_type, lines)}}}"
+        case types.LiteralType():
+            return " | ".join(map(repr, info.values))
+    return info.cls.__name__ if hasattr(info, "cls") else type(info).__name__[:-4].lower()
+
+
+def default_of(field):
+    value = field.default_factory() if callable(field.default_factory) else field.default
+    return repr(value.value if isinstance(value, enum.Enum) else value)
+
+
+def records():
+    lines = {}
+    for info in types.multi_type_info([Header, Entry, Manifest, Brief, ToAgent, FromAgent]):
+        spell(info, lines)
+    return [line for _, own in sorted(lines.items()) for line in own]
+
+
+def names():
+    modules = [importlib.import_module(f"runward.{name}") for name in PICKLED]
+    values = [getattr(module, key) for module in modules for key in module.__all__]
+    return sorted({f"{x.__module__}.{x.__qualname__}" for x in (*values, main.main, strays.main)})
+
+
+if __name__ == "__main__":
+    print(*records(), *names(), sep="\n")
