@@ -60,7 +60,7 @@ def test_failures_that_differ_in_numbers_paths_or_addresses_are_one_group(lab, c
     printed = capsys.readouterr().err
     assert printed.count("Traceback") == 2
     assert "3 errored  rank 0 raised OSError: 0.0 GB short in /data/a.bin" in printed
-    assert "2 failed  rank 0 raised KeyError: 'lr'" in printed
+    assert "2 errored  rank 0 raised KeyError: 'lr'" in printed
     assert (results.num_errors, results.num_terminated) == (5, 1)
     assert "FINISHED  1 of 6 trials finished" in lab.cli("wait", "sweep").output
 
@@ -163,7 +163,7 @@ def test_a_success_or_another_failure_among_the_first_keeps_the_sweep_going(odd_
 def test_why_says_which_values_set_a_group_apart(lab, space, fails, clue):
     sweep(failing_if(fails), space, seed=0)
     told = lab.cli("why", "sweep").output
-    [heading] = [line for line in told.splitlines() if " failed (" in line]
+    [heading] = [line for line in told.splitlines() if " errored (" in line]
     assert heading.partition("): ")[2] == clue
     assert told.count("Traceback") == 1
     assert "RunConfig(name='sweep'). Errored trials are redone" in told
