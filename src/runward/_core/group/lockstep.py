@@ -6,17 +6,15 @@ and only those that carry a checkpoint are remembered. Whenever ranks can be pro
 """
 
 import math
-from collections import Counter, deque
+from collections import Counter
 
 import msgspec
 
 from runward._core.checkpoints import ValidationRequest
+from runward._core.group.lead import Lead
 from runward._core.group.messages import Commit, Op, Report, Shard
 from runward._core.metrics import Row
 from runward._core.words import counted, name_ranks
-
-MAX_LEAD = 10_000
-"""With rank 0 further ahead than this, a checkpoint has the metrics of a rank that carried it."""
 
 _RULE = "Every rank must call report() and the collectives equally often, in the same order."
 
@@ -49,7 +47,7 @@ class Lockstep:
         self.floor = self.ceiling = start
         """The fewest and the most reports that any rank has made."""
         self._carried = [0] * size
-        self._rank_zero_rows: deque[bytes] = deque(maxlen=MAX_LEAD)
+        self._lead = Lead()
         self._rounds: dict[int, Round] = {}
         self.awaiting: set[int] = set()
         """The ranks that wait for their reports to be paired and committed."""
@@ -61,10 +59,11 @@ class Lockstep:
 
     @property
     def last_row(self) -> Row | None:
-        return decode_row(self._rank_zero_rows[-1]) if self._rank_zero_rows else None
+        row = self._lead.row()
+        return decode_row(row) if row else None
 
     def report(self, report: Report) -> None:
-        rank, rows = report.rank, self._rank_zero_rows
+        rank = report.rank
         number = self._counts[rank] = self._counts[rank] + 1
         self._ranks_at[number] += 1
         self._ranks_at[number - 1] -= 1
@@ -74,9 +73,7 @@ class Lockstep:
             del self._ranks_at[self.floor]
             self.floor += 1
         if rank == 0:
-            rows.append(report.row)
-            while len(rows) > number - self.floor + 1:
-                rows.popleft()
+            self._lead.add(report.row, number - self.floor)
             if number in self._rounds:
                 self._rounds[number].row = report.row
         if report.shard or report.validation:
@@ -84,8 +81,7 @@ class Lockstep:
 
     def _contribute(self, report: Report, number: int) -> None:
         if number not in self._rounds:
-            lead, rows = self._counts[0] - number, self._rank_zero_rows
-            self._rounds[number] = Round(rows[-lead - 1] if 0 <= lead < len(rows) else report.row)
+            self._rounds[number] = Round(self._lead.row(self._counts[0] - number) or report.row)
         round_ = self._rounds[number]
         round_.validation = round_.validation or report.validation
         if report.shard:
