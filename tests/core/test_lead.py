@@ -1,9 +1,12 @@
 import tracemalloc
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from runward._core.group.lead import MAX_LEAD, Lead
+from runward._core.group.lockstep import Lockstep
+from runward._core.group.messages import Report
 
 
 def row(number):
@@ -23,12 +26,20 @@ def test_each_row_is_kept_until_the_slowest_rank_has_passed_it(spurts):
     assert rows.row(-1) is rows.row(made) is None
 
 
-def test_a_long_lead_is_cut_at_the_limit_and_takes_less_room_than_its_text():
-    rows, made = Lead(), 3 * MAX_LEAD
-    tracemalloc.start()
+def test_a_lead_is_cut_at_the_limit():
+    rows, made = Lead(), 2 * MAX_LEAD
     for number in range(1, made + 1):
         rows.add(row(number), number)
+    assert (rows.row(MAX_LEAD), rows.row(MAX_LEAD + 1)) == (row(made - MAX_LEAD), None)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_runs_far_ahead_takes_little_memory(rank):
+    lockstep, made = Lockstep(size=2, start=0), 5 * MAX_LEAD
+    tracemalloc.start()
+    for number in range(1, made + 1):
+        lockstep.report(Report(rank, row(number), None, None))
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (rows.row(MAX_LEAD), rows.row(MAX_LEAD + 1)) == (row(made - MAX_LEAD), None)
+    assert (lockstep.floor, lockstep.ceiling) == (0, made)
     assert held < MAX_LEAD * len(row(made)) / 2

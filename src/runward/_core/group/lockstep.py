@@ -69,9 +69,10 @@ class Lockstep:
         self._ranks_at[number - 1] -= 1
         if number > self.ceiling:
             self.ceiling = number
-        if not self._ranks_at[self.floor]:
-            del self._ranks_at[self.floor]
-            self.floor += 1
+        if not self._ranks_at[number - 1]:
+            del self._ranks_at[number - 1]
+            if self.floor == number - 1:
+                self.floor = number
         if rank == 0:
             self._lead.add(report.row, number - self.floor)
             if number in self._rounds:
