@@ -60,6 +60,34 @@ def test_after_kill_9_nothing_survives_and_the_run_is_unattended(lab):
     assert "Next: runward resume r" in lab.cli("why", "r").output
 
 
+@pytest.mark.parametrize("signals_sent", [0, 4])
+def test_nothing_survives_an_agent_that_is_killed_while_it_ends(lab, monkeypatch, signals_sent):
+    """Ray does that to it, when the driver dies."""
+    source = f"""
+        import itertools, signal, sys
+
+        def hear(event, _, sent=itertools.count()):
+            if event == "os.kill" and next(sent) == {signals_sent}:
+                signal.raise_signal(signal.SIGKILL)
+
+        if "runward._agent.main" in " ".join(sys.orig_argv):
+            sys.addaudithook(hear)
+        """
+    monkeypatch.setenv("PYTHONPATH", str(lab.write(source, "sitecustomize.py").parent), os.pathsep)
+    controller = start(lab, WITH_STUBBORN_CHILDREN)
+    pids = grandchildren(lab)
+    kill_controller(lab, controller)
+    assert not any(map(is_alive, pids))
+
+
+def test_nothing_survives_a_fork_server_that_hangs(lab):
+    controller = start(lab, WITH_STUBBORN_CHILDREN)
+    pids = grandchildren(lab)
+    psutil.Process(worker_pids()[0]).parent().suspend()
+    kill_controller(lab, controller)
+    assert not any(map(is_alive, pids))
+
+
 @pytest.mark.parametrize("a_successor_dies_too", [False, True])
 def test_abort_works_with_no_controller_and_ends_what_outlived_it(lab, a_successor_dies_too):
     controller = start(lab, WITH_STUBBORN_CHILDREN)

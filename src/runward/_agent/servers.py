@@ -18,6 +18,8 @@ from runward._agent.protocol import Launch
 from runward._store.folder import Folder
 from runward._store.source import search_path
 
+DISMISS_WAIT_S = 1.0
+
 _DEFAULT_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -43,6 +45,12 @@ class Servers:
             started, self._spare = self._spare or processes.start_fork_server(), None
             self.running[threads] = ForkServer(self, started, launch, threads)
         return self.running[threads]
+
+    def close(self) -> None:
+        """Each ends its own workers first: we may be killed at any step, as Ray does to us."""
+        for server in self.running.values():
+            server.dismiss()
+        processes.kill_children()
 
 
 class ForkServer:
@@ -90,6 +98,15 @@ class ForkServer:
             self._loop.call_soon(self._children.pop(id_).on_not_forked, "it was called off")
         elif id_ in self._children:
             self._ask(Ask.STOP, id_, grace_s)
+
+    def dismiss(self) -> None:
+        """Have it end with all that it started, and wait for that unless it hangs."""
+        if self._children and self._early is None:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+                self._socket.settimeout(DISMISS_WAIT_S)
+                while self._socket.recv(MESSAGE.size):
+                    pass
 
     def _ask(self, ask: Ask, id_: int, value: float, fds: Sequence[int] = ()) -> None:
         with suppress(OSError):  # If it has died, `_read` is about to find out.

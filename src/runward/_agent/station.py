@@ -38,6 +38,7 @@ class Station:
         self.address = LOOPBACK
         """By which the other nodes reach this one."""
         self._skipped = 0
+        at_end.callback(servers.close)
 
     @cached_property
     def gpus(self) -> tuple[str, ...]:
@@ -90,8 +91,8 @@ def open_sink(path: Path, heading: str | None) -> Sink:
 
 def end(code: int = 0) -> NoReturn:
     """End this agent, after all that it has started."""
-    processes.kill_children()
     at_end.close()
+    processes.kill_children()  # The first fork server may be older than any station.
     os._exit(code)
 
 
