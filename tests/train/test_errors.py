@@ -54,6 +54,13 @@ def test_four_ranks_that_raise_are_told_once_and_not_retried(lab):
     assert all(f"rank {r} raised ValueError: bad shape on {r}" in full for r in range(4))
 
 
+def test_only_a_part_of_a_line_is_underlined(lab):
+    source = FOUR_RAISE.replace('raise ValueError(f"bad shape on {rank}")', "print(rank / 0)")
+    lines = [line.strip() for line in lab.python(source, expect=1).output.splitlines()]
+    assert lines[lines.index("print(rank / 0)") + 1] == "~~~~~^~~"
+    assert lines[lines.index("step(train.get_context().get_world_rank())") + 1].endswith("in step")
+
+
 def test_full_tracebacks_show_our_frames_too(lab):
     output = lab.python(FOUR_RAISE, expect=1, RUNWARD_FULL_TRACEBACKS="1").output
     assert output.index(OURS) < output.index("in loop")

@@ -17,6 +17,7 @@ MAX_FRAMES = 64
 _STDLIB = re.compile(rf"<frozen |{re.escape(os.path.dirname(os.__file__))}/(?!\w+-packages/)")
 _TRAINER = re.compile(r"-packages/(lightning|pytorch_lightning|transformers|accelerate)/")
 _LIBRARY = re.compile(r"-packages/")
+_UNDERLINED_CALL = re.compile(r"(?P<kept>.*\n {4}(?P<call>.*\))\n) {4}(?P<marks>~+\^+)\n")
 
 
 class _Folded(StackSummary):
@@ -44,7 +45,13 @@ class _Folded(StackSummary):
 
     def format_frame_summary(self, frame_summary: FrameSummary, **options: Any) -> str:
         note = self.notes.get(id(frame_summary), "")
-        return note + super().format_frame_summary(frame_summary, **options)
+        return note + _without_idle_marks(super().format_frame_summary(frame_summary, **options))
+
+
+def _without_idle_marks(frame: str) -> str:
+    """Python 3.13 underlines even a call that is its whole line, which singles nothing out."""
+    found = _UNDERLINED_CALL.fullmatch(frame)
+    return found["kept"] if found and len(found["marks"]) == len(found["call"]) else frame
 
 
 def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
