@@ -81,10 +81,10 @@ def take_over(intent: Intent) -> Lease:
     if journal.holder and journal.holder.is_local:
         kill_marked(journal.holder.token)  # First, since the next to come will know only of us.
     now = time.time()
-    entries = [
-        Entry(run, now, revalidating(opened, run, journal.histories) if intent.spec else opened)
-        for run, opened in _openings(intent, spec, journal.histories)
-    ]
+    openings = _openings(intent, spec, journal.histories)
+    if intent.spec:
+        openings = revalidating(openings, journal.histories)
+    entries = [Entry(run, now, opened) for run, opened in openings]
     entries += [Entry(ROOT, now, Noted(text)) for text in warnings(intent, spec, journal.histories)]
     lease = Lease(folder, journal, entries)
     in_use = _code_files(spec)

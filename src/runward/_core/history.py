@@ -1,5 +1,6 @@
 """A run as its records describe it. Controllers and readers fold records the same way."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, assert_never
 
 import msgspec
@@ -267,7 +268,11 @@ def opening(history: History | None, spec: Spec, *, new_code: bool = False) -> r
     return r.Opened(spec, history.spent, history.outcome if failed else None)
 
 
-def revalidating(opened: r.Opened, run: str, histories: Histories) -> r.Opened:
+def revalidating(
+    openings: Iterable[tuple[str, r.Opened]], histories: Histories
+) -> Iterator[tuple[str, r.Opened]]:
     """With new code, failed validations are redone, unless a live job would tell of them again."""
-    has_failed = run in histories and bool(histories[run].failed_checkpoints)
-    return replace(opened, revalidate=has_failed and not live_jobs(histories))
+    is_adopting = bool(live_jobs(histories))
+    for run, opened in openings:
+        has_failed = run in histories and bool(histories[run].failed_checkpoints)
+        yield run, replace(opened, revalidate=has_failed and not is_adopting)

@@ -88,6 +88,10 @@ def pack_sources(lines_by_file: dict[str, list[str]]) -> bytes:
 
 
 def quote_sources(call: Call) -> None:
-    """From now on, tracebacks quote that text and not the files as they may have become."""
     for file, lines in json.loads(zlib.decompress(call.sources)).items():
-        linecache.cache[file] = (0, None, lines, file)
+        quote_as(file, lines)
+
+
+def quote_as(file: str, lines: list[str]) -> None:
+    """From now on, tracebacks quote these lines and not the file as it may have become."""
+    linecache.cache[file] = (0, None, lines, file)

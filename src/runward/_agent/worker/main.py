@@ -28,6 +28,7 @@ from runward._core.group.messages import Exiting, Raised, Returned
 from runward._core.spec import Script
 from runward._failures.capture import capture
 from runward._failures.stacks import is_ours
+from runward._store.code import quote_as
 from runward._store.folder import Folder
 from runward._store.source import as_it_was, as_written, search_path, working_directory
 
@@ -98,7 +99,7 @@ def _quote_snapshot(error: BaseException, session: Session) -> None:
     for file in {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}:
         copy = as_it_was(file, origin, session.folder)
         if copy != file and (lines := linecache.getlines(copy)):
-            linecache.cache[file] = (0, None, lines, file)
+            quote_as(file, lines)
 
 
 def _in_own_files(fault: Fault, session: Session) -> Fault:
