@@ -133,8 +133,14 @@ def test_another_scheduler_s_directives_get_a_warning():
 @pytest.mark.parametrize(
     ("script", "warning"),
     [
-        ("#SBATCH -p a\n  #SBATCH -c 2\n#sbatch -t 5", "'  #SBATCH -c 2' and 1 more in job.sh"),
-        ("set -e\n#SBATCH -p a", "'#SBATCH -p a' in job.sh: directives must come before"),
+        (
+            "#SBATCH -p a\n  #SBATCH -c 2\n#sbatch -t 5",
+            "'  #SBATCH -c 2' and 1 more in job.sh: #SBATCH must begin",
+        ),
+        (
+            "set -e\n#SBATCH -p a",
+            "'#SBATCH -p a' in job.sh: directives must come before the first command",
+        ),
         ("#SBATCH -p a\n# SBATCH -c 2\n##SBATCH -t 5", None),
         ("cat >next.sh <<END\n#SBATCH -p a\nEND", None),
     ],
