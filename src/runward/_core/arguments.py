@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from runward._core.errors import UsageError
 from runward._core.spec import Resources
@@ -45,6 +45,13 @@ def instance(name: str, value: object, expected: type[T]) -> T:
     return value
 
 
+def mapping(name: str, value: object) -> Any:
+    """A dict, or any other mapping, such as OmegaConf's `DictConfig`."""
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{name} must be a dict, not {type(value).__name__}")
+    return value
+
+
 def one_of(name: str, value: T, *choices: object) -> T:
     if value not in choices:
         raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
@@ -54,7 +61,7 @@ def one_of(name: str, value: T, *choices: object) -> T:
 def cpus_and_gpus(name: str, resources: Mapping[str, float] | None) -> dict[str, float]:
     """A dict such as `{"CPU": 2, "gpu": 0.5, "memory": 4e9}`, with its keys in capitals."""
     checked = {}
-    for key, value in instance(name, {} if resources is None else resources, dict).items():
+    for key, value in mapping(name, {} if resources is None else resources).items():
         if str(key).upper() not in ("CPU", "GPU", "MEMORY"):
             raise UsageError(f"{name} can ask for 'CPU', 'GPU' and 'memory', not {key!r}")
         checked[key.upper()] = amount(f"{name}[{key!r}]", value, allow_zero=True)

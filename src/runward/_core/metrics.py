@@ -10,6 +10,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from runward._core import omega
 from runward._core.data import Data
 
 Metrics = dict[str, Any]
@@ -46,7 +47,7 @@ class Row(Data, frozen=True):
 def freeze(metrics: Mapping[Any, Any], other: Callable[[Any], str] | None = None) -> Metrics:
     """The stored form. Values that JSON can't hold go through `other`, or are refused."""
     frozen = {}
-    for key, value in metrics.items():
+    for key, value in (omega.shown(metrics) if omega.is_config(metrics) else metrics).items():
         try:
             frozen[str(key)] = _freeze(value, other, MAX_DEPTH)
         except TypeError as error:
@@ -84,6 +85,8 @@ def _freeze(value: Any, other: Callable[[Any], str] | None, depth: int) -> Any:
         return other(value) if other else _freeze(_approximate(value), other, depth)
     if depth == 0:
         problem = f"it is nested more than {MAX_DEPTH} deep"
+    elif omega.is_config(value):
+        return _freeze(omega.shown(value), other, depth)
     elif isinstance(value, Mapping):
         return {str(key): _freeze(item, other, depth - 1) for key, item in value.items()}
     elif isinstance(value, list | tuple):
@@ -125,7 +128,8 @@ def thaw(value: Any, special: Callable[[str], Any] = float) -> Any:
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` becomes `{"a/b": 1}`."""
     flat = {}
-    for key, value in nested.items():
+    for key, item in nested.items():
+        value = omega.shown(item) if omega.is_config(item) else item
         if isinstance(value, dict) and value and _FLOAT not in value:
             flat.update(flatten(value, f"{prefix}{key}/"))
         else:

@@ -9,11 +9,15 @@ from typing import Any
 
 import cloudpickle
 
+from runward._core import omega
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if type(value) is CodeType:  # cloudpickle 3.1.3 renames its file to "<dynamic-code>".
             return marshal.loads, (marshal.dumps(value),)
+        if omega.is_config(value):
+            return omega.reduced(value)
         return super().reducer_override(value)
 
 

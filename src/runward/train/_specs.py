@@ -44,7 +44,8 @@ class Training(msgspec.Struct, frozen=True):
     """What a trainer, or a function given to a tuner, asks for."""
 
     function: Callable[..., Any]
-    config: dict[str, Any] | None
+    config: Any
+    """A mapping, or None."""
     resources: Resources
     validation: ValidationConfig | None = None
     torch: Torch | None = None
@@ -97,7 +98,7 @@ def build_code(
     function, config = training.function, training.config
     call = Call(
         function,
-        config or {},
+        {} if config is None else config,
         main_sources(),
         takes_config(function),
         training.trial_key,

@@ -1,9 +1,9 @@
 """The trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from runward._core.arguments import instance
+from runward._core.arguments import instance, mapping
 from runward._core.lacking import lacks, lacks_members
 from runward._core.spec import Torch
 from runward._core.states import State
@@ -44,16 +44,16 @@ class DataParallelTrainer:
 
     def __init__(
         self,
-        train_loop_per_worker: Callable[[], Any] | Callable[[dict[str, Any]], Any],
+        train_loop_per_worker: Callable[[], Any] | Callable[[Any], Any],
         *,
-        train_loop_config: dict[str, Any] | None = None,
+        train_loop_config: Mapping[str, Any] | None = None,
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
         validation_config: ValidationConfig | None = None,
     ) -> None:
         takes_config(train_loop_per_worker)
         if train_loop_config is not None:
-            instance("train_loop_config", train_loop_config, dict)
+            mapping("train_loop_config", train_loop_config)
         if validation_config is not None:
             instance("validation_config", validation_config, ValidationConfig)
         self._function, self._config = train_loop_per_worker, train_loop_config

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from runward._core.arguments import cpus_and_gpus, needs
 from runward._core.errors import UsageError
-from runward._core.metrics import flatten, thaw, view
+from runward._core.metrics import thaw, view
 from runward._core.search import Config
 from runward._core.spec import Resources
 from runward.train import DataParallelTrainer, ScalingConfig, report
 from runward.train._config import resources_of
 from runward.train._specs import Training, takes_config
-from runward.tune._space.domains import Domain
+from runward.tune._space.hidden import domains_in
 
 Trainable = Callable[..., Any] | DataParallelTrainer
 Asked = dict[str, float] | Callable[[Config], dict[str, float]]
@@ -87,12 +87,11 @@ def shared_training(
             f"with a trainer, param_space can set only {' and '.join(_TRAINER_KEYS)}: "
             f'write {{"train_loop_config": {{{stray[0]!r}: ...}}}}'
         )
-    for key, value in flatten(training.config or {}).items():
-        if isinstance(value, Domain):
-            raise UsageError(
-                f"the trainer's train_loop_config searches {key!r}: "
-                'move that to param_space={"train_loop_config": ...}'
-            )
+    if key := next(domains_in(training.config), None):
+        raise UsageError(
+            f"the trainer's train_loop_config searches {key!r}: "
+            'move that to param_space={"train_loop_config": ...}'
+        )
     if "train_loop_config" in space and not takes_config(training.function):
         raise UsageError("param_space sets train_loop_config, but the function takes no config")
     return training, partial(_trainer_needs, trainable._scaling)
@@ -107,7 +106,7 @@ def _trainer_needs(base: ScalingConfig, config: Config) -> Resources:
     if stray := config.keys() - _TRAINER_KEYS:  # A define-by-run space is known only now.
         raise UsageError(f"with a trainer, name the parameter 'train_loop_config/{min(stray)}'")
     scaling = config.get("scaling_config", base)
-    if isinstance(scaling, dict):
+    if isinstance(scaling, Mapping):
         scaling = dataclasses.replace(base, **scaling)
     if not isinstance(scaling, ScalingConfig):
         raise UsageError(f"scaling_config must be a ScalingConfig or a dict, not {scaling!r}")

@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from runward._core.arguments import amount, instance, one_of, whole
+from runward._core.arguments import amount, instance, mapping, one_of, whole
 from runward._core.errors import RunNotFoundError, RunwardError, UsageError
 from runward._core.lacking import lacks
 from runward._core.search import Config, Plan, Searcher, TrialScheduler
@@ -119,7 +119,7 @@ class Tuner:
         tune_config: TuneConfig | None = None,
         run_config: RunConfig | None = None,
     ) -> None:
-        self._space = instance("param_space", {} if param_space is None else param_space, dict)
+        self._space = mapping("param_space", {} if param_space is None else param_space)
         self._config = instance("tune_config", tune_config or TuneConfig(), TuneConfig)
         self._run_config = _combined(trainable, run_config)
         self._training, self._resources_for = shared_training(trainable, self._space)

@@ -12,6 +12,7 @@ from typing import Any
 
 from runward._agent.worker import frameworks, rendezvous, shipped_main
 from runward._agent.worker.session import MAX_ROW_BYTES, STOPPED, Session
+from runward._core.configs import merged
 from runward._core.errors import UsageError
 from runward._core.group.messages import CannotStart, Op
 from runward._core.metrics import Metrics, freeze
@@ -45,7 +46,7 @@ class Task:
         config = call.arguments
         if task.overrides is not None:
             trial = pickle.loads(task.overrides)
-            config = _merged(config, trial.get(call.trial_key, {}) if call.trial_key else trial)
+            config = merged(config, trial.get(call.trial_key, {}) if call.trial_key else trial)
         self._meet(with_store=task.torch is not None)
         if task.torch is not None:
             rendezvous.form_group(self._session, task.torch)
@@ -123,14 +124,6 @@ def _run_file(path: str) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = path
     exec(compiled, vars(main))
-
-
-def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(base)
-    for key, value in overrides.items():
-        nested = isinstance(value, dict) and isinstance(result.get(key), dict)
-        result[key] = _merged(result[key], value) if nested else value
-    return result
 
 
 def _storable(value: object) -> Any:

@@ -5,6 +5,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from runward._core import configs, omega
+
+TAG = "runward_domain"
+"""A field that names each domain's class. It marks a domain that was turned into a mapping of its
+fields, as OmegaConf and `dataclasses.asdict` do."""
+
 
 class Opaque:
     """Never a container, even if it is a dataclass."""
@@ -15,15 +21,31 @@ def join(name: str, key: object) -> str:
     return f"{name}/{key}" if name else str(key)
 
 
-def contents(value: Any) -> Mapping[Any, Any]:
-    """What a container holds, by key, position or field. Empty for any other value."""
-    if isinstance(value, dict):
-        return value
+def is_domain(value: object) -> bool:
+    return isinstance(value, Opaque) or (isinstance(value, Mapping) and TAG in value)
+
+
+def is_section(value: object) -> bool:
+    """Whether it is a mapping of parameters, and not a domain that looks like one."""
+    return isinstance(value, Mapping) and TAG not in value
+
+
+def items_of(value: Any) -> Mapping[Any, Any]:
+    """The items of a mapping, list or tuple. An interpolation is not followed."""
+    if omega.is_config(value):
+        return omega.written(value)
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | Opaque):
+    return value if isinstance(value, Mapping) else {}
+
+
+def contents(value: Any) -> Mapping[Any, Any]:
+    """What a container holds, by key, position or field. Empty for any other value."""
+    if is_domain(value):
+        return {}
+    if _is_record(value):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-    return {}
+    return items_of(value)
 
 
 def rebuild(container: Any, changes: Mapping[Any, Any]) -> Any:
@@ -31,9 +53,17 @@ def rebuild(container: Any, changes: Mapping[Any, Any]) -> Any:
     if isinstance(container, tuple):
         items = [changes.get(position, item) for position, item in enumerate(container)]
         return getattr(container, "_make", type(container))(items)
-    if not isinstance(container, dict | list):
+    if omega.is_config(container):
+        return omega.changed(container, changes)
+    if _is_record(container):
         return dataclasses.replace(container, **changes)
+    if isinstance(container, Mapping):
+        return configs.changed(container, changes)
     rebuilt = copy.copy(container)
     for key, value in changes.items():
         rebuilt[key] = value
     return rebuilt
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | dict | list)

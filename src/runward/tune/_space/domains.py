@@ -8,21 +8,32 @@ import dataclasses
 import math
 import numbers
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from runward._core import omega
 from runward._core.errors import UsageError
-from runward.tune._space.containers import Opaque, contents, join
+from runward.tune._space.containers import TAG, Opaque, contents, items_of, join
 from runward.tune._space.drafts import Call, Draft, Drawing, Spec, View, settle
 
 MAX_NESTING = 32
 """How many containers, choices and grids may enclose a value."""
 
+_LONG_RANGE = 1000
+
+
+def _tag(name: str) -> str:
+    return dataclasses.field(default=name, kw_only=True, repr=False)
+
 
 class Domain(Opaque):
-    """The values that a parameter may take."""
+    """The values that a parameter may take.
+
+    Those that users write are dataclasses, whose fields have types that OmegaConf accepts. It turns
+    each into a config of its fields, and `as_domain` turns that back.
+    """
 
     cells = 1
     """How many combinations its grids have."""
@@ -55,6 +66,7 @@ class Float(Domain):
     upper: float
     log: bool = False
     q: float | None = None
+    runward_domain: str = _tag("Float")
 
     def draw(self, drawing: Drawing, cell: int, name: str) -> float:
         if self.log:
@@ -74,6 +86,7 @@ class Integer(Domain):
     upper: int
     log: bool = False
     q: int = 1
+    runward_domain: str = _tag("Integer")
 
     def draw(self, drawing: Drawing, cell: int, name: str) -> int:
         first, last = self.lower // self.q, self.upper // self.q
@@ -91,6 +104,7 @@ class Normal(Domain):
     mean: float
     sd: float
     q: float | None = None
+    runward_domain: str = _tag("Normal")
 
     def draw(self, drawing: Drawing, cell: int, name: str) -> float:
         return quantise(drawing.rng.normalvariate(self.mean, self.sd), self.q)
@@ -98,8 +112,9 @@ class Normal(Domain):
 
 @dataclass(frozen=True)
 class Function(Domain):
-    func: Callable[..., Any]
+    func: Any
     takes_config: bool
+    runward_domain: str = _tag("Function")
 
     def draw(self, drawing: Drawing, cell: int, name: str) -> Call:
         return Call(partial(self._evaluate, drawing, name), drawing, name)
@@ -116,8 +131,9 @@ class Function(Domain):
 
 @dataclass(eq=False)
 class Options(Domain):
-    values: Sequence[Any]
-    parts: Mapping[int, Domain] = dataclasses.field(default_factory=dict, repr=False)
+    values: Any
+    """A list or a range."""
+    parts: dict[int, Any] = dataclasses.field(default_factory=dict, repr=False)
     """The values that are spaces themselves, by position. `parse` fills this in."""
 
     def walk(self, name: str = "") -> Iterator[tuple[str, Domain]]:
@@ -130,15 +146,20 @@ class Options(Domain):
         return self.values[position] if part is None else part.draw(drawing, cell, name)
 
 
+@dataclass(eq=False)
 class Choice(Options):
+    runward_domain: str = _tag("Choice")
+
     def draw(self, drawing: Drawing, cell: int, name: str) -> Any:
         return self._option(drawing.rng.randrange(len(self.values)), drawing, 0, name)
 
 
+@dataclass(eq=False)
 class Grid(Options):
-    def __init__(self, values: Sequence[Any], parts: Mapping[int, Domain]) -> None:
-        super().__init__(values, parts)
-        self.cells = len(values) + sum(part.cells - 1 for part in parts.values())
+    runward_domain: str = _tag("Grid")
+
+    def __post_init__(self) -> None:
+        self.cells = len(self.values) + sum(part.cells - 1 for part in self.parts.values())
 
     def draw(self, drawing: Drawing, cell: int, name: str) -> Any:
         # A value takes one cell, unless it has grids of its own.
@@ -152,7 +173,7 @@ class Grid(Options):
 
 
 class Nest(Domain):
-    """A dict, list, tuple or dataclass with domains in it."""
+    """A mapping, list, tuple, dataclass or OmegaConf config with domains in it."""
 
     def __init__(self, container: Any, parts: Mapping[Any, Domain]) -> None:
         self.container = container
@@ -182,20 +203,36 @@ class _Viewed(Domain):
         return self.draft
 
 
-def parse_space(space: dict[str, Any]) -> Nest:
+_BY_TAG = {cls.__name__: cls for cls in (Float, Integer, Normal, Function, Choice, Grid)}
+
+
+def as_domain(value: Any) -> Domain | None:
+    """The domain that `value` is, or that it spells as a mapping."""
+    if isinstance(value, Domain):
+        return value
+    if not isinstance(value, Mapping) or isinstance(value, View):
+        return None
+    if TAG in value:
+        fields = dict(items_of(value))
+        if omega.is_config(fields.get("values")):
+            fields["values"] = list(items_of(fields["values"]).values())
+        cls = _BY_TAG[fields[TAG]]
+        domain: Domain = cls(**{f.name: fields[f.name] for f in dataclasses.fields(cls)})
+        return domain
+    if list(value) == ["grid_search"]:  # Ray's other spelling
+        return Grid(listed("grid_search", value["grid_search"]))
+    return None
+
+
+def parse_space(space: Mapping[str, Any]) -> Nest:
     """The tree of a whole search space, even one that has only constants."""
-    return Nest(space, _parse_each(space, "", 0))
+    return Nest(space, _parse_each(items_of(space), "", 0))
 
 
 def parse(value: Any, name: str = "", depth: int = 0) -> Domain | None:
     """The tree of the domains in `value`, or None if it is a constant."""
-    if depth > MAX_NESTING:
-        raise UsageError(
-            f"{name.partition('/')[0]!r} in the search space is nested more than {MAX_NESTING} "
-            "deep, or holds itself. Hand such data over with `tune.with_parameters`"
-        )
-    if isinstance(value, dict) and value.keys() == {"grid_search"}:  # Ray's other spelling
-        value = Grid(listed("grid_search", value["grid_search"]), {})
+    check_depth(name, depth)
+    value = as_domain(value) or value
     if isinstance(value, Options):
         values = () if isinstance(value.values, range) else value.values
         parts = _parse_each(contents(values), name, depth)
@@ -210,6 +247,14 @@ def parse(value: Any, name: str = "", depth: int = 0) -> Domain | None:
         return _Viewed(value._draft)
     parts = _parse_each(contents(value), name, depth)
     return Nest(value, parts) if parts else None
+
+
+def check_depth(name: str, depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise UsageError(
+            f"{name.partition('/')[0]!r} in the search space is nested more than {MAX_NESTING} "
+            "deep, or holds itself. Hand such data over with `tune.with_parameters`"
+        )
 
 
 def _parse_each(items: Mapping[Any, Any], name: str, depth: int) -> dict[Any, Domain]:
@@ -245,7 +290,10 @@ def listed(function: str, values: Iterable[Any]) -> Sequence[Any]:
         raise UsageError(f"{function} needs a list of values, not {values!r}")
     if getattr(values, "ndim", None) == 1 and hasattr(values, "tolist"):
         values = values.tolist()  # plain numbers, in place of numpy's
-    items = values if isinstance(values, range) else list(values)
+    if omega.is_config(values):
+        values = omega.resolved(values).values() if isinstance(values, Sequence) else list(values)
+    # OmegaConf can't hold a range, so only one that is long is left unlisted.
+    items = values if isinstance(values, range) and values[_LONG_RANGE:] else list(values)
     if not items:
         raise UsageError(f"{function} needs at least one value")
     return items

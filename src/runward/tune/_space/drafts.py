@@ -8,8 +8,11 @@ import dataclasses
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from typing import Any
 
+from runward._core import omega
 from runward._core.errors import UsageError
 from runward.tune._space.containers import contents, rebuild
 
@@ -68,14 +71,49 @@ def _has_calls(value: Any) -> bool:
     return isinstance(value, Call)
 
 
+@dataclass(frozen=True)
+class _Place:
+    """Where a value is in an OmegaConf config that is half drawn."""
+
+    config: Draft
+    path: tuple[Any, ...] = ()
+
+    def read(self) -> Any:
+        """The value, with its interpolations followed.
+
+        A function that has not run is replaced by a reference to a key that doesn't exist. If the
+        value depends on that function, OmegaConf's error names the key.
+        """
+        while True:
+            waiting: dict[str, Call] = {}
+            try:
+                return reduce(getitem, self.path, _so_far(self.config, waiting))
+            except Exception as error:
+                needed = [call for key, call in waiting.items() if key in str(error)]
+                if not needed:
+                    raise
+            needed[0].result()
+
+
+def _so_far(value: Any, waiting: dict[str, Call]) -> Any:
+    if isinstance(value, Draft):
+        drawn = {key: _so_far(item, waiting) for key, item in value.drawn.items()}
+        return rebuild(value.container, drawn)
+    if isinstance(value, Call) and value not in value.drawing.results:
+        waiting[key := f"sample_from_{len(waiting)}_has_not_run"] = value
+        return f"${{{key}}}"
+    return settle(value)
+
+
 class View:
     """A container as a function sees it, when other functions' values are among its contents.
 
     Settling all of it at once could call a function that is waiting for the one that reads.
     """
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, place: _Place | None = None) -> None:
         self._draft = draft
+        self._place = place or (_Place(draft) if omega.is_config(draft.container) else None)
         self._items = {**contents(draft.container), **draft.drawn}
 
     def __getattr__(self, name: str) -> Any:
@@ -89,11 +127,13 @@ class View:
 
     def _read(self, key: Any) -> Any:
         value = self._items[key]
-        if not isinstance(value, Draft) or not _has_calls(value):
-            return settle(value)
-        if isinstance(value.container, dict):
-            return _DictView(value)
-        return _ListView(value) if isinstance(value.container, list | tuple) else View(value)
+        place = self._place and _Place(self._place.config, (*self._place.path, key))
+        if isinstance(value, Draft) and _has_calls(value):
+            if isinstance(value.container, Mapping):
+                return _DictView(value, place)
+            return (_ListView if isinstance(value.container, Sequence) else View)(value, place)
+        may_refer = isinstance(value, Draft | str) or omega.is_config(value)
+        return place.read() if place and may_refer else settle(value)
 
 
 class _ListView(View, Sequence[Any]):

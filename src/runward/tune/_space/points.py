@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from runward._core import omega
 from runward._core.errors import UsageError
-from runward.tune._space.containers import contents, join, rebuild
+from runward.tune._space.containers import contents, is_section, join, rebuild
 
 
 def as_points(points: Iterable[Mapping[str, Any]] | None) -> list[Mapping[str, Any]]:
-    listed = list(points or ())
+    listed = [omega.plain(point) if omega.is_config(point) else point for point in points or ()]
     if not all(isinstance(point, Mapping) for point in listed):
         raise UsageError("points_to_evaluate must be a list of dicts, each a config or part of one")
     return listed
@@ -27,7 +28,7 @@ def pin(space: Any, point: Mapping[Any, Any], name: str = "") -> Any:
             raise UsageError(
                 f"points_to_evaluate sets {join(name, key)!r}, which is not in the search space"
             )
-        if isinstance(value, dict) and contents(items[key]):
+        if is_section(value) and contents(items[key]):
             value = pin(items[key], value, join(name, key))
         space = rebuild(space, {key: value})
     return space

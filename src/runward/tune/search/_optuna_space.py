@@ -1,14 +1,14 @@
 """Search spaces in Optuna's terms: from a trial to a config, and from a config back."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from runward._core import omega
 from runward._core.errors import UsageError
 from runward._core.search import Config
-from runward.tune._space.containers import contents, join, rebuild
+from runward.tune._space.containers import contents, is_domain, is_section, join, rebuild
 from runward.tune._space.domains import (
     Choice,
     Domain,
@@ -18,9 +18,11 @@ from runward.tune._space.domains import (
     Integer,
     Nest,
     Normal,
+    check_depth,
     parse_space,
 )
 from runward.tune._space.functions import choice
+from runward.tune._space.hidden import domains_in, refuse_hidden
 from runward.tune._space.points import pin
 
 if TYPE_CHECKING:
@@ -41,8 +43,8 @@ class DeclaredSpace:
     """A space that is a dict of domains."""
 
     def __init__(self, space: Config) -> None:
-        parse_space(space)  # first, as it refuses a space that holds itself
-        self._tree = parse_space(_adopt_distributions(space))
+        self._tree = parse_space(_adopt_distributions(space, "", 0))
+        refuse_hidden(self._tree.container)
         if not self._tree.parts:
             raise UsageError(
                 "OptunaSearch has nothing to search: put a domain such as tune.uniform(0, 1) in "
@@ -72,17 +74,23 @@ class DefinedSpace:
                 f"param_space searches {searched[0]!r}, but OptunaSearch's space is a function. "
                 "Suggest the value there, and keep param_space for constants"
             )
+        refuse_hidden(constants)
         self._define = define
         self._constants = constants
 
     def suggest(self, trial: "Trial") -> Config:
         returned = self._define(trial)
-        if not isinstance(returned, dict | None):
+        if not isinstance(returned, Mapping | None):
             raise UsageError(
                 f"OptunaSearch's space function must return a dict or None, not {returned!r}"
             )
         params = trial.params
-        config = merge(merge(self._constants, params), returned or {})
+        config: Config = merge(merge(self._constants, params), returned or {})
+        if searched := next(domains_in(config), None):
+            raise UsageError(
+                f"OptunaSearch's space function returns a domain for {searched!r}. "
+                "Have the trial that it is given suggest the value"
+            )
         kept = self.params_of(config)
         for name, value in params.items():
             if name not in kept or not _same(kept[name], value):
@@ -95,32 +103,38 @@ class DefinedSpace:
     def params_of(self, config: Mapping[str, Any], name: str = "") -> Params:
         """Every value under its flat name, since only the function knows which it will ask for."""
         params = {}
-        for key, value in config.items():
+        for key, value in contents(config).items():
             params[join(name, key)] = value
-            if isinstance(value, dict):
+            if is_section(value):
                 params |= self.params_of(value, join(name, key))
         return params
 
     params_of_point = params_of
 
 
-@dataclass(frozen=True)
 class _Distribution(Domain):
     """One of Optuna's numeric distributions, whose steps count from `low` and not from zero."""
 
-    of: "FloatDistribution | IntDistribution"
+    __match_args__ = ("of",)
+
+    def __init__(self, of: "FloatDistribution | IntDistribution") -> None:
+        self.of = of
 
 
-def _adopt_distributions(value: Any) -> Any:
+def _adopt_distributions(value: Any, name: str, depth: int) -> Any:
     from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
+    check_depth(name, depth)
     if isinstance(value, CategoricalDistribution):
         return choice(value.choices)
     if isinstance(value, FloatDistribution | IntDistribution):
         return _Distribution(value)
-    if isinstance(value, dict):
-        return rebuild(value, {key: _adopt_distributions(item) for key, item in value.items()})
-    return value
+    changes = {
+        key: adopted
+        for key, item in contents(value).items()
+        if (adopted := _adopt_distributions(item, join(name, key), depth + 1)) is not item
+    }
+    return rebuild(value, changes) if changes else value
 
 
 def _suggest(domain: Domain, trial: "Trial", name: str) -> Any:
@@ -151,7 +165,7 @@ def _suggest(domain: Domain, trial: "Trial", name: str) -> Any:
 
 def _params(domain: Domain, value: Any, name: str) -> Params:
     """The reverse of `_suggest`. What is still a domain in `value` is left to the sampler."""
-    if isinstance(value, Domain):
+    if is_domain(value):
         return {}
     if isinstance(domain, Nest):
         items = contents(value)
@@ -214,14 +228,16 @@ def _same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and cloudpickle.dumps(one) == cloudpickle.dumps(other)
 
 
-def merge(base: Config, extra: Mapping[Any, Any]) -> Config:
+def merge(base: Any, extra: Mapping[Any, Any]) -> Any:
     """`extra` laid over `base`, with names like "a/b" taken to be nested."""
-    for key, value in extra.items():
+    if omega.is_config(extra) and not omega.is_config(base):  # Its interpolations must stay in it.
+        return rebuild(extra, merge(base, contents(extra)))
+    for key, value in contents(extra).items():
         if isinstance(key, str) and "/" in key:
             key, _, rest = key.partition("/")
             value = {rest: value}
-        if isinstance(value, dict):
-            below = base.get(key)
-            value = merge(below if isinstance(below, dict) else {}, value)
-        base = {**base, key: value}
+        if is_section(value):
+            below = contents(base).get(key)
+            value = merge(below if is_section(below) else {}, value)
+        base = rebuild(base, {key: value})
     return base

@@ -12,6 +12,7 @@ from runward._core.lacking import lacks
 from runward._core.search import Config
 from runward._core.spec import Objective
 from runward.tune._space.domains import Function, as_seed, parse_space, pick
+from runward.tune._space.hidden import refuse_hidden
 from runward.tune._space.points import as_points, pin
 
 __all__ = ["BasicVariantGenerator"]
@@ -43,6 +44,8 @@ class BasicVariantGenerator:
         whole = parse_space(space)
         pinned = [parse_space(pin(space, point)) for point in self._points]
         self._passes = [*pinned, whole]  # the last one repeats
+        for tree in self._passes:
+            refuse_hidden(tree.container)
         self._starts = [0, *accumulate(tree.cells for tree in pinned)]
         self._has_functions = any(
             isinstance(domain, Function) for tree in self._passes for _, domain in tree.walk()
@@ -66,6 +69,8 @@ class BasicVariantGenerator:
             if self._has_functions:
                 stack.enter_context(_seeded_globals(rng))
             config: Config = pick(tree, rng, cell)
+        if self._has_functions:  # They may have returned anything.
+            refuse_hidden(config)
         return config
 
     def _recall(self, index: int, config: Config) -> None:

@@ -62,7 +62,7 @@ class OptunaSearch:
             raise UsageError(needs_extra("OptunaSearch", "optuna"))
         import optuna
 
-        if not (space is None or isinstance(space, dict) or callable(space)):
+        if not (space is None or isinstance(space, Mapping) or callable(space)):
             raise UsageError(f"OptunaSearch needs space to be a dict or a function, not {space!r}")
         if not isinstance(sampler, optuna.samplers.BaseSampler | None):
             raise UsageError(f"sampler must be one such as TPESampler(), not {sampler!r}")
