@@ -93,7 +93,8 @@ class Crew:
             reason = f"{station.name} shows {counted(len(station.gpus), 'GPU')}, which is too few"
             self._tell_soon([m.CannotStart(reason), *map(m.Gone, self._ranks)])
             return
-        shared = environment.gpu_environment([station.gpus[at] for at in grant.visible])
+        visible = [station.gpus[at] for at in grant.visible]
+        shared = environment.gpu_environment(visible, is_script=muster.spec.is_script)
         if meeting is not None:
             own = station.address if muster.nodes > 1 else environment.LOOPBACK
             shared |= environment.group_environment(muster, self._folder.name, meeting, own)

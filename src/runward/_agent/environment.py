@@ -13,8 +13,12 @@ LOOPBACK = "127.0.0.1"
 _UNLIMITED = 2**31 - 1
 
 
-def gpu_environment(visible: Sequence[str]) -> dict[str, str]:
-    return {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible else {}
+def gpu_environment(visible: Sequence[str], *, is_script: bool) -> dict[str, str]:
+    """A process sees only the GPUs that its group was given, since others may be using the rest.
+
+    A script that asked for none chooses among them all, as it does under torchrun.
+    """
+    return {} if is_script and not visible else {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
 
 
 def group_environment(muster: Muster, name: str, meeting: Address, own: str) -> dict[str, str]:

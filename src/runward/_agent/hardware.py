@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from runward._core.errors import UsageError
 from runward._core.placement import MAX_PROCESSES, MAX_RANKS, gpus_needed
+from runward._core.records import ROOT
 from runward._core.spec import BackendSpec, LocalSpec, Resources
 from runward._core.words import counted
 
@@ -45,7 +46,22 @@ def check_fits(
         if gpus_needed(need) > found:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             where = "" if visible is None else f" in CUDA_VISIBLE_DEVICES={visible!r}"
+            if _is_in_trial():
+                raise UsageError(
+                    f"{what} needs {counted(gpus_needed(need), 'GPU')}, but the trial that it is "
+                    f"in has {found or 'none'}. Give the Tuner the trainer itself, or "
+                    f'tune.with_resources(function, {{"gpu": {gpus_needed(need)}}})'
+                )
             raise UsageError(
                 f"{what} needs {counted(gpus_needed(need), 'GPU')}, "
                 f"but this machine has {found or 'none'}{where}"
             )
+
+
+def _is_in_trial() -> bool:
+    from runward._agent.worker.session import current
+
+    try:
+        return current("fit", or_validation=True, or_child=True).launch.run != ROOT
+    except RuntimeError:
+        return False

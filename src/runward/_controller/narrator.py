@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from runward._agent import hardware
 from runward._agent.protocol import Lines, Progress
 from runward._controller import sweep_views, views
 from runward._controller.console import Console
@@ -16,13 +17,13 @@ from runward._core.checkpoints import CheckpointStatus
 from runward._core.describe import job_standing, merit, result_row
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault
-from runward._core.history import holds_nodes
+from runward._core.history import holds_nodes, jobs_of, trials_of
 from runward._core.job.status import Phase
 from runward._core.metrics import Row, brief, kinds, number
 from runward._core.records import ROOT
-from runward._core.spec import SweepSpec
+from runward._core.spec import RaySpec, SweepSpec, TrialSpec
 from runward._core.states import State
-from runward._core.words import duration
+from runward._core.words import counted, duration
 from runward._failures import render
 from runward._launch.launcher import outlives_controller
 from runward._store import files
@@ -40,7 +41,7 @@ class Narrator:
         self._started_at = time.monotonic()
         self._redraw_at = self._started_at + REDRAW_S / 2
         self._progress_at = self._started_at + PLAIN_PROGRESS_S
-        self._has_begun = False
+        self._has_begun = self._has_checked_gpus = False
         self._told: set[str] = set()
         self._rows: dict[str, Row] = {}
         self._validations: dict[tuple[str, int], tuple[str, float]] = {}
@@ -128,6 +129,9 @@ class Narrator:
                 self._say_once(run, warning, f"warning: {warning}")
             case r.AttemptStarted(attempt, checkpoint):
                 self._log(run, f"attempt {attempt} starts from {checkpoint or 'the beginning'}")
+            case r.WorkersReady() if not self._has_checked_gpus:
+                self._has_checked_gpus = True
+                self._tell_of_unused_gpus()
             case r.JobChanged(job) if job.id and job.phase is not Phase.ENDED:
                 standing = job_standing(job)
                 news = f"job {job.id} {job.phase} {job.reason}"
@@ -165,6 +169,25 @@ class Narrator:
                 self._log(run, job_standing(job))
             case r.Concluded(outcome):
                 self._log(run, outcome.message)
+
+    def _tell_of_unused_gpus(self) -> None:
+        """When the first trial runs, all those that fit beside it have said what they need."""
+        training = self._snapshot.training
+        if training.is_script:  # It sees them without asking.
+            return
+        if isinstance(training.backend, RaySpec) or jobs_of(self._histories):
+            return  # The workers run elsewhere, on no more than they asked for.
+        trials = [trial.spec for trial in trials_of(self._histories).values()]
+        needs = [spec.resources for spec in trials if isinstance(spec, TrialSpec)]
+        needs = needs or [training.resources]
+        needs += [training.validation.resources] if training.validation else []
+        if not any(need.gpus for need in needs) and (found := len(hardware.gpus())):
+            how = 'tune.with_resources(function, {"gpu": 1}), or a trainer\'s ' if trials else ""
+            self.warn(
+                f"this machine has {counted(found, 'GPU')}, but the "
+                f"{'trials' if trials else 'workers'} have asked for none, so they see none. "
+                f"Ask with {how}ScalingConfig(use_gpu=True)"
+            )
 
     def _tell_move(self, run: str, state: State, reason: str) -> None:
         if state is State.RESCHEDULING and reason:
