@@ -1,3 +1,5 @@
+import html
+import re
 import shutil
 import signal
 import socket
@@ -28,14 +30,34 @@ def test_every_route_needs_the_token(site, path):
         assert (refused.status, "restarted" in refused.text) == (401, False)
 
 
-def test_the_cookie_reads_but_does_not_steer(site):
-    assert "Set-Cookie" not in request(site.port, "/?token=wrong").headers
-    cookie = request(site.port, f"/?token={TOKEN}").headers["Set-Cookie"]
-    assert "HttpOnly" in cookie
-    assert TOKEN not in cookie
-    headers = {"Cookie": cookie.partition(";")[0]}
-    assert request(site.port, "/api/runs", **headers).status == 200
-    assert request(site.port, api("restarted", "/abort"), "POST", **headers).status == 401
+@pytest.mark.parametrize("path", READS)
+def test_a_browser_without_the_token_gets_no_data_and_none_gets_a_cookie(site, path):
+    assert "restarted" not in request(site.port, path, **{"Sec-Fetch-Dest": "document"}).text
+    opened = request(site.port, f"{path}{'&' if '?' in path else '?'}token={TOKEN}")
+    assert "Set-Cookie" not in opened.headers
+
+
+def test_a_signed_link_reads_one_address_and_no_other(site):
+    page = site.get("/runs/restarted").text
+    export, log = map(html.unescape, re.findall(r'href="(/api/[^"]*)"', page))
+    assert TOKEN not in page
+    assert request(site.port, export).json["name"] == "restarted"
+    assert "hello from rank 0" in request(site.port, log).text
+    signature = export.partition("?")[2]
+    others = [f"{path}?{signature}" for path in ("/", "/api/runs", api("sweep"), "/metrics")]
+    others += [log.replace("rank-0", "rank-1"), f"{log}&log=rank-1.log"]
+    assert {request(site.port, other).status for other in others} == {401}
+    assert request(site.port, export, "POST").status == 401
+
+
+def test_the_metrics_token_opens_only_the_metrics(lab):
+    port, token = address_of(lab.start_cli("dashboard", "--port", 0, RUNWARD_METRICS_TOKEN="read"))
+    bearer = {"Authorization": "Bearer read"}
+    assert request(port, "/metrics", **bearer).status == 200
+    assert request(port, f"/metrics?token={token}").status == 200
+    assert request(port, "/metrics").status == 401
+    assert {request(port, path, **bearer).status for path in READS[:-1]} == {401}
+    assert request(port, api("restarted", "/abort"), "POST", **bearer).status == 401
 
 
 @pytest.mark.parametrize(

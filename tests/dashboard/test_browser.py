@@ -2,6 +2,8 @@
 
 import math
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
 import msgspec
@@ -11,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from clusters.fixtures import unavailable
 from runward._core.metrics import Row, freeze
 from support import PATIENCE_S, eventually
-from tests.dashboard.kit import MARKUP, ODD_NAME, TOKEN
+from tests.dashboard.kit import MARKUP, ODD_NAME, TOKEN, request
 
 OFFLINE = [
     "--disable-background-networking",
@@ -201,3 +203,86 @@ def test_a_page_that_is_out_of_date_says_so(tab):
     comes_to_show(tab, "#trouble", "out of date")
     tab.context.set_offline(False)
     eventually(lambda: tab.clock.fast_forward(REFRESH_MS) or not tab.inner_text("#trouble"))
+
+
+@pytest.fixture
+def profile(browser, site):
+    """A browser that has not seen the token."""
+    with browser.new_context(base_url=site.url) as context:
+        yield context
+
+
+@pytest.fixture
+def neighbour(site):
+    """Another server on this host, such as TensorBoard. Yields its address and what it was sent."""
+    heard = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            heard.append((self.path, dict(self.headers)))
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+            self.wfile.write(f'<a href="{site.url}/runs/restarted">the run</a>'.encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}", heard
+        server.shutdown()
+
+
+def test_another_port_gets_nothing_that_opens_the_dashboard(profile, site, neighbour):
+    address, heard = neighbour
+    page = profile.new_page()
+    for path in (f"/?token={TOKEN}", "/runs/restarted", f"/api/runs?token={TOKEN}"):
+        page.goto(path)
+        assert "restarted" in page.inner_text("body")
+        page.evaluate("to => { location = to }", f"{address}/visit")
+        page.wait_for_url(f"{address}/visit")
+    kept = "[document.cookie, document.referrer, name, localStorage.length, sessionStorage.length]"
+    assert page.evaluate(kept) == ["", "", "", 0, 0]
+    assert profile.cookies() == []
+    visits = [headers for path, headers in heard if path == "/visit"]
+    assert len(visits) == 3
+    assert TOKEN not in str(heard)
+    for headers in visits:
+        assert not headers.keys() & {"Cookie", "Referer", "Authorization"}
+        assert "restarted" not in request(site.port, "/api/runs", **headers).text
+
+    # A link from there works for the person who clicks it, and shows that page nothing.
+    with page.expect_popup() as opened:
+        page.evaluate("window.opened = open(document.links[0].href); 0")
+    expect(opened.value.locator("h1")).to_contain_text("restarted")
+    assert opened.value.evaluate("opener") is None
+    read = "fetch(url, {credentials: 'include'}).then(reply => reply.text(), () => 'refused')"
+    assert page.evaluate(f"url => {read}", f"{site.url}/api/runs") == "refused"
+
+
+def test_reloads_new_tabs_and_downloads_work_once_the_printed_address_was_opened(profile):
+    page = profile.new_page()
+    page.goto("/runs/restarted")
+    expect(page.locator("main")).to_contain_text("This needs the token")
+    page.goto(f"/?token={TOKEN}")
+    page.reload()
+    with profile.expect_page() as opened:
+        page.get_by_role("link", name="restarted", exact=True).click(button="middle")
+    tab = opened.value
+    expect(tab.locator("h1")).to_have_text("restarted FINISHED")
+    expect(tab.locator("nav a")).to_have_text(["runward", "restarted"])
+
+    log = tab.get_by_role("link", name="As plain text")
+    with tab.expect_download() as download:
+        log.click(modifiers=["Alt"])
+    assert "hello from rank 0" in download.value.path().read_text()
+    log.click()
+    expect(tab.locator("pre")).to_contain_text("hello from rank 0")
+    tab.go_back()
+    tab.get_by_role("link", name="JSON").click()
+    expect(tab.locator("pre")).to_contain_text('"name": "restarted"')
+
+    page.goto("/metrics")
+    expect(page.locator("pre")).to_contain_text("runward_runs")
+    page.goto("/runs/restarted?token=of-an-old-bookmark#logs")
+    expect(page.locator("#logs")).to_be_in_viewport()
+    page.goto("/runs/missing")
+    expect(page.locator("main")).to_contain_text("missing")

@@ -146,7 +146,7 @@ def test_only_so_many_runs_have_series_but_all_are_counted(lab):
 
 
 def test_prometheus_scrapes_a_live_run_and_every_panel_has_data(lab, installed):
-    dashboard = lab.start_cli("dashboard", "--port", 0, RUNWARD_DASHBOARD_TOKEN=TOKEN)
+    dashboard = lab.start_cli("dashboard", "--port", 0, RUNWARD_METRICS_TOKEN=TOKEN)
     target = eventually(lambda: re.search(r"127\.0\.0\.1:\d+(?=/)", dashboard.output))[0]
     job = {"job_name": "runward", "authorization": {"credentials": TOKEN}}
     config = {

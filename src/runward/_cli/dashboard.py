@@ -23,11 +23,13 @@ DEFAULT_PORT = 8740
 def dashboard(path: str | None, port: int) -> None:
     """Serve a live web page of the runs in storage, or in PATH.
 
-    The address that it prints has a token in it. Set RUNWARD_DASHBOARD_TOKEN to choose the token.
+    The address that it prints has a token in it. Set RUNWARD_DASHBOARD_TOKEN to choose the token,
+    and RUNWARD_METRICS_TOKEN to give Prometheus one that opens only /metrics.
     """
     try:
         from runward._dashboard.server import serve
     except ModuleNotFoundError:
         raise UsageError(needs_extra("the dashboard", "dashboard")) from None
-    # Runs that are resumed from the page inherit this environment, and have no use for the token.
-    serve(storage(path), port, os.environ.pop("RUNWARD_DASHBOARD_TOKEN", None))
+    # Runs that are resumed from the page inherit this environment, and have no use for the tokens.
+    token = os.environ.pop("RUNWARD_DASHBOARD_TOKEN", None)
+    serve(storage(path), port, token, os.environ.pop("RUNWARD_METRICS_TOKEN", None))

@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 
 from runward._core.errors import RunNotFoundError, RunwardError, UsageError
 from runward._dashboard import listing, logs, pages, prometheus
-from runward._dashboard.guard import Guard
+from runward._dashboard.guard import Guard, signed
 from runward._dashboard.plots import plots_of
 from runward._dashboard.query import Query
 from runward._dashboard.rendering import render
@@ -26,8 +27,8 @@ from runward._store.export import export
 from runward._store.snapshot import Snapshot
 
 
-def create_app(storage: Storage, token: str) -> Starlette:
-    site = _Site(storage)
+def create_app(storage: Storage, token: str, metrics_token: str | None = None) -> Starlette:
+    site = _Site(storage, token)
     return Starlette(
         routes=[
             Route("/", site.list_page),
@@ -40,14 +41,15 @@ def create_app(storage: Storage, token: str) -> Starlette:
             Route("/metrics", site.metrics),
             Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
         ],
-        middleware=[Middleware(Guard, token)],
+        middleware=[Middleware(Guard, token, metrics_token)],
         exception_handlers=dict.fromkeys((RunwardError, OSError, HTTPException), _explain),
     )
 
 
 class _Site:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, token: str) -> None:
         self._storage, self._steering = storage, Steering()
+        self._signed = partial(signed, token)
 
     def list_page(self, request: Request) -> Response:
         query = Query.parse(request.query_params)
@@ -58,7 +60,7 @@ class _Site:
         snapshot, query = self._open(request), Query.parse(request.query_params)
         context = pages.run_page(self._storage, self._steering, snapshot, query)
         template = "sweep.html" if snapshot.kind == "sweep" else "run.html"
-        return HTMLResponse(render(template, query=query, **context))
+        return HTMLResponse(render(template, query=query, signed=self._signed, **context))
 
     def runs(self, request: Request) -> Response:
         query = Query.parse(request.query_params)

@@ -1,17 +1,22 @@
 """Who may see the runs, and who may steer them.
 
-A browser sends a cookie to every port of its host, and on a login node those belong to other
-people. So the cookie is only a pass for reading, derived from the token. To change anything takes
-the token itself, which the page keeps where only its own origin can get at it.
+There is no cookie: a browser sends those to every port of a host, and on a login node the other
+ports belong to other people. The page keeps the token in `localStorage`, which is for one port
+alone. A browser can't send it from there when it follows a link, so it is given a page with no
+data, whose script asks for the same address with the token. No script runs when a link is saved as
+a file, so the links to logs and JSON have a signature, which is good for that one address.
 """
 
 import hmac
 import re
+from urllib.parse import unquote, urlencode
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from runward._dashboard.rendering import render
 
 # Any port will do, since an SSH tunnel may have another at its near end.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
@@ -19,19 +24,30 @@ _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
     ),
+    "Cross-Origin-Opener-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
 _NO_TOKEN = "This needs the token. Open the address that `runward dashboard` printed."
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
+
+
+def signed(token: str, path: str, **query: str) -> str:
+    """A link that reads this, and nothing else, without the token. `path` is quoted already."""
+    signature = _signature(token, unquote(path), list(query.items()))
+    return f"{path}?{urlencode(query | {'signature': signature})}"
+
+
+def _signature(token: str, path: str, query: list[tuple[str, str]]) -> str:
+    return hmac.new(token.encode(), ascii((path, query)).encode(), "sha256").hexdigest()
 
 
 class Guard:
-    """ASGI middleware. Only the static files are served without a token."""
+    """ASGI middleware. Without the token it serves only what is the same for any storage folder."""
 
-    def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token = app, token
-        self._pass = hmac.new(token.encode(), b"read", "sha256").hexdigest()
+    def __init__(self, app: ASGIApp, token: str, metrics_token: str | None) -> None:
+        self._app, self._token, self._metrics_token = app, token, metrics_token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
@@ -41,13 +57,9 @@ class Guard:
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
                 headers["Cache-Control"] = "no-cache" if _is_static(request) else "no-store"
-                if not refusal and _same(request.query_params.get("token", ""), self._token):
-                    cookie = f"{_cookie_name(request)}={self._pass}"
-                    headers["Set-Cookie"] = f"{cookie}; HttpOnly; Path=/; SameSite=Lax"
             await send(message)
 
-        refusal = self._refusal(request)
-        await (refusal or self._app)(scope, receive, send_with_headers)
+        await (self._refusal(request) or self._app)(scope, receive, send_with_headers)
 
     def _refusal(self, request: Request) -> Response | None:
         host = request.headers.get("host", "")
@@ -55,28 +67,38 @@ class Guard:
             return PlainTextResponse("The Host must be localhost or 127.0.0.1.", 403)
         if request.headers.get("origin") not in (None, f"http://{host}"):
             return PlainTextResponse("Requests from other origins are refused.", 403)
-        if _is_static(request) or self._has_token(request) or self._may_read(request):
+        if _is_static(request) or _has(request, self._token) or self._may_read(request):
             return None
-        return PlainTextResponse(_NO_TOKEN, 401, {"WWW-Authenticate": "Bearer"})
-
-    def _has_token(self, request: Request) -> bool:
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        given = bearer if scheme.lower() == "bearer" else request.query_params.get("token", "")
-        return _same(given, self._token)
+        if request.method != "GET" or request.headers.get("sec-fetch-dest") != "document":
+            return PlainTextResponse(_NO_TOKEN, 401, _CHALLENGE)
+        if _is_page(request):
+            return HTMLResponse(render("load_page.html"))
+        return HTMLResponse(render("load_text.html"), 401, _CHALLENGE)
 
     def _may_read(self, request: Request) -> bool:
-        cookie = request.cookies.get(_cookie_name(request), "")
-        return request.method in ("GET", "HEAD") and _same(cookie, self._pass)
+        if request.method not in ("GET", "HEAD"):
+            return False
+        path, query = request.scope["path"], request.query_params
+        if path == "/metrics" and self._metrics_token and _has(request, self._metrics_token):
+            return True
+        rest = [(name, value) for name, value in query.multi_items() if name != "signature"]
+        return _same(query.get("signature", ""), _signature(self._token, path, rest))
+
+
+def _has(request: Request, token: str) -> bool:
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    given = bearer if scheme.lower() == "bearer" else request.query_params.get("token", "")
+    return _same(given, token)
+
+
+def _same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(), secret.encode())
 
 
 def _is_static(request: Request) -> bool:
     return str(request.scope["path"]).startswith("/static/")
 
 
-def _cookie_name(request: Request) -> str:
-    """Dashboards on different ports don't overwrite each other's."""
-    return "runward-" + re.sub(r"\W", "-", request.headers["host"])
-
-
-def _same(given: str, secret: str) -> bool:
-    return hmac.compare_digest(given.encode(), secret.encode())
+def _is_page(request: Request) -> bool:
+    path = str(request.scope["path"])
+    return path == "/" or path.startswith("/runs/")

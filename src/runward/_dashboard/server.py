@@ -15,10 +15,10 @@ from runward._dashboard.storage import Storage
 HOST = "127.0.0.1"
 
 
-def serve(home: Path, port: int, token: str | None = None) -> None:
+def serve(home: Path, port: int, token: str | None, metrics_token: str | None) -> None:
     """Print the address, and serve until a signal comes."""
     token = token or secrets.token_urlsafe(24)
-    if not re.fullmatch(r"[!-~]{1,512}", token):
+    if not all(re.fullmatch(r"[!-~]{0,512}", each) for each in (token, metrics_token or "")):
         raise UsageError("the token must be at most 512 ASCII characters, with no spaces")
     try:
         listener = socket.create_server((HOST, port))
@@ -32,7 +32,7 @@ def serve(home: Path, port: int, token: str | None = None) -> None:
     storage = Storage(home)
     storage.listings()  # The first look is the slow one. Later ones read only what has changed.
     config = uvicorn.Config(
-        create_app(storage, token),
+        create_app(storage, token, metrics_token),
         lifespan="off",
         ws="none",
         proxy_headers=False,

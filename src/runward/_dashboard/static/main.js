@@ -3,10 +3,10 @@
 
 import { morph } from "./morph.js";
 import { refreshPlots } from "./plots.js";
+import { authorization, fetchWithToken, keepToken } from "./token.js";
 
 const REFRESH_MS = 2000;
 const REST_FACTOR = 10; // A page that is slow to make is asked for less often.
-const TOKEN = "runward-token";
 
 let timer;
 let latest = new AbortController();
@@ -22,13 +22,30 @@ function tell(trouble) {
   document.getElementById("trouble").textContent = trouble;
 }
 
-async function refreshPage(signal) {
-  const response = await fetch(location.href, { signal });
-  const text = await response.text();
-  if (!response.headers.get("Content-Type").startsWith("text/html")) throw new Error(text);
+function show(type, text) {
+  if (!type.startsWith("text/html")) throw new Error(text);
   const fresh = new DOMParser().parseFromString(text, "text/html");
   document.title = fresh.title;
-  morph(document.querySelector("main"), fresh.querySelector("main"));
+  for (const part of ["nav", "main"]) morph(document.querySelector(part), fresh.querySelector(part));
+}
+
+async function refreshPage(signal) {
+  const response = await fetchWithToken(location.href, { signal });
+  show(response.headers.get("Content-Type"), await response.text());
+}
+
+// The request is synchronous so that the page is whole when it has loaded. That is when the browser
+// scrolls to an anchor, or to where a person was before a reload.
+function loadPage(placeholder) {
+  const request = new XMLHttpRequest();
+  request.open("GET", location.href, false);
+  request.setRequestHeader("Authorization", authorization());
+  try {
+    request.send();
+    show(request.getResponseHeader("Content-Type"), request.responseText);
+  } catch (error) {
+    placeholder.textContent = error.message;
+  }
 }
 
 async function refresh(parts = [refreshPage, refreshPlots]) {
@@ -51,8 +68,7 @@ async function refresh(parts = [refreshPage, refreshPlots]) {
 async function post(button) {
   const { post: url, confirm: question } = button.dataset;
   if (button.ariaDisabled === "true" || (question && !confirm(question))) return;
-  const headers = { Authorization: `Bearer ${localStorage.getItem(TOKEN)}` };
-  const response = await fetch(url, { method: "POST", headers }).catch(() => null);
+  const response = await fetchWithToken(url, { method: "POST" }).catch(() => null);
   if (response?.status === 401) alert(await response.text());
   refresh(); // It shows whatever else stood in the way.
 }
@@ -91,10 +107,13 @@ document.addEventListener("zoom", ({ detail: [first, last] }) => {
 
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 
-// The token leaves the address, so that it is in no screenshot and no link that gets shared.
+// A token that the server did not accept, as in an old bookmark, must not replace the one we have.
+const placeholder = document.getElementById("loading");
 const token = new URLSearchParams(location.search).get("token");
-if (token) localStorage.setItem(TOKEN, token);
-setParameter("token", null);
+if (token && !placeholder) keepToken(token);
+// The token leaves the address, so that it is in no screenshot and no link that gets shared.
+if (token) setParameter("token", null);
+if (placeholder) loadPage(placeholder);
 
 for (const log of document.querySelectorAll("[data-follows]")) log.scrollTop = log.scrollHeight;
 refresh([refreshPlots]);

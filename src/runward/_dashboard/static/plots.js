@@ -1,6 +1,7 @@
 // The plots of a page: a figure for each, with its caption, its readout and its controls.
 
 import { createChart, format, keyOf } from "./chart.js";
+import { fetchWithToken } from "./token.js";
 
 const figures = new Map();
 let shown = null;
@@ -8,7 +9,7 @@ let shown = null;
 export async function refreshPlots(signal) {
   const host = document.getElementById("plots");
   if (!host) return;
-  const response = await fetch(host.dataset.source + location.search, { signal });
+  const response = await fetchWithToken(host.dataset.source + location.search, { signal });
   const text = await response.text();
   if (!response.ok) throw new Error(JSON.parse(text).error);
   if (text + location.search === shown && host.hasChildNodes()) return;
