@@ -1,6 +1,6 @@
 """runward looks after long computations. Start from `runward.train` or `runward.tune`."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _PACKAGES = ("backends", "jobs", "runs", "schedulers", "train", "tune")
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from runward._agent import environment
 from runward._agent.child import Child
-from runward._agent.output import Output
+from runward._agent.output import Output, Sink
 from runward._agent.protocol import (
     STACK_SIGNAL,
     Address,
@@ -55,6 +55,7 @@ class Crew:
         self._metrics = {
             rank: station.open(self._folder.metrics(rank), None, self._tell) for rank in self._ranks
         }
+        self._returned: Sink | None = None
         self._children: dict[int, Child] = {}
         self._start()
 
@@ -144,11 +145,27 @@ class Crew:
                 self._metrics[rank].write(b"".join(rows))
             except OSError as error:
                 events = [m.WriteFailed(write_failure("metrics", error)), *events]
+        if any(isinstance(event, m.Returning | m.Returned) for event in events):
+            events = [each for event in events for each in self._keep_returned(event)]
         if events and isinstance(events[-1], m.Gone):
             del self._children[rank]
             with suppress(OSError):
                 self._metrics[rank].close()
         self._hear([*events])
+
+    def _keep_returned(self, event: m.FromChild) -> list[m.FromChild]:
+        """A return value is whole in its file before the group hears that the worker returned."""
+        try:
+            if isinstance(event, m.Returning):
+                path = self._folder.path / event.file
+                self._returned = self._returned or self._station.open(path, None, self._tell)
+                self._returned.write(event.data)
+                return []
+            if isinstance(event, m.Returned) and event.file and self._returned:
+                self._returned.close()
+        except OSError as error:
+            return [m.WriteFailed(write_failure("the return value", error))]
+        return [event]
 
     def _collect_dumps(
         self, number: int, children: dict[int, Child], until: float, forced: bool

@@ -20,6 +20,7 @@ from runward._store.folder import folder_for
 from runward._store.intent import Intent
 from runward.backends import Cluster, Local
 
+_ANYTHING = "*"
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "[::1]")
 _LOGS = "each rank's output goes to the console and to its own log: see `runward logs --rank`"
 _LEFT_OUT = {
@@ -41,11 +42,24 @@ _LEFT_OUT = {
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
-            return super().parse_args(ctx, args)
+            return super().parse_args(ctx, self._with_bare_allowance(args))
         except click.NoSuchOption as error:
             if advice := _LEFT_OUT.get(error.option_name.lstrip("-").replace("_", "-")):
                 raise UsageError(f"leave torchrun's {error.option_name} out: {advice}") from None
             raise
+
+    def _with_bare_allowance(self, args: list[str]) -> list[str]:
+        """`--allow-change` may have no key, so the word after it may be the script."""
+        options = [each for each in self.params if isinstance(each, click.Option)]
+        with_value = {name for each in options if not each.is_flag for name in each.opts}
+        args, at = list(args), 0
+        while at < len(args) - 1 and args[at].startswith("-") and args[at] != "--":
+            is_file = not {"-m", "--module", "--no-python", "--no_python"} & {*args[:at]}
+            is_key = is_file and at + 2 < len(args) and not args[at + 1].endswith(".py")
+            if args[at] == "--allow-change" and (args[at + 1].startswith("-") or not is_key):
+                args[at] += f"={_ANYTHING}"
+            at += 2 if args[at] in with_value else 1
+        return args
 
 
 def _option(name: str, **settings: Any) -> Callable[[Any], Any]:
@@ -77,6 +91,14 @@ def _respell(ctx: click.Context, option: click.Parameter, value: object) -> None
 @_option("no-python", is_flag=True, help="SCRIPT is a program.")
 @_option("master-port", type=click.IntRange(0, 65535), help="By default, a new one each attempt.")
 @click.option("--name", help="Under the name of an earlier run, that run is carried on.")
+@click.option(
+    "--allow-change",
+    "allowed",
+    multiple=True,
+    metavar="[KEY]",
+    help="Carry that run on though this argument has changed. With no key, whatever has.",
+)
+@click.option("--fresh", is_flag=True, help="Move that run aside, and start anew.")
 @click.option("--hang-timeout", type=float, metavar="SECONDS", help="Restart after this silence.")
 @click.option("--grace-period", type=float, metavar="SECONDS", help="Before SIGKILL: 5.")
 @_option(
@@ -117,6 +139,8 @@ def run(
     no_python: bool,
     master_port: int | None,
     name: str | None,
+    allowed: tuple[str, ...],
+    fresh: bool,
     hang_timeout: float | None,
     grace_period: float | None,
     start_method: Literal["fork", "spawn"] | None,
@@ -135,6 +159,7 @@ def run(
     """
     from runward._controller import attend
     from runward.train._backends import backend_spec, find_backend, origin_of
+    from runward.train._experiment import of_script
 
     backend = find_backend(on)
     is_local, nodes = isinstance(backend, Local), _nodes(nnodes)
@@ -157,7 +182,7 @@ def run(
     form: Any = "module" if module else "program" if no_python else "file"
     first = os.path.dirname(os.path.realpath(script)) if form == "file" else os.getcwd()
     sys_path = [first, *sys.path[0 if sys.flags.safe_path else 1 :]]
-    preload = preloads(source_of(script, form, sys_path))
+    file = source_of(script, form, sys_path)
     origin, source = origin_of(
         sys_path,
         portable=not is_local,
@@ -171,9 +196,12 @@ def run(
         retry=RetryPolicy() if max_restarts is None else RetryPolicy(max_restarts, any_error=True),
         hang_timeout_s=None if hang_timeout is None else amount("--hang-timeout", hang_timeout),
         backend=backend_spec(backend),
-        preload=preload,
+        preload=preloads(file),
+        experiment=of_script(script, file, arguments),
     )
-    intent = Intent(str(folder_for(name, None, Path(script).stem).root), spec)
+    keys = tuple(key.strip() for each in allowed for key in each.split(","))
+    root = folder_for(name, None, Path(script).stem).root
+    intent = Intent(str(root), spec, allowed=_ANYTHING in keys or keys, fresh=fresh)
     if detach:
         attend.detach(intent, source)
         click.echo(intent.folder.name)

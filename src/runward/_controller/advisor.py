@@ -6,10 +6,9 @@ from functools import cache
 from typing import Any
 
 from runward._agent.hardware import check_fits, gpus
-from runward._core.checkpoints import CheckpointStatus
-from runward._core.describe import result_row
+from runward._controller.judging import Judging
 from runward._core.errors import UsageError
-from runward._core.history import Histories, History, trials_of
+from runward._core.history import Histories, Validation, trials_of
 from runward._core.metrics import Row, thaw, view
 from runward._core.records import ROOT
 from runward._core.search import Plan, StopRule, Warn
@@ -17,8 +16,10 @@ from runward._core.spec import Spec, SweepSpec, TrainSpec, TrialSpec, training_o
 from runward._core.states import State
 from runward._store import code
 from runward._store.folder import Folder
-from runward._store.metrics import surviving_rows
+from runward._store.journal import Journal
 from runward._store.pickling import dumps
+from runward._store.ranking import Ranking
+from runward._store.snapshot import Snapshot
 
 MAX_CONFIG_BYTES = 1024 * 1024
 
@@ -32,16 +33,23 @@ class Advisor:
 
     def __init__(self, folder: Folder, histories: Histories, warn: Warn) -> None:
         self._folder, self._warn, self._gpus = folder, warn, cache(gpus)
+        self._snapshot = Snapshot(folder, Journal(histories), held=True)
         spec = histories[ROOT].spec
         training = training_of(spec)
         self._backend = training.backend
         self._stop = StopRule()
         self._plan: Plan | None = None
         sys.path += [entry for entry in training.origin.sys_path if entry not in sys.path]
+        validations = [
+            done for run in histories.values() for done in run.validations if not done.fault
+        ]
+        waits = isinstance(spec, SweepSpec) and training.validation is not None and not validations
+        self._judging = Judging(self._schedule, waits=waits)
+        for done in validations:
+            self._judging.learn(done)
         if training.stop_code:
             self._stop = code.load(folder, training.stop_code)
         if isinstance(spec, SweepSpec):
-            self._objective = spec.objective
             self._plan = code.load(folder, spec.code)
             self._replay(spec.seed, trials_of(histories))
 
@@ -58,24 +66,36 @@ class Advisor:
         check_fits(f"trial {index}", resources, self._backend, self._gpus)
         return TrialSpec(index, view(config), pickled, resources)
 
-    def judge(self, run: str, row: Row, *, is_replay: bool = False) -> str | None:
+    def judge(self, run: str, result: Row | Validation, *, is_replay: bool = False) -> str | None:
         """Why the run should stop after this report or validation, if it should."""
-        name, metrics = self._folder.of(run).path.name, thaw(row.trial_metrics)
-        scheduler = self._plan.scheduler if self._plan else None
-        verdict = scheduler._judge(name, metrics) if scheduler else None
+        name, judging = self._folder.of(run).path.name, self._judging
+        if isinstance(result, Validation):
+            judging.learn(result)
+            judging.release()
+            row = judging.shown(result.row, result.returned)
+        else:
+            row = judging.shown(result)
+        verdict = judging.judge(name, row)
         if is_replay and not self._stop.has_memory:
             return verdict
-        return self._stop.judge(name, metrics, self._warn) or verdict
+        return self._stop.judge(name, thaw(row.trial_metrics), self._warn) or verdict
+
+    def _schedule(self, name: str, row: Row) -> str | None:
+        scheduler = self._plan.scheduler if self._plan else None
+        return scheduler._judge(name, thaw(row.trial_metrics)) if scheduler else None
 
     def why_end_all(self) -> str | None:
         return self._stop.why_end_all()
 
-    def tell(self, trial: History) -> None:
+    def tell(self, name: str) -> None:
+        """Of a trial that has ended."""
+        trial = self._snapshot.journal.histories[name]
         assert self._plan is not None
         assert isinstance(trial.spec, TrialSpec)
         metrics: dict[str, Any] | None = None
         if trial.state is State.FINISHED:
-            row = result_row(trial, self._objective)
+            self._judging.release()  # No validation has returned, and perhaps none ever will.
+            row = Ranking(self._snapshot).row(name)
             metrics = thaw(row.trial_metrics) if row else {}
         self._plan.searcher._tell(trial.spec.index, metrics, stopped_early=trial.stopped_early)
 
@@ -88,10 +108,10 @@ class Advisor:
             searcher._recall(trial.spec.index, pickle.loads(trial.spec.pickled))
             # A trial that starts over has no past, though its metrics file does.
             if remembers and (trial.last or trial.open_attempt):
-                rows = surviving_rows(self._folder.of(name).metrics(0))
-                rows += [v.row for v in trial.validations if v.status is CheckpointStatus.VALIDATED]
-                for row in rows:
-                    self.judge(name, row, is_replay=True)
-        for trial in trials.values():
+                validations = [done for done in trial.validations if not done.fault]
+                results: list[Row | Validation] = [*self._snapshot.of(name).rows(), *validations]
+                for result in results:
+                    self.judge(name, result, is_replay=True)
+        for name, trial in trials.items():
             if trial.is_terminal:
-                self.tell(trial)
+                self.tell(name)

@@ -45,7 +45,7 @@ def attend(
 ) -> Attended:
     """Take the run over and see it to its end."""
     log_in(intent)
-    with saving(intent.folder, code):
+    with saving(intent, code) as intent:
         lease = take_over(intent)
     return _see_through(lease, open_console, listeners)
 
@@ -131,7 +131,7 @@ def _signals_to(post: Callable[[Event], None], numbers: Sequence[int]) -> Iterat
 def detach(intent: Intent, code: Sequence[Code] = ()) -> None:
     """Returns once a controller in the background holds the run."""
     log_in(intent)
-    with saving(intent.folder, code):
+    with saving(intent, code) as intent:
         started = subprocess.run(
             python_command(__name__),
             input=msgspec.json.encode(intent),

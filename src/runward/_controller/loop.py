@@ -23,7 +23,7 @@ from runward._core.checkpoints import CheckpointStatus
 from runward._core.errors import UsageError
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
-from runward._core.history import fold, holds_nodes, jobs_of
+from runward._core.history import Validation, fold, holds_nodes, jobs_of
 from runward._core.job.machine import JobMachine
 from runward._core.job.steps import Step
 from runward._core.machine import Machine
@@ -209,7 +209,7 @@ class Controller:
         match record:
             case r.ValidationEnded(status=CheckpointStatus.VALIDATED):
                 validated = (v for v in reversed(history.validations) if v.fault is None)
-                self._judge(run, next(validated).row)
+                self._judge(run, next(validated))
             case r.Moved(state) if holds_nodes(self._histories, run):
                 if state in TERMINAL:
                     del self._machines[run]
@@ -218,7 +218,7 @@ class Controller:
                     del self._machines[run]
                     with self._guard():
                         if self._advisor:
-                            self._advisor.tell(history)
+                            self._advisor.tell(run)
                 self.post(ROOT, e.TrialSettled(run))
 
     def _perform(self, run: str, instruction: i.Instruction) -> None:
@@ -255,9 +255,9 @@ class Controller:
         else:
             self.open(name, spec)
 
-    def _judge(self, run: str, row: Row, otherwise: e.Event | None = None) -> None:
+    def _judge(self, run: str, result: Row | Validation, otherwise: e.Event | None = None) -> None:
         with self._guard():
-            reason = self._advisor.judge(run, row) if self._advisor else None
+            reason = self._advisor.judge(run, result) if self._advisor else None
             if reason:
                 self.post(run, e.StopRequested(reason))
             if not self._ends_all() and not reason and otherwise:

@@ -14,12 +14,13 @@ from runward._controller import sweep_views, views
 from runward._controller.console import Console
 from runward._core import records as r
 from runward._core.checkpoints import CheckpointStatus
-from runward._core.describe import job_standing, merit, result_row
+from runward._core.describe import job_standing
 from runward._core.exit_codes import Exit
 from runward._core.faults import Failure, Fault
 from runward._core.history import holds_nodes, jobs_of, trials_of
 from runward._core.job.status import Phase
 from runward._core.metrics import Row, brief, kinds, number
+from runward._core.ranking import merit
 from runward._core.records import ROOT
 from runward._core.spec import RaySpec, SweepSpec, TrialSpec
 from runward._core.states import State
@@ -27,6 +28,7 @@ from runward._core.words import counted, duration
 from runward._failures import render
 from runward._launch.launcher import outlives_controller
 from runward._store import files
+from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
 
 REDRAW_S = 1.0
@@ -42,6 +44,7 @@ class Narrator:
         self._redraw_at = self._started_at + REDRAW_S / 2
         self._progress_at = self._started_at + PLAIN_PROGRESS_S
         self._has_begun = self._has_checked_gpus = False
+        self._earlier = len(self._histories[ROOT].attempts)
         self._told: set[str] = set()
         self._rows: dict[str, Row] = {}
         self._validations: dict[tuple[str, int], tuple[str, float]] = {}
@@ -127,8 +130,12 @@ class Narrator:
                 routine(run, "pause requested; no new attempt will start" if wanted else "resumed")
             case r.Noted(warning):
                 self._say_once(run, warning, f"warning: {warning}")
-            case r.AttemptStarted(attempt, checkpoint):
-                self._log(run, f"attempt {attempt} starts from {checkpoint or 'the beginning'}")
+            case r.AttemptStarted(attempt):
+                self._log(run, f"attempt {attempt} starts")
+            case r.CheckpointRead(checkpoint) if checkpoint:
+                has_failed = any(a.failure for a in self._histories[run].attempts[self._earlier :])
+                text = views.continuing(self._snapshot.of(run), checkpoint)
+                (self._log if has_failed else routine)(run, text)
             case r.WorkersReady() if not self._has_checked_gpus:
                 self._has_checked_gpus = True
                 self._tell_of_unused_gpus()
@@ -205,7 +212,7 @@ class Narrator:
         sweep = self._histories[ROOT].spec
         if not isinstance(sweep, SweepSpec) or (objective := sweep.objective) is None:
             return
-        row = result_row(self._histories[trial], objective)
+        row = Ranking(self._snapshot).row(trial)
         scored, value = merit(row, objective)
         if row is None or number(row.trial_metrics, objective.metric) is None:
             has = f"it has {kinds(row.metrics)}" if row and row.metrics else "it has none"

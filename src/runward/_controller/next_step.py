@@ -7,6 +7,7 @@ from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._core.history import History, may_have_run
 from runward._core.records import ROOT
+from runward._core.retry import Verdict
 from runward._core.spec import JobSpec, SweepSpec, TrainSpec
 from runward._core.states import UNATTENDED, State
 from runward._failures import job, render
@@ -15,10 +16,11 @@ from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
 
 _OUTSIDE_THE_RUN = (Exit.STORAGE_FULL, Exit.CANCELLED)
+_MAY_BE_IN_THE_CONFIG = (Exit.OUT_OF_MEMORY, Exit.OUT_OF_WALLTIME)
 _MAY_BE_IN_THE_SETTINGS = (
+    *_MAY_BE_IN_THE_CONFIG,
     Exit.SETUP_FAILED,
     Exit.LAUNCH_FAILED,
-    Exit.OUT_OF_WALLTIME,
     Exit.STORAGE_UNUSABLE,
     Exit.WORKER_HUNG,
 )
@@ -36,29 +38,55 @@ def next_step(snapshot: Snapshot) -> str:
             redone = "Training continues from the last checkpoint, and those that failed are redone"
             return f"Fix the validation, then {anew(root, owner)}. {redone}."
         return ""
+    cause = failure.cause
     if isinstance(owner.spec, JobSpec):
-        return job.next_step(failure.cause, resume, has_run=may_have_run(owner))
-    again = resume if resume_sees_fix(owner, failure.cause) else anew(root, owner)
+        return job.next_step(cause, resume, has_run=may_have_run(owner))
+    if step := _for_script(root, run, cause):
+        return step
+    changes = snapshot.has_results and cause.exit in _MAY_BE_IN_THE_CONFIG
+    again = resume if resume_sees_fix(owner, cause) else anew(root, owner, changes=changes)
     if isinstance(owner.spec, SweepSpec):
         is_spent = owner.attended_s >= (owner.spec.time_budget_s or math.inf)
+        again = anew(root, owner, changes=changes) if is_spent else again
         redone = "Errored trials are redone" + (", given a larger time_budget_s" * is_spent)
-        return f"{render.remedy(failure.cause)}, then {again}. {redone}."
-    start = f" It continues from {run.latest.name}." if run.latest else ""
-    return f"{render.remedy(failure.cause)}, then {again}.{start}"
+        return f"{render.remedy(cause)}, then {again}. {redone}."
+    start = f" It continues from {run.latest.name}." if run.latest and run.reads_checkpoints else ""
+    return f"{render.remedy(cause)}, then {again}.{start}"
 
 
-def anew(folder: Folder, run: History) -> str:
-    """How to carry a run on with other code or settings."""
+def _for_script(folder: Folder, run: History, cause: Fault) -> str:
+    """For a script that did nothing wrong, and was only not restarted."""
+    decision = run.last_failed.decision if run.last_failed else None
+    if not (isinstance(run.spec, TrainSpec) and run.spec.is_script and decision):
+        return ""
+    is_out_of_time = cause.exit is Exit.OUT_OF_WALLTIME
+    restarts = f"--max-restarts {-1 if is_out_of_time else 3}"
+    if decision.verdict is Verdict.CANNOT_RESUME:
+        return (
+            f"If the script finds its own checkpoint: runward resume {folder.handle} (with "
+            f"{restarts}, runward would have restarted it). If it needs an argument for that, add "
+            f"it and {anew(folder, run, changes=bool(run.checkpoints))}."
+        )
+    if decision.verdict is Verdict.OUT_OF_FAILURES and is_out_of_time:
+        return f"To go on past any number of time limits, {anew(folder, run)} {restarts}."
+    return ""
+
+
+def anew(folder: Folder, run: History, *, changes: bool = False) -> str:
+    """How to carry a run on with other code or settings or, with `changes`, another config."""
     if isinstance(run.spec, TrainSpec) and run.spec.is_script:
-        return f"repeat the `runward run` command with --name {shlex.quote(folder.name)}"
-    return f"fit() again with RunConfig(name={folder.name!r})"
+        options = f"--name {shlex.quote(folder.name)}" + " --allow-change" * changes
+        return f"repeat the `runward run` command with {options}"
+    return f"fit() again with RunConfig(name={folder.name!r}{', allow_changes=True' * changes})"
 
 
 def resume_sees_fix(run: History, fault: Fault) -> bool:
-    """`resume` keeps the stored settings and pickles, and leaves a sweep's errored trials be."""
+    """`resume` keeps the stored settings and pickles, and redoes only blameless trials."""
     spec = run.spec
-    if not isinstance(spec, TrainSpec) or fault.exit in _MAY_BE_IN_THE_SETTINGS:
+    if fault.exit in _MAY_BE_IN_THE_SETTINGS:
         return False
+    if not isinstance(spec, TrainSpec):
+        return fault.is_external and fault.kind is not Kind.REFUSED
     if fault.kind not in (Kind.USER, Kind.REFUSED) or fault.exit in _OUTSIDE_THE_RUN:
         return True
     return fault.kind is Kind.USER and spec.is_script and spec.origin.source is None

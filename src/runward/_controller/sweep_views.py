@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from runward._core import describe
 from runward._core.history import Histories, History
 from runward._core.metrics import Row, brief, brief_value, number
+from runward._core.ranking import merit, result_checkpoint
 from runward._core.spec import Objective, SweepSpec
 from runward._core.states import State
 from runward._core.words import columns, counted
 from runward._failures.sweep import failure_groups, parameters
+from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
 
 MAX_TRIAL_ROWS = 10
@@ -24,10 +26,10 @@ def facts(snapshot: Snapshot) -> list[tuple[str, str]]:
     if stopped := sum(trial.stopped_early for trial in trials.values()):
         tally = tally.replace("finished", f"finished ({stopped} stopped early)")
     found = [("trials", tally)]
-    if spec.objective and (ranked := describe.ranking(trials, spec.objective)):
+    if spec.objective and (ranked := Ranking(snapshot).best_first(trials)):
         name, row = ranked[0]
         found.append(("best trial", f"{name}, {scored(name, row, spec.objective, trials)}"))
-        if kept := describe.result_checkpoint(trials[name], row):
+        if kept := result_checkpoint(trials[name], row):
             where = snapshot.folder.of(name).locate(kept.manifest.location)
             found.append(("best checkpoint", str(where)))
     if counts := describe.validation_tally(list(trials.values())):
@@ -71,12 +73,13 @@ def trial_table(snapshot: Snapshot, rows: Mapping[str, Row]) -> list[str]:
     assert isinstance(spec, SweepSpec)
     objective, constants = spec.objective, _constants(trials)
     active = [name for name, trial in trials.items() if trial.open_attempt][: MAX_TRIAL_ROWS // 2]
-    ranked = [name for name, _ in describe.ranking(trials, objective)] if objective else []
+    ranking = Ranking(snapshot)
+    ranked = [name for name, _ in ranking.best_first(trials)]
     others = [name for name in dict.fromkeys([*ranked, *trials]) if name not in active]
     table = [["TRIAL", "STATUS", "REPORTS", objective.metric if objective else "METRICS", "CONFIG"]]
     for name in others[: MAX_TRIAL_ROWS - len(active)] + active:
         last = rows.get(name) or trials[name].last
-        value = _figure(describe.result_row(trials[name], objective, last), objective)
+        value = _figure(ranking.row(name), objective)
         reports = str(last.report if last else 0)
         config = _searched(trials[name], constants)
         table.append([name, snapshot.of(name).status, reports, value, config])
@@ -96,9 +99,6 @@ def best_score(snapshot: Snapshot) -> float:
     spec = snapshot.run.spec
     if not isinstance(spec, SweepSpec) or spec.objective is None:
         return -math.inf
-    finished = {name: t for name, t in snapshot.trials.items() if t.state is State.FINISHED}
-    scores = (
-        describe.merit(row, spec.objective)[1]
-        for _, row in describe.ranking(finished, spec.objective)
-    )
-    return max(scores, default=-math.inf)
+    finished = (name for name, trial in snapshot.trials.items() if trial.state is State.FINISHED)
+    ranked = Ranking(snapshot).best_first(finished)
+    return merit(ranked[0][1], spec.objective)[1] if ranked else -math.inf

@@ -1,5 +1,6 @@
 """Becoming a run's controller: for a new run, for new code, to resume, or only to abort."""
 
+import itertools
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -10,14 +11,16 @@ from msgspec.structs import replace
 
 from runward._agent.hardware import check_fits
 from runward._agent.processes import kill_marked
-from runward._controller.changes import warnings
+from runward._controller.changes import changes_of, check_changes, warnings
 from runward._core.errors import RunEndedError, RunwardError, UsageError
 from runward._core.exit_codes import Exit
 from runward._core.history import (
     Histories,
+    is_blameless,
     live_jobs,
     may_have_run,
     opening,
+    opening_changed,
     revalidating,
     trials_of,
 )
@@ -36,18 +39,24 @@ from runward._store import files
 from runward._store.code import Code, python_version
 from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
+from runward._store.journal import read_journal
 from runward._store.lease import Lease, read_when_vacant
 
 
 @contextmanager
-def saving(folder: Folder, code: Sequence[Code]) -> Iterator[None]:
+def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
     """Save a spec's code files, and take them back if the run is not won."""
+    folder = intent.folder
     if not is_run(folder.path):
         _check_vacant(folder)
+    elif intent.fresh:
+        intent = replace(intent, moved_to=_move_aside(intent))
+    elif intent.spec:  # Asked again under the lease. A refusal here has touched nothing.
+        check_changes(intent, read_journal(folder.journal).histories)
     try:
         for item in code:
             item.save(folder)
-        yield
+        yield intent
     except (OSError, RunwardError) as error:
         for item in code if folder.code.is_dir() else ():
             _remove(folder.code / item.name)
@@ -57,6 +66,29 @@ def saving(folder: Folder, code: Sequence[Code]) -> Iterator[None]:
         if isinstance(error, OSError):
             raise RunwardError(f"can't write the run's folder {folder.path}: {error}") from None
         raise
+
+
+def _move_aside(intent: Intent) -> str:
+    """Give the run that has the name a numbered one, and return that."""
+    folder, spec = intent.folder, intent.spec
+    assert spec is not None
+    _check_runnable(training_of(spec))
+    journal = read_when_vacant(folder)
+    run = journal.histories[ROOT]
+    if live_jobs(journal.histories) or (isinstance(run.spec, JobSpec) and not run.is_terminal):
+        raise UsageError(
+            f"{folder.name} may still have a batch job, which writes to its folder. "
+            f"First end that with: runward abort {folder.handle}"
+        )
+    if journal.holder and journal.holder.is_local:
+        kill_marked(journal.holder.token)
+    names = (folder.root.with_name(f"{folder.name}.{number}") for number in itertools.count(1))
+    aside = next(path for path in names if not os.path.lexists(path))
+    try:
+        folder.root.rename(aside)
+    except OSError as error:
+        raise RunwardError(f"can't move {folder.path} aside: {error}") from None
+    return aside.name
 
 
 def _remove(path: Path) -> None:
@@ -76,6 +108,7 @@ def take_over(intent: Intent) -> Lease:
     folder = intent.folder
     journal = read_when_vacant(folder)
     spec = _spec_for(intent, journal.histories)
+    check_changes(intent, journal.histories)
     if intent.abort is None and not isinstance(spec, JobSpec):
         _check_runnable(training_of(spec))
     if journal.holder and journal.holder.is_local:
@@ -159,21 +192,27 @@ def _check_runnable(spec: TrainSpec) -> None:
 def _openings(intent: Intent, spec: RootSpec, histories: Histories) -> Iterator[tuple[str, Opened]]:
     new_code, root = intent.spec is not None, histories.get(ROOT)
     # The run may have ended between a person's look at it and now.
-    if (
-        root
-        and not new_code
-        and (root.state is State.FINISHED or (intent.abort and root.is_terminal))
-    ):
+    has_finished = root and root.state is State.FINISHED
+    is_done = has_finished and not any(map(is_blameless, trials_of(histories).values()))
+    if root and not new_code and (is_done or (intent.abort and root.is_terminal)):
         raise RunEndedError(f"{intent.folder.name} is already {root.state}")
+    is_changed = bool(changes_of(intent, histories))
     if root is not None and intent.abort:
         yield ROOT, Opened(spec, root.spent, Exit.ABORTED.because(intent.abort))
+    elif root is not None and is_changed:
+        yield ROOT, opening_changed(root, spec)
     else:
         yield ROOT, opening(root, spec, new_code=new_code)
     for name, job in live_jobs(histories).items():
         yield name, opening(job, job.spec)
     for name, trial in () if intent.abort else trials_of(histories).items():
-        if trial.state is State.ERRORED and intent.errored != "keep":
-            yield name, Opened(trial.spec, from_scratch=intent.errored == "restart")
+        own, has_errored = intent.trials.get(name, trial.spec), trial.state is State.ERRORED
+        if has_errored and intent.errored == "restart":
+            yield name, Opened(own, from_scratch=True)
+        elif is_blameless(trial) or (has_errored and intent.errored == "resume"):
+            yield name, opening_changed(trial, own) if is_changed else Opened(own)
+        elif is_changed and not has_errored and trial.success is None:
+            yield name, opening_changed(trial, own)
         elif trial.state not in (State.ERRORED, State.FINISHED):
             yield name, opening(trial, trial.spec, new_code=new_code)
 

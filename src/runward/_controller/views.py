@@ -38,11 +38,18 @@ def opening(snapshot: Snapshot) -> str:
             return f"adopting {name}, which was submitted to {where} before"
         return f"submitting {name} to {where}"
     workers = counted(snapshot.training.resources.workers, "worker")
-    if latest := run.latest:
-        return f"continuing {name} from {latest.name} (report {latest.row.report}), on {workers}"
+    if run.latest:
+        return f"starting {name} again, on {workers}"
     if run.attempts:
         return f"starting {name} again from the beginning, as it has no checkpoint, on {workers}"
     return f"starting {name} on {workers}"
+
+
+def continuing(snapshot: Snapshot, checkpoint: str) -> str:
+    """Said only once a worker has asked for the checkpoint."""
+    kept = (k.manifest for k in snapshot.run.checkpoints.values() if k.manifest.name == checkpoint)
+    report = "".join(f" (report {manifest.row.report})" for manifest in kept)
+    return f"continuing {snapshot.folder.name} from {checkpoint}{report}"
 
 
 def progress(row: Row) -> str:

@@ -1,12 +1,12 @@
 """What is known of a checkpoint, and which checkpoints are kept."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 
 import msgspec
 
 from runward._core.data import Data
-from runward._core.metrics import Metrics, Row, score
+from runward._core.metrics import Metrics, Row, number, score
 from runward._core.spec import Objective, Retention
 
 
@@ -43,6 +43,8 @@ class Kept(msgspec.Struct, omit_defaults=True):
     status: CheckpointStatus
     committed_at: float
     validated: Metrics = {}
+    line: int = 0
+    """Shared by checkpoints that follow from each other. It is the index of the first of them."""
 
     @property
     def metrics(self) -> Metrics:
@@ -59,28 +61,43 @@ class Kept(msgspec.Struct, omit_defaults=True):
             CheckpointStatus.VALIDATION_TIMEOUT,
         )
 
-    def score(self, objective: Objective | None) -> float | None:
-        return score(self.metrics, objective.metric, objective.mode) if objective else None
+
+def _scores(checkpoints: Sequence[Kept], objective: Objective | None) -> list[float | None]:
+    """A metric that validation returns counts only as validation returned it."""
+    if objective is None:
+        return [None] * len(checkpoints)
+    metric, mode = objective.metric, objective.mode
+    is_validated = any(number(kept.validated, metric) is not None for kept in checkpoints)
+    return [score(k.validated if is_validated else k.metrics, metric, mode) for k in checkpoints]
 
 
 def worst_first(checkpoints: Iterable[Kept], objective: Objective | None) -> list[Kept]:
     """Any score beats none, NaN included. Then no failed validation; then the newer."""
+    listed = list(checkpoints)
 
-    def merit(kept: Kept) -> tuple[bool, float, bool, int]:
-        value = kept.score(objective)
-        return value is not None, value or 0.0, not kept.has_failed, kept.manifest.index
+    def merit(pair: tuple[Kept, float | None]) -> tuple[bool, float, bool, float, bool, int]:
+        kept, value = pair
+        # Those that validation left with no score keep the order that they had before any had one.
+        reported = _scores([kept], objective)[0] if value is None else None
+        scored = (value is not None, value or 0.0, reported is not None, reported or 0.0)
+        return *scored, not kept.has_failed, kept.manifest.index
 
-    return sorted(checkpoints, key=merit)
+    return [
+        kept for kept, _ in sorted(zip(listed, _scores(listed, objective), strict=True), key=merit)
+    ]
 
 
 def best(checkpoints: Iterable[Kept], objective: Objective | None) -> Kept | None:
-    scored = [kept for kept in checkpoints if kept.score(objective) is not None]
+    listed = list(checkpoints)
+    scores = zip(listed, _scores(listed, objective), strict=True)
+    scored = [kept for kept, value in scores if value is not None]
     return worst_first(scored, objective)[-1] if scored else None
 
 
 def surplus(checkpoints: Iterable[Kept], retention: Retention) -> list[Kept]:
     """Those to delete: all but the best k, the latest, and any that await validation.
 
+    An earlier line keeps its own latest and best, since no later checkpoint follows from them.
     One that awaits validation doesn't count among the k, so it never displaces a known good one,
     and what is left in the end doesn't depend on the order in which validations settle.
     """
@@ -88,5 +105,10 @@ def surplus(checkpoints: Iterable[Kept], retention: Retention) -> list[Kept]:
         return []
     in_order = list(checkpoints)
     ranked = worst_first((kept for kept in in_order if not kept.is_pending), retention.objective)
-    spared = [*in_order[-1:], best((k for k in ranked if k.validated), retention.ranked_on)]
+    spared: list[Kept | None] = []
+    for line, latest in {kept.line: kept for kept in in_order}.items():
+        own = [kept for kept in ranked if kept.line == line]
+        spared += [latest, best((kept for kept in own if kept.validated), retention.ranked_on)]
+        if line != in_order[-1].line:
+            spared.append(best(own, retention.objective))
     return [kept for kept in ranked[: -retention.keep] if kept not in spared]

@@ -1,15 +1,13 @@
-"""Where a run stands, in plain words: its `detail`, and a sweep's tally and best trial."""
+"""Where a run stands, in plain words: its `detail`, and a sweep's tally."""
 
 from collections import Counter
 from collections.abc import Sequence
-from operator import itemgetter
 
-from runward._core.checkpoints import CheckpointStatus, Kept
+from runward._core.checkpoints import CheckpointStatus
 from runward._core.exit_codes import Exit
 from runward._core.history import Histories, History
 from runward._core.job.status import Submission
-from runward._core.metrics import Row, number, score
-from runward._core.spec import JobSpec, Objective, SweepSpec
+from runward._core.spec import JobSpec, SweepSpec
 from runward._core.states import State
 from runward._core.words import counted, one_line
 
@@ -84,49 +82,6 @@ def _standing(trial: History) -> str:
     if trial.is_terminal or trial.state is State.PAUSED:
         return trial.state.lower()
     return "running" if trial.open_attempt or trial.state is State.SHUTTING_DOWN else "waiting"
-
-
-def result_row(run: History, objective: Objective | None, last: Row | None = None) -> Row | None:
-    """The report that a trial is ranked on. `last` may be newer than the history's.
-
-    If validation produces the metric, that is its best validated report, because the checkpoint
-    that earned the score is what the user will take away. Otherwise it is the last.
-    """
-    last = last or run.last
-    if objective is None or (last and _has(last, objective)):
-        return last
-    rows = [validation.row for validation in run.validations if _has(validation.row, objective)]
-    return max(rows, key=lambda row: (merit(row, objective), row.report), default=last)
-
-
-def result_checkpoint(run: History, row: Row | None) -> Kept | None:
-    """The checkpoint that came with that report, or else the latest."""
-    kept = list(run.checkpoints.values())
-    carried = [k for k in kept if row and k.manifest.row.report == row.report]
-    earned = any(validation.row is row for validation in run.validations)
-    return next(reversed(carried or ([] if earned else kept)), None)
-
-
-def merit(row: Row | None, objective: Objective) -> tuple[bool, float]:
-    """A sort key, greater for better. NaN and no value at all come last."""
-    value = score(row.trial_metrics, objective.metric, objective.mode) if row else None
-    return value is not None, value or 0.0
-
-
-def ranking(trials: Histories, objective: Objective) -> list[tuple[str, Row]]:
-    """The trials that have a score, best first. Those that failed don't compete."""
-    scored = [
-        (value, name, row)
-        for name, trial in trials.items()
-        if trial.state is not State.ERRORED
-        and (row := result_row(trial, objective))
-        and (value := score(row.trial_metrics, objective.metric, objective.mode)) is not None
-    ]
-    return [(name, row) for _, name, row in sorted(scored, key=itemgetter(0), reverse=True)]
-
-
-def _has(row: Row, objective: Objective) -> bool:
-    return number(row.trial_metrics, objective.metric) is not None
 
 
 def count_validations(runs: Sequence[History]) -> Counter[CheckpointStatus]:

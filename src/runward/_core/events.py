@@ -35,6 +35,8 @@ class GroupEnded(Tagged, frozen=True):
 GroupNews = (
     r.AttemptStarted
     | r.WorkersReady
+    | r.CheckpointRead
+    | r.WarningHandled
     | r.CheckpointCommitted
     | r.AttemptFailed
     | r.AttemptEnded

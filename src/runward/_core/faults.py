@@ -8,6 +8,9 @@ from runward._core.data import Data
 from runward._core.exit_codes import Exit, ExitCode
 from runward._core.words import name_ranks, one_line
 
+CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
+"""Signals that a process brings on itself."""
+
 
 class Kind(StrEnum):
     """What the retry policy needs to know of a fault."""
@@ -56,7 +59,21 @@ class Fault(Data, frozen=True):
         message = one_line(self.message)
         if not self.exception:
             return message
-        return f"raised {self.exception}: {message}" if message else f"raised {self.exception}"
+        how = "could not be set up by runward:" if self.exit is Exit.SETUP_FAILED else "raised"
+        return f"{how} {self.exception}: {message}" if message else f"{how} {self.exception}"
+
+    @property
+    def is_external(self) -> bool:
+        """Whether it came from the machine, the storage or the scheduler, and not from the code."""
+        if self.exit in (
+            Exit.STORAGE_FULL,
+            Exit.STORAGE_UNUSABLE,
+            Exit.CANCELLED,
+            Exit.SETUP_FAILED,
+        ):
+            return True
+        is_own = self.signal in CRASHES or self.exit in (Exit.WORKER_HUNG, Exit.OUT_OF_WALLTIME)
+        return self.kind is not Kind.USER and not is_own
 
     @property
     def signature(self) -> str:

@@ -12,9 +12,9 @@ from runward._core.data import Data
 from runward._core.exit_codes import Exit, ExitCode
 from runward._core.faults import Failure, Fault, Kind
 from runward._core.job.status import Submission
-from runward._core.metrics import Row
+from runward._core.metrics import Row, numeric_names
 from runward._core.retry import Decision, Spent
-from runward._core.spec import JobSpec, Spec, SweepSpec, TrialSpec
+from runward._core.spec import JobSpec, Spec, SweepSpec, TrainSpec, TrialSpec, inputs
 from runward._core.states import HIDDEN, TERMINAL, State
 
 MAX_WARNINGS = 20
@@ -25,6 +25,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     number: int
     started_at: float
     checkpoint: str | None = None
+    """The one that it read, and so continued from."""
     workers: tuple[r.Worker, ...] = ()
     job: Submission | None = None
     allocation: str | None = None
@@ -32,6 +33,9 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     decision: Decision | None = None
     ended_at: float | None = None
     returned: bool = False
+    has_saved: bool = False
+    ran_with: TrainSpec | TrialSpec | None = None
+    """The run's spec at the time, if it has since been given another config or other arguments."""
 
 
 class Validation(Data, frozen=True):
@@ -44,6 +48,8 @@ class Validation(Data, frozen=True):
     fault: Fault | None = None
     duration_s: float | None = None
     """Of its last try. None if it never started."""
+    returned: tuple[str, ...] = ()
+    """The names of the numbers that the validation itself gave."""
 
 
 class History(msgspec.Struct, omit_defaults=True):
@@ -67,6 +73,8 @@ class History(msgspec.Struct, omit_defaults=True):
     blocked_s: float = 0.0
     """Rank 0's time inside `report()`, in the attempts that have ended."""
     attempts: list[Attempt] = []
+    first_attempt: int = 0
+    """The reports of earlier attempts no longer count."""
     checkpoints: dict[int, Kept] = {}
     next_index: int = 0
     validations: list[Validation] = []
@@ -74,6 +82,9 @@ class History(msgspec.Struct, omit_defaults=True):
     """When each validation in flight started, by its checkpoint's index."""
     last: Row | None = None
     value: Any = None
+    value_file: str | None = None
+    reads_checkpoints: bool = False
+    handles_warnings: bool = False
     warnings: list[str] = []
 
     @property
@@ -87,6 +98,11 @@ class History(msgspec.Struct, omit_defaults=True):
     @property
     def stopped_early(self) -> bool:
         return self.state is State.FINISHED and not any(a.returned for a in self.attempts)
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether its code has shown that a restart would go on from where it was."""
+        return self.reads_checkpoints or self.handles_warnings
 
     @property
     def exit_code(self) -> ExitCode | None:
@@ -154,6 +170,11 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.waiting = reason
             case r.AttemptStarted(number, checkpoint, at, allocation):
                 self.attempts.append(Attempt(number, at or time, checkpoint, allocation=allocation))
+                self.reads_checkpoints |= checkpoint is not None
+            case r.CheckpointRead(checkpoint):
+                self.attempts[-1].checkpoint, self.reads_checkpoints = checkpoint, True
+            case r.WarningHandled():
+                self.handles_warnings = True
             case r.WorkersReady(workers):
                 self.attempts[-1].workers = workers
             case r.JobChanged(job):
@@ -163,9 +184,9 @@ class History(msgspec.Struct, omit_defaults=True):
             case r.AttemptFailed(failure, decision):
                 self.attempts[-1].failure, self.attempts[-1].decision = failure, decision
                 self.spent = decision.spent
-            case r.AttemptEnded(last, returned, value, at):
+            case r.AttemptEnded(last, returned, value, at, value_file):
                 self.attempts[-1].ended_at, self.attempts[-1].returned = at or time, returned
-                self.last, self.value = last or self.last, value
+                self.last, self.value, self.value_file = last or self.last, value, value_file
                 if returned and self.outcome is None:  # A crash may come before `Concluded`.
                     self.success = ALL_RETURNED
                 self.blocked_s += last.blocked_s if last else 0.0
@@ -181,6 +202,11 @@ class History(msgspec.Struct, omit_defaults=True):
                 assert_never(record)
 
     def _open(self, record: r.Opened) -> None:
+        if isinstance(self.spec, TrainSpec | TrialSpec) and inputs(self.spec) != inputs(
+            record.spec
+        ):
+            for attempt in self.attempts:
+                attempt.ran_with = attempt.ran_with or self.spec
         self.spec, self.spent, self.outcome = record.spec, record.spent, record.outcome
         self.state = self.status = State.INITIALIZING
         self.reason, self.waiting, self.pause_wanted, self.warnings = "", "", False, []
@@ -189,6 +215,8 @@ class History(msgspec.Struct, omit_defaults=True):
             self.success = None
         if record.from_scratch:
             self.checkpoints, self.validations, self.last = {}, [], None
+            self.first_attempt, self.value, self.value_file = self.next_attempt, None, None
+            self.reads_checkpoints = self.handles_warnings = False
         if record.revalidate:
             failed = {kept.manifest.name: kept for kept in self.failed_checkpoints}
             self.validations = [done for done in self.validations if done.checkpoint not in failed]
@@ -198,9 +226,20 @@ class History(msgspec.Struct, omit_defaults=True):
     def _keep(self, manifest: Manifest, time: float) -> None:
         wanted = manifest.validation is not None
         status = CheckpointStatus.PENDING_VALIDATION if wanted else CheckpointStatus.COMMITTED
-        self.checkpoints[manifest.index] = Kept(manifest, status, time)
+        self.checkpoints[manifest.index] = Kept(
+            manifest, status, time, line=self._line_of(manifest)
+        )
         self.next_index = manifest.index + 1
         self.spent = self.spent.after_progress()
+
+    def _line_of(self, manifest: Manifest) -> int:
+        """An attempt that has not read the latest checkpoint starts a new line of them."""
+        line = self.checkpoints[self.latest.index].line if self.latest else 0
+        attempt = self.attempts[-1] if self.attempts else None
+        if attempt is None or attempt.number != manifest.row.attempt or attempt.has_saved:
+            return line
+        attempt.has_saved = True
+        return manifest.index if self.latest and attempt.checkpoint is None else line
 
     def _settle(self, record: r.ValidationEnded, time: float) -> None:
         kept = self.checkpoints[record.index]
@@ -209,8 +248,10 @@ class History(msgspec.Struct, omit_defaults=True):
         if not kept.is_pending:
             row = replace(kept.manifest.row, metrics=kept.metrics)
             took_s = None if started_at is None else max(0.0, time - started_at)
-            done = Validation(kept.manifest.name, kept.status, row, record.fault, took_s)
-            self.validations.append(done)
+            name, returned = kept.manifest.name, numeric_names(record.metrics)
+            self.validations.append(
+                Validation(name, kept.status, row, record.fault, took_s, returned)
+            )
 
 
 Histories = dict[str, History]
@@ -240,6 +281,20 @@ def live_jobs(histories: Histories) -> Histories:
     return {name: job for name, job in jobs_of(histories).items() if not job.is_terminal}
 
 
+def has_results(histories: Histories) -> bool:
+    """Whether the run or one of its trials has a checkpoint, or has done its work."""
+    own = (run for name, run in histories.items() if not holds_nodes(histories, name))
+    return any(run.checkpoints or run.success for run in own)
+
+
+def is_blameless(trial: History) -> bool:
+    """Whether it has failed for good through no fault of its own, and so deserves another try."""
+    attempt, outcome = trial.last_failed, trial.outcome
+    if not (attempt and attempt.failure and outcome):
+        return False
+    return outcome.status == attempt.failure.cause.exit and attempt.failure.cause.is_external
+
+
 def holds_nodes(histories: Histories, run: str) -> bool:
     return run != r.ROOT and isinstance(histories[run].spec, JobSpec)
 
@@ -266,6 +321,12 @@ def opening(history: History | None, spec: Spec, *, new_code: bool = False) -> r
     # Only the controller was lost, which changes neither the budget nor a failure's verdict.
     failed = history.outcome is not None and history.outcome.status != Exit.ABORTED
     return r.Opened(spec, history.spent, history.outcome if failed else None)
+
+
+def opening_changed(history: History, spec: Spec) -> r.Opened:
+    """For another experiment. With no checkpoint to go on from, it owes nothing to the last."""
+    is_sweep = isinstance(spec, SweepSpec)
+    return r.Opened(spec, from_scratch=not (is_sweep or history.checkpoints))
 
 
 def revalidating(

@@ -18,6 +18,8 @@ class StartGroup(Tagged, frozen=True):
     spent: Spent
     latest: Manifest | None
     next_index: int
+    can_resume: bool = False
+    """An earlier attempt has read its checkpoint, or has handled warnings."""
 
 
 class StopGroup(Tagged, frozen=True):

@@ -61,11 +61,6 @@ def view(config: Mapping[Any, Any]) -> Metrics:
     return {key: _in_short(v) if len(repr(v)) > 10_000 else v for key, v in frozen.items()}
 
 
-def differs(old: Any, new: Any) -> bool:
-    """Of values in views. An object that is shown by its address has another in each process."""
-    return bool(old != new) and " at 0x" not in str(old)
-
-
 def _in_short(value: Any) -> str:
     name = getattr(value, "__name__", None)
     return name if isinstance(name, str) else _REPR.repr(value)
@@ -143,6 +138,22 @@ def number(metrics: Metrics, name: str) -> float | None:
     if isinstance(value, list) and len(value) == 1:  # A tensor of shape (1,).
         value = value[0]
     return value if isinstance(value, int | float) else None
+
+
+def numeric_names(metrics: Metrics) -> tuple[str, ...]:
+    flat = flatten(metrics)
+    return tuple(name for name in flat if number(flat, name) is not None)
+
+
+def without(metrics: Metrics, name: str) -> Metrics:
+    """A copy that lacks this metric. "a/b" looks inside a nested dict."""
+    return {
+        key: without(value, name.removeprefix(f"{key}/"))
+        if isinstance(value, dict) and name.startswith(f"{key}/")
+        else value
+        for key, value in metrics.items()
+        if key != name
+    }
 
 
 def kinds(metrics: Metrics) -> str:

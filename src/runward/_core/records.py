@@ -52,6 +52,7 @@ class Noted(Tagged, frozen=True):
 class AttemptStarted(Tagged, frozen=True):
     attempt: int
     checkpoint: str | None = None
+    """Only in format 1, which has no `CheckpointRead`."""
     at: float | None = None
     """When, if that was well before a controller heard of it."""
     allocation: str | None = None
@@ -67,6 +68,17 @@ class Worker(Data, frozen=True):
 
 class WorkersReady(Tagged, frozen=True):
     workers: tuple[Worker, ...]
+
+
+class CheckpointRead(Tagged, frozen=True):
+    """A worker has asked for the checkpoint to go on from."""
+
+    checkpoint: str | None = None
+    """None if there was none, or if the attempt had already made one of its own."""
+
+
+class WarningHandled(Tagged, frozen=True):
+    """A script has shown that it acts on a warning of preemption."""
 
 
 class JobChanged(Tagged, frozen=True):
@@ -101,6 +113,8 @@ class AttemptEnded(Tagged, frozen=True):
     value: Any = None
     """What rank 0 returned, in the stored form of metrics."""
     at: float | None = None
+    value_file: str | None = None
+    """In the run's folder, for a value that is large or is not plain data."""
 
 
 class CheckpointCommitted(Tagged, frozen=True):
@@ -131,6 +145,8 @@ Record = (
     | Noted
     | AttemptStarted
     | WorkersReady
+    | CheckpointRead
+    | WarningHandled
     | JobChanged
     | Delayed
     | Waiting

@@ -84,6 +84,7 @@ class Verdict(StrEnum):
     OUT_OF_PREEMPTIONS = "out_of_preemptions"
     OUT_OF_CONTINUATIONS = "out_of_continuations"
     NO_PROGRESS = "no_progress"
+    CANNOT_RESUME = "cannot_resume"
     PAUSE = "pause"
 
 
@@ -140,9 +141,17 @@ def decide_for_workers(
     unsaved_s: float | None,
     is_script: bool,
     was_late: bool = False,
+    may_overwrite: bool = False,
 ) -> Decision:
-    """`unsaved_s` is how long the attempt lasted, if the run has no checkpoint to go by."""
+    """`unsaved_s` is how long the attempt lasted, if the run has no checkpoint to go by.
+
+    `may_overwrite` says that the code has run, and has not shown that it can resume. Started from
+    its top, a script would write over what it has saved by itself.
+    """
     is_out_of_time = cause.exit is Exit.OUT_OF_WALLTIME
+    is_asked_for = policy.any_error and policy.max_failures != 0
+    if is_script and may_overwrite and not is_asked_for and policy.covers(cause):
+        return Decision(Verdict.CANNOT_RESUME, spent)
     if is_out_of_time and was_late:
         return Decision(Verdict.RESTART, replace(spent, continuations=spent.continuations + 1))
     if unsaved_s is None or (is_out_of_time and not is_script):

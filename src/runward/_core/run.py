@@ -146,6 +146,7 @@ class RunMachine(Keeping):
                     history.spent,
                     history.latest,
                     history.next_index,
+                    history.can_resume,
                 )
             )
 
@@ -234,7 +235,8 @@ class RunMachine(Keeping):
             self._follow_attempt(history.attempts[-1], news, at)
 
     def _follow_attempt(self, attempt: Attempt, news: e.GroupNews, at: float | None) -> None:
-        undecided = self.history.outcome is None
+        history = self.history
+        undecided = history.outcome is None
         if undecided and self.history.state in (State.INITIALIZING, State.PAUSED):
             self._move(State.SCHEDULING)
         match news:
@@ -246,6 +248,12 @@ class RunMachine(Keeping):
                 self._start_failures = 0
                 if undecided:
                     self._move(State.RUNNING)
+            case r.CheckpointRead(name) if (
+                name != attempt.checkpoint or not history.reads_checkpoints
+            ):
+                self._record(news)
+            case r.WarningHandled() if not history.handles_warnings:
+                self._record(news)
             case r.AttemptFailed() if undecided:
                 if attempt.failure is None:
                     self._record(news)
@@ -298,6 +306,7 @@ class RunMachine(Keeping):
                 self._random,
                 unsaved_s=None if history.latest else self._now - history.attempts[-1].started_at,
                 is_script=self._spec.is_script,
+                may_overwrite=bool(attempt.workers) and not history.can_resume,
             )
             failed = r.AttemptFailed(Failure((fault,)), decision)
             self._record(failed)

@@ -20,6 +20,10 @@ class Searcher(Protocol):
     def _own_objective(self) -> Objective | None:
         """What it was told to look for, if it was."""
 
+    @property
+    def _own_settings(self) -> Config:
+        """What it was told of where to search, which is as much the experiment as the space."""
+
     def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
         """Take the search space, or refuse it with `UsageError`. Called before pickling.
 

@@ -146,6 +146,8 @@ class TrainSpec(Tagged, frozen=True, tag="train"):
     """For readers, as in `TrialSpec`."""
     token: str = ""
     """Tells the run from any other that has had its name. Its first controller chooses it."""
+    experiment: dict[str, str] = {}
+    """What the run's name stands for, with a sweep's space: see `_core/experiment.py`."""
 
     @property
     def is_script(self) -> bool:
@@ -190,6 +192,13 @@ class JobSpec(Tagged, frozen=True, tag="job"):
 
 RootSpec = TrainSpec | SweepSpec | JobSpec
 Spec = RootSpec | TrialSpec
+
+
+def inputs(spec: Spec) -> tuple[Metrics | None, tuple[str, ...] | None]:
+    """A run's or a trial's config, and a script's command line."""
+    task = spec.task if isinstance(spec, TrainSpec) else None
+    config = spec.config if isinstance(spec, TrainSpec | TrialSpec) else None
+    return config, task.argv if isinstance(task, Script) else None
 
 
 def training_of(root: Spec) -> TrainSpec:

@@ -201,8 +201,11 @@ class SweepMachine(Machine):
             self._record(r.AttemptEnded(returned=self.history.outcome.status == Exit.SUCCESS))
 
     def _outcome(self) -> ExitCode:
-        states = [trial.state for trial in trials_of(self._histories).values()]
+        trials = trials_of(self._histories).values()
+        states = [trial.state for trial in trials]
         told = f"{states.count(State.FINISHED)} of {counted(len(states), 'trial')} finished"
         if self._closed_because:
             told += f"; {self._closed_because}"
+        if full := sum(bool(t.fatal and t.fatal.cause.exit is Exit.STORAGE_FULL) for t in trials):
+            return Exit.STORAGE_FULL.because(f"{told}; {full} found the disk full")
         return (Exit.SUCCESS if self._any_finished else Exit.TRIALS_FAILED).because(told)

@@ -90,15 +90,15 @@ class CurveReader:
         self._lock = threading.Lock()
         self._read = _Stretch(0, buckets)
 
-    def curves(self, window: Window | None = None) -> Curves:
+    def curves(self, window: Window | None = None, first_attempt: int = 0) -> Curves:
         """With a window, those reports are read again, to show them in more detail."""
         with self._lock:
             if self._path.is_file():
                 self._catch_up()
             read = self._read
             sketch = self._zoom(*window) if window and read.index else read.sketch
-            curves = dict(sketch.curves(read.starts))
-            return Curves(curves, dict(read.starts), read.sketch.is_complete)
+            starts = {at: start for at, start in read.starts.items() if at >= first_attempt}
+            return Curves(dict(sketch.curves(starts)), starts, read.sketch.is_complete)
 
     def _catch_up(self) -> None:
         """Parsing holds the GIL, so a long backlog is shared with other processes."""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from runward._core.history import History
-from runward._core.metrics import brief_value, flatten, number
+from runward._core.metrics import brief_value, number
 from runward._core.spec import JobSpec, SweepSpec
 from runward._dashboard.curves import CurveReader, Curves, Window
 from runward._dashboard.query import Query
@@ -71,7 +71,7 @@ def _window(query: Query) -> Window | None:
 
 def _of_run(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
     curves = _curves(storage, snapshot, query.rank, RUN_BUCKETS, _window(query))
-    validated = _validated(snapshot.run, curves) if query.rank == 0 else {}
+    validated = _validated(snapshot.run) if query.rank == 0 else {}
     restarts = [Mark("restart", report - 0.5) for report in list(curves.starts.values())[1:]]
     plots = []
     for metric in dict.fromkeys([*curves.by_metric, *list(validated)[:MAX_METRICS]]):
@@ -91,16 +91,12 @@ def _of_run(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
     return Plots(plots, "" if is_complete else f"Only the first {MAX_METRICS} metrics are plotted.")
 
 
-def _validated(run: History, curves: Curves) -> dict[str, list[Point]]:
+def _validated(run: History) -> dict[str, list[Point]]:
     """A validation's row has its report's metrics too, which are plotted already."""
-    results = {name for kept in run.checkpoints.values() for name in flatten(kept.validated)}
     found: dict[str, list[Point]] = {}
     for validation in sorted(run.validations, key=lambda validation: validation.row.report):
-        flat = flatten(validation.row.metrics)
-        for name in flat:
-            value = number(flat, name)
-            is_result = name in results or (curves.is_complete and name not in curves.by_metric)
-            if value is not None and is_result:
+        for name in validation.returned:
+            if (value := number(validation.row.metrics, name)) is not None:
                 found.setdefault(name, []).append((validation.row.report, float(value)))
     return found
 
@@ -174,7 +170,7 @@ def _curves(
     path = snapshot.folder.metrics(rank)
     if not storage.has_file(path):
         return _NOTHING
-    return _reader(path, snapshot.run.created_at, buckets).curves(window)
+    return _reader(path, snapshot.run.created_at, buckets).curves(window, snapshot.run.first_attempt)
 
 
 @lru_cache(maxsize=4 * MAX_OVERLAID)

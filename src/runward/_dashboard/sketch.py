@@ -102,6 +102,7 @@ class Sketch:
                     own[key].extend(envelope)
 
     def curves(self, starts: dict[int, int]) -> Iterator[tuple[str, Curve]]:
+        """Of the attempts in `starts`, which gives the first report of each."""
         redone_from: dict[int, float] = {}
         earliest = float("inf")
         for attempt in sorted(starts, reverse=True):
@@ -109,6 +110,8 @@ class Sketch:
         for metric, envelopes in self._metrics.items():
             curve = Curve([], [], [])
             for (attempt, is_finite), envelope in envelopes.items():
+                if attempt not in starts:
+                    continue
                 points = envelope.points()
                 cut = bisect_left(points, (redone_from[attempt],))
                 if not is_finite:
@@ -117,7 +120,8 @@ class Sketch:
                 curve.kept.extend(points[:cut])
                 if cut < len(points):
                     curve.lost.append(points[max(0, cut - 1) :])
-            yield metric, curve
+            if any(attempt in starts for attempt, _ in envelopes):
+                yield metric, curve
 
     def _envelopes_of(self, metric: str) -> dict[tuple[int, bool], _Envelope]:
         """Those of a metric that there is no room for are not kept."""

@@ -4,12 +4,12 @@ import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from runward._core import describe
 from runward._core.metrics import flatten, number, thaw
 from runward._core.spec import SweepSpec
 from runward._core.states import State
 from runward._dashboard.query import Query
 from runward._failures.sweep import parameters
+from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
 
 MAX_PARAMETERS = 12
@@ -41,8 +41,9 @@ class TrialTable:
     def __init__(self, sweep: Snapshot, query: Query) -> None:
         assert isinstance(sweep.run.spec, SweepSpec)
         self.objective, self._query = sweep.run.spec.objective, query
+        self._ranking = Ranking(sweep)
         self.trials = [self._trial(sweep.of(name)) for name in sweep.trials]
-        ranked = describe.ranking(sweep.trials, self.objective) if self.objective else []
+        ranked = self._ranking.best_first(sweep.trials)
         self.best = ranked[0][0] if ranked else None
 
     @cached_property
@@ -94,7 +95,7 @@ class TrialTable:
 
     def _trial(self, snapshot: Snapshot) -> Trial:
         last = snapshot.last
-        row = describe.result_row(snapshot.run, self.objective, last)
+        row = self._ranking.row(snapshot.folder.run)
         flat = flatten(row.metrics) if row else {}
         metrics = {name: value for name in flat if (value := number(flat, name)) is not None}
         if row and self.objective:  # It may be one of the counters that a trial gets.

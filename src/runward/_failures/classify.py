@@ -27,6 +27,9 @@ _DEVICE_LOST = re.compile(
     r"|CUDA.*device[ _-]?(is |was |has been )?lost",
     re.IGNORECASE,
 )
+_STORAGE_FULL = re.compile(
+    r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing file"
+)
 _OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|MPS).*out of memory|DefaultCPUAllocator.*memory")
 
 
@@ -41,7 +44,7 @@ def classify(error: BaseException) -> tuple[Kind, Exit]:
             return kind, Exit.STORAGE_UNUSABLE
         if isinstance(link, MemoryError) or _OUT_OF_MEMORY.search(text):
             return Kind.USER, Exit.OUT_OF_MEMORY
-        if code in (errno.ENOSPC, errno.EDQUOT):
+        if code in (errno.ENOSPC, errno.EDQUOT) or _STORAGE_FULL.search(text):
             return Kind.USER, Exit.STORAGE_FULL
         if code in (errno.ESTALE, errno.EIO) or _DEVICE_LOST.search(text):
             return Kind.LOST, Exit.WORKER_LOST

@@ -4,7 +4,16 @@ import os
 from textwrap import indent
 
 from runward._core.exit_codes import Exit
-from runward._core.faults import OUT_OF_TIME, Failure, Fault, Kind, alike, headline, ranks_of
+from runward._core.faults import (
+    CRASHES,
+    OUT_OF_TIME,
+    Failure,
+    Fault,
+    Kind,
+    alike,
+    headline,
+    ranks_of,
+)
 from runward._core.job.allocation import would_recur
 from runward._core.retry import MAX_REPEATS, Decision, RetryPolicy, Verdict
 from runward._core.spec import JobSpec, TrainSpec
@@ -37,6 +46,8 @@ def told(group: list[Fault], subject: str = "") -> str:
     if fault.exception:  # The traceback ends with the exception, so it isn't named twice.
         who = name_ranks(ranks_of(group)) if fault.ranks else "your code"
         title = f"{subject or who} raised:"
+        if fault.exit is Exit.SETUP_FAILED:
+            title = f"runward could not set {subject or who} up:"
     else:
         title = f"{subject} {headline(group)}".strip()
     return "\n".join([title, *_evidence(fault, full=full, alone=len(ranks_of(group)) < 2)])
@@ -86,10 +97,17 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
             return f"Stopped after {restarts}, all that max_continuations allows."
         case Verdict.NO_PROGRESS:
             return "Stopped: it reached the time limit twice with no checkpoint between."
+        case Verdict.CANNOT_RESUME:
+            return (
+                "Not restarted: the script has not shown that it can resume, and from its top it "
+                "might overwrite what it has saved."
+            )
         case Verdict.PAUSE:
             return "Nothing is given up: the run waits for the storage to be fixed."
         case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_UNUSABLE:
             return f"Not retried: the answer would be the same. {remedy(fault)}."
+        case Verdict.NOT_RETRIED if fault.exit is Exit.SETUP_FAILED and fault.exception:
+            return "Not retried: it would fail again. Your code had not started."
         case Verdict.NOT_RETRIED if is_job or would_recur(fault):
             return job.why_not_retried(fault)
         case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_FULL:
@@ -132,13 +150,15 @@ def remedy(fault: Fault) -> str:
             return "Report checkpoints more often, or give the Cluster a longer time_limit"
         case Exit.CANCELLED:
             return "Find out who cancelled the job"
+        case Exit.SETUP_FAILED if fault.exception:
+            return "Check the run's settings, and the libraries where the workers run"
         case Exit.SETUP_FAILED | Exit.LAUNCH_FAILED:
             return "Fix the backend's settings, or what is installed on its nodes"
         case _ if fault.kind is Kind.REFUSED:
             return "Fix the request, in the backend's settings or the resources asked for"
         case Exit.WORKER_HUNG:
             return "See why the odd rank out is stuck, or allow a longer hang timeout"
-        case Exit.WORKER_LOST if fault.signal in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL"):
+        case Exit.WORKER_LOST if fault.signal in CRASHES:
             return "Look for the bug in the native code called there"
         case Exit.WORKER_LOST | Exit.PREEMPTED | Exit.NODE_FAILURE:
             return "Check the machine, and what else may be killing processes on it"

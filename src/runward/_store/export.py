@@ -4,13 +4,13 @@ from typing import Any
 
 import msgspec
 
-from runward._core import describe
 from runward._core.checkpoints import Kept
 from runward._core.faults import Fault
 from runward._core.history import Attempt, History, jobs_of
 from runward._core.job.status import Submission
 from runward._core.metrics import thaw
-from runward._core.spec import JobSpec, SweepSpec, TrainSpec, TrialSpec
+from runward._core.spec import JobSpec, SweepSpec, TrainSpec, TrialSpec, inputs
+from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
 
 SCHEMA = 1
@@ -43,7 +43,7 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
         "warnings": list(run.warnings),
     }
     if isinstance(run.spec, SweepSpec):
-        ranked = describe.ranking(snapshot.trials, run.spec.objective) if run.spec.objective else []
+        ranked = Ranking(snapshot).best_first(snapshot.trials)
         exported["planned_trials"] = run.spec.planned
         exported["best_trial"] = snapshot.folder.of(ranked[0][0]).name if ranked else None
     if isinstance(run.spec, TrainSpec | SweepSpec):
@@ -82,8 +82,11 @@ def _attempt(snapshot: Snapshot, attempt: Attempt) -> dict[str, Any]:
             "ranks": sorted(rank for fault in attempt.failure.faults for rank in fault.ranks),
             "decision": attempt.decision.verdict.value,
         }
+    config, command = inputs(attempt.ran_with or snapshot.run.spec)
     return {
         "number": attempt.number,
+        "config": thaw(config, str),
+        "command": command and list(command),
         "started_at": attempt.started_at,
         "ended_at": attempt.ended_at,
         "checkpoint": attempt.checkpoint,

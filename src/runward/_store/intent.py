@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Literal
 
 from runward._core.data import Data
-from runward._core.spec import RootSpec
+from runward._core.experiment import Allowed
+from runward._core.spec import RootSpec, TrialSpec
 from runward._store.folder import Folder
 
 
@@ -16,6 +17,13 @@ class Intent(Data, frozen=True):
     """What becomes of a sweep's ERRORED trials."""
     abort: str | None = None
     """The reason, if the run is only to be ended."""
+    allowed: Allowed = False
+    """The changes with which a run that has results may be carried on."""
+    trials: dict[str, TrialSpec] = {}
+    """New configs for a sweep's unfinished trials."""
+    fresh: bool = False
+    moved_to: str | None = None
+    """The name that the earlier run has been given, for `fresh`."""
 
     @property
     def folder(self) -> Folder:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from runward._core.metrics import Row
+from runward._core.metrics import Row, number
 from runward._store import files
 
 _ROW = msgspec.json.Decoder(Row)
@@ -47,16 +47,6 @@ def read_rows(path: Path) -> Iterator[Row]:
                 yield _ROW.decode(line)
 
 
-def surviving_rows(path: Path) -> list[Row]:
-    """The history without the reports that a restart went back over."""
-    rows: list[Row] = []
-    for row in read_rows(path):
-        while rows and rows[-1].report >= row.report:
-            rows.pop()
-        rows.append(row)
-    return rows
-
-
 def last_row(path: Path) -> Row | None:
     """Costs the same however long the file is."""
     with suppress(FileNotFoundError, msgspec.DecodeError), path.open("rb") as file:
@@ -66,4 +56,25 @@ def last_row(path: Path) -> Row | None:
             lines = file.read().split(b"\n")[0 if size <= window else 1 : -1]
             if lines:
                 return _ROW.decode(lines[-1])
+    return None
+
+
+def last_row_with(path: Path, metric: str, last: Row, first_attempt: int) -> Row | None:
+    """The last report up to `last` that has a number for this metric. It reads from the end."""
+    key = msgspec.json.encode(metric.rpartition("/")[2])[1:] + b":"
+    with (
+        suppress(FileNotFoundError, ValueError),  # An empty file can't be mapped.
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        start = data.rfind(b"\n") + 1
+        while (at := data.rfind(key, 0, start)) >= 0:
+            start = data.rfind(b"\n", 0, at) + 1
+            with suppress(msgspec.DecodeError):
+                row = _ROW.decode(data[start : data.find(b"\n", at)])
+                if row.attempt < first_attempt:
+                    break
+                counts = row.attempt <= last.attempt and row.report <= last.report
+                if counts and number(row.metrics, metric) is not None:
+                    return row
     return None

@@ -7,16 +7,17 @@ from functools import cached_property
 
 from runward._core import describe
 from runward._core.errors import RunNotFoundError
-from runward._core.history import Histories, History, live_jobs, trials_of
+from runward._core.history import Histories, History, has_results, live_jobs, trials_of
 from runward._core.metrics import Metrics, Row
 from runward._core.records import ROOT
+from runward._core.reports import that_count
 from runward._core.spec import JobSpec, Retention, Spec, TrainSpec, TrialSpec, training_of
 from runward._core.states import UNATTENDED, State
 from runward._core.words import duration
 from runward._store.folder import Folder
 from runward._store.journal import Journal, has_grown, read_journal
 from runward._store.lease import is_held
-from runward._store.metrics import last_row
+from runward._store.metrics import last_row, read_rows
 
 
 def kind_of(spec: Spec) -> str:
@@ -71,15 +72,19 @@ class Snapshot:
             detail += f"; as of {duration(max(0.0, time.time() - polled_at))} ago"
         if self.status != UNATTENDED:
             return detail
-        going_on = ", but its job may go on" if self._has_live_job else ""
+        going_on = ", but its job may go on" if self.has_live_job else ""
         return f"no controller{going_on}; last seen: {detail}"
 
     @property
-    def _has_live_job(self) -> bool:
+    def has_live_job(self) -> bool:
         """Whether its workers may be in a batch job, which needs no controller."""
         if self.run.is_terminal or isinstance(self.run.spec, JobSpec):
             return False
         return bool(live_jobs(self.journal.histories))
+
+    @property
+    def has_results(self) -> bool:
+        return has_results(self.journal.histories)
 
     @property
     def kind(self) -> str:
@@ -119,8 +124,12 @@ class Snapshot:
     def last(self) -> Row | None:
         """Rank 0's last report. The journal learns it only when an attempt ends."""
         attempt = self.run.open_attempt
-        if attempt or (self.folder.run == ROOT and not self.held and self._has_live_job):
+        if attempt or (self.folder.run == ROOT and not self.held and self.has_live_job):
             row = last_row(self.folder.metrics(0))
             if row and row.attempt >= (attempt.number if attempt else self.run.next_attempt):
                 return row
         return self.run.last
+
+    def rows(self) -> list[Row]:
+        """Rank 0's reports, without those that a restart went back over."""
+        return that_count(read_rows(self.folder.metrics(0)), self.run)

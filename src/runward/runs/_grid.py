@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, overload
 
 from runward._core.arguments import one_of
-from runward._core.describe import merit, ranking, result_row
 from runward._core.errors import RunwardError, UsageError
 from runward._core.lacking import lacks_members
-from runward._core.metrics import Mode, Row, flatten, kinds, thaw
+from runward._core.metrics import Mode, flatten, kinds, thaw
 from runward._core.search import Config
 from runward._core.spec import Objective, SweepSpec, TrialSpec
 from runward._core.states import State
 from runward._failures.sweep import failure_groups, parameters
-from runward._store.metrics import surviving_rows
+from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
 from runward.runs import _html as html
 from runward.runs._result import Result, TrainingFailedError, dataframe, error_of, result_of
@@ -30,7 +29,7 @@ class ResultGrid:
         """Only a `Tuner`, which runs the sweep's code anyway, has configs unpickled."""
         assert isinstance(snapshot.run.spec, SweepSpec)
         self._snapshot, self._unpickle = snapshot, unpickle
-        self._objective = snapshot.run.spec.objective
+        self._objective, self._ranking = snapshot.run.spec.objective, Ranking(snapshot)
         self._trials, self._names = snapshot.trials, list(snapshot.trials)
 
     def __len__(self) -> int:
@@ -44,11 +43,11 @@ class ResultGrid:
 
     def __getitem__(self, index: int | slice) -> Result | list[Result]:
         if isinstance(index, slice):
-            return [self._result(name, self._objective) for name in self._names[index]]
-        return self._result(self._names[index], self._objective)
+            return [self._result(name, self._ranking) for name in self._names[index]]
+        return self._result(self._names[index], self._ranking)
 
     def __iter__(self) -> Iterator[Result]:
-        return (self._result(name, self._objective) for name in self._names)
+        return (self._result(name, self._ranking) for name in self._names)
 
     def __repr__(self) -> str:
         return f"<ResultGrid {self.experiment_path}: {self._snapshot.detail}>"
@@ -69,9 +68,9 @@ class ResultGrid:
     def _trials_html(self) -> str:
         """The best trials, with the parameters that tell them apart before those they share."""
         objective = self._objective
-        best = [name for name, _ in ranking(self._trials, objective)] if objective else []
+        best = [name for name, _ in self._ranking.best_first(self._names)]
         shown = list(dict.fromkeys([*best, *self._names]))[: html.MAX_ROWS]
-        rows = [self._row(name, objective, "last") for name in shown]
+        rows = [self._ranking.row(name) for name in shown]
         metrics = [flatten(row.trial_metrics if row else {}) for row in rows]
         configs = [parameters(self._trials[name]) for name in shown]
         varied = (key for c in configs for key in c if c[key] != configs[0].get(key))
@@ -124,25 +123,21 @@ class ResultGrid:
         Args:
             metric: A reported metric, or one that validation produces.
             mode: "max" or "min".
-            scope: "last" compares trials by their last report, or for a validation metric by
-                their best validation. "all" compares them by their best report.
+            scope: "last" compares trials by their last report that has the metric, and "all" by
+                their best. For a metric that validation returns, both take the best validation.
             filter_nan_and_inf: Only True is supported. An infinity is ranked as a number.
         """
         if not filter_nan_and_inf:
             raise UsageError("NaN never wins; to see such trials, use get_dataframe()")
         objective = self._objective_of(metric, mode)
-        one_of("scope", scope, "last", "all")
-        rows = {
-            name: self._row(name, objective, scope)
-            for name, trial in self._trials.items()
-            if trial.state is not State.ERRORED
-        }
-        name = max(rows, key=lambda name: merit(rows[name], objective), default=None)
-        if name is None or not merit(rows[name], objective)[0]:
-            known = {k: v for row in rows.values() if row for k, v in row.metrics.items()}
+        ranking = Ranking(self._snapshot, objective)
+        by_best = one_of("scope", scope, "last", "all") == "all"
+        if not (ranked := ranking.best_first(self._names, by_best=by_best)):
+            rows = map(ranking.row, self._trials.keys() - self._in(State.ERRORED))
+            known = {k: v for row in rows if row for k, v in row.metrics.items()}
             why = f"they reported {kinds(known)}" if known else self._snapshot.detail
             raise RunwardError(f"no trial has a number for {objective.metric!r}; {why}")
-        return self._result(name, objective)
+        return self._result(ranked[0][0], ranking)
 
     def get_dataframe(
         self, filter_metric: str | None = None, filter_mode: Mode | None = None
@@ -153,9 +148,9 @@ class ResultGrid:
         """
         filtered = bool(filter_metric or filter_mode)
         objective = self._objective_of(filter_metric, filter_mode) if filtered else self._objective
-        table = []
+        ranking, table = Ranking(self._snapshot, objective), []
         for name in self._names:
-            row = self._row(name, objective, "all" if filtered else "last")
+            row = ranking.best_row(name) if filtered else ranking.row(name)
             metrics = thaw(row.trial_metrics) if row else {}
             status = self._snapshot.of(name).status
             table.append(
@@ -173,19 +168,11 @@ class ResultGrid:
             raise UsageError("give a metric and a mode, here or in TuneConfig")
         return Objective(metric, one_of("mode", mode, "max", "min"))
 
-    def _row(self, name: str, objective: Objective | None, scope: str) -> Row | None:
-        trial = self._trials[name]
-        if scope == "last" or objective is None:
-            return result_row(trial, objective, self._snapshot.of(name).last)
-        rows = surviving_rows(self._snapshot.folder.of(name).metrics(0))
-        rows += [validation.row for validation in trial.validations]
-        return max(rows, key=lambda row: merit(row, objective), default=None)
-
     def _config(self, name: str) -> Config:
         spec = self._trials[name].spec
         assert isinstance(spec, TrialSpec)
         config: Config = pickle.loads(spec.pickled) if self._unpickle else thaw(spec.config)
         return config
 
-    def _result(self, name: str, objective: Objective | None) -> Result:
-        return result_of(self._snapshot.of(name), objective, self._config(name))
+    def _result(self, name: str, ranking: Ranking) -> Result:
+        return result_of(self._snapshot.of(name), ranking, self._config(name))

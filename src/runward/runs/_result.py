@@ -1,24 +1,28 @@
-"""What a run produced. All of it is read from the run's folder, and none of it unpickled."""
+"""What a run produced. All of it is read from the run's folder. Only a return value is a pickle."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from runward._core.arguments import one_of
-from runward._core.checkpoints import CheckpointStatus, Kept, worst_first
-from runward._core.describe import result_checkpoint, result_row
+from runward._core.checkpoints import CheckpointStatus, Kept, best, worst_first
 from runward._core.errors import RunwardError, UsageError
 from runward._core.exit_codes import Exit, ExitCode
 from runward._core.faults import Fault, Frame
 from runward._core.history import History
 from runward._core.lacking import lacks_members
-from runward._core.metrics import Metrics, Mode, Row, flatten, freeze, kinds, score, thaw
-from runward._core.records import ROOT
-from runward._core.spec import Objective, SweepSpec, TrialSpec
+from runward._core.metrics import Metrics, Mode, Row, flatten, kinds, thaw
+from runward._core.ranking import result_checkpoint
+from runward._core.reports import that_count
+from runward._core.spec import Objective, TrialSpec
+from runward._store import returned
 from runward._store.checkpoint import Checkpoint
 from runward._store.folder import Folder, StrPath, find_run
 from runward._store.metrics import read_rows
+from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
 from runward.runs import _html as html
 
@@ -119,15 +123,15 @@ class Result:
 
     Attributes:
         status: The run's status, which is terminal unless it was read early.
-        metrics: Rank 0's last report, in a training run with its validation's metrics. For a
-            trial that is ranked on a validation metric, the report with its best validation.
+        metrics: Rank 0's last report, in a training run with its validation's metrics. A trial
+            also has those of the report that it is ranked on. If it is ranked on a validation
+            metric, it has the report with its best validation.
         checkpoint: The latest. For such a trial, the one that earned its score.
         error: Why the run is ERRORED or ABORTED, or None.
         path: The run's folder.
         best_checkpoints: Every checkpoint kept, with its metrics. The best comes last.
         validation_failures: By checkpoint name, the validations that failed or timed out.
         config: The run's config. Outside a `Tuner`, what isn't plain data appears as text.
-        return_value: What rank 0 returned, if it is plain data of at most 1 MiB.
     """
 
     status: str
@@ -138,7 +142,7 @@ class Result:
     best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(repr=False)
     validation_failures: dict[str, WorkerFailure] = field(repr=False)
     config: dict[str, Any] | None = field(repr=False)
-    return_value: Any = field(repr=False)
+    _run: History = field(repr=False, compare=False)
 
     @classmethod
     def from_path(cls, path: StrPath, storage_filesystem: None = None) -> "Result":
@@ -151,24 +155,27 @@ class Result:
         return result_of(snapshot)
 
     @cached_property
+    def return_value(self) -> Any:
+        """What rank 0 returned. What isn't plain data is unpickled now, for its owner only."""
+        file = self._run.value_file
+        return returned.load(Path(self.path, file)) if file else thaw(self._run.value)
+
+    @cached_property
     def metrics_dataframe(self) -> "pandas.DataFrame":
-        """Every report of rank 0, in every attempt. Needs pandas."""
-        rows = read_rows(Folder(Path(self.path)).metrics(0))
+        """Rank 0's reports, without those that a restart went back over. Needs pandas."""
+        rows = that_count(read_rows(Folder(Path(self.path)).metrics(0)), self._run)
         return dataframe([{"attempt": row.attempt, **thaw(row.trial_metrics)} for row in rows])
 
     def get_best_checkpoint(self, metric: str, mode: Mode) -> Checkpoint:
         """The kept checkpoint that is best by this metric. NaN is never best."""
         one_of("mode", mode, "max", "min")
-        scores: dict[Checkpoint, float] = {
-            checkpoint: value
-            for checkpoint, metrics in reversed(self.best_checkpoints)
-            if (value := score(freeze(metrics), metric, mode)) is not None
-        }
-        if not scores:
+        is_trial = isinstance(self._run.spec, TrialSpec)
+        listed = [_counted(kept) if is_trial else kept for kept in self._run.checkpoints.values()]
+        if (top := best(listed, Objective(metric, mode))) is None:
             known = {k: v for _, metrics in self.best_checkpoints for k, v in metrics.items()}
             have = f"they have {kinds(known)}" if known else "none has any metric"
             raise RunwardError(f"no checkpoint has a number for {metric!r}; {have}")
-        return max(scores, key=scores.__getitem__)
+        return reported(Folder(Path(self.path)), top).checkpoint
 
     def _repr_html_(self) -> str:
         kept, failures = self.best_checkpoints[::-1], self.validation_failures
@@ -187,25 +194,27 @@ class Result:
 
 
 def result_of(
-    snapshot: Snapshot, objective: Objective | None = None, config: dict[str, Any] | None = None
+    snapshot: Snapshot, ranking: Ranking | None = None, config: dict[str, Any] | None = None
 ) -> Result:
-    run, folder, root = snapshot.run, snapshot.folder, snapshot.journal.histories[ROOT].spec
-    objective = objective or (root.objective if isinstance(root, SweepSpec) else None)
-    row = result_row(run, objective, snapshot.last)
+    run, folder, ranking = snapshot.run, snapshot.folder, ranking or Ranking(snapshot)
+    row = ranking.row(folder.run)
     is_trial = isinstance(run.spec, TrialSpec)
     metrics = row and (row.trial_metrics if is_trial else _with_validation(run, row))
-    kept = result_checkpoint(run, row if objective else None)
+    kept = result_checkpoint(run, row if ranking.objective else None)
     ranked = worst_first(run.checkpoints.values(), snapshot.retention.objective)
     return Result(
         status=snapshot.status,
-        metrics=thaw(metrics),
+        metrics=thaw(metrics or {} if is_trial else metrics),
         checkpoint=reported(folder, kept).checkpoint if kept else None,
         error=error_of(snapshot),
         path=str(folder.path),
-        best_checkpoints=[(reported(folder, k).checkpoint, _metrics(k, is_trial)) for k in ranked],
+        best_checkpoints=[
+            (reported(folder, k).checkpoint, thaw((_counted(k) if is_trial else k).metrics))
+            for k in ranked
+        ],
         validation_failures={v.checkpoint: plain(v.fault) for v in run.validations if v.fault},
         config=thaw(snapshot.config) if config is None else config,
-        return_value=thaw(run.value),
+        _run=run,
     )
 
 
@@ -216,10 +225,11 @@ def _with_validation(run: History, row: Row) -> Metrics:
     return next(same, row).metrics
 
 
-def _metrics(kept: Kept, is_trial: bool) -> dict[str, Any]:
-    counted = kept.manifest.row.trial_metrics if is_trial else {}
-    metrics: dict[str, Any] = thaw(counted | kept.metrics)
-    return metrics
+def _counted(kept: Kept) -> Kept:
+    """With the counters that a trial's reports get."""
+    row = kept.manifest.row
+    manifest = replace(kept.manifest, row=replace(row, metrics=row.trial_metrics))
+    return replace(kept, manifest=manifest)
 
 
 def error_of(snapshot: Snapshot) -> TrainingFailedError | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from runward._core.arguments import amount, cpus_and_gpus, instance, needs, one_of, whole
+from runward._core.arguments import amount, cpus_and_gpus, instance, needs, one_of, texts, whole
 from runward._core.errors import UsageError
 from runward._core.lacking import lacks
 from runward._core.spec import Resources
@@ -233,6 +233,9 @@ class RunConfig:
             any metric reaches its value, a function of the run's name and its metrics, or a
             `tune.Stopper`.
         callbacks: Told of reports, validations, failures and changes of status.
+        allow_changes: The keys of the config or the search space that may differ from those of
+            the earlier run of this name, or True for any change.
+        fresh: Move the earlier run of this name aside, under a numbered name, and start anew.
     """
 
     name: str | None = None
@@ -243,6 +246,8 @@ class RunConfig:
     backend: Local | Cluster | Ray | str | None = None
     stop: Stop | None = None
     callbacks: Sequence[UserCallback] | None = None
+    allow_changes: Sequence[str] | bool = False
+    fresh: bool = False
 
     def __post_init__(self) -> None:
         if self.name is not None:
@@ -263,3 +268,6 @@ class RunConfig:
             )
         if self.stop is not None:
             check_stop(self.stop)
+        if not isinstance(self.allow_changes, bool):
+            texts("a key in allow_changes", self.allow_changes)
+        instance("fresh", self.fresh, bool)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from runward._core.arguments import cpus_and_gpus, needs
+from runward._core.arguments import cpus_and_gpus, needs, texts
 from runward._core.errors import UsageError
 from runward._core.metrics import view
 from runward._core.retry import RetryPolicy
@@ -19,12 +19,14 @@ from runward._core.spec import (
     Origin,
     Resources,
     Retention,
+    RootSpec,
     Torch,
     TrainSpec,
     ValidationSpec,
 )
 from runward._store.code import Call, Code, Pickled
 from runward._store.folder import Folder, is_url
+from runward._store.intent import Intent
 from runward._store.remote import check_url
 from runward.train._backends import backend_spec, find_backend, origin_of
 from runward.train._config import (
@@ -35,6 +37,7 @@ from runward.train._config import (
     ValidationTaskConfig,
     retry_rules,
 )
+from runward.train._experiment import of_function
 from runward.train._listeners import callbacks_code
 from runward.train._shipping import main_sources, preloads, ship
 from runward.train._stopping import rule_for
@@ -116,8 +119,16 @@ def build_code(
         validation=validation,
         preload=preloads(function, code, torch=training.torch is not None),
         config=None if config is None else view(config),
+        experiment=of_function(function, config),
     )
     return spec, [code, *source, *filter(None, [validation_code])]
+
+
+def intent_of(folder: Folder, spec: RootSpec, run_config: RunConfig) -> Intent:
+    allowed = run_config.allow_changes
+    if not isinstance(allowed, bool):
+        allowed = texts("allow_changes", allowed)
+    return Intent(str(folder.root), spec, allowed=allowed, fresh=run_config.fresh)
 
 
 def takes_config(function: Callable[..., Any]) -> bool:

@@ -14,7 +14,7 @@ from runward.runs import Run
 from runward.runs._result import Result, result_of
 from runward.train._config import RunConfig, ScalingConfig, ValidationConfig, resources_of
 from runward.train._listeners import check_detachable, listeners
-from runward.train._specs import Training, build, takes_config
+from runward.train._specs import Training, build, intent_of, takes_config
 
 LOAD_DATA = "load the data in the training function, and shard it by get_world_rank()"
 NOT_IN_TRAINERS = {
@@ -66,7 +66,7 @@ class DataParallelTrainer:
         """Train, and return once every validation has settled.
 
         If a run of this name exists, it is carried on from its last checkpoint with this code.
-        So is one that this trainer left unfinished.
+        So is one that this trainer left unfinished. Another experiment's run is refused.
 
         Raises:
             TrainingFailedError: If the run ends ERRORED, or is aborted from elsewhere.
@@ -103,4 +103,4 @@ class DataParallelTrainer:
         folder = self._unfinished or folder_for(config.name, config.storage_path, "train")
         self._unfinished = folder
         spec, code = build(self._training(), self._run_config, folder)
-        return Intent(str(folder.root), spec), code
+        return intent_of(folder, spec, config), code

@@ -13,6 +13,8 @@ from runward._core.checkpoints import ValidationRequest
 from runward._core.errors import UsageError
 from runward._core.group.messages import AskCheckpoints, Op
 from runward._core.lacking import lacks_members
+from runward._core.metrics import freeze
+from runward._core.records import ROOT
 from runward._store import files
 from runward._store.checkpoint import Checkpoint
 from runward._store.folder import check_name, is_url
@@ -54,7 +56,8 @@ def report(
     """Record metrics, and perhaps a checkpoint. Every rank must call this equally often.
 
     Without a checkpoint it waits for nobody. With one, it waits until every rank has made this
-    report and their files have been merged and committed.
+    report and their files have been merged and committed. In a sweep, `"done": True` finishes the
+    trial, and the call never returns.
 
     Args:
         metrics: Numbers, including numpy's and torch's, text, and lists and dicts of those.
@@ -86,6 +89,8 @@ def report(
             in_background=mode is CheckpointUploadMode.ASYNC,
         )
     session.report(metrics, upload, _request(session, validation) if validation else None)
+    if session.launch.run != ROOT and freeze({"done": metrics.get("done")}) == {"done": True}:
+        session.end_trial()
 
 
 def _request(session: Session, validation: bool | ValidationTaskConfig) -> ValidationRequest:
@@ -145,7 +150,8 @@ class PreemptionInfo:
 def get_preemption_info() -> PreemptionInfo | None:
     """Whether any rank has been warned. A collective: all ranks learn of it at the same step.
 
-    Report a checkpoint, then carry on until stopped. Returning would finish the run.
+    Report a checkpoint, after which this gives None again. Then carry on or return: either way the
+    workers are started again.
     """
     notice = current("get_preemption_info()").join(Op.PREEMPTION).preemption
     if notice is None:

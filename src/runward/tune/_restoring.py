@@ -1,21 +1,29 @@
 """Carrying a sweep on with other code, or another space, than it was started with."""
 
-from typing import Literal
+import pickle
+import random
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from runward._core.errors import UsageError
-from runward._core.metrics import brief_value, differs, flatten, view
-from runward._core.search import Config, Plan, Searcher
+from runward._core.configs import merged
+from runward._core.experiment import Allowed, Experiment, Part, changes
+from runward._core.history import Histories
+from runward._core.metrics import view
+from runward._core.search import Config, Plan
 from runward._core.spec import SweepSpec, TrialSpec
+from runward._core.states import State
 from runward._store import code
 from runward._store.code import Code
 from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
+from runward._store.pickling import dumps
 from runward._store.snapshot import Snapshot
 from runward.train._shipping import ship
 from runward.train._specs import build_code
-from runward.tune._space.domains import Grid, parse_space
+from runward.tune._space.containers import contents, is_section, rebuild
+from runward.tune._space.description import of_space
+from runward.tune._space.domains import Nest, parse_space, pick
 from runward.tune._trainables import Trainable, shared_training
 from runward.tune.search import BasicVariantGenerator
 
@@ -28,38 +36,83 @@ def revised(
     """The stored spec with new code or a new space."""
     spec = Snapshot.read(folder).run.spec
     assert isinstance(spec, SweepSpec)
+    intent = Intent(str(folder.root), spec, errored, allowed=("function",))
     if trainable is None and space is None:
-        return Intent(str(folder.root), spec, errored), []
+        return intent, []
     plan: Plan = code.load(folder, spec.code)
     files: list[Code] = []
+    stored = spec.trial.experiment
     if trainable is not None:
         training, resources_for = shared_training(trainable, space or {})
         trial, files = build_code(training, spec.trial, snapshot=bool(spec.trial.origin.source))
-        spec, plan = replace(spec, trial=trial), replace(plan, resources_for=resources_for)
+        # Without the space, a run of format 1 goes on without an experiment.
+        experiment = trial.experiment | _of_space_in(stored) if stored or space is not None else {}
+        spec = replace(spec, trial=replace(trial, experiment=experiment))
+        plan = replace(plan, resources_for=resources_for)
     if space is not None:
         spec = replace(spec, planned=plan.searcher._plan(space, spec.num_samples, spec.objective))
-        check_grid(folder, plan.searcher, space)
+        intent = with_space(replace(intent, spec=spec), plan, space)
+    else:
+        intent = replace(intent, spec=spec)
     files.append(ship(plan, {"param_space": space}))
-    return Intent(str(folder.root), replace(spec, code=files[-1].name), errored), files
+    return with_plan(intent, files[-1]), files
 
 
-def check_grid(folder: Folder, searcher: Searcher, space: Config) -> None:
-    """Cells are known by number, so a grid that renumbers those done would skip and repeat some."""
-    if not isinstance(searcher, BasicVariantGenerator) or not is_run(folder.path):
-        return
-    tree = parse_space(space)
-    axes = [name for name, domain in tree.walk() if isinstance(domain, Grid) and not domain.parts]
-    searcher._start(0)  # No seed moves a grid.
-    for name, trial in Snapshot.read(folder).trials.items() if axes else ():
+def _of_space_in(experiment: Experiment) -> Experiment:
+    return {key: text for key, text in experiment.items() if key.startswith(Part.SPACE.key(""))}
+
+
+def with_plan(intent: Intent, plan: Code) -> Intent:
+    assert isinstance(intent.spec, SweepSpec)
+    return replace(intent, spec=replace(intent.spec, code=plan.name))
+
+
+def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
+    """Make the space part of the experiment, and fit the plan to the trials that the name has."""
+    spec, searcher = intent.spec, plan.searcher
+    assert isinstance(spec, SweepSpec)
+    if own := spec.trial.experiment:
+        rest = {key: own[key] for key in own.keys() - _of_space_in(own).keys()}
+        experiment = dict(sorted(rest.items())) | of_space(searcher._own_settings)
+        spec = replace(spec, trial=replace(spec.trial, experiment=experiment | of_space(space)))
+    intent = replace(intent, spec=spec)
+    earlier = Snapshot.read(intent.folder) if is_run(intent.folder.path) else None
+    if earlier is None or earlier.kind != "sweep" or intent.fresh:
+        return intent
+    is_changed = any(each.part is Part.SPACE for each in changes(earlier.training, spec.trial))
+    if is_changed and not earlier.has_results:  # Its trials are not this space's.
+        return replace(intent, fresh=bool(earlier.trials) and not earlier.has_live_job)
+    if isinstance(searcher, BasicVariantGenerator):
+        configs = [earlier.of(name).config or {} for name in earlier.trials]
+        spec = replace(spec, planned=searcher._follow(configs))
+    trials = _updated(earlier.trials, plan, space, intent.allowed) if is_changed else {}
+    return replace(intent, spec=spec, trials=trials)
+
+
+def _updated(
+    trials: Histories, plan: Plan, space: Config, allowed: Allowed
+) -> dict[str, TrialSpec]:
+    """The unfinished trials, with the space's constants as they are now."""
+    updated, tree = {}, parse_space(space)
+    for name, trial in trials.items() if allowed else ():
         assert isinstance(trial.spec, TrialSpec)
-        if (config := searcher._suggest(trial.spec.index)) is None:
-            return
-        old, new = flatten(trial.spec.config), flatten(view(config))
-        for key in new:
-            on_grid = any(f"{key}/".startswith(f"{axis}/") for axis in axes)
-            if on_grid and differs(old.get(key), new[key]):
-                raise UsageError(
-                    f"{folder.name}/{name} has {key}={brief_value(old.get(key))} where this grid "
-                    f"has {key}={brief_value(new[key])}. Choose another name for a new sweep, or "
-                    "add values only at the end of the last grid_search"
-                )
+        if trial.state is not State.FINISHED:
+            old = pickle.loads(trial.spec.pickled)
+            config = _with_drawn(tree, old, random.Random(trial.spec.index))
+            config = merged(old, config)  # A searcher may have a space of its own.
+            resources = plan.resources_for(config)
+            updated[name] = TrialSpec(trial.spec.index, view(config), dumps(config), resources)
+    return updated
+
+
+def _with_drawn(tree: Nest, old: Any, rng: random.Random) -> Any:
+    """The space, with what an earlier trial drew for each of its domains."""
+    had, drawn = contents(old), {}
+    for key, part in tree.parts.items():
+        if isinstance(part, Nest):
+            drawn[key] = _with_drawn(part, had.get(key), rng)
+        else:
+            drawn[key] = (
+                had[key] if key in had else pick(part, rng, 0, old if is_section(old) else {})
+            )
+    return rebuild(tree.container, drawn)

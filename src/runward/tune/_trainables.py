@@ -7,12 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from runward._agent.worker.session import current
 from runward._core.arguments import cpus_and_gpus, needs
 from runward._core.errors import UsageError
 from runward._core.metrics import thaw, view
 from runward._core.search import Config
 from runward._core.spec import Resources
-from runward.train import DataParallelTrainer, ScalingConfig, report
+from runward.train import DataParallelTrainer, ScalingConfig
 from runward.train._config import resources_of
 from runward.train._specs import Training, takes_config
 from runward.tune._space.hidden import domains_in
@@ -35,7 +36,7 @@ class _Reporting(partial[Any]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         returned = super().__call__(*args, **kwargs)
         if isinstance(returned, Mapping):
-            report(thaw(view(returned)))
+            current("report()").report(thaw(view(returned)), None, None)
         return returned
 
 

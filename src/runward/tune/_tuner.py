@@ -26,8 +26,8 @@ from runward.runs._result import error_of
 from runward.train import DataParallelTrainer, RunConfig
 from runward.train._listeners import check_detachable, listeners
 from runward.train._shipping import ship
-from runward.train._specs import build
-from runward.tune._restoring import Errored, check_grid, revised
+from runward.train._specs import build, intent_of
+from runward.tune._restoring import Errored, revised, with_plan, with_space
 from runward.tune._trainables import Trainable, shared_training
 from runward.tune.search import BasicVariantGenerator
 from runward.tune.search._limiter import ConcurrencyLimiter, check_searcher, unwrapped
@@ -157,7 +157,7 @@ class Tuner:
             resume_unfinished: Only True is supported.
             resume_errored: Have ERRORED trials go on from their last checkpoints.
             restart_errored: Have them start over.
-            param_space: Replaces the stored one, for the trials that are not yet created.
+            param_space: The stored one, or that with grid values added.
             storage_filesystem: Not supported.
         """
         _refuse_filesystem("restore", storage_filesystem)
@@ -226,7 +226,6 @@ class Tuner:
         objective = objective or ranked_on
         planned = searcher._plan(self._space, int(config.num_samples), objective)
         plan = Plan(searcher, scheduler if ranked_on else None, self._resources_for)
-        plan_code = ship(plan, {"param_space": self._space, "search_alg": searcher})
         folder = self._unfinished or folder_for(run_config.name, run_config.storage_path, "sweep")
         self._unfinished = folder
         trial, files = build(self._training, run_config, folder)
@@ -236,7 +235,7 @@ class Tuner:
                 judged=trial.judged or ranked_on is not None,
                 retention=replace(trial.retention, ranked_on=objective),
             ),
-            code=plan_code.name,
+            code="",
             num_samples=int(config.num_samples),
             planned=planned,
             seed=int.from_bytes(os.urandom(4)) if config.seed is None else int(config.seed),
@@ -246,8 +245,10 @@ class Tuner:
             fail_fast=bool(run_config.failure_config and run_config.failure_config.fail_fast),
             give_up_after=_whole_or_none("give_up_after", config.give_up_after),
         )
-        check_grid(folder, searcher, self._space)
-        return Intent(str(folder.root), spec, errored="resume"), [*files, plan_code]
+        intent = replace(intent_of(folder, spec, run_config), errored="resume")
+        intent = with_space(intent, plan, self._space)
+        plan_code = ship(plan, {"param_space": self._space, "search_alg": searcher})
+        return with_plan(intent, plan_code), [*files, plan_code]
 
 
 def _refuse_filesystem(method: str, filesystem: object) -> None:
@@ -258,4 +259,7 @@ def _refuse_filesystem(method: str, filesystem: object) -> None:
 def _combined(trainable: Trainable, own: RunConfig | None) -> RunConfig:
     given = vars(instance("run_config", own or RunConfig(), RunConfig))
     base = trainable._run_config if isinstance(trainable, DataParallelTrainer) else RunConfig()
-    return dataclasses.replace(base, **{k: v for k, v in given.items() if v is not None})
+    return dataclasses.replace(
+        base,
+        **{key: value for key, value in given.items() if value is not None and value is not False},
+    )

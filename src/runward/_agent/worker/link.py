@@ -25,14 +25,26 @@ class Link:
         self._parser = Parser(_TO_WORKER)
         self._received: deque[Launch | Stop | Answer] = deque()
         self._sending = threading.RLock()
+        self._is_sending = False
 
     def send(self, *messages: FromWorker | Exiting) -> None:
         data = b"".join(map(frame, messages))
         with self._sending:
-            try:  # noqa: SIM105 - `suppress` would cost every report a microsecond.
+            self._is_sending = True
+            try:
                 self._socket.sendall(data)
             except ConnectionError:
                 pass
+            finally:
+                self._is_sending = False
+
+    def send_from_handler(self, message: FromWorker) -> None:
+        """If the signal has interrupted a send, another thread sends this after it."""
+        with self._sending:
+            if self._is_sending:
+                threading.Thread(target=self.send, args=[message]).start()
+            else:
+                self.send(message)
 
     def receive(self) -> Launch | Stop | Answer | None:
         """None once the agent is gone."""

@@ -61,7 +61,7 @@ def _run(session: Session) -> int:
     news: Returned | Raised | Exiting
     try:
         os.chdir(working_directory(launch.spec.origin, session.folder))
-        code, news = 0, Returned(launch.rank, task.run())
+        code, news = 0, task.run()
     except SystemExit as exit_:
         code = _exit_code(exit_)
         news = Exiting(code) if code or launch.validates else Returned(launch.rank)
@@ -71,7 +71,7 @@ def _run(session: Session) -> int:
         if os.getpid() != pid:
             raise
         _quote_snapshot(error, session)
-        code, news = 1, Raised(launch.rank, _in_own_files(_fault_of(error, session), session))
+        code, news = 1, Raised(launch.rank, _in_own_files(_fault_of(error, session, task), session))
     if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
         return code
     if isinstance(news, Returned):
@@ -83,9 +83,13 @@ def _run(session: Session) -> int:
     return code
 
 
-def _fault_of(error: BaseException, session: Session) -> Fault:
+def _fault_of(error: BaseException, session: Session, task: Task) -> Fault:
     """A script that is missing, or can't be executed, is no bug of ours and needs no traceback."""
     fault = capture(error, retry_wanted=session.wants_retry(error))
+    if fault.exit is Exit.EXCEPTION and task.is_setting_up:
+        return replace(fault, kind=Kind.REFUSED, exit=Exit.SETUP_FAILED)
+    if fault.exit is Exit.EXCEPTION and session.warnings.may_have_caused(fault.traceback):
+        return replace(fault, kind=Kind.PREEMPTED, exit=Exit.PREEMPTED)
     script = session.launch.spec.task
     began = not all(is_ours(frame.file) or frame.file == "<frozen os>" for frame in fault.frames)
     if isinstance(script, Script) and isinstance(error, ImportError | OSError) and not began:

@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -22,11 +21,13 @@ from msgspec.structs import replace
 from runward._agent import processes
 from runward._agent.protocol import WARNINGS, Launch, Stop
 from runward._agent.worker.link import Link
+from runward._agent.worker.signals import Warnings
 from runward._agent.worker.staging import Upload, Work, prepare
 from runward._core.checkpoints import ValidationRequest
 from runward._core.errors import RunwardError, UsageError
 from runward._core.group import messages as m
 from runward._core.metrics import Row, freeze
+from runward._core.records import ROOT
 from runward._failures.capture import write_failure
 from runward._store import bucket, remote
 from runward._store.folder import Folder
@@ -52,6 +53,13 @@ def current(caller: str, *, or_validation: bool = False, or_child: bool = False)
     return _current
 
 
+def enclosing_trial() -> str | None:
+    """The id of the trial that this process belongs to, if it does to one."""
+    if _current is None or _current.launch.run == ROOT:
+        return None
+    return f"{_current.launch.spec.token}_{_current.launch.run}"
+
+
 class Session:
     def __init__(self, link: Link, launch: Launch) -> None:
         self.link, self.launch, self.rank = link, launch, launch.rank
@@ -67,23 +75,22 @@ class Session:
         self._clock_zero = time.monotonic() - (restored.row.elapsed_s if restored else 0.0)
         self._blocked_s = 0.0
         self._turn = threading.RLock()
-        self._forking = threading.local()
         self._answers: queue.SimpleQueue[m.Answer | None] = queue.SimpleQueue()
         self._waiting = self._stopped = self._was_held = False
-        self._warning: str | None = None
+        self._has_read = False
+        self.warnings = Warnings(link, self.rank)
         self._uploads: ThreadPoolExecutor | None = None
 
     def open(self) -> None:
         global _current
         _current = self
         bucket.listen(self._hold)
-        for number in WARNINGS:
-            signal.signal(number, signal.SIG_DFL if self.launch.validates else self._on_warning)
-        os.register_at_fork(
-            before=self._hold_warnings,
-            after_in_parent=self._release_warnings,
-            after_in_child=self._disown,
-        )
+        os.register_at_fork(after_in_child=self._disown)
+        if self.launch.validates:
+            for number in WARNINGS:
+                signal.signal(number, signal.SIG_DFL)
+        else:
+            self.warnings.listen()
         threading.Thread(target=self._listen, name="runward-session", daemon=True).start()
 
     def report(
@@ -116,14 +123,20 @@ class Session:
 
     def latest(self) -> str | None:
         """The location of the latest checkpoint, as of this rank's last report."""
+        if not self._has_read:
+            self._has_read = True
+            self.link.send(m.Reads())
         if self._reports > self._first_report:
             return self.ask(m.AwaitCommits(self.rank)).latest
         return self.launch.checkpoint.location if self.launch.checkpoint else None
 
     def join(self, op: m.Op, value: bytes | None = None) -> m.Answer:
-        if self._warning:
-            self.link.send(m.Warned(self.rank, self._warning))
-        return self.ask(m.Join(self.rank, op, value))
+        return self.ask(*self.warnings.news, m.Join(self.rank, op, value))
+
+    def end_trial(self) -> None:
+        """Never returns. The trial finishes once every rank has made this rank's last report."""
+        self.ask(m.AwaitCommits(self.rank))
+        self.ask(m.Done())
 
     def ask(self, *messages: m.FromWorker) -> m.Answer:
         """The last is the question. A stop unwinds the user's code, `finally` blocks and all."""
@@ -193,13 +206,6 @@ class Session:
             print(f"{reason}; trying again", file=sys.stderr, flush=True)
         self._was_held = True
 
-    def _on_warning(self, number: int, _: FrameType | None) -> None:
-        if self._warning is None:
-            self._warning = signal.Signals(number).name
-            # The handler may have interrupted a send, so another thread has to tell the agent.
-            warned = m.Warned(self.rank, self._warning)
-            threading.Thread(target=self.link.send, args=[warned], daemon=True).start()
-
     def _listen(self) -> None:
         while (message := self.link.receive()) is not None:
             if isinstance(message, m.Answer):
@@ -212,27 +218,15 @@ class Session:
         """Do what SIGTERM would have done, had we not made it a mere warning."""
         self._stopped = True
         self._answers.put(None)
-        is_unhandled = signal.getsignal(signal.SIGTERM) in (self._on_warning, signal.SIG_DFL)
-        if is_unhandled and not self._waiting and not self.leaving:
+        if self.warnings.is_sigterm_unhandled and not self._waiting and not self.leaving:
             self.finish_uploads()
             os._exit(STOPPED)
 
     def _disown(self) -> None:
-        """A forked child, such as a data loader's, is no worker, and SIGTERM must end it."""
+        """A forked child, such as a data loader's, is no worker."""
         if not self.disowned:
             self.disowned = True
             self.link.close()
-            for number in WARNINGS:
-                if signal.getsignal(number) == self._on_warning:
-                    signal.signal(number, signal.SIG_DFL)
-        self._release_warnings()
-
-    def _hold_warnings(self) -> None:
-        """A pool may terminate its child before `_disown` has run there, so the signal waits."""
-        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)
-
-    def _release_warnings(self) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
 
 
 def _matches(rule: Any, error: BaseException) -> bool:

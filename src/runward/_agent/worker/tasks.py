@@ -8,16 +8,15 @@ import signal
 import sys
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
 
 from runward._agent.worker import frameworks, rendezvous, shipped_main
 from runward._agent.worker.session import MAX_ROW_BYTES, STOPPED, Session
 from runward._core.configs import merged
 from runward._core.errors import UsageError
-from runward._core.group.messages import CannotStart, Op
+from runward._core.group.messages import CannotStart, Op, Returned, Returning
 from runward._core.metrics import Metrics, freeze
-from runward._core.spec import Function, Script
-from runward._store import code
+from runward._core.spec import Function, Script, Torch
+from runward._store import code, returned
 from runward._store.checkpoint import Checkpoint
 from runward._store.source import as_it_was
 
@@ -26,20 +25,25 @@ class Task:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._store: object = None
+        self.is_setting_up = False
+        """What is raised meanwhile is not the user's doing."""
 
-    def run(self) -> Any:
-        task = self._session.launch.spec.task
+    def run(self) -> Returned:
+        task, rank = self._session.launch.spec.task, self._session.rank
         if self._session.launch.validates:
-            return self._validate()
+            return Returned(rank, self._validate())
         frameworks.watch_imports(self._session)
         try:
-            return self._train(task) if isinstance(task, Function) else self._run_script(task)
+            if isinstance(task, Function):
+                return self._train(task)
+            self._run_script(task)
+            return Returned(rank)
         except SystemExit as exit_:
             if frameworks.is_interruption(exit_):
                 raise SystemExit(STOPPED) from None
             raise
 
-    def _train(self, task: Function) -> Any:
+    def _train(self, task: Function) -> Returned:
         call = self._load(task.code)
         if retry_code := self._session.launch.spec.retry_code:
             self._session.retry_on = code.load(self._session.folder, retry_code)
@@ -47,11 +51,20 @@ class Task:
         if task.overrides is not None:
             trial = pickle.loads(task.overrides)
             config = merged(config, trial.get(call.trial_key, {}) if call.trial_key else trial)
-        self._meet(with_store=task.torch is not None)
-        if task.torch is not None:
-            rendezvous.form_group(self._session, task.torch)
+        self._meet(with_store=task.torch is not None, torch=task.torch)
         value = call.function(config) if call.takes_config else call.function()
-        return _storable(value) if self._session.rank == 0 else None
+        return self._hand_over(value if self._session.rank == 0 else None)
+
+    def _hand_over(self, value: object) -> Returned:
+        launch, packed = self._session.launch, returned.pack(value)
+        if not packed.suffix:
+            return Returned(launch.rank, packed.inline)
+        if packed.suffix == "txt":
+            print(f"runward: {packed.data.decode()}", file=sys.stderr)
+        file = f"returned-{launch.attempt}-{launch.tag}.{packed.suffix}"
+        for at in range(0, len(packed.data), MAX_ROW_BYTES):
+            self._session.link.send(Returning(file, packed.data[at : at + MAX_ROW_BYTES]))
+        return Returned(launch.rank, file=file)
 
     def _validate(self) -> Metrics:
         launch = self._session.launch
@@ -71,7 +84,7 @@ class Task:
         except TypeError as error:
             raise Misuse(str(error)) from None
 
-    def _run_script(self, task: Script) -> Any:
+    def _run_script(self, task: Script) -> None:
         name, program = task.argv[0], task.form == "program"
         self._meet(with_store=not program and "torch" in sys.modules)
         sys.argv = list(task.argv)
@@ -99,8 +112,9 @@ class Task:
         shipped_main.install(call, self._session.folder.code / name)
         return call
 
-    def _meet(self, *, with_store: bool) -> None:
+    def _meet(self, *, with_store: bool, torch: Torch | None = None) -> None:
         """Wait until every rank has loaded its code."""
+        self.is_setting_up = True
         if with_store and self._session.rank == 0:
             try:
                 self._store = rendezvous.open_store()
@@ -108,6 +122,9 @@ class Task:
                 reason = f"port {os.environ['MASTER_PORT']}: {os.strerror(error.errno or 0)}"
                 self._session.ask(CannotStart(reason))
         self._session.join(Op.START)
+        if torch is not None:
+            rendezvous.form_group(self._session, torch)
+        self.is_setting_up = False
 
 
 class Misuse(UsageError):
@@ -124,12 +141,3 @@ def _run_file(path: str) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = path
     exec(compiled, vars(main))
-
-
-def _storable(value: object) -> Any:
-    """A return value is kept for the `Result` if it is small and plain."""
-    try:
-        frozen = freeze({"": value})[""]
-    except TypeError:
-        return None
-    return frozen if len(repr(frozen)) <= MAX_ROW_BYTES else None

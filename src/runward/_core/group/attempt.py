@@ -1,16 +1,17 @@
 """What the group machine knows of its present attempt. All of it is forgotten at a restart."""
 
-from typing import Any
-
+from runward._core.checkpoints import Manifest
 from runward._core.group.culprit import Inquiry
 from runward._core.group.lockstep import Lockstep
-from runward._core.records import Worker
+from runward._core.group.messages import Returned
+from runward._core.group.warning import Notice
+from runward._core.records import AttemptEnded, Worker
 
 
 class LiveAttempt:
-    def __init__(self, size: int, first_report: int, now: float) -> None:
+    def __init__(self, size: int, latest: Manifest | None, now: float) -> None:
         self._size, self.started_at = size, now
-        self.lockstep = Lockstep(size, first_report)
+        self.lockstep = Lockstep(size, latest.row.report if latest else 0)
         self.inquiry = Inquiry()
 
         self.workers: dict[int, Worker] = {}
@@ -26,13 +27,17 @@ class LiveAttempt:
         self.can_commit = True
         self.contributors: set[int] | None = None
 
-        self.warning: tuple[str, set[int]] | None = None
-        """The signal that warned of preemption, and the ranks that got it."""
+        self.unread = latest
+        """The checkpoint that it is to go on from, until it reads that or makes one of its own."""
+        self.has_read = False
+
+        self.notice = Notice()
         self.was_late = False
         """Much of its job's time was gone when it started."""
 
         self.settled = self.succeeded = False
-        self.value: Any = None
+        self.returned = Returned(0)
+        """By rank 0."""
         self.restart_in_s: float | None = None
         self.start_error: str | None = None
         self.is_left_open = False
@@ -49,6 +54,11 @@ class LiveAttempt:
         at_rest = (self.inquiry.faults, lockstep.returned, lockstep.joined, lockstep.awaiting)
         # The sum is cheap, and the union is not.
         return sum(map(len, at_rest)) >= self._size == len(set().union(*at_rest))
+
+    def ending(self) -> AttemptEnded:
+        returned = self.returned if self.succeeded else Returned(0)
+        last = self.lockstep.last_row
+        return AttemptEnded(last, self.succeeded, returned.value, value_file=returned.file)
 
     @property
     def is_done(self) -> bool:

@@ -56,7 +56,9 @@ class Inquiry:
         if not culprits:
             culprits, echoes = echoes, []
         cause, *others = sorted(culprits, key=_could_be_an_echo)
-        if warned and (cause.kind is not Kind.USER or cause.exit is Exit.NONZERO_EXIT):
+        if warned and (
+            cause.kind not in (Kind.USER, Kind.REFUSED) or cause.exit is Exit.NONZERO_EXIT
+        ):
             cause = replace(cause, kind=Kind.PREEMPTED, exit=Exit.PREEMPTED)
         return Failure((cause, *others), tuple(echoes))
 

@@ -6,6 +6,7 @@ attempt end, and the next begin. Faults that come after the first step are of ou
 """
 
 import math
+from collections.abc import Iterable
 from enum import Enum, auto
 from random import Random
 
@@ -18,11 +19,12 @@ from runward._core.faults import OUT_OF_TIME, Failure, Fault, Kind
 from runward._core.group import messages as m
 from runward._core.group.attempt import LiveAttempt
 from runward._core.group.lockstep import Disagreement, Round, decode_row
+from runward._core.group.warning import TIME_LIMIT
+from runward._core.spec import Script
 from runward._core.words import duration, name_ranks
 
 SILENCE_WARNING_S = 600.0
 UNEVEN_WARNING_S = 20.0
-TIME_LIMIT = "the time limit's warning"
 PREEMPTION_NOTICE_S = 60.0
 """How long warned workers have to save. Once they have, only the grace period is left."""
 
@@ -43,6 +45,7 @@ class GroupMachine:
         self._grace_s = order.spec.backend.grace_period_s
         self._number, self._spent = order.attempt - 1, order.spent
         self._latest, self._next_index = order.latest, order.next_index
+        self._can_resume = order.can_resume
         self._held = self._stopped = self.ended = False
         self._vacating: m.Vacate | None = None
         self._told = told
@@ -64,7 +67,9 @@ class GroupMachine:
             self._keep_step()
         except Disagreement as disagreement:
             self._attempt.can_commit = False
-            self._fail_as_group(Fault(Kind.USER, Exit.RANKS_DISAGREE, str(disagreement)))
+            notice = self._attempt.notice  # Ranks that hear a warning may leave at any step.
+            fault = Fault(Kind.USER, Exit.RANKS_DISAGREE, str(disagreement))
+            self._fail_as_group(notice.fault(has_left=True) if notice.heard else fault)
         self._review()
         return self._out
 
@@ -79,6 +84,8 @@ class GroupMachine:
                 floor = attempt.lockstep.floor
                 attempt.lockstep.report(event)
                 attempt.has_reported = True
+                if event.shard:
+                    attempt.notice.note_checkpoint()
                 self._expect_life()
                 if attempt.lockstep.floor > floor:
                     self._timers.pop(Timer.UNEVEN, None)
@@ -108,15 +115,22 @@ class GroupMachine:
                 self._expect_life()
             case m.Printed() if self._spec.is_script and not attempt.has_reported:
                 self._expect_life()  # A script that never reports has no other sign of life.
-            case m.Returned(rank, value):
+            case m.Returned(rank):
                 attempt.lockstep.leave(rank)
-                attempt.value = value if rank == 0 else attempt.value
-            case m.Exited(rank, None) if rank not in attempt.inquiry.faults:
-                attempt.lockstep.leave(rank)
-            case m.Raised(rank, fault) | m.Exited(rank, Fault() as fault):
-                if not attempt.settled and rank not in attempt.lockstep.returned:
-                    attempt.inquiry.add(rank, fault, self._now)
-                    self._timers[Timer.INQUIRY] = attempt.inquiry.deadline
+                attempt.returned = event if rank == 0 else attempt.returned
+            case m.Done() if not attempt.settled and not attempt.inquiry.faults:
+                attempt.succeeded = True
+                self._settle(self._grace_s)
+            case m.Raised(rank, fault) | m.Exited(rank, fault):
+                self._note_end(rank, fault)
+            case m.Reads() if not attempt.has_read:
+                name = attempt.unread.name if attempt.unread else None
+                attempt.has_read, attempt.unread, self._can_resume = True, None, True
+                self._tell(r.CheckpointRead(name))
+            case m.Handles():
+                self._note_handling()
+            case m.Heard(signal) if not attempt.settled:
+                attempt.notice.heard = signal
             case m.Gone(rank):
                 attempt.alive.discard(rank)
             case m.CannotStart(reason) if not attempt.settled:
@@ -157,12 +171,7 @@ class GroupMachine:
                     "Every rank must call report() equally often.",
                 )
             case Timer.PREEMPTION:
-                assert attempt.warning is not None
-                signal, ranks = attempt.warning
-                fault = Fault(Kind.PREEMPTED, Exit.PREEMPTED, f"was preempted ({signal})")
-                for rank in ranks:
-                    attempt.inquiry.add(rank, fault, self._now)
-                self._conclude_inquiry()
+                self._preempt(attempt.notice.ranks, has_left=False)
             case Timer.RELEASE:
                 self._out.append(m.StopWorkers(self._grace_s))
             case Timer.BACKOFF:
@@ -226,11 +235,9 @@ class GroupMachine:
             self._wait_for_controller(set(everyone), e.Reported(row))
             return
         preemption = None
-        if op is m.Op.PREEMPTION and attempt.warning:
-            signal, ranks = attempt.warning
-            left_s = self._timers[Timer.PREEMPTION] - self._now
-            signal = "SIGUSR1" if signal == TIME_LIMIT else signal
-            preemption = m.Preemption(signal, tuple(sorted(ranks)), left_s)
+        if op is m.Op.PREEMPTION:
+            self._note_handling()
+            preemption = attempt.notice.answer(self._timers.get(Timer.PREEMPTION, 0) - self._now)
         self._out.append(m.Reply(tuple(everyone), m.Answer(values, preemption=preemption)))
 
     def _wait_for_controller(self, ranks: set[int], question: e.GroupNews) -> None:
@@ -249,6 +256,7 @@ class GroupMachine:
     def _note_commit(self, committed: m.Committed) -> None:
         self._attempt.committing = False
         self._attempt.lockstep.close_round()
+        self._note_unread()
         self._latest, self._next_index = committed.manifest, committed.manifest.index + 1
         self._spent = self._spent.after_progress()
         self._release()  # Before the news, or the controller may wake first and take their core.
@@ -264,6 +272,12 @@ class GroupMachine:
             soon = self._now + self._grace_s
             self._timers[Timer.PREEMPTION] = min(self._timers[Timer.PREEMPTION], soon)
 
+    def _note_unread(self) -> None:
+        if unread := self._attempt.unread:
+            self._attempt.unread = None
+            told = f"attempt {self._number} did not call get_checkpoint(), so it has not continued"
+            self._note("unread", f"{told} from {unread.name}, which is kept")
+
     # Silence and warnings.
 
     def _expect_life(self) -> None:
@@ -275,7 +289,7 @@ class GroupMachine:
         timeout_s = self._spec.hang_timeout_s
         if Timer.SILENCE in self._timers or self._attempt.asking:
             return  # They woke while their stacks were taken.
-        if self._attempt.inquiry.faults or self._attempt.warning:
+        if self._attempt.inquiry.faults or self._attempt.notice.signal:
             return  # The silence has a cause, which has a deadline of its own.
         silence = f"no report for {duration(timeout_s or SILENCE_WARNING_S)}"
         if timeout_s is None:
@@ -298,21 +312,46 @@ class GroupMachine:
         attempt = self._attempt
         if attempt.settled:
             return
-        if attempt.warning is None:
-            attempt.warning = (signal, set())
+        if attempt.notice.signal is None:
+            attempt.notice.signal = signal
             self._timers[Timer.PREEMPTION] = self._now + PREEMPTION_NOTICE_S
             if attempt.ready:
                 self._tell(e.Preempting(signal))
-        attempt.warning[1].update(ranks)
+        attempt.notice.ranks.update(ranks)
+
+    def _note_handling(self) -> None:
+        if self._spec.is_script and not self._can_resume:
+            self._can_resume = True
+            self._tell(r.WarningHandled())
+
+    def _preempt(self, ranks: Iterable[int], *, has_left: bool) -> None:
+        for rank in ranks:
+            self._attempt.inquiry.add(
+                rank, self._attempt.notice.fault(has_left=has_left), self._now
+            )
+        self._conclude_inquiry()
 
     # The beginning and the end of an attempt.
 
     def _start_attempt(self) -> None:
         self._number += 1
         latest = self._latest
-        self._attempt = LiveAttempt(self._size, latest.row.report if latest else 0, self._now)
-        self._tell(r.AttemptStarted(self._number, latest.name if latest else None))
+        self._attempt = LiveAttempt(self._size, latest, self._now)
+        self._tell(r.AttemptStarted(self._number))
         self._out.append(m.SpawnWorkers(self._number, latest))
+
+    def _note_end(self, rank: int, fault: Fault | None) -> None:
+        attempt, task = self._attempt, self._spec.task
+        is_program = isinstance(task, Script) and task.form == "program"
+        if is_program and not attempt.settled and attempt.notice.was_handled_by_program(fault):
+            attempt.notice.heard = attempt.notice.signal
+            self._note_handling()
+        if fault is None:
+            if rank not in attempt.inquiry.faults:
+                attempt.lockstep.leave(rank)
+        elif not attempt.settled and rank not in attempt.lockstep.returned:
+            attempt.inquiry.add(rank, fault, self._now)
+            self._timers[Timer.INQUIRY] = attempt.inquiry.deadline
 
     def _review(self) -> None:
         attempt = self._attempt
@@ -320,11 +359,13 @@ class GroupMachine:
             if not attempt.ready and attempt.has_assembled:
                 attempt.ready = True
                 self._tell(r.WorkersReady(tuple(w for _, w in sorted(attempt.workers.items()))))
-                if attempt.warning:
-                    self._tell(e.Preempting(attempt.warning[0]))
+                if attempt.notice.signal:
+                    self._tell(e.Preempting(attempt.notice.signal))
             if attempt.inquiry.faults:
                 if attempt.is_at_rest:
                     self._conclude_inquiry()
+            elif attempt.is_done and attempt.notice.heard:
+                self._preempt(range(self._size), has_left=True)
             elif attempt.is_done:
                 attempt.settled = attempt.succeeded = True
                 self._timers = {Timer.RELEASE: self._now + self._grace_s}
@@ -332,7 +373,7 @@ class GroupMachine:
             self._move_on()
 
     def _conclude_inquiry(self) -> None:
-        self._fail(self._attempt.inquiry.conclude(warned=self._attempt.warning is not None))
+        self._fail(self._attempt.inquiry.conclude(warned=self._attempt.notice.has_come))
 
     def _fail_as_group(self, fault: Fault) -> None:
         if self._attempt.settled:
@@ -359,6 +400,7 @@ class GroupMachine:
             unsaved_s=None if self._latest else self._now - attempt.started_at,
             is_script=self._spec.is_script,
             was_late=attempt.was_late,
+            may_overwrite=attempt.past_start and not self._can_resume,
         )
         self._spent = decision.spent
         attempt.restart_in_s = decision.delay_s if decision.restarts else None
@@ -380,8 +422,9 @@ class GroupMachine:
             self._suspend()
             return
         if Timer.BACKOFF not in self._timers:
-            value = attempt.value if attempt.succeeded else None
-            self._tell(r.AttemptEnded(attempt.lockstep.last_row, attempt.succeeded, value))
+            if attempt.succeeded and attempt.has_reported:
+                self._note_unread()
+            self._tell(attempt.ending())
             self._timers = {Timer.BACKOFF: self._now + (attempt.restart_in_s or 0.0)}
         if attempt.restart_in_s is None or self._held or self._stopped:
             self.ended, self._timers = True, {}

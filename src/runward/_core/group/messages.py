@@ -73,15 +73,41 @@ class Warned(Tagged, frozen=True):
     signal: str
 
 
+class Heard(Tagged, frozen=True):
+    """A handler of the user's has got one of the warning signals."""
+
+    signal: str
+
+
+class Handles(Tagged, frozen=True):
+    """The user's code has set a handler for one."""
+
+
+class Reads(Tagged, frozen=True):
+    """The user's code asks for its checkpoint."""
+
+
+class Done(Tagged, frozen=True):
+    """A trial has reported `done`, and all ranks have made that report."""
+
+
 class Held(Tagged, frozen=True):
     """The storage is out of reach, and is being tried again."""
 
     reason: str
 
 
+class Returning(Tagged, frozen=True):
+    """Part of a return value that needs a file. The worker's own agent writes it."""
+
+    file: str
+    data: bytes
+
+
 class Returned(Tagged, frozen=True):
     rank: int
     value: Any = None
+    file: str | None = None
 
 
 class Raised(Tagged, frozen=True):
@@ -108,6 +134,11 @@ FromWorker = (
     | Join
     | AskCheckpoints
     | Warned
+    | Heard
+    | Handles
+    | Reads
+    | Done
+    | Returning
     | Held
     | Returned
     | Raised

@@ -22,7 +22,7 @@ class Past:
         self.told = told[-1].number if told else 0
         self.untold: list[e.FromGroup] = []
         self.goes_on = True
-        self._is_open = self._is_decided = self._has_warned = False
+        self._is_open = self._is_decided = self._has_warned = self._has_run = False
         self._lasted_s = self._started_at = 0.0
         for item in told:
             self._apply(item.news)
@@ -79,6 +79,7 @@ class Past:
             random,
             unsaved_s=None if order.latest else self._lasted_s,
             is_script=order.spec.is_script,
+            may_overwrite=self._has_run and not order.can_resume,
         )
         self._tell(r.AttemptFailed(Failure((cause,)), replace(decision, delay_s=0.0)))
 
@@ -92,7 +93,11 @@ class Past:
         match news:
             case r.AttemptStarted(attempt):
                 self.order = replace(order, attempt=attempt + 1)
-                self._is_open, self._is_decided = True, False
+                self._is_open, self._is_decided, self._has_run = True, False, False
+            case r.WorkersReady():
+                self._has_run = True
+            case r.CheckpointRead() | r.WarningHandled():
+                self.order = replace(order, can_resume=True)
             case r.CheckpointCommitted(manifest):
                 spent = order.spent.after_progress()
                 self.order = replace(

@@ -3,19 +3,25 @@
 import random
 import sys
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
 from runward._core.lacking import lacks
+from runward._core.metrics import Metrics, view
 from runward._core.search import Config
 from runward._core.spec import Objective
-from runward.tune._space.domains import Function, as_seed, parse_space, pick
+from runward.tune._space.description import cell_of
+from runward.tune._space.domains import Function, Grid, as_seed, parse_space, pick
 from runward.tune._space.hidden import refuse_hidden
 from runward.tune._space.points import as_points, pin
 
 __all__ = ["BasicVariantGenerator"]
+
+MAX_COMPARED = 100_000
+"""How far into a changed grid the cells of earlier trials are looked for."""
 
 
 @lacks(
@@ -30,6 +36,10 @@ class BasicVariantGenerator:
     """
 
     _own_objective: Objective | None = None
+    _existing = 0
+    _taken: Sequence[int] = ()
+    """The number of trials that the sweep had when this was planned, and their positions in the
+    search. Without these, a trial's index is its position."""
 
     def __init__(
         self,
@@ -40,7 +50,12 @@ class BasicVariantGenerator:
         self._points = as_points(points_to_evaluate)
         self._random_state = None if random_state is None else as_seed(random_state)
 
+    @property
+    def _own_settings(self) -> Config:
+        return {"points_to_evaluate": self._points} if self._points else {}
+
     def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
+        self._existing, self._taken = 0, ()
         whole = parse_space(space)
         pinned = [parse_space(pin(space, point)) for point in self._points]
         self._passes = [*pinned, whole]  # the last one repeats
@@ -54,15 +69,42 @@ class BasicVariantGenerator:
         self._planned = None if num_samples == -1 else self._starts[-1] + repeats * whole.cells
         return self._planned
 
+    def _follow(self, configs: Sequence[Metrics]) -> int | None:
+        """Leave out the cells that trials with these configs cover. Returns the new `_plan`."""
+        tree = self._passes[-1]
+        if not any(isinstance(domain, Grid) for _, domain in tree.walk()):
+            return self._planned
+        self._start(0)  # No seed moves a grid.
+        left = Counter(cell_of(tree, config) for config in configs)
+        taken: list[int] = []
+        end = self._starts[-1] + tree.cells * len(configs)
+        for position in range(min(self._planned or end, end, MAX_COMPARED + len(configs))):
+            if len(taken) == len(configs):
+                break
+            cell = cell_of(tree, view(self._draw(position, position)))
+            if left[cell]:
+                left[cell] -= 1
+                taken.append(position)
+        if taken != list(range(len(configs))):
+            self._existing, self._taken = len(configs), taken
+            self._planned = self._planned and self._planned - len(taken) + len(configs)
+        return self._planned
+
     def _start(self, seed: int) -> None:
         self._seed = seed if self._random_state is None else self._random_state
 
     def _suggest(self, index: int) -> Config | None:
         if self._planned is not None and index >= self._planned:
             return None
-        position = bisect_right(self._starts, index) - 1
-        tree = self._passes[position]
-        cell = (index - self._starts[position]) % tree.cells
+        free, taken = index - self._existing, self._taken
+        return self._draw(
+            free + bisect_right(range(len(taken)), free, key=lambda at: taken[at] - at), index
+        )
+
+    def _draw(self, position: int, index: int) -> Config:
+        number = bisect_right(self._starts, position) - 1
+        tree = self._passes[number]
+        cell = (position - self._starts[number]) % tree.cells
         # Text is hashed into a seed, so neighbouring trials and sweeps draw unrelated numbers.
         rng = random.Random(f"{self._seed}/{index}")
         with ExitStack() as stack:

@@ -78,6 +78,11 @@ class OptunaSearch:
     def _own_objective(self) -> Objective | None:
         return self._own.whole
 
+    @property
+    def _own_settings(self) -> Config:
+        own = {"space": self._own_space, "points_to_evaluate": self._points}
+        return {name: value for name, value in own.items() if value}
+
     def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
         self._objective = self._own.resolve(objective)
         self._space: DeclaredSpace | DefinedSpace

@@ -1,0 +1,40 @@
+"""What a scheduler and a rule for stopping are shown of reports and validations."""
+
+from collections.abc import Callable
+
+from runward._core.history import Validation
+from runward._core.metrics import Row, numeric_names
+from runward._core.ranking import hiding
+
+
+class Judging:
+    """A name that validation returns is judged only as validation returned it.
+
+    Until the first validation has returned, nobody knows those names. The scheduler can't take a
+    verdict back, so it learns the metrics of the reports until then only afterwards.
+    """
+
+    def __init__(self, schedule: Callable[[str, Row], str | None], *, waits: bool) -> None:
+        self._schedule = schedule
+        self._validated: set[str] = set()
+        self._held: list[tuple[str, Row]] | None = [] if waits else None
+        self._verdicts: dict[str, str] = {}
+        """On held reports. Each is given at its trial's next result."""
+
+    def learn(self, validation: Validation) -> None:
+        self._validated.update(validation.returned)
+
+    def shown(self, row: Row, returned: tuple[str, ...] = ()) -> Row:
+        return hiding(row, self._validated.difference(returned))
+
+    def judge(self, run: str, shown: Row) -> str | None:
+        if self._held is not None:
+            self._held.append((run, shown))
+            return self._schedule(run, hiding(shown, numeric_names(shown.metrics)))
+        return self._schedule(run, shown) or self._verdicts.pop(run, None)
+
+    def release(self) -> None:
+        held, self._held = self._held or [], None
+        for run, row in held:
+            if verdict := self._schedule(run, self.shown(row)):
+                self._verdicts.setdefault(run, verdict)

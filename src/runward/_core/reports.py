@@ -1,0 +1,38 @@
+"""Which of a run's reports count, when restarts have gone back over some."""
+
+from collections.abc import Iterable
+
+from runward._core.history import History
+from runward._core.metrics import Row, number
+
+_COUNTERS = ("global_step", "step", "iteration", "iter", "epoch")
+
+
+def that_count(rows: Iterable[Row], run: History) -> list[Row]:
+    """Each step once, as the attempt that made it last reported it."""
+    unread = {a.number for a in run.attempts if a.workers and a.checkpoint is None}
+    kept: list[Row] = []
+    for row in rows:
+        if row.attempt < run.first_attempt:
+            continue
+        if kept and kept[-1].attempt != row.attempt:
+            if row.attempt in unread:
+                _rewind_by_counter(kept, row)
+            else:
+                while kept and kept[-1].report >= row.report:
+                    kept.pop()
+        kept.append(row)
+    return kept
+
+
+def _rewind_by_counter(kept: list[Row], first: Row) -> None:
+    """An attempt that read no checkpoint began at its top, unless its own count shows otherwise.
+
+    It does for a script that finds its checkpoints by itself.
+    """
+    for name in _COUNTERS:
+        if (start := number(first.metrics, name)) is not None:
+            while kept and ((at := number(kept[-1].metrics, name)) is None or at >= start):
+                kept.pop()
+            return
+    kept.clear()

@@ -1,0 +1,69 @@
+"""Telling search spaces apart, and the cells of a grid."""
+
+import re
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from runward._core.experiment import GRID, Experiment, Part
+from runward._core.fingerprint import fingerprint, settings
+from runward.tune._space.containers import contents, join
+from runward.tune._space.domains import Domain, Function, Grid, Nest, Options, parse_space
+
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+def of_space(space: dict[str, Any]) -> Experiment:
+    return {Part.SPACE.key(name): text for name, text in _parameters(parse_space(space), "")}
+
+
+def _parameters(nest: Nest, prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in contents(nest.container).items():
+        name, part = join(prefix, key) or "''", nest.parts.get(key)
+        if part is None:
+            yield from ((inner, fingerprint(item)) for inner, item in settings(value, name))
+        elif isinstance(part, Nest):
+            yield from _parameters(part, name)
+        else:
+            yield name, _text(part)
+
+
+def _text(domain: Domain) -> str:
+    if isinstance(domain, Nest):
+        return fingerprint(dict(_parameters(domain, "")))
+    if isinstance(domain, Function):
+        return f"sample_from({fingerprint(domain.func)})"
+    if not isinstance(domain, Options):
+        return repr(domain)
+    is_grid, parts = isinstance(domain, Grid), domain.parts
+    if isinstance(domain.values, range) and not (is_grid and len(domain.values) <= 100_000):
+        return f"{GRID if is_grid else 'choice'}({domain.values})"
+    values = [
+        fingerprint(_text(parts[at]) if at in parts else value)
+        for at, value in enumerate(domain.values)
+    ]
+    # A value that was drawn doesn't show which cell it came from, so such a grid can't grow.
+    if is_grid and all(isinstance(part, Nest) for part in parts.values()):
+        return "\n".join([GRID, *values])
+    return f"{GRID if is_grid else 'choice'}({', '.join(values)})"
+
+
+def cell_of(tree: Domain, shown: Any) -> Hashable:
+    """What the grids gave a config, from its view. Values drawn at random are left out."""
+    if isinstance(tree, Nest):
+        items = {str(key): item for key, item in contents(shown).items()}
+        return tuple(cell_of(part, items.get(str(key))) for key, part in tree.parts.items())
+    if not isinstance(tree, Grid):
+        return None
+    return _without(shown, "", {name for part in tree.parts.values() for name in _drawn(part)})
+
+
+def _drawn(domain: Domain) -> Iterator[str]:
+    return (name for name, each in domain.walk() if not isinstance(each, Nest | Grid))
+
+
+def _without(shown: Any, name: str, drawn: set[str]) -> str:
+    if name in drawn:
+        return ""
+    if items := contents(shown):
+        return repr(sorted((str(k), _without(v, join(name, k), drawn)) for k, v in items.items()))
+    return fingerprint(_ADDRESS.sub("", shown) if isinstance(shown, str) else shown)
