@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from runward import train
-from tests.train.kit import contents, die, fit, open_gate, pass_gate, saved
+from support import eventually
+from tests.callbacks.test_stored import kill_controller
+from tests.train.kit import contents, die, fit, open_gate, pass_gate, saved, start
 
 
 def curves(folder):
@@ -45,6 +47,28 @@ def test_a_restart_replaces_the_steps_it_went_back_over_and_validations_keep_the
         "train: grad/norm": [(2, math.inf)],
         "validation: loss": [(1, 0.25), (2, 0.5)],
     }
+
+
+def test_validations_that_overtook_one_keep_their_points_when_it_runs_after_a_resume(lab):
+    def work():
+        if train.get_checkpoint() is None:
+            for step in (1, 2, 3):
+                train.report({}, saved(step=step), validation=True)
+            pass_gate("resumed")
+        train.report({})
+
+    def validate(checkpoint):
+        if (step := int(contents(checkpoint)["step"])) == 1:
+            pass_gate("resumed")
+        return {"loss": step}
+
+    run = start(work, validate=validate, max_in_flight=2, callbacks=[train.TensorBoardCallback()])
+    folder = Path(run.path, "tensorboard")
+    eventually(lambda: curves(folder).get("validation: loss") == [(2, 2), (3, 3)])
+    kill_controller(lab)
+    open_gate("resumed")
+    run.resume()
+    assert curves(folder)["validation: loss"] == [(1, 1), (2, 2), (3, 3)]
 
 
 def test_a_second_fit_carries_the_curve_on():

@@ -57,7 +57,7 @@ class TensorBoardCallback(UserCallback):
     def _curves(self, run: RunContext) -> "_Curves":
         if run.path not in self._runs:
             folder = self._log_dir / run.name if self._log_dir else Path(run.path, "tensorboard")
-            self._runs[run.path] = _Curves(folder)
+            self._runs[run.path] = _Curves(folder, run.run_id)
         return self._runs[run.path]
 
 
@@ -77,14 +77,16 @@ def _point(run: RunContext, metrics: dict[str, Any]) -> _Point:
 class _Curves:
     """One run's two logs. No file is kept open, since a sweep may have thousands of trials."""
 
-    def __init__(self, folder: Path) -> None:
-        name = f"events.out.tfevents.{time.time():017.6f}.runward"  # They are read in name order.
+    def __init__(self, folder: Path, run_id: str) -> None:
+        name = f"events.out.tfevents.{time.time():017.6f}.{run_id}"  # They are read in name order.
         self._train, self._validation = folder / "train" / name, folder / "validation" / name
         self._attempt = 0
-        self._validated: list[_Point] = []
+        self._validated = _read(sorted(self._validation.parent.glob(f"*.{run_id}")))
 
     def add_report(self, attempt: int, point: _Point) -> None:
-        _append(self._train, [point], new_session=attempt != self._attempt)
+        if is_new := attempt != self._attempt:  # A trial may be starting over.
+            self._validated = _before(point.step, self._validated)
+        _append(self._train, [point], new_session=is_new)
         self._attempt = attempt
 
     def add_validation(self, point: _Point) -> None:
@@ -92,6 +94,27 @@ class _Curves:
         later = [other for other in self._validated if other.step > point.step]
         self._validated.insert(len(self._validated) - len(later), point)
         _append(self._validation, [point, *later], new_session=True)
+
+
+def _before(step: int, points: list[_Point]) -> list[_Point]:
+    return [point for point in points if point.step < step]
+
+
+def _read(paths: list[Path]) -> list[_Point]:
+    """The points that TensorBoard shows of the logs that earlier controllers wrote."""
+    if not paths:  # The import is slow where TensorFlow is installed.
+        return []
+    from tensorboard.backend.event_processing import event_file_loader  # type: ignore[import-untyped]
+
+    points: list[_Point] = []
+    for path in paths:
+        for event in event_file_loader.LegacyEventFileLoader(str(path)).Load():
+            if event.HasField("session_log"):
+                points = _before(event.step, points)
+            elif event.HasField("summary"):
+                scalars = {value.tag: value.simple_value for value in event.summary.value}
+                points.append(_Point(event.step, event.wall_time, scalars))
+    return points
 
 
 def _append(path: Path, points: list[_Point], *, new_session: bool) -> None:
