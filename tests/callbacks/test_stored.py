@@ -35,6 +35,44 @@ def test_a_detached_run_calls_back_and_a_resume_repeats_only_what_followed_a_che
     ]
 
 
+class Lagging(Diarist):
+    def after_report(self, run_context, metrics, checkpoint):
+        if run_context.report == 2:
+            open_gate("lagging")
+            pass_gate("resumed")
+        super().after_report(run_context, metrics, checkpoint)
+
+
+def test_a_resume_tells_a_callback_what_it_had_not_reached(lab):
+    def work():
+        if (attempt := len(runs.get("run").export()["attempts"])) == 1:
+            train.report({})
+            train.report({})
+            train.report({}, saved(step=3), validation=True)
+            train.get_all_reported_checkpoints()
+            die()
+        if attempt == 2:
+            train.report({})
+            train.report({}, saved(step=5))
+            open_gate("saved")
+            pass_gate("never")
+
+    run = start(work, validate=lambda _: {}, callbacks=[Lagging()])
+    eventually(lambda: is_open("lagging") and is_open("saved"))
+    kill_controller(lab)
+    before = diary(run)
+    assert before[-1] == "report 1.1"
+    open_gate("resumed")
+    run.resume()
+    told = diary(run)[len(before) :]
+    assert [word for word in told if word.islower() and word != "report 1.1"] == [
+        *["report 1.2", "report 1.3", "validation 1.3", "exception 1"],
+        *["report 2.4", "report 2.5"],
+    ]
+    statuses = ["RESTARTING", "SCHEDULING", "RUNNING", "INITIALIZING", "SCHEDULING", "RUNNING"]
+    assert list(filter(str.isupper, told)) == [*statuses, "FINISHED"]
+
+
 def test_a_pause_is_told_and_so_is_an_abort_of_a_run_with_no_controller(lab):
     run = start(lambda: (pass_gate("paused"), die()), callbacks=[Diarist()])
     eventually(lambda: "RUNNING" in diary(run))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from runward._controller.callbacks.feed import Feed
+from runward._controller.callbacks.feed import Feed, feeds_for
 from runward._controller.callbacks.news import Listener, News, Stored
 from runward._core.faults import Failure
 from runward._core.records import ROOT
@@ -36,7 +36,11 @@ Loader = tuple[str, Callable[[], Listener]]
 def calling_back(lease: Lease, warn: Warn, listeners: Sequence[Listener]) -> Iterator[None]:
     """Surrounds the controller's work. With no `listeners`, the run's stored ones are called."""
     loaders = [_as_it_is(listener) for listener in listeners] or list(_stored(lease, warn))
-    couriers = [_Courier(name, load, lease, warn) for name, load in loaders]
+    feeds = feeds_for(lease, [name for name, _ in loaders])
+    couriers = [
+        _Courier(name, load, feed, lease, warn)
+        for (name, load), feed in zip(loaders, feeds, strict=True)
+    ]
     try:
         yield
     finally:
@@ -90,10 +94,12 @@ def _urge(couriers: list["_Courier"], how: Callable[["_Courier"], None], until: 
 
 
 class _Courier(threading.Thread):
-    def __init__(self, name: str, load: Callable[[], Listener], lease: Lease, warn: Warn) -> None:
+    def __init__(
+        self, name: str, load: Callable[[], Listener], feed: Feed, lease: Lease, warn: Warn
+    ) -> None:
         super().__init__(name=f"runward-callback-{name}", daemon=True)
         self._subject, self._load, self._warn = f"the callback {name}", load, warn
-        self._feed, self._errors = Feed(lease), lease.folder.errors
+        self._feed, self._errors = feed, lease.folder.errors
         self._ended = threading.Event()
         self.done = threading.Event()
         """After a `join()` that Ctrl-C cut short, `is_alive()` may be wrong."""

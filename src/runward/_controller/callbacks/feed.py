@@ -1,13 +1,18 @@
 """The news of a run and its trials, in order, for one reader.
 
 The files are the queue. A feed is only a place in them, so a reader that falls behind loses
-nothing, holds nobody up and piles nothing up in memory.
+nothing, holds nobody up and piles nothing up in memory. The place is saved, for the next
+controller to go on from.
 """
 
 import copy
 import sys
+import time
+import zlib
 from collections.abc import Iterator
 
+from runward._controller.callbacks import bookmark
+from runward._controller.callbacks.bookmark import Bookmark, Position
 from runward._controller.callbacks.news import (
     Failed,
     Happening,
@@ -29,46 +34,110 @@ from runward._store.folder import Folder
 from runward._store.journal import segment_path
 from runward._store.lease import Lease
 
+SAVE_EVERY_S = 1.0
+"""How often the bookmark moves between reports. It also moves after any other news."""
+
+
+def feeds_for(lease: Lease, names: list[str]) -> list["Feed"]:
+    """A callback is known to later controllers by its name, and its place among its namesakes."""
+    return [Feed(lease, f"{name} {names[:at].count(name)}") for at, name in enumerate(names)]
+
 
 class Feed:
-    def __init__(self, lease: Lease) -> None:
+    def __init__(self, lease: Lease, reader: str) -> None:
         """Must be made before the controller starts, as it goes on from the same histories."""
         self.wants_reports = True
         self._folder = lease.folder
-        self._histories: Histories = {
+        self._bookmark = lease.folder.journal / f"callback-{zlib.crc32(reader.encode()):08x}.json"
+        self._save_at = 0.0
+        histories = {
             run: history if history.is_terminal else copy.deepcopy(history)
             for run, history in lease.histories.items()
         }
         segment = segment_path(lease.folder.journal, lease.segment)
-        self._journal = Tail(segment, r.Entry, offset=segment.stat().st_size)
-        self._stories: dict[str, _Story] = {}
-        self._openings = [
-            self._follow(run)
+        written = segment.read_bytes()
+        self._journal = Tail(segment, r.Entry, offset=len(written))
+        self._runs = _Runs(self, lease.folder, histories, (lease.segment, written.count(b"\n") - 1))
+        self._openings = self._runs.follow_live({})
+        self._has_begun = False
+
+    def poll(self) -> Iterator[News]:
+        """What is new. Nothing comes only when there is nothing to tell for now."""
+        runs = self._runs
+        if not self._has_begun:
+            self._has_begun = True
+            yield from self._missed()
+            self._save(runs)
+            yield from self._openings
+        cleared = {
+            story: place
+            for story in runs.stories.values()
+            if self.wants_reports and (place := story.clear_to())
+        }
+        while self._journal.peek():
+            segment, count = runs.position
+            yield from self._tell(runs, (segment, count + 1), self._journal.pop())
+        for story, place in cleared.items():
+            yield from self._saving(runs, story.reports_through(place))
+
+    def _missed(self) -> Iterator[News]:
+        """What earlier controllers recorded, and had not told this reader when they ended."""
+        if (saved := bookmark.load(self._bookmark)) is None:
+            return
+        segment, _ = self._runs.position
+        histories, entries = bookmark.split(self._folder.journal, saved.position, segment)
+        runs = _Runs(self, self._folder, histories, saved.position)
+        runs.follow_live(saved.reports)
+        for position, entry in entries:
+            yield from self._tell(runs, position, entry)
+        for story in runs.stories.values():
+            yield from story.release()
+
+    def _tell(self, runs: "_Runs", position: Position, entry: r.Entry) -> Iterator[News]:
+        has_told = False
+        for news in self._saving(runs, runs.digest(entry)):
+            has_told = True
+            yield news
+        runs.position = position
+        if has_told:
+            self._save(runs)
+
+    def _saving(self, runs: "_Runs", news: Iterator[News]) -> Iterator[News]:
+        for each in news:
+            yield each  # The reader has heard it by the time that it asks for the next.
+            if isinstance(each.what, Reported) and time.monotonic() >= self._save_at:
+                self._save(runs)
+
+    def _save(self, runs: "_Runs") -> None:
+        if not any(story.is_holding for story in runs.stories.values()):
+            reports = {run: story.told_to for run, story in runs.stories.items()}
+            bookmark.save(self._bookmark, Bookmark(runs.position, reports))
+            self._save_at = time.monotonic() + SAVE_EVERY_S
+
+
+class _Runs:
+    """A run and its trials, as they were at one position in the journal."""
+
+    def __init__(self, feed: Feed, folder: Folder, histories: Histories, at: Position) -> None:
+        self._feed, self._folder, self._histories = feed, folder, histories
+        self.position = at
+        self.stories: dict[str, _Story] = {}
+
+    def follow_live(self, told_to: dict[str, Place]) -> list[News]:
+        """Returns the status of each."""
+        return [
+            self._follow(run, told_to.get(run))
             for run, history in self._histories.items()
             if not (history.is_terminal or holds_nodes(self._histories, run))
         ]
 
-    def poll(self) -> Iterator[News]:
-        """What is new. Nothing comes only when there is nothing to tell for now."""
-        while self._openings:
-            yield self._openings.pop(0)
-        cleared = {
-            story: place
-            for story in self._stories.values()
-            if self.wants_reports and (place := story.clear_to())
-        }
-        while self._journal.peek():
-            yield from self._digest(self._journal.pop())
-        for story, place in cleared.items():
-            yield from story.reports_through(place)
-
-    def _follow(self, run: str) -> News:
+    def _follow(self, run: str, told_to: Place | None = None) -> News:
         history = self._histories[run]
-        story = self._stories[run] = _Story(self, self._folder.of(run), history)
+        story = self.stories[run] = _Story(self._feed, self._folder.of(run), history, told_to)
         return story.news(self._status(run), history.updated_at)
 
-    def _digest(self, entry: r.Entry) -> Iterator[News]:
-        if (story := self._stories.get(entry.run)) is None:
+    def digest(self, entry: r.Entry) -> Iterator[News]:
+        if (story := self.stories.get(entry.run)) is None:
             fold(self._histories, entry)
             if not holds_nodes(self._histories, entry.run):
                 yield self._follow(entry.run)
@@ -80,7 +149,7 @@ class Feed:
         if history.status is not status:
             yield from story.in_turn(self._status(entry.run), entry.time)
         if history.is_terminal:
-            del self._stories[entry.run]
+            del self.stories[entry.run]
 
     def _status(self, run: str) -> StatusChanged:
         history, trials = self._histories[run], trials_of(self._histories) if run == ROOT else {}
@@ -90,12 +159,21 @@ class Feed:
 class _Story:
     """The part of a feed that is about one run."""
 
-    def __init__(self, feed: Feed, folder: Folder, history: History) -> None:
+    def __init__(self, feed: Feed, folder: Folder, history: History, told_to: Place | None) -> None:
         self._feed, self._folder, self._history = feed, folder, history
         spec = history.spec
         workers = spec.resources.workers if isinstance(spec, TrainSpec | TrialSpec) else 0
-        self._reports = Reports(folder, workers, _start(history, workers)) if workers else None
+        self.told_to = told_to or (_start(history, workers) if workers else (0, 0))
+        self._reports = Reports(folder, workers, self.told_to) if workers else None
         self._held: list[tuple[Happening, float]] = []
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def release(self) -> Iterator[News]:
+        held, self._held = self._held, []
+        yield from (self.news(what, at) for what, at in held)
 
     def clear_to(self) -> Place | None:
         is_reporting = self._history.status is State.RUNNING and self._history.open_attempt
@@ -109,8 +187,7 @@ class _Story:
                 yield from self.in_turn(Failed(failure), time)
             case r.AttemptEnded():
                 yield from self.reports_through((self._history.attempts[-1].number, sys.maxsize))
-                held, self._held = self._held, []
-                yield from (self.news(what, at) for what, at in held)
+                yield from self.release()
             case r.ValidationEnded(index, status, metrics, fault):
                 if status is not CheckpointStatus.PENDING_VALIDATION:
                     manifest = self._history.checkpoints[index].manifest
@@ -129,7 +206,7 @@ class _Story:
         for rows in self._reports.through(last) if self._reports else ():
             if not self._feed.wants_reports:
                 return
-            place = place_of(rows[0])
+            place = self.told_to = place_of(rows[0])
             yield self.news(
                 Reported(rows, manifest if place == last else None), rows[0].time, place
             )
