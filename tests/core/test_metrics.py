@@ -86,6 +86,14 @@ def test_a_config_is_never_refused():
     assert view(config) == shown | {"seed": str(2**70)}
 
 
+def test_a_long_section_of_a_config_keeps_its_keys():
+    section = {f"option_{number}": "a value of some length" for number in range(500)}
+    words = dict.fromkeys(range(9999), 0)
+    shown = view({"in": section | {"data": list(range(9999))}, "words": words})
+    assert shown["in"] == section | {"data": "[0, 1, 2, 3, 4, 5, ...]"}
+    assert isinstance(shown["words"], str)
+
+
 @pytest.mark.parametrize(
     ("metrics", "mode", "expected"),
     [

@@ -176,9 +176,10 @@ def test_a_sweep_over_a_config(lab):
     def trial(config):
         return {"got": config.opt.same}
 
-    results = sweep(trial, conf({"lr": tune.grid_search([1, 2]), "opt": {"same": "${lr}"}}))
+    opt = {"same": "${lr}", "unset": "???"}
+    results = sweep(trial, conf({"lr": tune.grid_search([1, 2]), "opt": opt}))
     assert [(r.config["opt"]["same"], r.metrics["got"]) for r in results] == [(1, 1), (2, 2)]
-    assert export(1)["config"] == {"lr": 2, "opt": {"same": 2}}
+    assert export(1)["config"] == {"lr": 2, "opt": {"same": 2, "unset": "???"}}
     assert list(results.get_dataframe()["config/opt/same"]) == [1, 2]
 
 
@@ -187,13 +188,24 @@ def test_a_trainers_config_follows_the_values_that_are_searched(lab):
         train.report({"name": config.name, "width": config.net.width})
 
     base = OmegaConf.create({"net": OmegaConf.structured(Typed), "name": "lr-${net.lr}"})
+    base.unset = "???"
     OmegaConf.set_struct(base, True)
     trainer = train.DataParallelTrainer(loop, train_loop_config=base)
     result = trainer.fit()
     assert result.metrics == {"name": "lr-0.1", "width": 4}
-    assert result.config == {"net": {"lr": 0.1, "width": 4}, "name": "lr-0.1"}
+    assert result.config == {"net": {"lr": 0.1, "width": 4}, "name": "lr-0.1", "unset": "???"}
     (result,) = sweep(trainer, {"train_loop_config": {"net": {"lr": tune.grid_search([0.5])}}})
     assert (result.metrics["name"], result.metrics["width"]) == ("lr-0.5", 4)
+
+
+def test_a_searched_config_stays_one_over_a_trainers_dict(lab):
+    def loop(config):
+        train.report({"got": [config.net.same, config.net.width, config.act(0)]})
+
+    base = {"lr": 1, "net": {"width": 4}, "act": lambda x: x + 7}
+    space = conf({"lr": tune.grid_search([2]), "net": {"same": "${lr}"}})
+    trainer = train.DataParallelTrainer(loop, train_loop_config=base)
+    assert sweep(trainer, {"train_loop_config": space})[0].metrics["got"] == [2, 4, 7]
 
 
 def test_resolvers_that_the_program_registered_work_in_a_detached_sweep(lab):

@@ -21,9 +21,11 @@ def changed(config: Mapping[Any, Any], changes: Mapping[Any, Any]) -> Any:
 
 
 def merged(base: Mapping[Any, Any], overrides: Mapping[Any, Any]) -> Any:
-    """`overrides` laid over `base` at every depth. The type is `base`'s, unless that is `{}`."""
+    """`overrides` laid over `base` at every depth. If either is OmegaConf's, so is the result."""
     if type(base) is dict and not base:
         return overrides
+    if omega.is_config(overrides) and not omega.is_config(base):
+        return _filled_in(overrides, base)
     changes, items = {}, _items(base)
     for key, value in _items(overrides).items():
         below = items.get(key)
@@ -35,6 +37,16 @@ def merged(base: Mapping[Any, Any], overrides: Mapping[Any, Any]) -> Any:
         elif not (omega.is_config(overrides) and _is_missing(value) and key in items):
             changes[key] = value
     return changed(base, changes)
+
+
+def _filled_in(config: Any, defaults: Mapping[Any, Any]) -> Any:
+    changes, items = {}, omega.resolved(config)
+    for key, default in defaults.items():
+        if key not in items or _is_missing(items[key]):
+            changes[key] = default
+        elif isinstance(default, Mapping) and isinstance(items[key], Mapping):
+            changes[key] = merged(default, items[key])
+    return omega.changed(config, changes)
 
 
 def _items(config: Mapping[Any, Any]) -> Mapping[Any, Any]:

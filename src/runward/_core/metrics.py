@@ -18,6 +18,7 @@ Mode = Literal["max", "min"]
 
 MAX_DEPTH = 32
 MAX_ARRAY_ITEMS = 100_000
+MAX_SECTION_KEYS = 2000
 _MIN_INT, _MAX_INT = -(2**63), 2**64 - 1  # What MessagePack holds. A count of FLOPs can be more.
 _REPR = reprlib.Repr()
 _REPR.maxother = _REPR.maxstring = 200
@@ -58,7 +59,16 @@ def freeze(metrics: Mapping[Any, Any], other: Callable[[Any], str] | None = None
 def view(config: Mapping[Any, Any]) -> Metrics:
     """A config as readers see it. What is large, or not plain data, appears as short text."""
     frozen = freeze(config, _in_short)
-    return {key: _in_short(v) if len(repr(v)) > 10_000 else v for key, v in frozen.items()}
+    return {key: _abridged(value) for key, value in frozen.items()}
+
+
+def _abridged(value: Any) -> Any:
+    """A long section keeps its keys, unless it has so many that it must be data."""
+    if len(repr(value)) <= 10_000:
+        return value
+    if isinstance(value, dict) and len(flatten(value)) <= MAX_SECTION_KEYS:
+        return {key: _abridged(item) for key, item in value.items()}
+    return _in_short(value)
 
 
 def differs(old: Any, new: Any) -> bool:
