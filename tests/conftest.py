@@ -21,6 +21,8 @@ def lab(tmp_path, monkeypatch):
     monkeypatch.setenv(MARK, str(tmp_path))
     for name in ("RUNWARD_PRINT_ERRORS", "RUNWARD_FULL_TRACEBACKS", "OMP_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_PROFILE"):  # With these, readers ask a run's URL.
+        monkeypatch.delenv(name, raising=False)
     yield lab
     while left := lab.processes():
         for process in left:

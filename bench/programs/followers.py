@@ -96,7 +96,7 @@ class Group:
             folder = self._folder.staging / f"1-{self._reports}-rank-{rank}"
             folder.mkdir(parents=True)
             (folder / f"shard-{rank}").write_bytes(workloads.PAYLOAD)
-            shards[rank] = m.Shard(str(folder), source=f"/scratch/{rank}")
+            shards[rank] = m.Shard(str(folder), source=f"/scratch/{rank}", rank=rank)
         return [
             *self._from_each(lambda rank: m.Report(rank, row, shards[rank])),
             *self._from_each(lambda rank: m.Staged(rank, self._reports)),

@@ -13,7 +13,7 @@ from clusters.fixtures import skip_if_unavailable
 from clusters.sandbox import Sandbox
 from runward import train
 from runward._core.errors import StorageError, UsageError
-from runward._store import bucket, remote
+from runward._store import bucket, transfer
 from support import eventually
 
 FINISHED = ("FINISHED", "SUCCESS")
@@ -40,7 +40,10 @@ def site(server, lab):
 def stored(server, site, run="run"):
     """The names below the run's URL, without the tag that each attempt draws."""
     names = set(server.objects(f"{site.url}/{run}")) - {".runward"}
-    return sorted(re.sub(r"report_0*(\d+)_[0-9a-f]{8}", r"\1", name) for name in names)
+    inventories = {name for name in names if name.startswith("inventory/")}
+    keys = {name.split("/")[1].removesuffix(".json") for name in names - inventories}
+    assert {name.split("/")[1] for name in inventories} == keys
+    return sorted(re.sub(r"report_0*(\d+)_[0-9a-f]{8}", r"\1", n) for n in names - inventories)
 
 
 def kept(*reports):
@@ -262,6 +265,7 @@ def test_workers_in_a_slurm_job_upload_too(on_slurm, s3_in):
 
 def test_an_upload_copes_with_another_rank_at_work_in_its_folder(tmp_path, monkeypatch):
     source, put = tmp_path / "shared", bucket.Bucket.put
+    place = tmp_path / "far/checkpoints/report_000001_0123abcd"
     source.mkdir()
     for name in ("one.tmp", "two.tmp", "shard"):
         (source / name).write_text("half")
@@ -274,13 +278,11 @@ def test_an_upload_copes_with_another_rank_at_work_in_its_folder(tmp_path, monke
             file.write_text("the whole")
 
     monkeypatch.setattr(bucket.Bucket, "put", put_while_it_writes)
-    remote.upload(source, f"local://{tmp_path}/far")
-    assert {file.name: file.read_text() for file in (tmp_path / "far").iterdir()} == {
-        "shard": "the whole"
-    }
+    transfer.upload(source, f"local://{place}", 0)
+    assert {file.name: file.read_text() for file in place.iterdir()} == {"shard": "the whole"}
     (source / "a?versionId=1").touch()
     with pytest.raises(StorageError, match="can't have"):
-        remote.upload(source, f"local://{tmp_path}/far")
+        transfer.upload(source, f"local://{place}", 0)
 
 
 def test_a_url_that_cannot_work_is_refused_at_once(lab, monkeypatch):

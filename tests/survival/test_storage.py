@@ -140,6 +140,7 @@ def test_debris_is_cleared_on_resume(lab, unattended):
     for name in debris:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("half")
+    (folder / "inventory/checkpoint_000001.json").write_text('["rank-0"]')
     with (folder / "metrics" / "rank-0.jsonl").open("a") as metrics:
         metrics.write('{"attempt":1,"half')
     lab.cli("resume", "r")

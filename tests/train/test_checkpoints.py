@@ -26,12 +26,6 @@ def test_the_ranks_files_merge_under_rank_zeros_metrics(capsys):
     assert "warning" not in capsys.readouterr().err
 
 
-def test_different_files_of_one_name_get_a_warning(capsys):
-    result = fit(lambda: train.report({}, saved(model=rank())), 2)
-    assert contents(result.checkpoint) == {"model": "0"}
-    assert "warning: ranks saved different versions of model" in capsys.readouterr().err
-
-
 def test_ranks_that_report_one_folder_get_everyones_newest_files(lab, capsys):
     Path("shared").mkdir()
     Path("shared/1").write_text("last epoch's")

@@ -20,19 +20,28 @@ from runward._agent.protocol import Address, AskDumps, CrewEvent, Dumps, Muster,
 from runward._agent.station import Station
 from runward._core import events as e
 from runward._core import instructions as i
+from runward._core.checkpoints import Manifest
 from runward._core.errors import StorageOutageError
 from runward._core.faults import Fault
 from runward._core.group import messages as m
 from runward._core.group.lockstep import decode_row
 from runward._core.group.machine import GroupMachine
 from runward._core.group.past import Past
-from runward._core.records import AttemptEnded
+from runward._core.records import AttemptEnded, AttemptStarted
 from runward._failures import stacks
 from runward._failures.capture import write_failure
-from runward._store import commits, files, remote
+from runward._store import commits, merging, presence, remote
 from runward._store.folder import Folder
 
 SHOW_PROGRESS_S = 0.25
+
+_QUESTIONS = (e.Reported, e.CheckpointsWanted)
+_LASTING = (i.StopGroup, i.HoldRestarts, i.WarnGroup, m.Vacate)
+"""Events that are about the group, and not about one attempt."""
+
+
+def _resumes(told: e.FromGroup) -> bool:
+    return isinstance(told.news, AttemptStarted) and told.news.checkpoint is not None
 
 
 class Group:
@@ -44,7 +53,9 @@ class Group:
         report: Callable[[e.FromGroup | m.Suspend], None],
     ) -> None:
         assert isinstance(order.order, i.StartGroup)
-        self._station, self._report = station, report
+        self._station, self._send = station, report
+        self._told: list[e.FromGroup] = []
+        """The news that another machine would need, to go on where this one is."""
         self._ticket, self._order, self._spec = order.ticket, order.order, order.order.spec
         self._folder = Folder(station.root, order.run)
         self._url = remote.url_of(self._spec.storage_url, order.run)
@@ -66,12 +77,15 @@ class Group:
 
     def start(self, told: Sequence[e.FromGroup] = (), cause: Fault | None = None) -> None:
         """In a requeued job, `told` is the group's news so far, and `cause` what ended it."""
+        self._told = list(told)
         past = self._past = Past(self._order, told)
         if self._url:
             survey = partial(remote.survey, self._url, self._on_setback())
             in_thread(survey, partial(self._take_up, past, cause))
+        elif told or self._has_lost(past.order.latest):
+            self._take_up(past, cause, commits.survey(self._folder))
         else:
-            self._take_up(past, cause, commits.survey(self._folder) if told else None)
+            self._take_up(past, cause, None)
 
     def feed(self, events: Iterable[m.GroupEvent]) -> None:
         """Events that arise while others are handled wait their turn."""
@@ -87,7 +101,11 @@ class Group:
         self._busy, now = True, time.monotonic()
         while self._events:
             self._is_stopping |= isinstance(self._events[0], i.StopGroup)
-            for instruction in machine.handle(self._events.popleft(), now):
+            instructions = machine.handle(self._events.popleft(), now)
+            for at, instruction in enumerate(instructions):
+                if isinstance(instruction, e.FromGroup) and _resumes(instruction):
+                    self._restart(instructions[at:])
+                    return
                 self._perform(instruction)
                 now = time.monotonic()
         self._busy = False
@@ -105,6 +123,34 @@ class Group:
         self._dumps[number] = len(self._crews), [], then
         for obey in self._crews:
             obey(AskDumps(number))
+
+    def _report(self, news: e.FromGroup | m.Suspend) -> None:
+        if isinstance(news, e.FromGroup) and not isinstance(news.news, _QUESTIONS):
+            self._told.append(news)
+        self._send(news)
+
+    def _restart(self, instructions: Sequence[m.GroupInstruction]) -> None:
+        """The next attempt waits for a look at its checkpoint, which a person may have deleted."""
+
+        def go_on(is_lost: bool | OSError) -> None:
+            if is_lost is True:
+                self._machine, self._busy = None, False
+                self._events = deque(x for x in self._events if isinstance(x, _LASTING))
+                self.start(self._told)
+            else:
+                for instruction in instructions:
+                    self._perform(instruction)
+                self._busy = False
+            self.feed([])
+
+        latest = next(x.latest for x in instructions if isinstance(x, m.SpawnWorkers))
+        if self._url:
+            in_thread(partial(self._has_lost, latest), go_on)
+        else:
+            go_on(self._has_lost(latest))
+
+    def _has_lost(self, latest: Manifest | None) -> bool:
+        return bool(latest and presence.gone(self._folder, self._url, [latest]))
 
     def _take_up(self, past: Past, cause: Fault | None, found: e.Found | OSError | None) -> None:
         if self._is_called_off and found is not None:
@@ -182,7 +228,7 @@ class Group:
                 if isinstance(news, AttemptEnded):
                     self._station.check_lease()
                     self._crews = []
-                    files.remove_tree(self._folder.staging)
+                    commits.clear_staging(self._folder)
                 self._report(instruction)
             case m.Suspend():
                 self._report(instruction)
@@ -205,18 +251,33 @@ class Group:
                 self._events.appendleft(result)
                 self.feed([])
 
-        self._station.check_lease()
+        def join(plan: merging.Plan | OSError) -> None:
+            if isinstance(plan, OSError):
+                tell(plan)
+                return
+            self._station.check_lease()
+            try:
+                if self._drafted is None or self._drafted.order is not order:
+                    self._drafted = commits.draft(self._folder, order)
+                committed = commits.commit(self._folder, self._drafted, plan, workers)
+            except OSError as error:
+                tell(error)
+            else:
+                tell(committed)
+
+        workers = self._spec.resources.workers
         if self._url:
-            in_thread(partial(remote.commit, self._url, order, self._on_setback()), tell)
-            return
-        try:
-            if self._drafted is None or self._drafted.order is not order:
-                self._drafted = commits.draft(self._folder, order)
-            committed = commits.commit(self._folder, self._drafted)
-        except OSError as error:
-            tell(error)
+            self._station.check_lease()
+            in_thread(partial(remote.commit, self._url, order, workers, self._on_setback()), tell)
+        elif len(order.shards) > 1:  # Comparing the ranks' files can take minutes.
+            in_thread(partial(merging.plan, order.shards), join)
         else:
-            tell(committed)
+            try:
+                plan = merging.plan(order.shards)
+            except OSError as error:
+                tell(error)
+            else:
+                join(plan)
 
     def _spawn(self, order: m.SpawnWorkers) -> None:
         """Rank 0's crew goes first, as the others have to know where it listens."""

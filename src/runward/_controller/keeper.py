@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import partial
 
 from runward._agent.chores import in_thread
+from runward._core import events as e
 from runward._core.checkpoints import Manifest
-from runward._core.records import ROOT
+from runward._core.records import ROOT, CheckpointCommitted
 from runward._core.spec import TrainSpec, TrialSpec, training_of
-from runward._store import commits, remote
+from runward._store import commits, presence, remote
 from runward._store.lease import Lease
 
 CLEAR_WAIT_S = 30.0
@@ -25,6 +26,31 @@ class Keeper:
             in_thread(partial(remote.delete, url, manifest), lambda _: None)
         else:
             commits.delete(self._folder.of(run), manifest)
+
+    def forget(self, run: str, manifest: Manifest) -> None:
+        if url := self._url(run):
+            in_thread(partial(remote.forget, url, manifest), lambda _: None)
+        else:
+            commits.forget(self._folder.of(run), manifest)
+
+    def missed_before(self, run: str, event: e.Event) -> e.CheckpointsChecked | None:
+        """What is gone from the run's folder, if this event can make retention delete."""
+        is_commit = isinstance(event, e.FromGroup) and isinstance(event.news, CheckpointCommitted)
+        if not (is_commit or isinstance(event, e.ValidationGone | e.GroupLost)) or self._url(run):
+            return None
+        if training_of(self._histories[ROOT].spec).retention.keep is None:
+            return None
+        gone = presence.gone(self._folder.of(run), None, self._manifests(run))
+        return e.CheckpointsChecked(tuple(gone)) if gone else None
+
+    def check(self, run: str, then: Callable[[e.CheckpointsChecked], None]) -> None:
+        """Look for the checkpoints at the run's URL."""
+        look = partial(presence.gone, self._folder.of(run), self._url(run), self._manifests(run))
+
+        def tell(gone: set[int] | OSError) -> None:
+            then(e.CheckpointsChecked(() if isinstance(gone, OSError) else tuple(gone)))
+
+        in_thread(look, tell)
 
     def probe(self, run: str, then: Callable[[bool], None]) -> None:
         """A run with no URL of its own was reading from one, which only its workers know."""
@@ -50,6 +76,9 @@ class Keeper:
         overdue = asyncio.get_running_loop().call_later(CLEAR_WAIT_S, finish, "it did not answer")
         kept = set(history.checkpoints)
         in_thread(partial(remote.clear_debris, url, kept, history.next_index), finish)
+
+    def _manifests(self, run: str) -> list[Manifest]:
+        return [kept.manifest for kept in self._histories[run].checkpoints.values()]
 
     def _url(self, run: str) -> str | None:
         if not isinstance(self._histories[run].spec, TrainSpec | TrialSpec):

@@ -188,6 +188,8 @@ class Controller:
     def _decide(self, run: str, event: e.Event) -> None:
         if (driven := self._machines.get(run)) is None:
             return
+        if missed := self._keeper.missed_before(run, event):
+            self._decide(run, missed)
         if isinstance(event, e.FromGroup) and isinstance(event.news, e.Reported):
             self._judge(run, event.news.row, otherwise=e.Judged())
         if run == ROOT and isinstance(event, e.ResumeRequested):
@@ -225,6 +227,10 @@ class Controller:
         match instruction:
             case i.DeleteCheckpoint(manifest):
                 self._keeper.delete(run, manifest)
+            case i.ForgetCheckpoint(manifest):
+                self._keeper.forget(run, manifest)
+            case i.CheckCheckpoints():
+                self._keeper.check(run, partial(self.post, run))
             case i.ProbeStorage():
                 self._keeper.probe(run, partial(self._hear_of_storage, run))
             case i.Tidy():

@@ -27,7 +27,7 @@ def facts(snapshot: Snapshot) -> list[tuple[str, str]]:
     if spec.objective and (ranked := describe.ranking(trials, spec.objective)):
         name, row = ranked[0]
         found.append(("best trial", f"{name}, {scored(name, row, spec.objective, trials)}"))
-        if kept := describe.result_checkpoint(trials[name], row):
+        if kept := describe.result_checkpoint(snapshot.of(name).present(), row):
             where = snapshot.folder.of(name).locate(kept.manifest.location)
             found.append(("best checkpoint", str(where)))
     if counts := describe.validation_tally(list(trials.values())):

@@ -38,7 +38,7 @@ def opening(snapshot: Snapshot) -> str:
             return f"adopting {name}, which was submitted to {where} before"
         return f"submitting {name} to {where}"
     workers = counted(snapshot.training.resources.workers, "worker")
-    if latest := run.latest:
+    if latest := snapshot.present().latest:
         return f"continuing {name} from {latest.name} (report {latest.row.report}), on {workers}"
     if run.attempts:
         return f"starting {name} again from the beginning, as it has no checkpoint, on {workers}"
@@ -95,7 +95,7 @@ def _live_submissions(snapshot: Snapshot) -> list[Submission]:
 
 
 def _run_facts(snapshot: Snapshot) -> list[Fact]:
-    run, objective = snapshot.run, snapshot.retention.objective
+    run, objective = snapshot.present(), snapshot.retention.objective
     found = [("metrics", progress(snapshot.last))] if snapshot.last else []
     if top := best(run.checkpoints.values(), objective):
         found.append(("best checkpoint", _checkpoint(snapshot, top)))

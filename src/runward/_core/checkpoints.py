@@ -36,6 +36,8 @@ class Manifest(Data, frozen=True):
     row: Row
     """The report that carried it."""
     validation: ValidationRequest | None = None
+    inventoried: bool = False
+    """Its files are listed in an inventory. If not, all that its folder holds counts as its own."""
 
 
 class Kept(msgspec.Struct, omit_defaults=True):

@@ -108,6 +108,11 @@ class ValidationGone(Tagged, frozen=True):
     timed_out: bool = False
 
 
+class CheckpointsChecked(Tagged, frozen=True):
+    gone: tuple[int, ...] = ()
+    """The indexes of the kept checkpoints that a person has deleted."""
+
+
 class StorageProbed(Tagged, frozen=True):
     is_back: bool
 
@@ -195,6 +200,7 @@ Event = (
     | Requeued
     | Awaiting
     | ValidationGone
+    | CheckpointsChecked
     | StorageProbed
     | Tidied
     | Tick

@@ -74,6 +74,16 @@ class DeleteCheckpoint(Tagged, frozen=True):
     manifest: Manifest
 
 
+class ForgetCheckpoint(Tagged, frozen=True):
+    """It is gone. Remove what runward kept about it, and none of its files."""
+
+    manifest: Manifest
+
+
+class CheckCheckpoints(Tagged, frozen=True):
+    """Look for the kept checkpoints at their URL, and answer `CheckpointsChecked`."""
+
+
 class ProbeStorage(Tagged, frozen=True):
     """Try the checkpoints' URL once, and answer `StorageProbed`."""
 
@@ -100,6 +110,5 @@ class TellTrial(Tagged, frozen=True):
     event: Event
 
 
-Instruction = (
-    Order | Step | DeleteCheckpoint | ProbeStorage | Tidy | Leave | CreateTrial | TellTrial
-)
+ForStorage = DeleteCheckpoint | ForgetCheckpoint | CheckCheckpoints | ProbeStorage
+Instruction = Order | Step | ForStorage | Tidy | Leave | CreateTrial | TellTrial

@@ -32,6 +32,10 @@ class Keeping(Machine):
         self._outage = ""
         """Why the checkpoints' storage is out of reach. Meanwhile nothing starts."""
         self._has_pruned = False
+        self._is_checking = False
+        """Retention waits to hear which checkpoints are still at the URL."""
+        self._gone: set[int] = set()
+        """Deleted by a person, and dropped as soon as no validation has them."""
         self._queued: deque[int] = deque()
         self._validating: set[int] = set()
         self._tries: Counter[int] = Counter()
@@ -44,9 +48,7 @@ class Keeping(Machine):
         if self._spec.storage_url is None:
             on_disk = {manifest.index for manifest in found.manifests}
             for index in sorted(history.checkpoints.keys() - on_disk):
-                name = history.checkpoints[index].manifest.name
-                self._record(r.Noted(f"{name} is gone from the run's folder"))
-                self._record(r.CheckpointDropped(index))
+                self._drop_gone(index)
         pending = [manifest.index for manifest in history.pending]
         self._validating = {index for index in pending if index in validating}
         for index in sorted(self._validating):
@@ -72,7 +74,34 @@ class Keeping(Machine):
         if committed.manifest.validation is not None:
             self._queued.append(committed.manifest.index)
 
+    def _drop_gone(self, index: int) -> None:
+        manifest = self.history.checkpoints[index].manifest
+        where = self._spec.storage_url and "storage"
+        self._record(r.Noted(f"{manifest.name} is gone from the run's {where or 'folder'}"))
+        self._record(r.CheckpointDropped(index))
+        self._do(i.ForgetCheckpoint(manifest))
+        if index in self._queued:
+            self._queued.remove(index)
+
+    def _take_check(self, gone: Sequence[int]) -> None:
+        self._gone.update(gone)
+        self._is_checking = False
+        self._drop_surplus()
+
     def _prune(self) -> None:
+        """A checkpoint that a person deleted must not keep its place among the best.
+
+        The controller looks in a folder before each event that leads here. A URL has to be asked.
+        """
+        if self._spec.storage_url is None:
+            self._drop_surplus()
+        elif not self._is_checking and self._spec.retention.keep is not None:
+            self._is_checking = True
+            self._do(i.CheckCheckpoints())
+
+    def _drop_surplus(self) -> None:
+        for index in sorted(self._gone & self.history.checkpoints.keys() - self._validating):
+            self._drop_gone(index)
         checkpoints, retention = self.history.checkpoints.values(), self._spec.retention
         for kept in surplus(checkpoints, retention):
             if retention.objective and not self._has_pruned:
@@ -131,6 +160,8 @@ class Keeping(Machine):
                 self._record(r.Concluded(Exit.SUCCESS.because(told)))
 
     def _answer_askers(self) -> None:
+        if self._is_checking:
+            return
         settled = not self._validating and bool(self._outage or not self._queued)
         for rank, asker in list(self._askers.items()):
             if settled or self._now >= asker.until:

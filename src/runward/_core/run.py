@@ -74,6 +74,8 @@ class RunMachine(Keeping):
             case e.Tick() if self._now >= self._probe_at:
                 self._probe_at, self._is_probing = math.inf, True
                 self._do(i.ProbeStorage())
+            case e.CheckpointsChecked(gone):
+                self._take_check(gone)
             case e.StorageProbed(is_back):
                 self._is_probing = False
                 if is_back and self._is_out_of_storage:
@@ -101,7 +103,7 @@ class RunMachine(Keeping):
                 self._shut_down()
         self._start_validations()
         self._answer_askers()
-        is_stuck = self._outage and not self._group_alive and not self._validating
+        is_stuck = self._outage and not (self._group_alive or self._validating or self._is_checking)
         if is_stuck and self.history.state is State.SHUTTING_DOWN and not self._is_settled():
             self._move(State.PAUSED, self._outage)
         if not self._is_out_of_storage or self._is_probing:
@@ -117,10 +119,11 @@ class RunMachine(Keeping):
 
     def _is_settled(self) -> bool:
         drained = self.history.is_aborting or not self._queued
-        return drained and not self._group_alive and not self._validating
+        return drained and not (self._group_alive or self._validating or self._is_checking)
 
     def _next_deadline(self) -> float:
-        return min([self._wake_at, self._probe_at, *(a.until for a in self._askers.values())])
+        askers = () if self._is_checking else self._askers.values()
+        return min([self._wake_at, self._probe_at, *(asker.until for asker in askers)])
 
     # Placement and endings.
 

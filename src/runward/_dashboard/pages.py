@@ -100,7 +100,7 @@ def _trials(snapshot: Snapshot, query: Query) -> Context:
 
 def _attempts(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
     exported = export(snapshot)
-    top = best(snapshot.run.checkpoints.values(), snapshot.retention.objective)
+    top = best(snapshot.present().checkpoints.values(), snapshot.retention.objective)
     has_metrics = storage.holds(snapshot.folder.metrics(0).parent)
     return {
         "attempts": exported["attempts"][-PAGE_ROWS:],

@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from runward._core.errors import StorageError, StorageOutageError
 from runward._core.retry import STORAGE_BACKOFF, Backoff
+from runward._core.shards import folders_of
 from runward._core.words import one_line
 
 T = TypeVar("T")
@@ -75,14 +76,44 @@ class Bucket:
     def remove(self, name: str) -> None:
         self._persist(name, lambda fs, path: fs.rm_file(path), missing=None)
 
-    def remove_tree(self, folder: str) -> None:
-        def finish(fs: Any, path: str) -> None:
-            if _has_folders(fs):
-                fs.rm(path, recursive=True)
+    def move(self, name: str, new_name: str) -> None:
+        """Within the storage: an object store copies it, and nothing passes through here."""
 
-        for name in self.files(folder):
-            self.remove(f"{folder}/{name}")
-        self._persist(folder, finish, missing=None)
+        def copy(fs: Any, path: str) -> None:
+            target = path.removesuffix(name) + new_name
+            if _has_folders(fs):
+                fs.makedirs(posixpath.dirname(target), exist_ok=True)
+                fs.mv(path, target)
+            else:
+                fs.cp_file(path, target)
+
+        self._persist(name, copy)
+        self.remove(name)
+
+    def remove_empty_folders(self, root: str, names: Iterable[str]) -> None:
+        """Those of `root`, and of its folders that these names were in, which hold nothing."""
+        inner = sorted({folder for name in names for folder in folders_of(name)}, reverse=True)
+
+        def remove(fs: Any, path: str) -> None:
+            for folder in (*inner, "") if _has_folders(fs) else ():
+                with suppress(OSError):
+                    fs.rmdir(f"{path}/{folder}")
+
+        self._persist(root, remove)
+
+    def abort_uploads(self, folder: str, names: Container[str]) -> None:
+        """S3 keeps, and bills for, the parts of a large file whose upload was cut short."""
+
+        def abort(fs: Any, path: str) -> None:
+            bucket, _, prefix = f"{path}/".partition("/")
+            listed = fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
+            for upload in listed.get("Uploads", ()):
+                if upload["Key"].removeprefix(prefix) in names:
+                    which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
+                    fs.call_s3("abort_multipart_upload", Bucket=bucket, **which)
+
+        if self.url.startswith(("s3://", "s3a://")):
+            self._persist(folder, abort, missing=None)
 
     def _create(self, name: str, fill: Callable[[Any, str], None]) -> None:
         """An object appears whole. A file has to be renamed to do so."""

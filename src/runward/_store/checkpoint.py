@@ -11,12 +11,11 @@ from typing import Any
 
 from runward._core.errors import UsageError
 from runward._core.lacking import lacks_members
-from runward._store import files, remote
+from runward._store import files, transfer
 from runward._store.bucket import Bucket
 from runward._store.folder import StrPath, absolute, is_url
+from runward._store.inventory import METADATA
 from runward._store.pins import pinned
-
-_METADATA = ".metadata.json"
 
 
 @lacks_members(filesystem="use fsspec.url_to_fs(checkpoint.path)")
@@ -54,7 +53,7 @@ class Checkpoint:
         """Copy the files to `path`, or to a new temporary folder, and return where they are."""
         target = os.fspath(path) if path else tempfile.mkdtemp(prefix="checkpoint-")
         if is_url(self.path):
-            remote.download(self.path, Path(target))
+            transfer.download(self.path, Path(target))
         else:
             with self.as_directory() as source:
                 shutil.copytree(source, target, dirs_exist_ok=True)
@@ -62,17 +61,17 @@ class Checkpoint:
 
     def get_metadata(self) -> dict[str, Any]:
         if is_url(self.path):
-            return dict(json.loads(Bucket(self.path).read(_METADATA) or "{}"))
-        file = Path(self.path, _METADATA)
+            return dict(json.loads(Bucket(self.path).read(METADATA) or "{}"))
+        file = Path(self.path, METADATA)
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
         """Store a dict as JSON in the folder."""
         data = json.dumps(metadata).encode()
         if is_url(self.path):
-            Bucket(self.path).write(_METADATA, data)
+            Bucket(self.path).write(METADATA, data)
         else:
-            files.replace(Path(self.path, _METADATA), data)
+            files.replace(Path(self.path, METADATA), data)
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
         self.set_metadata(self.get_metadata() | metadata)

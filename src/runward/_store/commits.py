@@ -1,9 +1,9 @@
 """Committing and deleting checkpoints. The manifest, written last and deleted first, decides."""
 
-import filecmp
 import itertools
 import os
-from collections.abc import Sequence
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +12,13 @@ import msgspec
 from runward._core.checkpoints import Manifest
 from runward._core.errors import JournalError
 from runward._core.events import Found
-from runward._core.group.messages import Commit, Committed, Shard
-from runward._store import files
+from runward._core.group.messages import Commit, Committed
+from runward._store import files, inventory, merging
 from runward._store.folder import Folder, is_url, outside
 from runward._store.metrics import last_row
 from runward._store.pins import being_read, manifest_path, remove_if_unused
+
+_STAGED = re.compile(r"\d+-\d+(-own-\d+)?(-rank-\d+)?|copy-report_\d+_[0-9a-f]{8}-rank-\d+")
 
 
 class Drafted(NamedTuple):
@@ -34,44 +36,33 @@ class Drafted(NamedTuple):
 
 
 def draft(folder: Folder, order: Commit) -> Drafted:
-    files.make_folder(folder.manifests, durably=True)
-    files.make_folder(folder.checkpoints, durably=True)
+    for needed in (folder.manifests, folder.checkpoints, folder.inventory):
+        files.make_folder(needed, durably=True)
     name, first = _free_name(folder, order), order.shards[0]
     location = outside(first.path) if first.external else f"{folder.checkpoints.name}/{name}"
-    manifest = Manifest(order.index, name, location, order.row, order.validation)
+    manifest = Manifest(order.index, name, location, order.row, order.validation, inventoried=True)
     place = manifest_path(folder, name)
     path = files.draft_of(place)
     files.write_new(path, [msgspec.json.encode(manifest)])
     return Drafted(order, manifest, path, place, folder.checkpoints / name)
 
 
-def commit(folder: Folder, drafted: Drafted) -> Committed:
-    """Join shards that are already on disk. No file is copied."""
-    shards, target = drafted.order.shards, drafted.target
-    clashes: list[Path] = []
+def commit(folder: Folder, drafted: Drafted, plan: merging.Plan, workers: int) -> Committed:
+    """Join shards that are already on disk."""
+    shards = drafted.order.shards
+    if os.path.lexists(drafted.target):  # A person took the name while the ranks copied.
+        drafted.path.unlink()
+        drafted = draft(folder, drafted.order)
+    # In an inventory, "/" is the folder itself, which may be all that the ranks saved.
+    names = [] if shards[0].external else plan.names or ["/"]
+    inventory.write(folder, drafted.manifest.name, names)
     if not shards[0].external:
-        first, *others = _without_stale_copies(shards)
-        os.rename(first, target)
-        touched = [folder.checkpoints]
-        for shard in others:
-            _merge(shard, target, touched, clashes)
-            _remove_emptied(shard)
-        for directory in dict.fromkeys(touched):
-            files.sync(directory)
+        merging.join(plan, drafted.target, workers)
+        if len(shards) > 1:
+            merging.discard(shards)
     os.rename(drafted.path, drafted.place)
     files.sync(folder.manifests)
-    told = sorted({str(clash.relative_to(target)) for clash in clashes})[:5]
-    return Committed(drafted.manifest, tuple(told))
-
-
-def _without_stale_copies(shards: Sequence[Shard]) -> list[str]:
-    """Of ranks that copy one folder, only the last is sure to have seen everyone's files."""
-    by_age = sorted(shards, key=lambda shard: shard.taken_at)
-    newest = {shard.source: shard.path for shard in by_age}
-    for shard in shards:
-        if shard.path != newest[shard.source]:
-            files.remove_tree(Path(shard.path))
-    return list(dict.fromkeys(newest[shard.source] for shard in shards))
+    return Committed(drafted.manifest)
 
 
 def _free_name(folder: Folder, order: Commit) -> str:
@@ -81,56 +72,64 @@ def _free_name(folder: Folder, order: Commit) -> str:
     return next(
         name
         for name in names
-        if not os.path.exists(f"{folder.checkpoints}/{name}")
+        if not os.path.lexists(f"{folder.checkpoints}/{name}")
         and not manifest_path(folder, name).exists()
     )
 
 
-def _merge(source: str, target: Path, touched: list[Path], clashes: list[Path]) -> None:
-    touched.append(target)
-    for name in os.listdir(source):
-        # With thousands of shards, making `Path`s would cost as much as the system calls.
-        here, there = f"{source}/{name}", f"{target}/{name}"
-        if not os.path.exists(there):
-            os.rename(here, there)
-        elif os.path.isdir(here) and os.path.isdir(there):
-            _merge(here, Path(there), touched, clashes)
-        elif not _look_alike(Path(here), Path(there)):
-            clashes.append(Path(there))
-
-
-def _remove_emptied(shard: str) -> None:
-    """It is most often empty, and then one call does what takes `remove_tree` many."""
-    try:
-        os.rmdir(shard)
-    except OSError:
-        files.remove_tree(Path(shard))
-
-
-def _look_alike(one: Path, other: Path) -> bool:
-    """Reading two copies of a large model would hold up every rank, so those go by size."""
-    size = one.stat().st_size
-    if size != other.stat().st_size:
-        return False
-    return size > 64 * 1024 * 1024 or filecmp.cmp(one, other, shallow=False)
-
-
 def delete(folder: Folder, manifest: Manifest) -> None:
-    """Files outside the run are the user's, and are only forgotten."""
+    """Files outside the run are the user's, and so is a copy that was put back after a deletion."""
+    name = manifest.name
+    if not manifest.inventoried and manifest_path(folder, name).exists():
+        files.make_folder(folder.inventory)
+        is_inside = manifest.location == f"{folder.checkpoints.name}/{name}"
+        found = files.names_below(f"{folder.checkpoints}/{name}") or ["/"]
+        inventory.write(folder, name, found if is_inside else [])
+    if inventory.has(folder, name):
+        manifest_path(folder, name).unlink(missing_ok=True)
+        remove_if_unused(folder, name)
+
+
+def forget(folder: Folder, manifest: Manifest) -> None:
+    """For a checkpoint that is gone. Should its files come back, they are the user's."""
+    inventory.forget(folder, manifest.name)
     manifest_path(folder, manifest.name).unlink(missing_ok=True)
-    remove_if_unused(folder, manifest.name)
+
+
+def is_there(folder: Folder, manifest: Manifest) -> bool:
+    """False once a person has deleted its manifest, its folder or everything in the folder."""
+    try:
+        os.stat(f"{folder.manifests}/{manifest.name}.json")
+        if is_url(manifest.location):
+            return True
+        with os.scandir(folder.locate(manifest.location)) as entries:
+            return any(entries) or inventory.read(folder, manifest.name) in ([], ["/"])
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError:  # Not being able to look is no sign of a deletion.
+        return True
+
+
+def clear_staging(folder: Folder) -> None:
+    for name in files.names_in(folder.staging):
+        if _STAGED.fullmatch(name) or files.is_draft(name):
+            files.remove_tree(folder.staging / name)
+    with suppress(OSError):
+        folder.staging.rmdir()
 
 
 def clear_debris(folder: Folder) -> None:
     """Remove what was half written or half deleted. None of the run's workers may be alive."""
-    files.remove_tree(folder.staging)
+    clear_staging(folder)
     entries = set(files.names_in(folder.manifests))
-    for name in set(files.names_in(folder.checkpoints)) - being_read(folder):
+    for name in inventory.checkpoints(folder) - being_read(folder):
         if manifest_path(folder, name).name not in entries:
             remove_if_unused(folder, name)
-    for name in entries:
-        if name.endswith(".draft"):
-            (folder.manifests / name).unlink(missing_ok=True)
+    for name in filter(files.is_draft, entries):
+        (folder.manifests / name).unlink(missing_ok=True)
+    for rank in files.names_in(folder.views):
+        for name in filter(files.is_draft, files.names_in(folder.views / rank)):
+            files.remove_tree(folder.views / rank / name)
 
 
 def survey(folder: Folder) -> Found:
@@ -141,22 +140,20 @@ def survey(folder: Folder) -> Found:
 
 def look(folder: Folder) -> Found:
     """This is safe while the run's workers live."""
-    manifests = [
-        _read_manifest(folder.manifests / name)
-        for name in files.names_in(folder.manifests)
-        if name.endswith(".json")
-    ]
-    present = tuple(
-        manifest
-        for manifest in manifests
-        if is_url(manifest.location) or os.path.isdir(folder.locate(manifest.location))
-    )
+    names = (name[:-5] for name in files.names_in(folder.manifests) if name.endswith(".json"))
+    manifests = filter(None, (_read_manifest(folder, name) for name in names))
+    present = tuple(manifest for manifest in manifests if is_there(folder, manifest))
     return Found(present, last_row(folder.metrics(0)))
 
 
-def _read_manifest(path: Path) -> Manifest:
+def _read_manifest(folder: Folder, name: str) -> Manifest | None:
+    """None for a person's file, such as a copy of a manifest under another name."""
+    path = manifest_path(folder, name)
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Manifest)
-    except msgspec.DecodeError as error:
+        manifest = msgspec.json.decode(path.read_bytes(), type=Manifest)
+    except (msgspec.DecodeError, IsADirectoryError) as error:
+        if not (inventory.has(folder, name) or re.fullmatch(r"checkpoint_\d{6}", name)):
+            return None
         message = f"{path} is damaged ({error}). Delete it to go on without that checkpoint."
         raise JournalError(message) from None
+    return manifest if manifest.name == name else None

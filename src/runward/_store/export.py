@@ -34,7 +34,9 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
         "created_at": run.created_at,
         "updated_at": run.updated_at,
         "attempts": [_attempt(snapshot, attempt) for attempt in run.attempts],
-        "checkpoints": [_checkpoint(snapshot, kept) for kept in run.checkpoints.values()],
+        "checkpoints": [
+            _checkpoint(snapshot, kept) for kept in snapshot.present().checkpoints.values()
+        ],
         "validation_failures": [
             {"checkpoint": done.checkpoint, "status": done.status.value, **_fault(done.fault)}
             for done in run.validations

@@ -1,6 +1,7 @@
 """Writing files so that they survive a crash, and only their owner can change them."""
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterable
@@ -55,6 +56,10 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{os.urandom(6).hex()}.draft")
 
 
+def is_draft(name: str) -> bool:
+    return bool(re.fullmatch(r"\.[0-9a-f]+\.draft", name))
+
+
 def replace(path: Path, data: bytes) -> None:
     """Readers see the old content or the new. For files that a crash may lose."""
     draft = draft_of(path)
@@ -93,3 +98,16 @@ def names_in(folder: Path | str) -> list[str]:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def names_below(folder: Path | str, prefix: str = "") -> list[str]:
+    """Its files and links at any depth, and its empty folders, whose names end with "/"."""
+    names = []
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                inner = f"{prefix}{entry.name}/"
+                names += names_below(entry.path, inner) or [inner]
+            else:
+                names.append(prefix + entry.name)
+    return names

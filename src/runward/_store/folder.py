@@ -60,6 +60,14 @@ class Folder:
         return self.path / "manifests"
 
     @cached_property
+    def inventory(self) -> Path:
+        return self.path / "inventory"
+
+    @cached_property
+    def views(self) -> Path:
+        return self.path / "views"
+
+    @cached_property
     def staging(self) -> Path:
         return self.path / "staging"
 

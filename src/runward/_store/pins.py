@@ -10,17 +10,21 @@ from pathlib import Path
 
 import msgspec
 
-from runward._store import files
+from runward._store import files, inventory
 from runward._store.folder import Folder, is_run
 from runward._store.holder import Holder
 
 
-def owner_of(path: Path) -> Folder | None:
-    """The run in whose `checkpoints` folder this is, if any."""
-    if path.parts[-2:-1] != ("checkpoints",):
-        return None
-    run = path.parent.parent
-    return Folder(run) if is_run(run) or is_run(run.parent) else None
+def owner_of(path: Path) -> tuple[Folder, str] | None:
+    """The run and the checkpoint that this folder is, is inside, or is a rank's view of."""
+    parts = path.parts
+    for at, part in enumerate(parts):
+        depth = {"checkpoints": 1, "views": 2}.get(part)
+        if depth and at + depth < len(parts):
+            run = Path(*parts[:at])
+            if is_run(run) or is_run(run.parent):
+                return Folder(run), parts[at + depth]
+    return None
 
 
 def manifest_path(folder: Folder, name: str) -> Path:
@@ -29,20 +33,22 @@ def manifest_path(folder: Folder, name: str) -> Path:
 
 @contextmanager
 def pinned(path: Path) -> Iterator[None]:
-    folder, pin = owner_of(path), None
-    if folder is not None:
+    owner, pin = owner_of(path), None
+    if owner is not None:
         holder = Holder.here()
-        pin = folder.manifests / f"{path.name}.{holder.token}.pin"
+        pin = owner[0].manifests / f"{owner[1]}.{holder.token}.pin"
         with suppress(OSError):  # Another user's run can be read, but not pinned.
             files.replace(pin, msgspec.json.encode(holder))
     try:
-        if not (manifest_path(folder, path.name) if folder else path).exists():
+        # With neither a manifest nor an inventory, it is a person's own folder.
+        is_deleted = owner and not manifest_path(*owner).exists() and inventory.has(*owner)
+        if is_deleted or not path.exists():
             raise FileNotFoundError(f"there is no checkpoint at {path}; it may have been deleted")
         yield
     finally:
-        if folder is not None and pin is not None and pin.exists():
+        if owner is not None and pin is not None and pin.exists():
             pin.unlink()
-            remove_if_unused(folder, path.name)
+            remove_if_unused(*owner)
 
 
 def being_read(folder: Folder) -> set[str]:
@@ -50,7 +56,7 @@ def being_read(folder: Folder) -> set[str]:
     names = set()
     for entry in files.names_in(folder.manifests):
         if entry.endswith(".pin"):
-            with suppress(FileNotFoundError, msgspec.DecodeError):
+            with suppress(FileNotFoundError, IsADirectoryError, msgspec.DecodeError):
                 pin = folder.manifests / entry
                 if msgspec.json.decode(pin.read_bytes(), type=Holder).is_dead:
                     pin.unlink()
@@ -62,4 +68,4 @@ def being_read(folder: Folder) -> set[str]:
 def remove_if_unused(folder: Folder, name: str) -> None:
     """Remove a checkpoint's files, if it has neither a manifest nor a reader."""
     if not manifest_path(folder, name).exists() and name not in being_read(folder):
-        files.remove_tree(folder.checkpoints / name)
+        inventory.remove_files(folder, name)

@@ -9,28 +9,27 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 
+from runward._core import shards
 from runward._core.checkpoints import Manifest
-from runward._core.errors import StorageError, UsageError
+from runward._core.errors import StorageError, StorageOutageError, UsageError
 from runward._core.events import Found
 from runward._core.group.messages import Commit, Committed
 from runward._core.records import ROOT
 from runward._core.words import needs_extra
+from runward._store import files, ranks, transfer
 from runward._store.bucket import ONCE, Bucket, Listener
 from runward._store.folder import outside
+from runward._store.inventory import METADATA
+from runward._store.transfer import KEY, PLACE, each, inventory_of, manifest_of
 
-MAX_SENDINGS = 3
-"""Of a file that changes while it is sent."""
-
-_KEY = r"report_\d+_[0-9a-f]{8}"
+_ANY_KEY = re.compile(rf"{KEY}|outside_\d{{6,}}")
 _MARK = ".runward"
-_PLACE = re.compile(rf"(.*)/checkpoints/({_KEY})")
 
 
 def check_url(url: str) -> str:
@@ -67,70 +66,23 @@ def place_for(url: str, report: int, tag: str) -> str:
 
 def is_place(url: str) -> bool:
     """Whether a run has put it there, and so may delete it."""
-    return bool(_PLACE.fullmatch(url))
+    return bool(PLACE.fullmatch(url))
 
 
-def upload(source: Path, place: str) -> None:
-    """Ranks may share `source`, so one may send a file that another is still writing."""
-    bucket = Bucket(place)
-    for file in list(_files_in(source)):
-        name = file.relative_to(source).as_posix()
-        if "?versionId=" in name:  # s3fs would cut the name short.
-            raise StorageError(f"a file at a URL can't have '?versionId=' in its name: {file}")
-        for _ in range(MAX_SENDINGS):
-            if (before := _stamp(file)) is None:
-                break
-            try:
-                bucket.put(file, name)
-            except StorageError:
-                if _stamp(file) == before:
-                    raise
-            if _stamp(file) == before:
-                break
-        else:
-            raise StorageError(f"{file} keeps changing, so it can't be part of a checkpoint")
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    """Unlike `os.walk`, it doesn't pass over a folder that it can't read."""
-    with suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            yield from _files_in(Path(entry)) if entry.is_dir() else [Path(entry)]
-
-
-def _stamp(file: Path) -> tuple[int, int] | None:
-    """None if it is gone, as another rank's temporary file may be."""
-    try:
-        with file.open("rb") as opened:
-            status = os.fstat(opened.fileno())
-    except FileNotFoundError:
-        if os.path.lexists(file):
-            raise
-        return None
-    return status.st_size, status.st_mtime_ns
-
-
-def download(url: str, target: Path) -> None:
-    bucket, ours = Bucket(url), _PLACE.fullmatch(url)
-    names = [name for name in bucket.files() if ".." not in name.split("/")]
-    target.mkdir(parents=True, exist_ok=True)
-    for folder in {(target / name).parent for name in names}:
-        folder.mkdir(parents=True, exist_ok=True)
-    is_whole = all(bucket.get(name, target / name) for name in names)
-    # Its manifest is deleted first, so if that is there now, no file was missed.
-    if not (is_whole and (Bucket(ours[1]).read(_manifest_of(ours[2])) if ours else names)):
-        raise FileNotFoundError(f"there is no checkpoint at {url}; it may have been deleted")
-
-
-def commit(url: str, order: Commit, on_setback: Listener | None = None) -> Committed:
+def commit(url: str, order: Commit, workers: int, on_setback: Listener | None = None) -> Committed:
     bucket, name = Bucket(url, on_setback), order.name
     if any(shard.name for shard in order.shards):
-        taken = {_name_in(bucket, file) for file in _manifest_files(bucket)}
+        taken = {_name_in(bucket, key) for key in _committed(bucket)}
         names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(order.index)))
         name = next(name for name in names if name not in taken)
     location = outside(order.shards[0].path)
-    manifest = Manifest(order.index, name, location, order.row, order.validation)
-    bucket.write(_manifest_of(_key(url, manifest)), msgspec.json.encode(manifest))
+    manifest = Manifest(order.index, name, location, order.row, order.validation, inventoried=True)
+    key = key_of(url, manifest)
+    if location == f"{url}/checkpoints/{key}":
+        transfer.join(bucket, key, order.shards, workers)
+    else:
+        bucket.write(inventory_of(key, 0), b"{}")
+    bucket.write(manifest_of(key), msgspec.json.encode(manifest))
     return Committed(manifest)
 
 
@@ -138,7 +90,29 @@ def survey(url: str, on_setback: Listener | None = None) -> Found:
     """It writes too, so that a wrong bucket or key shows before any training is done."""
     bucket = Bucket(url, on_setback)
     bucket.write(_MARK, b"")
-    return Found(tuple(_manifests(bucket).values()))
+    manifests = _manifests(bucket).values()
+    lost = gone(bucket, manifests)
+    return Found(tuple(manifest for manifest in manifests if manifest.index not in lost))
+
+
+def gone(
+    bucket: Bucket, manifests: Iterable[Manifest], listed: list[str] | None = None
+) -> set[int]:
+    """The indexes of those whose manifest, or every file, a person has deleted.
+
+    `listed` is `bucket.files()`, if that is at hand.
+    """
+    names = set(bucket.files() if listed is None else listed)
+    filled = {name.split("/")[1] for name in names if name.startswith("checkpoints/")}
+
+    def is_there(manifest: Manifest) -> bool:
+        key = key_of(bucket.url, manifest)
+        if manifest_of(key) not in names:
+            return False
+        is_ours = manifest.location == f"{bucket.url}/checkpoints/{key}"
+        return not is_ours or key in filled or not transfer.had_files(bucket, key)
+
+    return {manifest.index for manifest in manifests if not is_there(manifest)}
 
 
 def probe(url: str) -> None:
@@ -147,41 +121,48 @@ def probe(url: str) -> None:
 
 def delete(url: str, manifest: Manifest) -> None:
     """Files that the user put somewhere are only forgotten."""
-    _remove(Bucket(url, backoff=ONCE), _key(url, manifest))
+    _remove(Bucket(url, backoff=ONCE), key_of(url, manifest), manifest)
+
+
+def forget(url: str, manifest: Manifest) -> None:
+    """For a checkpoint that is gone. Should its files come back, they are the user's."""
+    bucket, key = Bucket(url, backoff=ONCE), key_of(url, manifest)
+    _remove_inventory(bucket, key)
+    bucket.remove(manifest_of(key))
 
 
 def clear_debris(url: str, kept: Collection[int], next_index: int) -> None:
     """Remove what was dropped, or never committed. A commit that the journal missed stays."""
     bucket = Bucket(url, backoff=ONCE)
-    doomed = {key for key in bucket.names_in("checkpoints") if re.fullmatch(_KEY, key)}
-    for key, manifest in _manifests(bucket).items():
-        stays = manifest.index in kept or manifest.index >= next_index
-        (doomed.discard if stays else doomed.add)(key)
-    for key in doomed:
-        _remove(bucket, key)
+    started = set(filter(_ANY_KEY.fullmatch, bucket.names_in("inventory")))
+    manifests = _manifests(bucket)
+    for key in started - manifests.keys():
+        _remove(bucket, key, None)
+    for key, manifest in manifests.items():
+        if manifest.index not in kept and manifest.index < next_index:
+            _remove(bucket, key, manifest)
 
 
-def _key(url: str, manifest: Manifest) -> str:
-    ours = _PLACE.fullmatch(manifest.location)
+def key_of(url: str, manifest: Manifest) -> str:
+    ours = PLACE.fullmatch(manifest.location)
     return ours[2] if ours and ours[1] == url else f"outside_{manifest.index:06d}"
 
 
-def _manifest_of(key: str) -> str:
-    return f"manifests/{key}.json"
-
-
-def _manifest_files(bucket: Bucket) -> list[str]:
-    return [f"manifests/{name}" for name in bucket.names_in("manifests") if name.endswith(".json")]
+def _committed(bucket: Bucket) -> list[str]:
+    """The keys that have a manifest."""
+    names = (Path(name) for name in bucket.names_in("manifests"))
+    return [name.stem for name in names if name.suffix == ".json" and _ANY_KEY.fullmatch(name.stem)]
 
 
 def _manifests(bucket: Bucket) -> dict[str, Manifest]:
-    """By key. Retention may be deleting some meanwhile."""
-    found = {Path(file).stem: _read_manifest(bucket, file) for file in _manifest_files(bucket)}
-    return {key: manifest for key, manifest in found.items() if manifest}
+    """By key, without copies under another key. Retention may be deleting some meanwhile."""
+    keys = _committed(bucket)
+    found = zip(keys, each(lambda key: _read_manifest(bucket, key), keys), strict=True)
+    return {key: read for key, read in found if read and key_of(bucket.url, read) == key}
 
 
-def _read_manifest(bucket: Bucket, file: str) -> Manifest | None:
-    data = bucket.read(file)
+def _read_manifest(bucket: Bucket, key: str) -> Manifest | None:
+    data = bucket.read(file := manifest_of(key))
     try:
         return None if data is None else msgspec.json.decode(data, type=Manifest)
     except msgspec.DecodeError as error:
@@ -191,11 +172,37 @@ def _read_manifest(bucket: Bucket, file: str) -> Manifest | None:
 
 
 @lru_cache(maxsize=100_000)
-def _name_in(bucket: Bucket, file: str) -> str | None:
-    manifest = _read_manifest(bucket, file)
+def _name_in(bucket: Bucket, key: str) -> str | None:
+    manifest = _read_manifest(bucket, key)
     return manifest.name if manifest else None
 
 
-def _remove(bucket: Bucket, key: str) -> None:
-    bucket.remove(_manifest_of(key))
-    bucket.remove_tree(f"checkpoints/{key}")
+def _remove(bucket: Bucket, key: str, manifest: Manifest | None) -> None:
+    """Only what the ranks' inventories name. A copy that was put back later has none."""
+    root = f"checkpoints/{key}"
+    found = bucket.files(root)
+    if manifest and not manifest.inventoried:
+        bucket.write(inventory_of(key, 0), msgspec.json.encode(dict.fromkeys(found, "")))
+    inventories = transfer.read_inventories(bucket, key)
+    if inventories:
+        bucket.remove(manifest_of(key))
+        ours = {METADATA, ranks.INDEX}
+        for rank, names in inventories.items():
+            ours.update(names, (shards.aside(rank, name) for name in names))
+        if manifest is None:
+            try:
+                bucket.abort_uploads(root, ours)
+            except StorageOutageError:
+                raise
+            except StorageError:  # Keys that may write needn't be allowed to list uploads.
+                pass
+        doomed = [name for name in found if name in ours or files.is_draft(Path(name).name)]
+        each(lambda name: bucket.remove(f"{root}/{name}"), doomed)
+        bucket.remove_empty_folders(root, ours)
+    _remove_inventory(bucket, key)
+
+
+def _remove_inventory(bucket: Bucket, key: str) -> None:
+    root = f"inventory/{key}"
+    each(lambda name: bucket.remove(f"{root}/{name}"), bucket.files(root))
+    bucket.remove_empty_folders(root, ())

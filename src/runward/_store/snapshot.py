@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from runward._core import describe
 from runward._core.errors import RunNotFoundError
 from runward._core.history import Histories, History, live_jobs, trials_of
@@ -17,6 +19,7 @@ from runward._store.folder import Folder
 from runward._store.journal import Journal, has_grown, read_journal
 from runward._store.lease import is_held
 from runward._store.metrics import last_row
+from runward._store.presence import Stock
 
 
 def kind_of(spec: Spec) -> str:
@@ -24,11 +27,14 @@ def kind_of(spec: Spec) -> str:
 
 
 class Snapshot:
-    def __init__(self, folder: Folder, journal: Journal, *, held: bool) -> None:
+    def __init__(
+        self, folder: Folder, journal: Journal, *, held: bool, stock: Stock | None = None
+    ) -> None:
         if folder.run not in journal.histories:
             raise RunNotFoundError(f"there is no run at {folder.path}")
         self.folder, self.journal, self.held = folder, journal, held
         self.run: History = journal.histories[folder.run]
+        self._stock = stock or Stock()
 
     @classmethod
     def read(cls, folder: Folder) -> "Snapshot":
@@ -47,12 +53,19 @@ class Snapshot:
         return Snapshot(self.folder, self.journal, held=held)
 
     def of(self, run: str) -> "Snapshot":
-        return Snapshot(self.folder.of(run), self.journal, held=self.held)
+        return Snapshot(self.folder.of(run), self.journal, held=self.held, stock=self._stock)
 
     def with_trials(self) -> Iterator["Snapshot"]:
         """This run and then, if it is a sweep, each of its trials."""
         yield self
         yield from map(self.of, self.trials)
+
+    def present(self) -> History:
+        """`run`, without the checkpoints that a person has deleted. It looks at the storage."""
+        if not (kept := dict(self.run.checkpoints)):
+            return self.run
+        gone = self._stock.gone(self.folder, self.training.storage_url, kept.values())
+        return replace(self.run, checkpoints={at: kept[at] for at in kept if at not in gone})
 
     @property
     def attended(self) -> bool:

@@ -189,7 +189,7 @@ class Result:
 def result_of(
     snapshot: Snapshot, objective: Objective | None = None, config: dict[str, Any] | None = None
 ) -> Result:
-    run, folder, root = snapshot.run, snapshot.folder, snapshot.journal.histories[ROOT].spec
+    run, folder, root = snapshot.present(), snapshot.folder, snapshot.journal.histories[ROOT].spec
     objective = objective or (root.objective if isinstance(root, SweepSpec) else None)
     row = result_row(run, objective, snapshot.last)
     is_trial = isinstance(run.spec, TrialSpec)

@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from runward._agent.worker.session import Session, current
 from runward._agent.worker.staging import Upload
-from runward._core.arguments import amount, instance
+from runward._core.arguments import amount, instance, whole
 from runward._core.checkpoints import ValidationRequest
 from runward._core.errors import UsageError
 from runward._core.group.messages import AskCheckpoints, Op
 from runward._core.lacking import lacks_members
-from runward._store import files
+from runward._store import files, views
 from runward._store.checkpoint import Checkpoint
 from runward._store.folder import check_name, is_url
 from runward._store.pickling import dumps
@@ -102,11 +103,20 @@ def _request(session: Session, validation: bool | ValidationTaskConfig) -> Valid
     return ValidationRequest(kwargs, limit(validation.timeout_s))
 
 
-def get_checkpoint() -> Checkpoint | None:
-    """The latest checkpoint: at the start, the one to carry on from. None if there is none."""
+def get_checkpoint(*, rank: int | None = None) -> Checkpoint | None:
+    """The latest checkpoint: at the start, the one to carry on from. None if there is none.
+
+    It has what this rank saved, and the files that only other ranks saved.
+
+    Args:
+        rank: Give what that rank saved instead. This is needed if the ranks saved different files
+            under one name, and the number of workers has changed since.
+    """
     session = current("get_checkpoint()")
-    location = session.latest()
-    return Checkpoint(session.folder.locate(location)) if location else None
+    chosen = None if rank is None else whole("rank", rank, 0)
+    if not (location := session.latest()):
+        return None
+    return views.to_resume(session.folder, location, session.rank, session.size, chosen)
 
 
 def get_all_reported_checkpoints(
@@ -124,7 +134,11 @@ def get_all_reported_checkpoints(
     wait_s = None if timeout_s in (None, -1) else amount("timeout_s", timeout_s, allow_zero=True)
     session.latest()
     answer = session.ask(AskCheckpoints(session.rank, validated, wait_s))
-    return [reported(session.folder, kept) for kept in answer.checkpoints]
+    own = partial(views.to_list, session.folder, rank=session.rank, workers=session.size)
+    return [
+        replace(reported(session.folder, kept), checkpoint=own(kept.manifest.location))
+        for kept in answer.checkpoints
+    ]
 
 
 @dataclass(frozen=True)

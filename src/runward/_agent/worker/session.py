@@ -158,7 +158,7 @@ class Session:
         url = remote.url_of(self.launch.spec.storage_url, self.launch.run)
         place = url and remote.place_for(url, number, self.launch.tag)
         target = Path(f"{self._real_folder.staging}/{self._staging_name}-rank-{self.rank}")
-        shard, steps = prepare(self._real_folder, upload, target, place)
+        shard, steps = prepare(self._real_folder, upload, target, place, self.launch)
         # Told first, so that the agent drafts the manifest while the files are copied and flushed.
         self.link.send(m.Report(self.rank, row, shard, validation))
         self._reports = number

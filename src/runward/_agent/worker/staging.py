@@ -13,13 +13,23 @@ from pathlib import Path
 
 import msgspec
 
+from runward._agent.protocol import Launch
 from runward._core.errors import UsageError
 from runward._core.group.messages import Shard
-from runward._store import files, remote
+from runward._core.shards import RANKS
+from runward._store import files, remote, transfer
 from runward._store.folder import Folder, StrPath, is_url
+from runward._store.holder import Holder
 from runward._store.pins import manifest_path, owner_of, pinned
 
 Work = Callable[[], None]
+
+_SHARED = (
+    *("nfs", "lustre", "gpfs", "beegfs", "wekafs", "panfs", "ceph", "cifs", "smb", "afs", "dvs"),
+    *("gfs2", "ocfs2", "pvfs2", "9p", "virtiofs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs"),
+    *("fuse.sshfs", "fuse.gcsfuse", "fuse.s3fs", "fuse.daos", "fuse.quobyte", "fuse.mfs"),
+)
+"""Types of filesystem. Any other is taken for a node's own, which at worst keeps a stale copy."""
 
 
 class Upload(msgspec.Struct):
@@ -33,37 +43,55 @@ class Upload(msgspec.Struct):
 
 
 def prepare(
-    folder: Folder, upload: Upload, target: Path, place: str | None
+    folder: Folder, upload: Upload, target: Path, place: str | None, launch: Launch
 ) -> tuple[Shard, list[Work]]:
     """The shard, and the steps that copy it to `target` and make it last.
 
     `place` is its URL, if the run's checkpoints have one.
     """
+    shard = partial(Shard, name=upload.name, taken_at=time.time(), rank=launch.rank)
     if place is not None and remote.is_place(upload.path):  # Retention may take the original.
-        fetch = partial(remote.download, upload.path, target)
-        send = partial(_upload, target, place, consume=True)
-        return Shard(place, upload.name, external=True), [fetch, send]
+        fetch = partial(transfer.download, upload.path, target)
+        send = partial(_upload, target, place, launch, consume=True)
+        return shard(place, external=True, source=upload.path), [fetch, send]
     if is_url(upload.path):  # The user has put it there.
-        return Shard(upload.path, upload.name, external=True), []
+        return shard(upload.path, external=True), []
     source = Path(os.path.realpath(upload.path))
     is_uploaded = place is not None and (not upload.leave or _holds(folder.path, source))
     stays = upload.leave or (is_uploaded and not upload.move)
     path, copy = _stage(folder, source, target, move=upload.move, leave=stays)
+    origin = _identity(path if upload.move else source, launch)
     if place is not None and is_uploaded:
-        send = partial(_upload, path, place, consume=_holds(folder.staging, path))
-        return Shard(place, upload.name, external=True), [*copy, send]
-    shard = Shard(
-        str(path),
-        upload.name,
-        external=not _holds(folder.path, path),
-        source=str(path if upload.move else source),
-        taken_at=time.time(),
+        send = partial(_upload, path, place, launch, consume=_holds(folder.staging, path))
+        return shard(place, external=True, source=origin), [*copy, send]
+    external = not _holds(folder.path, path)
+    seal = partial(files.seal_tree, path, restrict=not external)
+    return shard(str(path), external=external, source=origin), [*copy, seal]
+
+
+def _identity(source: Path, launch: Launch) -> str:
+    """A path such as /tmp/checkpoint is another folder on each node, unless they share its disk."""
+    if launch.local_size == launch.spec.resources.workers or not source.exists():
+        return str(source)
+    found = source.stat()
+    return (
+        f"{_disk(found.st_dev, next(filter(os.path.ismount, [source, *source.parents])))}{source}"
     )
-    return shard, [*copy, partial(files.seal_tree, path, restrict=not shard.external)]
 
 
-def _upload(path: Path, place: str, *, consume: bool) -> None:
-    remote.upload(path, place)
+@cache
+def _disk(device: int, mount: Path) -> str:
+    """Empty for a filesystem that nodes share."""
+    import psutil
+
+    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    if kinds.get(mount, "").startswith(_SHARED):
+        return ""
+    return f"{Holder.here().boot or os.uname().nodename}:{device}:"
+
+
+def _upload(path: Path, place: str, launch: Launch, *, consume: bool) -> None:
+    transfer.upload(path, place, launch.rank, is_alone=launch.spec.resources.workers == 1)
     if consume:
         files.remove_tree(path)
 
@@ -81,8 +109,9 @@ def _stage(
         raise UsageError(f"a checkpoint must be a folder, but {source} {problem}")
     if _holds(source, folder.path) or source in _own_folders(folder):
         raise UsageError(f"{source} holds the run's own files; give the checkpoint its own folder")
-    owner = owner_of(source)
-    if owner is not None and manifest_path(owner, source.name).exists():
+    if os.path.lexists(f"{source}/{RANKS}"):
+        raise UsageError(f"{source} {transfer.RESERVED}")
+    if (owner := owner_of(source)) and manifest_path(*owner).exists():
         return target, [partial(_copy_committed, source, target)]
     if leave or _holds(folder.staging, source):
         return source, []
@@ -109,7 +138,7 @@ def _holds(outer: Path, inner: Path) -> bool:
 @cache
 def _own_folders(folder: Folder) -> set[Path]:
     own = (folder.checkpoints, folder.manifests, folder.staging, folder.logs, folder.journal)
-    return {*own, folder.code, folder.metrics(0).parent}
+    return {*own, folder.code, folder.inventory, folder.views, folder.metrics(0).parent}
 
 
 def _copy(source: Path, target: Path, *, consume: bool = False) -> None:

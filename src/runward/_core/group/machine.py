@@ -254,12 +254,6 @@ class GroupMachine:
         self._release()  # Before the news, or the controller may wake first and take their core.
         self._tell(r.CheckpointCommitted(committed.manifest))
         self._expect_life()
-        if committed.clashes:
-            self._note(
-                "clash",
-                f"ranks saved different versions of {', '.join(committed.clashes)}; the lowest "
-                "rank's is kept. To keep them all, put the rank in the file's name.",
-            )
         if Timer.PREEMPTION in self._timers:
             soon = self._now + self._grace_s
             self._timers[Timer.PREEMPTION] = min(self._timers[Timer.PREEMPTION], soon)

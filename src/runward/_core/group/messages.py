@@ -30,8 +30,9 @@ class Shard(Data, frozen=True):
     external: bool = False
     """They are to stay where they are: outside the run, or at a URL."""
     source: str = ""
-    """The folder that they were copied from, which ranks may share."""
+    """The same for ranks that copied them from one folder."""
     taken_at: float = 0.0
+    rank: int = 0
 
 
 # From a worker.
@@ -143,8 +144,6 @@ class Gone(Tagged, frozen=True):
 
 class Committed(Tagged, frozen=True):
     manifest: Manifest
-    clashes: tuple[str, ...] = ()
-    """Files of which ranks brought different versions."""
 
 
 class WriteFailed(Tagged, frozen=True):

@@ -1,0 +1,36 @@
+"""The index of a checkpoint whose ranks saved different files under one name."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from runward._core.shards import RANKS, Own
+from runward._store import files
+
+INDEX = f"{RANKS}/index.json"
+
+
+class Index(NamedTuple):
+    workers: int
+    own: Own
+
+    def encode(self) -> bytes:
+        """Unlike msgspec, `json` takes names that aren't UTF-8."""
+        return json.dumps(self._asdict()).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Index":
+        fields = json.loads(data)
+        return cls(fields["workers"], {int(rank): own for rank, own in fields["own"].items()})
+
+
+def link(source: Path, target: Path, places: Mapping[str, str]) -> None:
+    """Give `target` each name in `places`, as a hard link to that place in `source`."""
+    for name, place in places.items():
+        if name.endswith("/"):
+            files.make_folder(target / name)
+        else:
+            files.make_folder((target / name).parent)
+            os.link(source / place, target / name, follow_symlinks=False)
