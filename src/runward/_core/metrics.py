@@ -10,6 +10,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from runward._core import omega
 from runward._core.data import Data
 
 Metrics = dict[str, Any]
@@ -46,7 +47,7 @@ class Row(Data, frozen=True):
 def freeze(metrics: Mapping[Any, Any], other: Callable[[Any], str] | None = None) -> Metrics:
     """The stored form. Values that JSON can't hold go through `other`, or are refused."""
     frozen = {}
-    for key, value in metrics.items():
+    for key, value in (omega.shown(metrics) if omega.is_config(metrics) else metrics).items():
         try:
             frozen[str(key)] = _freeze(value, other, MAX_DEPTH)
         except TypeError as error:
@@ -58,11 +59,6 @@ def view(config: Mapping[Any, Any]) -> Metrics:
     """A config as readers see it. What is large, or not plain data, appears as short text."""
     frozen = freeze(config, _in_short)
     return {key: _in_short(v) if len(repr(v)) > 10_000 else v for key, v in frozen.items()}
-
-
-def differs(old: Any, new: Any) -> bool:
-    """Of values in views. An object that is shown by its address has another in each process."""
-    return bool(old != new) and " at 0x" not in str(old)
 
 
 def _in_short(value: Any) -> str:
@@ -84,6 +80,8 @@ def _freeze(value: Any, other: Callable[[Any], str] | None, depth: int) -> Any:
         return other(value) if other else _freeze(_approximate(value), other, depth)
     if depth == 0:
         problem = f"it is nested more than {MAX_DEPTH} deep"
+    elif omega.is_config(value):
+        return _freeze(omega.shown(value), other, depth)
     elif isinstance(value, Mapping):
         return {str(key): _freeze(item, other, depth - 1) for key, item in value.items()}
     elif isinstance(value, list | tuple):
@@ -125,7 +123,8 @@ def thaw(value: Any, special: Callable[[str], Any] = float) -> Any:
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` becomes `{"a/b": 1}`."""
     flat = {}
-    for key, value in nested.items():
+    for key, item in nested.items():
+        value = omega.shown(item) if omega.is_config(item) else item
         if isinstance(value, dict) and value and _FLOAT not in value:
             flat.update(flatten(value, f"{prefix}{key}/"))
         else:
@@ -139,6 +138,22 @@ def number(metrics: Metrics, name: str) -> float | None:
     if isinstance(value, list) and len(value) == 1:  # A tensor of shape (1,).
         value = value[0]
     return value if isinstance(value, int | float) else None
+
+
+def numeric_names(metrics: Metrics) -> tuple[str, ...]:
+    flat = flatten(metrics)
+    return tuple(name for name in flat if number(flat, name) is not None)
+
+
+def without(metrics: Metrics, name: str) -> Metrics:
+    """A copy that lacks this metric. "a/b" looks inside a nested dict."""
+    return {
+        key: without(value, name.removeprefix(f"{key}/"))
+        if isinstance(value, dict) and name.startswith(f"{key}/")
+        else value
+        for key, value in metrics.items()
+        if key != name
+    }
 
 
 def kinds(metrics: Metrics) -> str:

@@ -62,7 +62,7 @@ class OptunaSearch:
             raise UsageError(needs_extra("OptunaSearch", "optuna"))
         import optuna
 
-        if not (space is None or isinstance(space, dict) or callable(space)):
+        if not (space is None or isinstance(space, Mapping) or callable(space)):
             raise UsageError(f"OptunaSearch needs space to be a dict or a function, not {space!r}")
         if not isinstance(sampler, optuna.samplers.BaseSampler | None):
             raise UsageError(f"sampler must be one such as TPESampler(), not {sampler!r}")
@@ -77,6 +77,11 @@ class OptunaSearch:
     @property
     def _own_objective(self) -> Objective | None:
         return self._own.whole
+
+    @property
+    def _own_settings(self) -> Config:
+        own = {"space": self._own_space, "points_to_evaluate": self._points}
+        return {name: value for name, value in own.items() if value}
 
     def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
         self._objective = self._own.resolve(objective)
