@@ -147,6 +147,74 @@ def test_a_kill_in_an_upload_commits_nothing_and_a_missed_commit_is_adopted(serv
     assert stored(server, site) == kept(2, 3)
 
 
+def test_ranks_files_are_sorted_out_in_the_bucket_and_a_person_s_are_left(server, site):
+    site.launch("""
+        import tempfile
+        from pathlib import Path
+        import fsspec
+
+        def texts(checkpoint):
+            with checkpoint.as_directory() as folder:
+                files = filter(Path.is_file, Path(folder).rglob("*"))
+                return {str(file.relative_to(folder)): file.read_text() for file in files}
+
+        def loop():
+            folder = tempfile.mkdtemp()
+            for name, text in {"same": 1, "x[1] é*": rank(), f"only {rank()}?#%20": 1}.items():
+                Path(folder, name).write_text(str(text))
+            train.report({}, train.Checkpoint(folder))
+            note(f"read-{rank()}", json.dumps(texts(train.get_checkpoint())))
+
+        def fit():
+            one = train.CheckpointConfig(num_to_keep=1)
+            return trainer(loop, storage_path=os.environ["URL"], checkpoint_config=one).fit()
+
+        fs = fsspec.filesystem("s3", use_listings_cache=False)
+        first = fit().checkpoint.path
+        fs.pipe_file(f"{first}/notes", b"mine")
+        second = fit().checkpoint.path
+        note("left", json.dumps(sorted(name.split("/", 5)[5] for name in fs.find(second))))
+        note("left", json.dumps([os.path.basename(name) for name in fs.find(first)]))
+        for name in fs.find(second):
+            fs.rm_file(name)
+        note("left", len(train.Result.from_path("runs/run").best_checkpoints))
+        """).wait(0)
+    common = {"same": "1", "only 0?#%20": "1", "only 1?#%20": "1"}
+    for rank in "01":
+        assert site.notes(f"read-{rank}") == [common | {"x[1] é*": rank}] * 2
+    own = [".runward-ranks/1/x[1] é*", ".runward-ranks/index.json"]
+    assert site.notes("left") == [sorted([*common, "x[1] é*", *own]), ["notes"], 0]
+
+
+def test_the_parts_of_an_upload_that_was_cut_short_are_removed(site):
+    site.launch("""
+        import fsspec
+        from runward._store.bucket import Bucket
+
+        def s3(request, **arguments):
+            return fsspec.filesystem("s3").call_s3(request, Bucket="bucket", **arguments)
+
+        def unfinished():
+            return len(s3("list_multipart_uploads").get("Uploads", ()))
+
+        def cut_short(bucket, file, name):
+            s3("create_multipart_upload", Key=f"{bucket.url}/{name}".split("/", 3)[3])
+            note("unfinished", unfinished())
+            raise ValueError
+
+        def loop():
+            if rank() == 0:
+                Bucket.put = cut_short
+            save(1)
+
+        try:
+            trainer(loop, storage_path=os.environ["URL"]).fit()
+        except train.TrainingFailedError:
+            note("unfinished", unfinished())
+        """).wait(0)
+    assert site.notes("unfinished") == [1, 0]
+
+
 def test_a_refusal_ends_the_run_before_any_training(site):
     site.launch("""
         from runward import runs
@@ -246,7 +314,7 @@ def test_a_sweep_on_a_filesystem_with_folders_is_restored_by_its_url(on_local):
         """).wait(0)
     assert site.notes("steps-True") == [1, 2, 3]
     assert site.notes("shards") == [[[3], [3]]]
-    for trial in sorted((site.path / "far/r[u]n::1").iterdir()):
+    for trial in sorted((site.path / "far/r[u]n::1").glob("trial_*")):
         (manifest,) = (trial / "manifests").iterdir()
         assert os.listdir(trial / "checkpoints") == [manifest.stem]
         assert json.loads(manifest.read_text())["location"].startswith(f"local://{site.path}/far")

@@ -30,7 +30,8 @@ from runward._core.group.past import Past
 from runward._core.records import AttemptEnded, AttemptStarted
 from runward._failures import stacks
 from runward._failures.capture import write_failure
-from runward._store import commits, merging, presence, remote
+from runward._store import commits, marker, merging, presence, remote
+from runward._store.bucket import Bucket
 from runward._store.folder import Folder
 
 SHOW_PROGRESS_S = 0.25
@@ -38,10 +39,6 @@ SHOW_PROGRESS_S = 0.25
 _QUESTIONS = (e.Reported, e.CheckpointsWanted)
 _LASTING = (i.StopGroup, i.HoldRestarts, i.WarnGroup, m.Vacate)
 """Events that are about the group, and not about one attempt."""
-
-
-def _resumes(told: e.FromGroup) -> bool:
-    return isinstance(told.news, AttemptStarted) and told.news.checkpoint is not None
 
 
 class Group:
@@ -80,7 +77,7 @@ class Group:
         self._told = list(told)
         past = self._past = Past(self._order, told)
         if self._url:
-            survey = partial(remote.survey, self._url, self._on_setback())
+            survey = partial(self._survey, self._url, self._root())
             in_thread(survey, partial(self._take_up, past, cause))
         elif told or self._has_lost(past.order.latest):
             self._take_up(past, cause, commits.survey(self._folder))
@@ -103,7 +100,9 @@ class Group:
             self._is_stopping |= isinstance(self._events[0], i.StopGroup)
             instructions = machine.handle(self._events.popleft(), now)
             for at, instruction in enumerate(instructions):
-                if isinstance(instruction, e.FromGroup) and _resumes(instruction):
+                if isinstance(instruction, e.FromGroup) and isinstance(
+                    instruction.news, AttemptStarted
+                ):
                     self._restart(instructions[at:])
                     return
                 self._perform(instruction)
@@ -123,6 +122,15 @@ class Group:
         self._dumps[number] = len(self._crews), [], then
         for obey in self._crews:
             obey(AskDumps(number))
+
+    def _root(self) -> Bucket:
+        """The URL of the run, or of a trial's sweep."""
+        assert self._spec.storage_url is not None
+        return Bucket(self._spec.storage_url, self._on_setback())
+
+    def _survey(self, url: str, root: Bucket) -> e.Found:
+        marker.claim(root, self._folder, self._spec)
+        return remote.survey(url, root.on_setback)
 
     def _report(self, news: e.FromGroup | m.Suspend) -> None:
         if isinstance(news, e.FromGroup) and not isinstance(news.news, _QUESTIONS):
@@ -144,7 +152,7 @@ class Group:
             self.feed([])
 
         latest = next(x.latest for x in instructions if isinstance(x, m.SpawnWorkers))
-        if self._url:
+        if self._url and latest:
             in_thread(partial(self._has_lost, latest), go_on)
         else:
             go_on(self._has_lost(latest))
@@ -268,7 +276,8 @@ class Group:
         workers = self._spec.resources.workers
         if self._url:
             self._station.check_lease()
-            in_thread(partial(remote.commit, self._url, order, workers, self._on_setback()), tell)
+            commit = partial(remote.commit, self._url, order, workers, self._on_setback())
+            in_thread(partial(marker.if_owned, self._root(), self._spec.token, commit), tell)
         elif len(order.shards) > 1:  # Comparing the ranks' files can take minutes.
             in_thread(partial(merging.plan, order.shards), join)
         else:

@@ -9,7 +9,8 @@ from runward._core import events as e
 from runward._core.checkpoints import Manifest
 from runward._core.records import ROOT, CheckpointCommitted
 from runward._core.spec import TrainSpec, TrialSpec, training_of
-from runward._store import commits, presence, remote
+from runward._store import commits, marker, presence, remote
+from runward._store.bucket import ONCE, Bucket
 from runward._store.lease import Lease
 
 CLEAR_WAIT_S = 30.0
@@ -23,13 +24,13 @@ class Keeper:
     def delete(self, run: str, manifest: Manifest) -> None:
         """At a URL, what can't be deleted now is debris."""
         if url := self._url(run):
-            in_thread(partial(remote.delete, url, manifest), lambda _: None)
+            self._if_owned(partial(remote.delete, url, manifest), lambda _: None)
         else:
             commits.delete(self._folder.of(run), manifest)
 
     def forget(self, run: str, manifest: Manifest) -> None:
         if url := self._url(run):
-            in_thread(partial(remote.forget, url, manifest), lambda _: None)
+            self._if_owned(partial(remote.forget, url, manifest), lambda _: None)
         else:
             commits.forget(self._folder.of(run), manifest)
 
@@ -75,7 +76,13 @@ class Keeper:
 
         overdue = asyncio.get_running_loop().call_later(CLEAR_WAIT_S, finish, "it did not answer")
         kept = set(history.checkpoints)
-        in_thread(partial(remote.clear_debris, url, kept, history.next_index), finish)
+        self._if_owned(partial(remote.clear_debris, url, kept, history.next_index), finish)
+
+    def _if_owned(self, work: Callable[[], None], then: Callable[[OSError | None], None]) -> None:
+        spec = training_of(self._histories[ROOT].spec)
+        assert spec.storage_url is not None
+        root = Bucket(spec.storage_url, backoff=ONCE)
+        in_thread(partial(marker.if_owned, root, spec.token, work), then)
 
     def _manifests(self, run: str) -> list[Manifest]:
         return [kept.manifest for kept in self._histories[run].checkpoints.values()]

@@ -50,7 +50,8 @@ def next_step(snapshot: Snapshot) -> str:
         again = anew(root, owner, changes=changes) if is_spent else again
         redone = "Errored trials are redone" + (", given a larger time_budget_s" * is_spent)
         return f"{render.remedy(cause)}, then {again}. {redone}."
-    start = f" It continues from {run.latest.name}." if run.latest and run.reads_checkpoints else ""
+    latest = snapshot.present().latest if run.reads_checkpoints else None
+    start = f" It continues from {latest.name}." if latest else ""
     return f"{render.remedy(cause)}, then {again}.{start}"
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from runward._agent.hardware import check_fits
 from runward._agent.processes import kill_marked
 from runward._controller.changes import changes_of, check_changes, warnings
+from runward._controller.url_claim import claim_for, keeping_url
 from runward._core.errors import RunEndedError, RunwardError, UsageError
 from runward._core.exit_codes import Exit
 from runward._core.history import (
@@ -107,8 +108,10 @@ def _check_vacant(folder: Folder) -> None:
 def take_over(intent: Intent) -> Lease:
     folder = intent.folder
     journal = read_when_vacant(folder)
+    intent = keeping_url(intent, journal.histories)
     spec = _spec_for(intent, journal.histories)
     check_changes(intent, journal.histories)
+    spec = (claim := claim_for(intent, spec, journal.histories)).spec
     if intent.abort is None and not isinstance(spec, JobSpec):
         _check_runnable(training_of(spec))
     if journal.holder and journal.holder.is_local:
@@ -120,6 +123,7 @@ def take_over(intent: Intent) -> Lease:
     entries = [Entry(run, now, opened) for run, opened in openings]
     entries += [Entry(ROOT, now, Noted(text)) for text in warnings(intent, spec, journal.histories)]
     lease = Lease(folder, journal, entries)
+    claim.make()
     in_use = _code_files(spec)
     for name in files.names_in(folder.code) if not live_jobs(lease.histories) else ():
         if name.endswith((".pickle", ".source")) and name not in in_use:

@@ -210,4 +210,4 @@ def training_of(root: Spec) -> TrainSpec:
 def training_for(trial: TrialSpec, sweep: SweepSpec) -> TrainSpec:
     assert isinstance(sweep.trial.task, Function)
     task = replace(sweep.trial.task, overrides=trial.pickled)
-    return replace(sweep.trial, task=task, resources=trial.resources)
+    return replace(sweep.trial, task=task, resources=trial.resources, config=trial.config)

@@ -170,7 +170,9 @@ def _curves(
     path = snapshot.folder.metrics(rank)
     if not storage.has_file(path):
         return _NOTHING
-    return _reader(path, snapshot.run.created_at, buckets).curves(window, snapshot.run.first_attempt)
+    return _reader(path, snapshot.run.created_at, buckets).curves(
+        window, snapshot.run.first_attempt
+    )
 
 
 @lru_cache(maxsize=4 * MAX_OVERLAID)

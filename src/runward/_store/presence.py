@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from runward._core.checkpoints import Kept, Manifest
-from runward._store import commits, remote
+from runward._store import commits, marker, remote
 from runward._store.bucket import ONCE, Bucket
 from runward._store.folder import Folder
 
@@ -24,10 +24,17 @@ def gone(folder: Folder, url: str | None, manifests: Collection[Manifest]) -> se
     """Their indexes. `url` is that of this run or trial."""
     if url is None:
         return {each.index for each in manifests if not commits.is_there(folder, each)}
-    return briefly(lambda: remote.gone(Bucket(url, backoff=ONCE), manifests)) or set()
+    bucket = Bucket(url, backoff=ONCE)
+
+    def look() -> set[int]:
+        """With no marker, this host may be looking at another server than the workers' own."""
+        listed = bucket.files()
+        return remote.gone(bucket, manifests, listed) if marker.NAME in listed else set()
+
+    return briefly(look) or set()
 
 
-def briefly(ask: Callable[[], T]) -> T | None:
+def briefly(ask: Callable[[], T], wait_s: float = WAIT_S) -> T | None:
     """None if the storage refuses, or is out of reach or slow."""
     answers: list[T] = []
 
@@ -37,7 +44,7 @@ def briefly(ask: Callable[[], T]) -> T | None:
 
     thread = threading.Thread(target=work, name="runward-look", daemon=True)
     thread.start()
-    thread.join(WAIT_S)
+    thread.join(wait_s)
     return answers[0] if answers else None
 
 
@@ -60,6 +67,8 @@ class Stock:
             return set()
         listed = self._listed.get(url, [])
         older = [each.manifest for each in kept if each.committed_at < self._listed_at]
+        if marker.NAME not in listed:  # A URL of format 1 that can't be found is taken on trust.
+            older = [manifest for manifest in older if manifest.inventoried]
         return briefly(lambda: remote.gone(Bucket(url, backoff=ONCE), older, listed)) or set()
 
 

@@ -22,14 +22,13 @@ from runward._core.events import Found
 from runward._core.group.messages import Commit, Committed
 from runward._core.records import ROOT
 from runward._core.words import needs_extra
-from runward._store import files, ranks, transfer
+from runward._store import files, marker, ranks, transfer
 from runward._store.bucket import ONCE, Bucket, Listener
 from runward._store.folder import outside
 from runward._store.inventory import METADATA
 from runward._store.transfer import KEY, PLACE, each, inventory_of, manifest_of
 
 _ANY_KEY = re.compile(rf"{KEY}|outside_\d{{6,}}")
-_MARK = ".runward"
 
 
 def check_url(url: str) -> str:
@@ -87,22 +86,15 @@ def commit(url: str, order: Commit, workers: int, on_setback: Listener | None = 
 
 
 def survey(url: str, on_setback: Listener | None = None) -> Found:
-    """It writes too, so that a wrong bucket or key shows before any training is done."""
     bucket = Bucket(url, on_setback)
-    bucket.write(_MARK, b"")
     manifests = _manifests(bucket).values()
-    lost = gone(bucket, manifests)
+    lost = gone(bucket, manifests, bucket.files())
     return Found(tuple(manifest for manifest in manifests if manifest.index not in lost))
 
 
-def gone(
-    bucket: Bucket, manifests: Iterable[Manifest], listed: list[str] | None = None
-) -> set[int]:
-    """The indexes of those whose manifest, or every file, a person has deleted.
-
-    `listed` is `bucket.files()`, if that is at hand.
-    """
-    names = set(bucket.files() if listed is None else listed)
+def gone(bucket: Bucket, manifests: Iterable[Manifest], listed: Iterable[str]) -> set[int]:
+    """The indexes of those whose manifest, or every file, is not among the bucket's files."""
+    names = set(listed)
     filled = {name.split("/")[1] for name in names if name.startswith("checkpoints/")}
 
     def is_there(manifest: Manifest) -> bool:
@@ -116,7 +108,7 @@ def gone(
 
 
 def probe(url: str) -> None:
-    Bucket(url, backoff=ONCE).write(_MARK, b"")
+    Bucket(url, backoff=ONCE).read(marker.NAME)
 
 
 def delete(url: str, manifest: Manifest) -> None:
