@@ -5,10 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from runward._agent.chores import in_thread
+from runward._core import events as e
 from runward._core.checkpoints import Manifest
-from runward._core.records import ROOT
+from runward._core.records import ROOT, CheckpointCommitted
 from runward._core.spec import TrainSpec, TrialSpec, training_of
-from runward._store import commits, remote
+from runward._store import commits, marker, presence, remote
+from runward._store.bucket import ONCE, Bucket
 from runward._store.lease import Lease
 
 CLEAR_WAIT_S = 30.0
@@ -22,9 +24,34 @@ class Keeper:
     def delete(self, run: str, manifest: Manifest) -> None:
         """At a URL, what can't be deleted now is debris."""
         if url := self._url(run):
-            in_thread(partial(remote.delete, url, manifest), lambda _: None)
+            self._if_owned(partial(remote.delete, url, manifest), lambda _: None)
         else:
             commits.delete(self._folder.of(run), manifest)
+
+    def forget(self, run: str, manifest: Manifest) -> None:
+        if url := self._url(run):
+            self._if_owned(partial(remote.forget, url, manifest), lambda _: None)
+        else:
+            commits.forget(self._folder.of(run), manifest)
+
+    def missed_before(self, run: str, event: e.Event) -> e.CheckpointsChecked | None:
+        """What is gone from the run's folder, if this event can make retention delete."""
+        is_commit = isinstance(event, e.FromGroup) and isinstance(event.news, CheckpointCommitted)
+        if not (is_commit or isinstance(event, e.ValidationGone | e.GroupLost)) or self._url(run):
+            return None
+        if training_of(self._histories[ROOT].spec).retention.keep is None:
+            return None
+        gone = presence.gone(self._folder.of(run), None, self._manifests(run))
+        return e.CheckpointsChecked(tuple(gone)) if gone else None
+
+    def check(self, run: str, then: Callable[[e.CheckpointsChecked], None]) -> None:
+        """Look for the checkpoints at the run's URL."""
+        look = partial(presence.gone, self._folder.of(run), self._url(run), self._manifests(run))
+
+        def tell(gone: set[int] | OSError) -> None:
+            then(e.CheckpointsChecked(() if isinstance(gone, OSError) else tuple(gone)))
+
+        in_thread(look, tell)
 
     def probe(self, run: str, then: Callable[[bool], None]) -> None:
         """A run with no URL of its own was reading from one, which only its workers know."""
@@ -49,7 +76,16 @@ class Keeper:
 
         overdue = asyncio.get_running_loop().call_later(CLEAR_WAIT_S, finish, "it did not answer")
         kept = set(history.checkpoints)
-        in_thread(partial(remote.clear_debris, url, kept, history.next_index), finish)
+        self._if_owned(partial(remote.clear_debris, url, kept, history.next_index), finish)
+
+    def _if_owned(self, work: Callable[[], None], then: Callable[[OSError | None], None]) -> None:
+        spec = training_of(self._histories[ROOT].spec)
+        assert spec.storage_url is not None
+        root = Bucket(spec.storage_url, backoff=ONCE)
+        in_thread(partial(marker.if_owned, root, spec.token, work), then)
+
+    def _manifests(self, run: str) -> list[Manifest]:
+        return [kept.manifest for kept in self._histories[run].checkpoints.values()]
 
     def _url(self, run: str) -> str | None:
         if not isinstance(self._histories[run].spec, TrainSpec | TrialSpec):

@@ -29,7 +29,7 @@ def facts(snapshot: Snapshot) -> list[tuple[str, str]]:
     if spec.objective and (ranked := Ranking(snapshot).best_first(trials)):
         name, row = ranked[0]
         found.append(("best trial", f"{name}, {scored(name, row, spec.objective, trials)}"))
-        if kept := result_checkpoint(trials[name], row):
+        if kept := result_checkpoint(snapshot.of(name).present(), row):
             where = snapshot.folder.of(name).locate(kept.manifest.location)
             found.append(("best checkpoint", str(where)))
     if counts := describe.validation_tally(list(trials.values())):

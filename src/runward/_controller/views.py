@@ -102,7 +102,7 @@ def _live_submissions(snapshot: Snapshot) -> list[Submission]:
 
 
 def _run_facts(snapshot: Snapshot) -> list[Fact]:
-    run, objective = snapshot.run, snapshot.retention.objective
+    run, objective = snapshot.present(), snapshot.retention.objective
     found = [("metrics", progress(snapshot.last))] if snapshot.last else []
     if top := best(run.checkpoints.values(), objective):
         found.append(("best checkpoint", _checkpoint(snapshot, top)))

@@ -196,7 +196,7 @@ class Result:
 def result_of(
     snapshot: Snapshot, ranking: Ranking | None = None, config: dict[str, Any] | None = None
 ) -> Result:
-    run, folder, ranking = snapshot.run, snapshot.folder, ranking or Ranking(snapshot)
+    run, folder, ranking = snapshot.present(), snapshot.folder, ranking or Ranking(snapshot)
     row = ranking.row(folder.run)
     is_trial = isinstance(run.spec, TrialSpec)
     metrics = row and (row.trial_metrics if is_trial else _with_validation(run, row))
