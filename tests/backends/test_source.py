@@ -1,6 +1,7 @@
-"""The snapshot of a project's source: what is frozen, what is linked, and what is refused."""
+"""The snapshot of a project's source: what is copied, and what workers get on a cluster."""
 
 import os
+import shutil
 import subprocess
 import sys
 import types
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from runward._core.errors import UsageError
-from runward._store import source
+from runward._store import selection, source
 from runward._store.folder import Folder
 from runward.train._backends import origin_of
 
@@ -30,34 +31,38 @@ def write(root, *names, text="VALUE = 'submitted'"):
 
 
 class Taken:
-    def __init__(self, storage, *paths, snapshot=True):
+    def __init__(self, storage, *paths, **options):
         self.folder = Folder(storage / "run")
-        self.origin, sources = origin_of(list(map(str, paths)), portable=True, snapshot=snapshot)
+        options = {"portable": True, "snapshot": True} | options
+        self.origin, sources = origin_of(list(map(str, paths)), **options)
         for taken in sources:
             taken.save(self.folder)
-
-    def copy_of(self, path):
-        return Path(source.as_it_was(str(path), self.origin, self.folder))
+        write(self.folder.journal, "000001.jsonl")
+        self.mirror = source.mirror_of(self.origin, self.folder)
 
     def copies(self, root):
-        mirror = self.copy_of(root)
-        found = (Path(up, name) for up, _, names in os.walk(mirror) for name in names)
-        return sorted(str(path.relative_to(mirror)) for path in found if not path.is_symlink())
+        mirror = Path(f"{self.mirror}{root}")
+        return sorted(str(path.relative_to(mirror)) for path in mirror.rglob("*") if path.is_file())
 
     def evaluate(self, *modules, expression="module.VALUE"):
         """In each module, as a worker imports it."""
         path = source.search_path(self.origin, self.folder, [os.path.dirname(os.__file__)])
         code = (
-            f"import importlib, pathlib, sys; sys.path[:] = {path}\n"
+            "import importlib, pathlib, sys\n"
+            "from runward._store.frozen import children, copies\n"
+            f"if found := copies.load('{self.mirror}', 'attempt'): children.serve(found)\n"
+            f"sys.path[:] = {path}\n"
             f"for module in map(importlib.import_module, {modules}): print({expression})"
         )
-        return subprocess.check_output([sys.executable, "-IS", "-c", code], text=True).split()
+        done = subprocess.run([sys.executable, "-Pc", code], text=True, capture_output=True)
+        return done.stdout.split() if done.returncode == 0 else done.stderr
 
 
 def test_a_projects_source_is_frozen_and_all_else_is_found_beside_it(home):
     project = home / "project"
     frozen = [
         "configs/experiment/large/one.yaml",
+        "my-settings/small.json",
         "pyproject.toml",
         "scripts/train.py",
         "src/company/team/area/tool/lazy.py",
@@ -65,6 +70,7 @@ def test_a_projects_source_is_frozen_and_all_else_is_found_beside_it(home):
         "tools/added_at_run_time.py",
     ]
     write(project, *frozen, "data/table.csv", "src/pkg/words.txt")
+    write(project, "data/train.json", "results.json", "secrets.yaml", "outputs/old/config.yaml")
     write(project, "env/pyvenv.cfg", "env/lib/module.py", "conda/conda-meta/x", "conda/module.py")
     write(project, "data/runs/old/journal/000001.jsonl", "data/runs/old/code/module.py")
     write(home, "elsewhere/linked/__init__.py")
@@ -98,11 +104,10 @@ def test_an_editable_install_that_is_not_on_the_path_is_frozen_too(home, monkeyp
 
 
 def test_a_project_without_a_marker_reaches_up_to_the_working_directory(home, monkeypatch):
-    write(home, ".git/config", "work/scripts/train.py", "work/data/table.csv", "other/module.py")
+    write(home, ".git/config", "work/scripts/train.py", "work/lib/tool.py", "other/module.py")
     monkeypatch.chdir(home / "work")
     taken = Taken(home / "runs", home / "work/scripts")
-    assert (taken.copy_of(home / "work/scripts") / "../data/table.csv").exists()
-    assert taken.copies(home) == ["work/scripts/train.py"]
+    assert taken.copies(home) == ["work/lib/tool.py", "work/scripts/train.py"]
 
 
 def test_a_script_in_the_home_folder_takes_no_other_project_along(home):
@@ -115,26 +120,100 @@ def test_pythons_own_folders_are_no_project(home, monkeypatch):
     monkeypatch.setattr(sys, "base_prefix", str(home / "usr"))
     monkeypatch.setattr(sys, "platlibdir", "lib64")
     entries = ["usr/lib64/python3", "usr/lib/python3", "x/site-packages", "missing", ""]
-    assert source.project_paths(entries) == [str(home)]
+    assert selection.project_paths(entries) == [str(home)]
 
 
 def test_data_is_not_looked_through_and_too_much_source_is_refused(home, monkeypatch):
     project, looked, scandir = home / "project", [], os.scandir
-    write(project, "train.py", *(f"images/class_{n}/label.yaml" for n in range(source.PATIENCE)))
-    write(project, *(f"flat/{n}.yaml" for n in range(source.GLANCE)))
+    write(project, "train.py", *(f"images/class_{n}/label.yaml" for n in range(selection.PATIENCE)))
+    write(project, *(f"flat/{n}.yaml" for n in range(selection.GLANCE)))
     with monkeypatch.context() as patch:
-        patch.setattr(os, "scandir", lambda path: looked.append(path.name) or scandir(path))
-        source.Source([str(project)], [])
-    assert sorted(looked) == ["flat", "images", "project"]
+        patch.setattr(os, "scandir", lambda path: looked.append(Path(path)) or scandir(path))
+        origin_of([str(project)], portable=True, snapshot=True)
+    assert sorted(path.name for path in looked if path.exists()) == ["flat", "images", "project"]
     assert Taken(home / "runs", project).copies(project) == ["train.py"]
 
     write(project, "generated/table.py")
-    os.truncate(project / "generated/table.py", source.MAX_BYTES + 1)
+    os.truncate(project / "generated/table.py", selection.WHOLE.size + 1)
     with pytest.raises(UsageError, match=r"over 100 MiB.*project/generated.*snapshot=False"):
         Taken(home / "refused", project)
     assert not (home / "refused").exists()
 
-    monkeypatch.setattr(source, "MAX_FILES", 1000)
+    monkeypatch.setattr(selection, "WHOLE", selection.WHOLE._replace(files=1000))
     write(project, "flat/script.py")
     with pytest.raises(UsageError, match=r"most in .*project/flat"):
         Taken(home / "refused", project / "flat")
+
+
+def test_a_huge_local_folder_gives_what_is_needed_and_a_bounded_rest(home, monkeypatch):
+    write(home, *(f"{name}/m{n}.py" for name in ("aaa", "zzz") for n in range(600)))
+    write(home, *(f"samples/{n}.json" for n in range(selection.MAX_JSON + 1)), "aaa/table.py")
+    os.truncate(home / "aaa/table.py", selection.WHOLE.size + 1)
+    write(home, "train.py", text="def later():\n    import zoo.deep\n    open('zone/x.yaml')")
+    write(home, "zoo/deep.py", "zone/x.yaml")
+    taken = Taken(home / "runs", home, portable=False, arguments=["train.py"])
+    copies = taken.copies(home)
+    assert {"train.py", "zoo/deep.py", "zone/x.yaml"} <= set(copies)
+    assert len(copies) == 3 + selection.NEARBY.files
+
+    assert taken.evaluate("zzz.m1") == ["submitted"]
+    write(home, "zzz/m1.py", "zzz/m2.py", text="VALUE = 'edited'")
+    assert taken.evaluate("zzz.m1") == ["submitted"]
+    assert f"{home}/zzz/m2.py has changed since the run was started" in taken.evaluate("zzz.m2")
+
+
+def test_a_node_without_the_project_runs_inside_the_snapshot_which_is_then_kept(home):
+    write(home, "project/model.py")
+    taken = Taken(home / "runs", home / "project")
+    assert taken.evaluate("model", expression="module.__file__") == [f"{home}/project/model.py"]
+    assert source.holds_only_copies(Path(taken.mirror))
+    shutil.rmtree(home / "project")
+    assert taken.evaluate("model") == ["submitted"]
+    assert not source.holds_only_copies(Path(taken.mirror))
+
+
+def test_a_snapshot_of_format_1_is_run_from_and_kept(home):
+    write(home, "project/model.py", "project/words.txt")
+    taken = Taken(home / "runs", home / "project")
+    Path(taken.mirror, "index.json").unlink()
+    Path(f"{taken.mirror}{home}/project/words.txt").symlink_to(home / "project/words.txt")
+    write(Path(f"{taken.mirror}{home}"), "project/written-by-a-worker")
+    write(home, "project/model.py", text="VALUE = 'edited'")
+    assert taken.evaluate("model") == ["submitted"]
+    beside = "len(list(pathlib.Path(module.__file__).parent.iterdir()))"
+    assert int(taken.evaluate("model", expression=beside)[0]) >= 3
+    assert not source.holds_only_copies(Path(taken.mirror))
+
+
+def test_a_copy_that_a_power_cut_emptied_is_not_run(home):
+    write(home, "project/model.py")
+    taken = Taken(home / "runs", home / "project")
+    os.truncate(f"{taken.mirror}{home}/project/model.py", 0)
+    assert f"copy of {home}/project/model.py is damaged" in taken.evaluate("model")
+
+
+def test_on_every_backend_edits_change_nothing_and_files_land_beside_the_code(site):
+    site.write("lazy.py", "VERSION = 1")
+    site.write("cfg.yaml", "lr: 1")
+    program = """
+        from pathlib import Path
+
+        def loop():
+            pass_gate("go")
+            import lazy
+
+            here = Path(lazy.__file__).parent
+            if rank() == 0:
+                seen = [lazy.VERSION, open("cfg.yaml").read(), (here / "cfg.yaml").read_text()]
+                note(here / "seen", json.dumps(seen))
+
+        trainer(loop).fit()
+        """
+    first = site.launch(program)
+    site.at_gate("go", 2)
+    site.write("lazy.py", "VERSION = 22")
+    site.write("cfg.yaml", "lr: 22")
+    site.open_gate("go")
+    first.wait(0)
+    site.launch(program).wait(0)
+    assert site.notes("seen") == [[1, "lr: 1", "lr: 1"], [22, "lr: 22", "lr: 22"]]

@@ -15,8 +15,9 @@ import msgspec
 from runward._agent import processes
 from runward._agent.forkserver import MESSAGE, Ask, Settings, Tell
 from runward._agent.protocol import Launch
+from runward._failures import stacks
 from runward._store.folder import Folder
-from runward._store.source import search_path
+from runward._store.source import mirror_of, search_path
 
 DISMISS_WAIT_S = 1.0
 
@@ -41,6 +42,7 @@ class Servers:
         self.running: dict[int, ForkServer] = {}
 
     def get(self, launch: Launch, threads: int) -> "ForkServer":
+        stacks.quote_from(mirror_of(launch.spec.origin, Folder(Path(launch.root))))
         if threads not in self.running:
             started, self._spare = self._spare or processes.start_fork_server(), None
             self.running[threads] = ForkServer(self, started, launch, threads)

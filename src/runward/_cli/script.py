@@ -161,8 +161,8 @@ def run(
     origin, source = origin_of(
         sys_path,
         portable=not is_local,
-        snapshot=getattr(backend, "snapshot", False),
-        script=os.path.realpath(script) if form == "file" else None,
+        snapshot=backend.snapshot,
+        arguments=(script, *arguments),
     )
     spec = TrainSpec(
         task=Script((script, *arguments), form, master_port),

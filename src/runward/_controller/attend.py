@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 
 import msgspec
@@ -18,20 +18,24 @@ from runward._controller.callbacks.news import Listener
 from runward._controller.console import Console, open_console
 from runward._controller.loop import Controller
 from runward._controller.narrator import Narrator
+from runward._controller.resnapshot import with_fix
 from runward._controller.takeover import saving, take_over
 from runward._core import errors
 from runward._core.data import Data
 from runward._core.errors import RunwardError
 from runward._core.events import AbortRequested, Dismissed, Event, Signalled
-from runward._core.spec import JobSpec
+from runward._core.records import ROOT
+from runward._core.spec import JobSpec, training_of
 from runward._launch.launcher import outlives_controller
 from runward._store import files
 from runward._store.code import Code
 from runward._store.folder import Folder
+from runward._store.frozen.imports import serving
 from runward._store.intent import Intent
 from runward._store.journal import Journal
 from runward._store.lease import Lease
 from runward._store.snapshot import Snapshot
+from runward._store.source import copies_of
 
 
 class Attended(Data, frozen=True):
@@ -45,7 +49,8 @@ def attend(
 ) -> Attended:
     """Take the run over and see it to its end."""
     log_in(intent)
-    with saving(intent.folder, code):
+    intent, fix = with_fix(intent)
+    with saving(intent.folder, [*code, *fix]):
         lease = take_over(intent)
     return _see_through(lease, open_console, listeners)
 
@@ -77,7 +82,12 @@ def _see_through(
     snapshot = Snapshot(lease.folder, Journal(lease.histories), held=True)
     # A batch job outlives its controller, so a SIGTERM may simply end this process.
     numbers = (signal.SIGINT, *(() if outlives_controller(lease.histories) else WARNINGS))
-    with _explaining_storage(lease.folder), lease, Narrator(snapshot, make_console()) as narrator:
+    with (
+        _explaining_storage(lease.folder),
+        lease,
+        _importing_snapshot(lease),
+        Narrator(snapshot, make_console()) as narrator,
+    ):
         controller = Controller(lease, narrator)
         with (
             calling_back(lease, narrator.warn, listeners),
@@ -93,6 +103,14 @@ def _see_through(
         if raised:
             raise raised[0]
     return Attended(snapshot.of(lease.folder.run), bool(interrupts))
+
+
+def _importing_snapshot(lease: Lease) -> AbstractContextManager[None]:
+    """Searchers, stop rules and callbacks are the user's code too."""
+    spec = lease.histories[ROOT].spec
+    if isinstance(spec, JobSpec):
+        return nullcontext()
+    return serving(copies_of(training_of(spec).origin, lease.folder))
 
 
 @contextmanager
@@ -131,7 +149,8 @@ def _signals_to(post: Callable[[Event], None], numbers: Sequence[int]) -> Iterat
 def detach(intent: Intent, code: Sequence[Code] = ()) -> None:
     """Returns once a controller in the background holds the run."""
     log_in(intent)
-    with saving(intent.folder, code):
+    intent, fix = with_fix(intent)
+    with saving(intent.folder, [*code, *fix]):
         started = subprocess.run(
             python_command(__name__),
             input=msgspec.json.encode(intent),

@@ -7,7 +7,7 @@ from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._core.history import History, may_have_run
 from runward._core.records import ROOT
-from runward._core.spec import JobSpec, SweepSpec, TrainSpec
+from runward._core.spec import JobSpec, LocalSpec, SweepSpec, TrainSpec
 from runward._core.states import UNATTENDED, State
 from runward._failures import job, render
 from runward._failures.sweep import failure_groups
@@ -61,4 +61,5 @@ def resume_sees_fix(run: History, fault: Fault) -> bool:
         return False
     if fault.kind not in (Kind.USER, Kind.REFUSED) or fault.exit in _OUTSIDE_THE_RUN:
         return True
-    return fault.kind is Kind.USER and spec.is_script and spec.origin.source is None
+    is_read_anew = spec.origin.source is None or isinstance(spec.backend, LocalSpec)
+    return fault.kind is Kind.USER and spec.is_script and is_read_anew

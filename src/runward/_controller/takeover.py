@@ -37,6 +37,7 @@ from runward._store.code import Code, python_version
 from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
 from runward._store.lease import Lease, read_when_vacant
+from runward._store.source import holds_only_copies
 
 
 @contextmanager
@@ -89,7 +90,9 @@ def take_over(intent: Intent) -> Lease:
     lease = Lease(folder, journal, entries)
     in_use = _code_files(spec)
     for name in files.names_in(folder.code) if not live_jobs(lease.histories) else ():
-        if name.endswith((".pickle", ".source")) and name not in in_use:
+        if name not in in_use and (
+            name.endswith(".pickle") or holds_only_copies(folder.code / name)
+        ):
             _remove(folder.code / name)
     return lease
 
@@ -98,6 +101,8 @@ def _spec_for(intent: Intent, histories: Histories) -> RootSpec:
     old, new = histories[ROOT].spec if histories else None, intent.spec
     if new is None:
         assert isinstance(old, RootSpec)
+        if intent.source and isinstance(old, TrainSpec):
+            return replace(old, origin=replace(old.origin, source=intent.source))
         return old
     if old is not None and type(old) is not type(new):
         what = {SweepSpec: "a sweep", JobSpec: "a batch job"}.get(type(old), "a training run")

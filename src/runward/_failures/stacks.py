@@ -18,6 +18,7 @@ _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _SNAPSHOT = re.compile(r"^.*/code/[0-9a-f]{16}\.source(?=/)")  # It differs from node to node.
 _WAITS = re.compile(r"/torch/distributed/distributed_c10d\.py$")
+_mirror: str | None = None
 
 
 def is_ours(file: str) -> bool:
@@ -41,11 +42,21 @@ def parse(dump: str, *, crashed: bool = False) -> Stack:
     if crashed:
         threads = [thread for thread in threads if thread.startswith("Current")] or threads
     return tuple(
-        Frame(
-            _SNAPSHOT.sub("", file), int(line), function, linecache.getline(file, int(line)).strip()
-        )
+        Frame(_SNAPSHOT.sub("", file), int(line), function, _line_of(file, int(line)))
         for file, line, function in reversed(_FRAME.findall(threads[-1] if threads else ""))
     )
+
+
+def quote_from(mirror: str | None) -> None:
+    """Take lines from the snapshot that this agent's workers run, where it has the file."""
+    global _mirror
+    _mirror = mirror
+
+
+def _line_of(file: str, line: int) -> str:
+    own = _SNAPSHOT.sub("", file)
+    copies = [_mirror + path for path in (own, os.path.realpath(own))] if _mirror else []
+    return linecache.getline(next(filter(os.path.isfile, copies), file), line).strip()
 
 
 def show(stack: Stack, title: str = "Python stack (most recent call last):") -> str:

@@ -5,7 +5,6 @@ so any number of trials share one copy until they write to it.
 """
 
 import json
-import linecache
 import mmap
 import os
 import pickle
@@ -17,6 +16,7 @@ from typing import Any, Protocol
 from runward._core.data import Data
 from runward._store import files
 from runward._store.folder import Folder
+from runward._store.frozen.imports import quote_as
 from runward._store.pickling import dumps
 
 _ALIGNMENT = 64
@@ -90,8 +90,3 @@ def pack_sources(lines_by_file: dict[str, list[str]]) -> bytes:
 def quote_sources(call: Call) -> None:
     for file, lines in json.loads(zlib.decompress(call.sources)).items():
         quote_as(file, lines)
-
-
-def quote_as(file: str, lines: list[str]) -> None:
-    """From now on, tracebacks quote these lines and not the file as it may have become."""
-    linecache.cache[file] = (0, None, lines, file)

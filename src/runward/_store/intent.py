@@ -16,6 +16,8 @@ class Intent(Data, frozen=True):
     """What becomes of a sweep's ERRORED trials."""
     abort: str | None = None
     """The reason, if the run is only to be ended."""
+    source: str | None = None
+    """A new snapshot for the spec that the run has."""
 
     @property
     def folder(self) -> Folder:

@@ -17,11 +17,14 @@ class Local:
         start_method: "fork" starts workers from a process that has numpy and torch imported, and
             is the default on Linux. "spawn" gives each a new interpreter: use it if your code
             must set variables before those libraries load.
+        snapshot: Run the project's source as it was at the start, whatever is edited later.
     """
 
     grace_period_s: float = 5.0
     start_method: Literal["fork", "spawn"] | None = None
+    snapshot: bool = True
 
     def __post_init__(self) -> None:
         amount("grace_period_s", self.grace_period_s, allow_zero=True)
         one_of("start_method", self.start_method, "fork", "spawn", None)
+        one_of("snapshot", self.snapshot, True, False)

@@ -4,17 +4,25 @@ import importlib.util
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import is_dataclass
+from itertools import islice
+
+from msgspec.structs import replace
 
 from runward._core.arguments import texts
 from runward._core.errors import UsageError
 from runward._core.spec import BackendSpec, BatchSpec, LocalSpec, Origin, RaySpec
 from runward._core.words import needs_extra
 from runward._store.code import python_version
-from runward._store.source import Source, project_paths
+from runward._store.selection import project_paths
+from runward._store.source import Source
 from runward.backends import Cluster, Local, Ray
 
 Backend = Local | Cluster | Ray
+
+_MAX_VALUES, _MAX_ITEMS = 1000, 200
 
 
 def find_backend(backend: Backend | str | None) -> Backend:
@@ -73,17 +81,26 @@ def _words(launcher: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def origin_of(
-    sys_path: Sequence[str], *, portable: bool, snapshot: bool, script: str | None = None
+    sys_path: Sequence[str], *, portable: bool, snapshot: bool, arguments: Iterable[object] = ()
 ) -> tuple[Origin, list[Source]]:
+    """The files that `arguments` name, at any depth, are in the snapshot wherever they are."""
     paths = [os.path.abspath(entry) for entry in sys_path]
-    if not portable:
-        return Origin(os.getcwd(), tuple(paths), sys.executable, python_version()), []
-    paths, sources = project_paths(paths), []
-    if snapshot:
-        loaded = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
-        required = [file for file in loaded if isinstance(file, str) and file.endswith(".py")]
-        sources.append(Source(paths, [*required, *filter(None, [script])]))
-    source = sources[0].name if sources else None
-    return Origin(
-        os.getcwd(), tuple(paths), sys.executable, python_version(), True, source
-    ), sources
+    paths = project_paths(paths) if portable else paths
+    origin = Origin(os.getcwd(), tuple(paths), sys.executable, python_version(), portable)
+    if not snapshot:
+        return origin, []
+    source = Source(origin, dict.fromkeys(_texts_in(arguments)))
+    return replace(origin, source=source.name), [source]
+
+
+def _texts_in(values: Iterable[object]) -> Iterator[str]:
+    """Breadth first, and only so far: a config may hold a whole data set, or itself."""
+    pending = list(islice(values, _MAX_VALUES))
+    for value in pending:
+        if isinstance(value, str | os.PathLike):
+            yield os.fsdecode(value)
+        elif isinstance(value, dict | list | tuple):
+            items = value.values() if isinstance(value, dict) else value
+            pending += islice(items, min(_MAX_ITEMS, _MAX_VALUES - len(pending)))
+        elif isinstance(value, Namespace) or is_dataclass(value):
+            pending += [getattr(value, "__dict__", {})] * (len(pending) < _MAX_VALUES)

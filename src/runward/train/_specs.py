@@ -86,7 +86,7 @@ def build(
         stop_code=stop.name if stop else None,
         callbacks_code=callbacks.name if callbacks else None,
     )
-    spec, code = build_code(training, settings, snapshot=getattr(backend, "snapshot", False))
+    spec, code = build_code(training, settings, snapshot=backend.snapshot)
     return spec, [*code, *filter(None, (retry, stop, callbacks))]
 
 
@@ -106,7 +106,8 @@ def build_code(
     code = ship(call, {"the training function": function, "train_loop_config": config})
     validation, validation_code = _validation(training.validation)
     portable = not isinstance(settings.backend, LocalSpec)
-    origin, source = origin_of(sys.path, portable=portable, snapshot=snapshot)
+    named = [*sys.argv[1:], config]
+    origin, source = origin_of(sys.path, portable=portable, snapshot=snapshot, arguments=named)
     spec = replace(
         settings,
         task=Function(code.name, training.torch),

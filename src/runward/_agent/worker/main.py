@@ -22,15 +22,16 @@ from runward._agent.worker.link import Link
 from runward._agent.worker.rendezvous import keep_off_dns, reseed
 from runward._agent.worker.session import Session
 from runward._agent.worker.tasks import Misuse, Task
+from runward._core.errors import RunwardError
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._core.group.messages import Exiting, Raised, Returned
 from runward._core.spec import Script
 from runward._failures.capture import capture
 from runward._failures.stacks import is_ours
-from runward._store.code import quote_as
 from runward._store.folder import Folder
-from runward._store.source import as_it_was, as_written, search_path, working_directory
+from runward._store.frozen import children, imports
+from runward._store.source import as_written, check_kept, copies_of, search_path, working_directory
 
 
 def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
@@ -60,7 +61,7 @@ def _run(session: Session) -> int:
     launch, task, pid = session.launch, Task(session), os.getpid()
     news: Returned | Raised | Exiting
     try:
-        os.chdir(working_directory(launch.spec.origin, session.folder))
+        _enter_project(session)
         code, news = 0, Returned(launch.rank, task.run())
     except SystemExit as exit_:
         code = _exit_code(exit_)
@@ -70,7 +71,7 @@ def _run(session: Session) -> int:
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        _quote_snapshot(error, session)
+        _quote_snapshot(error)
         code, news = 1, Raised(launch.rank, _in_own_files(_fault_of(error, session), session))
     if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
         return code
@@ -83,6 +84,18 @@ def _run(session: Session) -> int:
     return code
 
 
+def _enter_project(session: Session) -> None:
+    launch, origin = session.launch, session.launch.spec.origin
+    try:
+        check_kept(origin, session.folder)
+    except RunwardError as error:
+        raise Misuse(str(error)) from None
+    os.chdir(working_directory(origin, session.folder))
+    attempt = f"{launch.run}-{'validation' if launch.validates else launch.attempt}"
+    if copies := copies_of(origin, session.folder, attempt):
+        children.serve(copies)
+
+
 def _fault_of(error: BaseException, session: Session) -> Fault:
     """A script that is missing, or can't be executed, is no bug of ours and needs no traceback."""
     fault = capture(error, retry_wanted=session.wants_retry(error))
@@ -93,13 +106,12 @@ def _fault_of(error: BaseException, session: Session) -> Fault:
     return fault
 
 
-def _quote_snapshot(error: BaseException, session: Session) -> None:
-    """Pickled functions name their script, which may have been edited, or not be on this node."""
-    origin = session.launch.spec.origin
+def _quote_snapshot(error: BaseException) -> None:
+    """Pickled functions name their file, which may have been edited, or not be on this node."""
     for file in {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}:
-        copy = as_it_was(file, origin, session.folder)
-        if copy != file and (lines := linecache.getlines(copy)):
-            quote_as(file, lines)
+        with suppress(RunwardError, OSError):
+            if file not in linecache.cache and (text := imports.frozen_text(file)):
+                imports.quote(file, text)
 
 
 def _in_own_files(fault: Fault, session: Session) -> Fault:

@@ -1,24 +1,23 @@
 """The three things that a worker can run: a training function, a validation and a script."""
 
-import io
 import os
 import pickle
 import runpy
 import signal
 import sys
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
 from runward._agent.worker import frameworks, rendezvous, shipped_main
 from runward._agent.worker.session import MAX_ROW_BYTES, STOPPED, Session
-from runward._core.errors import UsageError
+from runward._core.errors import RunwardError, UsageError
 from runward._core.group.messages import CannotStart, Op
 from runward._core.metrics import Metrics, freeze
 from runward._core.spec import Function, Script
 from runward._store import code
 from runward._store.checkpoint import Checkpoint
-from runward._store.source import as_it_was
+from runward._store.frozen import children
+from runward._store.source import place_of
 
 
 class Task:
@@ -77,13 +76,20 @@ class Task:
         if program:
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
                 signal.signal(number, signal.SIG_DFL)
-            os.execvp(name, task.argv)
+            try:
+                children.run_program(task.argv)
+            except RunwardError as error:
+                raise Misuse(str(error)) from None
         elif task.form == "module":
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
             origin = self._session.launch.spec.origin
-            path = as_it_was(os.path.join(origin.cwd, name), origin, self._session.folder)
-            _run_file(path)
+            folder, file = os.path.split(os.path.normpath(os.path.join(origin.cwd, name)))
+            path = os.path.join(place_of(folder, origin, self._session.folder), file)
+            if path.endswith(".py"):
+                children.run_file(path)
+            else:  # Perhaps a folder, an archive or bytecode.
+                runpy.run_path(path, run_name="__main__")
 
     def _load(self, name: str) -> code.Call:
         pickled_by = self._session.launch.spec.origin.python
@@ -111,18 +117,6 @@ class Task:
 
 class Misuse(UsageError):
     """The user's code is at fault, but has returned: no traceback would help."""
-
-
-def _run_file(path: str) -> None:
-    """As `python` does. `runpy` would put `path` in place of the `sys.argv[0]` that was typed."""
-    if not path.endswith(".py"):  # Perhaps a folder, an archive or bytecode.
-        runpy.run_path(path, run_name="__main__")
-        return
-    with io.open_code(path) as file:
-        compiled = compile(file.read(), path, "exec", dont_inherit=True)
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = path
-    exec(compiled, vars(main))
 
 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

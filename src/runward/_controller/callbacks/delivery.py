@@ -17,6 +17,7 @@ from runward._core.words import duration
 from runward._failures import render
 from runward._failures.capture import capture
 from runward._store import code, files
+from runward._store.frozen.opening import note_writes
 from runward._store.lease import Lease
 
 POLL_S = 0.1
@@ -36,6 +37,8 @@ Loader = tuple[str, Callable[[], Listener]]
 def calling_back(lease: Lease, warn: Warn, listeners: Sequence[Listener]) -> Iterator[None]:
     """Surrounds the controller's work. With no `listeners`, the run's stored ones are called."""
     loaders = [_as_it_is(listener) for listener in listeners] or list(_stored(lease, warn))
+    if loaders:
+        note_writes(_is_in_callback)
     couriers = [_Courier(name, load, lease, warn) for name, load in loaders]
     try:
         yield
@@ -50,6 +53,11 @@ def calling_back(lease: Lease, warn: Warn, listeners: Sequence[Listener]) -> Ite
         finally:
             for courier in couriers:
                 courier.dismiss()
+
+
+def _is_in_callback() -> bool:
+    """What a callback writes is the run's own output, and no edit to keep from the workers."""
+    return isinstance(threading.current_thread(), _Courier)
 
 
 def _as_it_is(listener: Listener) -> Loader:

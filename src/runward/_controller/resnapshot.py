@@ -1,0 +1,28 @@
+"""When `resume` takes a new snapshot: for a local script that has failed, and may be fixed."""
+
+from msgspec.structs import replace
+
+from runward._core.exit_codes import Exit
+from runward._core.faults import Kind
+from runward._core.spec import LocalSpec, Script, TrainSpec
+from runward._core.states import State
+from runward._store.code import Code
+from runward._store.intent import Intent
+from runward._store.snapshot import Snapshot
+from runward._store.source import Source
+
+
+def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:
+    """A run that a full disk or a preemption ended needs no fix, and keeps its snapshot."""
+    if intent.spec or intent.abort:
+        return intent, []
+    run = Snapshot.read(intent.folder).run
+    spec, cause = run.spec, run.fatal.cause if run.fatal else None
+    if not (isinstance(spec, TrainSpec) and isinstance(spec.backend, LocalSpec)):
+        return intent, []
+    if not (isinstance(spec.task, Script) and spec.origin.source and run.state is State.ERRORED):
+        return intent, []
+    if cause and (cause.kind is Kind.PREEMPTED or cause.exit is Exit.STORAGE_FULL):
+        return intent, []
+    source = Source(spec.origin, spec.task.argv)
+    return replace(intent, source=source.name), [source]
