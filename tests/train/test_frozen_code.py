@@ -33,7 +33,9 @@ def edited_meanwhile(lab, program, edit, expect=0):
 
 
 def start_script(lab, source, *arguments, options=(), **env):
+    """A spawned worker saves the import of torch."""
     write(lab, {"gate.py": GATE, "train.py": source})
+    options = ["--start-method", "spawn", *options]
     return lab.start_cli("run", "--name", "r", *options, "train.py", *arguments, **env)
 
 
@@ -105,7 +107,9 @@ def test_so_do_children_however_they_are_started(lab):
             env = os.environ | {"PYTHONPATH": "site"}
             subprocess.run([sys.executable, "tool.py", "path"], env=env)
         """
-    program = start_script(lab, source, PYTHONPATH=str(lab.path / "site"))
+    program = start_script(
+        lab, source, options=["--start-method", "fork"], PYTHONPATH=str(lab.path / "site")
+    )
     edits = dict.fromkeys(["model.py", "tool.py", "train.py"], "raise SystemExit('edited')")
     output = edited_meanwhile(lab, program, edits)
     for how in ("fork", "spawn", "forkserver", "script", "module", "shell", "path"):

@@ -105,7 +105,9 @@ def test_runs_that_add_to_one_file_lose_nothing(lab):
             file.write_text(json.dumps([*json.loads(file.read_text()), sys.argv[1]]))
         """
     slow = start_script(lab, source, "slow", options=["--max-restarts", "1"])
-    edited_meanwhile(lab, slow, lambda: lab.cli("run", "train.py", "quick"))
+    edited_meanwhile(
+        lab, slow, lambda: lab.cli("run", "--start-method", "spawn", "train.py", "quick")
+    )
     for name in ("table.json", "results.json"):
         assert json.loads(Path(name).read_text()) == ["quick", "slow"]
 
