@@ -24,6 +24,8 @@ class Intent(Data, frozen=True):
     fresh: bool = False
     moved_to: str | None = None
     """The name that the earlier run has been given, for `fresh`."""
+    source: str | None = None
+    """A new snapshot for the spec that the run has."""
 
     @property
     def folder(self) -> Folder:
