@@ -159,10 +159,11 @@ def _check_runnable(spec: TrainSpec) -> None:
 def _openings(intent: Intent, spec: RootSpec, histories: Histories) -> Iterator[tuple[str, Opened]]:
     new_code, root = intent.spec is not None, histories.get(ROOT)
     # The run may have ended between a person's look at it and now.
+    ending_stands = intent.abort or intent.unless_ended
     if (
         root
         and not new_code
-        and (root.state is State.FINISHED or (intent.abort and root.is_terminal))
+        and (root.state is State.FINISHED or (ending_stands and root.is_terminal))
     ):
         raise RunEndedError(f"{intent.folder.name} is already {root.state}")
     if root is not None and intent.abort:

@@ -16,6 +16,8 @@ class Intent(Data, frozen=True):
     """What becomes of a sweep's ERRORED trials."""
     abort: str | None = None
     """The reason, if the run is only to be ended."""
+    unless_ended: bool = False
+    """The run was live when it was asked for, so an ending that has come since then stands."""
 
     @property
     def folder(self) -> Folder:
