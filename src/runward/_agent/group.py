@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -57,6 +56,7 @@ class Group:
         self._early_orders: list[m.WorkerOrder] = []
         self._events: deque[m.GroupEvent] = deque()
         self._busy = False
+        self._now = asyncio.get_running_loop().time
         self._alarm = Alarm(lambda: self.feed([e.Tick()]))
         self._progress = Alarm(self._show_progress)
         self._last_row = b""
@@ -84,12 +84,12 @@ class Group:
             return
         if self._busy:
             return
-        self._busy, now = True, time.monotonic()
+        self._busy, now = True, self._now()
         while self._events:
             self._is_stopping |= isinstance(self._events[0], i.StopGroup)
             for instruction in machine.handle(self._events.popleft(), now):
                 self._perform(instruction)
-                now = time.monotonic()
+                now = self._now()
         self._busy = False
         if machine.ended:
             self._alarm.cancel()
@@ -119,7 +119,7 @@ class Group:
             self._report(news)
         if past.goes_on:
             self._machine, self._busy = GroupMachine(past.order, Random(), past.told), True
-            for instruction in self._machine.start(time.monotonic()):
+            for instruction in self._machine.start(self._now()):
                 self._perform(instruction)
             self._busy = False
             self.feed([])
