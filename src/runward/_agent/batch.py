@@ -55,9 +55,10 @@ async def serve(servers: Servers, *arguments: str) -> None:
     if charter.node == 0:
         await BatchLead(mailbox, key, charter, servers).run()
         return
-    started = time.monotonic()
+    clock = asyncio.get_running_loop().time
+    started = clock()
     while (meeting := mailbox.invitation(key)) is None:
-        if (waited_s := time.monotonic() - started) > MEET_WAIT_S:
+        if (waited_s := clock() - started) > MEET_WAIT_S:
             raise RunwardError(f"the first node's agent has left no word in {folder}")
         await asyncio.sleep(poll_gap_s(waited_s))
     await follow(replace(charter, lead=meeting.lead, secret=meeting.secret), servers)
@@ -73,7 +74,8 @@ class BatchLead:
         self._station = Station(replace(charter, successor=successor), servers, self)
         self._agent = Agent(self._station, self._review)
         self._loop = asyncio.get_running_loop()
-        self._started_at = self._met_at = self._seen_at = self._active_at = time.monotonic()
+        self._started_at = self._met_at = self._active_at = time.monotonic()
+        self._seen_at = self._loop.time()
         self._asides: list[FromAgent] = []
         self._is_dismissed = self._is_evicted = False
 
@@ -81,7 +83,7 @@ class BatchLead:
         for number in WARNINGS:
             self._loop.add_signal_handler(number, self.on_signal, number.name)
         await self._meet()
-        self._met_at = self._seen_at = time.monotonic()
+        self._met_at, self._seen_at = time.monotonic(), self._loop.time()
         self._take_up(self._mailbox.news.read(), self._mailbox.orders.read())
         while True:
             self._poll()
@@ -114,7 +116,7 @@ class BatchLead:
 
     @property
     def _is_attended(self) -> bool:
-        return time.monotonic() - self._seen_at < STALE_S
+        return self._loop.time() - self._seen_at < STALE_S
 
     async def _meet(self) -> None:
         peers = []
@@ -158,7 +160,7 @@ class BatchLead:
         with suppress(OSError):  # Training can go on through a file server's bad moment.
             orders = mailbox.orders.read()
         if mailbox.orders.changed_at != changed_at:
-            self._seen_at = now
+            self._seen_at = self._loop.time()
         for message in orders:
             self._active_at = now
             self._obey(message)

@@ -24,6 +24,7 @@ import msgspec
 
 from runward._agent import processes
 from runward._agent.protocol import WARNINGS
+from runward._agent.suspension import CHECK_S, Watchdog
 from runward._core.data import Data
 
 MESSAGE = struct.Struct("<BQd")
@@ -107,9 +108,10 @@ class Server:
         poll.register(self._agent, select.POLLIN)
         poll.register(self._wake, select.POLLIN)
         self._tell(Tell.READY)
+        agent = Watchdog(os.getppid())  # In a batch job, no controller is near to do this.
         while True:
             wait_s = min(self._kill_at.values(), default=math.inf) - time.monotonic()
-            ready = dict(poll.poll(min(max(wait_s, 0.01), 3600) * 1000))
+            ready = dict(poll.poll(min(max(wait_s, 0.01), CHECK_S) * 1000))
             if self._wake in ready:
                 os.read(self._wake, 4096)
             if self._agent.fileno() in ready:
@@ -119,6 +121,7 @@ class Server:
                 elif self._fork(child, value, fds) == 0:
                     return self._become_worker(fds)
             self._reap()
+            agent.check()
 
     def _receive(self) -> tuple[int, int, float, Sequence[int]]:
         try:

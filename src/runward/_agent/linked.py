@@ -12,9 +12,11 @@ from runward._agent.channel import Channel
 from runward._agent.protocol import WARNINGS, Charter, Leaving, ToAgent
 from runward._agent.servers import Servers
 from runward._agent.station import Station, at_end, end
+from runward._agent.suspension import Watchdog
 from runward._core.faults import Fault
 from runward._core.records import ROOT
 from runward._store import files
+from runward._store.lease import BEAT_S
 
 _TO_AGENT = msgspec.msgpack.Decoder(ToAgent)
 
@@ -24,6 +26,8 @@ async def serve(servers: Servers, *arguments: str) -> None:
     link = socket.socket(fileno=int(arguments[0]))
     if charter.relays:
         at_end.callback(files.remove_tree, Path(charter.root).parent)
+    if charter.actor_pid:
+        Watchdog(charter.actor_pid).start()
     if charter.node == 0:
         await Linked(link, charter, servers).start()
     else:
@@ -50,6 +54,9 @@ class Linked:
             listener = socket.socket(fileno=charter.listener_fd)
             peers = await gather(listener, charter.secret, charter.nodes - 1, self._station, self)
         self._agent.open(peers)
+        while True:  # A controller that was replaced while it was suspended closes no socket.
+            await asyncio.sleep(BEAT_S)
+            self._station.check_lease()
 
     def on_signal(self, name: str) -> None:
         self._agent.warn(name)

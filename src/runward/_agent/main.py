@@ -15,8 +15,7 @@ def main(*arguments: str) -> None:
     processes.allow_many_files()
     first_server = processes.start_fork_server()
 
-    import asyncio
-
+    from runward._agent.awake_loop import AwakeLoop
     from runward._agent.servers import Servers
     from runward._agent.station import crash
 
@@ -25,7 +24,7 @@ def main(*arguments: str) -> None:
     else:
         from runward._agent.batch import serve
 
-    loop = asyncio.new_event_loop()
+    loop = AwakeLoop()
     loop.set_exception_handler(crash)
     serving = loop.create_task(serve(Servers(first_server), *arguments))
     serving.add_done_callback(lambda task: task.result())

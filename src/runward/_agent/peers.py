@@ -9,10 +9,11 @@ from typing import Protocol
 import msgspec
 
 from runward._agent.channel import Channel
-from runward._agent.crew import Hear, Obey
+from runward._agent.crew import DUMP_WAIT_S, Hear, Obey
 from runward._agent.handshake import shake_hands
 from runward._agent.protocol import (
     AskDumps,
+    CrewEvent,
     CrewOrder,
     Dumps,
     FromAgent,
@@ -26,11 +27,17 @@ from runward._agent.protocol import (
 from runward._agent.station import Station
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
-from runward._core.group.messages import Gone
+from runward._core.group.messages import Gone, StopWorkers
 from runward._core.words import duration
 
 MEET_WAIT_S = 300.0
 """For the slowest node, which may be loading a container from a busy filesystem."""
+
+DUMPS_WAIT_S = 2 * DUMP_WAIT_S + 4.0
+"""Then a node's workers count as having given no stacks."""
+
+STOP_WAIT_S = 60.0
+"""A node whose workers outlast their grace period by this much is lost. Slurm waits as long."""
 
 _FROM_FOLLOWER = msgspec.msgpack.Decoder(FromFollower)
 
@@ -62,19 +69,16 @@ class Peer:
     def _order(self, crew: int, hear: Hear, order: CrewOrder) -> None:
         if isinstance(order, AskDumps):
             self._crews.setdefault(crew, (hear, set()))[1].add(~order.number)
+            self._loop.call_later(DUMPS_WAIT_S, self._hear_crew, crew, [Dumps(order.number, {})])
+        elif isinstance(order, StopWorkers):
+            self._loop.call_later(order.grace_s + STOP_WAIT_S, self._expect_gone, crew)
         self._channel.send(ToCrew(crew, order))
 
     def _hear(self, messages: list[FromFollower]) -> None:
         for message in messages:
             match message:
-                case FromCrew(crew, events) if crew in self._crews:
-                    hear, owed = self._crews[crew]
-                    for event in events:
-                        if isinstance(event, Gone | Dumps):
-                            owed.discard(event.rank if isinstance(event, Gone) else ~event.number)
-                    if not owed:
-                        del self._crews[crew]
-                    hear(events)
+                case FromCrew(crew, events):
+                    self._hear_crew(crew, events)
                 case FromAgent(ticket, run, word):
                     self._station.tell(ticket, run, word)
                 case Present():
@@ -82,9 +86,26 @@ class Peer:
                 case Signal(name):
                     self._lead.on_signal(name)
 
-    def _lose(self) -> None:
+    def _hear_crew(self, crew: int, events: list[CrewEvent]) -> None:
+        """Dumps are heard once: from the node, or as empty ones if those are late."""
+        if crew not in self._crews:
+            return
+        hear, owed = self._crews[crew]
+        events = [x for x in events if not isinstance(x, Dumps) or ~x.number in owed]
+        for event in events:
+            if isinstance(event, Gone | Dumps):
+                owed.discard(event.rank if isinstance(event, Gone) else ~event.number)
+        if not owed:
+            del self._crews[crew]
+        hear(events)
+
+    def _expect_gone(self, crew: int) -> None:
+        if crew in self._crews and max(self._crews[crew][1]) >= 0:
+            self._lose(f"did not stop its workers within {duration(STOP_WAIT_S)}")
+
+    def _lose(self, how: str = "was lost") -> None:
         name = self.present.result().name if self.present.done() else "a node"
-        self._lead.on_lost(Fault(Kind.LOST, Exit.NODE_FAILURE, f"the agent on {name} was lost"))
+        self._lead.on_lost(Fault(Kind.LOST, Exit.NODE_FAILURE, f"the agent on {name} {how}"))
 
 
 async def gather(

@@ -13,6 +13,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 TOKEN_VARIABLE = "RUNWARD_CONTROLLER_TOKEN"
+KILL_WAIT_S = 30.0
+"""A killed process that lasts longer is stuck in the kernel, and will run no more of its code."""
+
 _PR_SET_CHILD_SUBREAPER = 36
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
@@ -120,6 +123,7 @@ def kill_marked(token: str) -> None:
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         return False
 
+    until = time.monotonic() + KILL_WAIT_S
     while marked := [process.pid for process in psutil.process_iter() if is_marked(process)]:
         doomed = []
         for pid in with_descendants(marked):
@@ -127,4 +131,6 @@ def kill_marked(token: str) -> None:
                 doomed.append(psutil.Process(pid))
         send_signal((process.pid for process in doomed), signal.SIGKILL)
         while doomed := list(filter(is_alive, doomed)):
+            if time.monotonic() > until:
+                return
             time.sleep(0.005)

@@ -46,6 +46,8 @@ class Charter(Data, frozen=True):
     lead: Address | None = None
     listener_fd: int | None = None
     secret: bytes = b""
+    actor_pid: int | None = None
+    """The Ray actor that carries its messages, to be continued if it is suspended."""
 
 
 # Between the controller and the lead agent.

@@ -15,6 +15,7 @@ import msgspec
 from runward._agent import processes
 from runward._agent.forkserver import MESSAGE, Ask, Settings, Tell
 from runward._agent.protocol import Launch
+from runward._agent.suspension import Watchdog
 from runward._store.folder import Folder
 from runward._store.source import search_path
 
@@ -70,6 +71,7 @@ class ForkServer:
         self._unread = b""
 
         self.process, self._socket = started
+        self._watchdog = Watchdog(self.process.pid).start()
         settings = Settings(
             spawn=(spec.backend.start_method or _DEFAULT_METHOD) == "spawn",
             preload=spec.preload,
@@ -151,6 +153,7 @@ class ForkServer:
         self._socket.close()
         del self._servers.running[self._threads]
         returncode = self.process.wait()
+        self._watchdog.close()
         processes.kill_children([server.process.pid for server in self._servers.running.values()])
         for fds in (self._early or {}).values():
             _close(fds)

@@ -14,7 +14,7 @@ from runward._core.spec import JobSpec, SweepSpec, TrialSpec
 from runward._store.folder import Folder
 from runward._store.logs import logs_of, source_of
 from runward._store.snapshot import Snapshot
-from runward.runs._run import watch
+from runward.runs._steering import watch
 
 
 @click.command()

@@ -6,15 +6,18 @@ from runward._cli.common import detach_option, exit_as, headline, run_argument
 from runward._core.states import State
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
-from runward.runs import Run, _run
+from runward.runs import _steering
 from runward.runs._why import what_next
 
 
 @click.command()
 @run_argument
 def abort(folder: Folder) -> None:
-    """Stop a run, with all its processes. It can be resumed later."""
-    Run(folder).abort()
+    """Stop a run, with all its processes. It can be resumed later.
+
+    Exits 0 only if the run is ABORTED, or had already ended.
+    """
+    _steering.abort(folder)
     click.echo(headline(Snapshot.read(folder)))
 
 
@@ -22,10 +25,9 @@ def abort(folder: Folder) -> None:
 @run_argument
 def pause(folder: Folder) -> None:
     """Let no new attempt or trial start until `resume`. Workers that run are left running."""
-    Run(folder).pause()
-    snapshot = Snapshot.read(folder)
-    click.echo(headline(snapshot))
-    if not snapshot.attended:
+    was_taken = _steering.pause(folder)
+    click.echo(headline(Snapshot.read(folder)))
+    if not was_taken:
         click.echo("Nothing was paused: only a live controller can do that.", err=True)
 
 
@@ -38,7 +40,7 @@ def resume(folder: Folder, detach: bool) -> None:
     A live controller is told to go on. Otherwise this becomes the controller, until the run ends.
     It runs the code that was saved with the run: `runward why` says how to use a fix.
     """
-    took_over = _run.resume(folder, detach=detach)
+    took_over = _steering.resume(folder, detach=detach)
     snapshot = Snapshot.read(folder)
     if took_over and not detach:
         exit_as(snapshot)
@@ -47,6 +49,9 @@ def resume(folder: Folder, detach: bool) -> None:
         click.echo(
             f"Nothing was resumed, as it has finished. {what_next(snapshot)}".strip(), err=True
         )
+    elif not took_over and snapshot.run.is_aborting:
+        again = f"Once the run is ABORTED, this starts it again: runward resume {folder.handle}"
+        click.echo(f"An abort came first. {again}", err=True)
 
 
 COMMANDS = (abort, pause, resume)

@@ -26,7 +26,13 @@ class Inbox:
         self._lease, self._post, self._ask_stacks = lease, post, ask_stacks
         self._directory = files.make_folder(lease.folder.requests)
         self._awaiting_stacks: dict[str, list[Path]] = {}
+        self._aborts: set[Path] = set()
+        """Those that have been posted. Their files stay."""
         self._checked_at = time.monotonic()
+
+    def take_standing_aborts(self) -> None:
+        for run in self._lease.standing_aborts:
+            self._post(run, _EVENTS[requests.Kind.ABORT])
 
     def poll(self) -> None:
         if time.monotonic() - self._checked_at > BEAT_S:
@@ -34,20 +40,19 @@ class Inbox:
             self._lease.check()
             self._lease.flush()
         for request in requests.take(self._directory, self._lease.segment):
+            if request.path in self._aborts:
+                continue
             if request.kind is requests.Kind.STACKS:
                 self._awaiting_stacks.setdefault(request.run, []).append(request.path)
                 self._ask_stacks(request.run)
             else:
                 self._post(request.run, _EVENTS[request.kind])
-            # After the event has been handled, so that whoever asked then reads of its effect.
-            asyncio.get_running_loop().call_soon(_remove, request.path)
+            if request.kind is requests.Kind.ABORT:
+                self._aborts.add(request.path)
+            else:  # After the event has been handled, so that whoever asked reads of its effect.
+                asyncio.get_running_loop().call_soon(requests.remove, request.path)
 
     def answer(self, run: str, stacks: str) -> None:
         for path in self._awaiting_stacks.pop(run, ()):
             with suppress(OSError):
                 files.replace(requests.reply_path(path), stacks.encode())
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()

@@ -11,6 +11,7 @@ from random import Random
 from typing import Any
 
 from runward._agent.alarm import Alarm
+from runward._agent.awake_loop import AwakeLoop
 from runward._agent.protocol import Aside, Stacks
 from runward._controller.advisor import Advisor, has_advice
 from runward._controller.inbox import POLL_S, Inbox
@@ -48,7 +49,7 @@ class Controller:
         self._lease, self._narrator = lease, narrator
         self._folder, self._histories = lease.folder, lease.histories
         self._spec = self._histories[ROOT].spec
-        self._loop = asyncio.new_event_loop()
+        self._loop = AwakeLoop()
         self._random = Random()
         self._machines: dict[str, Machine] = {}
         self._deadlines: dict[str, float] = {}
@@ -98,6 +99,7 @@ class Controller:
                 found = (commits.look if None in alive else commits.survey)(self._folder.of(run))
                 validating = tuple(index for index in alive if index is not None)
                 self._enlist(run, e.Surveyed(found, None in alive, validating))
+        self._inbox.take_standing_aborts()
         for run in (ROOT, *jobs_of(self._histories)):
             self.post(run, e.Admitted())
         for run in survivors.keys() - {ROOT}:

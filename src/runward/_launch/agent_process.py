@@ -12,6 +12,7 @@ import msgspec
 from runward._agent import processes
 from runward._agent.channel import Channel, Reader
 from runward._agent.protocol import Charter, FromAgent
+from runward._agent.suspension import Watchdog
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._failures.classify import signal_name
@@ -74,6 +75,7 @@ class AgentProcess:
         self._token, self._on_lost = token, on_lost
         self._printed = b""
         self._process, link = start_agent(charter, token, os.environ, subprocess.PIPE)
+        self._watchdog = Watchdog(self._process.pid).start()
         self.channel = Channel(link, _FROM_AGENT, on_messages, self._lose)
         assert self._process.stdout is not None
         with self._process.stdout as pipe:
@@ -82,9 +84,14 @@ class AgentProcess:
     def close(self) -> int:
         self.channel.close()
         returncode = reap(self._process, self._token)
+        self._watchdog.close()
         self._output.drain()
         self._output.close()
         return returncode
+
+    def kill(self) -> None:
+        """`close` then ends all that it started."""
+        self._process.kill()
 
     def _keep_tail(self, data: bytes) -> None:
         self._printed = (self._printed + data)[-TAIL_BYTES:]

@@ -38,6 +38,10 @@ class Link(ABC):
         """Give it back, or stop asking for it. `on_gone` follows once no process of it is left."""
 
     @abstractmethod
+    def kill(self) -> None:
+        """As `release`, but with workers in it, and with no help from its agents."""
+
+    @abstractmethod
     def close(self) -> None:
         """The controller is leaving. Returns once what can't outlive it is gone."""
 

@@ -26,6 +26,9 @@ from runward._launch.launcher import Desk
 from runward._store import commits, files
 from runward._store.lease import Lease
 
+ABORT_WAIT_S = 15.0
+"""In an abort, agents whose workers outlast the grace period by this much are killed."""
+
 Key = tuple[str, int | None]
 
 
@@ -187,9 +190,19 @@ class FleetLauncher:
             return
         if tenant.allocation:
             self._links[tenant.allocation.name].send(ToAgent(tenant.ticket, run, order))
+            is_abort = self._lease.histories[ROOT].is_aborting
+            if is_abort and isinstance(order, i.StopGroup | i.CancelValidation):
+                wait_s = order.grace_s + ABORT_WAIT_S
+                asyncio.get_running_loop().call_later(wait_s, self._kill_if_running, tenant)
         elif i.calls_off(order):
             self._evict([tenant], None)
             self._plan()
+
+    def _kill_if_running(self, tenant: f.Tenant) -> None:
+        allocation = tenant.allocation
+        if allocation and tenant.ticket in allocation.tenants and not allocation.is_released:
+            allocation.is_released = True
+            self._links[allocation.name].kill()
 
     def _remove(self, tenant: f.Tenant) -> None:
         del self._tenants[tenant.run, tenant.index]

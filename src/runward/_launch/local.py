@@ -61,6 +61,11 @@ class _LocalLink(Link):
             self.close()
             self._gone(None)
 
+    def kill(self) -> None:
+        if self._agent is not None:
+            self._agent.kill()
+        self.release()
+
     def close(self) -> None:
         if self._agent is not None:
             self._agent.close()

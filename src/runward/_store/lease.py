@@ -18,7 +18,7 @@ from runward import __version__
 from runward._core.errors import RunBusyError, RunwardError
 from runward._core.history import Histories, fold
 from runward._core.records import ROOT, Entry
-from runward._store import files
+from runward._store import files, requests
 from runward._store.folder import Folder
 from runward._store.holder import Holder
 from runward._store.journal import (
@@ -68,6 +68,8 @@ class Lease:
         self._length, self._checksum = journal.length, journal.checksum
         self._next_summary = SUMMARY_EVERY_BYTES
         self._flushed = True
+        self.standing_aborts = requests.standing_aborts(folder.requests, journal)
+        """The runs whose abort the last controller left undone, and somebody still waits for."""
         self._fd = self._create_segment(journal, opening)
         for entry in opening:
             fold(self.histories, entry)
@@ -171,7 +173,7 @@ def _last_beat(folder: Folder, journal: Journal) -> float | None:
 def _await_vacancy(folder: Folder, journal: Journal) -> None:
     """Clocks differ between hosts, so a heartbeat is watched, not compared with the time."""
     first = beat = _last_beat(folder, journal)
-    holder, until = journal.holder, time.monotonic() + STALE_S
+    holder, watched_s = journal.holder, 0.0
     while holder is not None and beat is not None:
         if holder.is_local or beat != first:
             raise RunBusyError(
@@ -179,7 +181,8 @@ def _await_vacancy(folder: Folder, journal: Journal) -> None:
                 f"{holder.host.partition('/')[0]}. Choose another name, or stop it with: "
                 f"runward abort {folder.handle}"
             )
-        if time.monotonic() >= until:
+        if watched_s >= STALE_S:
             return
         time.sleep(BEAT_S / 4)
+        watched_s += BEAT_S / 4  # Not by the clock: both may have been suspended.
         beat = _last_beat(folder, journal)

@@ -1,18 +1,28 @@
 """Requests to a live controller. They are files, so they work from any host that sees the run.
 
-A request is all in its file's name, so that one can be made even when the disk is full.
+A request is all in its file's name, so that one can be made even when the disk is full. It is
+for one controller. A sender that sees another take over asks again, so no request outlasts both
+its controller and its sender.
+
+An abort's file also names its sender, for as long as that waits. A new controller can then obey it
+before starting anything.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
+
+import msgspec
 
 from runward._core.data import Data
 from runward._store import files
 from runward._store.folder import Folder
+from runward._store.holder import Holder
+from runward._store.journal import Journal
 
 
 class Kind(StrEnum):
@@ -32,11 +42,46 @@ _NAME = re.compile(rf"\d+-(\d+)-({'|'.join(Kind)})-(.+)\.request")
 
 
 def send(folder: Folder, kind: Kind, segment: int) -> Path:
-    """It is meant for the controller of that segment, which removes it once it is recorded."""
+    """It is meant for the controller of that segment, which removes it once it is recorded.
+
+    An abort is left for its sender to remove, in case the controller dies before the run ends.
+    """
     name = f"{time.time_ns()}-{segment}-{kind}-{folder.run}.request"
     path = files.make_folder(folder.requests) / name
     files.write_new(path, [], durably=False)
     return path
+
+
+@contextmanager
+def awaited_abort(folder: Folder, segment: int) -> Iterator[Path]:
+    """Afterwards the request, unless it was removed, binds only that segment's controller."""
+    path = send(folder, Kind.ABORT, segment)
+    try:
+        with suppress(OSError), path.open("r+b") as file:
+            file.write(msgspec.json.encode(Holder.here()))
+        yield path
+    finally:
+        with suppress(OSError):
+            os.truncate(path, 0)
+
+
+def standing_aborts(directory: Path, journal: Journal) -> list[str]:
+    """The runs that the journal leaves unended, and whose abort a process on this host awaits."""
+    return [
+        match[3]
+        for match in filter(None, map(_NAME.fullmatch, files.names_in(directory)))
+        if (int(match[1]), match[2]) == (journal.segments, Kind.ABORT)
+        and (run := journal.histories.get(match[3]))
+        and not run.is_terminal
+        and _is_awaited(directory / match[0])
+    ]
+
+
+def _is_awaited(request: Path) -> bool:
+    with suppress(OSError, msgspec.DecodeError):
+        sender = msgspec.json.decode(request.read_bytes(), type=Holder)
+        return sender.is_local and not sender.is_dead
+    return False
 
 
 def take(directory: Path, segment: int) -> Iterator[Request]:
@@ -45,8 +90,12 @@ def take(directory: Path, segment: int) -> Iterator[Request]:
         if int(match[1]) == segment:
             yield Request(directory / match[0], Kind(match[2]), match[3])
         elif int(match[1]) < segment:
-            with suppress(OSError):
-                (directory / match[0]).unlink()
+            remove(directory / match[0])
+
+
+def remove(request: Path) -> None:
+    with suppress(OSError):
+        request.unlink()
 
 
 def reply_path(request: Path) -> Path:

@@ -14,6 +14,7 @@ from runward._agent.channel import Reader
 from runward._agent.mailbox import FORMAT, Brief, Mailbox
 from runward._agent.processes import TOKEN_VARIABLE
 from runward._agent.protocol import FromAgent, Hello, ToAgent
+from runward._agent.suspension import Watchdog
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
 from runward._core.fleet import Allocation, Terms
@@ -22,6 +23,7 @@ from runward._core.records import ROOT
 from runward._core.spec import BatchSpec, SweepSpec
 from runward._launch.agent_process import TAIL_BYTES, reap
 from runward._launch.backend import Backend, Link, Owner
+from runward._launch.batch.link import LEAVE_WAIT_S
 from runward._launch.batch.post import Post
 from runward._launch.batch.script import agents_command
 from runward._store import files
@@ -92,6 +94,7 @@ class _Step(Link):
             env=os.environ | {TOKEN_VARIABLE: self._token},
             start_new_session=True,
         )
+        self._watchdog = Watchdog(self._process.pid).start()
         assert self._process.stdout is not None
         with self._process.stdout as pipe:
             self._output = Reader(os.dup(pipe.fileno()), self._keep_tail, self._end)
@@ -101,6 +104,10 @@ class _Step(Link):
         self._post.send(message)
 
     def release(self) -> None:
+        self._hang_up()
+        asyncio.get_running_loop().call_later(LEAVE_WAIT_S, self.kill)
+
+    def _hang_up(self) -> None:
         assert self._process.stdin is not None
         if not self._was_up and not self._is_released:  # A set-up line may take any time.
             with suppress(OSError):
@@ -108,10 +115,16 @@ class _Step(Link):
         self._is_released = True
         self._process.stdin.close()
 
+    def kill(self) -> None:
+        if not self._output.closed:
+            self._hang_up()
+            self._end()
+
     def close(self) -> None:
-        self.release()
+        self._hang_up()
         self._post.close()
         reap(self._process, self._token)
+        self._watchdog.close()
         self._output.close()
         files.remove_tree(self._mailbox.folder)
 

@@ -92,6 +92,9 @@ class MailboxLink(JobLink):
         self._cancel_if_unheard()
         self._loop.call_later(LEAVE_WAIT_S, self._cancel)
 
+    def kill(self) -> None:
+        self._cancel()
+
     def close(self) -> None:
         if self._post and self._job:
             self._post.close()

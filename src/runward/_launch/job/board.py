@@ -15,6 +15,7 @@ from contextlib import suppress
 
 import msgspec
 
+from runward._agent.suspension import is_suspended
 from runward._core.data import Data
 from runward._core.job.status import JobStatus
 from runward._core.job.steps import Failed
@@ -79,22 +80,24 @@ class Board:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                if overdue_s < TIMEOUT_S:  # Any longer, and its holder has been suspended.
+                may_be_stuck = any(is_suspended(pin.holder.pid) for pin in self._live_pins())
+                if overdue_s < TIMEOUT_S and not may_be_stuck:
                     return
             if self.latest != stale:
                 return
-            asked_at, found = time.monotonic(), await query(self._job_ids())
+            ids = [pin.job_id for pin in self._live_pins()]
+            asked_at, found = time.monotonic(), await query(ids)
             statuses, failed = ({}, found) if isinstance(found, Failed) else (found, None)
             answer = Answer(asked_at, time.monotonic(), statuses, failed)
             files.replace(self._folder / "answer", msgspec.json.encode(answer))
 
-    def _job_ids(self) -> list[str]:
-        ids = []
+    def _live_pins(self) -> list[Pin]:
+        pins = []
         for name in files.names_in(self._pins):
             with suppress(OSError, msgspec.DecodeError):
                 pin = msgspec.json.decode((self._pins / name).read_bytes(), type=Pin)
                 if pin.holder.is_dead:
                     (self._pins / name).unlink()
                 else:
-                    ids.append(pin.job_id)
-        return ids
+                    pins.append(pin)
+        return pins

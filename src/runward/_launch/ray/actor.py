@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from runward import __version__
 from runward._agent.protocol import Address, Charter
+from runward._agent.suspension import Watchdog
 from runward._core.errors import RunwardError
 from runward._core.faults import Fault
 from runward._launch.agent_process import loss_of, reap, start_agent
@@ -23,7 +24,9 @@ MAX_RECEIVE_BYTES = 4 * 1024 * 1024
 
 
 class Usher:
-    def __init__(self) -> None:
+    def __init__(self, token: str) -> None:
+        """`token` marks the processes that it starts."""
+        self._token = token
         self._listener: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._scratch: Path | None = None
@@ -60,10 +63,11 @@ class Usher:
         own = dict(os.environ)
         if "OMP_NUM_THREADS" not in _stated_variables():
             own.pop("OMP_NUM_THREADS", None)  # Ray has set it for this actor, which needs no CPU.
-        self._name, self._token = charter.name, os.urandom(8).hex()
+        self._name, charter = charter.name, replace(charter, actor_pid=os.getpid())
         self._printed = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as we do.
         output = self._printed.fileno()
         self._process, self._link = start_agent(charter, self._token, own | env, output)
+        Watchdog(self._process.pid).start()
         if self._listener:
             self._listener.close()
 

@@ -97,6 +97,9 @@ class _RayLink(Link):
         self._released.set()
         self._outbox.put(None)
 
+    def kill(self) -> None:
+        self.release()
+
     def close(self) -> None:
         self.release()
         self._thread.join(STOP_WAIT_S)
@@ -140,9 +143,10 @@ class _RayLink(Link):
 
     def _serve(self, ray: Any, code: Any) -> Fault | None:
         backend, owner = self._backend, self._owner
-        with Reservation(ray, self._allocation.need, backend.settings.workers_per_node) as nodes:
+        need, per_node = self._allocation.need, backend.settings.workers_per_node
+        with Reservation(ray, need, per_node, self._released) as nodes:
             self._tell(owner.on_asked)
-            if nodes.wait(self._released, partial(self._tell, owner.on_waiting)):
+            if nodes.wait(partial(self._tell, owner.on_waiting)):
                 nodes.staff(backend.charter, code, backend.env)
                 threading.Thread(target=self._send_all, args=[nodes], daemon=True).start()
                 parser = Parser(_FROM_AGENT)

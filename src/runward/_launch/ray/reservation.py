@@ -1,5 +1,6 @@
 """A placement group, with an actor and its agent on each node."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from runward import __version__
 from runward._agent.handshake import new_secret
+from runward._agent.processes import kill_marked
 from runward._agent.protocol import Charter
 from runward._core.errors import RunwardError
 from runward._core.exit_codes import Exit
@@ -33,14 +35,18 @@ _SLACK = 1e-6
 class Reservation:
     """Use it in a `with` statement, which turns Ray's errors into `fault`."""
 
-    def __init__(self, ray: Any, need: Resources, per_node: int | None) -> None:
-        self._ray, self._need, self._per_node = ray, need, per_node
+    def __init__(
+        self, ray: Any, need: Resources, per_node: int | None, released: threading.Event
+    ) -> None:
+        """Every wait for an actor ends soon after `released` is set."""
+        self._ray, self._need, self._per_node, self._released = ray, need, per_node, released
         self._cpus = 1.0 if need.cpus is None else need.cpus
         each = per_node or 1
         self._sizes = [min(each, need.workers - at) for at in range(0, need.workers, each)]
         self._actors: dict[str, Any] = {}
         """By their nodes' ids."""
         self._names: dict[str, str] = {}
+        self._tokens: dict[str, str] = {}
         self.fault: Fault | None = None
 
     def __enter__(self) -> Self:
@@ -53,10 +59,11 @@ class Reservation:
     ) -> bool:
         ray, errors = self._ray, self._ray.exceptions
         stops = {node: actor.stop.remote() for node, actor in self._actors.items()}
-        ray.wait(list(stops.values()), num_returns=len(stops), timeout=STOP_WAIT_S)
+        _, late = ray.wait(list(stops.values()), num_returns=len(stops), timeout=STOP_WAIT_S)
         losses = [fault for node, stop in stops.items() if (fault := self._loss(node, stop))]
         for actor in self._actors.values():
             ray.kill(actor)
+        self._kill_processes([node for node, stop in stops.items() if stop in late])
         ray.util.remove_placement_group(self._group)
         if getattr(error, "actor_init_failed", False):
             said = str(error).strip().splitlines()[-1]
@@ -70,12 +77,12 @@ class Reservation:
             self.fault = min(losses, key=_is_an_echo, default=ended)
         return isinstance(error, errors.RayError | RunwardError)
 
-    def wait(self, released: threading.Event, say: Callable[[str], None]) -> bool:
+    def wait(self, say: Callable[[str], None]) -> bool:
         """For as long as it takes, since the cluster may grow. False if it is released first."""
         began = time.monotonic()
         look_at = began + QUIET_WAIT_S
         while not self._group.wait(QUIET_WAIT_S):
-            if released.is_set():
+            if self._released.is_set():
                 return False
             if (now := time.monotonic()) >= look_at:
                 look_at, why = now + 5 * QUIET_WAIT_S, self._shortage()
@@ -94,13 +101,14 @@ class Reservation:
         usher = ray.remote(num_cpus=0, max_concurrency=3)(Usher)
         for node, own in bundles.items():
             self._names[node] = _name_of(known[node])
-            self._actors[node] = usher.options(scheduling_strategy=self._in(own[0])).remote()
+            token = self._tokens[node] = os.urandom(8).hex()
+            self._actors[node] = usher.options(scheduling_strategy=self._in(own[0])).remote(token)
         gpus = self._gpus()
         charter = replace(charter, nodes=len(bundles), secret=new_secret())
         if len(bundles) > 1:
             first = next(iter(bundles))
             address = self._actors[first].listen.remote(known[first]["NodeManagerAddress"])
-            charter = replace(charter, lead=ray.get(address))
+            charter = replace(charter, lead=self._get(address))
         started = []
         for number, (node, own) in enumerate(bundles.items()):
             its = replace(
@@ -111,7 +119,7 @@ class Reservation:
                 gpus=tuple(dict.fromkeys(str(gpu) for bundle in own for gpu in gpus[bundle])),
             )
             started.append(self._actors[node].start.remote(__version__, its, code, env))
-        if problem := next(filter(None, ray.get(started)), None):
+        if problem := next(filter(None, map(self._get, started)), None):
             raise RunwardError(problem)
 
     def receive(self) -> Iterator[bytes]:
@@ -120,7 +128,7 @@ class Reservation:
         ends = [follower.receive.remote() for follower in followers]
         while True:
             word = lead.receive.remote()
-            ready, _ = ray.wait([word, *ends])
+            ready = self._first_of([word, *ends])
             if ready != [word] or not (data := ray.get(word)):
                 with suppress(ray.exceptions.RayError):  # It may have had time for last words.
                     yield b"" if ready == [word] else ray.get(word, timeout=1)
@@ -134,6 +142,23 @@ class Reservation:
     def hang_up(self) -> None:
         with suppress(self._ray.exceptions.RayError):
             next(iter(self._actors.values())).stop.remote()
+
+    def _first_of(self, calls: list[Any]) -> list[Any]:
+        while not (ready := self._ray.wait(calls, timeout=QUIET_WAIT_S)[0]):
+            if self._released.is_set():
+                raise RunwardError("the placement group was given back")
+        return list(ready)
+
+    def _get(self, call: Any) -> Any:
+        return self._ray.get(self._first_of([call])[0])
+
+    def _kill_processes(self, nodes: list[str]) -> None:
+        """Those of actors that did not answer, and so have not ended them."""
+        ray, on = self._ray, self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        for node in nodes:
+            kill = ray.remote(num_cpus=0, scheduling_strategy=on(node, soft=False))(kill_marked)
+            with suppress(ray.exceptions.RayError):  # The node may be lost.
+                ray.get(kill.remote(self._tokens[node]), timeout=STOP_WAIT_S)
 
     def _bundle(self, workers: int) -> dict[str, float]:
         need = self._need
@@ -160,7 +185,7 @@ class Reservation:
             ask.options(num_gpus=self._bundle(size)["GPU"], scheduling_strategy=self._in(bundle))
             for bundle, size in enumerate(self._sizes)
         ]
-        return list(self._ray.get([task.remote() for task in asked]))
+        return [self._get(answer) for answer in [task.remote() for task in asked]]
 
     def _wish(self) -> str:
         """'4 processes with 1 CPU and 1 GPU each, 2 to a node'."""

@@ -118,7 +118,8 @@ class Direct(TabularScheduler):
             keepers=$({shell.KEEPERS}) || exit
             for id in {join(job_ids)}; do
                 [ "${{id#*@}}" = "{shell.HOST}" ] || {{ echo "$id is elsewhere" >&2; exit 1; }}
-                if printf '%s\\n' "$keepers" | grep -qxF "${{id%@*}}"; then kill -TERM "${{id%%-*}}"
+                if printf '%s\\n' "$keepers" | grep -qxF "${{id%@*}}"
+                then kill -TERM "${{id%%-*}}"; kill -CONT "${{id%%-*}}"
                 else for pid in $({shell.MARKED_PIDS}); do kill -KILL "$pid"; done
                 fi 2>/dev/null
             done

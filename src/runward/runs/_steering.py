@@ -1,0 +1,207 @@
+"""Aborting, pausing and resuming a run, whichever controllers come and go meanwhile."""
+
+import math
+import signal
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from runward._agent.processes import send_signal
+from runward._agent.suspension import AwakeClock, is_suspended
+from runward._core.errors import RunBusyError, RunEndedError, RunwardError, UsageError
+from runward._core.history import live_jobs
+from runward._core.records import ROOT, Entry, Moved
+from runward._core.spec import JobSpec
+from runward._core.states import TERMINAL, State
+from runward._core.words import duration
+from runward._store import requests
+from runward._store.folder import Folder
+from runward._store.intent import Intent
+from runward._store.journal import read_on
+from runward._store.snapshot import Snapshot
+
+ANSWER_WAIT_S = 60.0
+"""How long a controller has to take a request."""
+
+END_WAIT_S = 300.0
+"""How long an abort may take beyond the grace period. A scheduler may be slow to cancel a job."""
+
+OUTAGE_WAIT_S = 10.0
+"""The same, while the scheduler can't be reached."""
+
+MAX_TAKEOVERS = 3
+MAX_READ_GAP_S = 2.0
+
+
+def abort(folder: Folder) -> None:
+    """Returns only if the run has been ABORTED, or had ended before."""
+    now = Snapshot.read(folder)
+    if now.run.is_terminal:
+        return
+    if not now.attended:
+        _refuse_part(folder, "abort")
+    journal, created_at, takeovers, ending = now.journal, now.run.created_at, 0, None
+    while ending is None:
+        with requests.awaited_abort(folder, journal.segments) as request:
+            takeovers += _await_abort(folder, request, journal.segments, takeovers < MAX_TAKEOVERS)
+            requests.remove(request)
+        journal, entries = read_on(folder.journal, journal)
+        ending = _first_ending(entries, folder.run)
+        if (run := journal.histories.get(folder.run)) is None or run.created_at != created_at:
+            raise RunwardError(f"{folder.name} was not aborted: another run has taken its name")
+    if ending is not State.ABORTED:
+        raise RunwardError(f"{folder.name} was not aborted: it ended {ending} first")
+
+
+def pause(folder: Folder) -> bool:
+    """Returns whether a controller took the request."""
+    _refuse_part(folder, "pause")
+    return _ask(Snapshot.read(folder), requests.Kind.PAUSE)
+
+
+def resume(folder: Folder, *, detach: bool) -> bool:
+    """Returns whether a new controller was started. A run that ends meanwhile stays as it ends."""
+    _refuse_part(folder, "resume")
+    asked = Snapshot.read(folder)
+
+    from runward._controller import attend
+
+    intent = Intent(str(folder.root), unless_ended=not asked.run.is_terminal)
+    if asked.attended:
+        attend.log_in(intent)
+        _continue_controller(asked)
+        if _ask(asked, requests.Kind.RESUME):
+            return False
+    try:
+        if detach:
+            attend.detach(intent)
+        elif attend.attend(intent).interrupted:
+            raise KeyboardInterrupt
+    except (RunBusyError, RunEndedError):
+        return False
+    return True
+
+
+def watch(folder: Folder, timeout_s: float) -> Iterator[Snapshot]:
+    """The run, again and again. A large one is read less often."""
+    started, snapshot = time.monotonic(), Snapshot.read(folder)
+    until = started + timeout_s
+    while True:
+        yield snapshot
+        now = time.monotonic()
+        if now >= until:
+            return
+        time.sleep(min(max(0.03, 3 * (now - started)), MAX_READ_GAP_S, until - now))
+        started, snapshot = time.monotonic(), snapshot.refreshed()
+
+
+def _waiting(folder: Folder) -> Iterator[tuple[Snapshot, float]]:
+    """The run, and how long it has been watched, less the time that this process was suspended."""
+    clock = AwakeClock(longest_s=2 * MAX_READ_GAP_S)
+    began = clock()
+    for now in watch(folder, math.inf):
+        yield now, clock() - began
+
+
+def _ask(snapshot: Snapshot, kind: requests.Kind) -> bool:
+    """Wait until a controller takes a request. False if the run is left with none."""
+    while snapshot.attended:
+        segment = snapshot.journal.segments
+        request = requests.send(snapshot.folder, kind, segment)
+        for now, waited_s in _waiting(snapshot.folder):
+            # In this order, since a new controller removes the last one's requests unread.
+            is_gone, snapshot = not request.exists(), now.refreshed()
+            if snapshot.journal.segments != segment:
+                break
+            if is_gone:
+                return True
+            if not snapshot.attended:
+                break
+            if waited_s > ANSWER_WAIT_S:
+                raise _no_answer(snapshot, kind)
+        requests.remove(request)
+    return False
+
+
+def _await_abort(folder: Folder, request: Path, segment: int, may_take_over: bool) -> bool:
+    """Wait until the run ends or gets a new controller. Returns whether that was started here."""
+    for now, waited_s in _waiting(folder):
+        if now.run.is_terminal or now.journal.segments != segment or not request.exists():
+            break
+        if now.attended:
+            _continue_controller(now)
+            _expect_progress(now, waited_s)
+        elif folder.run != ROOT:
+            raise RunwardError(
+                f"{folder.name} was not aborted, as {folder.root.name} has lost its controller. "
+                f"Abort all of it, or first: runward resume {folder.of(ROOT).handle} --detach"
+            )
+        elif not may_take_over:
+            raise RunwardError(f"the abort was cut short: see {folder.controller_log}")
+        elif _abort_in_background(folder):
+            return True
+    return False
+
+
+def _continue_controller(snapshot: Snapshot) -> None:
+    """If it is on this host and suspended, as by Ctrl-Z."""
+    holder = snapshot.journal.holder
+    if holder and holder.is_local and is_suspended(holder.pid):
+        send_signal([holder.pid], signal.SIGCONT)
+
+
+def _expect_progress(now: Snapshot, waited_s: float) -> None:
+    """Raise if an abort is not worth waiting for any longer. Its controller still has it."""
+    name = now.folder.name
+    if not now.run.is_aborting:
+        if waited_s > ANSWER_WAIT_S:
+            raise _no_answer(now, requests.Kind.ABORT)
+        return
+    grace_s = 0.0 if isinstance(now.settings, JobSpec) else now.training.backend.grace_period_s
+    if waited_s > grace_s + OUTAGE_WAIT_S and (trouble := _scheduler_trouble(now)):
+        raise RunwardError(f"{name} is not yet ABORTED, and its controller keeps trying: {trouble}")
+    if waited_s > grace_s + END_WAIT_S:
+        raise RunwardError(
+            f"{name} is not yet ABORTED after {duration(waited_s)}, and its controller keeps "
+            f"trying: {now.detail}"
+        )
+
+
+def _scheduler_trouble(snapshot: Snapshot) -> str:
+    """What keeps a batch job that is to be cancelled from its scheduler, if anything does."""
+    if snapshot.kind == "job":
+        return snapshot.run.reason
+    jobs = live_jobs(snapshot.journal.histories) if snapshot.folder.run == ROOT else {}
+    return next((job.reason for job in jobs.values() if job.reason), "")
+
+
+def _no_answer(snapshot: Snapshot, kind: requests.Kind) -> RunwardError:
+    holder = snapshot.journal.holder
+    return RunwardError(
+        f"the controller (process {holder.pid if holder else '?'}) has not answered in "
+        f"{ANSWER_WAIT_S:g} s, and may be suspended. It will {kind} when it wakes."
+    )
+
+
+def _first_ending(entries: Iterable[Entry], run: str) -> State | None:
+    """The journal tells of an ending even if the run has been resumed since."""
+    moves = (x.record for x in entries if x.run == run and isinstance(x.record, Moved))
+    return next((move.state for move in moves if move.state in TERMINAL), None)
+
+
+def _refuse_part(folder: Folder, verb: str) -> None:
+    if folder.run != ROOT:
+        is_trial = folder.run.startswith("trial_")
+        what, owner = ("a trial", "its sweep") if is_trial else ("a run's job", "that run")
+        raise UsageError(f"{folder.name} is {what}: {verb} {owner}, {folder.root.name}")
+
+
+def _abort_in_background(folder: Folder) -> bool:
+    """Returns whether a controller was started for it."""
+    from runward._controller.attend import detach
+
+    with suppress(RunBusyError, RunEndedError):
+        detach(Intent(str(folder.root), abort="aborted on request"))
+        return True
+    return False
