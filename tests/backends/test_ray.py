@@ -176,3 +176,16 @@ def test_an_address_where_ray_does_not_answer_can_be_aborted(lab, sandbox):
     site.start(sys.executable, site.write("mute.py", mute)).wait_for("Ray has called")
     site.cli("abort", "run")
     assert not NOISE.search(program.wait(130).output), program.output
+
+
+def test_start_uses_the_cluster_and_the_variables_that_the_program_gave_ray(on_ray):
+    site = on_ray
+    site.launch("""
+        import ray
+
+        ray.init(runtime_env={"env_vars": {"DATASET": "7"}}, logging_level="error")
+        os.environ["RAY_ADDRESS"] = "127.0.0.1:1"
+        trainer(lambda: note("dataset", os.environ["DATASET"])).start()
+        """).wait(0)
+    site.cli("wait", "run")
+    assert site.notes("dataset") == [7, 7]

@@ -20,6 +20,13 @@ HANGS_ONCE = """
     trainer(loop, failure_config=train.FailureConfig(hang_timeout_s=5)).fit()
     """
 
+IMPATIENT = """
+    from runward._launch import fleet
+
+    fleet.ABORT_WAIT_S = 0.5
+    trainer(three_steps).fit()
+    """
+
 NO_WATCHDOGS = """
     import sys
 
@@ -63,7 +70,7 @@ def test_a_hang_is_found_though_an_agent_or_a_fork_server_is_suspended(site):
 
 
 def test_abort_ends_a_run_whose_processes_are_all_suspended(site):
-    program = site.launch("trainer(three_steps).fit()")
+    program = site.launch(IMPATIENT)
     workers = site.at_gate("go", 2)
     above = [ancestors(site, pid) for pid in workers]
     names = ("server", "agent", "parent") if site.backend == "ray" else ("server", "agent")
@@ -107,12 +114,7 @@ def test_a_suspended_agent_ends_with_its_controller(on_local):
 def test_abort_kills_an_agent_that_cannot_be_continued(on_local):
     site = on_local
     site.env["PYTHONPATH"] = str(site.write("held/sitecustomize.py", NO_WATCHDOGS).parent)
-    program = site.launch("""
-        from runward._launch import fleet
-
-        fleet.ABORT_WAIT_S = 0.5
-        trainer(three_steps).fit()
-        """)
+    program = site.launch(IMPATIENT)
     workers = site.at_gate("go", 2)
     above = ancestors(site, workers[0])
     victims = [above["agent"], above["server"]]

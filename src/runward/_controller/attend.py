@@ -25,6 +25,7 @@ from runward._core.errors import RunwardError
 from runward._core.events import AbortRequested, Dismissed, Event, Signalled
 from runward._core.spec import JobSpec
 from runward._launch.launcher import outlives_controller
+from runward._launch.ray import session as ray_session
 from runward._store import files
 from runward._store.code import Code
 from runward._store.folder import Folder
@@ -136,6 +137,7 @@ def detach(intent: Intent, code: Sequence[Code] = ()) -> None:
             python_command(__name__),
             input=msgspec.json.encode(intent),
             capture_output=True,
+            env=os.environ | ray_session.for_new_controller(),
             start_new_session=True,
         )
         kind, _, message = started.stdout.decode().partition("\n")

@@ -4,7 +4,6 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from runward._core.units import parse_size_mb
 from runward._launch.job import wrapper
 from runward._launch.job.launcher import scheduler_for
 from runward._launch.job.settings import defaults, find_cluster, lines_of, setup_lines, stated
-from runward._store.folder import StrPath, folder_for
+from runward._store.folder import StrPath, folder_for, is_run
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
 from runward.backends import Cluster, Local
@@ -52,7 +51,7 @@ class Job:
         script: The path of a script, or a command as a list of words.
         backend: A `Cluster`, the name of one in `runward.toml`, or a scheduler's name.
         args: The script's arguments.
-        name: The run's name. If a job of this name is live, it is adopted.
+        name: The run's name. If the same job is live under it, that is adopted.
         storage_path: The folder of runs: by default `RUNWARD_STORAGE`, or `~/runward_results`.
         nodes: How many machines.
         tasks: How many processes, in all.
@@ -164,17 +163,22 @@ class Job:
         """Like `run`, with the controller in the background, where it outlives this process."""
         from runward._controller.attend import detach
 
-        with suppress(RunBusyError):
+        self._check_same_job()
+        try:
             detach(Intent(str(self._folder.root), self._spec))
+        except RunBusyError:
+            self._check_same_job()
         return Run(self._folder)
 
     def _see_through(self) -> Snapshot:
         from runward._controller.attend import attend
 
         while True:
+            self._check_same_job()
             try:
                 ending = attend(Intent(str(self._folder.root), self._spec))
             except RunBusyError:  # Another controller has it, for now.
+                self._check_same_job()
                 Run(self._folder).wait()
                 if (snapshot := Snapshot.read(self._folder)).run.is_terminal:
                     return snapshot
@@ -183,9 +187,36 @@ class Job:
                     raise KeyboardInterrupt
                 return ending.snapshot
 
+    def _check_same_job(self) -> None:
+        """Adopting other work would give its result as this one's."""
+        if not is_run(self._folder.path) or (run := Snapshot.read(self._folder).run).is_terminal:
+            return
+        name, handle = self._folder.name, self._folder.handle
+        if not isinstance(run.spec, JobSpec):
+            raise UsageError(f"{name} exists and is no batch job: choose another name")
+        theirs, ours = _work_of(run.spec), _work_of(self._spec)
+        if changed := [part for part in ours if ours[part] != theirs[part]]:
+            raise UsageError(
+                f"the job {name} has not ended, and differs from this one in its "
+                f"{', '.join(changed)}. Choose another name for this one. To follow that one: "
+                f"runward resume {handle}"
+            )
+
     def _script(self) -> str:
         scheduler = scheduler_for(self._spec.cluster)
         return wrapper.write(scheduler, self._spec, Submission(attempt=1, token="TOKEN"))
+
+
+def _work_of(spec: JobSpec) -> dict[str, object]:
+    """What decides a job's result. Its resources don't."""
+    return {
+        "script": spec.script,
+        "arguments": spec.argv,
+        "set-up lines": spec.setup,
+        "inputs": spec.inputs,
+        "outputs": spec.outputs,
+        "working directory": spec.cwd,
+    }
 
 
 def _warn_of_ignored(cluster: Cluster, path: str, script: bytes) -> None:

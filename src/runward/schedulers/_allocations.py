@@ -3,7 +3,7 @@
 With any scheduler, a group can have a single node. The base class says how.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from runward._core.exit_codes import Exit
 from runward._core.faults import Fault, Kind
@@ -28,6 +28,10 @@ class Allocations:
 
     def directives(self, warning_s: int, *, requeue: bool) -> tuple[str, ...]:
         return ()
+
+    def warning_test(self, directives: Sequence[str]) -> str | None:
+        """If these ask for a signal before the time limit, a bash test of whether $1 is that."""
+        return None
 
     def on_each_node(self, nodes: int) -> str:
         """What to put before a command, inside a job, for it to run once on each node."""

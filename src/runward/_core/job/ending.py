@@ -85,6 +85,8 @@ class Inquest:
             code = Exit.SETUP_FAILED.because(
                 f"the set-up line {line!r} failed with status {outcome.exit_status}"
             )
+        elif outcome is not None and outcome.warned and not outcome.exit_status:
+            code = Exit.OUT_OF_WALLTIME.because("the job stopped at the warning of its time limit")
         elif outcome is not None and outcome.terminated and cause is None:
             code = Exit.CANCELLED.because("the job got SIGTERM, and the scheduler doesn't say why")
         elif outcome is not None and outcome.exit_status:

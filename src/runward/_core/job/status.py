@@ -36,6 +36,8 @@ class Outcome(Data, frozen=True):
     """The index of the set-up line that failed, if the script was never reached."""
     terminated: bool = False
     """It got SIGTERM, so even an exit status of 0 may mean that it was cut short."""
+    warned: bool = False
+    """It got the warning of its time limit that it had asked for."""
 
 
 class Submission(Data, frozen=True):

@@ -28,6 +28,7 @@ from runward._core.job.steps import (
     Trouble,
     Verb,
 )
+from runward._core.records import ROOT
 from runward._core.spec import ClusterSpec, JobSpec
 from runward._launch.job import wrapper
 from runward._launch.job.board import Board
@@ -103,7 +104,7 @@ class JobLauncher:
         match step.verb:
             case Verb.UPLOAD:
                 self._traces = Traces()
-                script = wrapper.write(scheduler, self._spec, job)
+                script = wrapper.write(scheduler, self._spec, job, has_agents=self._run != ROOT)
                 return await self._site.upload(job, script, step.with_inputs)
             case Verb.FIND:
                 return Done(next(iter(await self._find(job)), None))

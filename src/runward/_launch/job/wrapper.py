@@ -3,8 +3,8 @@
 The user's script stays a file of its own, so that it runs as written, under its own `#!`.
 
 The outcome file gets a line for each change: the task (of an array), then `started`, `setup N`,
-`script`, `terminated` or `exited STATUS`. The starts file says, for a log that is a link to a file
-of the user's, how much was in that file already.
+`script`, `terminated`, `warned` or `exited STATUS`. The starts file says, for a log that is a link
+to a file of the user's, how much was in that file already.
 """
 
 import os
@@ -16,6 +16,7 @@ from typing import Any
 from runward._core.job.status import Outcome, Submission
 from runward._core.spec import JobSpec
 from runward.schedulers import Request, Scheduler
+from runward.schedulers._allocations import allocations_of
 
 SCRIPT = "script"
 WORK = "work"
@@ -57,7 +58,11 @@ rw_run() {{
 rw_run &
 rw_child=$!
 
-rw_forward() {{ rw_woken=yes rw_signal=$1; kill -$1 $rw_child 2>/dev/null; }}
+rw_forward() {{
+    rw_woken=yes rw_signal=$1
+    kill -$1 $rw_child 2>/dev/null
+    if {warning_test}; then rw_tell warned; fi
+}}
 trap 'rw_tell terminated; rw_forward TERM' TERM
 for rw_name in HUP INT QUIT USR1 USR2 ALRM URG XCPU; do
     trap "rw_forward $rw_name" $rw_name
@@ -88,7 +93,7 @@ rw_redirect() {{
 }}
 """
 
-_TOLD = re.compile(r"\w+ (started|setup \d+|script|terminated|exited \d+)")
+_TOLD = re.compile(r"\w+ (started|setup \d+|script|terminated|warned|exited \d+)")
 _HOST = re.compile(r"^[\w.-]*:(?=/)")
 _PLACEHOLDER = re.compile(r"(%\d*[%AaIJjNux]|\$(?:JOB_ID|JOB_NAME|TASK_ID|USER|HOME|HOSTNAME)\b)")
 _NUMBERS = {
@@ -126,7 +131,8 @@ def header(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
     return scheduler.header(request, os.fsdecode(spec.script or b""))
 
 
-def write(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
+def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: bool = False) -> str:
+    """Agents tell for themselves whether a warning left work undone."""
     own = own_request(scheduler, spec)
     name, lines = own.name or spec.name, []
     if variable := scheduler.job_name_variable:  # Scripts build paths from it, so no token.
@@ -144,7 +150,12 @@ def write(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
         program.insert(0, _text(own.shell or "/bin/bash"))
     lines += ["rw_tell script", " ".join(["exec --", *program, *map(_text, spec.argv)])]
     redirect = _REDIRECT.format(name=_text(name), opening=">>" if own.appends else ">")
-    return header(scheduler, spec, job) + _BODY.format(
+    head = header(scheduler, spec, job)
+    warning_test = allocations_of(spec.cluster.scheduler).warning_test(
+        () if has_agents else scheduler.read_request(head).directives
+    )
+    return head + _BODY.format(
+        warning_test=warning_test or "false",
         stem=stem(job),
         id=_first_set(scheduler.array_id_variables, f"${scheduler.job_id_variable}"),
         task=_first_set(scheduler.task_variables, "0"),
@@ -182,14 +193,15 @@ def read_outcome(data: bytes) -> Outcome | None:
         tasks[task] = [words] if words == ["started"] else [*tasks.get(task, []), words]
     outcomes = []
     for told in tasks.values():
-        match [words for words in told if words != ["terminated"]]:
+        signals = ["terminated"] in told, ["warned"] in told
+        match [words for words in told if words not in (["terminated"], ["warned"])]:
             case [*_, ["setup", line], ["exited", status]]:
-                outcomes.append(Outcome(int(status), int(line), ["terminated"] in told))
+                outcomes.append(Outcome(int(status), int(line), *signals))
             case [*_, ["exited", status]]:
-                outcomes.append(Outcome(int(status), None, ["terminated"] in told))
+                outcomes.append(Outcome(int(status), None, *signals))
             case _:
                 return None
-    return max(outcomes, key=lambda o: (o.terminated, o.exit_status), default=None)
+    return max(outcomes, key=lambda o: (o.terminated, o.exit_status, o.warned), default=None)
 
 
 def read_starts(data: bytes) -> dict[str, int]:

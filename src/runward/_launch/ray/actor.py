@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import socket
 import subprocess
 import tarfile
@@ -12,6 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from runward import __version__
+from runward._agent.processes import kill_marked, send_signal
 from runward._agent.protocol import Address, Charter
 from runward._agent.suspension import Watchdog
 from runward._core.errors import RunwardError
@@ -31,6 +33,9 @@ class Usher:
         self._process: subprocess.Popen[bytes] | None = None
         self._scratch: Path | None = None
 
+    def pid(self) -> int:
+        return os.getpid()
+
     def listen(self, host: str) -> Address:
         self._listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
         return Address(host, self._listener.getsockname()[1])
@@ -48,7 +53,8 @@ class Usher:
         if version != __version__:
             raise RunwardError(f"{charter.name} has runward {__version__}, and this is {version}")
         if charter.relays:
-            self._scratch = Path(tempfile.mkdtemp(prefix="runward-"))
+            self._scratch = _scratch_of(self._token)
+            self._scratch.mkdir(0o700)
             root = self._scratch / Path(charter.root).name
             with tarfile.open(fileobj=io.BytesIO(code)) as archive:
                 archive.extractall(Folder(root).code, filter="fully_trusted")
@@ -94,6 +100,17 @@ class Usher:
             return None
         self._printed.seek(0)
         return loss_of(f"the agent on {self._name}", returncode, self._printed.read())
+
+
+def kill_actor(pid: int, token: str) -> None:
+    """A task for the node of an actor that doesn't answer. `ray.kill` leaves a suspended one."""
+    send_signal([pid], signal.SIGKILL)
+    kill_marked(token)
+    files.remove_tree(_scratch_of(token))
+
+
+def _scratch_of(token: str) -> Path:
+    return Path(tempfile.gettempdir(), f"runward-{token}")
 
 
 def _stated_variables() -> dict[str, str]:

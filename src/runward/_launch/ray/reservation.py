@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from runward import __version__
 from runward._agent.handshake import new_secret
-from runward._agent.processes import kill_marked
 from runward._agent.protocol import Charter
 from runward._core.errors import RunwardError
 from runward._core.exit_codes import Exit
@@ -20,7 +19,7 @@ from runward._core.faults import Fault, Kind
 from runward._core.placement import gpus_needed
 from runward._core.spec import Resources
 from runward._core.words import counted, one_line
-from runward._launch.ray.actor import Usher
+from runward._launch.ray.actor import Usher, kill_actor
 
 STOP_WAIT_S = 20.0
 QUIET_WAIT_S = 1
@@ -46,7 +45,8 @@ class Reservation:
         self._actors: dict[str, Any] = {}
         """By their nodes' ids."""
         self._names: dict[str, str] = {}
-        self._tokens: dict[str, str] = {}
+        self._marks: dict[str, tuple[Any, str]] = {}
+        """What `kill_actor` needs: a call that gives the actor's pid, and its token."""
         self.fault: Fault | None = None
 
     def __enter__(self) -> Self:
@@ -61,9 +61,9 @@ class Reservation:
         stops = {node: actor.stop.remote() for node, actor in self._actors.items()}
         _, late = ray.wait(list(stops.values()), num_returns=len(stops), timeout=STOP_WAIT_S)
         losses = [fault for node, stop in stops.items() if (fault := self._loss(node, stop))]
+        self._kill_actors([node for node, stop in stops.items() if stop in late])
         for actor in self._actors.values():
             ray.kill(actor)
-        self._kill_processes([node for node, stop in stops.items() if stop in late])
         ray.util.remove_placement_group(self._group)
         if getattr(error, "actor_init_failed", False):
             said = str(error).strip().splitlines()[-1]
@@ -101,8 +101,9 @@ class Reservation:
         usher = ray.remote(num_cpus=0, max_concurrency=3)(Usher)
         for node, own in bundles.items():
             self._names[node] = _name_of(known[node])
-            token = self._tokens[node] = os.urandom(8).hex()
+            token = os.urandom(8).hex()
             self._actors[node] = usher.options(scheduling_strategy=self._in(own[0])).remote(token)
+            self._marks[node] = self._actors[node].pid.remote(), token
         gpus = self._gpus()
         charter = replace(charter, nodes=len(bundles), secret=new_secret())
         if len(bundles) > 1:
@@ -152,13 +153,13 @@ class Reservation:
     def _get(self, call: Any) -> Any:
         return self._ray.get(self._first_of([call])[0])
 
-    def _kill_processes(self, nodes: list[str]) -> None:
-        """Those of actors that did not answer, and so have not ended them."""
+    def _kill_actors(self, nodes: list[str]) -> None:
         ray, on = self._ray, self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         for node in nodes:
-            kill = ray.remote(num_cpus=0, scheduling_strategy=on(node, soft=False))(kill_marked)
-            with suppress(ray.exceptions.RayError):  # The node may be lost.
-                ray.get(kill.remote(self._tokens[node]), timeout=STOP_WAIT_S)
+            kill = ray.remote(num_cpus=0, scheduling_strategy=on(node, soft=False))(kill_actor)
+            pid, token = self._marks[node]
+            with suppress(ray.exceptions.RayError):  # It never started, or its node is lost.
+                ray.get(kill.remote(ray.get(pid, timeout=1), token), timeout=STOP_WAIT_S)
 
     def _bundle(self, workers: int) -> dict[str, float]:
         need = self._need

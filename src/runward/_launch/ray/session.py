@@ -1,9 +1,11 @@
 """Joining a Ray cluster, and keeping Ray's own words off the console."""
 
+import json
 import logging
 import os
 import queue
 import socket
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -12,8 +14,23 @@ from typing import Any
 from urllib.parse import urlsplit
 
 CONNECT_WAIT_S = 10.0
+_SESSION_VARIABLE = "_RUNWARD_RAY_SESSION"
 _joining = threading.Lock()
 _is_ours = False
+
+
+def for_new_controller() -> dict[str, str]:
+    """Variables that have a controller in another process join Ray as this program has."""
+    ray: Any = sys.modules.get("ray")
+    if ray is None or _is_ours or not ray.is_initialized():
+        return {}
+    context, node = ray.get_runtime_context(), ray._private.worker._global_node
+    given = {"runtime_env": dict(context.runtime_env)}
+    if node and node.is_head():  # That cluster ends with this program, and so do its uploads.
+        given = {"runtime_env": {"env_vars": context.runtime_env.get("env_vars", {})}}
+    elif node:  # Ray Client has none, and doesn't tell its address.
+        given["address"] = context.gcs_address
+    return {_SESSION_VARIABLE: json.dumps(given)}
 
 
 def join(address: str | None) -> Any:
@@ -23,9 +40,10 @@ def join(address: str | None) -> Any:
         import ray
 
         if not ray.is_initialized():
-            _knock(address or os.environ.get("RAY_ADDRESS", ""))
+            options = {"address": address} | json.loads(os.environ.get(_SESSION_VARIABLE, "{}"))
+            _knock(options["address"] or os.environ.get("RAY_ADDRESS", ""))
             outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-            threading.Thread(target=_keep, args=(ray, address, outcome), daemon=True).start()
+            threading.Thread(target=_keep, args=(ray, options, outcome), daemon=True).start()
             if error := outcome.get():
                 raise error
             _is_ours = True
@@ -44,15 +62,14 @@ def _knock(address: str) -> None:
 
 
 def _keep(
-    ray: Any, address: str | None, outcome: "queue.SimpleQueue[BaseException | None]"
+    ray: Any, options: dict[str, Any], outcome: "queue.SimpleQueue[BaseException | None]"
 ) -> None:
     """The processes of a local cluster die with the thread that started them."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"ray\b")
-            ray.init(
-                address, logging_level=logging.CRITICAL, log_to_driver=False, **_local(address)
-            )
+            options |= _local(options["address"])
+            ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
     except BaseException as error:
         outcome.put(error)
     else:

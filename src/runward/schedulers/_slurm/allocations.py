@@ -1,7 +1,7 @@
 """Holding Slurm's nodes for workers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from runward._core.exit_codes import Exit
 from runward._core.faults import OUT_OF_TIME, Fault, Kind
@@ -16,6 +16,9 @@ _PER_TASK = (
     " SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_DISTRIBUTION SLURM_GPU_BIND SLURM_TRES_BIND"
 )
 _NOT_FOUND = 127
+_SIGNAL = re.compile(r"""--signal[= ]+["']?R?BR?:(?:SIG)?(\w+)(?:@(\d+))?""", re.IGNORECASE)
+_EARLY_S = 90
+"""Slurm may send the signal a minute early, and the node's clock may differ from its own."""
 
 
 class SlurmAllocations(Allocations):
@@ -52,6 +55,18 @@ class SlurmAllocations(Allocations):
     def directives(self, warning_s: int, *, requeue: bool) -> tuple[str, ...]:
         # Without B:, the signal would go to every process, and kill data loaders.
         return f"--signal=B:USR1@{warning_s}", "--requeue" if requeue else "--no-requeue"
+
+    def warning_test(self, directives: Sequence[str]) -> str | None:
+        """A person may send that signal too, so it counts unless Slurm says the end is far off."""
+        if not (asked := [found for text in directives if (found := _SIGNAL.match(text))]):
+            return None
+        name, before_s = asked[-1][1].upper(), int(asked[-1][2] or 60)
+        end = 'SLURM_TIME_FORMAT=%s squeue --noheader --all --jobs="$SLURM_JOB_ID" --format=%e'
+        return (
+            f'{{ [ "$1" = {name} ] || [ "$(kill -l "$1")" = {name} ]; }} &&'
+            f" {end} 2>/dev/null | awk -v soon=$(($(date +%s) + {before_s + _EARLY_S}))"
+            " '!/^[0-9]+$/ || $1 > soon { late++ } END { exit NR && late == NR }'"
+        )
 
     def on_each_node(self, nodes: int) -> str:
         unset = " ".join(f"-u {name}" for name in _PER_TASK.split())
