@@ -203,7 +203,8 @@ def _openings(intent: Intent, spec: RootSpec, histories: Histories) -> Iterator[
     # The run may have ended between a person's look at it and now.
     has_finished = root and root.state is State.FINISHED
     is_done = has_finished and not any(map(is_blameless, trials_of(histories).values()))
-    if root and not new_code and (is_done or (intent.abort and root.is_terminal)):
+    ending_stands = intent.abort or intent.unless_ended
+    if root and not new_code and (is_done or (ending_stands and root.is_terminal)):
         raise RunEndedError(f"{intent.folder.name} is already {root.state}")
     is_changed = bool(changes_of(intent, histories))
     if root is not None and intent.abort:

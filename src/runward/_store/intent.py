@@ -26,6 +26,8 @@ class Intent(Data, frozen=True):
     """The name that the earlier run has been given, for `fresh`."""
     source: str | None = None
     """A new snapshot for the spec that the run has."""
+    unless_ended: bool = False
+    """The run was live when it was asked for, so an ending that has come since then stands."""
 
     @property
     def folder(self) -> Folder:
