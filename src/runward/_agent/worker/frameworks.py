@@ -16,6 +16,7 @@ _LIGHTNING = {
     f"{package}.trainer.connectors.signal_connector"
     for package in ("lightning.pytorch", "pytorch_lightning")
 }
+_DEVICE_PLUGINS = ("torch_xla", "habana_frameworks", "torch_npu", "torch_mlu", "torch_musa")
 
 
 def watch_imports(session: Session) -> None:
@@ -73,9 +74,6 @@ def _has_only_cpus() -> bool:
     """Counting devices, unlike asking whether they are available, doesn't start CUDA."""
     import torch
 
-    if not hasattr(torch, "accelerator"):  # Before torch 2.6, there is no telling.
+    if any(map(importlib.util.find_spec, _DEVICE_PLUGINS)):
         return False
-    if any(map(importlib.util.find_spec, ("torch_xla", "habana_frameworks"))):
-        return False
-    kind = torch.accelerator.current_accelerator()
-    return kind is None or kind.type == "mps" or not torch.get_device_module(kind).device_count()
+    return not torch.cuda.device_count() and not torch.xpu.device_count()

@@ -15,6 +15,8 @@ from runward._agent.worker.session import Session
 from runward._core.group.messages import Op
 from runward._core.spec import Torch
 
+_arbitrary_seed: int | None = None
+
 
 def open_store() -> Any:
     """Rank 0 opens the store before the others are let go, as a refused client backs off.
@@ -60,6 +62,8 @@ def _serve(address: str, port: int) -> Any:
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listener.detach(),
+        # Before 2.8, libuv's server takes no socket, and would listen on every interface.
+        use_libuv=torch.__version__ >= "2.8.0.dev0",
     )
 
 
@@ -82,7 +86,16 @@ def form_group(session: Session, settings: Torch) -> None:
 
 def reseed() -> None:
     """A fork would leave every worker with the same "random" numbers."""
+    global _arbitrary_seed
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
+        _arbitrary_seed = torch.default_generator.seed()
+
+
+def chosen_seed() -> int | None:
+    """The seed that the user's code has given torch, if it has given one."""
+    import torch
+
+    seed: int = torch.initial_seed()
+    return None if seed == _arbitrary_seed else seed
