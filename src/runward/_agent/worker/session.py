@@ -110,6 +110,11 @@ class Session:
                 self.join(m.Op.VERDICT)
             self._blocked_s += time.monotonic() - called_at
 
+    @property
+    def reports(self) -> int:
+        """How many this rank has made, counting those up to the checkpoint that it started from."""
+        return self._reports
+
     def staging_folder(self) -> Path:
         """All ranks get the same one, until their next report, unless it is to be uploaded."""
         return self._real_folder.staging / self._staging_name
