@@ -47,8 +47,7 @@ def train_loop(config):
 
     context = train.get_context()
     for epoch in range(done + 1, config["epochs"] + 1):
-        if context.get_world_size() > 1:
-            loader.sampler.set_epoch(epoch)
+        loader.sampler.set_epoch(epoch)
         for x, y in loader:
             loss = nn.functional.cross_entropy(parallel(x), y)
             optimizer.zero_grad()

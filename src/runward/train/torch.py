@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import importlib.util
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -123,64 +122,19 @@ def prepare_data_loader(
 ) -> Any:
     """Give each rank its share of the data, with batches on its device.
 
-    With several workers, call `loader.sampler.set_epoch(epoch)` to shuffle anew each epoch.
-    `auto_transfer` lets the copy to the GPU overlap with other work.
+    Together the ranks see each item once an epoch. A loader that shuffles does so anew each epoch,
+    from rank 0's seed. `auto_transfer` lets the copy to the GPU overlap with other work.
     """
-    from torch.utils.data import DistributedSampler, IterableDataset
+    from torch.utils.data import IterableDataset
+
+    from runward.train._loaders import indexed, streams, wrapper
 
     session = current("prepare_data_loader()")
-    is_shared = isinstance(data_loader.sampler, DistributedSampler)
-    is_stream = isinstance(data_loader.dataset, IterableDataset)
-    if add_dist_sampler and session.size > 1 and not is_shared and not is_stream:
-        data_loader = _sharded(data_loader, session.rank, session.size)
+    if add_dist_sampler:
+        is_stream = isinstance(data_loader.dataset, IterableDataset)
+        shard = streams.shard if is_stream else indexed.shard
+        data_loader = shard(data_loader, session.rank, session.size)
     device = get_device()
     if move_to_device and device.type != "cpu":
-        return _OnDevice(data_loader, device, auto_transfer)
+        return wrapper.OnDevice(data_loader, device, auto_transfer)
     return data_loader
-
-
-def _sharded(loader: DataLoader[Any], rank: int, size: int) -> DataLoader[Any]:
-    from torch.utils import data
-
-    plain = type(loader.sampler) in (data.SequentialSampler, data.RandomSampler)
-    if isinstance(loader.sampler, data.RandomSampler):
-        whole = len(loader.sampler) == len(loader.sampler.data_source)
-        plain = plain and whole and not loader.sampler.replacement
-    if not plain or (loader.batch_sampler is not None and loader.batch_size is None):
-        raise UsageError(
-            "this loader has a sampler of its own, which a DistributedSampler would replace: "
-            "shard the data in your sampler, and pass add_dist_sampler=False"
-        )
-    shuffle = isinstance(loader.sampler, data.RandomSampler)
-    sampler: data.Sampler[int] = data.DistributedSampler(loader.dataset, size, rank, shuffle)
-    batches = loader.batch_size and data.BatchSampler(sampler, loader.batch_size, loader.drop_last)
-    sharded = copy.copy(loader)  # Keeps its class, and every setting that torch has or will have.
-    vars(sharded).update(sampler=sampler, batch_sampler=batches, _iterator=None)
-    return sharded
-
-
-class _OnDevice:
-    def __init__(self, loader: DataLoader[Any], device: torch.device, non_blocking: bool) -> None:
-        self._loader, self._device, self._non_blocking = loader, device, non_blocking
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self._move, self._loader)
-
-    def _move(self, batch: Any) -> Any:
-        import torch
-
-        if isinstance(batch, torch.Tensor):
-            return batch.to(self._device, non_blocking=self._non_blocking)
-        if hasattr(batch, "to"):
-            return batch.to(self._device)
-        if isinstance(batch, Mapping):
-            return {key: self._move(item) for key, item in batch.items()}
-        if isinstance(batch, list | tuple):
-            return getattr(batch, "_make", type(batch))(map(self._move, batch))
-        return batch

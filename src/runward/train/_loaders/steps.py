@@ -1,0 +1,53 @@
+"""Seeing whether the ranks wait for each other in the steps of a pass over a loader."""
+
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from runward._agent.worker.session import current
+from runward._core.errors import UsageError
+
+
+class Steps:
+    """A step is what the user's code does between taking a batch and asking for the next."""
+
+    def __init__(self) -> None:
+        self.begun = 0
+        self.have_collectives = False
+        """A step after the first used the process group. In the first, evaluation does too."""
+        self._have_reports = False
+        self._at_start = self._at_step = _activity()
+
+    def begin(self) -> None:
+        self.begun += 1
+        self._at_step = _activity()
+
+    def end(self) -> None:
+        if self.begun > 1:
+            collectives, reports = _activity()
+            self.have_collectives |= collectives != self._at_step[0]
+            self._have_reports |= reports != self._at_step[1]
+
+    def is_only_a_look(self) -> bool:
+        """One batch at most was taken, and the ranks have done nothing together since."""
+        return self.begun <= 1 and _activity() == self._at_start
+
+    def check_uneven_end(self, *, is_next: bool) -> None:
+        """Only some ranks will have a last batch, so they must not wait for the others in it."""
+        one_step_tells = is_next and self.begun == 1 and _activity() != self._at_step
+        if self.have_collectives or self._have_reports or one_step_tells:
+            raise UsageError(
+                "some workers would have no item for the epoch's last step, in which the others "
+                "would wait for them. Give the DataLoader drop_last=True to leave that step out, "
+                "or a larger batch_size. In place of batch_size=None, pass batch_size=1, "
+                "drop_last=True and collate_fn=operator.itemgetter(0)"
+            )
+
+
+def _activity() -> tuple[int, int]:
+    """How many collectives of torch, and how many reports, this rank has made."""
+    collectives = 0
+    if dist.is_initialized():
+        with suppress(RuntimeError):  # Only gloo, NCCL and UCC count them.
+            collectives = dist.group.WORLD._get_sequence_number_for_group()
+    return collectives, current("a prepared loader", or_child=True).reports

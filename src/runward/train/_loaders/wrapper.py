@@ -1,0 +1,42 @@
+"""Loaders that stand in front of the user's."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+
+class Wrapper:
+    """Has the attributes of the loader inside it."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        # copy and pickle look for their hooks here, on an instance that is still empty.
+        if name == "_loader" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+class OnDevice(Wrapper):
+    def __init__(self, loader: Any, device: torch.device, non_blocking: bool) -> None:
+        super().__init__(loader)
+        self._device, self._non_blocking = device, non_blocking
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._move, self._loader)
+
+    def _move(self, batch: Any) -> Any:
+        if isinstance(batch, torch.Tensor):
+            return batch.to(self._device, non_blocking=self._non_blocking)
+        if hasattr(batch, "to"):
+            return batch.to(self._device)
+        if isinstance(batch, Mapping):
+            return {key: self._move(item) for key, item in batch.items()}
+        if isinstance(batch, list | tuple):
+            return getattr(batch, "_make", type(batch))(map(self._move, batch))
+        return batch
