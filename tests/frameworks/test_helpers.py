@@ -171,13 +171,15 @@ def test_transformers_saves_at_a_warning_and_keeps_its_best_in_a_trial(lab):
             record_steps("warned", partial(warn_then_wait, 3))
             fitter.train()
 
+    Path("output/trial_00000/checkpoint-1").mkdir(parents=True)
     (result,) = tune.Tuner(trainer(loop, 2, cls=TorchTrainer)).fit()
     assert result.error is None
     assert [metrics["step"] for _, metrics in result.best_checkpoints] == [3, 4, 8, 12]
     assert "eval_loss" in result.metrics
     assert recorded("resumed") == recorded("undisturbed")[3:]
-    assert [str(path) for path in Path("output").glob("*/*")] == [
-        "output/trial_00000/checkpoint-12"
+    assert sorted(map(str, Path("output").glob("*/*"))) == [
+        "output/trial_00000/checkpoint-1",
+        "output/trial_00000/checkpoint-12",
     ]
     folder = Path(result.checkpoint.path, "checkpoint")
     assert (folder.is_symlink(), (folder / "rng_state_1.pth").is_file()) == (False, True)

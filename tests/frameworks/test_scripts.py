@@ -95,3 +95,14 @@ def test_so_does_lightning_inside_a_slurm_job_and_a_warning_does_not_finish_it(l
     steps, failures = run(lab, LIGHTNING, WARN="1", **IN_SLURM)
     assert steps == [(0, 0), (0, -2), (0, -4), (1, -4), (2, -6)]
     assert failures == ["WORKER_LOST", "PREEMPTED"]
+
+
+def test_lightning_and_fabric_join_the_group_with_automatic_devices(lab):
+    source = """
+        import lightning as L
+
+        assert L.Trainer(accelerator="cpu", devices="auto").world_size == 2
+        assert L.Fabric().world_size == 2
+        assert L.Trainer(devices=1).world_size == 1
+        """
+    lab.cli("run", "--nproc-per-node", 2, lab.write(source))

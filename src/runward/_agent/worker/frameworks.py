@@ -12,9 +12,11 @@ from runward._agent.worker.rendezvous import keep_off_dns
 from runward._agent.worker.session import Session
 
 _ACCELERATE = "accelerate.state"
-_LIGHTNING = {
-    f"{package}.trainer.connectors.signal_connector"
-    for package in ("lightning.pytorch", "pytorch_lightning")
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_SIGNALS = {f"{package}.trainer.connectors.signal_connector" for package in _PACKAGES}
+_CPUS = {
+    f"{package}.accelerators.cpu"
+    for package in (*_PACKAGES, "lightning.fabric", "lightning_fabric")
 }
 _DEVICE_PLUGINS = ("torch_xla", "habana_frameworks", "torch_npu", "torch_mlu", "torch_musa")
 
@@ -36,7 +38,7 @@ class _Watcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != _ACCELERATE and name not in _LIGHTNING:
+        if name != _ACCELERATE and name not in _SIGNALS | _CPUS:
             return None
         keep_off_dns()
         launch = self._session.launch
@@ -46,10 +48,23 @@ class _Watcher:
                 os.environ.setdefault("ACCELERATE_USE_CPU", "true")
             elif launch.spec.is_script:
                 os.environ.setdefault("PL_TRAINER_DEVICES", str(launch.local_size))
-        spec = PathFinder.find_spec(name, path) if name in _LIGHTNING else None
+        in_group = self._session.size > 1 and launch.spec.is_script
+        if name == _ACCELERATE or (name in _CPUS and not in_group):
+            return None
+        spec = PathFinder.find_spec(name, path)
         if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _SignalsLoader(name, spec.loader.path)
+            loader = _SignalsLoader if name in _SIGNALS else _CpuLoader
+            spec.loader = loader(name, spec.loader.path)
         return spec
+
+
+class _CpuLoader(SourceFileLoader):
+    """On CPUs, Lightning takes `devices="auto"` for 1, with which each worker would train alone."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        workers = int(os.environ["LOCAL_WORLD_SIZE"])
+        module.CPUAccelerator.auto_device_count = staticmethod(lambda: workers)
 
 
 class _SignalsLoader(SourceFileLoader):

@@ -10,9 +10,9 @@ from runward.train._config import ValidationTaskConfig
 from runward.train._frameworks import PreemptionWatch, check_start, checked_validation, is_carrier
 from runward.train._worker import CheckpointUploadMode, get_context, report
 from runward.train.collective import all_gather, broadcast_from_rank_zero
+from runward.train.lightning import _resuming as resuming
 from runward.train.lightning._package import pl
 from runward.train.lightning._prepare import join_group
-from runward.train.lightning._resuming import close_epoch, get_random_state, set_random_state
 
 
 class TrainReportCallback(pl.Callback):
@@ -41,7 +41,12 @@ class TrainReportCallback(pl.Callback):
         self._preemption = PreemptionWatch()
         self._is_due = False
         self._step = 0
-        self._random_states: list[dict[str, Any]] = []
+        self._random_states: list[resuming.RandomState] = []
+        self._before_validation: dict[str, Any] = {}
+        self._validated: set[str] = set()
+        """The names of the metrics that Lightning's validation has logged."""
+        self._validated_at: dict[str, int] = {}
+        """The epoch and step of its last run, until that is reported."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
@@ -52,6 +57,7 @@ class TrainReportCallback(pl.Callback):
                 "with AsyncCheckpointIO, a checkpoint would be committed before it is written: "
                 "use TrainReportCallback(CheckpointUploadMode.ASYNC) in its place"
             )
+        self._epoch_start = resuming.EpochStart(trainer)
         if not any(getattr(other, "_reporter", None) is self for other in trainer.callbacks):
             trainer.callbacks = [*trainer.callbacks, _LastWord(self)]
 
@@ -59,10 +65,23 @@ class TrainReportCallback(pl.Callback):
         self._step = trainer.global_step
         check_start(self._step, self.validation, "fit(ckpt_path=...)")
         states, self._random_states = self._random_states, []
-        if states:
-            close_epoch(trainer.fit_loop)
-        if len(states) == trainer.world_size:
-            set_random_state(states[trainer.global_rank], trainer.strategy.root_device)
+        if not states:
+            return
+        own = states[trainer.global_rank] if len(states) == trainer.world_size else None
+        if resuming.is_between_epochs(trainer.fit_loop):
+            resuming.close_epoch(trainer.fit_loop)
+        else:
+            self._epoch_start.skip_done_batches(own or {})
+        resuming.set_random_state(trainer, own)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._before_validation = dict(trainer.callback_metrics)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            before, after = self._before_validation, trainer.callback_metrics
+            self._validated |= {name for name in after if after[name] is not before.get(name)}
+            self._validated_at = _position(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
@@ -76,6 +95,7 @@ class TrainReportCallback(pl.Callback):
         self._random_states = state_dict["random_states"]
 
     def _end_epoch(self, trainer: Any) -> None:
+        resuming.step_plateau_schedules(trainer.fit_loop)
         epochs = trainer.current_epoch + 1
         is_last = epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps
         self._is_due |= epochs % self.checkpoint_frequency == 0 or is_last or trainer.should_stop
@@ -85,21 +105,38 @@ class TrainReportCallback(pl.Callback):
         if not self._is_due:
             return
         self._is_due = False
-        metrics = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        metrics = self._metrics_of_this_step(trainer)
         # Strategies that save in shards write to rank 0's path, whatever the others give.
         context = get_context()
         own = context.get_staging_dir() if context.get_world_rank() == 0 else ""
         folder = Path(broadcast_from_rank_zero(own))
-        self._random_states = all_gather(get_random_state(trainer.strategy.root_device))
+        self._random_states = all_gather(
+            resuming.get_random_state(trainer) | self._epoch_start.states
+        )
         trainer.save_checkpoint(folder / self.CHECKPOINT_NAME, weights_only=False)
         self._random_states = []  # They would be stale in another callback's checkpoints.
         report(
-            trainer.callback_metrics | metrics,
+            metrics,
             Checkpoint(folder) if is_carrier(folder) else None,
             checkpoint_upload_mode=self.checkpoint_upload_mode,
             delete_local_checkpoint_after_upload=True,
             validation=self.validation,
         )
+
+    def _metrics_of_this_step(self, trainer: Any) -> dict[str, Any]:
+        """A validation of earlier weights would misrank the checkpoint, so it is reported apart."""
+        logged, now = dict(trainer.callback_metrics), _position(trainer)
+        then, self._validated_at = self._validated_at, {}
+        if then == now:
+            return logged | now
+        earlier = {name: logged.pop(name) for name in self._validated & logged.keys()}
+        if then:
+            report(earlier | then)
+        return logged | now
+
+
+def _position(trainer: Any) -> dict[str, int]:
+    return {"epoch": trainer.current_epoch, "step": trainer.global_step}
 
 
 class _LastWord(pl.callbacks.Checkpoint):

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from runward._agent.worker.session import current
 from runward._store.checkpoint import Checkpoint
 from runward.train._config import ValidationTaskConfig
 from runward.train._frameworks import PreemptionWatch, check_start, checked_validation, is_carrier
@@ -14,7 +15,7 @@ from runward.train.huggingface.transformers._prepare import join_group
 
 
 class TrainReportCallback(TrainerCallback):
-    """Reports each checkpoint that the `Trainer` saves, with the latest value of each metric.
+    """Reports each checkpoint that the `Trainer` saves, with the metrics that were logged.
 
     It also has one saved at the next step after a warning of preemption. The `Trainer`'s folder
     is moved out of `output_dir`, and is `CHECKPOINT_NAME` in the reported checkpoint.
@@ -28,26 +29,56 @@ class TrainReportCallback(TrainerCallback):
     def __init__(self, *, validation: bool | ValidationTaskConfig = False) -> None:
         self.validation = checked_validation(validation)
         self._preemption = PreemptionWatch()
+        self._reported_step = 0
+        self._left: set[Path] = set()
+        """The run's checkpoints that are also in `output_dir`."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         join_group(args, "TrainReportCallback")
         check_start(state.global_step, self.validation, "train(resume_from_checkpoint=...)")
-        if _reads_them_again(args) and not args.save_total_limit:
-            args.save_total_limit = 1  # The best is spared too, and the run has the others.
+        self._reported_step, self._left = state.global_step, set()
+        if state.global_step and current("TrainReportCallback").launch.checkpoint:
+            self._left = {_folder(args, state)}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._preemption.is_newly_warned():
             control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        metrics = {name: value for entry in state.log_history for name, value in entry.items()}
-        saved = Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()
+        saved, keep = _folder(args, state), _reads_them_again(args)
+        metrics = self._metrics_of_this_step(state)
+        carries = is_carrier(saved)
         report(
-            metrics | {"epoch": state.epoch, "step": state.global_step},
-            self._wrap(saved, keep=_reads_them_again(args)) if is_carrier(saved) else None,
+            metrics,
+            self._wrap(saved, keep=keep) if carries else None,
             delete_local_checkpoint_after_upload=True,
             validation=self.validation,
         )
+        self._left.add(saved)
+        if keep and carries:
+            self._clear(args, but={saved, *_best(state)})
+
+    def _metrics_of_this_step(self, state: Any) -> dict[str, Any]:
+        """An evaluation of earlier weights would misrank the checkpoint, so it is reported apart."""
+        step, metrics, earlier = state.global_step, {}, dict[int, dict[str, Any]]()
+        for entry in state.log_history:
+            then = entry.get("step", step)
+            if then == step or not any(name.startswith("eval_") for name in entry):
+                metrics |= entry
+            elif then > self._reported_step:
+                earlier.setdefault(then, {}).update(entry)
+        self._reported_step = step
+        if earlier:
+            report(earlier[max(earlier)])
+        return metrics | {"epoch": state.epoch, "step": step}
+
+    def _clear(self, args: Any, but: set[Path]) -> None:
+        """The run has copies of these. `save_total_limit` would delete others' folders too."""
+        if not args.save_total_limit:
+            for folder in self._left - but:
+                if folder.parent == Path(args.output_dir).absolute():
+                    shutil.rmtree(folder, ignore_errors=True)
+            self._left &= but
 
     def _wrap(self, saved: Path, *, keep: bool) -> Checkpoint:
         """A folder for the run to take. It copies what a link in there leads to."""
@@ -63,3 +94,11 @@ class TrainReportCallback(TrainerCallback):
 
 def _reads_them_again(args: Any) -> bool:
     return bool(args.load_best_model_at_end or args.push_to_hub)
+
+
+def _folder(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()
+
+
+def _best(state: Any) -> set[Path]:
+    return {Path(best).absolute()} if (best := state.best_model_checkpoint) else set()
