@@ -135,5 +135,3 @@ class Task:
 
 class Misuse(UsageError):
     """The user's code is at fault, but has returned: no traceback would help."""
-
-
