@@ -51,7 +51,8 @@ def test_every_trial_runs_the_version_that_the_sweep_began_with(lab):
             train.report({"versions": f"{model.VERSION}{lazy.VERSION}"})
 
         config = tune.TuneConfig(num_samples=3, max_concurrent_trials=1)
-        print([result.metrics["versions"] for result in tune.Tuner(trial, tune_config=config).fit()])
+        results = tune.Tuner(trial, tune_config=config).fit()
+        print([result.metrics["versions"] for result in results])
         """
     edits = {"model.py": "VERSION = 2", "pkg/lazy.py": "VERSION = 2"}
     program = lab.start_python(source, PYTHONDONTWRITEBYTECODE="")

@@ -154,7 +154,7 @@ def test_one_rank_may_look_at_a_batch_but_an_epoch_of_its_own_is_noticed():
             list(loader)
         with pytest.raises(ValueError, match="set_epoch"):
             list(map(step, loader))
-        return [sorted(sum(all_gather(seen), [])), sorted(epoch_of(loader, 2))]
+        return [sorted(item for own in all_gather(seen) for item in own), sorted(epoch_of(loader, 2))]
 
     assert fit(loop, 2, cls=TorchTrainer).return_value == [list(range(16))] * 2
 
@@ -166,7 +166,7 @@ def test_a_prepared_loader_copies_and_pickles_on_any_device():
         import torch
 
         on_cpu = numbers(8, shuffle=True)
-        with mock.patch("runward.train.torch.get_device", lambda: torch.device("meta")):
+        with mock.patch("runward.train.torch.get_device", return_value=torch.device("meta")):
             moved = numbers(8, shuffle=True)
         for clone in (copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))):
             assert epoch_of(clone(on_cpu), 3) == epoch_of(on_cpu, 3)

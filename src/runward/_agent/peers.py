@@ -69,7 +69,8 @@ class Peer:
     def _order(self, crew: int, hear: Hear, order: CrewOrder) -> None:
         if isinstance(order, AskDumps):
             self._crews.setdefault(crew, (hear, set()))[1].add(~order.number)
-            self._loop.call_later(DUMPS_WAIT_S, self._hear_crew, crew, [Dumps(order.number, {})])
+            none: list[CrewEvent] = [Dumps(order.number, {})]
+            self._loop.call_later(DUMPS_WAIT_S, self._hear_crew, crew, none)
         elif isinstance(order, StopWorkers):
             self._loop.call_later(order.grace_s + STOP_WAIT_S, self._expect_gone, crew)
         self._channel.send(ToCrew(crew, order))

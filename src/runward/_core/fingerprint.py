@@ -1,7 +1,6 @@
 """Any value as a short text that is the same in every process, and differs if the value does."""
 
 import dataclasses
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -69,8 +68,8 @@ class _Speller:
         value = omega.shown(value) if omega.is_config(value) else value
         if isinstance(value, type | FunctionType | BuiltinFunctionType | ModuleType):
             return str(getattr(value, "__qualname__", value.__name__))
-        if isinstance(value, os.PathLike):
-            return repr(os.fspath(value))
+        if hasattr(type(value), "__fspath__"):
+            return repr(value.__fspath__())
         if isinstance(value, bytes | bytearray):
             return f"<bytes {digest(memoryview(value))}>"
         if isinstance(value, list | tuple):

@@ -109,7 +109,7 @@ def _of_sweep(storage: Storage, table: TrialTable, window: Window | None) -> Plo
     traces = []
     for trial in sorted(ranked[:MAX_OVERLAID], key=lambda trial: trial.name == table.best):
         curves = _curves(storage, trial.snapshot, 0, TRIAL_BUCKETS, window)
-        points = _validated(trial.snapshot.run, curves).get(metric)
+        points = _validated(trial.snapshot.run).get(metric)
         if not points and metric in curves.by_metric:
             points = curves.by_metric[metric].kept
         role = "best" if trial.name == table.best else "trial"

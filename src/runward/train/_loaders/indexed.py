@@ -90,7 +90,7 @@ class Share(data.DistributedSampler):
 
     @property
     def is_uneven(self) -> bool:
-        return len(self.dataset) < self.steps * self.num_replicas
+        return bool(len(self.dataset) < self.steps * self.num_replicas)
 
     def __len__(self) -> int:
         return len(range(self.rank, self._used, self.num_replicas))
@@ -100,7 +100,7 @@ class Share(data.DistributedSampler):
         if not self.shuffle:
             return iter(range(len(self.dataset))[own])
         if self.num_replicas == 1 and self._given_epoch is None:
-            return itertools.islice(self._whole, None)
+            return (index for index in self._whole)
         digest = hashlib.sha256(repr(self.order).encode()).digest()
         generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
         return iter(torch.randperm(len(self.dataset), generator=generator)[own].tolist())

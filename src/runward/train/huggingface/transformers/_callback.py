@@ -59,8 +59,10 @@ class TrainReportCallback(TrainerCallback):
             self._clear(args, but={saved, *_best(state)})
 
     def _metrics_of_this_step(self, state: Any) -> dict[str, Any]:
-        """An evaluation of earlier weights would misrank the checkpoint, so it is reported apart."""
-        step, metrics, earlier = state.global_step, {}, dict[int, dict[str, Any]]()
+        """An evaluation of earlier weights would misrank the checkpoint, so is reported apart."""
+        step = state.global_step
+        metrics: dict[str, Any] = {}
+        earlier: dict[int, dict[str, Any]] = {}
         for entry in state.log_history:
             then = entry.get("step", step)
             if then == step or not any(name.startswith("eval_") for name in entry):
