@@ -68,12 +68,6 @@ def test_a_callback_that_stalls_holds_up_nobody_and_then_hears_everything():
     assert len(stuck.of("report")) == 3
 
 
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(delivery, "QUIET_S", 0.0)
-    monkeypatch.setattr(delivery, "CATCH_UP_S", 0.0)
-
-
 def until_stuck():
     three_reports()
     pass_gate("stuck")
@@ -85,8 +79,9 @@ class Announced(Stuck):
         super().after_report(run_context, metrics, checkpoint)
 
 
-def test_fit_gives_up_on_a_callback_that_never_returns(impatient, monkeypatch, capsys):
-    monkeypatch.setattr(delivery, "LAST_CALL_S", 0.0)
+def test_fit_gives_up_on_a_callback_that_never_returns(monkeypatch, capsys):
+    monkeypatch.setattr(delivery, "QUIET_S", 0.0)
+    monkeypatch.setattr(delivery, "STALL_S", 0.0)
     stuck = Announced()
     assert fit(until_stuck, callbacks=[stuck]).status == "FINISHED"
     assert "the callback Announced is still busy" in capsys.readouterr().err
@@ -112,17 +107,17 @@ def test_ctrl_c_ends_the_wait_for_a_callback_and_keeps_the_result(lab, monkeypat
         stuck.freed.set()
     told = capsys.readouterr().err
     assert "the callback Announced is still busy" in told
-    assert "skipped" not in told
     eventually(lambda: not couriers())
 
 
-def test_a_callback_that_is_too_slow_for_its_reports_still_hears_the_end(impatient, lab):
+def test_a_slow_callback_is_waited_for_until_it_has_heard_every_report(lab, monkeypatch):
+    monkeypatch.setattr(delivery, "QUIET_S", 0.0)
     slow, log = Announced(), lab.storage / "run" / "controller.log"
 
     def free_it():
-        eventually(lambda: log.exists() and "last reports are skipped" in log.read_text())
+        eventually(lambda: log.exists() and "is behind" in log.read_text())
         slow.freed.set()
 
     threading.Thread(target=free_it).start()
     fit(until_stuck, callbacks=[slow])
-    assert slow.story[-2:] == ["report 1.1", "FINISHED"]
+    assert slow.story[-4:] == ["report 1.1", "report 1.2", "report 1.3", "FINISHED"]

@@ -211,3 +211,27 @@ def test_a_checkpoint_that_a_person_deleted_is_noted_and_passed_over(lab, unatte
     shutil.rmtree(lab.storage / "r" / "checkpoints" / "checkpoint_000000")
     assert "checkpoint_000000 is gone from the run's folder" in lab.cli("resume", "r").output
     assert steps() == [1, 2]
+
+
+def test_trials_that_a_full_disk_failed_are_run_again_by_the_advised_resume(lab, small_disk):
+    source = """
+        from runward import tune
+
+        def trial(config):
+            size = 2_000_000 if config["x"] % 2 and not os.path.exists("freed") else 1
+            Path(train.get_context().get_trial_dir(), "predictions").write_bytes(bytes(size))
+
+        def tidy(config):
+            try:
+                trial(config)
+            finally:
+                Path(train.get_context().get_trial_dir(), "predictions").unlink()
+
+        space, serial = {"x": tune.grid_search(range(4))}, tune.TuneConfig(max_concurrent_trials=1)
+        tune.Tuner(tidy, param_space=space, tune_config=serial, run_config=train.RunConfig("r")).fit()
+        """  # noqa: E501
+    assert "runward resume r" in fit(lab, source)
+    assert (status(), export()["exit_code"]["name"]) == ("ERRORED", "STORAGE_FULL")
+    release(lab, "freed")
+    lab.cli("resume", "r")
+    assert [trial["status"] for trial in export()["trials"]] == ["FINISHED"] * 4

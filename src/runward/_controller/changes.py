@@ -66,6 +66,7 @@ def _told(difference: Difference) -> str:
         Part.CODE: "the {}",
         Part.CONFIG: "the config's {}",
         Part.SPACE: "the search space's {}",
+        Part.SEARCH: "the search's {}",
         Part.ARGUMENT: "the argument {}",
         Part.CONTENT: "the file {}",
         Part.CONTEXT: "the {} that starts it",

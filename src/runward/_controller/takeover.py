@@ -15,6 +15,7 @@ from runward._controller.changes import changes_of, check_changes, warnings
 from runward._controller.url_claim import claim_for, keeping_url
 from runward._core.errors import RunEndedError, RunwardError, UsageError
 from runward._core.exit_codes import Exit
+from runward._core.experiment import SEED
 from runward._core.history import (
     Histories,
     is_blameless,
@@ -158,6 +159,7 @@ def _spec_for(intent: Intent, histories: Histories) -> RootSpec:
     if isinstance(new, TrainSpec):
         return replace(new, token=token)
     seed = old.seed if isinstance(old, SweepSpec) else new.seed
+    seed = int(new.trial.experiment.get(SEED, seed))
     return replace(new, trial=replace(new.trial, token=token), seed=seed)
 
 

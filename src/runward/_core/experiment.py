@@ -28,6 +28,8 @@ class Part(StrEnum):
     """The "function" or the "script", and the "file" that it is in."""
     CONFIG = "config"
     SPACE = "space"
+    SEARCH = "search"
+    """The "seed" of a sweep, if one was given. Leaving it out later keeps it."""
     ARGUMENT = "argument"
     CONTENT = "content"
     """Of a config file that a script's arguments name."""
@@ -42,6 +44,7 @@ class Part(StrEnum):
         return f"{self}:{name}"
 
 
+SEED = Part.SEARCH.key("seed")
 _SOURCE, _COMMAND, _PROCESS = map(Part.CONTEXT.key, ("source", "command", "process"))
 
 
@@ -83,14 +86,18 @@ def changes(old: TrainSpec, new: TrainSpec) -> list[Difference]:
     """Format 1 stored no experiment, so its runs are compared by what they did store."""
     if old.experiment and new.experiment:
         return differences(old.experiment, new.experiment)
-    return differences(_as_shown(old), _as_shown(new))
+    # Format 1 showed an OmegaConf config, and a long section, as a short text.
+    sections = {key for key, value in (new.config or {}).items() if isinstance(value, dict)}
+    unknown = {key for key in sections if isinstance((old.config or {}).get(key), str)}
+    return differences(_as_shown(old, unknown), _as_shown(new, unknown))
 
 
-def _as_shown(spec: TrainSpec) -> Experiment:
+def _as_shown(spec: TrainSpec, left_out: set[str]) -> Experiment:
     if isinstance(spec.task, Script):
         script = spec.task.argv[0].rpartition("/")[2]
         return {Part.CODE.key("script"): script} | of_arguments(spec.task.argv[1:])
-    shown = settings(thaw(spec.config or {}))
+    config = {key: value for key, value in (spec.config or {}).items() if key not in left_out}
+    shown = settings(thaw(config))
     return {Part.CODE.key("function"): "a function"} | {
         Part.CONFIG.key(name): "an object" if " at 0x" in str(value) else fingerprint(value)
         for name, value in shown
@@ -119,7 +126,7 @@ def _counts(difference: Difference, old: Mapping[str, str], new: Mapping[str, st
     # temporary folder or the like, or if the code was edited.
     is_deliberate = old.get(_COMMAND) != new.get(_COMMAND) or old.get(_PROCESS) == new.get(_PROCESS)
     if before is None or after is None:
-        return part in (Part.CONFIG, Part.SPACE, Part.ARGUMENT) or (
+        return part in (Part.CONFIG, Part.SPACE, Part.SEARCH, Part.ARGUMENT) or (
             part is Part.CODE and name != "file"
         )
     match part:

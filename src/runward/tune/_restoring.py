@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from runward._core.configs import merged
-from runward._core.experiment import Allowed, Experiment, Part, changes
+from runward._core.experiment import SEED, Allowed, Experiment, Part, changes
 from runward._core.history import Histories
 from runward._core.metrics import view
 from runward._core.search import Config, Plan
@@ -79,7 +79,11 @@ def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
     earlier = Snapshot.read(intent.folder) if is_run(intent.folder.path) else None
     if earlier is None or earlier.kind != "sweep" or intent.fresh:
         return intent
-    is_changed = any(each.part is Part.SPACE for each in changes(earlier.training, spec.trial))
+    if (seed := earlier.training.experiment.get(SEED)) and spec.trial.experiment:
+        trial = replace(spec.trial, experiment={SEED: seed} | spec.trial.experiment)
+        intent = replace(intent, spec=(spec := replace(spec, trial=trial)))
+    parts = {each.part for each in changes(earlier.training, spec.trial)}
+    is_changed = bool(parts & {Part.SPACE, Part.SEARCH})
     if is_changed and not earlier.has_results:  # Its trials are not this space's.
         return replace(intent, fresh=bool(earlier.trials) and not earlier.has_live_job)
     if isinstance(searcher, BasicVariantGenerator):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from runward._core.arguments import amount, instance, mapping, one_of, whole
 from runward._core.errors import RunNotFoundError, RunwardError, UsageError
+from runward._core.experiment import SEED
 from runward._core.lacking import lacks
 from runward._core.search import Config, Plan, Searcher, TrialScheduler
 from runward._core.spec import Objective, SweepSpec
@@ -229,9 +230,11 @@ class Tuner:
         folder = self._unfinished or folder_for(run_config.name, run_config.storage_path, "sweep")
         self._unfinished = folder
         trial, files = build(self._training, run_config, folder)
+        seed = {} if config.seed is None else {SEED: str(config.seed)}
         spec = SweepSpec(
             trial=replace(
                 trial,
+                experiment=trial.experiment | seed,
                 judged=trial.judged or ranked_on is not None,
                 retention=replace(trial.retention, ranked_on=objective),
             ),

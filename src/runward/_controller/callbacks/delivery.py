@@ -13,7 +13,6 @@ from runward._controller.callbacks.news import Listener, News, Stored
 from runward._core.faults import Failure
 from runward._core.records import ROOT
 from runward._core.spec import JobSpec, TrainSpec, training_of
-from runward._core.words import duration
 from runward._failures import render
 from runward._failures.capture import capture
 from runward._store import code, files
@@ -22,10 +21,9 @@ from runward._store.lease import Lease
 
 POLL_S = 0.1
 QUIET_S = 5.0
-CATCH_UP_S = 30.0
-"""How long callbacks have once the run has ended. After `QUIET_S` the wait is explained."""
-LAST_CALL_S = 5.0
-"""Then reports are skipped, so that a callback which is only slow still hears how the run ended."""
+"""After this long, the wait for a callback at the end of a run is explained."""
+STALL_S = 30.0
+"""That wait is given up when one call of the callback lasts this long."""
 
 _HARMLESS = "The run is unharmed, and this error won't be shown again."
 
@@ -47,11 +45,11 @@ def calling_back(lease: Lease, warn: Warn, listeners: Sequence[Listener]) -> Ite
     try:
         yield
     finally:
-        ended_at = time.monotonic()
         try:
-            _urge(couriers, _Courier.finish, until=ended_at + QUIET_S)
-            _urge(couriers, _Courier.explain, until=ended_at + CATCH_UP_S)
-            _urge(couriers, _Courier.hurry, until=ended_at + CATCH_UP_S + LAST_CALL_S)
+            for courier in couriers:
+                courier.finish()
+            for courier in couriers:
+                courier.wait()
         except KeyboardInterrupt:
             pass  # It is meant for the wait. The run's result is still the caller's to have.
         finally:
@@ -93,14 +91,6 @@ def _unpickle(pickled: bytes, training: TrainSpec) -> Listener:
     return listener
 
 
-def _urge(couriers: list["_Courier"], how: Callable[["_Courier"], None], until: float) -> None:
-    for courier in couriers:
-        if not courier.done.is_set():
-            how(courier)
-    for courier in couriers:
-        courier.done.wait(max(0.0, until - time.monotonic()))
-
-
 class _Courier(threading.Thread):
     def __init__(
         self, name: str, load: Callable[[], Listener], feed: Feed, lease: Lease, warn: Warn
@@ -112,25 +102,24 @@ class _Courier(threading.Thread):
         self.done = threading.Event()
         """After a `join()` that Ctrl-C cut short, `is_alive()` may be wrong."""
         self._dismissed = False
+        self._progressed_at = 0.0
         self._voice = threading.RLock()
         self._told: set[object] = set()
         self.start()
 
     def finish(self) -> None:
         """The controller has written all that it will."""
+        self._progressed_at = time.monotonic()
         self._ended.set()
 
-    def explain(self) -> None:
-        limit = duration(CATCH_UP_S + LAST_CALL_S)
-        self._say(f"{self._subject} is behind; waiting for it, for {limit} at most or until Ctrl-C")
-
-    def hurry(self) -> None:
-        if self._feed.wants_reports:
-            self._feed.wants_reports = False
-            waited = duration(CATCH_UP_S)
-            self._say(
-                f"{self._subject} has not caught up in {waited}; its last reports are skipped"
-            )
+    def wait(self) -> None:
+        """Wait until the callback has heard everything, or one of its calls has stalled."""
+        if not self.done.wait(QUIET_S):
+            self._say(f"{self._subject} is behind; waiting for it to catch up, or until Ctrl-C")
+        while not self.done.is_set():
+            if (left_s := self._progressed_at + STALL_S - time.monotonic()) <= 0:
+                return
+            self.done.wait(left_s)
 
     def dismiss(self) -> None:
         """A call that is under way can't be stopped, but it is the last."""
@@ -148,12 +137,13 @@ class _Courier(threading.Thread):
     def _deliver(self) -> None:
         with self._guard():
             listener = self._load()
-            self._feed.wants_reports &= listener.wants_reports
+            self._feed.wants_reports = listener.wants_reports
             for news in self._news():
                 if self._dismissed:
                     return
                 with self._guard():
                     listener.hear(news)
+                self._progressed_at = time.monotonic()
 
     def _news(self) -> Iterator[News]:
         while True:
