@@ -14,7 +14,12 @@ FAST_TESTS = \
 	$(addprefix tests/jobs/test_,settings.py wrapper.py) \
 	tests/release/test_format_1.py
 
-.PHONY: demo test test-fast lint bench chaos
+# Starting, a kill and a restart, `runward run`, and prepared loaders.
+TORCH_TESTS = \
+	$(addprefix tests/train/test_,torch.py loaders.py) \
+	tests/survival/test_scripts.py::test_a_torch_script_restarts_on_a_fixed_port
+
+.PHONY: demo test test-fast test-oldest lint bench chaos
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/digits.py
@@ -27,6 +32,9 @@ test: .venv/ready
 # Nothing here was compiled as it was installed.
 test-fast: .venv-3.13/ready
 	PYTHONDONTWRITEBYTECODE= .venv-3.13/bin/python -m pytest -n 2 $(FAST_TESTS) $(ARGS)
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python -m pytest -n 2 $(TORCH_TESTS) $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -53,6 +61,15 @@ chaos: .venv/ready
 	.venv/bin/uv venv --quiet --clear --no-python-downloads --python $(PYTHON313) .venv-3.13
 	.venv/bin/uv pip install --quiet --python .venv-3.13/bin/python \
 		-e . fsspec hypothesis numpy pytest pytest-timeout pytest-xdist
+	touch $@
+
+.venv-oldest/ready: .venv/ready
+	.ci/install-torch
+	.venv/bin/uv venv --quiet --clear --system-site-packages \
+		--python .tools/torch-oldest/bin/python .venv-oldest
+	.venv/bin/uv pip install --quiet --python .venv-oldest/bin/python --resolution lowest-direct -e .
+	.venv/bin/uv pip install --quiet --python .venv-oldest/bin/python \
+		hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 .venv-demo/ready: pyproject.toml

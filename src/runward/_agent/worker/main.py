@@ -11,7 +11,6 @@ import threading
 import traceback
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -29,7 +28,6 @@ from runward._core.group.messages import Exiting, Raised, Returned
 from runward._core.spec import Script
 from runward._failures.capture import capture
 from runward._failures.stacks import is_ours
-from runward._store.folder import Folder
 from runward._store.frozen import children, imports
 from runward._store.source import as_written, check_kept, copies_of, search_path, working_directory
 
@@ -43,11 +41,6 @@ def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
     faulthandler.enable(int(stacks_fd))
     faulthandler.register(STACK_SIGNAL, int(stacks_fd))
     os.environ.update(launch.env)
-    sys.path[:] = search_path(launch.spec.origin, Folder(Path(launch.root)), sys.path)
-    sys.argv[:] = [""]
-    reseed()
-    if launch.spec.is_script and "torch" in sys.modules:
-        keep_off_dns()
     session = Session(link, launch)
     session.open()
     code = _run(session)
@@ -61,7 +54,7 @@ def _run(session: Session) -> int:
     launch, task, pid = session.launch, Task(session), os.getpid()
     news: Returned | Raised | Exiting
     try:
-        _enter_project(session)
+        _set_up(session)
         code, news = 0, task.run()
     except SystemExit as exit_:
         code = _exit_code(exit_)
@@ -84,12 +77,14 @@ def _run(session: Session) -> int:
     return code
 
 
-def _enter_project(session: Session) -> None:
+def _set_up(session: Session) -> None:
     launch, origin = session.launch, session.launch.spec.origin
-    try:
-        check_kept(origin, session.folder)
-    except RunwardError as error:
-        raise Misuse(str(error)) from None
+    check_kept(origin, session.folder)
+    sys.path[:] = search_path(origin, session.folder, sys.path)
+    sys.argv[:] = [""]
+    reseed()
+    if launch.spec.is_script and "torch" in sys.modules:
+        keep_off_dns()
     os.chdir(working_directory(origin, session.folder))
     attempt = f"{launch.run}-{'validation' if launch.validates else launch.attempt}"
     if copies := copies_of(origin, session.folder, attempt):

@@ -24,11 +24,12 @@ class Task:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._store: object = None
-        self.is_setting_up = False
+        self.is_setting_up = True
         """What is raised meanwhile is not the user's doing."""
 
     def run(self) -> Returned:
         task, rank = self._session.launch.spec.task, self._session.rank
+        self.is_setting_up = False
         if self._session.launch.validates:
             return Returned(rank, self._validate())
         frameworks.watch_imports(self._session)
