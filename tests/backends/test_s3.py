@@ -159,6 +159,7 @@ def test_ranks_files_are_sorted_out_in_the_bucket_and_a_person_s_are_left(server
                 return {str(file.relative_to(folder)): file.read_text() for file in files}
 
         def loop():
+            train.get_checkpoint()
             folder = tempfile.mkdtemp()
             for name, text in {"same": 1, "x[1] é*": rank(), f"only {rank()}?#%20": 1}.items():
                 Path(folder, name).write_text(str(text))

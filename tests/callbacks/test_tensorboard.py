@@ -74,7 +74,8 @@ def test_validations_that_overtook_one_keep_their_points_when_it_runs_after_a_re
 def test_a_second_fit_carries_the_curve_on():
     board = train.TensorBoardCallback("board")
     fit(lambda: (train.report({"x": 1}, saved(a=1)), train.report({"x": 2})), callbacks=[board])
-    fit(lambda: (train.report({"x": 3}), train.report({"x": 4})), callbacks=[board])
+    again = {"callbacks": [board], "allow_changes": True}
+    fit(lambda: (train.report({"x": 3}), train.report({"x": 4})), **again)
     assert curves("board") == {"run/train: x": [(1, 1), (2, 3), (3, 4)]}
 
 

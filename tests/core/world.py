@@ -327,7 +327,8 @@ class World:
         numbers = [attempt.number for attempt in history.attempts]
         assert numbers == sorted(set(numbers))
         if history.state is State.ERRORED and history.outcome.status != Exit.TRIALS_FAILED:
-            assert history.fatal
+            is_for_trials = run == ROOT and history.outcome.status == Exit.STORAGE_FULL
+            assert history.fatal or (is_for_trials and any(t.fatal for t in self.trials.values()))
         if run == ROOT:
             assert all(trial.is_terminal for trial in self.trials.values())
 

@@ -75,7 +75,8 @@ def run(lab, script, **env):
     """Returns the attempt and the weight at the start of each step, and the failures."""
     lab.write(WITNESS, "witness.py")
     lab.write(script, "train.py")
-    output = lab.cli("run", "--name", "r", "--nproc-per-node", 2, "train.py", **env).output
+    options = ("--name", "r", "--nproc-per-node", 2, "--max-restarts", 1)
+    output = lab.cli("run", *options, "train.py", **env).output
     assert "Traceback" not in output
     zero, one = (Path(f"steps-{rank}.jsonl").read_text().splitlines() for rank in (0, 1))
     assert zero == one

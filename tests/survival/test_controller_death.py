@@ -101,9 +101,10 @@ def test_abort_works_with_no_controller_and_ends_what_outlived_it(lab, a_success
     assert all(map(is_alive, pids))
     if a_successor_dies_too:
         source = """
+            from runward import runs
             from runward._controller import attend
             attend._see_through = lambda *_: die()
-            trainer(gated).fit()
+            runs.get("r").resume()
             """
         fit(lab, source, expect=-signal.SIGKILL)
     assert "ABORTED" in lab.cli("abort", "r").output
@@ -124,8 +125,10 @@ def test_resume_needs_only_the_folder_even_if_it_has_moved(lab, monkeypatch):
     pid_in(lab, "waiting-0")
     assert resumed.process.poll() is None
     release(lab)
-    first = resumed.wait(0).output.splitlines()[0]
-    assert first == "runward: continuing moved from checkpoint_000000 (report 1), on 2 workers"
+    assert resumed.wait(0).output.splitlines()[:2] == [
+        "runward: starting moved again, on 2 workers",
+        "runward: continuing moved from checkpoint_000000 (report 1)",
+    ]
     run = lab.export(moved)
     assert [checkpoint["metrics"]["step"] for checkpoint in run["checkpoints"]] == [1, 2]
     assert [attempt["checkpoint"] for attempt in run["attempts"]] == [None, "checkpoint_000000"]
@@ -143,9 +146,10 @@ def test_fixing_a_bug_and_running_again_continues_with_the_new_code(lab):
     assert "fit() again with RunConfig(name='r')" in lab.cli("why", "r").output
     assert "ZeroDivisionError" in lab.cli("resume", "r", expect=1).output
     output = fit(lab, source.format("step"))
-    assert output.startswith("runward: continuing r from checkpoint_000001 (report 2)")
+    assert output.splitlines()[1] == "runward: continuing r from checkpoint_000001 (report 2)"
     assert steps() == [1, 2, 3, 4]
-    assert len(list((lab.storage / "r" / "code").iterdir())) == 1
+    kept = sorted(path.suffix for path in (lab.storage / "r" / "code").iterdir())
+    assert kept == [".pickle", ".source"]
 
 
 def test_pending_validations_are_redone_and_retention_ends_as_if_nothing_had_happened(lab):
@@ -192,7 +196,7 @@ def test_a_checkpoint_that_the_journal_missed_is_adopted(lab):
     pid_in(lab, "saved")
     kill_controller(lab, controller)
     assert steps() == [1]
-    assert "from checkpoint_000001" in lab.cli("resume", "r").output.splitlines()[0]
+    assert "from checkpoint_000001" in lab.cli("resume", "r").output.splitlines()[1]
     assert steps() == [1, 2]
 
 

@@ -61,8 +61,7 @@ def test_of_racing_controllers_exactly_one_wins(lab):
 
         os.link = together
         trainer(gated).fit()
-        """),
-        "racer.py",
+        """)
     )
     racers = [lab.start(sys.executable, script, number) for number in range(4)]
     for number in range(4):

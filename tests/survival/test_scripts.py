@@ -198,7 +198,7 @@ def test_a_script_that_stops_printing_has_hung(lab):
             time.sleep(3600)
         """
     lab.write(source, "train.py")
-    output = run(lab, "--hang-timeout", 3, "train.py")
+    output = run(lab, "--hang-timeout", 3, "--max-restarts", 1, "train.py")
     assert f"rank 0 is at train.py:{line_of(lab, 'sleep', 'train.py')}" in output
     assert failures() == [("WORKER_HUNG", "restart")]
 
@@ -244,7 +244,7 @@ def test_a_torch_script_restarts_on_a_fixed_port(lab):
     lab.write(ALL_REDUCE, "train.py")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    output = run(lab, "--nproc-per-node", 2, "--master-port", port, "train.py")
+    output = run(lab, "--nproc-per-node", 2, "--max-restarts", 1, "--master-port", port, "train.py")
     assert output.count("attempt 1 total 2.0") == 2
     assert "Traceback" not in output
     assert export()["attempts"][0]["failure"]["message"] == "rank 1 was killed by SIGKILL"
@@ -259,7 +259,8 @@ def test_a_torch_run_sends_nothing_off_loopback(lab, launcher):
     if not shutil.which("unshare") or subprocess.run([*traced, "true"]).returncode:
         pytest.skip("this needs strace, ip, and the right to make a network namespace")
     if launcher == "runward run":
-        command = ["-m", "runward", "run", "--nproc-per-node", 2, lab.write(ALL_REDUCE)]
+        options = ["--nproc-per-node", 2, "--max-restarts", 1]
+        command = ["-m", "runward", "run", *options, lab.write(ALL_REDUCE)]
     else:
         source = """
             from runward.train.torch import TorchTrainer

@@ -112,7 +112,7 @@ def test_an_ending_that_could_not_be_written_is_not_announced(lab):
         write_all = files.write_all
 
         def full_at_the_end(fd, data):
-            if b'"state":"FINISHED"' in bytes(data):
+            if b'"state":"%s"' % b"FINISHED" in bytes(data):
                 raise OSError(28, "No space left on device")
             write_all(fd, data)
 

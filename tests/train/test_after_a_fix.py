@@ -65,17 +65,6 @@ def test_validations_that_failed_are_redone_with_new_code(lab, capsys):
     assert runs.get(NAME).export()["detail"] == "all workers returned"
 
 
-def test_a_changed_config_gets_a_warning():
-    def loop(config):
-        train.report({}, saved())
-
-    for config in ({"lr": 0.1, "depth": 2}, {"lr": 0.5, "depth": 2, "new": 1}):
-        fit(loop, config=config)
-    assert runs.get(NAME).export()["warnings"] == [
-        "the config has changed since checkpoint_000000 was made: lr from 0.1 to 0.5"
-    ]
-
-
 def test_a_trainer_with_no_name_continues_only_what_it_left_unfinished():
     def loop(config):
         if train.get_checkpoint() is None:

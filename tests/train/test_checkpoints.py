@@ -199,8 +199,12 @@ def test_get_checkpoint_follows_the_reports():
 
 
 def test_fit_under_the_same_name_goes_on_from_the_last_checkpoint():
-    fit(lambda: train.report({}, saved(epoch=1)))
-    assert fit(lambda: contents(train.get_checkpoint())).return_value == {"epoch": "1"}
+    def loop():
+        if checkpoint := train.get_checkpoint():
+            return contents(checkpoint)
+        return train.report({}, saved(epoch=1))
+
+    assert [fit(loop).return_value for _ in range(2)] == [None, {"epoch": "1"}]
 
 
 def test_a_checkpoint_carries_metadata_and_can_be_copied_out():

@@ -57,6 +57,7 @@ def test_the_export_has_the_documented_fields(lab, pytestconfig):
 
 def test_why_gives_the_cause_the_decision_and_the_next_step(lab):
     def loop():
+        train.get_checkpoint()
         train.report({}, saved())
         raise ValueError("bad shape")
 

@@ -154,7 +154,10 @@ def test_one_rank_may_look_at_a_batch_but_an_epoch_of_its_own_is_noticed():
             list(loader)
         with pytest.raises(ValueError, match="set_epoch"):
             list(map(step, loader))
-        return [sorted(item for own in all_gather(seen) for item in own), sorted(epoch_of(loader, 2))]
+        return [
+            sorted(item for own in all_gather(seen) for item in own),
+            sorted(epoch_of(loader, 2)),
+        ]
 
     assert fit(loop, 2, cls=TorchTrainer).return_value == [list(range(16))] * 2
 

@@ -106,6 +106,12 @@ def test_another_function_is_refused_and_the_first_keeps_its_models():
     assert contents(runs.get(NAME).result().checkpoint) == {"model": "vision"}
 
 
+def test_two_lambdas_are_two_functions():
+    fit(lambda: train.report({"lr": 1}))
+    with pytest.raises(ValueError, match="another experiment"):
+        fit(lambda: train.report({"lr": 2}))
+
+
 def test_only_the_keys_that_are_allowed_may_change_and_each_attempt_keeps_its_config():
     fit(epochs, config={"lr": 0.1, "epochs": 1})
     with pytest.raises(ValueError, match=r"another experiment: the config's lr was [^;]*\. Noth"):
@@ -206,7 +212,9 @@ def test_an_attempt_that_never_read_its_checkpoint_spares_the_earlier_best_and_l
     assert list(result.metrics_dataframe["score"]) == [1, 2, 3]
     printed = capsys.readouterr().err
     assert "did not call get_checkpoint()" in printed
-    assert not re.search(r"(continu\w+|Restarting \w+) (run )?from", printed.replace("not cont", ""))
+    assert not re.search(
+        r"(continu\w+|Restarting \w+) (run )?from", printed.replace("not cont", "")
+    )
 
 
 def test_trials_that_share_an_inner_name_never_report_the_first_ones_loss():

@@ -1,6 +1,5 @@
 import math
 import pickle
-import sys
 
 import pytest
 
@@ -48,7 +47,7 @@ def test_from_path_gives_the_error_too(lab):
 
 
 def test_a_run_that_reports_nothing_has_an_empty_result():
-    result = fit(lambda: sys)
+    result = fit(lambda: None)
     assert (result.metrics, result.checkpoint, result.return_value) == (None, None, None)
     assert result.best_checkpoints == []
     assert result.metrics_dataframe.empty

@@ -49,8 +49,9 @@ def test_the_workers_refuse_it_if_the_controller_cannot_reach_the_url(lab, monke
     before = at_the_url()
     shutil.rmtree(lab.storage)
     monkeypatch.setattr(url_claim, "briefly", lambda *_: None)
-    with pytest.raises(train.TrainingFailedError, match=r"another experiment.*differ in lr"):
+    with pytest.raises(train.TrainingFailedError, match="another experiment"):
         step_with(2)
+    assert "differ in lr" in (lab.storage / "run" / "error.txt").read_text()
     assert at_the_url() == before
     assert step_with(1).metrics == {"step": 2}
 
@@ -134,4 +135,5 @@ def test_a_recovered_sweep_gives_no_trial_another_config_s_checkpoint(lab):
     ]
     marker = Path("far/run/.runward")  # Now it draws others, as a searcher that learns may.
     marker.write_text(marker.read_text().replace('"seed":', '"unknown":'))
-    assert ["differ in lr" in str(result.error) for result in sweep()] == [True, True]
+    errors = [Path(result.path, "error.txt").read_text() for result in sweep()]
+    assert ["differ in lr" in error for error in errors] == [True, True]

@@ -114,7 +114,8 @@ def test_partials_and_callable_objects_are_training_functions():
             return config
 
     assert fit(Loop(), config={"a": 1}).return_value == {"a": 1}
-    assert fit(functools.partial(lambda x, config: [x, config], 5)).return_value == [5, {}]
+    bound = functools.partial(lambda x, config: [x, config], 5)
+    assert fit(bound, name="other").return_value == [5, {}]
 
 
 def test_collectives_carry_any_object():

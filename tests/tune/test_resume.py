@@ -177,7 +177,8 @@ def test_fit_under_the_same_name_retries_errored_trials_and_can_add_more(capsys)
     buggy, fixed = versions()
     sweep(buggy, grid(x=[0, 1]))
     capsys.readouterr()
-    assert sweep(fixed, grid(x=[0, 1]), num_samples=2).num_terminated == 4
+    allowed = {"allow_changes": ["function"]}
+    assert sweep(fixed, grid(x=[0, 1]), num_samples=2, run=allowed).num_terminated == 4
     assert sorted(marks("ran")) == ["0", "0", "1", "1", "1"]
     assert capsys.readouterr().err.startswith("runward: continuing sweep (4 trials: 1 finished")
 
@@ -199,9 +200,9 @@ def test_a_restored_tuner_can_be_fitted_twice(lab):
 def test_a_changed_grid_under_an_old_name_is_refused_and_harms_nothing(lab):
     _, fixed = versions()
     sweep(fixed, grid(x=[1, 2]))
-    with pytest.raises(UsageError, match=r"trial_00000 has x=1 where .* x=0.*another name"):
-        sweep(fixed, grid(x=[0, 1, 2]))
-    with pytest.raises(UsageError, match="trial_00001 has x=2 where"):
+    with pytest.raises(UsageError, match=r"x was grid_search\(\[1, 2\]\) and is now"):
+        sweep(fixed, grid(x=[0, 1]))
+    with pytest.raises(UsageError, match=r"is now grid_search\(\[1, 3\]\)"):
         restore(lab, param_space=grid(x=[1, 3])).fit()
     assert [result.config["x"] for result in sweep(fixed, grid(x=[1, 2, 0]))] == [1, 2, 0]
 

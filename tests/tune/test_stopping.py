@@ -141,7 +141,7 @@ def test_a_stopper_works_beside_a_scheduler_and_its_end_of_the_sweep_outlasts_a_
     assert export(2)["detail"] == "stopped early: GoodEnough.stop_all() said so"
     restored = tune.Tuner.restore(results.experiment_path, param_space=grid(acc=[5, 1, 9, 2, 3]))
     assert iterations(restored.fit()) == [3, 2, 1]
-    with pytest.raises(ValueError, match="where this grid has"):
+    with pytest.raises(ValueError, match=r"is now grid_search\(\[1, 5\]\)"):
         tune.Tuner.restore(results.experiment_path, param_space=grid(acc=[1, 5])).fit()
 
 

@@ -156,7 +156,8 @@ def test_with_parameters_stores_data_once_and_a_trials_writes_stay_its_own(lab):
     data = np.ones(1_000_000)
     dressed = tune.with_parameters(tune.with_resources(trial, {"cpu": 0.5}), data=data)
     assert [result.metrics["sum"] for result in sweep(dressed, num_samples=4)] == [1_000_001] * 4
-    stored = sum(path.stat().st_size for path in lab.storage.rglob("*") if path.is_file())
+    files = [path for path in lab.storage.rglob("*") if ".source" not in str(path)]
+    stored = sum(path.stat().st_size for path in files if path.is_file())
     assert data.nbytes < stored < 1.1 * data.nbytes
 
 

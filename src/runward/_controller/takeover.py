@@ -50,6 +50,8 @@ from runward._store.source import holds_only_copies
 def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
     """Save a spec's code files, and take them back if the run is not won."""
     folder = intent.folder
+    if isinstance(intent.spec, TrainSpec | SweepSpec):
+        _check_runnable(training_of(intent.spec))
     if not is_run(folder.path):
         _check_vacant(folder)
     elif intent.fresh:
@@ -73,9 +75,7 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
 
 def _move_aside(intent: Intent) -> str:
     """Give the run that has the name a numbered one, and return that."""
-    folder, spec = intent.folder, intent.spec
-    assert spec is not None
-    _check_runnable(training_of(spec))
+    folder = intent.folder
     journal = read_when_vacant(folder)
     run = journal.histories[ROOT]
     if live_jobs(journal.histories) or (isinstance(run.spec, JobSpec) and not run.is_terminal):
@@ -114,7 +114,7 @@ def take_over(intent: Intent) -> Lease:
     spec = _spec_for(intent, journal.histories)
     check_changes(intent, journal.histories)
     spec = (claim := claim_for(intent, spec, journal.histories)).spec
-    if intent.abort is None and not isinstance(spec, JobSpec):
+    if not (intent.spec or intent.abort or isinstance(spec, JobSpec)):
         _check_runnable(training_of(spec))
     if journal.holder and journal.holder.is_local:
         kill_marked(journal.holder.token)  # First, since the next to come will know only of us.

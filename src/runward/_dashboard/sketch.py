@@ -120,7 +120,7 @@ class Sketch:
                 curve.kept.extend(points[:cut])
                 if cut < len(points):
                     curve.lost.append(points[max(0, cut - 1) :])
-            if any(attempt in starts for attempt, _ in envelopes):
+            if not envelopes or any(attempt in starts for attempt, _ in envelopes):
                 yield metric, curve
 
     def _envelopes_of(self, metric: str) -> dict[tuple[int, bool], _Envelope]:

@@ -96,7 +96,11 @@ def claim(root: Bucket, folder: Folder, spec: TrainSpec) -> None:
 
     It always writes, so that a wrong bucket or key shows before any training is done.
     """
-    owner, mine = read(root), claimant(folder, spec)
+    try:
+        owner, mine = read(root), claimant(folder, spec)
+    except StorageError:
+        root.names_in("")  # S3 gives its reason for refusing a listing, and not for a read.
+        raise
     if owner and owner.token == mine.token:
         mine = replace(owner, experiment=mine.experiment)
     else:

@@ -41,6 +41,7 @@ def of_function(function: Callable[..., Any], config: Any) -> Experiment:
     if isinstance(body, FunctionType):
         if body.__name__ == "<lambda>":
             name += f" that uses {', '.join(body.__code__.co_names) or 'no name'}"
+            captured["in the lambda"] = body.__code__.co_consts
         experiment |= _of_file(body.__globals__.get("__file__"))
         captured |= _captured(body, set())
     trial = enclosing_trial()

@@ -101,8 +101,10 @@ class Share(data.DistributedSampler):
             return iter(range(len(self.dataset))[own])
         if self.num_replicas == 1 and self._given_epoch is None:
             return (index for index in self._whole)
-        digest = hashlib.sha256(repr(self.order).encode()).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
+        seed = int.from_bytes(hashlib.sha256(repr(self.order).encode()).digest()[:8])
+        if self._is_unseeded and self._given_epoch is not None and not self._passes:
+            seed = self._given_epoch  # The order that torch's own sampler gives.
+        generator = torch.Generator().manual_seed(seed)
         return iter(torch.randperm(len(self.dataset), generator=generator)[own].tolist())
 
     @property

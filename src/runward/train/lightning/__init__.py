@@ -1,6 +1,7 @@
 """Training with PyTorch Lightning. `docs/frameworks.md` shows how."""
 
 from runward.train._frameworks import without_ray_names
+from runward.train.lightning import _package  # noqa: F401 - it says what to install.
 from runward.train.lightning._callback import TrainReportCallback
 from runward.train.lightning._plugins import DDPStrategy, FSDPStrategy, LightningEnvironment
 from runward.train.lightning._prepare import prepare_trainer
