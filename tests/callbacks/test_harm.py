@@ -2,8 +2,6 @@ import signal
 import threading
 from pathlib import Path
 
-import pytest
-
 from runward import runs, train
 from runward._controller.callbacks import delivery
 from support import eventually

@@ -78,7 +78,7 @@ def test_every_view_names_the_same_best_while_the_sweep_is_live(lab):
     wait_for("reported")
     eventually(lambda: export()["best_trial"] == "sweep/trial_00001")
     assert live.get_results().get_best_result().config == {"x": 1}
-    assert "best trial_00001" in " ".join(lab.cli("status", "sweep").output.split())
+    assert "best trial trial_00001" in " ".join(lab.cli("status", "sweep").output.split())
     mark("go")
     assert run.wait() == "FINISHED"
 

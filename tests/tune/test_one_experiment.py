@@ -20,6 +20,7 @@ def echo(config):
     [
         ({"lr": tune.uniform(0, 1)}, {"lr": tune.uniform(0, 2)}, "space's lr was uniform(0, 1)"),
         ({"lr": tune.uniform(1, 2)}, {"lr": tune.loguniform(1, 2)}, "is now loguniform(1, 2)"),
+        ({"n": tune.randint(1, 5)}, {"n": tune.qrandint(2, 6, 2)}, "(1, 5) and is now qrandint(2,"),
         ({"a": {"n": tune.choice([1])}}, {"a": {"n": tune.choice([2])}}, "space's a/n"),
         (grid(x=[1, 2]), grid(x=[1, 3]), "is now grid_search([1, 3])"),
         (grid(x=[1]), grid(x=[1], y=[2]), "space's y is new"),

@@ -17,7 +17,7 @@ from runward._core.faults import (
 from runward._core.job.allocation import would_recur
 from runward._core.retry import MAX_REPEATS, Decision, RetryPolicy, Verdict
 from runward._core.spec import JobSpec, TrainSpec
-from runward._core.words import counted, duration, name_ranks
+from runward._core.words import counted, duration, name_ranks, one_line
 from runward._failures import job
 
 MAX_CULPRITS = 3
@@ -49,16 +49,23 @@ def told(group: list[Fault], subject: str = "") -> str:
         if fault.exit is Exit.SETUP_FAILED:
             title = f"runward could not set {subject or who} up:"
     else:
-        title = f"{subject} {headline(group)}".strip()
+        title = f"{subject} {_uncut_headline(group)}".strip()
     return "\n".join([title, *_evidence(fault, full=full, alone=len(ranks_of(group)) < 2)])
 
 
 def in_full(failure: Failure) -> str:
     """Every rank's whole trace, for `error.txt`."""
     return "\n\n".join(
-        "\n".join([headline([fault]), *_evidence(fault, full=True)])
+        "\n".join([_uncut_headline([fault]), *_evidence(fault, full=True)])
         for fault in (*failure.faults, *failure.echoes)
     )
+
+
+def _uncut_headline(group: list[Fault]) -> str:
+    """With no traceback to end on it, a long message has no other place."""
+    fault = group[0]
+    whole = one_line(fault.message, len(fault.message))
+    return headline(group) if fault.exception else headline(group).replace(fault.headline, whole)
 
 
 def _evidence(fault: Fault, *, full: bool, alone: bool = True) -> list[str]:

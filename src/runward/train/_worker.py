@@ -199,7 +199,7 @@ class TrainContext:
 
     def get_trial_dir(self) -> str:
         """The folder of this run or trial."""
-        return str(self._session.folder.path)
+        return str(files.make_folder(self._session.folder.path))
 
     def get_world_size(self) -> int:
         return self._session.size

@@ -7,7 +7,17 @@ from typing import Any
 from runward._core.experiment import GRID, Experiment, Part
 from runward._core.fingerprint import fingerprint, settings
 from runward.tune._space.containers import contents, join
-from runward.tune._space.domains import Domain, Function, Grid, Nest, Options, parse_space
+from runward.tune._space.domains import (
+    Domain,
+    Float,
+    Function,
+    Grid,
+    Integer,
+    Nest,
+    Normal,
+    Options,
+    parse_space,
+)
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
@@ -32,8 +42,9 @@ def _text(domain: Domain) -> str:
         return fingerprint(dict(_parameters(domain, "")))
     if isinstance(domain, Function):
         return f"sample_from({fingerprint(domain.func)})"
-    if not isinstance(domain, Options):
-        return repr(domain)
+    if isinstance(domain, Float | Integer | Normal):
+        return _as_written(domain)
+    assert isinstance(domain, Options)
     is_grid, parts = isinstance(domain, Grid), domain.parts
     if isinstance(domain.values, range) and not (is_grid and len(domain.values) <= 100_000):
         return f"{GRID if is_grid else 'choice'}({domain.values})"
@@ -45,6 +56,18 @@ def _text(domain: Domain) -> str:
     if is_grid and all(isinstance(part, Nest) for part in parts.values()):
         return "\n".join([GRID, *values])
     return f"{GRID if is_grid else 'choice'}({', '.join(values)})"
+
+
+def _as_written(domain: Float | Integer | Normal) -> str:
+    """The call that gives this domain, such as `loguniform(0.001, 1)`."""
+    step = None if isinstance(domain, Integer) and domain.q == 1 else domain.q
+    if isinstance(domain, Normal):
+        name, bounds = "randn", [domain.mean, domain.sd]
+    else:
+        name = "log" * domain.log + ("uniform" if isinstance(domain, Float) else "randint")
+        bounds = [domain.lower, domain.upper + (isinstance(domain, Integer) and not step)]
+    arguments = ", ".join(map(fingerprint, [*bounds, step] if step else bounds))
+    return f"{'q' if step else ''}{name}({arguments})"
 
 
 def cell_of(tree: Domain, shown: Any) -> Hashable:
