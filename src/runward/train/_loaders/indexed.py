@@ -105,7 +105,8 @@ class Share(data.DistributedSampler):
         if self._is_unseeded and self._given_epoch is not None and not self._passes:
             seed = self._given_epoch  # The order that torch's own sampler gives.
         generator = torch.Generator().manual_seed(seed)
-        return iter(torch.randperm(len(self.dataset), generator=generator)[own].tolist())
+        order: list[int] = torch.randperm(len(self.dataset), generator=generator)[own].tolist()
+        return iter(order)
 
     @property
     def _used(self) -> int:
