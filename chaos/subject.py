@@ -145,7 +145,7 @@ def _lineage(process):
 
 def _acts(process):
     with suppress(psutil.Error):
-        return process.name().startswith("ray::Usher")
+        return process.name().startswith("ray::AgentActor")
     return False
 
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from runward._core.states import HIDDEN, TERMINAL, TRANSITIONS, State
+from runward._model.states import HIDDEN, TERMINAL, TRANSITIONS, State
 
 PAGE = Path(__file__).with_name("lifecycle.md")
 

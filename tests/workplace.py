@@ -7,7 +7,7 @@ import textwrap
 
 from clusters.sandbox import UID
 from runward import runs
-from runward._core.errors import RunNotFoundError
+from runward._model.errors import RunNotFoundError
 from support import MARK, Program, eventually
 
 

@@ -17,17 +17,19 @@ import workloads
 from msgspec.structs import replace
 
 from runward._agent.handshake import shake_hands
-from runward._agent.protocol import Address, Charter, FromCrew, Muster, Present, ToCrew
-from runward._agent.wire import READ_SIZE, Parser, frame
 from runward._core.group import messages as m
-from runward._core.metrics import Row
-from runward._core.placement import Node
+from runward._core.pool.placement import Node
 from runward._failures.capture import capture
 from runward._failures.classify import death
+from runward._model.reports import Row
+from runward._os.reader import READ_SIZE
+from runward._protocol.controller import Address, AgentConfig
+from runward._protocol.framing import Parser, frame
+from runward._protocol.nodes import FromWorkers, Present, StartWorkers, ToWorkers
 from runward._store.folder import Folder
 
 COMPLAINT = "rank <rank>: mat1 and mat2 shapes cannot be multiplied (64x1024 and 768x3072)"
-_TO_CREW = msgspec.msgpack.Decoder(ToCrew)
+_TO_CREW = msgspec.msgpack.Decoder(ToWorkers)
 
 
 class Follower:
@@ -40,13 +42,13 @@ class Follower:
         self.send(frame(Present(node, self.name, Node(cpus))))
 
     def muster(self):
-        muster = self.receive(Muster)
+        muster = self.receive(StartWorkers)
         self.ranks = range(muster.first_rank, muster.first_rank + len(muster.grant.gpus))
         if muster.meeting is None:
             self.send(self.encode(Address("127.0.0.1", 29500)))
 
     def encode(self, event):
-        return frame(FromCrew(0, [event]))
+        return frame(FromWorkers(0, [event]))
 
     def send(self, data):
         self._socket.sendall(data)
@@ -169,7 +171,7 @@ def on_rank(fault, rank):
 def main():
     """The benchmark reads the others' CPU clocks at each hold."""
     config = probe.config()
-    charter = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Charter)
+    charter = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=AgentConfig)
     group = Group(charter, config["per_node"])
 
     probe.hold("reports")

@@ -12,11 +12,11 @@ import workloads
 
 from runward import backends, train
 from runward._agent.handshake import new_secret
-from runward._agent.protocol import Address, Charter
-from runward._core.fleet import Terms
-from runward._launch.backend import Backend
-from runward._launch.fleet import FleetLauncher
-from runward._launch.local import _LocalLink
+from runward._backends.base import Backend
+from runward._backends.local import _LocalLink
+from runward._controller.pool import FleetLauncher
+from runward._core.pool.pool import PoolPolicy
+from runward._protocol.controller import Address, AgentConfig
 
 config = probe.config()
 
@@ -24,7 +24,7 @@ config = probe.config()
 class Simulated(Backend):
     """The lead's own node has no CPUs to offer, so every rank is a follower's."""
 
-    terms = Terms(per_node=config["per_node"])
+    terms = PoolPolicy(per_node=config["per_node"])
 
     def __init__(self, lease):
         self._lease = lease
@@ -32,7 +32,7 @@ class Simulated(Backend):
     def acquire(self, owner, allocation, groups):
         lease = self._lease
         with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
-            charter = Charter(
+            charter = AgentConfig(
                 str(lease.folder.root),
                 str(lease.successor),
                 nodes=1 + config["nodes"],
@@ -59,7 +59,7 @@ trainer = train.DataParallelTrainer(
     # Any backend but the local one takes so many workers. Ray itself is never started.
     run_config=train.RunConfig(backend=backends.Ray(snapshot=False)),
 )
-with mock.patch("runward._controller.loop.launcher_for", launcher_for):
+with mock.patch("runward._controller.controller.launcher_for", launcher_for):
     try:
         trainer.fit()
     except train.TrainingFailedError as error:

@@ -12,8 +12,8 @@ from backends.kit import OnLocal
 from clusters.fixtures import skip_if_unavailable
 from clusters.sandbox import Sandbox
 from runward import train
-from runward._core.errors import StorageError, UsageError
-from runward._store import bucket, transfer
+from runward._model.errors import StorageError, UsageError
+from runward._store.checkpoints import bucket, transfer
 from support import eventually
 
 FINISHED = ("FINISHED", "SUCCESS")
@@ -104,7 +104,7 @@ def test_every_way_to_report_ends_in_the_bucket_and_reads_back(server, site):
 
 def test_a_kill_in_an_upload_commits_nothing_and_a_missed_commit_is_adopted(server, site):
     controller = site.launch("""
-        from runward._store.bucket import Bucket
+        from runward._store.checkpoints.bucket import Bucket
 
         def loop():
             put = Bucket.put
@@ -190,7 +190,7 @@ def test_ranks_files_are_sorted_out_in_the_bucket_and_a_person_s_are_left(server
 def test_the_parts_of_an_upload_that_was_cut_short_are_removed(site):
     site.launch("""
         import fsspec
-        from runward._store.bucket import Bucket
+        from runward._store.checkpoints.bucket import Bucket
 
         def s3(request, **arguments):
             return fsspec.filesystem("s3").call_s3(request, Bucket="bucket", **arguments)

@@ -152,9 +152,9 @@ def test_the_lead_agent_hears_only_those_who_know_the_secret(on_slurm):
         """
         import socket, sys
 
-        from runward._agent.protocol import Present
-        from runward._agent.wire import frame
-        from runward._core.placement import Node
+        from runward._protocol.controller import Present
+        from runward._protocol.framing import frame
+        from runward._core.pool.placement import Node
 
         with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as sock:
             heard = sock.makefile("rb")

@@ -6,7 +6,7 @@ from core.kit import Group
 from backends.slurm_kit import count_submissions
 from backends.test_contract import FINISHED, NOISE
 from runward._core.group import messages as m
-from runward._core.retry import Verdict
+from runward._model.retry import Verdict
 from support import eventually
 
 _SWEEP = """

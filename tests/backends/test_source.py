@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from runward._core.errors import UsageError
-from runward._store import selection, source
+from runward._model.errors import UsageError
+from runward._store.code import selection, source
 from runward._store.folder import Folder
 from runward.train._backends import origin_of
 
@@ -49,7 +49,7 @@ class Taken:
         path = source.search_path(self.origin, self.folder, [os.path.dirname(os.__file__)])
         code = (
             "import importlib, pathlib, sys\n"
-            "from runward._store.frozen import children, copies\n"
+            "from runward._store.code.frozen import children, copies\n"
             f"if found := copies.load('{self.mirror}', 'attempt'): children.serve(found)\n"
             f"sys.path[:] = {path}\n"
             f"for module in map(importlib.import_module, {modules}): print({expression})"

@@ -21,9 +21,9 @@ HANGS_ONCE = """
     """
 
 IMPATIENT = """
-    from runward._launch import fleet
+    from runward._controller import pool
 
-    fleet.ABORT_WAIT_S = 0.5
+    pool.ABORT_WAIT_S = 0.5
     trainer(three_steps).fit()
     """
 
@@ -31,7 +31,8 @@ NO_WATCHDOGS = """
     import sys
 
     if "runward" in " ".join(sys.orig_argv) or sys.orig_argv[-1].endswith("main.py"):
-        from runward._agent import peers, suspension
+        from runward._os import suspension
+        from runward._agent import peers
 
         suspension.Watchdog.check = lambda self: None
         peers.DUMPS_WAIT_S = peers.STOP_WAIT_S = 1.0

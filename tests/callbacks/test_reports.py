@@ -8,10 +8,10 @@ import pytest
 from msgspec.structs import replace
 
 from runward._controller.callbacks.reports import Reports, place_of
-from runward._core.checkpoints import Manifest
 from runward._core.history import Attempt, History
-from runward._core.metrics import Row
-from runward._core.records import CheckpointCommitted
+from runward._model.checkpoints import Manifest
+from runward._model.records import CheckpointCommitted
+from runward._model.reports import Row
 from runward._store import files
 from runward._store.folder import Folder
 

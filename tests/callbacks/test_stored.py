@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from runward import runs, train, tune
-from runward._store.journal import read_journal
+from runward._store.journal.segments import read_journal
 from support import eventually
 from tests.callbacks.kit import Diarist, Unpicklable, diary
 from tests.train.kit import die, fit, is_open, open_gate, pass_gate, saved, start

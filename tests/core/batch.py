@@ -10,19 +10,19 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from runward._core import describe
 from runward._core import events as e
-from runward._core import records as r
-from runward._core.exit_codes import Exit
-from runward._core.faults import Kind
 from runward._core.history import fold, opening
 from runward._core.instructions import Leave, Tidy
 from runward._core.job.machine import JobMachine
-from runward._core.job.status import JobStatus, Outcome, Phase
 from runward._core.job.steps import Done, Failed, Refused, Seen, Step, StepEnded, Trouble, Verb
-from runward._core.retry import Backoff
-from runward._core.spec import ClusterSpec, JobSpec
-from runward._core.states import TERMINAL, TRANSITIONS, State
+from runward._model import records as r
+from runward._model.exit_codes import Exit
+from runward._model.faults import Kind
+from runward._model.jobs import JobStatus, Phase, ScriptOutcome
+from runward._model.retry import Backoff
+from runward._model.spec import ClusterSpec, JobSpec
+from runward._model.states import TERMINAL, TRANSITIONS, State
+from runward._present import detail
 
 OUTAGE = Failed(Trouble.OUTAGE, "timed out")
 FULL = Failed(Trouble.QUEUE_FULL, "too many jobs")
@@ -34,13 +34,13 @@ FENCE = "nobody"
 MAX_MOVES = 3000
 
 ENDINGS = {  # What the scheduler records, and what the job writes down.
-    "success": (Exit.SUCCESS, Outcome(0)),
-    "exit 3": (Exit.NONZERO_EXIT, Outcome(3)),
-    "set-up": (Exit.NONZERO_EXIT, Outcome(1, setup_line=0)),
-    "memory": (Exit.OUT_OF_MEMORY, Outcome(137)),
-    "time limit": (Exit.OUT_OF_WALLTIME, Outcome(0, terminated=True)),
-    "preempted": (Exit.PREEMPTED, Outcome(143, terminated=True)),
-    "cancelled": (Exit.CANCELLED, Outcome(143, terminated=True)),
+    "success": (Exit.SUCCESS, ScriptOutcome(0)),
+    "exit 3": (Exit.NONZERO_EXIT, ScriptOutcome(3)),
+    "set-up": (Exit.NONZERO_EXIT, ScriptOutcome(1, setup_line=0)),
+    "memory": (Exit.OUT_OF_MEMORY, ScriptOutcome(137)),
+    "time limit": (Exit.OUT_OF_WALLTIME, ScriptOutcome(0, terminated=True)),
+    "preempted": (Exit.PREEMPTED, ScriptOutcome(143, terminated=True)),
+    "cancelled": (Exit.CANCELLED, ScriptOutcome(143, terminated=True)),
     "node": (Exit.NODE_FAILURE, None),
 }
 NETWORK = ["outage", "lost reply", "late job", "full", "lock-out", "empty poll", "stale", "slow"]
@@ -70,7 +70,7 @@ class Queued:
 class Files:
     claim: str | None = None
     claim_shows_at: float = math.inf
-    outcome: Outcome | None = None
+    outcome: ScriptOutcome | None = None
     outcome_shows_at: float = math.inf
 
 
@@ -227,7 +227,7 @@ class Batch:
             self.reopen()
             return
         assert Leave() not in out
-        assert describe.detail(self.history, {})
+        assert detail.detail(self.history, {})
         for step in (output for output in out if isinstance(output, Step)):
             self._begin(step)
         if Tidy() in out:
@@ -346,7 +346,7 @@ class Batch:
             if self._locked_out or self.history.pause_wanted:
                 self.send(e.ResumeRequested())
             self.move()
-        raise AssertionError(f"it never ends: {describe.detail(self.history, {})}")
+        raise AssertionError(f"it never ends: {detail.detail(self.history, {})}")
 
     def _abandon_step(self):
         """A submit that is cut short may get through all the same, even later."""

@@ -5,21 +5,23 @@ from random import Random
 
 import msgspec
 
-from runward._core import describe
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core import records as r
-from runward._core.checkpoints import Manifest, ValidationRequest
-from runward._core.exit_codes import Exit
-from runward._core.faults import Failure, Fault, Kind
 from runward._core.group import messages as m
 from runward._core.group.lockstep import decode_row
 from runward._core.group.machine import GroupMachine
 from runward._core.history import fold, opening
-from runward._core.metrics import Row, freeze
-from runward._core.retry import Spent, decide
-from runward._core.run import RunMachine
-from runward._core.spec import Function, Origin, Resources, SweepSpec, TrainSpec, ValidationSpec
+from runward._core.retry import decide
+from runward._core.training.machine import TrainingMachine
+from runward._model import records as r
+from runward._model.checkpoints import Manifest, ValidationRequest
+from runward._model.exit_codes import Exit
+from runward._model.faults import Failure, Fault, Kind
+from runward._model.reports import Row
+from runward._model.retry import Spent
+from runward._model.spec import Function, Origin, Resources, SweepSpec, TrainSpec, ValidationSpec
+from runward._present import detail
+from runward._values.metrics import freeze
 
 BUG = Fault(Kind.USER, Exit.EXCEPTION, "bad shape", exception="ValueError")
 EXITED = Fault(Kind.USER, Exit.NONZERO_EXIT, "exited with code 1", exit_code=1)
@@ -82,15 +84,15 @@ class Run:
 
     @property
     def detail(self):
-        return describe.detail(self.history, {})
+        return detail.detail(self.history, {})
 
     def reopen(self, found=None, *, new_spec=None, admitted=True):
         """A new controller takes over. By default the folder holds what the journal says."""
         self.spec = new_spec or self.spec
         opened = opening(self._histories.get(r.ROOT), self.spec, new_code=new_spec is not None)
         fold(self._histories, r.Entry(r.ROOT, self.now, opened))
-        self.machine = RunMachine(self.history, self.spec, Random(0))
-        found = found or e.Found(tuple(k.manifest for k in self.history.checkpoints.values()))
+        self.machine = TrainingMachine(self.history, self.spec, Random(0))
+        found = found or e.StoredState(tuple(k.manifest for k in self.history.checkpoints.values()))
         return self.send(e.Surveyed(found), *[e.Admitted()] * admitted)
 
     def send(self, *events):

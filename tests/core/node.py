@@ -7,9 +7,9 @@ the orders in which real processes could be heard.
 from functools import partial
 
 from runward._core import events as e
-from runward._core import records as r
 from runward._core.group import messages as m
 from runward._core.group.machine import GroupMachine
+from runward._model import records as r
 from tests.core.kit import BUG, DISK_FULL, ECHO, EXITED, KILLED, manifest_for, report, row
 
 REPORTS = ("report", "save", "save_async")
@@ -25,7 +25,7 @@ class Disk:
         self.manifests, self.last, self.commits = {}, None, []
 
     def survey(self):
-        return e.Found(tuple(self.manifests.values()), self.last)
+        return e.StoredState(tuple(self.manifests.values()), self.last)
 
 
 class Worker:

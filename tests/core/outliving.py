@@ -2,15 +2,15 @@
 
 from functools import partial
 
-from runward._agent.protocol import FromAgent, ToAgent
+from runward._backends.batch.survivors import survivors
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.exit_codes import Exit
-from runward._core.faults import Fault, Kind
+from runward._core.attempts import AttemptLog
 from runward._core.group import messages as m
-from runward._core.group.past import Past
-from runward._core.records import ROOT
-from runward._launch.batch.survivors import survivors
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
+from runward._model.records import ROOT
+from runward._protocol.controller import FromAgent, ToAgent
 from tests.core.node import Node
 from tests.core.world import World
 
@@ -91,7 +91,7 @@ class Outliving(World):
         """The job's next life takes the group up."""
         if self._random.random() < 0.5:
             self._up.append((run, _REQUEUED))
-        disk, past = self.disks[run], Past(self._starts[run], self._news[run])
+        disk, past = self.disks[run], AttemptLog(self._starts[run], self._news[run])
         past.catch_up(disk.survey())
         past.close(cause, disk.survey(), self._random)
         for news in past.untold:

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core import records as r
-from runward._core.checkpoints import CheckpointStatus
-from runward._core.exit_codes import Exit
-from runward._core.faults import Kind
-from runward._core.retry import RetryPolicy, Spent
-from runward._core.spec import Objective, Retention, ValidationSpec
-from runward._core.states import State
+from runward._model import records as r
+from runward._model.checkpoints import CheckpointStatus
+from runward._model.exit_codes import Exit
+from runward._model.faults import Kind
+from runward._model.retry import RetryPolicy, Spent
+from runward._model.spec import Objective, RetentionPolicy, ValidationSpec
+from runward._model.states import State
 from tests.core.kit import only, sweep, training
 from tests.core.node import MISHAPS, REPORTS, STEPS, Disk, Node
 from tests.core.outliving import OF_JOBS, Outliving
@@ -31,7 +31,7 @@ trainings = st.builds(
     workers=st.integers(1, 3),
     retry=policies,
     hang_timeout_s=st.sampled_from([None, 30.0]),
-    retention=st.builds(Retention, st.sampled_from([None, 1, 2]), objectives),
+    retention=st.builds(RetentionPolicy, st.sampled_from([None, 1, 2]), objectives),
     validation=st.none() | st.builds(ValidationSpec, st.just("validate"), st.integers(1, 2)),
     judged=st.booleans(),
 )

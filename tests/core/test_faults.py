@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from runward._core.faults import Failure, Frame
+from runward._model.faults import Failure, Frame
 from tests.core.kit import BUG, EXITED, KILLED
 
 CUDA_OOM = (

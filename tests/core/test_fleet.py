@@ -9,14 +9,22 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from runward._core import instructions as i
-from runward._core.fleet import Acquire, Fleet, Release, Seat, Tenant, Terms, TurnAway
-from runward._core.placement import Node, Pool, lay_out, seat
-from runward._core.retry import Spent
-from runward._core.spec import Resources, ValidationSpec
+from runward._core.pool.placement import Node, NodeResources, lay_out, seat
+from runward._core.pool.pool import (
+    Acquire,
+    AllocationPool,
+    PoolPolicy,
+    Release,
+    Seat,
+    TurnAway,
+    Workload,
+)
+from runward._model.retry import Spent
+from runward._model.spec import Resources, ValidationSpec
 from tests.core.kit import manifest, only, training
 
-SWEEP = Terms(is_shared=True, limit=4, linger_s=30.0)
-TRAINING = Terms(has_guests=False, limit=4, linger_s=30.0)
+SWEEP = PoolPolicy(is_shared=True, limit=4, linger_s=30.0)
+TRAINING = PoolPolicy(has_guests=False, limit=4, linger_s=30.0)
 ONE_CORE = Resources(cpus=1)
 _tickets = itertools.count()
 
@@ -27,7 +35,7 @@ def wait_for_room(fleet, need=ONE_CORE, *, validation=None):
         order = i.StartGroup(spec, 1, Spent(), None, 0)
     else:
         order = i.StartValidation(spec, manifest(validation))
-    tenant = Tenant(next(_tickets), "run", order)
+    tenant = Workload(next(_tickets), "run", order)
     fleet.waiting[tenant.ticket] = tenant
     return tenant
 
@@ -41,7 +49,7 @@ def take_request(fleet, *nodes, up=False):
 
 
 def test_a_training_group_is_seated_before_its_job_is_up_and_gives_it_back_at_once():
-    fleet = Fleet(TRAINING)
+    fleet = AllocationPool(TRAINING)
     group = wait_for_room(fleet, Resources(4))
     job = take_request(fleet, Node(2), Node(2))
     assert fleet.plan(0.0) == [Seat(group)]
@@ -51,7 +59,7 @@ def test_a_training_group_is_seated_before_its_job_is_up_and_gives_it_back_at_on
 
 
 def test_validations_share_a_job_of_their_own_which_lingers():
-    fleet = Fleet(TRAINING)
+    fleet = AllocationPool(TRAINING)
     wait_for_room(fleet)
     take_request(fleet, Node(8), up=True)
     first = wait_for_room(fleet, validation=0)
@@ -69,7 +77,7 @@ def test_validations_share_a_job_of_their_own_which_lingers():
 
 @pytest.mark.parametrize(("appetite", "jobs"), [(1, 1), (8, 1), (9, 2), (200, 4)])
 def test_a_sweep_asks_for_what_it_has_work_for_one_job_at_a_time(appetite, jobs):
-    fleet = Fleet(SWEEP)
+    fleet = AllocationPool(SWEEP)
     fleet.appetite = appetite
     wait_for_room(fleet)
     for _ in range(jobs):
@@ -81,7 +89,7 @@ def test_a_sweep_asks_for_what_it_has_work_for_one_job_at_a_time(appetite, jobs)
 
 
 def test_a_trial_goes_to_whichever_job_is_up_first():
-    fleet = Fleet(SWEEP)
+    fleet = AllocationPool(SWEEP)
     fleet.appetite = 2
     trial = wait_for_room(fleet)
     take_request(fleet, Node(1))
@@ -91,7 +99,7 @@ def test_a_trial_goes_to_whichever_job_is_up_first():
 
 
 def test_a_full_queue_is_waited_for_only_by_the_first_job():
-    fleet = Fleet(SWEEP)
+    fleet = AllocationPool(SWEEP)
     fleet.appetite = 200
     wait_for_room(fleet)
     first = take_request(fleet, Node(8))
@@ -104,7 +112,7 @@ def test_a_full_queue_is_waited_for_only_by_the_first_job():
 
 
 def test_a_large_trial_is_not_overtaken_but_a_validation_may_pass_it():
-    fleet = Fleet(Terms(is_given=True, is_shared=True, limit=1, linger_s=math.inf))
+    fleet = AllocationPool(PoolPolicy(is_given=True, is_shared=True, limit=1, linger_s=math.inf))
     wait_for_room(fleet)
     take_request(fleet, Node(2), up=True)
     fleet.plan(0.0)
@@ -115,7 +123,7 @@ def test_a_large_trial_is_not_overtaken_but_a_validation_may_pass_it():
 
 
 def test_a_group_that_a_given_allocation_can_never_hold_is_turned_away():
-    fleet = Fleet(Terms(is_given=True, limit=1, linger_s=math.inf))
+    fleet = AllocationPool(PoolPolicy(is_given=True, limit=1, linger_s=math.inf))
     group = wait_for_room(fleet, Resources(3, gpus=1))
     take_request(fleet, Node(4, 1), Node(4, 1), up=True)
     assert fleet.plan(0.0) == [TurnAway(group, (Node(4, 1), Node(4, 1)))]
@@ -151,7 +159,7 @@ needs = st.builds(
 @given(needs, st.integers(1, 4), st.none() | st.integers(1, 4), st.booleans())
 def test_a_group_fits_the_job_that_was_laid_out_for_it(need, groups, per_node, spread):
     nodes = lay_out(need, groups, [Node(16, 4)] * 12, per_node)
-    grants = seat([Pool(node) for node in nodes], need, per_node, spread=spread)
+    grants = seat([NodeResources(node) for node in nodes], need, per_node, spread=spread)
     assert sum(len(grant.gpus) for grant in grants.values()) == need.workers
     for at, grant in grants.items():
         assert len(grant.gpus) <= (per_node or need.workers)

@@ -3,14 +3,15 @@ from msgspec.structs import replace
 
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core import records as r
-from runward._core.exit_codes import Exit
-from runward._core.faults import Kind
 from runward._core.group import messages as m
-from runward._core.group.culprit import CULPRIT_WAIT_S, PEERS_WAIT_S
 from runward._core.group.machine import PREEMPTION_NOTICE_S, SILENCE_WARNING_S, UNEVEN_WARNING_S
-from runward._core.retry import PROGRESS_S, Spent, Verdict
-from runward._core.spec import Script
+from runward._core.group.root_cause import CULPRIT_WAIT_S, PEERS_WAIT_S
+from runward._core.retry import PROGRESS_S
+from runward._model import records as r
+from runward._model.exit_codes import Exit
+from runward._model.faults import Kind
+from runward._model.retry import Spent, Verdict
+from runward._model.spec import Script
 from tests.core.kit import (
     BUG,
     DISK_FULL,

@@ -5,18 +5,18 @@ from random import Random
 
 import pytest
 
-from runward._core import describe
 from runward._core import events as e
-from runward._core import records as r
-from runward._core.exit_codes import Exit, ExitCode
 from runward._core.history import fold, opening
 from runward._core.instructions import Leave, Tidy
 from runward._core.job import ending, pace
 from runward._core.job.machine import JobMachine
-from runward._core.job.status import JobStatus, Outcome, Phase
 from runward._core.job.steps import Done, Refused, Seen, Step, StepEnded, Verb
-from runward._core.retry import RetryPolicy, Verdict
-from runward._core.states import State
+from runward._model import records as r
+from runward._model.exit_codes import Exit, ExitCode
+from runward._model.jobs import JobStatus, Phase, ScriptOutcome
+from runward._model.retry import RetryPolicy, Verdict
+from runward._model.states import State
+from runward._present import detail
 from tests.core.batch import ABSENT, FULL, LOCKED_OUT, NO_QUEUE, OUTAGE, TOO_LONG, job_spec
 from tests.core.kit import ABORT, only
 
@@ -36,7 +36,7 @@ class Job:
 
     @property
     def detail(self):
-        return describe.detail(self.history, {})
+        return detail.detail(self.history, {})
 
     def reopen(self, after=None):
         """A new controller takes over, from a journal that ends with the last `after` record."""
@@ -104,9 +104,9 @@ def test_a_job_finishes_only_once_it_has_left_the_queue_and_its_outputs_are_back
     job = Job(outputs=("a", "b")).submit()
     job.answer(Verb.POLL, Seen(JobStatus(Phase.WAITING, "Priority")))
     assert (job.history.status, job.detail) == (State.SCHEDULING, "job 1 is waiting (Priority)")
-    job.answer(Verb.POLL, Seen(RUNNING, "1", Outcome(0)))
+    job.answer(Verb.POLL, Seen(RUNNING, "1", ScriptOutcome(0)))
     assert (job.history.outcome, job.step.hurry) == (None, True)
-    job.answer(Verb.POLL, Seen(ABSENT, "1", Outcome(0)))
+    job.answer(Verb.POLL, Seen(ABSENT, "1", ScriptOutcome(0)))
     assert (job.history.status, job.detail) == (State.RUNNING, "job ended, retrieving outputs")
     job.answer(Verb.RETRIEVE, Done(missing=("b",)))
     assert (job.history.status, job.history.warnings) == (State.FINISHED, ["the job left no b"])
@@ -218,7 +218,7 @@ def test_the_exit_0_of_a_duplicate_is_never_taken_for_the_script_s():
         if job.step.verb is Verb.PROBE:
             job.answer(Verb.PROBE)
     job.answer(Verb.POLL, Seen(ended(Exit.SUCCESS)))
-    job.answer(Verb.EXAMINE, Seen(ended(Exit.SUCCESS), "1", Outcome(3)))
+    job.answer(Verb.EXAMINE, Seen(ended(Exit.SUCCESS), "1", ScriptOutcome(3)))
     assert (job.history.outcome, job.step.job.id) == (None, "1")
 
 
@@ -235,12 +235,12 @@ def test_a_job_that_vanishes_without_a_word_is_never_failed_or_relaunched():
     ("seen", "patience_s", "exit_"),
     [
         (Seen(ended(Exit.OUT_OF_WALLTIME), "1"), 0, Exit.OUT_OF_WALLTIME),
-        (Seen(ended(Exit.OUT_OF_MEMORY), "1", Outcome(0)), 0, Exit.OUT_OF_MEMORY),
-        (Seen(ended(Exit.SUCCESS), "1", Outcome(0), doubtful=True), 0, Exit.SUCCESS),
-        (Seen(ended(Exit.NONZERO_EXIT), "1", Outcome(1, 0)), 0, Exit.SETUP_FAILED),
-        (Seen(ABSENT, "1", Outcome(3)), 3, Exit.NONZERO_EXIT),
-        (Seen(ABSENT, "1", Outcome(137)), 30, Exit.NONZERO_EXIT),
-        (Seen(ABSENT, "1", Outcome(0, terminated=True)), 30, Exit.CANCELLED),
+        (Seen(ended(Exit.OUT_OF_MEMORY), "1", ScriptOutcome(0)), 0, Exit.OUT_OF_MEMORY),
+        (Seen(ended(Exit.SUCCESS), "1", ScriptOutcome(0), doubtful=True), 0, Exit.SUCCESS),
+        (Seen(ended(Exit.NONZERO_EXIT), "1", ScriptOutcome(1, 0)), 0, Exit.SETUP_FAILED),
+        (Seen(ABSENT, "1", ScriptOutcome(3)), 3, Exit.NONZERO_EXIT),
+        (Seen(ABSENT, "1", ScriptOutcome(137)), 30, Exit.NONZERO_EXIT),
+        (Seen(ABSENT, "1", ScriptOutcome(0, terminated=True)), 30, Exit.CANCELLED),
         (Seen(ended(Exit.NONZERO_EXIT)), 60, Exit.NONZERO_EXIT),
         (Seen(ended(Exit.SUCCESS)), 60, Exit.SUCCESS),
     ],
@@ -296,7 +296,7 @@ def test_a_job_that_beat_its_abort_is_not_run_again_by_resume():
     job = Job(outputs=("a",)).submit()
     job.send(ABORT)
     job.answer(Verb.CANCEL, Done("1"))
-    job.answer(Verb.POLL, Seen(ABSENT, "1", Outcome(0)))
+    job.answer(Verb.POLL, Seen(ABSENT, "1", ScriptOutcome(0)))
     assert job.history.status is State.ABORTED
     job.reopen()
     job.answer(Verb.RETRIEVE)
@@ -323,5 +323,5 @@ def test_a_job_s_nodes_are_remembered_while_it_leaves_them():
     job = Job().submit()
     job.answer(Verb.POLL, Seen(JobStatus(Phase.RUNNING, nodes=("n1", "n2"))))
     job.answer(Verb.POLL, Seen(JobStatus(Phase.RUNNING, "COMPLETING", ("n1",))))
-    job.answer(Verb.POLL, Seen(ended(Exit.SUCCESS), "1", Outcome(0)))
+    job.answer(Verb.POLL, Seen(ended(Exit.SUCCESS), "1", ScriptOutcome(0)))
     assert job.history.attempts[-1].job.nodes == ("n1", "n2")

@@ -5,11 +5,11 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runward._core import records as r
-from runward._core.exit_codes import Exit
-from runward._core.faults import Kind
-from runward._core.retry import RetryPolicy
-from runward._core.states import State
+from runward._model import records as r
+from runward._model.exit_codes import Exit
+from runward._model.faults import Kind
+from runward._model.retry import RetryPolicy
+from runward._model.states import State
 from tests.core.batch import ENDINGS, HARMLESS, TROUBLES, Batch, Site, job_spec
 from tests.core.kit import only
 

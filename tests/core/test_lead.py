@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runward._core.group.lead import MAX_LEAD, Lead
 from runward._core.group.lockstep import Lockstep
 from runward._core.group.messages import Report
+from runward._core.group.rows import MAX_LEAD, RowBuffer
 
 
 def row(number):
@@ -15,7 +15,7 @@ def row(number):
 
 @given(st.lists(st.tuples(st.integers(1, 350), st.integers(0, 350)), max_size=5))
 def test_each_row_is_kept_until_the_slowest_rank_has_passed_it(spurts):
-    rows, made, slowest = Lead(), 0, 0
+    rows, made, slowest = RowBuffer(), 0, 0
     for ahead, behind in spurts:
         for _ in range(ahead):
             made += 1
@@ -27,7 +27,7 @@ def test_each_row_is_kept_until_the_slowest_rank_has_passed_it(spurts):
 
 
 def test_a_lead_is_cut_at_the_limit():
-    rows, made = Lead(), 2 * MAX_LEAD
+    rows, made = RowBuffer(), 2 * MAX_LEAD
     for number in range(1, made + 1):
         rows.add(row(number), number)
     assert (rows.row(MAX_LEAD), rows.row(MAX_LEAD + 1)) == (row(made - MAX_LEAD), None)

@@ -1,6 +1,6 @@
 from docs.draw_lifecycle import PAGE, diagram
-from runward._core.checkpoints import CheckpointStatus
-from runward._core.states import State
+from runward._model.checkpoints import CheckpointStatus
+from runward._model.states import State
 
 
 def test_the_diagram_is_that_of_the_transition_table():

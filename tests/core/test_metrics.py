@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runward._core.metrics import MAX_ARRAY_ITEMS, brief, freeze, score, thaw, view
+from runward._values.metrics import MAX_ARRAY_ITEMS, brief, freeze, score, thaw, view
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text(),

@@ -2,8 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runward._core.placement import MAX_PROCESSES, Node, Pool, gpus_needed, threads_for
-from runward._core.spec import Resources
+from runward._core.pool.placement import (
+    MAX_PROCESSES,
+    Node,
+    NodeResources,
+    gpus_needed,
+    threads_for,
+)
+from runward._model.spec import Resources
 
 ONE_CORE = Resources(cpus=1)
 
@@ -32,7 +38,7 @@ def test_a_share_of_a_gpu_is_never_split_between_two(share, workers, gpus):
 
 
 def test_a_group_waits_until_cores_are_given_back():
-    pool = Pool(Node(2))
+    pool = NodeResources(Node(2))
     first, _ = fill(pool, ONE_CORE)
     assert not pool.has_room
     pool.give_back(first, group=True)
@@ -40,7 +46,7 @@ def test_a_group_waits_until_cores_are_given_back():
 
 
 def test_a_group_larger_than_the_machine_runs_alone():
-    pool, large = Pool(Node(2)), Resources(workers=4, cpus=1)
+    pool, large = NodeResources(Node(2)), Resources(workers=4, cpus=1)
     small = pool.take_for_group(ONE_CORE)
     assert pool.take_for_group(large) is None
     pool.give_back(small, group=True)
@@ -49,16 +55,16 @@ def test_a_group_larger_than_the_machine_runs_alone():
 
 
 def test_groups_that_ask_for_no_cores_are_still_limited():
-    assert len(fill(Pool(Node(2)), Resources(cpus=0))) == MAX_PROCESSES
+    assert len(fill(NodeResources(Node(2)), Resources(cpus=0))) == MAX_PROCESSES
 
 
 def test_ten_tenths_fit_on_one_gpu_before_the_next_is_touched():
-    grants = fill(Pool(Node(2, 2)), gpu_share(0.1))
+    grants = fill(NodeResources(Node(2, 2)), gpu_share(0.1))
     assert [grant.visible for grant in grants] == [[0]] * 10 + [[1]] * 10
 
 
 def test_a_validation_never_waits_and_new_groups_wait_for_it():
-    pool = Pool(Node(2))
+    pool = NodeResources(Node(2))
     first, _ = fill(pool, ONE_CORE)
     assert pool.take_for_validation(Resources(), beside=ONE_CORE).threads == 1
     pool.give_back(first, group=True)
@@ -66,7 +72,7 @@ def test_a_validation_never_waits_and_new_groups_wait_for_it():
 
 
 def test_a_validation_that_must_share_takes_the_emptiest_gpu():
-    pool = Pool(Node(2, 2))
+    pool = NodeResources(Node(2, 2))
     pool.take_for_group(gpu_share(1))
     pool.take_for_group(gpu_share(0.5))
     assert pool.take_for_validation(gpu_share(1), beside=ONE_CORE).visible == [1]
@@ -75,7 +81,7 @@ def test_a_validation_that_must_share_takes_the_emptiest_gpu():
 @given(st.sampled_from([0.25, 0.5, 1, 2]), st.integers(1, 4), st.integers(0, 6))
 def test_a_group_squeezed_in_beside_validations_does_not_crowd_itself(share, workers, validations):
     need = gpu_share(share, workers)
-    pool = Pool(Node(2, gpus_needed(need)))
+    pool = NodeResources(Node(2, gpus_needed(need)))
     for _ in range(validations):
         pool.take_for_validation(gpu_share(1), beside=need)
     used = [gpu for own in pool.take_for_group(need).gpus for gpu in own]

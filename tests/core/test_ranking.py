@@ -1,9 +1,9 @@
 import math
 
 from runward._core import events as e
-from runward._core import records as r
 from runward._core.ranking import best_validation, merit, result_checkpoint
-from runward._core.spec import Objective
+from runward._model import records as r
+from runward._model.spec import Objective
 from tests.core.kit import VALIDATION, Run, row
 
 ACCURACY = Objective("acc", "max")

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.checkpoints import best
-from runward._core.metrics import freeze
-from runward._core.spec import Objective, Retention, ValidationSpec
+from runward._core.training.retention import best
+from runward._model.spec import Objective, RetentionPolicy, ValidationSpec
+from runward._values.metrics import freeze
 from tests.core.kit import BUG, Run, only
 
 ACCURACY = Objective("acc", "max")
@@ -17,7 +17,7 @@ UNASKED = "it is not validated"
 
 results = st.lists(st.sampled_from([0.1, 0.2, 0.3, math.nan, FAILS, UNASKED]), max_size=8)
 objectives = st.sampled_from([None, ACCURACY, Objective("acc", "min")])
-retentions = st.builds(Retention, st.integers(1, 3), objectives, objectives)
+retentions = st.builds(RetentionPolicy, st.integers(1, 3), objectives, objectives)
 
 
 def started(retention):
@@ -57,7 +57,7 @@ def test_the_best_scores_are_kept_with_at_most_the_latest_beside_them(results, k
     def top(values):
         return sorted(v for v in values if isinstance(v, float) and not math.isnan(v))[-keep:]
 
-    left = left_after(results, Retention(keep, ACCURACY), random)
+    left = left_after(results, RetentionPolicy(keep, ACCURACY), random)
     assert top(results[index] for index in left) == top(results)
     assert min(keep, len(results)) <= len(left) <= keep + 1
 
@@ -65,14 +65,14 @@ def test_the_best_scores_are_kept_with_at_most_the_latest_beside_them(results, k
 @pytest.mark.parametrize(
     ("results", "retention", "left"),
     [
-        ([UNASKED] * 3, Retention(), [0, 1, 2]),
-        ([UNASKED] * 4, Retention(2), [2, 3]),
-        ([0.3, 0.1, 0.2], Retention(1, Objective("acc", "min")), [1, 2]),
-        ([0.3, 0.3, 0.1], Retention(1, ACCURACY), [1, 2]),
-        ([0.1, math.nan, math.nan], Retention(1, ACCURACY), [0, 2]),
-        ([0.1, 0.2, FAILS, FAILS, FAILS], Retention(2, ACCURACY), [0, 1, 4]),
-        ([0.1, FAILS, FAILS], Retention(1), [0, 2]),
-        ([0.3, 0.1, 0.2], Retention(1, ranked_on=ACCURACY), [0, 2]),
+        ([UNASKED] * 3, RetentionPolicy(), [0, 1, 2]),
+        ([UNASKED] * 4, RetentionPolicy(2), [2, 3]),
+        ([0.3, 0.1, 0.2], RetentionPolicy(1, Objective("acc", "min")), [1, 2]),
+        ([0.3, 0.3, 0.1], RetentionPolicy(1, ACCURACY), [1, 2]),
+        ([0.1, math.nan, math.nan], RetentionPolicy(1, ACCURACY), [0, 2]),
+        ([0.1, 0.2, FAILS, FAILS, FAILS], RetentionPolicy(2, ACCURACY), [0, 1, 4]),
+        ([0.1, FAILS, FAILS], RetentionPolicy(1), [0, 2]),
+        ([0.3, 0.1, 0.2], RetentionPolicy(1, ranked_on=ACCURACY), [0, 2]),
     ],
 )
 def test_what_is_kept(results, retention, left):
@@ -80,13 +80,13 @@ def test_what_is_kept(results, retention, left):
 
 
 def test_a_reported_metric_ranks_checkpoints_too():
-    run = started(Retention(1, Objective("loss", "min")))
+    run = started(RetentionPolicy(1, Objective("loss", "min")))
     for loss in (0.5, 0.1, math.nan, 0.7):
         run.commit(loss=loss)
     assert list(run.history.checkpoints) == [1, 3]
 
 
 def test_no_checkpoint_is_best_when_none_has_a_score():
-    run = started(Retention())
+    run = started(RetentionPolicy())
     run.commit(acc=math.nan)
     assert best(run.history.checkpoints.values(), ACCURACY) is None

@@ -4,17 +4,10 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from runward._core.exit_codes import Exit
-from runward._core.faults import OUT_OF_TIME, Fault, Kind
-from runward._core.retry import (
-    Backoff,
-    RetryPolicy,
-    Spent,
-    Verdict,
-    decide,
-    decide_for_workers,
-    is_late,
-)
+from runward._core.retry import decide, decide_for_workers, is_late
+from runward._model.exit_codes import Exit
+from runward._model.faults import OUT_OF_TIME, Fault, Kind
+from runward._model.retry import Backoff, RetryPolicy, Spent, Verdict
 from tests.core.kit import BUG, ECHO, EXITED, KILLED, PREEMPTED
 
 OUT_OF_MEMORY = Fault(Kind.USER, Exit.OUT_OF_MEMORY, "ran out of memory", signal="SIGKILL")

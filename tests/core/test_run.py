@@ -5,13 +5,14 @@ from msgspec.structs import replace
 
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core import records as r
-from runward._core.checkpoints import CheckpointStatus
-from runward._core.exit_codes import Exit
-from runward._core.faults import Fault, Kind
-from runward._core.retry import PLACEMENT_BACKOFF, PROGRESS_S, RetryPolicy, Spent, Verdict
-from runward._core.spec import Retention
-from runward._core.states import State
+from runward._core.retry import PLACEMENT_BACKOFF, PROGRESS_S
+from runward._model import records as r
+from runward._model.checkpoints import CheckpointStatus
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
+from runward._model.retry import RetryPolicy, Spent, Verdict
+from runward._model.spec import RetentionPolicy
+from runward._model.states import State
 from tests.core.kit import (
     ABORT,
     AGENT_LOST,
@@ -223,7 +224,7 @@ def test_sigterm_before_workers_are_ready_stops_them_at_once():
 
 def test_a_lost_agent_spends_a_failure_and_restarts_from_what_is_on_disk():
     run = running()
-    run.send(e.GroupLost(AGENT_LOST, e.Found((manifest(0),), row(7))))
+    run.send(e.GroupLost(AGENT_LOST, e.StoredState((manifest(0),), row(7))))
     assert run.detail == "restarting after the agent was killed by signal 9"
     [order] = only(i.StartGroup, run.wait(0))
     assert (order.attempt, order.latest, order.next_index) == (2, manifest(0), 1)
@@ -309,21 +310,21 @@ def test_that_wait_ends_at_its_timeout():
 
 def test_resume_adopts_a_checkpoint_that_the_journal_missed():
     run = running()
-    out = run.reopen(e.Found((manifest(0, validate=True),)))
+    out = run.reopen(e.StoredState((manifest(0, validate=True),)))
     assert only(i.StartGroup, out)[0].latest.index == 0
     assert only(i.StartValidation, out)[0].manifest.index == 0
 
 
 def test_resume_numbers_attempts_past_those_that_the_journal_missed():
     run = running()
-    assert only(i.StartGroup, run.reopen(e.Found(last=row(1, attempt=3))))[0].attempt == 4
+    assert only(i.StartGroup, run.reopen(e.StoredState(last=row(1, attempt=3))))[0].attempt == 4
 
 
 def test_resume_finishes_a_deletion():
-    run = running(retention=Retention(keep=1))
+    run = running(retention=RetentionPolicy(keep=1))
     run.commit()
     run.commit()
-    out = run.reopen(e.Found((manifest(0), manifest(1))))
+    out = run.reopen(e.StoredState((manifest(0), manifest(1))))
     assert only(i.DeleteCheckpoint, out) == [i.DeleteCheckpoint(manifest(0))]
 
 
@@ -331,7 +332,7 @@ def test_resume_falls_back_when_the_latest_checkpoint_is_gone():
     run = running()
     run.commit()
     run.commit()
-    [order] = only(i.StartGroup, run.reopen(e.Found((manifest(0),))))
+    [order] = only(i.StartGroup, run.reopen(e.StoredState((manifest(0),))))
     assert (order.latest, order.next_index) == (manifest(0), 2)
     assert run.history.warnings == ["c1 is gone from the run's folder"]
 

@@ -4,18 +4,19 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from runward._core import describe
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core import records as r
-from runward._core.exit_codes import Exit
-from runward._core.faults import Failure
+from runward._core.children.supervisor import SweepMachine, trial_name
 from runward._core.history import fold, opening, trials_of
-from runward._core.retry import PLACEMENT_BACKOFF, Decision, Spent, Verdict
-from runward._core.run import RunMachine
-from runward._core.spec import Resources, TrialSpec
-from runward._core.states import TERMINAL, State
-from runward._core.sweep import SweepMachine, trial_name
+from runward._core.retry import PLACEMENT_BACKOFF
+from runward._core.training.machine import TrainingMachine
+from runward._model import records as r
+from runward._model.exit_codes import Exit
+from runward._model.faults import Failure
+from runward._model.retry import Decision, Spent, Verdict
+from runward._model.spec import Resources, TrialSpec
+from runward._model.states import TERMINAL, State
+from runward._present import detail
 from tests.core.kit import ABORT, BUG, sweep
 
 
@@ -37,7 +38,7 @@ class Sweep:
 
     @property
     def detail(self):
-        return describe.detail(self.history, trials_of(self._histories))
+        return detail.detail(self.history, trials_of(self._histories))
 
     def reopen(self):
         fold(self._histories, r.Entry(r.ROOT, self.now, opening(None, self._spec)))
@@ -46,7 +47,7 @@ class Sweep:
             if trial.state not in (State.FINISHED, State.ERRORED):
                 self._open(name, opening(trial, trial.spec))
         self._machines[r.ROOT] = SweepMachine(self._histories, self._spec)
-        self.send(e.Surveyed(e.Found()), e.Admitted())
+        self.send(e.Surveyed(e.StoredState()), e.Admitted())
 
     def send(self, *events, to=r.ROOT):
         self._events += [(to, event) for event in events]
@@ -81,8 +82,8 @@ class Sweep:
 
     def _open(self, name, opened):
         fold(self._histories, r.Entry(name, self.now, opened))
-        self._machines[name] = RunMachine(self._histories[name], self._spec.trial, Random(0))
-        self._events.append((name, e.Surveyed(e.Found())))
+        self._machines[name] = TrainingMachine(self._histories[name], self._spec.trial, Random(0))
+        self._events.append((name, e.Surveyed(e.StoredState())))
 
     def _tell(self, name, *news):
         for item in news:

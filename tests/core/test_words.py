@@ -1,6 +1,6 @@
 import pytest
 
-from runward._core.words import duration, name_ranks, one_line
+from runward._values.words import duration, name_ranks, one_line
 
 
 @pytest.mark.parametrize(

@@ -10,18 +10,18 @@ from functools import partial
 
 import msgspec
 
-from runward._core import describe
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core import records as r
-from runward._core.exit_codes import Exit
+from runward._core.children.supervisor import SweepMachine
 from runward._core.history import Histories, fold, opening, trials_of
-from runward._core.metrics import freeze
-from runward._core.records import ROOT
-from runward._core.run import RunMachine
-from runward._core.spec import SweepSpec, TrialSpec, training_for, training_of
-from runward._core.states import HIDDEN, TERMINAL, TRANSITIONS, State
-from runward._core.sweep import SweepMachine
+from runward._core.training.machine import TrainingMachine
+from runward._model import records as r
+from runward._model.exit_codes import Exit
+from runward._model.records import ROOT
+from runward._model.spec import SweepSpec, TrialSpec, training_for, training_of
+from runward._model.states import HIDDEN, TERMINAL, TRANSITIONS, State
+from runward._present import detail
+from runward._values.metrics import freeze
 from tests.core.kit import ABORT, AGENT_LOST, BUG, KILLED
 from tests.core.node import MISHAPS, Disk, Node
 
@@ -184,7 +184,7 @@ class World:
             self._machines[run] = SweepMachine(self.histories, spec)
         else:
             spec = training_for(spec, self._spec) if isinstance(spec, TrialSpec) else spec
-            self._machines[run] = RunMachine(history, spec, self._random)
+            self._machines[run] = TrainingMachine(history, spec, self._random)
         self.post(run, self._survey(run))
 
     def _write(self):
@@ -220,7 +220,7 @@ class World:
                     instructions.append((run, output))
             assert history.status not in HIDDEN
             assert (history.exit_code is None) == (history.status not in TERMINAL)
-            assert describe.detail(history, self.trials)
+            assert detail.detail(history, self.trials)
         return instructions
 
     def _is_aborted(self, run):

@@ -11,7 +11,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from clusters.fixtures import unavailable
-from runward._core.metrics import Row, freeze
+from runward._model.reports import Row
+from runward._values.metrics import freeze
 from support import PATIENCE_S, eventually
 from tests.dashboard.kit import MARKUP, ODD_NAME, TOKEN, request
 

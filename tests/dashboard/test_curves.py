@@ -4,10 +4,11 @@ import random
 import msgspec
 import pytest
 
-from runward._core.metrics import Row, freeze
 from runward._dashboard import curves
 from runward._dashboard.curves import CurveReader
 from runward._dashboard.sketch import MAX_METRICS
+from runward._model.reports import Row
+from runward._values.metrics import freeze
 
 
 @pytest.fixture

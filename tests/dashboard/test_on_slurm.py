@@ -4,10 +4,10 @@ import os
 import re
 
 from backends.kit import OnSlurm
+from runward._present.export.lines import state_lines, subject
+from runward._present.export.watcher import Watcher
 from runward._store.folder import Folder
-from runward._store.lines import state_lines, subject
 from runward._store.snapshot import Snapshot
-from runward._store.watching import Watcher
 from support import eventually
 from tests.dashboard.kit import address_of, request
 from tests.export.kit import VALIDATOR

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from clusters.fixtures import unavailable
 from runward import runs, train, tune
 from runward._dashboard import prometheus
-from runward._store.catalog import Catalog
+from runward._present.catalog import Catalog
 from support import eventually
 
 MONITORING = Path(str(files("runward") / "_dashboard" / "monitoring"))

@@ -10,8 +10,8 @@ from runward import runs
 from runward._dashboard import listing
 from runward._dashboard.paging import page_of
 from runward._dashboard.query import Query
-from runward._store.catalog import Listing
-from runward._store.journal import read_journal
+from runward._present.catalog import Listing
+from runward._store.journal.segments import read_journal
 from support import eventually
 from tests.dashboard.kit import ODD_NAME, api, marks, traces
 

@@ -1,13 +1,13 @@
 import pytest
 
-from runward._core import records as r
-from runward._core.checkpoints import Manifest
-from runward._core.faults import Failure
-from runward._core.metrics import Row
-from runward._core.retry import Decision, Spent, Verdict
-from runward._core.spec import Function, Origin, Script, SweepSpec, TrainSpec
-from runward._core.states import State
 from runward._core.timeline import timeline, totals
+from runward._model import records as r
+from runward._model.checkpoints import Manifest
+from runward._model.faults import Failure
+from runward._model.reports import Row
+from runward._model.retry import Decision, Spent, Verdict
+from runward._model.spec import Function, Origin, Script, SweepSpec, TrainSpec
+from runward._model.states import State
 
 ORIGIN = Origin("/", (), "python", "3.11")
 TRAINING = TrainSpec(Function("code"), ORIGIN)

@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from runward import runs
-from runward._store import catalog as catalog_module
-from runward._store.catalog import Catalog, listing_of
+from runward._present import catalog as catalog_module
+from runward._present.catalog import Catalog, listing_of
 from runward._store.snapshot import Snapshot
 from tests.export.kit import cli, journal
 

@@ -1,11 +1,11 @@
 """The times that the fold of a journal keeps."""
 
-from runward._core import records as r
-from runward._core.checkpoints import CheckpointStatus, Manifest, ValidationRequest
 from runward._core.history import History
-from runward._core.metrics import Row
-from runward._core.spec import Function, Origin, TrainSpec
-from runward._core.states import State
+from runward._model import records as r
+from runward._model.checkpoints import CheckpointStatus, Manifest, ValidationRequest
+from runward._model.reports import Row
+from runward._model.spec import Function, Origin, TrainSpec
+from runward._model.states import State
 
 OPENED = r.Opened(TrainSpec(Function("code"), Origin("/", (), "python", "3.11")))
 

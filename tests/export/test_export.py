@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-from runward._core.checkpoints import CheckpointStatus
-from runward._core.faults import Kind
-from runward._core.job.status import Phase
-from runward._core.retry import Verdict
-from runward._core.states import HIDDEN, UNATTENDED, State
+from runward._model.checkpoints import CheckpointStatus
+from runward._model.faults import Kind
+from runward._model.jobs import Phase
+from runward._model.retry import Verdict
+from runward._model.states import HIDDEN, UNATTENDED, State
 from tests.export.kit import SCHEMA, VALIDATOR, cli, exported, journal, parse
 
 TRIALS = [f"sweep/trial_{index:05d}" for index in range(3)]

@@ -7,11 +7,11 @@ from itertools import groupby
 
 import pytest
 
-from runward._core.errors import JournalError
-from runward._store.catalog import Catalog
+from runward._model.errors import JournalError
+from runward._present.catalog import Catalog
+from runward._present.export.lines import subject
+from runward._present.export.watcher import Watcher
 from runward._store.folder import Folder
-from runward._store.lines import subject
-from runward._store.watching import Watcher
 from support import PATIENCE_S, eventually
 from tests.export.kit import exported, journal, parse
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from runward import train
-from runward._agent.worker.session import Session
+from runward._worker.session import Session
 from runward.train.torch import TorchTrainer
 from tests.support import eventually
 

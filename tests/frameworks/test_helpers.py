@@ -205,7 +205,7 @@ def test_every_file_has_one_carrier_whether_or_not_nodes_share_a_folder(folder, 
     def loop():
         from msgspec.structs import replace
 
-        from runward._agent.worker.session import current
+        from runward._worker.session import current
         from runward.train._frameworks import is_carrier
         from runward.train.collective import all_gather
 

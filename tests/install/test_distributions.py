@@ -6,7 +6,7 @@ from importlib.metadata import PathDistribution
 import pytest
 from packaging.requirements import Requirement
 
-from runward._core.words import needs_extra
+from runward._values.words import needs_extra
 from tests.docs.pages import PAGES, ROOT
 from tests.install.kit import MARKS
 

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from runward._core.errors import UsageError
-from runward._launch.job.settings import find_cluster
+from runward._batch.settings import find_cluster
+from runward._model.errors import UsageError
 from runward.backends import Cluster
 from runward.jobs import Job
 

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from runward._cli import main
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from runward.backends import Cluster
 from runward.jobs import Job
 

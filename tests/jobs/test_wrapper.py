@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from runward import schedulers
-from runward._core.job.status import Outcome, Submission
-from runward._launch.job import wrapper
+from runward._batch import wrapper
+from runward._model.jobs import ScriptOutcome, Submission
 from runward.jobs import Job
 from support import eventually
 
@@ -52,7 +52,7 @@ def test_of_many_duplicates_at_once_one_runs(lab, scheduler, env):
 
     assert sorted(job.wait() for job in jobs) == [0, 0, 0, 0, 0, 3]
     assert attempt.read("out") == f"ran {attempt.read('claim')}"
-    assert attempt.outcome == Outcome(3)
+    assert attempt.outcome == ScriptOutcome(3)
     assert list(attempt.folder.glob("*.claim.*")) == []
 
 
@@ -72,14 +72,14 @@ def test_an_arrays_tasks_share_the_claim_and_the_worst_counts(lab, scheduler, ta
         assert attempt.run(**env, STATUS=str(status)) == status
 
     assert attempt.read("claim") == f"{claim}\n"
-    assert attempt.outcome == Outcome(4)
+    assert attempt.outcome == ScriptOutcome(4)
 
 
 def test_a_job_that_is_run_again_starts_its_outcome_afresh(lab):
     attempt = Attempt(lab, "pbs", "#PBS -r y\ntrue", setup=["true", '[ -n "$READY" ]'])
     assert "#PBS -r y\n" in attempt.text
-    assert (attempt.run(**pbs(1)), attempt.outcome) == (1, Outcome(1, setup_line=1))
-    assert (attempt.run(**pbs(1), READY="yes"), attempt.outcome) == (0, Outcome(0))
+    assert (attempt.run(**pbs(1)), attempt.outcome) == (1, ScriptOutcome(1, setup_line=1))
+    assert (attempt.run(**pbs(1), READY="yes"), attempt.outcome) == (0, ScriptOutcome(0))
 
 
 def test_the_users_variables_are_theirs_and_other_schedulers_are_ignored(lab):
@@ -120,8 +120,8 @@ def test_output_goes_where_the_scheduler_would_put_it(lab, scheduler, directive,
     [
         (b"0 started\n0 script\n0 exited 1", None),
         (b"1 started\n2 started\n1 script\n1 exited 0\n", None),
-        (b"0 started\n0 script\n0 terminated\n0 exited 0\n", Outcome(0, terminated=True)),
-        (b"0 started\n\0\0\0\n0\n0 setup\n0 exited 2\ned 0\n", Outcome(2)),
+        (b"0 started\n0 script\n0 terminated\n0 exited 0\n", ScriptOutcome(0, terminated=True)),
+        (b"0 started\n\0\0\0\n0\n0 setup\n0 exited 2\ned 0\n", ScriptOutcome(2)),
     ],
     ids=["torn", "one task is left", "terminated", "mangled"],
 )
@@ -132,7 +132,7 @@ def test_an_outcome_is_read_only_from_whole_lines(data, outcome):
 def test_a_set_up_line_that_leaves_quietly_fails_the_job(lab):
     attempt = Attempt(lab, "pbs", "true", setup=["exit 0"])
 
-    assert (attempt.run(**pbs(1)), attempt.outcome) == (1, Outcome(1, setup_line=0))
+    assert (attempt.run(**pbs(1)), attempt.outcome) == (1, ScriptOutcome(1, setup_line=0))
 
 
 def test_a_signal_to_the_whole_job_always_leaves_an_outcome(lab):

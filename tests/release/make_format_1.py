@@ -14,8 +14,8 @@ from pathlib import Path
 import msgspec
 
 from runward import __version__, backends, jobs, runs, train, tune
-from runward._store import journal
 from runward._store.holder import Holder
+from runward._store.journal import segments
 from runward.tune.schedulers import ASHAScheduler, MedianStoppingRule
 from runward.tune.search.optuna import OptunaSearch
 from support import MARK, eventually, marked_processes
@@ -173,9 +173,9 @@ def rejoin(folder):
 
 
 def summarise(folder):
-    read = journal.read_journal(folder)
-    summary = journal.Summary(__version__, read.length, read.checksum, read.histories)
-    journal.summary_path(folder).write_bytes(msgspec.json.encode(summary))
+    read = segments.read_journal(folder)
+    summary = segments.Summary(__version__, read.length, read.checksum, read.histories)
+    segments.summary_path(folder).write_bytes(msgspec.json.encode(summary))
 
 
 def main():

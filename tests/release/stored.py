@@ -11,11 +11,11 @@ import importlib
 import msgspec.inspect as types
 
 from runward._agent import main, strays
-from runward._agent.mailbox import Brief
-from runward._agent.protocol import FromAgent, ToAgent
-from runward._core.checkpoints import Manifest
-from runward._core.records import Entry
-from runward._store.journal import Header
+from runward._model.checkpoints import Manifest
+from runward._model.records import Entry
+from runward._protocol.controller import FromAgent, ToAgent
+from runward._protocol.mailbox import AllocationConfig
+from runward._store.journal.segments import Header
 
 PICKLED = ("backends", "train", "train.collective", "train.torch", "tune", "tune.search")
 """A script's function, callbacks and rules are pickled whole, with the names that they use."""
@@ -51,7 +51,9 @@ def default_of(field):
 
 def records():
     lines = {}
-    for info in types.multi_type_info([Header, Entry, Manifest, Brief, ToAgent, FromAgent]):
+    for info in types.multi_type_info(
+        [Header, Entry, Manifest, AllocationConfig, ToAgent, FromAgent]
+    ):
         spell(info, lines)
     return [line for _, own in sorted(lines.items()) for line in own]
 

@@ -19,12 +19,12 @@ import runward
 from runward import runs, train, tune
 from runward._cli import main
 from runward._cli.common import _EXIT_CODES, NO_CONTROLLER
-from runward._core.faults import Frame
-from runward._core.states import STATUSES
 from runward._dashboard.app import create_app
 from runward._dashboard.prometheus import _Scrape
 from runward._dashboard.steering import COMMANDS
 from runward._dashboard.storage import Storage
+from runward._model.faults import Frame
+from runward._model.states import STATUSES
 from runward.runs._result import ReportedCheckpoint, WorkerFailure
 from runward.train._callbacks import WorkerError
 from runward.train._worker import PreemptionInfo, TrainContext

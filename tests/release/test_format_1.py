@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from runward import runs, train, tune
-from runward._agent.mailbox import Mailbox
-from runward._store.code import python_version
+from runward._protocol.mailbox import Mailbox
+from runward._store.code.pickles import python_version
 
 STORED = Path(__file__).with_name("format-1")
 MADE_IN = "/tmp/runward-format-1/runs"

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from runward.schedulers import Exit, Phase, SchedulerError
 from schedulers.driver import Driver, local_shell
 from support import eventually

@@ -4,7 +4,7 @@ from typing import Any
 import pytest
 
 from runward import schedulers
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from runward.schedulers import Request
 
 NAMES = ("slurm", "sge", "pbs", "lsf", "direct")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from runward import schedulers
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 
 
 @pytest.fixture

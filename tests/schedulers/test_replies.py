@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from runward import schedulers
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from runward.schedulers import Exit, ExitCode, Phase, QueueFull, Request, SchedulerError
 from schedulers.driver import Answer, framed, local_shell
 

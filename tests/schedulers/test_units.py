@@ -1,7 +1,7 @@
 import pytest
 
-from runward._core.errors import UsageError
-from runward._core.units import parse_duration_s, parse_size_mb
+from runward._model.errors import UsageError
+from runward._values.units import parse_duration_s, parse_size_mb
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from survival.kit import (
     worker_pids,
 )
 
-from runward._store.journal import read_journal
+from runward._store.journal.segments import read_journal
 from support import eventually, is_alive
 
 WITH_STUBBORN_CHILDREN = """
@@ -102,8 +102,8 @@ def test_abort_works_with_no_controller_and_ends_what_outlived_it(lab, a_success
     if a_successor_dies_too:
         source = """
             from runward import runs
-            from runward._controller import attend
-            attend._see_through = lambda *_: die()
+            from runward._controller import main
+            main._see_through = lambda *_: die()
             runs.get("r").resume()
             """
         fit(lab, source, expect=-signal.SIGKILL)

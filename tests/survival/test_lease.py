@@ -31,7 +31,7 @@ ON_ANOTHER_HOST = """
     holder._this_host = lambda: "login2/1"
     """
 IMPATIENT = """
-    from runward._store import lease
+    from runward._store.journal import lease
     lease.STALE_S = 0.5
     """
 
@@ -80,8 +80,8 @@ def test_a_holder_that_finishes_during_a_takeover_is_not_undone(lab):
     controller = start_gated(lab)
     late = lab.start_python(
         program("""
-        from runward._controller.attend import attend
-        from runward._store import lease
+        from runward._controller.main import attend
+        from runward._store.journal import lease
         from runward._store.intent import Intent
 
         last_beat = lease._last_beat

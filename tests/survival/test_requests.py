@@ -61,7 +61,7 @@ def abort_taken_by_a_controller_that_dies(lab):
 
 def test_an_abort_that_loses_the_takeover_is_obeyed_by_the_winner(lab):
     kill_controller(lab, start_gated(lab))
-    abort = held_before(lab, "runward._controller.attend.detach", "abort", "r")
+    abort = held_before(lab, "runward._controller.main.detach", "abort", "r")
     release(lab)
     lab.cli("resume", "r", expect=130)
     release(lab, "proceed")
@@ -71,7 +71,7 @@ def test_an_abort_that_loses_the_takeover_is_obeyed_by_the_winner(lab):
 
 def test_a_resume_that_loses_the_takeover_does_not_undo_the_abort(lab):
     kill_controller(lab, start_gated(lab))
-    resume = held_before(lab, "runward._controller.attend.take_over", "resume", "r")
+    resume = held_before(lab, "runward._controller.main.take_over", "resume", "r")
     lab.cli("abort", "r")
     release(lab)
     release(lab, "proceed")
@@ -94,15 +94,15 @@ def test_an_abort_from_another_host_is_made_again_to_the_next_controller(lab):
         lab,
         """
         import runward._cli
-        from runward._controller import attend
+        from runward._controller import main
         from runward._store import holder
 
-        def held(intent, real=attend.detach):
+        def held(intent, real=main.detach):
             mark("held")
             wait_for("proceed")
             real(intent)
 
-        attend.detach = held
+        main.detach = held
         holder.Holder.here = lambda: holder.Holder("login2/1", os.getpid(), 0.0, "token")
         runward._cli.main(["abort", "r"])
         """,

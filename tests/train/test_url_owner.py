@@ -7,7 +7,7 @@ import pytest
 
 from runward import runs, train, tune
 from runward._controller import url_claim
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from tests.train.kit import contents, fit, open_gate, pass_gate, saved, start
 
 URL = "local://far"

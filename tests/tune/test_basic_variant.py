@@ -4,7 +4,7 @@ import cloudpickle
 import numpy as np
 import pytest
 
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from runward.tune import grid_search, sample_from, uniform
 from runward.tune.search import BasicVariantGenerator
 

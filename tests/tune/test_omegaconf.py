@@ -12,9 +12,9 @@ import pytest
 from omegaconf import DictConfig, OmegaConf
 
 from runward import train, tune
-from runward._core.errors import UsageError
-from runward._core.metrics import view
-from runward._core.spec import Objective
+from runward._model.errors import UsageError
+from runward._model.spec import Objective
+from runward._values.metrics import view
 from runward.tune.search import BasicVariantGenerator
 from runward.tune.search.optuna import OptunaSearch
 from tests.tune.kit import export, sweep

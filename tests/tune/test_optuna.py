@@ -9,8 +9,8 @@ import pytest
 from optuna import distributions, samplers
 
 from runward import tune
-from runward._core.errors import UsageError
-from runward._core.spec import Objective
+from runward._model.errors import UsageError
+from runward._model.spec import Objective
 from runward.tune.search.optuna import OptunaSearch
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from runward import runs, tune
-from runward._core.errors import RunwardError, UsageError
+from runward._model.errors import RunwardError, UsageError
 from tests.tune.kit import grid, mark, sweep, tuner, wait_for
 
 pytestmark = pytest.mark.usefixtures("lab")

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from runward import train, tune
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from support import eventually
 from tests.tune.kit import export, grid, load, mark, marks, save, statuses, sweep, wait_for
 

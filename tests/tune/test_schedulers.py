@@ -4,8 +4,8 @@ import random
 import cloudpickle
 import pytest
 
-from runward._core.errors import UsageError
-from runward._core.spec import Objective
+from runward._model.errors import UsageError
+from runward._model.spec import Objective
 from runward.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule
 
 ACC = Objective("acc", "max")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runward import tune
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from runward.tune._space.domains import MAX_NESTING, parse_space, pick
 
 

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from runward import train, tune
-from runward._agent.hardware import cores
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
+from runward._os.hardware import cores
 from runward.train.collective import all_gather
 from tests.tune.kit import export, grid, load, mark, marks, save, sweep, wait_for
 

@@ -5,26 +5,26 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from runward._agent.crew import Host, start_crew
 from runward._agent.group import Group
-from runward._agent.protocol import AskStacks, Hello, Leaving, Stacks, ToAgent
-from runward._agent.station import Station
+from runward._agent.node import NodeContext
+from runward._agent.node_workers import Host, start_workers
 from runward._agent.validation import Validation
 from runward._core import instructions as i
 from runward._core.events import FromGroup, GroupEnded, Reported, ValidationGone
-from runward._core.faults import Fault
 from runward._core.group.messages import Suspend, Vacate
-from runward._core.records import ROOT
+from runward._model.faults import Fault
+from runward._model.records import ROOT
+from runward._protocol.controller import AskStacks, Hello, Leaving, Stacks, ToAgent
 
 if TYPE_CHECKING:
     from runward._agent.peers import Peer
 
 
 class Agent:
-    def __init__(self, station: Station, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, station: NodeContext, on_change: Callable[[], None] = lambda: None) -> None:
         """`on_change` is called when a tenant has left, or has begun to wait for a verdict."""
         self._station, self._on_change = station, on_change
-        self._hosts: list[Host] = [partial(start_crew, station)]
+        self._hosts: list[Host] = [partial(start_workers, station)]
         self._groups: dict[int, Group] = {}
         self._validations: dict[int, Validation] = {}
         self._unjudged: dict[int, int] = {}

@@ -12,32 +12,32 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from runward._agent.agent import Agent
-from runward._agent.channel import Reader
 from runward._agent.follower import follow
+from runward._agent.fork_servers import Servers
 from runward._agent.handshake import new_secret
-from runward._agent.mailbox import FORMAT, Mailbox, Meeting, poll_gap_s
+from runward._agent.node import NodeContext, end
 from runward._agent.peers import MEET_WAIT_S, gather
-from runward._agent.protocol import (
-    WARNINGS,
+from runward._core import instructions as i
+from runward._core.events import FromGroup, GroupEnded, ValidationGone
+from runward._core.group.machine import PREEMPTION_NOTICE_S
+from runward._core.group.messages import Vacate
+from runward._core.pool.faults import VACATED
+from runward._model.errors import RunwardError
+from runward._model.faults import Fault
+from runward._model.records import ROOT
+from runward._os.reader import Reader
+from runward._protocol.controller import (
     Address,
-    Aside,
-    Charter,
+    AgentConfig,
     Dismiss,
+    Display,
     FromAgent,
     Leaving,
     ToAgent,
 )
-from runward._agent.servers import Servers
-from runward._agent.station import Station, end
-from runward._core import instructions as i
-from runward._core.errors import RunwardError
-from runward._core.events import FromGroup, GroupEnded, ValidationGone
-from runward._core.faults import Fault
-from runward._core.group.machine import PREEMPTION_NOTICE_S
-from runward._core.group.messages import Vacate
-from runward._core.job.allocation import VACATED
-from runward._core.records import ROOT
-from runward._store.lease import STALE_S
+from runward._protocol.mailbox import FORMAT, Mailbox, Meeting, poll_gap_s
+from runward._protocol.worker import WARNINGS
+from runward._store.journal.lease import STALE_S
 from runward.schedulers._allocations import allocations_of
 
 
@@ -48,7 +48,9 @@ async def serve(servers: Servers, *arguments: str) -> None:
     if brief.format != FORMAT:
         raise RunwardError(f"the runward in {sys.prefix} is not the version that submitted the job")
     node, name, cpus = allocations_of(brief.scheduler).place(os.environ)
-    charter = Charter(brief.root, brief.successor, node=node if brief.nodes > 1 else 0, name=name)
+    charter = AgentConfig(
+        brief.root, brief.successor, node=node if brief.nodes > 1 else 0, name=name
+    )
     charter = replace(charter, cpus=brief.node.cpus if brief.node else cpus)
     if brief.successor and charter.node == 0:
         Reader(os.dup(0), lambda _: None, end)  # The controller holds the other end.
@@ -67,11 +69,11 @@ async def serve(servers: Servers, *arguments: str) -> None:
 class BatchLead:
     backlog = 0
 
-    def __init__(self, mailbox: Mailbox, key: str, charter: Charter, servers: Servers) -> None:
+    def __init__(self, mailbox: Mailbox, key: str, charter: AgentConfig, servers: Servers) -> None:
         self._mailbox, self._key, self._brief = mailbox, key, mailbox.brief
         self._life = mailbox.begin_life()
         successor = charter.successor or str(mailbox.news.path(self._life + 1))
-        self._station = Station(replace(charter, successor=successor), servers, self)
+        self._station = NodeContext(replace(charter, successor=successor), servers, self)
         self._agent = Agent(self._station, self._review)
         self._loop = asyncio.get_running_loop()
         self._started_at = self._met_at = self._active_at = time.monotonic()
@@ -90,7 +92,7 @@ class BatchLead:
             await asyncio.sleep(poll_gap_s(time.monotonic() - self._active_at))
 
     def send(self, message: FromAgent) -> None:
-        if isinstance(message.message, Aside):
+        if isinstance(message.message, Display):
             self._asides += [message] if self._is_attended else []
             return
         if isinstance(message.message, FromGroup):

@@ -10,17 +10,18 @@ from functools import partial
 
 import msgspec
 
-from runward._agent import processes
-from runward._agent.channel import Channel, Reader
-from runward._agent.oom import oom_kills
+from runward._agent.fork_servers import ForkServer, Servers
 from runward._agent.output import Output
-from runward._agent.protocol import Launch, ShowStack, Stop
-from runward._agent.servers import ForkServer, Servers
-from runward._core.exit_codes import Exit
-from runward._core.faults import Fault, Kind
 from runward._core.group import messages as m
 from runward._failures import stacks
 from runward._failures.classify import death
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
+from runward._os import processes
+from runward._os.oom import oom_kills
+from runward._os.reader import Reader
+from runward._protocol.channel import Channel
+from runward._protocol.worker import Launch, ShowStack, Stop
 
 _FROM_WORKER = msgspec.msgpack.Decoder(m.FromWorker | m.Exiting)
 _SERVER_DIED = Fault(Kind.LOST, Exit.WORKER_LOST, "was lost with its fork server", signal="SIGKILL")

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
-from runward._agent.protocol import Address, Muster
-from runward._core.spec import Script, TrainSpec
+from runward._model.spec import Script, TrainSpec
+from runward._protocol.controller import Address
+from runward._protocol.nodes import StartWorkers
 
-LOOPBACK = "127.0.0.1"
 _UNLIMITED = 2**31 - 1
 
 
@@ -21,7 +21,9 @@ def gpu_environment(visible: Sequence[str], *, is_script: bool) -> dict[str, str
     return {} if is_script and not visible else {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
 
 
-def group_environment(muster: Muster, name: str, meeting: Address, own: str) -> dict[str, str]:
+def group_environment(
+    muster: StartWorkers, name: str, meeting: Address, own: str
+) -> dict[str, str]:
     """What a crew shares. `own` is this node's address."""
     spec = muster.spec
     size, max_restarts = spec.resources.workers, spec.retry.max_failures

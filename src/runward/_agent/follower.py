@@ -6,29 +6,29 @@ from functools import partial
 
 import msgspec
 
-from runward._agent.channel import Channel
-from runward._agent.crew import Crew
+from runward._agent.fork_servers import Servers
 from runward._agent.handshake import shake_hands
-from runward._agent.protocol import (
-    WARNINGS,
+from runward._agent.node import NodeContext, end
+from runward._agent.node_workers import NodeWorkers
+from runward._model.errors import RunwardError
+from runward._protocol.channel import Channel
+from runward._protocol.controller import AgentConfig
+from runward._protocol.nodes import (
     AskDumps,
-    Charter,
-    CrewEvent,
     Dumps,
-    FromCrew,
-    Muster,
+    FromWorkers,
     Present,
     Signal,
-    ToCrew,
+    StartWorkers,
+    ToWorkers,
+    WorkersEvent,
 )
-from runward._agent.servers import Servers
-from runward._agent.station import Station, end
-from runward._core.errors import RunwardError
+from runward._protocol.worker import WARNINGS
 
-_TO_CREW = msgspec.msgpack.Decoder(ToCrew)
+_TO_CREW = msgspec.msgpack.Decoder(ToWorkers)
 
 
-async def follow(charter: Charter, servers: Servers) -> None:
+async def follow(charter: AgentConfig, servers: Servers) -> None:
     assert charter.lead is not None
     host, port = charter.lead.host, charter.lead.port
     sock = socket.socket()
@@ -44,28 +44,30 @@ async def follow(charter: Charter, servers: Servers) -> None:
 
 
 class Follower:
-    def __init__(self, sock: socket.socket, charter: Charter, servers: Servers) -> None:
+    def __init__(self, sock: socket.socket, charter: AgentConfig, servers: Servers) -> None:
         address = sock.getsockname()[0]
         self._lead = Channel(sock, _TO_CREW, self._obey, end)
-        self._station = Station(charter, servers, self._lead)
+        self._station = NodeContext(charter, servers, self._lead)
         self._station.address = address
-        self._crews: dict[int, Crew] = {}
+        self._crews: dict[int, NodeWorkers] = {}
         self._lead.send(Present(charter.node, self._station.name, self._station.size))
         for number in WARNINGS:
             loop = asyncio.get_running_loop()
             loop.add_signal_handler(number, self._lead.send, Signal(number.name))
 
-    def _obey(self, messages: list[ToCrew]) -> None:
+    def _obey(self, messages: list[ToWorkers]) -> None:
         for message in messages:
             number, order = message.crew, message.order
-            if isinstance(order, Muster):
-                self._crews[number] = Crew(self._station, order, partial(self._pass_on, number))
+            if isinstance(order, StartWorkers):
+                self._crews[number] = NodeWorkers(
+                    self._station, order, partial(self._pass_on, number)
+                )
             elif number in self._crews:
                 self._crews[number].obey(order)
             elif isinstance(order, AskDumps):
-                self._lead.send(FromCrew(number, [Dumps(order.number, {})]))
+                self._lead.send(FromWorkers(number, [Dumps(order.number, {})]))
 
-    def _pass_on(self, number: int, events: list[CrewEvent]) -> None:
-        self._lead.send(FromCrew(number, events))
+    def _pass_on(self, number: int, events: list[WorkersEvent]) -> None:
+        self._lead.send(FromWorkers(number, events))
         if number in self._crews and self._crews[number].is_gone:
             del self._crews[number]

@@ -12,25 +12,26 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from runward._agent.alarm import Alarm
-from runward._agent.chores import in_thread
-from runward._agent.crew import Host, Obey
-from runward._agent.protocol import Address, AskDumps, CrewEvent, Dumps, Muster, Progress, ToAgent
-from runward._agent.station import Station
+from runward._agent.node import NodeContext
+from runward._agent.node_workers import Host, Obey
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.checkpoints import Manifest
-from runward._core.errors import StorageOutageError
-from runward._core.faults import Fault
+from runward._core.attempts import AttemptLog
 from runward._core.group import messages as m
 from runward._core.group.lockstep import decode_row
 from runward._core.group.machine import GroupMachine
-from runward._core.group.past import Past
-from runward._core.records import AttemptEnded, AttemptStarted
 from runward._failures import stacks
 from runward._failures.capture import write_failure
-from runward._store import commits, marker, merging, presence, remote
-from runward._store.bucket import Bucket
+from runward._model.checkpoints import Manifest
+from runward._model.errors import StorageOutageError
+from runward._model.faults import Fault
+from runward._model.records import AttemptEnded, AttemptStarted
+from runward._os.alarm import Alarm
+from runward._os.threads import in_thread
+from runward._protocol.controller import Address, Progress, ToAgent
+from runward._protocol.nodes import AskDumps, Dumps, StartWorkers, WorkersEvent
+from runward._store.checkpoints import commits, marker, merging, presence, remote
+from runward._store.checkpoints.bucket import Bucket
 from runward._store.folder import Folder
 
 SHOW_PROGRESS_S = 0.25
@@ -43,7 +44,7 @@ _LASTING = (i.StopGroup, i.HoldRestarts, i.WarnGroup, m.Vacate)
 class Group:
     def __init__(
         self,
-        station: Station,
+        station: NodeContext,
         hosts: Sequence[Host],
         order: ToAgent,
         report: Callable[[e.FromGroup | m.Suspend], None],
@@ -60,7 +61,7 @@ class Group:
         self._machine: GroupMachine | None = None
         self._is_called_off = self._is_stopping = False
         self._crews: list[Obey] = []
-        self._unmustered: list[tuple[Host, Muster]] = []
+        self._unmustered: list[tuple[Host, StartWorkers]] = []
         self._early_orders: list[m.WorkerOrder] = []
         self._events: deque[m.GroupEvent] = deque()
         self._busy = False
@@ -75,7 +76,7 @@ class Group:
     def start(self, told: Sequence[e.FromGroup] = (), cause: Fault | None = None) -> None:
         """In a requeued job, `told` is the group's news so far, and `cause` what ended it."""
         self._told = list(told)
-        past = self._past = Past(self._order, told)
+        past = self._past = AttemptLog(self._order, told)
         if self._url:
             survey = partial(self._survey, self._url, self._root())
             in_thread(survey, partial(self._take_up, past, cause))
@@ -128,7 +129,7 @@ class Group:
         assert self._spec.storage_url is not None
         return Bucket(self._spec.storage_url, self._on_setback())
 
-    def _survey(self, url: str, root: Bucket) -> e.Found:
+    def _survey(self, url: str, root: Bucket) -> e.StoredState:
         marker.claim(root, self._folder, self._spec)
         return remote.survey(url, root.on_setback)
 
@@ -160,7 +161,9 @@ class Group:
     def _has_lost(self, latest: Manifest | None) -> bool:
         return bool(latest and presence.gone(self._folder, self._url, [latest]))
 
-    def _take_up(self, past: Past, cause: Fault | None, found: e.Found | OSError | None) -> None:
+    def _take_up(
+        self, past: AttemptLog, cause: Fault | None, found: e.StoredState | OSError | None
+    ) -> None:
         if self._is_called_off and found is not None:
             return
         if isinstance(found, OSError):
@@ -168,7 +171,7 @@ class Group:
         else:
             if found is not None:
                 past.catch_up(found)
-            past.close(cause, found or e.Found(), Random())
+            past.close(cause, found or e.StoredState(), Random())
         for news in past.untold:
             self._report(news)
         if past.goes_on:
@@ -196,7 +199,7 @@ class Group:
             for news in self._past.warn(f"{problem}; trying again"):
                 self._report(news)
 
-    def _hear(self, events: list[CrewEvent]) -> None:
+    def _hear(self, events: list[WorkersEvent]) -> None:
         for event in events:
             if isinstance(event, Address):
                 self._muster_the_rest(event)
@@ -292,7 +295,7 @@ class Group:
         """Rank 0's crew goes first, as the others have to know where it listens."""
         tag, first_rank, musters = os.urandom(4).hex(), 0, []
         for node_rank, (host, grant) in enumerate(self._nodes):
-            muster = Muster(
+            muster = StartWorkers(
                 self._ticket,
                 self._folder.run,
                 self._spec,

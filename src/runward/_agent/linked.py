@@ -8,21 +8,22 @@ from pathlib import Path
 import msgspec
 
 from runward._agent.agent import Agent
-from runward._agent.channel import Channel
-from runward._agent.protocol import WARNINGS, Charter, Leaving, ToAgent
-from runward._agent.servers import Servers
-from runward._agent.station import Station, at_end, end
-from runward._agent.suspension import Watchdog
-from runward._core.faults import Fault
-from runward._core.records import ROOT
+from runward._agent.fork_servers import Servers
+from runward._agent.node import NodeContext, at_end, end
+from runward._model.faults import Fault
+from runward._model.records import ROOT
+from runward._os.suspension import Watchdog
+from runward._protocol.channel import Channel
+from runward._protocol.controller import AgentConfig, Leaving, ToAgent
+from runward._protocol.worker import WARNINGS
 from runward._store import files
-from runward._store.lease import BEAT_S
+from runward._store.journal.lease import BEAT_S
 
 _TO_AGENT = msgspec.msgpack.Decoder(ToAgent)
 
 
 async def serve(servers: Servers, *arguments: str) -> None:
-    charter = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Charter)
+    charter = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=AgentConfig)
     link = socket.socket(fileno=int(arguments[0]))
     if charter.relays:
         at_end.callback(files.remove_tree, Path(charter.root).parent)
@@ -38,9 +39,9 @@ async def serve(servers: Servers, *arguments: str) -> None:
 
 
 class Linked:
-    def __init__(self, link: socket.socket, charter: Charter, servers: Servers) -> None:
+    def __init__(self, link: socket.socket, charter: AgentConfig, servers: Servers) -> None:
         self._charter = charter
-        self._station = Station(charter, servers, Channel(link, _TO_AGENT, self._obey, end))
+        self._station = NodeContext(charter, servers, Channel(link, _TO_AGENT, self._obey, end))
         self._agent = Agent(self._station)
 
     async def start(self) -> None:

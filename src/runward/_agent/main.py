@@ -2,7 +2,7 @@
 
 import sys
 
-from runward._agent import processes
+from runward._os import processes
 
 _NEEDED = ("msgspec", "cloudpickle", "psutil")
 
@@ -15,9 +15,9 @@ def main(*arguments: str) -> None:
     processes.allow_many_files()
     first_server = processes.start_fork_server()
 
-    from runward._agent.awake_loop import AwakeLoop
-    from runward._agent.servers import Servers
-    from runward._agent.station import crash
+    from runward._agent.fork_servers import Servers
+    from runward._agent.node import crash
+    from runward._os.awake_loop import AwakeLoop
 
     if len(arguments) == 1:
         from runward._agent.linked import serve

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from runward._agent.protocol import Lines
-from runward._core.words import counted
+from runward._protocol.controller import Lines
 from runward._store import files
+from runward._values.words import counted
 
 TAIL_LINES = 10
 MAX_LINE_BYTES = 64 * 1024

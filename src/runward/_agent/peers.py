@@ -8,27 +8,27 @@ from typing import Protocol
 
 import msgspec
 
-from runward._agent.channel import Channel
-from runward._agent.crew import DUMP_WAIT_S, Hear, Obey
 from runward._agent.handshake import shake_hands
-from runward._agent.protocol import (
+from runward._agent.node import NodeContext
+from runward._agent.node_workers import DUMP_WAIT_S, Hear, Obey
+from runward._core.group.messages import Gone, StopWorkers
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
+from runward._protocol.channel import Channel
+from runward._protocol.controller import FromAgent
+from runward._protocol.nodes import (
     AskDumps,
-    CrewEvent,
-    CrewOrder,
     Dumps,
-    FromAgent,
-    FromCrew,
     FromFollower,
-    Muster,
+    FromWorkers,
     Present,
     Signal,
-    ToCrew,
+    StartWorkers,
+    ToWorkers,
+    WorkersEvent,
+    WorkersOrder,
 )
-from runward._agent.station import Station
-from runward._core.exit_codes import Exit
-from runward._core.faults import Fault, Kind
-from runward._core.group.messages import Gone, StopWorkers
-from runward._core.words import duration
+from runward._values.words import duration
 
 MEET_WAIT_S = 300.0
 """For the slowest node, which may be loading a container from a busy filesystem."""
@@ -50,7 +50,7 @@ class Lead(Protocol):
 class Peer:
     """A `Host`."""
 
-    def __init__(self, sock: socket.socket, station: Station, lead: Lead) -> None:
+    def __init__(self, sock: socket.socket, station: NodeContext, lead: Lead) -> None:
         self._station, self._lead = station, lead
         self._loop = asyncio.get_running_loop()
         self.present: asyncio.Future[Present] = self._loop.create_future()
@@ -59,26 +59,26 @@ class Peer:
         """Those that still owe something: the ranks that aren't gone, and dumps as negatives."""
         self._channel = Channel(sock, _FROM_FOLLOWER, self._hear, self._lose)
 
-    def __call__(self, muster: Muster, hear: Hear) -> Obey:
+    def __call__(self, muster: StartWorkers, hear: Hear) -> Obey:
         crew = next(self._numbers)
         ranks = range(muster.first_rank, muster.first_rank + len(muster.grant.gpus))
         self._crews[crew] = hear, set(ranks)
-        self._channel.send(ToCrew(crew, muster))
+        self._channel.send(ToWorkers(crew, muster))
         return partial(self._order, crew, hear)
 
-    def _order(self, crew: int, hear: Hear, order: CrewOrder) -> None:
+    def _order(self, crew: int, hear: Hear, order: WorkersOrder) -> None:
         if isinstance(order, AskDumps):
             self._crews.setdefault(crew, (hear, set()))[1].add(~order.number)
-            none: list[CrewEvent] = [Dumps(order.number, {})]
+            none: list[WorkersEvent] = [Dumps(order.number, {})]
             self._loop.call_later(DUMPS_WAIT_S, self._hear_crew, crew, none)
         elif isinstance(order, StopWorkers):
             self._loop.call_later(order.grace_s + STOP_WAIT_S, self._expect_gone, crew)
-        self._channel.send(ToCrew(crew, order))
+        self._channel.send(ToWorkers(crew, order))
 
     def _hear(self, messages: list[FromFollower]) -> None:
         for message in messages:
             match message:
-                case FromCrew(crew, events):
+                case FromWorkers(crew, events):
                     self._hear_crew(crew, events)
                 case FromAgent(ticket, run, word):
                     self._station.tell(ticket, run, word)
@@ -87,7 +87,7 @@ class Peer:
                 case Signal(name):
                     self._lead.on_signal(name)
 
-    def _hear_crew(self, crew: int, events: list[CrewEvent]) -> None:
+    def _hear_crew(self, crew: int, events: list[WorkersEvent]) -> None:
         """Dumps are heard once: from the node, or as empty ones if those are late."""
         if crew not in self._crews:
             return
@@ -110,7 +110,7 @@ class Peer:
 
 
 async def gather(
-    listener: socket.socket, secret: bytes, count: int, station: Station, lead: Lead
+    listener: socket.socket, secret: bytes, count: int, station: NodeContext, lead: Lead
 ) -> list[Peer]:
     """Wait for this many followers, and then stop listening. They are in their nodes' order."""
     loop = asyncio.get_running_loop()

@@ -1,6 +1,6 @@
 """Run on each node of a batch job whose agents were lost, to end what they had started."""
 
-from runward._agent.processes import kill_marked
+from runward._os.processes import kill_marked
 
 
 def main(token: str) -> None:

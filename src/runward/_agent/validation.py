@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from runward._agent.alarm import Alarm
-from runward._agent.crew import Host
-from runward._agent.protocol import CrewEvent, Muster, ToAgent
+from runward._agent.node_workers import Host
 from runward._core.events import ValidationGone
-from runward._core.exit_codes import Exit
-from runward._core.faults import OUT_OF_TIME, Fault, Kind
 from runward._core.group import messages as m
 from runward._core.instructions import StartValidation
-from runward._core.words import duration
+from runward._model.exit_codes import Exit
+from runward._model.faults import OUT_OF_TIME, Fault, Kind
+from runward._os.alarm import Alarm
+from runward._protocol.controller import ToAgent
+from runward._protocol.nodes import StartWorkers, WorkersEvent
+from runward._values.words import duration
 
 
 class Validation:
@@ -30,7 +31,7 @@ class Validation:
         self._result: ValidationGone | None = None
         self._alarm, self._notice = Alarm(self._run_out), Alarm(self._leave)
         [(node, grant)] = order.grants.items()
-        muster = Muster(order.ticket, order.run, spec, grant, manifest, validates=True)
+        muster = StartWorkers(order.ticket, order.run, spec, grant, manifest, validates=True)
         self._obey = hosts[node](muster, self._hear)
 
     def cancel(self, grace_s: float) -> None:
@@ -40,7 +41,7 @@ class Validation:
     def vacate(self, notice_s: float) -> None:
         self._notice.ring_within(notice_s)
 
-    def _hear(self, events: list[CrewEvent]) -> None:
+    def _hear(self, events: list[WorkersEvent]) -> None:
         for event in events:
             match event:
                 case m.Spawned() if self._timeout_s > 0:

@@ -6,7 +6,7 @@ import click
 
 from runward import __version__
 from runward._cli import dashboard, doctor, export, looking, script, shells, steering, submit
-from runward._core.errors import RunwardError, UsageError
+from runward._model.errors import RunwardError, UsageError
 
 
 class _Commands(click.Group):

@@ -6,7 +6,7 @@ from typing import NoReturn
 import click
 
 from runward._cli import completion
-from runward._core.states import State
+from runward._model.states import State
 from runward._store.folder import find_run
 from runward._store.snapshot import Snapshot
 

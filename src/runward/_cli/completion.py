@@ -6,7 +6,7 @@ from contextlib import suppress
 import click
 from click.shell_completion import CompletionItem
 
-from runward._core.errors import RunwardError
+from runward._model.errors import RunwardError
 from runward._store.files import names_in
 from runward._store.folder import is_run, storage
 

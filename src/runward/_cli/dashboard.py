@@ -4,9 +4,9 @@ import os
 
 import click
 
-from runward._core.errors import UsageError
-from runward._core.words import needs_extra
+from runward._model.errors import UsageError
 from runward._store.folder import storage
+from runward._values.words import needs_extra
 
 DEFAULT_PORT = 8740
 

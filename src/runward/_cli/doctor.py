@@ -30,7 +30,7 @@ def doctor(cluster: str | None) -> None:
 
     Exits 1 if something needs fixing.
     """
-    from runward._launch.job.settings import find_cluster
+    from runward._batch.settings import find_cluster
     from runward.backends._named import config_files, named_clusters, where_named
 
     clusters = {name: find_cluster(name) for name in ([cluster] if cluster else named_clusters())}
@@ -67,9 +67,9 @@ def _examine(cluster: "Cluster") -> Iterator[_Check]:
     import asyncio
     from collections.abc import Callable
 
-    from runward._launch.job.launcher import scheduler_for
-    from runward._launch.job.ssh import transport_for
-    from runward._launch.job.transport import Reply
+    from runward._batch.runner import scheduler_for
+    from runward._batch.ssh import transport_for
+    from runward._batch.transport import Reply
     from runward.backends._cluster import cluster_spec
     from runward.jobs._job import jobs_folder
     from runward.schedulers import SchedulerError

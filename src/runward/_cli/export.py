@@ -14,12 +14,12 @@ from pathlib import Path
 import click
 
 from runward._cli import completion
-from runward._core.errors import RunwardError, UsageError
-from runward._store.catalog import Catalog
+from runward._model.errors import RunwardError, UsageError
+from runward._present.catalog import Catalog
+from runward._present.export.lines import Line, metric_lines, state_lines
+from runward._present.export.watcher import Watcher
 from runward._store.folder import Folder, all_runs, find_run, storage
-from runward._store.lines import Line, metric_lines, state_lines
 from runward._store.snapshot import Snapshot
-from runward._store.watching import Watcher
 
 MIN_PAUSE_S = 0.25
 
@@ -58,7 +58,7 @@ def _dump(folders: Sequence[Folder], *, metrics: bool, as_csv: bool) -> None:
     roots = [Snapshot.read(folder) for folder in folders] or _read_all(storage())
     runs = (run for root in roots for run in root.with_trials())
     if as_csv:
-        from runward._store.spreadsheet import write_csv
+        from runward._present.export.spreadsheet import write_csv
 
         write_csv((line for run in runs for line in metric_lines(run, float)), sys.stdout)
     elif metrics:

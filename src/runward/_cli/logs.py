@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from runward._cli.common import run_argument
-from runward._core.errors import UsageError
-from runward._core.spec import JobSpec, SweepSpec, TrialSpec
+from runward._model.errors import UsageError
+from runward._model.spec import JobSpec, SweepSpec, TrialSpec
 from runward._store.folder import Folder
 from runward._store.logs import logs_of, source_of
 from runward._store.snapshot import Snapshot

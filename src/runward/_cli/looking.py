@@ -8,15 +8,15 @@ import click
 from runward._cli.common import exit_as, headline, run_argument
 from runward._cli.logs import logs
 from runward._cli.why import why
-from runward._controller import sweep_views, views
-from runward._core.errors import UsageError
-from runward._core.states import STATUSES
-from runward._core.units import parse_duration_s
-from runward._core.words import columns, duration, one_line
-from runward._store.catalog import UNREADABLE, Catalog, Listing
-from runward._store.export import export
+from runward._model.errors import UsageError
+from runward._model.states import STATUSES
+from runward._present import summary, sweep_summary
+from runward._present.catalog import UNREADABLE, Catalog, Listing
+from runward._present.export.document import export
 from runward._store.folder import Folder, storage
 from runward._store.snapshot import Snapshot
+from runward._values.units import parse_duration_s
+from runward._values.words import columns, duration, one_line
 from runward.runs import Run
 
 _STATUSES = [*STATUSES, UNREADABLE]
@@ -89,11 +89,11 @@ def status(folder: Folder, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(export(snapshot)))
         return
-    click.echo("\n".join([headline(snapshot), *views.aligned(views.facts(snapshot))]))
+    click.echo("\n".join([headline(snapshot), *summary.aligned(summary.facts(snapshot))]))
     if snapshot.trials:
         live = (name for name, trial in snapshot.trials.items() if trial.open_attempt)
         rows = {name: row for name in live if (row := snapshot.of(name).last)}
-        click.echo("\n".join(["", *sweep_views.trial_table(snapshot, rows)]))
+        click.echo("\n".join(["", *sweep_summary.trial_table(snapshot, rows)]))
 
 
 @click.command()

@@ -12,12 +12,12 @@ import click
 from runward._cli import completion
 from runward._cli.common import detach_option, exit_as
 from runward._cli.script_source import preloads, source_of
-from runward._core.arguments import amount
-from runward._core.errors import UsageError
-from runward._core.retry import RetryPolicy
-from runward._core.spec import Resources, Script, TrainSpec
+from runward._model.errors import UsageError
+from runward._model.retry import RetryPolicy
+from runward._model.spec import Resources, Script, TrainSpec
 from runward._store.folder import folder_for
 from runward._store.intent import Intent
+from runward._values.arguments import amount
 from runward.backends import Cluster, Local
 
 _ANYTHING = "*"
@@ -157,7 +157,7 @@ def run(
 
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
-    from runward._controller import attend
+    from runward._controller import main
     from runward.train._backends import backend_spec, find_backend, origin_of
     from runward.train._experiment import of_script
 
@@ -203,10 +203,10 @@ def run(
     root = folder_for(name, None, Path(script).stem).root
     intent = Intent(str(root), spec, allowed=_ANYTHING in keys or keys, fresh=fresh)
     if detach:
-        attend.detach(intent, source)
+        main.detach(intent, source)
         click.echo(intent.folder.name)
     else:
-        exit_as(attend.attend(intent, source).snapshot)
+        exit_as(main.attend(intent, source).snapshot)
 
 
 def _nodes(asked: str) -> int:
@@ -226,7 +226,7 @@ def _check_meeting(master_addr: str | None, rdzv_endpoint: str | None) -> None:
 
 
 def _workers(asked: str, is_local: bool) -> int:
-    from runward._agent import hardware
+    from runward._os import hardware
 
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)

@@ -9,7 +9,7 @@ import sys
 import tokenize
 from contextlib import suppress
 
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 
 
 def source_of(script: str, form: str, sys_path: list[str]) -> str | None:

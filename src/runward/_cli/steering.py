@@ -3,11 +3,11 @@
 import click
 
 from runward._cli.common import detach_option, exit_as, headline, run_argument
-from runward._core.states import State
+from runward._model.states import State
+from runward._present.why import what_next
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
 from runward.runs import _steering
-from runward.runs._why import what_next
 
 
 @click.command()

@@ -9,7 +9,7 @@ import click
 
 from runward._cli import completion
 from runward._cli.common import detach_option, exit_as
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 
 _OTHER_SPELLINGS = {
     theirs: ours
@@ -101,7 +101,7 @@ def submit(
     Ctrl-C cancels the job. If the terminal closes it runs on, and `runward resume` adopts it.
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
-    from runward._launch.job.settings import find_cluster
+    from runward._batch.settings import find_cluster
     from runward.jobs import Job
 
     if on is None:

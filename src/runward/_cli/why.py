@@ -3,11 +3,11 @@
 import click
 
 from runward._cli.common import headline, run_argument
+from runward._present.why import findings, what_next
 from runward._store import requests
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
 from runward.runs._steering import watch
-from runward.runs._why import findings, what_next
 
 STACKS_WAIT_S = 10.0
 

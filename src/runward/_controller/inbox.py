@@ -8,7 +8,7 @@ from pathlib import Path
 
 from runward._core import events as e
 from runward._store import files, requests
-from runward._store.lease import BEAT_S, Lease
+from runward._store.journal.lease import BEAT_S, Lease
 
 POLL_S = 0.1
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from runward._core.history import Validation
-from runward._core.metrics import Row, numeric_names
 from runward._core.ranking import hiding
+from runward._model.reports import Row
+from runward._values.metrics import numeric_names
 
 
 class Judging:

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from runward._agent.chores import in_thread
 from runward._core import events as e
-from runward._core.checkpoints import Manifest
-from runward._core.records import ROOT, CheckpointCommitted
-from runward._core.spec import TrainSpec, TrialSpec, training_of
-from runward._store import commits, marker, presence, remote
-from runward._store.bucket import ONCE, Bucket
-from runward._store.lease import Lease
+from runward._model.checkpoints import Manifest
+from runward._model.records import ROOT, CheckpointCommitted
+from runward._model.spec import TrainSpec, TrialSpec, training_of
+from runward._os.threads import in_thread
+from runward._store.checkpoints import commits, marker, presence, remote
+from runward._store.checkpoints.bucket import ONCE, Bucket
+from runward._store.journal.lease import Lease
 
 CLEAR_WAIT_S = 30.0
 """A storage outage holds a run's end up no longer than this."""

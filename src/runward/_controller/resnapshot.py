@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from runward._core.exit_codes import Exit
-from runward._core.faults import Kind
-from runward._core.spec import LocalSpec, Script, TrainSpec
-from runward._core.states import State
-from runward._store.code import Code
+from runward._model.exit_codes import Exit
+from runward._model.faults import Kind
+from runward._model.spec import LocalSpec, Script, TrainSpec
+from runward._model.states import State
+from runward._store.code.pickles import Code
+from runward._store.code.source import Source
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
-from runward._store.source import Source
 
 
 def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:

@@ -9,12 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from runward._agent.hardware import check_fits
-from runward._agent.processes import kill_marked
-from runward._controller.changes import changes_of, check_changes, warnings
+from runward._controller.capacity import check_fits
 from runward._controller.url_claim import claim_for, keeping_url
-from runward._core.errors import RunEndedError, RunwardError, UsageError
-from runward._core.exit_codes import Exit
 from runward._core.experiment import SEED
 from runward._core.history import (
     Histories,
@@ -26,8 +22,10 @@ from runward._core.history import (
     revalidating,
     trials_of,
 )
-from runward._core.records import ROOT, Entry, Noted, Opened
-from runward._core.spec import (
+from runward._model.errors import RunEndedError, RunwardError, UsageError
+from runward._model.exit_codes import Exit
+from runward._model.records import ROOT, Entry, Noted, Opened
+from runward._model.spec import (
     BatchSpec,
     Function,
     JobSpec,
@@ -36,14 +34,16 @@ from runward._core.spec import (
     TrainSpec,
     training_of,
 )
-from runward._core.states import State
+from runward._model.states import State
+from runward._os.processes import kill_marked
+from runward._present.changes import changes_of, check_changes, warnings
 from runward._store import files
-from runward._store.code import Code, python_version
+from runward._store.code.pickles import Code, python_version
+from runward._store.code.source import holds_only_copies
 from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
-from runward._store.journal import read_journal
-from runward._store.lease import Lease, read_when_vacant
-from runward._store.source import holds_only_copies
+from runward._store.journal.lease import Lease, read_when_vacant
+from runward._store.journal.segments import read_journal
 
 
 @contextmanager

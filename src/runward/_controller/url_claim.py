@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from runward._controller.changes import listed
 from runward._core import ownership
-from runward._core.errors import UsageError
 from runward._core.experiment import setting_of
 from runward._core.history import Histories
 from runward._core.ownership import Owner, Refusal, Why
-from runward._core.records import ROOT
-from runward._core.spec import JobSpec, RootSpec, SweepSpec, TrainSpec, training_of
-from runward._store import marker
-from runward._store.bucket import ONCE, Bucket
+from runward._model.errors import UsageError
+from runward._model.records import ROOT
+from runward._model.spec import JobSpec, RootSpec, SweepSpec, TrainSpec, training_of
+from runward._present.changes import listed
+from runward._store.checkpoints import marker
+from runward._store.checkpoints.bucket import ONCE, Bucket
+from runward._store.checkpoints.presence import briefly
 from runward._store.intent import Intent
-from runward._store.presence import briefly
 
 WAIT_S = 15.0
 

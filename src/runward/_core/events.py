@@ -1,11 +1,11 @@
 """What can happen to a run. Events name facts; `instructions` name actions."""
 
-from runward._core import records as r
-from runward._core.checkpoints import Manifest
-from runward._core.data import Data, Tagged
-from runward._core.faults import Fault
 from runward._core.job.steps import StepEnded
-from runward._core.metrics import Metrics, Row
+from runward._model import records as r
+from runward._model.checkpoints import Manifest
+from runward._model.data import Data, Tagged
+from runward._model.faults import Fault
+from runward._model.reports import Metrics, Row
 
 # From the group machine. Most of what it tells is recorded as it comes.
 
@@ -60,7 +60,7 @@ class FromGroup(Tagged, frozen=True):
 # From the backend and the disk.
 
 
-class Found(Data, frozen=True):
+class StoredState(Data, frozen=True):
     """What is in a run's folder, which may be ahead of its journal."""
 
     manifests: tuple[Manifest, ...] = ()
@@ -70,7 +70,7 @@ class Found(Data, frozen=True):
 class Surveyed(Tagged, frozen=True):
     """A new controller has looked at what its predecessor left."""
 
-    found: Found
+    found: StoredState
     has_group: bool = False
     """The group has outlived it, in a batch job. All its news will be told again."""
     validating: tuple[int, ...] = ()
@@ -86,7 +86,7 @@ class GroupLost(Tagged, frozen=True):
 
     fault: Fault | None
     """None if its job was cancelled because the group was to stop."""
-    found: Found = Found()
+    found: StoredState = StoredState()
 
 
 class Requeued(Tagged, frozen=True):

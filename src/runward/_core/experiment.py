@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from runward._core.fingerprint import fingerprint, settings
-from runward._core.metrics import thaw
-from runward._core.spec import Script, TrainSpec
+from runward._model.spec import Script, TrainSpec
+from runward._values.fingerprint import fingerprint, settings
+from runward._values.metrics import thaw
 
 Experiment = dict[str, str]
 Allowed = bool | tuple[str, ...]

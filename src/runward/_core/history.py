@@ -6,16 +6,17 @@ from typing import Any, assert_never
 import msgspec
 from msgspec.structs import replace
 
-from runward._core import records as r
-from runward._core.checkpoints import CheckpointStatus, Kept, Manifest
-from runward._core.data import Data
-from runward._core.exit_codes import Exit, ExitCode
-from runward._core.faults import Failure, Fault, Kind
-from runward._core.job.status import Submission
-from runward._core.metrics import Row, numeric_names
-from runward._core.retry import Decision, Spent
-from runward._core.spec import JobSpec, Spec, SweepSpec, TrainSpec, TrialSpec, inputs
-from runward._core.states import HIDDEN, TERMINAL, State
+from runward._model import records as r
+from runward._model.checkpoints import CheckpointStatus, KeptCheckpoint, Manifest
+from runward._model.data import Data
+from runward._model.exit_codes import Exit, ExitCode
+from runward._model.faults import Failure, Fault, Kind
+from runward._model.jobs import Submission
+from runward._model.reports import Row
+from runward._model.retry import Decision, Spent
+from runward._model.spec import JobSpec, Spec, SweepSpec, TrainSpec, TrialSpec, inputs
+from runward._model.states import HIDDEN, TERMINAL, State
+from runward._values.metrics import numeric_names
 
 MAX_WARNINGS = 20
 ALL_RETURNED = Exit.SUCCESS.because("all workers returned")
@@ -75,7 +76,7 @@ class History(msgspec.Struct, omit_defaults=True):
     attempts: list[Attempt] = []
     first_attempt: int = 0
     """The reports of earlier attempts no longer count."""
-    checkpoints: dict[int, Kept] = {}
+    checkpoints: dict[int, KeptCheckpoint] = {}
     next_index: int = 0
     validations: list[Validation] = []
     validating: dict[int, float] = {}
@@ -117,7 +118,7 @@ class History(msgspec.Struct, omit_defaults=True):
         return [kept.manifest for kept in self.checkpoints.values() if kept.is_pending]
 
     @property
-    def failed_checkpoints(self) -> list[Kept]:
+    def failed_checkpoints(self) -> list[KeptCheckpoint]:
         return [kept for kept in self.checkpoints.values() if kept.has_failed]
 
     @property
@@ -226,7 +227,7 @@ class History(msgspec.Struct, omit_defaults=True):
     def _keep(self, manifest: Manifest, time: float) -> None:
         wanted = manifest.validation is not None
         status = CheckpointStatus.PENDING_VALIDATION if wanted else CheckpointStatus.COMMITTED
-        self.checkpoints[manifest.index] = Kept(
+        self.checkpoints[manifest.index] = KeptCheckpoint(
             manifest, status, time, line=self._line_of(manifest)
         )
         self.next_index = manifest.index + 1

@@ -1,11 +1,11 @@
 """What a run's machine asks of the controller, once the records before it are on disk."""
 
-from runward._core.checkpoints import Kept, Manifest
-from runward._core.data import Tagged
 from runward._core.events import Event
 from runward._core.job.steps import Step
-from runward._core.retry import Spent
-from runward._core.spec import TrainSpec
+from runward._model.checkpoints import KeptCheckpoint, Manifest
+from runward._model.data import Tagged
+from runward._model.retry import Spent
+from runward._model.spec import TrainSpec
 
 # For the backend.
 
@@ -44,7 +44,7 @@ class Proceed(Tagged, frozen=True):
 
 class ListCheckpoints(Tagged, frozen=True):
     rank: int
-    checkpoints: tuple[Kept, ...]
+    checkpoints: tuple[KeptCheckpoint, ...]
     question: int
     """The number of the news that asked. A new controller may answer an old question again."""
 

@@ -4,13 +4,13 @@ import math
 from abc import ABC, abstractmethod
 
 from runward._core import events as e
-from runward._core import records as r
-from runward._core.exit_codes import ExitCode, final_state
-from runward._core.faults import Failure, Fault
 from runward._core.history import History
 from runward._core.instructions import Instruction, Tidy
 from runward._core.retry import not_retried
-from runward._core.states import TRANSITIONS, State
+from runward._model import records as r
+from runward._model.exit_codes import ExitCode, final_state
+from runward._model.faults import Failure, Fault
+from runward._model.states import TRANSITIONS, State
 
 Output = r.Record | Instruction
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from runward._core.data import Data
 from runward._core.experiment import Allowed, Difference, Experiment, differences, is_allowed
+from runward._model.data import Data
 
 FRESH = re.compile(r"fresh-\d{8}-\d{6}-\d{6}")
 """The folder, below the URL of a name, of a run that was started afresh under that name."""

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from runward._core.checkpoints import Kept
 from runward._core.history import History
-from runward._core.metrics import Row, number, score, without
-from runward._core.spec import Objective
+from runward._model.checkpoints import KeptCheckpoint
+from runward._model.reports import Row
+from runward._model.spec import Objective
+from runward._values.metrics import number, score, without
 
 
 def is_validated(runs: Iterable[History], metric: str) -> bool:
@@ -50,7 +51,7 @@ def merit(row: Row | None, objective: Objective) -> tuple[bool, float]:
     return value is not None, value or 0.0
 
 
-def result_checkpoint(run: History, row: Row | None) -> Kept | None:
+def result_checkpoint(run: History, row: Row | None) -> KeptCheckpoint | None:
     """The checkpoint that came with that report, or else the latest."""
     kept = list(run.checkpoints.values())
     place = row and (row.attempt, row.report)

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from runward._core.history import History
-from runward._core.metrics import Row, number
+from runward._model.reports import Row
+from runward._values.metrics import number
 
 _COUNTERS = ("global_step", "step", "iteration", "iter", "epoch")
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from runward._core import records as r
-from runward._core.metrics import Row
+from runward._model import records as r
+from runward._model.reports import Row
 
 
 class Stint(msgspec.Struct):

@@ -11,12 +11,12 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from runward._core import records as r
-from runward._core.data import Data
-from runward._core.metrics import Row
-from runward._core.spec import JobSpec, Script, SweepSpec, TrainSpec
-from runward._core.states import TERMINAL, UNATTENDED, State
 from runward._core.stints import Stint, stints_of
+from runward._model import records as r
+from runward._model.data import Data
+from runward._model.reports import Row
+from runward._model.spec import JobSpec, Script, SweepSpec, TrainSpec
+from runward._model.states import TERMINAL, UNATTENDED, State
 
 
 class Use(StrEnum):

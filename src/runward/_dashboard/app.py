@@ -15,7 +15,6 @@ from starlette.responses import HTMLResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from runward._core.errors import RunNotFoundError, RunwardError, UsageError
 from runward._dashboard import listing, logs, pages, prometheus
 from runward._dashboard.guard import Guard, signed
 from runward._dashboard.plots import plots_of
@@ -23,7 +22,8 @@ from runward._dashboard.query import Query
 from runward._dashboard.rendering import render
 from runward._dashboard.steering import COMMANDS, Steering, verbs_for
 from runward._dashboard.storage import Storage
-from runward._store.export import export
+from runward._model.errors import RunNotFoundError, RunwardError, UsageError
+from runward._present.export.document import export
 from runward._store.snapshot import Snapshot
 
 

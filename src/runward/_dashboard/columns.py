@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from runward._core.metrics import Metrics
+from runward._model.reports import Metrics
 
 _NUMBERS = frozenset({int, float})
 _Shape = TypeVar("_Shape")

@@ -13,10 +13,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from runward._agent.hardware import cores
-from runward._agent.processes import python_command
 from runward._dashboard.columns import Column, columns
 from runward._dashboard.sketch import Curve, Sketch
+from runward._os.hardware import cores
+from runward._os.processes import python_command
 from runward._store.metrics import last_row
 
 BLOCK_BYTES = 1 << 17

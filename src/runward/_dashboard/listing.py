@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from runward._core.metrics import thaw
-from runward._core.states import TERMINAL, UNATTENDED, State
 from runward._dashboard.query import Query
-from runward._store.catalog import UNREADABLE, Listing
+from runward._model.states import TERMINAL, UNATTENDED, State
+from runward._present.catalog import UNREADABLE, Listing
+from runward._values.metrics import thaw
 
 ERROR_IS_NEWS_S = 3 * 86_400
 """Long enough for a weekend. Older errors would bury the runs that are in progress."""

@@ -4,23 +4,24 @@ import time
 from collections import Counter
 from typing import Any
 
-from runward._core.checkpoints import best
 from runward._core.history import jobs_of
-from runward._core.metrics import Row, flatten
-from runward._core.records import ROOT
 from runward._core.timeline import timeline, totals
+from runward._core.training.retention import best
 from runward._dashboard import listing, logs
 from runward._dashboard.paging import PAGE_ROWS, page_of
 from runward._dashboard.query import Query
 from runward._dashboard.steering import Steering, verbs_for
 from runward._dashboard.storage import Storage
 from runward._dashboard.trials import TrialTable
-from runward._store.entries import entries_of
-from runward._store.export import export
-from runward._store.lines import reporting_ranks
+from runward._model.records import ROOT
+from runward._model.reports import Row
+from runward._present.export.document import export
+from runward._present.export.lines import reporting_ranks
+from runward._present.why import findings, what_next
+from runward._store.journal.entries import entries_of
 from runward._store.metrics import last_row
 from runward._store.snapshot import Snapshot
-from runward.runs._why import findings, what_next
+from runward._values.metrics import flatten
 
 MAX_SPANS = 1000
 

@@ -9,14 +9,14 @@ from typing import Any, Literal
 import msgspec
 
 from runward._core.history import History
-from runward._core.metrics import brief_value, number
-from runward._core.spec import JobSpec, SweepSpec
 from runward._dashboard.curves import CurveReader, Curves, Window
 from runward._dashboard.query import Query
 from runward._dashboard.sketch import MAX_METRICS, Curve, Point
 from runward._dashboard.storage import Storage
 from runward._dashboard.trials import Trial, TrialTable, sort_key
+from runward._model.spec import JobSpec, SweepSpec
 from runward._store.snapshot import Snapshot
+from runward._values.metrics import brief_value, number
 
 RUN_BUCKETS = 1024
 TRIAL_BUCKETS = 128

@@ -19,13 +19,13 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from runward._core.checkpoints import CheckpointStatus
-from runward._core.describe import count_validations
-from runward._core.errors import RunwardError
-from runward._core.faults import Kind
 from runward._core.history import History
-from runward._core.states import STATUSES, TERMINAL, UNATTENDED, State
-from runward._store.catalog import Catalog, Listing
+from runward._model.checkpoints import CheckpointStatus
+from runward._model.errors import RunwardError
+from runward._model.faults import Kind
+from runward._model.states import STATUSES, TERMINAL, UNATTENDED, State
+from runward._present.catalog import Catalog, Listing
+from runward._present.detail import count_validations
 from runward._store.snapshot import Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -6,8 +6,8 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from runward._core.data import Data
-from runward._core.errors import UsageError
+from runward._model.data import Data
+from runward._model.errors import UsageError
 
 _Text = Annotated[str, msgspec.Meta(max_length=1000)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=10**15)]

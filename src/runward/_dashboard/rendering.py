@@ -7,9 +7,9 @@ from urllib.parse import quote
 
 import jinja2
 
-from runward._core.metrics import brief_value, flatten
-from runward._core.words import counted, duration, name_ranks, one_line
-from runward._failures.render import in_full
+from runward._present.failures import in_full
+from runward._values.metrics import brief_value, flatten
+from runward._values.words import counted, duration, name_ranks, one_line
 
 
 def render(template: str, **context: Any) -> bytes:

@@ -8,9 +8,9 @@ from urllib.parse import urlencode
 
 import uvicorn
 
-from runward._core.errors import UsageError
 from runward._dashboard.app import create_app
 from runward._dashboard.storage import Storage
+from runward._model.errors import UsageError
 
 HOST = "127.0.0.1"
 

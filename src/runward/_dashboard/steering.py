@@ -9,8 +9,8 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from runward._core.records import ROOT
-from runward._core.states import State
+from runward._model.records import ROOT
+from runward._model.states import State
 from runward._store.snapshot import Snapshot
 
 COMMANDS = {"pause": ["pause"], "resume": ["resume", "--detach"], "abort": ["abort"]}

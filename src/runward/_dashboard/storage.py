@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from runward._core.errors import RunNotFoundError
-from runward._core.records import ROOT
-from runward._store.catalog import Catalog
+from runward._model.errors import RunNotFoundError
+from runward._model.records import ROOT
+from runward._present.catalog import Catalog
 from runward._store.files import names_in
 from runward._store.folder import Folder, is_run
 from runward._store.snapshot import Snapshot

@@ -4,13 +4,13 @@ import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from runward._core.metrics import flatten, number, thaw
-from runward._core.spec import SweepSpec
-from runward._core.states import State
 from runward._dashboard.query import Query
-from runward._failures.sweep import parameters
+from runward._model.spec import SweepSpec
+from runward._model.states import State
+from runward._present.trial_failures import parameters
 from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
+from runward._values.metrics import flatten, number, thaw
 
 MAX_PARAMETERS = 12
 MAX_METRICS = 4

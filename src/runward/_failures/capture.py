@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from traceback import FrameSummary, StackSummary, TracebackException
 from typing import Any
 
-from runward._core.errors import StorageOutageError
-from runward._core.faults import Fault, Frame
 from runward._failures.classify import classify
 from runward._failures.stacks import is_ours
+from runward._model.errors import StorageOutageError
+from runward._model.faults import Fault, Frame
 
 MAX_MESSAGE = 4_000
 MAX_TRACEBACK = 40_000

@@ -5,10 +5,10 @@ import re
 import signal
 from collections.abc import Iterator
 
-from runward._core.errors import StorageError, StorageOutageError
-from runward._core.exit_codes import Exit
-from runward._core.faults import Fault, Kind
 from runward._failures import stacks
+from runward._model.errors import StorageError, StorageOutageError
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
 
 # torch raises most of these as a bare RuntimeError, so only the words tell them apart.
 _TRANSPORT = re.compile(

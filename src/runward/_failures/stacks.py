@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Mapping
 
-from runward._core.faults import Frame
-from runward._core.words import name_ranks
+from runward._model.faults import Frame
+from runward._values.words import name_ranks
 
 Stack = tuple[Frame, ...]
 

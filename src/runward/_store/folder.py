@@ -5,8 +5,8 @@ import time
 from functools import cached_property
 from pathlib import Path
 
-from runward._core.errors import RunNotFoundError, UsageError
-from runward._core.records import ROOT
+from runward._model.errors import RunNotFoundError, UsageError
+from runward._model.records import ROOT
 from runward._store.files import names_in
 
 MAX_NAME_BYTES = 200

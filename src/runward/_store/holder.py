@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
-from runward._core.data import Data
+from runward._model.data import Data
 
 
 class Holder(Data, frozen=True):

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
-from runward._core.data import Data
 from runward._core.experiment import Allowed
-from runward._core.spec import RootSpec, TrialSpec
+from runward._model.data import Data
+from runward._model.spec import RootSpec, TrialSpec
 from runward._store.folder import Folder
 
 

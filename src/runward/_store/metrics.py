@@ -8,8 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from runward._core.metrics import Row, number
+from runward._model.reports import Row
 from runward._store import files
+from runward._values.metrics import number
 
 _ROW = msgspec.json.Decoder(Row)
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from operator import itemgetter
 
 from runward._core import ranking
-from runward._core.metrics import Row
-from runward._core.records import ROOT
-from runward._core.spec import Objective, SweepSpec
-from runward._core.states import State
+from runward._model.records import ROOT
+from runward._model.reports import Row
+from runward._model.spec import Objective, SweepSpec
+from runward._model.states import State
 from runward._store.metrics import last_row_with
 from runward._store.snapshot import Snapshot
 

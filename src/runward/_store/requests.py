@@ -18,11 +18,11 @@ from pathlib import Path
 
 import msgspec
 
-from runward._core.data import Data
+from runward._model.data import Data
 from runward._store import files
 from runward._store.folder import Folder
 from runward._store.holder import Holder
-from runward._store.journal import Journal
+from runward._store.journal.segments import Journal
 
 
 class Kind(StrEnum):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from runward._core.errors import RunwardError
-from runward._core.metrics import MAX_DEPTH, freeze, thaw
-from runward._store.pickling import dumps
+from runward._model.errors import RunwardError
+from runward._store.code.pickling import dumps
+from runward._values.metrics import MAX_DEPTH, freeze, thaw
 
 MAX_INLINE_BYTES = 64 * 1024
 

@@ -7,20 +7,19 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from runward._core import describe
-from runward._core.errors import RunNotFoundError
 from runward._core.history import Histories, History, has_results, live_jobs, trials_of
-from runward._core.metrics import Metrics, Row
-from runward._core.records import ROOT
 from runward._core.reports import that_count
-from runward._core.spec import JobSpec, Retention, Spec, TrainSpec, TrialSpec, training_of
-from runward._core.states import UNATTENDED, State
-from runward._core.words import duration
+from runward._model.errors import RunNotFoundError
+from runward._model.records import ROOT
+from runward._model.reports import Metrics, Row
+from runward._model.spec import JobSpec, RetentionPolicy, Spec, TrainSpec, TrialSpec, training_of
+from runward._model.states import UNATTENDED, State
+from runward._store.checkpoints.presence import Stock
 from runward._store.folder import Folder
-from runward._store.journal import Journal, has_grown, read_journal
-from runward._store.lease import is_held
+from runward._store.journal.lease import is_held
+from runward._store.journal.segments import Journal, has_grown, read_journal
 from runward._store.metrics import last_row, read_rows
-from runward._store.presence import Stock
+from runward._values.words import duration
 
 
 def kind_of(spec: Spec) -> str:
@@ -80,7 +79,9 @@ class Snapshot:
 
     @property
     def detail(self) -> str:
-        detail = describe.detail(self.run, self.trials)
+        from runward._present import detail as details
+
+        detail = details.detail(self.run, self.trials)
         if polled_at := self.polled_at:
             detail += f"; as of {duration(max(0.0, time.time() - polled_at))} ago"
         if self.status != UNATTENDED:
@@ -112,8 +113,8 @@ class Snapshot:
         return self.run.spec if isinstance(self.run.spec, JobSpec) else self.training
 
     @property
-    def retention(self) -> Retention:
-        return Retention() if isinstance(self.run.spec, JobSpec) else self.training.retention
+    def retention(self) -> RetentionPolicy:
+        return RetentionPolicy() if isinstance(self.run.spec, JobSpec) else self.training.retention
 
     @property
     def config(self) -> Metrics | None:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from runward._core.arguments import amount, filled, one_of, text, texts, whole
-from runward._core.errors import UsageError
-from runward._core.lacking import lacks
-from runward._core.placement import MAX_PROCESSES
-from runward._core.retry import Backoff
-from runward._core.spec import ClusterSpec
-from runward._core.units import parse_duration_s
+from runward._core.pool.placement import MAX_PROCESSES
+from runward._model.errors import UsageError
+from runward._model.retry import Backoff
+from runward._model.spec import ClusterSpec
+from runward._values.arguments import amount, filled, one_of, text, texts, whole
+from runward._values.units import parse_duration_s
+from runward._values.unsupported import unsupported
 from runward.backends._local import Local
 
 Duration = str | datetime.timedelta
@@ -30,7 +30,7 @@ _PER_JOB = (
 )
 
 
-@lacks(
+@unsupported(
     **OTHER_WORDS,
     **dict.fromkeys(("nodes", "tasks", "cpus", "gpus", "memory"), _PER_JOB),
     user="write it in 'host', as in \"ada@login\"",

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from runward._core.arguments import amount, one_of
-from runward._core.lacking import lacks
+from runward._values.arguments import amount, one_of
+from runward._values.unsupported import unsupported
 
 
-@lacks()
+@unsupported()
 @dataclass(frozen=True, kw_only=True)
 class Local:
     """This machine, within its CPU affinity and `CUDA_VISIBLE_DEVICES`. The default.

@@ -6,8 +6,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from runward._core.arguments import nearest
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
+from runward._values.arguments import nearest
 from runward.backends._cluster import Cluster
 
 FILE_NAME = "runward.toml"

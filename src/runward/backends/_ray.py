@@ -3,13 +3,13 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from runward._core.arguments import filled, one_of, whole
-from runward._core.lacking import lacks
-from runward._core.placement import MAX_PROCESSES
+from runward._core.pool.placement import MAX_PROCESSES
+from runward._values.arguments import filled, one_of, whole
+from runward._values.unsupported import unsupported
 from runward.backends._local import Local
 
 
-@lacks(runtime_env="give it to ray.init(), before fit()")
+@unsupported(runtime_env="give it to ray.init(), before fit()")
 @dataclass(frozen=True)
 class Ray:
     """A Ray cluster. It needs the extra `ray`, and runward on every node.

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runward._core.arguments import filled, texts, whole
-from runward._core.errors import RunBusyError, UsageError
-from runward._core.job.status import Submission
-from runward._core.lacking import lacks
-from runward._core.retry import RetryPolicy
-from runward._core.spec import JobSpec
-from runward._core.units import parse_size_mb
-from runward._launch.job import wrapper
-from runward._launch.job.launcher import scheduler_for
-from runward._launch.job.settings import defaults, find_cluster, lines_of, setup_lines, stated
+from runward._batch import wrapper
+from runward._batch.runner import scheduler_for
+from runward._batch.settings import defaults, find_cluster, lines_of, setup_lines, stated
+from runward._model.errors import RunBusyError, UsageError
+from runward._model.jobs import Submission
+from runward._model.retry import RetryPolicy
+from runward._model.spec import JobSpec
 from runward._store.folder import StrPath, folder_for, is_run
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
+from runward._values.arguments import filled, texts, whole
+from runward._values.units import parse_size_mb
+from runward._values.unsupported import unsupported
 from runward.backends import Cluster, Local
 from runward.backends._cluster import OTHER_WORDS, Duration, cluster_spec, seconds
 from runward.jobs._parts import (
@@ -33,7 +33,7 @@ from runward.runs import Run
 from runward.runs._result import Result, result_of
 
 
-@lacks(
+@unsupported(
     **OTHER_WORDS,
     mem="it is called 'memory'",
     on="it is called 'backend'",
@@ -161,7 +161,7 @@ class Job:
 
     def start(self) -> Run:
         """Like `run`, with the controller in the background, where it outlives this process."""
-        from runward._controller.attend import detach
+        from runward._controller.main import detach
 
         self._check_same_job()
         try:
@@ -171,7 +171,7 @@ class Job:
         return Run(self._folder)
 
     def _see_through(self) -> Snapshot:
-        from runward._controller.attend import attend
+        from runward._controller.main import attend
 
         while True:
             self._check_same_job()

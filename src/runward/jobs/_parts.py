@@ -8,9 +8,9 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from runward._core.arguments import texts
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from runward._store.folder import StrPath
+from runward._values.arguments import texts
 from runward.schedulers import Scheduler
 
 MAX_SCRIPT_BYTES = 4 * 1024 * 1024

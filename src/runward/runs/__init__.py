@@ -1,6 +1,6 @@
 """Find runs and steer them, from any process."""
 
-from runward._core.exit_codes import ExitCode
+from runward._model.exit_codes import ExitCode
 from runward.runs._run import Run, find, get
 
 __all__ = ["ExitCode", "Run", "find", "get"]

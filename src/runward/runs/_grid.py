@@ -1,19 +1,20 @@
 """What a sweep produced."""
 
-import pickle
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, overload
 
-from runward._core.arguments import one_of
-from runward._core.errors import RunwardError, UsageError
-from runward._core.lacking import lacks_members
-from runward._core.metrics import Mode, flatten, kinds, thaw
-from runward._core.search import Config
-from runward._core.spec import Objective, SweepSpec, TrialSpec
-from runward._core.states import State
-from runward._failures.sweep import failure_groups, parameters
+from runward._core.children.search import Config
+from runward._model.errors import RunwardError, UsageError
+from runward._model.reports import Mode
+from runward._model.spec import Objective, SweepSpec, TrialSpec
+from runward._model.states import State
+from runward._present.trial_failures import failure_groups, parameters
+from runward._store.code.pickling import loads
 from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
+from runward._values.arguments import one_of
+from runward._values.metrics import flatten, kinds, thaw
+from runward._values.unsupported import unsupported_members
 from runward.runs import _html as html
 from runward.runs._result import Result, TrainingFailedError, dataframe, error_of, result_of
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     import pandas
 
 
-@lacks_members(filesystem="its experiment_path is always a local folder")
+@unsupported_members(filesystem="its experiment_path is always a local folder")
 class ResultGrid:
     """The `Result` of each of a sweep's trials, in the order in which they were created."""
 
@@ -171,7 +172,7 @@ class ResultGrid:
     def _config(self, name: str) -> Config:
         spec = self._trials[name].spec
         assert isinstance(spec, TrialSpec)
-        config: Config = pickle.loads(spec.pickled) if self._unpickle else thaw(spec.config)
+        config: Config = loads(spec.pickled) if self._unpickle else thaw(spec.config)
         return config
 
     def _result(self, name: str, ranking: Ranking) -> Result:

@@ -8,8 +8,8 @@ from html import escape
 from itertools import islice
 from typing import Any
 
-from runward._core.metrics import brief_value, flatten
-from runward._core.words import one_line
+from runward._values.metrics import brief_value, flatten
+from runward._values.words import one_line
 
 MAX_ROWS = 20
 MAX_COLUMNS = 8

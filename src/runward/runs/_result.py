@@ -7,23 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from runward._core.arguments import one_of
-from runward._core.checkpoints import CheckpointStatus, Kept, best, worst_first
-from runward._core.errors import RunwardError, UsageError
-from runward._core.exit_codes import Exit, ExitCode
-from runward._core.faults import Fault, Frame
 from runward._core.history import History
-from runward._core.lacking import lacks_members
-from runward._core.metrics import Metrics, Mode, Row, flatten, kinds, thaw
 from runward._core.ranking import result_checkpoint
 from runward._core.reports import that_count
-from runward._core.spec import Objective, TrialSpec
+from runward._core.training.retention import best, worst_first
+from runward._model.checkpoints import CheckpointStatus, KeptCheckpoint
+from runward._model.errors import RunwardError, UsageError
+from runward._model.exit_codes import Exit, ExitCode
+from runward._model.faults import Fault, Frame
+from runward._model.reports import Metrics, Mode, Row
+from runward._model.spec import Objective, TrialSpec
 from runward._store import returned
-from runward._store.checkpoint import Checkpoint
+from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.folder import Folder, StrPath, find_run
 from runward._store.metrics import read_rows
 from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
+from runward._values.arguments import one_of
+from runward._values.metrics import flatten, kinds, thaw
+from runward._values.unsupported import unsupported_members
 from runward.runs import _html as html
 
 if TYPE_CHECKING:
@@ -111,12 +113,12 @@ class ReportedCheckpoint:
     status: CheckpointStatus
 
 
-def reported(folder: Folder, kept: Kept) -> ReportedCheckpoint:
+def reported(folder: Folder, kept: KeptCheckpoint) -> ReportedCheckpoint:
     checkpoint = Checkpoint(folder.locate(kept.manifest.location))
     return ReportedCheckpoint(checkpoint, thaw(kept.metrics), kept.status)
 
 
-@lacks_members(filesystem="its path is always a local folder")
+@unsupported_members(filesystem="its path is always a local folder")
 @dataclass(frozen=True)
 class Result:
     """The result of a training run, or of one trial of a sweep.
@@ -225,7 +227,7 @@ def _with_validation(run: History, row: Row) -> Metrics:
     return next(same, row).metrics
 
 
-def _counted(kept: Kept) -> Kept:
+def _counted(kept: KeptCheckpoint) -> KeptCheckpoint:
     """With the counters that a trial's reports get."""
     row = kept.manifest.row
     manifest = replace(kept.manifest, row=replace(row, metrics=row.trial_metrics))

@@ -3,9 +3,9 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from runward._core.errors import RunwardError
-from runward._store.catalog import Catalog
-from runward._store.export import export
+from runward._model.errors import RunwardError
+from runward._present.catalog import Catalog
+from runward._present.export.document import export
 from runward._store.folder import Folder, StrPath, find_run, storage
 from runward._store.snapshot import Snapshot
 from runward.runs import _steering

@@ -7,19 +7,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from runward._agent.processes import send_signal
-from runward._agent.suspension import AwakeClock, is_suspended
-from runward._core.errors import RunBusyError, RunEndedError, RunwardError, UsageError
 from runward._core.history import live_jobs
-from runward._core.records import ROOT, Entry, Moved
-from runward._core.spec import JobSpec
-from runward._core.states import TERMINAL, State
-from runward._core.words import duration
+from runward._model.errors import RunBusyError, RunEndedError, RunwardError, UsageError
+from runward._model.records import ROOT, Entry, Moved
+from runward._model.spec import JobSpec
+from runward._model.states import TERMINAL, State
+from runward._os.processes import send_signal
+from runward._os.suspension import AwakeClock, is_suspended
 from runward._store import requests
 from runward._store.folder import Folder
 from runward._store.intent import Intent
-from runward._store.journal import read_on
+from runward._store.journal.segments import read_on
 from runward._store.snapshot import Snapshot
+from runward._values.words import duration
 
 ANSWER_WAIT_S = 60.0
 """How long a controller has to take a request."""
@@ -65,18 +65,18 @@ def resume(folder: Folder, *, detach: bool) -> bool:
     _refuse_part(folder, "resume")
     asked = Snapshot.read(folder)
 
-    from runward._controller import attend
+    from runward._controller import main
 
     intent = Intent(str(folder.root), unless_ended=not asked.run.is_terminal)
     if asked.attended:
-        attend.log_in(intent)
+        main.log_in(intent)
         _continue_controller(asked)
         if _ask(asked, requests.Kind.RESUME):
             return False
     try:
         if detach:
-            attend.detach(intent)
-        elif attend.attend(intent).interrupted:
+            main.detach(intent)
+        elif main.attend(intent).interrupted:
             raise KeyboardInterrupt
     except (RunBusyError, RunEndedError):
         return False
@@ -199,7 +199,7 @@ def _refuse_part(folder: Folder, verb: str) -> None:
 
 def _abort_in_background(folder: Folder) -> bool:
     """Returns whether a controller was started for it."""
-    from runward._controller.attend import detach
+    from runward._controller.main import detach
 
     with suppress(RunBusyError, RunEndedError):
         detach(Intent(str(folder.root), abort="aborted on request"))

@@ -4,9 +4,10 @@
 name the class in the entry-point group `runward.schedulers`.
 """
 
-from runward._core.errors import UsageError
-from runward._core.exit_codes import Exit, ExitCode
-from runward.schedulers._jobs import JobStatus, Phase, Request
+from runward._model.errors import UsageError
+from runward._model.exit_codes import Exit, ExitCode
+from runward._model.jobs import JobStatus, Phase
+from runward.schedulers._jobs import Request
 from runward.schedulers._registry import get
 from runward.schedulers._replies import QueueFull, SchedulerError
 from runward.schedulers._scheduler import Scheduler

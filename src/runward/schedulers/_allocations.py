@@ -5,9 +5,9 @@ With any scheduler, a group can have a single node. The base class says how.
 
 from collections.abc import Mapping, Sequence
 
-from runward._core.exit_codes import Exit
-from runward._core.faults import Fault, Kind
-from runward._core.placement import Node
+from runward._core.pool.placement import Node
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
 from runward.schedulers._jobs import Request
 from runward.schedulers._replies import Reply
 

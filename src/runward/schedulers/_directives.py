@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from runward._core.data import Data
-from runward._core.errors import UsageError
+from runward._model.data import Data
+from runward._model.errors import UsageError
 from runward.schedulers._jobs import Request
 
 _WORD = re.compile(r"""#.*|(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|[^\s#])+""")

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from runward._core.data import Data
-from runward._core.errors import UsageError
-from runward._core.exit_codes import Exit
-from runward._core.job.status import JobStatus as JobStatus
-from runward._core.job.status import Phase as Phase
+from runward._model.data import Data
+from runward._model.errors import UsageError
+from runward._model.exit_codes import Exit
+from runward._model.jobs import JobStatus as JobStatus
+from runward._model.jobs import Phase as Phase
 
 
 class Request(Data, frozen=True, kw_only=True):

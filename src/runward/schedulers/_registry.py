@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pkgutil import resolve_name
 
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from runward.schedulers._scheduler import Scheduler
 
 _BUILT_IN = {

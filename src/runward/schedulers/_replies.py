@@ -6,8 +6,8 @@ anything. So a query marks where each of its commands starts and ends, and with 
 
 import re
 
-from runward._core.data import Data
-from runward._core.errors import RunwardError
+from runward._model.data import Data
+from runward._model.errors import RunwardError
 
 _MARK = "--runward--"
 _FRAME = re.compile(rf"{_MARK}begin\n(.*?){_MARK}end (\d+)$", re.DOTALL | re.MULTILINE)

@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from runward._core.errors import UsageError
-from runward._core.exit_codes import Exit, ExitCode
-from runward.schedulers._jobs import ABSENT, JobStatus, Request
+from runward._model.errors import UsageError
+from runward._model.exit_codes import Exit, ExitCode
+from runward._model.jobs import JobStatus
+from runward.schedulers._jobs import ABSENT, Request
 from runward.schedulers._replies import QueueFull, Reply, gist, since_announced
 
 

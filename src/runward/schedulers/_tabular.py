@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple, TypeVar
 
-from runward._core.exit_codes import Exit, ExitCode
+from runward._model.exit_codes import Exit, ExitCode
 from runward.schedulers._directives import Dialect, Option
 from runward.schedulers._jobs import Request
 from runward.schedulers._replies import QueueFull, SchedulerError, frame, gist, unframe

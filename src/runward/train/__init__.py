@@ -2,9 +2,9 @@
 
 import importlib
 
-from runward._core.checkpoints import CheckpointStatus as ReportedCheckpointStatus
-from runward._core.lacking import lacks_names
-from runward._store.checkpoint import Checkpoint
+from runward._model.checkpoints import CheckpointStatus as ReportedCheckpointStatus
+from runward._store.checkpoints.checkpoint import Checkpoint
+from runward._values.unsupported import unsupported_names
 from runward.runs._result import Result, TrainingFailedError
 from runward.train._callbacks import RunContext, UserCallback
 from runward.train._config import (
@@ -59,7 +59,7 @@ WorkerGroupError = TrainingFailedError
 
 _ONE_ERROR = "catch TrainingFailedError, and read its exit_code.name"
 _NOT_EXPORTED = "such objects exist, but their type isn't exported: leave the annotation out"
-_refuse = lacks_names(
+_refuse = unsupported_names(
     __name__,
     get_dataset_shard=_LOAD_DATA,
     DataConfig=_LOAD_DATA,

@@ -11,13 +11,13 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from runward._core.arguments import texts
-from runward._core.errors import UsageError
-from runward._core.spec import BackendSpec, BatchSpec, LocalSpec, Origin, RaySpec
-from runward._core.words import needs_extra
-from runward._store.code import python_version
-from runward._store.selection import project_paths
-from runward._store.source import Source
+from runward._model.errors import UsageError
+from runward._model.spec import BackendSpec, BatchSpec, LocalSpec, Origin, RaySpec
+from runward._store.code.pickles import python_version
+from runward._store.code.selection import project_paths
+from runward._store.code.source import Source
+from runward._values.arguments import texts
+from runward._values.words import needs_extra
 from runward.backends import Cluster, Local, Ray
 
 Backend = Local | Cluster | Ray
@@ -32,7 +32,7 @@ def find_backend(backend: Backend | str | None) -> Backend:
         return Ray()
     if isinstance(backend, Local | Ray):
         return backend
-    from runward._launch.job.settings import find_cluster
+    from runward._batch.settings import find_cluster
 
     assert backend is not None
     return find_cluster(backend)
@@ -47,7 +47,7 @@ def backend_spec(backend: Backend) -> BackendSpec:
         if importlib.util.find_spec("ray") is None:
             raise UsageError(needs_extra("the backend 'ray'", "ray"))
         return RaySpec(*workers, backend.address, per_node)
-    from runward._launch.job.settings import defaults, lines_of, setup_lines, stated
+    from runward._batch.settings import defaults, lines_of, setup_lines, stated
     from runward.backends._cluster import cluster_spec
 
     if backend.host:

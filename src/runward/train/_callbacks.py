@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from runward._core.errors import UsageError
-from runward._store.checkpoint import Checkpoint
+from runward._model.errors import UsageError
+from runward._store.checkpoints.checkpoint import Checkpoint
 from runward.runs._result import WorkerFailure
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from runward._core.arguments import amount, cpus_and_gpus, instance, needs, one_of, texts, whole
-from runward._core.errors import UsageError
-from runward._core.lacking import lacks
-from runward._core.spec import Resources
+from runward._model.errors import UsageError
+from runward._model.spec import Resources
+from runward._store.checkpoints.remote import check_url
 from runward._store.folder import StrPath, check_name, is_url
-from runward._store.remote import check_url
+from runward._values.arguments import amount, cpus_and_gpus, instance, needs, one_of, texts, whole
+from runward._values.unsupported import unsupported
 from runward.backends import Cluster, Local, Ray
 from runward.train._callbacks import UserCallback, check_callbacks
 from runward.train._stopping import Stop, check_stop
@@ -21,7 +21,7 @@ _FIXED_SIZE = "groups have a fixed size; resume with another num_workers"
 _WHICH_NODES = "choose nodes with a Cluster's queue or directives, or GPUs by CUDA_VISIBLE_DEVICES"
 
 
-@lacks(
+@unsupported(
     trainer_resources="the controller needs none, so leave it out",
     placement_strategy="workers are packed; to spread them, give the backend workers_per_node",
     accelerator_type=_WHICH_NODES,
@@ -69,7 +69,7 @@ def _is_searched(value: object) -> bool:
     return hasattr(value, "sample")
 
 
-@lacks(
+@unsupported(
     controller_failure_limit="a controller that dies is replaced by `runward resume`",
     preemption_grace_s="use RunConfig(backend=Local(grace_period_s=...))",
     relax_collectives_on_preemption="collectives always need every rank",
@@ -116,7 +116,7 @@ def retry_rules(config: FailureConfig) -> list[Any]:
     return list(rules) if isinstance(rules, list | tuple | set | frozenset | range) else [rules]
 
 
-@lacks(
+@unsupported(
     checkpoint_frequency="pass a checkpoint to report() as often as you want one",
     checkpoint_at_end="pass a checkpoint to your last report()",
 )
@@ -143,7 +143,7 @@ class CheckpointConfig:
         one_of("checkpoint_score_order", self.checkpoint_score_order, "max", "min")
 
 
-@lacks()
+@unsupported()
 @dataclass(frozen=True)
 class ValidationTaskConfig:
     """The settings of one validation. Given to `report()`, they override the run's.
@@ -163,7 +163,7 @@ class ValidationTaskConfig:
             amount("timeout_s", self.timeout_s)
 
 
-@lacks(ray_remote_kwargs='use resources={"CPU": ..., "GPU": ...}')
+@unsupported(ray_remote_kwargs='use resources={"CPU": ..., "GPU": ...}')
 @dataclass(frozen=True)
 class ValidationConfig:
     """How checkpoints reported with `validation=True` are validated, while training goes on.
@@ -206,7 +206,7 @@ def _check_call(fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
 _NO_VERBOSITY = "there is one level of output; RUNWARD_PRINT_ERRORS=0 hides tracebacks"
 
 
-@lacks(
+@unsupported(
     storage_filesystem="give storage_path a folder or a URL",
     local_dir="it is called 'storage_path'",
     worker_runtime_env="set os.environ before fit() or, on Ray, give ray.init a runtime_env",

@@ -14,9 +14,9 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-from runward._agent.worker.session import enclosing_trial
 from runward._core.experiment import Experiment, Part, described, of_arguments
-from runward._core.fingerprint import MAX_DEPTH, MAX_FIELDS, digest, fields, fingerprint, settings
+from runward._values.fingerprint import MAX_DEPTH, MAX_FIELDS, digest, fields, fingerprint, settings
+from runward._worker.session import enclosing_trial
 
 MAX_CONFIG_FILE_BYTES = 16 * 1024 * 1024
 

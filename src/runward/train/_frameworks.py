@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from runward._agent.worker.session import current
-from runward._core.errors import UsageError
-from runward._core.lacking import lacks_names
+from runward._model.errors import UsageError
+from runward._values.unsupported import unsupported_names
+from runward._worker.session import current
 from runward.train._config import ValidationTaskConfig
 from runward.train._worker import get_context, get_preemption_info
 from runward.train.collective import barrier
@@ -17,7 +17,9 @@ _has_trained = False
 def without_ray_names(module: str, names: Sequence[str], **lacking: str) -> Callable[[str], object]:
     """A module's `__getattr__`, which says what has become of Ray's names."""
     renamed = {f"Ray{name}": f"it is called {name} here" for name in names}
-    return lacks_names(module, **renamed, **lacking, **{f"Ray{k}": v for k, v in lacking.items()})
+    return unsupported_names(
+        module, **renamed, **lacking, **{f"Ray{k}": v for k, v in lacking.items()}
+    )
 
 
 def checked_validation(validation: object) -> bool | ValidationTaskConfig:

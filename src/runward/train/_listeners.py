@@ -6,15 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from runward._controller.callbacks import news as n
-from runward._core.checkpoints import Manifest
-from runward._core.errors import UsageError
-from runward._core.faults import Failure
-from runward._core.metrics import thaw
-from runward._core.records import ROOT
-from runward._core.spec import Resources, TrainSpec, TrialSpec
-from runward._store.checkpoint import Checkpoint
-from runward._store.code import Pickled
-from runward._store.pickling import dumps
+from runward._model.checkpoints import Manifest
+from runward._model.errors import UsageError
+from runward._model.faults import Failure
+from runward._model.records import ROOT
+from runward._model.spec import Resources, TrainSpec, TrialSpec
+from runward._store.checkpoints.checkpoint import Checkpoint
+from runward._store.code.pickles import Pickled
+from runward._store.code.pickling import dumps
+from runward._values.metrics import thaw
 from runward.runs._result import plain
 from runward.train._callbacks import RunContext, UserCallback, WorkerError
 from runward.train._config import RunConfig, ScalingConfig

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from runward._core.errors import UsageError
-from runward._store.code import Pickled, pack_sources
+from runward._model.errors import UsageError
+from runward._store.code.pickles import Pickled, pack_sources
 
 _MAX_DEPTH = 12
 

@@ -8,26 +8,26 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from runward._core.arguments import cpus_and_gpus, needs, texts
-from runward._core.errors import UsageError
-from runward._core.metrics import view
-from runward._core.retry import RetryPolicy
-from runward._core.spec import (
+from runward._model.errors import UsageError
+from runward._model.retry import RetryPolicy
+from runward._model.spec import (
     Function,
     LocalSpec,
     Objective,
     Origin,
     Resources,
-    Retention,
+    RetentionPolicy,
     RootSpec,
     Torch,
     TrainSpec,
     ValidationSpec,
 )
-from runward._store.code import Call, Code, Pickled
+from runward._store.checkpoints.remote import check_url
+from runward._store.code.pickles import Call, Code, Pickled
 from runward._store.folder import Folder, is_url
 from runward._store.intent import Intent
-from runward._store.remote import check_url
+from runward._values.arguments import cpus_and_gpus, needs, texts
+from runward._values.metrics import view
 from runward.train._backends import backend_spec, find_backend, origin_of
 from runward.train._config import (
     CheckpointConfig,
@@ -79,7 +79,7 @@ def build(
             out_of_memory=any(isinstance(r, type) and issubclass(MemoryError, r) for r in rules),
         ),
         hang_timeout_s=limit(failures.hang_timeout_s),
-        retention=Retention(
+        retention=RetentionPolicy(
             kept.num_to_keep and int(kept.num_to_keep),
             Objective(metric, kept.checkpoint_score_order) if metric else None,
         ),

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runward._core.arguments import closest
-from runward._core.errors import UsageError
-from runward._core.metrics import brief_value, flatten, number
-from runward._core.search import StopRule, Warn
+from runward._core.children.search import StopRule, Warn
+from runward._model.errors import UsageError
+from runward._values.arguments import closest
+from runward._values.metrics import brief_value, flatten, number
 
 
 class Stopper:

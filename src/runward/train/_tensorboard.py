@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runward._core.errors import UsageError
-from runward._core.metrics import flatten, number
-from runward._core.states import TERMINAL, State
-from runward._core.words import needs_extra
+from runward._model.errors import UsageError
+from runward._model.states import TERMINAL, State
 from runward._store import files
-from runward._store.checkpoint import Checkpoint
+from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.folder import StrPath, absolute
+from runward._values.metrics import flatten, number
+from runward._values.words import needs_extra
 from runward.train._callbacks import RunContext, UserCallback
 
 

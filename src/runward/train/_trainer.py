@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runward._core.arguments import instance, mapping
-from runward._core.lacking import lacks, lacks_members
-from runward._core.spec import Torch
-from runward._core.states import State
-from runward._store.code import Code
+from runward._model.spec import Torch
+from runward._model.states import State
+from runward._store.code.pickles import Code
 from runward._store.folder import Folder, folder_for
 from runward._store.intent import Intent
+from runward._values.arguments import instance, mapping
+from runward._values.unsupported import unsupported, unsupported_members
 from runward.runs import Run
 from runward.runs._result import Result, result_of
 from runward.train._config import RunConfig, ScalingConfig, ValidationConfig, resources_of
@@ -27,8 +27,8 @@ NOT_IN_TRAINERS = {
 _SAME_NAME = "call fit() again with the same name and storage_path, which carries the run on"
 
 
-@lacks(**NOT_IN_TRAINERS)
-@lacks_members(restore=_SAME_NAME, can_restore=_SAME_NAME)
+@unsupported(**NOT_IN_TRAINERS)
+@unsupported_members(restore=_SAME_NAME, can_restore=_SAME_NAME)
 class DataParallelTrainer:
     """Runs a function on a group of worker processes, and looks after them.
 
@@ -72,7 +72,7 @@ class DataParallelTrainer:
             TrainingFailedError: If the run ends ERRORED, or is aborted from elsewhere.
             KeyboardInterrupt: After Ctrl-C, once everything has been stopped.
         """
-        from runward._controller.attend import attend
+        from runward._controller.main import attend
 
         ending = attend(*self._prepare(), listeners(self._run_config))
         if ending.snapshot.run.state is State.FINISHED:
@@ -86,7 +86,7 @@ class DataParallelTrainer:
 
     def start(self) -> Run:
         """Like `fit`, with the controller in the background, where it outlives this process."""
-        from runward._controller.attend import detach
+        from runward._controller.main import detach
 
         check_detachable(self._run_config)
         intent, code = self._prepare()

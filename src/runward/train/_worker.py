@@ -7,19 +7,20 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from runward._agent.worker.session import Session, current
-from runward._agent.worker.staging import Upload
-from runward._core.arguments import amount, instance, whole
-from runward._core.checkpoints import ValidationRequest
-from runward._core.errors import UsageError
 from runward._core.group.messages import AskCheckpoints, Op
-from runward._core.lacking import lacks_members
-from runward._core.metrics import freeze
-from runward._core.records import ROOT
-from runward._store import files, views
-from runward._store.checkpoint import Checkpoint
+from runward._model.checkpoints import ValidationRequest
+from runward._model.errors import UsageError
+from runward._model.records import ROOT
+from runward._store import files
+from runward._store.checkpoints import views
+from runward._store.checkpoints.checkpoint import Checkpoint
+from runward._store.code.pickling import dumps
 from runward._store.folder import check_name, is_url
-from runward._store.pickling import dumps
+from runward._values.arguments import amount, instance, whole
+from runward._values.metrics import freeze
+from runward._values.unsupported import unsupported_members
+from runward._worker.session import Session, current
+from runward._worker.staging import Upload
 from runward.runs._result import ReportedCheckpoint, reported
 from runward.train._config import ValidationTaskConfig
 from runward.train._specs import limit
@@ -174,7 +175,7 @@ def get_preemption_info() -> PreemptionInfo | None:
     return PreemptionInfo(notice.signal, list(notice.ranks), deadline_ms)
 
 
-@lacks_members(
+@unsupported_members(
     get_metadata="pass it in train_loop_config",
     get_storage="use get_trial_dir() or get_staging_dir()",
     get_trial_resources="read OMP_NUM_THREADS and CUDA_VISIBLE_DEVICES",

@@ -3,10 +3,10 @@
 import pickle
 from typing import TypeVar
 
-from runward._agent.worker.session import current
-from runward._core.errors import UsageError
 from runward._core.group.messages import Op
-from runward._store.pickling import dumps
+from runward._model.errors import UsageError
+from runward._store.code.pickling import dumps
+from runward._worker.session import current
 
 __all__ = ["all_gather", "barrier", "broadcast_from_rank_zero"]
 

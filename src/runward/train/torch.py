@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from runward._agent.worker.session import current
-from runward._core.arguments import amount, instance, one_of
-from runward._core.errors import UsageError
-from runward._core.lacking import lacks, lacks_names
-from runward._core.spec import Torch
+from runward._model.errors import UsageError
+from runward._model.spec import Torch
+from runward._values.arguments import amount, instance, one_of
+from runward._values.unsupported import unsupported, unsupported_names
+from runward._worker.session import current
 from runward.train._config import RunConfig, ScalingConfig, ValidationConfig
 from runward.train._trainer import NOT_IN_TRAINERS, DataParallelTrainer
 
@@ -24,7 +24,7 @@ __all__ = ["TorchConfig", "TorchTrainer", "get_device", "prepare_data_loader", "
 _AUTOCAST = "use torch.autocast and torch.amp.GradScaler"
 
 if not TYPE_CHECKING:
-    __getattr__ = lacks_names(
+    __getattr__ = unsupported_names(
         __name__,
         get_devices="use get_device(), or see CUDA_VISIBLE_DEVICES",
         accelerate=_AUTOCAST,
@@ -35,7 +35,9 @@ if not TYPE_CHECKING:
     )
 
 
-@lacks(init_method="each attempt meets at a fresh MASTER_ADDR and MASTER_PORT, so leave it out")
+@unsupported(
+    init_method="each attempt meets at a fresh MASTER_ADDR and MASTER_PORT, so leave it out"
+)
 @dataclass(frozen=True, kw_only=True)
 class TorchConfig:
     """The process group's settings.
@@ -54,7 +56,7 @@ class TorchConfig:
         amount("timeout_s", self.timeout_s)
 
 
-@lacks(**NOT_IN_TRAINERS)
+@unsupported(**NOT_IN_TRAINERS)
 class TorchTrainer(DataParallelTrainer):
     """A `DataParallelTrainer` whose workers start with torch's process group formed."""
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from runward._core.lacking import lacks_names
+from runward._values.unsupported import unsupported_names
 from runward.runs._grid import ResultGrid
 from runward.train import (
     Checkpoint,
@@ -71,7 +71,7 @@ _FUNCTION = "give the Tuner a function that calls report(), or a trainer"
 _ONE_DISPLAY = "fit() draws a table of its own; for more, use `runward dashboard`"
 
 if not TYPE_CHECKING:
-    __getattr__ = lacks_names(
+    __getattr__ = unsupported_names(
         __name__,
         run=_TUNER,
         run_experiments=_TUNER,

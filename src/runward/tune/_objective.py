@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from runward._core.errors import UsageError
-from runward._core.metrics import Mode
-from runward._core.spec import Objective
+from runward._model.errors import UsageError
+from runward._model.reports import Mode
+from runward._model.spec import Objective
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,23 @@
 """Carrying a sweep on with other code, or another space, than it was started with."""
 
-import pickle
 import random
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from runward._core.configs import merged
+from runward._core.children.search import Config, Plan
 from runward._core.experiment import SEED, Allowed, Experiment, Part, changes
 from runward._core.history import Histories
-from runward._core.metrics import view
-from runward._core.search import Config, Plan
-from runward._core.spec import SweepSpec, TrialSpec
-from runward._core.states import State
-from runward._store import code
-from runward._store.code import Code
+from runward._model.spec import SweepSpec, TrialSpec
+from runward._model.states import State
+from runward._store.code import pickles
+from runward._store.code.pickles import Code
+from runward._store.code.pickling import dumps, loads
 from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
-from runward._store.pickling import dumps
 from runward._store.snapshot import Snapshot
+from runward._values.configs import merged
+from runward._values.metrics import view
 from runward.train._shipping import ship
 from runward.train._specs import build_code
 from runward.tune._space.containers import contents, is_section, rebuild
@@ -39,7 +38,7 @@ def revised(
     intent = Intent(str(folder.root), spec, errored, allowed=("function",))
     if trainable is None and space is None:
         return intent, []
-    plan: Plan = code.load(folder, spec.code)
+    plan: Plan = pickles.load(folder, spec.code)
     files: list[Code] = []
     stored = spec.trial.experiment
     if trainable is not None:
@@ -101,7 +100,7 @@ def _updated(
     for name, trial in trials.items() if allowed else ():
         assert isinstance(trial.spec, TrialSpec)
         if trial.state is not State.FINISHED:
-            old = pickle.loads(trial.spec.pickled)
+            old = loads(trial.spec.pickled)
             config = _with_drawn(tree, old, random.Random(trial.spec.index))
             config = merged(old, config)  # A searcher may have a space of its own.
             resources = plan.resources_for(config)

@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from runward._agent.worker.session import current
-from runward._core.arguments import cpus_and_gpus, needs
-from runward._core.errors import UsageError
-from runward._core.metrics import thaw, view
-from runward._core.search import Config
-from runward._core.spec import Resources
+from runward._core.children.search import Config
+from runward._model.errors import UsageError
+from runward._model.spec import Resources
+from runward._values.arguments import cpus_and_gpus, needs
+from runward._values.metrics import thaw, view
+from runward._worker.session import current
 from runward.train import DataParallelTrainer, ScalingConfig
 from runward.train._config import resources_of
 from runward.train._specs import Training, takes_config

@@ -10,17 +10,17 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from runward._core.arguments import amount, instance, mapping, one_of, whole
-from runward._core.errors import RunNotFoundError, RunwardError, UsageError
+from runward._core.children.search import Config, Plan, Searcher, TrialScheduler
 from runward._core.experiment import SEED
-from runward._core.lacking import lacks
-from runward._core.search import Config, Plan, Searcher, TrialScheduler
-from runward._core.spec import Objective, SweepSpec
-from runward._core.states import State
-from runward._store.code import Code
+from runward._model.errors import RunNotFoundError, RunwardError, UsageError
+from runward._model.spec import Objective, SweepSpec
+from runward._model.states import State
+from runward._store.code.pickles import Code
 from runward._store.folder import Folder, StrPath, find_run, folder_for
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
+from runward._values.arguments import amount, instance, mapping, one_of, whole
+from runward._values.unsupported import unsupported
 from runward.runs import Run
 from runward.runs._grid import ResultGrid
 from runward.runs._result import error_of
@@ -36,7 +36,7 @@ from runward.tune.search._limiter import ConcurrencyLimiter, check_searcher, unw
 _NUMBERED = "trials are numbered; see their configs with `runward status` or get_dataframe()"
 
 
-@lacks(
+@unsupported(
     reuse_actors="every trial is forked afresh, in milliseconds, so leave it out",
     trial_name_creator=_NUMBERED,
     trial_dirname_creator=_NUMBERED,
@@ -99,7 +99,7 @@ def _budget_s(config: TuneConfig) -> float | None:
     return None if seconds is None else amount("time_budget_s", seconds)
 
 
-@lacks()
+@unsupported()
 class Tuner:
     """Runs a sweep, in which each trial is a full run.
 
@@ -185,7 +185,7 @@ class Tuner:
             TrainingFailedError: If the sweep is aborted from elsewhere, or its search fails.
             KeyboardInterrupt: After Ctrl-C, once everything has been stopped.
         """
-        from runward._controller.attend import attend
+        from runward._controller.main import attend
 
         ending = attend(*self._prepare(), listeners(self._run_config))
         self._folder, run = ending.snapshot.folder, ending.snapshot.run
@@ -199,7 +199,7 @@ class Tuner:
 
     def start(self) -> Run:
         """Like `fit`, with the controller in the background, where it outlives this process."""
-        from runward._controller.attend import detach
+        from runward._controller.main import detach
 
         check_detachable(self._run_config)
         intent, files = self._prepare()

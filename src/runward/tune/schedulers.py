@@ -13,10 +13,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from runward._core.errors import UsageError
-from runward._core.lacking import lacks, lacks_names
-from runward._core.metrics import Mode, brief_value, number
-from runward._core.spec import Objective
+from runward._model.errors import UsageError
+from runward._model.reports import Mode
+from runward._model.spec import Objective
+from runward._values.metrics import brief_value, number
+from runward._values.unsupported import unsupported, unsupported_names
 from runward.tune._objective import OwnObjective
 
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]
@@ -25,7 +26,7 @@ _MEDIAN_SAMPLE = 50
 _NEVER_PAUSED = "trials are never paused or cloned, so use ASHAScheduler"
 
 if not TYPE_CHECKING:
-    __getattr__ = lacks_names(
+    __getattr__ = unsupported_names(
         __name__,
         HyperBandScheduler=_NEVER_PAUSED,
         HyperBandForBOHB=_NEVER_PAUSED,
@@ -171,7 +172,7 @@ class _Rung:
         return True
 
 
-@lacks(
+@unsupported(
     min_time_slice="leave it out; trials are never paused to make way for others",
     hard_stop="leave it out; trials are always stopped, and a longer grace_period stops fewer",
 )

@@ -7,11 +7,11 @@ from pathlib import Path
 import msgspec
 
 from runward._controller.callbacks.reports import Place
-from runward._core.data import Data
 from runward._core.history import Histories, fold
-from runward._core.records import Entry
+from runward._model.data import Data
+from runward._model.records import Entry
 from runward._store import files
-from runward._store.journal import read_segments
+from runward._store.journal.segments import read_segments
 
 Position = tuple[int, int]
 """A segment's number, and a count of its entries."""

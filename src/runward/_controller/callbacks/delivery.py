@@ -1,6 +1,5 @@
 """A thread for each callback, so that none can hold up the run or another callback."""
 
-import pickle
 import sys
 import threading
 import time
@@ -10,14 +9,16 @@ from functools import partial
 
 from runward._controller.callbacks.feed import Feed, feeds_for
 from runward._controller.callbacks.news import Listener, News, Stored
-from runward._core.faults import Failure
-from runward._core.records import ROOT
-from runward._core.spec import JobSpec, TrainSpec, training_of
-from runward._failures import render
 from runward._failures.capture import capture
-from runward._store import code, files
-from runward._store.frozen.opening import note_writes
-from runward._store.lease import Lease
+from runward._model.faults import Failure
+from runward._model.records import ROOT
+from runward._model.spec import JobSpec, TrainSpec, training_of
+from runward._present import failures
+from runward._store import files
+from runward._store.code import pickles
+from runward._store.code.frozen.opening import note_writes
+from runward._store.code.pickling import loads
+from runward._store.journal.lease import Lease
 
 POLL_S = 0.1
 QUIET_S = 5.0
@@ -70,11 +71,11 @@ def _stored(lease: Lease, warn: Warn) -> Iterator[Loader]:
     spec = lease.histories[ROOT].spec
     if isinstance(spec, JobSpec) or not (training := training_of(spec)).callbacks_code:
         return
-    if training.origin.python != code.python_version():  # Any Python may abort a run.
+    if training.origin.python != pickles.python_version():  # Any Python may abort a run.
         warn(f"the callbacks are left out, as Python {training.origin.python} pickled them")
         return
     try:
-        found: list[Stored] = code.load(lease.folder, training.callbacks_code)
+        found: list[Stored] = pickles.load(lease.folder, training.callbacks_code)
     except Exception as error:
         warn(f"the callbacks are left out, as their file can't be read: {error}")
         return
@@ -87,7 +88,7 @@ def _stored(lease: Lease, warn: Warn) -> Iterator[Loader]:
 
 def _unpickle(pickled: bytes, training: TrainSpec) -> Listener:
     sys.path += [entry for entry in training.origin.sys_path if entry not in sys.path]
-    listener: Listener = pickle.loads(pickled)
+    listener: Listener = loads(pickled)
     return listener
 
 
@@ -167,10 +168,10 @@ class _Courier(threading.Thread):
                 return
             self._told.add(key)
             with suppress(OSError):
-                text = f"=== {self._subject} ===\n{render.in_full(Failure((fault,)))}\n\n"
+                text = f"=== {self._subject} ===\n{failures.in_full(Failure((fault,)))}\n\n"
                 files.append(self._errors, text.encode(errors="replace"))
-            if render.prints_errors():
-                self._say(f"{render.told([fault], self._subject)}\n{_HARMLESS}")
+            if failures.prints_errors():
+                self._say(f"{failures.told([fault], self._subject)}\n{_HARMLESS}")
             else:
                 self._say(f"{self._subject} {fault.headline} (see {self._errors})")
 

@@ -23,16 +23,16 @@ from runward._controller.callbacks.news import (
 )
 from runward._controller.callbacks.reports import Place, Reports, place_of
 from runward._controller.callbacks.tail import Tail
-from runward._core import describe
-from runward._core import records as r
-from runward._core.checkpoints import CheckpointStatus, Manifest
 from runward._core.history import Histories, History, fold, holds_nodes, trials_of
-from runward._core.records import ROOT
-from runward._core.spec import TrainSpec, TrialSpec
-from runward._core.states import State
+from runward._model import records as r
+from runward._model.checkpoints import CheckpointStatus, Manifest
+from runward._model.records import ROOT
+from runward._model.spec import TrainSpec, TrialSpec
+from runward._model.states import State
+from runward._present import detail
 from runward._store.folder import Folder
-from runward._store.journal import segment_path
-from runward._store.lease import Lease
+from runward._store.journal.lease import Lease
+from runward._store.journal.segments import segment_path
 
 SAVE_EVERY_S = 1.0
 """How often the bookmark moves between reports. It also moves after any other news."""
@@ -153,7 +153,7 @@ class _Runs:
 
     def _status(self, run: str) -> StatusChanged:
         history, trials = self._histories[run], trials_of(self._histories) if run == ROOT else {}
-        return StatusChanged(history.status, describe.detail(history, trials))
+        return StatusChanged(history.status, detail.detail(history, trials))
 
 
 class _Story:

@@ -2,12 +2,12 @@
 
 from typing import Protocol
 
-from runward._core.checkpoints import Manifest
-from runward._core.data import Data
-from runward._core.faults import Failure, Fault
-from runward._core.metrics import Metrics, Row
-from runward._core.spec import Spec
-from runward._core.states import State
+from runward._model.checkpoints import Manifest
+from runward._model.data import Data
+from runward._model.faults import Failure, Fault
+from runward._model.reports import Metrics, Row
+from runward._model.spec import Spec
+from runward._model.states import State
 from runward._store.folder import Folder
 
 

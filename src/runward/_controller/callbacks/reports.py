@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from runward._controller.callbacks.tail import Tail
 from runward._core.history import History
-from runward._core.metrics import Row
+from runward._model.reports import Row
 from runward._store.folder import Folder
 
 Place = tuple[int, int]

@@ -1,18 +1,18 @@
 """What the group machine knows of its present attempt. All of it is forgotten at a restart."""
 
-from runward._core.checkpoints import Manifest
-from runward._core.group.culprit import Inquiry
 from runward._core.group.lockstep import Lockstep
 from runward._core.group.messages import Returned
+from runward._core.group.root_cause import RootCause
 from runward._core.group.warning import Notice
-from runward._core.records import AttemptEnded, Worker
+from runward._model.checkpoints import Manifest
+from runward._model.records import AttemptEnded, Worker
 
 
 class LiveAttempt:
     def __init__(self, size: int, latest: Manifest | None, now: float) -> None:
         self._size, self.started_at = size, now
         self.lockstep = Lockstep(size, latest.row.report if latest else 0)
-        self.inquiry = Inquiry()
+        self.inquiry = RootCause()
 
         self.workers: dict[int, Worker] = {}
         self.alive = set(range(size))

@@ -10,11 +10,11 @@ from collections import Counter
 
 import msgspec
 
-from runward._core.checkpoints import ValidationRequest
-from runward._core.group.lead import Lead
 from runward._core.group.messages import Commit, Op, Report, Shard
-from runward._core.metrics import Row
-from runward._core.words import counted, name_ranks
+from runward._core.group.rows import RowBuffer
+from runward._model.checkpoints import ValidationRequest
+from runward._model.reports import Row
+from runward._values.words import counted, name_ranks
 
 _RULE = "Every rank must call report() and the collectives equally often, in the same order."
 
@@ -47,7 +47,7 @@ class Lockstep:
         self.floor = self.ceiling = start
         """The fewest and the most reports that any rank has made."""
         self._carried = [0] * size
-        self._lead = Lead()
+        self._lead = RowBuffer()
         self._rounds: dict[int, Round] = {}
         self.awaiting: set[int] = set()
         """The ranks that wait for their reports to be paired and committed."""

@@ -12,16 +12,16 @@ from random import Random
 
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core import records as r
 from runward._core import retry
-from runward._core.exit_codes import Exit
-from runward._core.faults import OUT_OF_TIME, Failure, Fault, Kind
 from runward._core.group import messages as m
 from runward._core.group.attempt import LiveAttempt
 from runward._core.group.lockstep import Disagreement, Round, decode_row
 from runward._core.group.warning import TIME_LIMIT
-from runward._core.spec import Script
-from runward._core.words import duration, name_ranks
+from runward._model import records as r
+from runward._model.exit_codes import Exit
+from runward._model.faults import OUT_OF_TIME, Failure, Fault, Kind
+from runward._model.spec import Script
+from runward._values.words import duration, name_ranks
 
 SILENCE_WARNING_S = 600.0
 UNEVEN_WARNING_S = 20.0

@@ -3,12 +3,12 @@
 from enum import StrEnum
 from typing import Any
 
-from runward._core.checkpoints import Kept, Manifest, ValidationRequest
-from runward._core.data import Data, Tagged
 from runward._core.events import FromGroup, Tick
-from runward._core.faults import Fault
 from runward._core.instructions import GroupOrder
-from runward._core.metrics import Row
+from runward._model.checkpoints import KeptCheckpoint, Manifest, ValidationRequest
+from runward._model.data import Data, Tagged
+from runward._model.faults import Fault
+from runward._model.reports import Row
 
 
 class Op(StrEnum):
@@ -213,7 +213,7 @@ class Answer(Tagged, frozen=True):
 
     values: tuple[bytes, ...] = ()
     latest: str | None = None
-    checkpoints: tuple[Kept, ...] = ()
+    checkpoints: tuple[KeptCheckpoint, ...] = ()
     preemption: Preemption | None = None
 
 

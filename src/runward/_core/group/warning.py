@@ -1,8 +1,8 @@
 """A warning of preemption, and how far an attempt's code has acted on it."""
 
-from runward._core.exit_codes import Exit
-from runward._core.faults import Fault, Kind
 from runward._core.group.messages import Preemption
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
 
 TIME_LIMIT = "the time limit's warning"
 _KILLED_BY_IT = (138, 143)

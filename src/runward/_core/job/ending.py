@@ -7,10 +7,10 @@ the queue may only have met an empty reply.
 import math
 from collections.abc import Sequence
 
-from runward._core.exit_codes import Exit, ExitCode
-from runward._core.faults import Fault, Kind
-from runward._core.job.status import Outcome
 from runward._core.job.steps import Seen
+from runward._model.exit_codes import Exit, ExitCode
+from runward._model.faults import Fault, Kind
+from runward._model.jobs import ScriptOutcome
 
 RECORD_LAG_S = 3.0
 """How long a job that has told its own outcome waits for the scheduler's record."""
@@ -30,10 +30,10 @@ def is_clean(seen: Seen) -> bool:
     """It ended well, and nothing suggests that the scheduler has more to tell."""
     cause = seen.status.cause if seen.status else None
     agreed = cause is None or cause.status == Exit.SUCCESS
-    return agreed and seen.outcome == Outcome(0) and not seen.doubtful
+    return agreed and seen.outcome == ScriptOutcome(0) and not seen.doubtful
 
 
-class Inquest:
+class JobEnding:
     """What has been learned of a job since it was first missed from the queue."""
 
     def __init__(self, now: float) -> None:

@@ -20,15 +20,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from runward._core import events as e
-from runward._core import records as r
 from runward._core import retry
-from runward._core.exit_codes import Exit, ExitCode
-from runward._core.faults import Failure, Fault, Kind
 from runward._core.history import Attempt, History, may_have_run
 from runward._core.instructions import Leave
 from runward._core.job import ending
-from runward._core.job.setbacks import Setbacks
-from runward._core.job.status import JobStatus, Phase, Submission
+from runward._core.job.backoff import StepBackoff
 from runward._core.job.steps import (
     Done,
     Failed,
@@ -41,8 +37,12 @@ from runward._core.job.steps import (
     Verb,
 )
 from runward._core.machine import Machine
-from runward._core.spec import JobSpec
-from runward._core.states import State
+from runward._model import records as r
+from runward._model.exit_codes import Exit, ExitCode
+from runward._model.faults import Failure, Fault, Kind
+from runward._model.jobs import JobStatus, Phase, Submission
+from runward._model.spec import JobSpec
+from runward._model.states import State
 
 NODE_STRIKES = 2
 EXAMINE_AGAIN_S = 1.0
@@ -62,14 +62,14 @@ class JobMachine(Machine):
         self._number = 0
         self._under_way: Step | None = None
         self._wake_at = math.inf
-        self._setbacks = Setbacks(spec.cluster.backoff, random)
+        self._setbacks = StepBackoff(spec.cluster.backoff, random)
         self._hurry = True
         self._done = False
         self._turned_away = False
         """The last submit met a full queue, so it left no job."""
         self._cancelled: set[str | None] = set()
         """The attempt's jobs that have been told to go. None stands for all that have its token."""
-        self._inquest: ending.Inquest | None = None
+        self._inquest: ending.JobEnding | None = None
 
     def _react(self, event: e.Event) -> None:
         step, history = self._under_way, self.history
@@ -253,7 +253,7 @@ class JobMachine(Machine):
         return True
 
     def _recover(self) -> None:
-        self._setbacks = Setbacks(self._spec.cluster.backoff, self._random)
+        self._setbacks = StepBackoff(self._spec.cluster.backoff, self._random)
         self._stand()
         self._explain("")
 
@@ -309,7 +309,7 @@ class JobMachine(Machine):
     def _inquire(self, seen: Seen, examined: bool) -> None:
         job = self._job
         assert job is not None
-        inquest = self._inquest = self._inquest or ending.Inquest(self._now)
+        inquest = self._inquest = self._inquest or ending.JobEnding(self._now)
         inquest.hear(seen, self._now)
         waited_s, patience_s = inquest.waited_s(self._now), inquest.patience_s(doubled=job.doubled)
         if not examined:

@@ -2,9 +2,9 @@
 
 from enum import StrEnum
 
-from runward._core.data import Tagged
-from runward._core.exit_codes import ExitCode
-from runward._core.job.status import JobStatus, Outcome, Submission
+from runward._model.data import Tagged
+from runward._model.exit_codes import ExitCode
+from runward._model.jobs import JobStatus, ScriptOutcome, Submission
 
 
 class Verb(StrEnum):
@@ -50,7 +50,7 @@ class Seen(Tagged, frozen=True):
     """None if only the job's own files have changed."""
     claimed_by: str | None = None
     """The id of the job that has begun this attempt. It is ours, unless ours is a duplicate."""
-    outcome: Outcome | None = None
+    outcome: ScriptOutcome | None = None
     doubtful: bool = False
     """Part of it may have failed, whatever its exit status says."""
     tail: str = ""

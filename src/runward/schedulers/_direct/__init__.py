@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator, Sequence
 from shlex import join, quote
 
-from runward._core.errors import UsageError
-from runward._core.exit_codes import Exit
+from runward._model.errors import UsageError
+from runward._model.exit_codes import Exit
+from runward._model.jobs import JobStatus, Phase
 from runward.schedulers._direct import shell
 from runward.schedulers._directives import Dialect, Given, Option, change_folder, job_name
-from runward.schedulers._jobs import ABSENT, JobStatus, Phase, Request, exited
+from runward.schedulers._jobs import ABSENT, Request, exited
 from runward.schedulers._replies import SchedulerError, frame, unexpected, unframe
 from runward.schedulers._tabular import TabularScheduler
 

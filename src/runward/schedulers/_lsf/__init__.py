@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from shlex import join, quote
 
-from runward._core.exit_codes import Exit
-from runward.schedulers._jobs import JobStatus, Phase, Request, by_job
+from runward._model.exit_codes import Exit
+from runward._model.jobs import JobStatus, Phase
+from runward.schedulers._jobs import Request, by_job
 from runward.schedulers._lsf.directives import Bsub
 from runward.schedulers._lsf.refusals import REFUSALS
 from runward.schedulers._lsf.states import FIELDS, read_history, read_row

@@ -1,6 +1,6 @@
 """Why bsub refuses a job. It ends with "Job not submitted." whether or not the fault will pass."""
 
-from runward._core.exit_codes import Exit
+from runward._model.exit_codes import Exit
 from runward.schedulers._replies import QueueFull
 from runward.schedulers._tabular import OUTAGE, Rules
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from shlex import join, quote
 
-from runward._core.exit_codes import Exit
-from runward.schedulers._jobs import ABSENT, JobStatus, Phase, Request
+from runward._model.exit_codes import Exit
+from runward._model.jobs import JobStatus, Phase
+from runward.schedulers._jobs import ABSENT, Request
 from runward.schedulers._pbs.directives import Qsub
 from runward.schedulers._pbs.refusals import REFUSALS
 from runward.schedulers._pbs.states import read_jobs, read_state, sequence_number

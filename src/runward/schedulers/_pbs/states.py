@@ -2,8 +2,9 @@
 
 import re
 
-from runward._core.exit_codes import Exit
-from runward.schedulers._jobs import JobStatus, Phase, exited
+from runward._model.exit_codes import Exit
+from runward._model.jobs import JobStatus, Phase
+from runward.schedulers._jobs import exited
 from runward.schedulers._replies import Reply, unexpected
 from runward.schedulers._tabular import first_match
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from shlex import join, quote
 
-from runward._core.exit_codes import Exit, ExitCode
-from runward.schedulers._jobs import JobStatus, Request, by_job
+from runward._model.exit_codes import Exit, ExitCode
+from runward._model.jobs import JobStatus
+from runward.schedulers._jobs import Request, by_job
 from runward.schedulers._replies import announce, frame, unframe, unframed
 from runward.schedulers._sge.directives import Qsub
 from runward.schedulers._sge.refusals import REFUSALS

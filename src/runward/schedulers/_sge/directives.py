@@ -7,8 +7,8 @@ if there are any, and otherwise the customary `smp`, `mpi`, `h_vmem` and `gpu`.
 import re
 from collections.abc import Iterator
 
-from runward._core.errors import UsageError
-from runward._core.units import clock
+from runward._model.errors import UsageError
+from runward._values.units import clock
 from runward.schedulers._directives import (
     Dialect,
     Given,

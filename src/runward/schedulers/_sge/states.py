@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from runward._core.exit_codes import Exit
-from runward.schedulers._jobs import JobStatus, Phase, exited
+from runward._model.exit_codes import Exit
+from runward._model.jobs import JobStatus, Phase
+from runward.schedulers._jobs import exited
 from runward.schedulers._replies import Reply, unexpected
 
 _KILLED = 128 + 9

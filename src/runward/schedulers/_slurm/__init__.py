@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from shlex import quote
 
-from runward._core.exit_codes import Exit
+from runward._model.exit_codes import Exit
+from runward._model.jobs import JobStatus, Phase
 from runward.schedulers._directives import Given
-from runward.schedulers._jobs import JobStatus, Phase, Request, by_job
+from runward.schedulers._jobs import Request, by_job
 from runward.schedulers._replies import Reply, announce, frame, unexpected, unframe
 from runward.schedulers._slurm.directives import Sbatch
 from runward.schedulers._slurm.refusals import REFUSALS

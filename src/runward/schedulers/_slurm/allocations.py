@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from runward._core.exit_codes import Exit
-from runward._core.faults import OUT_OF_TIME, Fault, Kind
-from runward._core.placement import Node
+from runward._core.pool.placement import Node
+from runward._model.exit_codes import Exit
+from runward._model.faults import OUT_OF_TIME, Fault, Kind
 from runward.schedulers._allocations import Allocations
 from runward.schedulers._jobs import Request
 from runward.schedulers._replies import Reply

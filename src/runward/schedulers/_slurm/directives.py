@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from runward._core.errors import UsageError
-from runward._core.units import clock, parse_duration_s, parse_size_mb
+from runward._model.errors import UsageError
+from runward._values.units import clock, parse_duration_s, parse_size_mb
 from runward.schedulers._directives import (
     Dialect,
     Given,

@@ -1,6 +1,6 @@
 """Why sbatch refuses a job, and why a job that it took can never run."""
 
-from runward._core.exit_codes import Exit
+from runward._model.exit_codes import Exit
 from runward.schedulers._replies import QueueFull
 from runward.schedulers._tabular import OUTAGE, Rules
 

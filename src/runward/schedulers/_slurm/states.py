@@ -4,8 +4,9 @@ import re
 
 from msgspec.structs import replace
 
-from runward._core.exit_codes import Exit
-from runward.schedulers._jobs import ABSENT, JobStatus, Phase, by_job, exited
+from runward._model.exit_codes import Exit
+from runward._model.jobs import JobStatus, Phase
+from runward.schedulers._jobs import ABSENT, by_job, exited
 from runward.schedulers._replies import Reply, unexpected
 from runward.schedulers._slurm.hostlist import expand
 from runward.schedulers._slurm.refusals import NEVER_RUNNABLE

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from runward._agent.worker.rendezvous import chosen_seed
-from runward._agent.worker.session import current
 from runward._core.batches import batch_sizes, steps_for
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
+from runward._worker.rendezvous import chosen_seed
+from runward._worker.session import current
 from runward.train._loaders.steps import Steps
 from runward.train.collective import all_gather, broadcast_from_rank_zero
 

@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 
 
 def cannot_divide(reason: str) -> UsageError:

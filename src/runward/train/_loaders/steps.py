@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from runward._agent.worker.session import current
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
+from runward._worker.session import current
 
 
 class Steps:

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from runward._core.arguments import whole
-from runward._core.errors import UsageError
-from runward._store.checkpoint import Checkpoint
+from runward._model.errors import UsageError
+from runward._store.checkpoints.checkpoint import Checkpoint
+from runward._values.arguments import whole
 from runward.train._config import ValidationTaskConfig
 from runward.train._frameworks import PreemptionWatch, check_start, checked_validation, is_carrier
 from runward.train._worker import CheckpointUploadMode, get_context, report

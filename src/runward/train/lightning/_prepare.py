@@ -2,8 +2,8 @@
 
 from typing import Any, TypeVar
 
-from runward._agent.worker.session import current
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
+from runward._worker.session import current
 from runward.train.lightning._package import pl
 from runward.train.lightning._plugins import LightningEnvironment, OnAssignedDevice
 from runward.train.torch import get_device

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from runward._core import configs, omega
+from runward._values import configs, omega
 
 TAG = "runward_domain"
 """A field that names each domain's class. It marks a domain that was turned into a mapping of its

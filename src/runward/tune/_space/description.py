@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from runward._core.experiment import GRID, Experiment, Part
-from runward._core.fingerprint import fingerprint, settings
+from runward._values.fingerprint import fingerprint, settings
 from runward.tune._space.containers import contents, join
 from runward.tune._space.domains import (
     Domain,

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from runward._core import omega
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
+from runward._values import omega
 from runward.tune._space.containers import TAG, Opaque, contents, items_of, join
 from runward.tune._space.drafts import Call, Draft, Drawing, Spec, View, settle
 

@@ -12,8 +12,8 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from runward._core import omega
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
+from runward._values import omega
 from runward.tune._space.containers import contents, rebuild
 
 

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
 from runward.tune._space.domains import (
     Choice,
     Domain,

@@ -9,8 +9,8 @@ from typing import Any
 
 import cloudpickle
 
-from runward._core import omega
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
+from runward._values import omega
 from runward.tune._space.containers import TAG, contents, is_domain, join, rebuild
 from runward.tune._space.domains import Options, as_domain
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from runward._core import omega
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
+from runward._values import omega
 from runward.tune._space.containers import contents, is_section, join, rebuild
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from runward._core.lacking import lacks_names
+from runward._values.unsupported import unsupported_names
 from runward.tune.search._limiter import ConcurrencyLimiter
 from runward.tune.search.basic_variant import BasicVariantGenerator
 
@@ -11,7 +11,7 @@ __all__ = ["BasicVariantGenerator", "ConcurrencyLimiter"]
 _OWN_SAMPLER = "write an Optuna sampler, and give it to OptunaSearch"
 
 if not TYPE_CHECKING:
-    __getattr__ = lacks_names(
+    __getattr__ = unsupported_names(
         __name__,
         Searcher=_OWN_SAMPLER,
         SearchAlgorithm=_OWN_SAMPLER,

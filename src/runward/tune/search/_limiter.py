@@ -1,12 +1,12 @@
 """Ray Tune's other way of saying `max_concurrent_trials`."""
 
-from runward._core.arguments import whole
-from runward._core.errors import UsageError
-from runward._core.lacking import lacks
-from runward._core.search import Searcher
+from runward._core.children.search import Searcher
+from runward._model.errors import UsageError
+from runward._values.arguments import whole
+from runward._values.unsupported import unsupported
 
 
-@lacks()
+@unsupported()
 class ConcurrencyLimiter:
     """A searcher, of whose trials at most `max_concurrent` run at once. `batch` isn't supported."""
 

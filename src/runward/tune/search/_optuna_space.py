@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from runward._core import omega
-from runward._core.errors import UsageError
-from runward._core.search import Config
+from runward._core.children.search import Config
+from runward._model.errors import UsageError
+from runward._values import omega
 from runward.tune._space.containers import contents, is_domain, is_section, join, rebuild
 from runward.tune._space.domains import (
     Choice,

@@ -9,10 +9,11 @@ from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
-from runward._core.lacking import lacks
-from runward._core.metrics import Metrics, view
-from runward._core.search import Config
-from runward._core.spec import Objective
+from runward._core.children.search import Config
+from runward._model.reports import Metrics
+from runward._model.spec import Objective
+from runward._values.metrics import view
+from runward._values.unsupported import unsupported
 from runward.tune._space.description import cell_of
 from runward.tune._space.domains import Function, Grid, as_seed, parse_space, pick
 from runward.tune._space.hidden import refuse_hidden
@@ -24,7 +25,7 @@ MAX_COMPARED = 100_000
 """How far into a changed grid the cells of earlier trials are looked for."""
 
 
-@lacks(
+@unsupported(
     max_concurrent="use TuneConfig(max_concurrent_trials=...)",
     constant_grid_search="draw the random values yourself, and list them in a grid_search",
 )

@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from runward._core.errors import UsageError
-from runward._core.lacking import lacks
-from runward._core.metrics import Mode, number
-from runward._core.search import Config
-from runward._core.spec import Objective
-from runward._core.words import needs_extra
+from runward._core.children.search import Config
+from runward._model.errors import UsageError
+from runward._model.reports import Mode
+from runward._model.spec import Objective
+from runward._values.metrics import number
+from runward._values.unsupported import unsupported
+from runward._values.words import needs_extra
 from runward.tune._objective import OwnObjective
 from runward.tune._space.domains import (
     as_seed,
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 __all__ = ["OptunaSearch"]
 
 
-@lacks(
+@unsupported(
     study_name="the study lives in the sweep; name that with RunConfig(name=...)",
     storage="the sweep's folder holds the history; Tuner.restore carries on from it",
     evaluated_rewards="list the points in points_to_evaluate alone, and they will be run",

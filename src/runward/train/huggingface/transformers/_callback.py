@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from runward._agent.worker.session import current
-from runward._store.checkpoint import Checkpoint
+from runward._store.checkpoints.checkpoint import Checkpoint
+from runward._worker.session import current
 from runward.train._config import ValidationTaskConfig
 from runward.train._frameworks import PreemptionWatch, check_start, checked_validation, is_carrier
 from runward.train._worker import report

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from transformers import PrinterCallback, ProgressCallback
 
-from runward._agent.worker.session import current
-from runward._core.errors import UsageError
+from runward._model.errors import UsageError
+from runward._worker.session import current
 from runward.train._worker import get_context
 
 Trainer = TypeVar("Trainer", bound=Any)

@@ -1,0 +1,102 @@
+"""Starting and ending an agent on this machine."""
+
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import msgspec
+
+from runward._failures.classify import signal_name
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
+from runward._os import processes
+from runward._os.reader import Reader
+from runward._os.suspension import Watchdog
+from runward._protocol.channel import Channel
+from runward._protocol.controller import AgentConfig, FromAgent
+
+EXIT_WAIT_S = 10.0
+TAIL_BYTES = 8000
+_FROM_AGENT = msgspec.msgpack.Decoder(FromAgent)
+
+
+def start_agent(
+    charter: AgentConfig, token: str, env: Mapping[str, str], output: int
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """It has a session of its own, so that a Ctrl-C reaches the controller alone."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            processes.python_command("runward._agent.main", theirs.fileno()),
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            pass_fds=[theirs.fileno(), *filter(None, [charter.listener_fd])],
+            env={**env, processes.TOKEN_VARIABLE: token},
+            start_new_session=True,
+        )
+    assert process.stdin is not None
+    with suppress(BrokenPipeError), process.stdin as pipe:
+        pipe.write(msgspec.msgpack.encode(charter))
+    return process, ours
+
+
+def reap(process: subprocess.Popen[bytes], token: str) -> int:
+    """It has been told to end. Returns its exit code once it is gone, with all that it started."""
+    overdue = threading.Timer(EXIT_WAIT_S, process.kill)  # `wait` with a timeout polls.
+    overdue.start()
+    returncode = process.wait()
+    overdue.cancel()
+    if returncode:
+        processes.kill_marked(token)
+    return returncode
+
+
+def loss_of(agent: str, returncode: int, printed: bytes) -> Fault:
+    how = f"exited with code {returncode}"
+    if returncode < 0:
+        how, printed = f"was killed by {signal_name(-returncode)}", b""
+    output = printed[-TAIL_BYTES:].decode(errors="replace").strip()
+    return Fault(Kind.LOST, Exit.WORKER_LOST, f"{agent} {how}", output=output)
+
+
+class AgentProcess:
+    """An agent as a controller on the same machine sees it."""
+
+    def __init__(
+        self,
+        charter: AgentConfig,
+        token: str,
+        on_messages: Callable[[list[FromAgent]], None],
+        on_lost: Callable[[Fault], None],
+    ) -> None:
+        self._token, self._on_lost = token, on_lost
+        self._printed = b""
+        self._process, link = start_agent(charter, token, os.environ, subprocess.PIPE)
+        self._watchdog = Watchdog(self._process.pid).start()
+        self.channel = Channel(link, _FROM_AGENT, on_messages, self._lose)
+        assert self._process.stdout is not None
+        with self._process.stdout as pipe:
+            self._output = Reader(os.dup(pipe.fileno()), self._keep_tail)
+
+    def close(self) -> int:
+        self.channel.close()
+        returncode = reap(self._process, self._token)
+        self._watchdog.close()
+        self._output.drain()
+        self._output.close()
+        return returncode
+
+    def kill(self) -> None:
+        """`close` then ends all that it started."""
+        self._process.kill()
+
+    def _keep_tail(self, data: bytes) -> None:
+        self._printed = (self._printed + data)[-TAIL_BYTES:]
+
+    def _lose(self) -> None:
+        returncode = self.close()
+        self._on_lost(loss_of("the agent", returncode, self._printed))

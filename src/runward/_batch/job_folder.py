@@ -1,0 +1,189 @@
+"""A job's folder on the cluster: putting files in, and getting logs and outputs out."""
+
+import asyncio
+import io
+import os
+import re
+import tarfile
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+from typing import IO, NamedTuple
+
+from runward._agent.output import Output
+from runward._batch import wrapper
+from runward._batch.transport import MAX_READ_BYTES, Transport, execute
+from runward._core.job.steps import Done, Refused
+from runward._model.exit_codes import Exit
+from runward._model.jobs import ScriptOutcome, Submission
+from runward._model.spec import JobSpec
+from runward._protocol.controller import Lines
+from runward._store import files
+from runward._store.folder import Folder
+from runward.schedulers import SchedulerError
+
+STREAMS = ("out", "err", "log")
+"""The job's output, its errors if it keeps them apart, and the scheduler's own messages."""
+
+FENCE = "nobody"
+_HOPELESS = re.compile(r"Permission denied|Read-only file system|Not a directory")
+_DANGLING_LINK = re.compile(r"File removed before we read it|Cannot stat: No such|previous errors")
+
+
+class Traces(NamedTuple):
+    claimed_by: str | None = None
+    outcome: ScriptOutcome | None = None
+
+
+class JobFolder:
+    def __init__(
+        self, folder: Folder, spec: JobSpec, transport: Transport, show: Callable[[Lines], None]
+    ) -> None:
+        self._folder, self._spec, self._transport, self._show = folder, spec, transport, show
+        self.path = spec.folder or str(folder.job)
+        self._mirrors: dict[Path, Output] = {}
+        self._starts: dict[str, int] = {}
+
+    async def upload(self, job: Submission, script: str, with_inputs: bool) -> Done | Refused:
+        with tempfile.TemporaryFile(dir=self._folder.path) as archive:
+            try:
+                await asyncio.to_thread(self._pack, archive, job, script, with_inputs)
+            except (FileNotFoundError, PermissionError) as error:
+                return Refused(Exit.LAUNCH_FAILED.because(f"an input can't be read: {error}"))
+            archive.seek(0)
+            path = quote(self.path)
+            command = f"umask go-w; mkdir -p -- {path} && cd -- {path} && tar -xmof -"
+            reply = await self._transport.run(command, stdin=archive, timeout_s=None)
+        if reply.returncode and _HOPELESS.search(reply.stderr):
+            words = reply.stderr.strip().splitlines()[0]
+            return Refused(Exit.NOT_PERMITTED.because(f"the job's folder can't be made: {words}"))
+        reply.check()
+        return Done()
+
+    async def look(self, job: Submission) -> Traces:
+        """Copy new output to the run's logs.
+
+        The outcome is read first, so no output can be missed. The starts are read last, so that
+        what an earlier job left in a file is never taken for this one's.
+        """
+        stem, logs = wrapper.stem(job), [self._folder.job_log(job.attempt, s) for s in STREAMS]
+        while True:
+            offsets = {"outcome": 0, "claim": 0}
+            for stream, log in zip(STREAMS, logs, strict=True):
+                offsets[stream] = self._starts.get(stream, 0) + _size(log)
+            wanted = [(f"{stem}.{suffix}", at) for suffix, at in (offsets | {"starts": 0}).items()]
+            outcome, claim, *chunks, starts = await self._transport.read(self.path, wanted)
+            assumed, self._starts = self._starts, wrapper.read_starts(starts)
+            if self._starts != assumed:
+                continue
+            for stream, log, chunk in zip(STREAMS, logs, chunks, strict=True):
+                if chunk:
+                    files.append(log, chunk)
+                    self._console(log).take(stream != "out", chunk)
+            if max(map(len, chunks)) < MAX_READ_BYTES:
+                break
+            await asyncio.sleep(0)
+        owner = claim.decode(errors="replace").strip()
+        return Traces(None if owner in ("", FENCE) else owner, wrapper.read_outcome(outcome))
+
+    def tail(self, job: Submission, size: int) -> str:
+        """The ends of the attempt's logs."""
+        ends = []
+        for log in (self._folder.job_log(job.attempt, stream) for stream in STREAMS):
+            with suppress(FileNotFoundError), log.open("rb") as file:
+                file.seek(max(0, _size(log) - size))
+                ends.append(file.read().decode(errors="replace").rstrip())
+        return "\n".join(ends)
+
+    async def fence(self, job: Submission) -> None:
+        """Claim the attempt, so that a job which we never learned of can't run it later."""
+        claim = quote(f"{wrapper.stem(job)}.claim")
+        command = f"umask go-w; [ -e {claim} ] || (set -C; echo {FENCE} >{claim}) || [ -e {claim} ]"
+        folder = quote(self.path)
+        (
+            await self._transport.run(f"[ -d {folder} ] || exit 0; cd -- {folder} && {command}")
+        ).check()
+
+    async def retrieve(self, workdir: str | None) -> Done:
+        mark = os.urandom(16).hex()
+        # A job whose directory is missing has failed for that reason, and has left nothing.
+        folders = filter(None, (self._spec.cwd or wrapper.WORK, workdir))
+        enter = " && ".join(f"cd -- {quote(folder)}" for folder in folders)
+        lines = [f"{enter} || {{ echo {mark} all >&2; exit 0; }}", "set --"]
+        for index, pattern in enumerate(self._spec.outputs):
+            lines.append(
+                f'count=$#; for f in ./{_glob(pattern)}; do [ ! -e "$f" ] || set -- "$@" "$f";'
+                f" done; [ $# -gt $count ] || echo {mark} {index} >&2"
+            )
+        lines.append(f'printf {mark}; [ $# = 0 ] || LC_ALL=C tar -chf - "$@"')
+        with tempfile.TemporaryFile(dir=self._folder.path, buffering=0) as archive:
+            reply = await self._transport.run(
+                "\n".join(lines), self.path, stdout=archive, timeout_s=None
+            )
+            if f"{mark} all" in reply.stderr:
+                return Done(missing=self._spec.outputs)
+            complaints = re.findall(r"^tar: .*", reply.stderr, re.MULTILINE)
+            if not (complaints and all(map(_DANGLING_LINK.search, complaints))):
+                reply.check()
+            archive.seek(0)
+            start = archive.read(1 << 20).find(mark.encode())  # A login script may print first.
+            if start < 0:
+                raise SchedulerError("the outputs did not arrive")
+            if archive.seek(start + len(mark)) < os.fstat(archive.fileno()).st_size:
+                await self._unpack(archive)
+        missing = re.findall(rf"^{mark} (\d+)$", reply.stderr, re.MULTILINE)
+        return Done(missing=tuple(self._spec.outputs[int(index)] for index in missing))
+
+    def close(self) -> None:
+        for mirror in self._mirrors.values():
+            mirror.close()
+
+    def _console(self, log: Path) -> Output:
+        if log not in self._mirrors:
+            self._mirrors[log] = Output(None, "", self._show)
+        return self._mirrors[log]
+
+    def _pack(self, archive: IO[bytes], job: Submission, script: str, with_inputs: bool) -> None:
+        stem = wrapper.stem(job)
+        contents = {f"{stem}.{suffix}": b"" for suffix in ("outcome", "starts", "out", "log")}
+        contents[f"{stem}.sh"] = os.fsencode(script)
+        if self._spec.script is not None:
+            contents[wrapper.SCRIPT] = self._spec.script
+        with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
+            for name, data in contents.items():
+                info = tarfile.TarInfo(name)
+                info.size, info.mode = len(data), 0o755 if data else 0o644
+                tar.addfile(info, io.BytesIO(data))
+            if self._spec.cwd is None:
+                info = tarfile.TarInfo(wrapper.WORK)
+                info.type, info.mode = tarfile.DIRTYPE, 0o755
+                tar.addfile(info)
+            for name, source in self._spec.inputs.items() if with_inputs else ():
+                tar.add(source, f"{wrapper.WORK}/{name}", filter=_ours_alone)
+
+    async def _unpack(self, archive: IO[bytes]) -> None:
+        """The outputs appear all at once, or not at all."""
+        files.remove_tree(self._folder.staging)
+        staging = files.make_folder(self._folder.staging / "outputs")
+        (await execute(["tar", "-xof", "-", "-C", str(staging)], archive, None, None)).check()
+        await asyncio.to_thread(files.seal_tree, staging)
+        files.remove_tree(self._folder.outputs)
+        staging.rename(self._folder.outputs)
+        files.sync(self._folder.path)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _ours_alone(info: tarfile.TarInfo) -> tarfile.TarInfo:
+    info.mode &= ~0o022
+    return info
+
+
+def _glob(pattern: str) -> str:
+    """Quoted for the shell, but for its wildcards."""
+    parts = re.split(r"([*?]|\[!?[\w.-]+\])", pattern)
+    return "".join(part if at % 2 else quote(part) for at, part in enumerate(parts) if part)

@@ -1,0 +1,245 @@
+"""Performs a job machine's steps."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import assert_never
+
+from msgspec.structs import replace
+
+from runward import schedulers
+from runward._agent.output import TAIL_LINES
+from runward._batch import wrapper
+from runward._batch.job_folder import JobFolder, Traces
+from runward._batch.ssh import transport_for
+from runward._batch.status_cache import StatusCache
+from runward._batch.transport import LockedOutError, Reply
+from runward._core import events as e
+from runward._core.instructions import Order
+from runward._core.job import pace
+from runward._core.job.steps import (
+    Done,
+    Failed,
+    Refused,
+    Seen,
+    Step,
+    StepEnded,
+    StepResult,
+    Trouble,
+    Verb,
+)
+from runward._model.jobs import JobStatus, Phase, Submission
+from runward._model.records import ROOT
+from runward._model.spec import ClusterSpec, JobSpec
+from runward._protocol.controller import Display, Stacks
+from runward._store import files
+from runward._store.journal.lease import Lease
+from runward.schedulers import QueueFull, Request, Scheduler, SchedulerError
+
+
+def scheduler_for(cluster: ClusterSpec) -> Scheduler:
+    return schedulers.get(
+        cluster.scheduler, refusals=cluster.refusals, queue_full=cluster.queue_full
+    )
+
+
+class JobLauncher:
+    survivors: Mapping[str, set[int | None]] = {}
+
+    def __init__(
+        self,
+        lease: Lease,
+        run: str,
+        spec: JobSpec,
+        post: Callable[[str, e.Event], None],
+        show: Callable[[str, Display], None],
+    ) -> None:
+        self._lease, self._spec, self._post, self._show = lease, spec, post, show
+        self._run, self._folder = run, lease.folder.of(run)
+        self._scheduler = scheduler_for(spec.cluster)
+        self._transport = transport_for(spec.cluster)
+        self._site = JobFolder(self._folder, spec, self._transport, partial(show, run))
+        self._task: asyncio.Task[None] | None = None
+        self._board: StatusCache | None = None
+        self._traces = Traces()
+        self._hurried_at: float | None = None
+
+    def has_room(self, appetite: int) -> bool:
+        return False
+
+    def perform(self, run: str, order: Order | Step) -> None:
+        assert isinstance(order, Step)
+        if self._task is not None:
+            self._task.cancel()
+        self._task = asyncio.get_running_loop().create_task(self._take(order))
+        self._task.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    def ask_stacks(self, run: str) -> None:
+        self._show(run, Stacks(""))
+
+    def tidy(self, run: str, then: Callable[[], None]) -> None:
+        then()
+
+    def close(self) -> None:
+        """The job itself is left as it is."""
+        if self._task is not None:
+            self._task.cancel()
+        self._site.close()
+        if self._board is not None:
+            with suppress(OSError):
+                self._board.unpin()
+
+    async def _take(self, step: Step) -> None:
+        try:
+            result = await self._result_of(step)
+        except (SchedulerError, OSError) as error:
+            result = _failed(error)
+        self._post(self._run, StepEnded(step.number, result))
+
+    async def _result_of(self, step: Step) -> StepResult:
+        scheduler, job = self._scheduler, step.job
+        match step.verb:
+            case Verb.UPLOAD:
+                self._traces = Traces()
+                script = wrapper.write(scheduler, self._spec, job, has_agents=self._run != ROOT)
+                return await self._site.upload(job, script, step.with_inputs)
+            case Verb.FIND:
+                return Done(next(iter(await self._find(job)), None))
+            case Verb.SUBMIT:
+                return await self._submit(job)
+            case Verb.POLL:
+                return await self._poll(job, step.hurry)
+            case Verb.EXAMINE:
+                return await self._examine(job)
+            case Verb.CANCEL:
+                return await self._cancel(job)
+            case Verb.RETRIEVE:
+                return await self._site.retrieve(wrapper.own_request(scheduler, self._spec).workdir)
+            case Verb.PROBE:
+                scheduler.parse_probe_output(*await self._transport.run(scheduler.probe_command()))
+                return Done()
+            case _:
+                assert_never(step.verb)
+
+    def _request(self, job: Submission) -> Request:
+        return self._scheduler.read_request(wrapper.header(self._scheduler, self._spec, job))
+
+    async def _ask(self, command: str) -> Reply:
+        return await self._transport.run(command, self._site.path)
+
+    async def _submit(self, job: Submission) -> Done | Refused:
+        scheduler, request = self._scheduler, self._request(job)
+        reply = await self._ask(scheduler.submit_command(f"{wrapper.stem(job)}.sh", request))
+        answer = scheduler.parse_submit_output(*reply, request=request)
+        if isinstance(answer, str):
+            return Done(answer)
+        with suppress(SchedulerError):
+            if command := scheduler.choices_command(answer, request):
+                reply = await self._ask(command)
+                answer = scheduler.parse_choices_output(*reply, refusal=answer, request=request)
+        return Refused(answer)
+
+    async def _find(self, job: Submission) -> list[str]:
+        """The jobs with the attempt's token. The claim knows of one that the scheduler forgot."""
+        request = self._request(job)
+        reply = await self._ask(self._scheduler.find_command(request))
+        found = self._scheduler.parse_find_output(*reply, request=request)
+        owner = (await self._site.look(job)).claimed_by
+        return list(dict.fromkeys([_as_known(owner, found), *found] if owner else found))
+
+    async def _cancel(self, job: Submission) -> Done:
+        await self._site.fence(job)
+        if ids := [job.id] if job.id else await self._find(job):
+            reply = await self._transport.run(self._scheduler.cancel_command(ids))
+            self._scheduler.parse_cancel_output(*reply)
+        return Done(next(iter(ids), None))
+
+    async def _poll(self, job: Submission, hurry: bool) -> Seen | Failed:
+        """Wait for a status that was asked for from now on, or for a change in the job's files."""
+        assert job.id is not None
+        board = self._board = StatusCache(self._spec.cluster, self._lease.holder, self._run, job.id)
+        began = time.monotonic()
+        self._hurried_at = (self._hurried_at or began) if hurry else None
+        settled_at = began + pace.FIRST_QUERY_S - (time.time() - (job.submitted_at or 0.0))
+        while True:
+            answer, now = board.latest, time.monotonic()
+            is_news = answer.asked_at >= began
+            if is_news and answer.failed:
+                self._hurried_at = None  # The backoff sets the pace of the next tries.
+                return answer.failed
+            status = answer.statuses.get(job.id) if is_news else None
+            if status and status.phase is Phase.NEVER_RUNNABLE and answer.asked_at < settled_at:
+                status = None  # Another job's query came too soon for this one's reason.
+            before, self._traces = self._traces, await self._site.look(job)
+            if status or self._traces != before:
+                return self._seen(job, status)
+            age_s = time.time() - (job.submitted_at or 0.0)
+            hurried_s = None if self._hurried_at is None else now - self._hurried_at
+            least_s, jobs = self._spec.cluster.poll_interval_s, board.size
+            due_at = answer.answered_at + pace.query_gap_s(
+                least_s, age_s, hurried_s, alone=jobs < 2
+            )
+            if not hurry:
+                due_at = max(due_at, settled_at)
+            if now >= due_at:
+                await board.refresh(answer, self._query, now - max(due_at, began))
+                if board.latest != answer:
+                    continue
+            look_s = pace.look_gap_s(age_s, jobs, remote=self._transport.is_remote)
+            await asyncio.sleep(min(look_s, due_at - now) if due_at > now else look_s)
+
+    async def _query(self, ids: list[str]) -> dict[str, JobStatus] | Failed:
+        try:
+            reply = await self._transport.run(self._scheduler.status_command(ids))
+            return self._scheduler.parse_status_output(*reply, job_ids=ids)
+        except (SchedulerError, OSError) as error:
+            return _failed(error)
+
+    async def _examine(self, job: Submission) -> Seen:
+        assert job.id is not None
+        own = wrapper.own_request(self._scheduler, self._spec)
+        errors = "out" if own.stderr in (None, own.stdout) else "err"
+        request = replace(self._request(job), stderr=f"{wrapper.stem(job)}.{errors}")
+        reply = await self._ask(self._scheduler.post_mortem_command(job.id, request))
+        status = self._scheduler.parse_post_mortem_output(*reply, job_id=job.id, request=request)
+        self._traces = await self._site.look(job)
+        return self._seen(job, status)
+
+    def _seen(self, job: Submission, status: JobStatus | None) -> Seen:
+        owner, outcome = self._traces
+        seen = Seen(status, owner and _as_known(owner, [job.id or ""]), outcome)
+        if status is None:
+            return seen
+        files.replace(self._folder.polled, b"")
+        if status.cause and status.phase is Phase.NEVER_RUNNABLE:
+            cause = self._scheduler.blame(status.cause, self._request(job))
+            return replace(seen, status=replace(status, cause=cause))
+        if status.phase not in (Phase.ENDED, Phase.ABSENT):
+            return seen
+        tail = self._site.tail(job, 64 * 1024)
+        script = (self._spec.script or b"").decode(errors="replace")
+        steps = self._scheduler.step_pattern
+        return replace(
+            seen,
+            doubtful=bool(steps and re.search(steps, "\n".join([script, *self._spec.argv, tail]))),
+            tail="\n".join(line[:500] for line in tail.strip().splitlines()[-TAIL_LINES:]),
+        )
+
+
+def _as_known(claimed: str, ids: list[str]) -> str:
+    """The id from a claim, as the scheduler spells it: a job doesn't see its own `;cluster`."""
+    number = re.split(r"[.;\[]", claimed)[0]
+    same = (id_ for id_ in ids if re.split(r"[.;\[]", id_)[0] == number)
+    _, semicolon, cluster = next(iter(ids), "").partition(";")
+    return next(same, claimed + semicolon + cluster)
+
+
+def _failed(error: Exception) -> Failed:
+    if isinstance(error, LockedOutError):
+        return Failed(Trouble.LOCKED_OUT, str(error))
+    return Failed(
+        Trouble.QUEUE_FULL if isinstance(error, QueueFull) else Trouble.OUTAGE, str(error)
+    )

@@ -1,0 +1,79 @@
+"""Finding a cluster by its name, and reading the settings that jobs and training share."""
+
+import difflib
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from runward._batch.runner import scheduler_for
+from runward._model.errors import UsageError
+from runward._values.arguments import texts
+from runward.backends import Cluster, Local
+from runward.backends._cluster import cluster_spec, seconds
+from runward.backends._named import named_clusters, where_named
+from runward.schedulers import Request
+
+_OPENS = re.compile(r"(?:^|[;&|])\s*(?:if|for|while|until|case)\s|\{$|<<-? *['\"]?\w", re.MULTILINE)
+_CLOSES = re.compile(r"(?:^|;)\s*(?:(?:fi|done|esac)\b|\})", re.MULTILINE)
+
+
+def find_cluster(backend: Cluster | Local | str) -> Cluster:
+    if isinstance(backend, Cluster):
+        return backend
+    if not isinstance(backend, str | Local):
+        raise UsageError(f"backend must be a Cluster or a name, not {type(backend).__name__}")
+    name, named = backend if isinstance(backend, str) else "local", named_clusters()
+    if name not in named and (alike := [other for other in named if other.lower() == name.lower()]):
+        raise UsageError(f"{where_named()} names {alike[0]!r}, not {name!r}: spell the two alike")
+    cluster = named.get(name) or Cluster("direct" if name == "local" else name)
+    try:
+        scheduler_for(cluster_spec(cluster))
+    except UsageError as error:
+        if name in named:
+            is_unset = str(error).startswith(f"there is no scheduler {name!r}")
+            advice = '. Set one, as in scheduler = "slurm"' if is_unset else ""
+            raise UsageError(f"runward.toml, [clusters.{name}]: {error}{advice}") from None
+        close = difflib.get_close_matches(name, named, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else ", ".join(named)
+        where = where_named() + (f" ({hint})" if hint else "")
+        raise UsageError(f"{name!r} is no cluster in {where}, and {error}") from None
+    return cluster
+
+
+def lines_of(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
+    """One string is taken line by line. The items of a list stay whole."""
+    items = value.split("\n") if isinstance(value, str) else value
+    lines = (line.replace("\r\n", "\n").strip() for line in texts(name, items))
+    return tuple(line for line in lines if line)
+
+
+def setup_lines(value: str | Sequence[str]) -> tuple[str, ...]:
+    """Each is run and checked by itself, so a command that spans lines has to stay together."""
+    if not isinstance(value, str):
+        return lines_of("setup", value)
+    commands = [""]
+    for line in value.replace("\r\n", "\n").split("\n"):
+        command = commands[-1] = f"{commands[-1]}{line}\n"
+        is_open = len(_OPENS.findall(command)) > len(_CLOSES.findall(command))
+        if not (is_open or line.rstrip().endswith(("\\", "&&", "|"))):
+            commands.append("")
+    return lines_of("setup", commands)
+
+
+def stated(cluster: Cluster, script: bytes | None, raw: tuple[str, ...]) -> Request:
+    """What the script's directives and the raw ones say."""
+    scheduler = scheduler_for(cluster_spec(cluster))
+    header = scheduler.header(Request(directives=raw), os.fsdecode(script or b""))
+    return scheduler.read_request(header)
+
+
+def defaults(cluster: Cluster, own: Request) -> dict[str, Any]:
+    """The cluster's settings, where the job's own directives leave them open."""
+    given = {
+        "queue": cluster.queue,
+        "account": cluster.account,
+        "qos": cluster.qos,
+        "time_limit_s": cluster.time_limit and seconds(cluster.time_limit),
+    }
+    return {key: value for key, value in given.items() if value and not getattr(own, key)}

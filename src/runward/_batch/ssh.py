@@ -1,0 +1,117 @@
+"""Running shell commands on another host, through the system's OpenSSH.
+
+All of a user's controllers share one multiplexed connection, and the user's own config applies.
+Only `log_in` may prompt, so a second factor is asked for once, of a person who is there.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import IO
+
+from runward._batch.transport import (
+    MAX_READ_BYTES,
+    LockedOutError,
+    Reply,
+    Transport,
+    execute,
+    private_folder,
+)
+from runward._model.spec import ClusterSpec
+from runward.schedulers import SchedulerError
+
+_SSH_FAILED = 255
+_NEEDS_A_PERSON = re.compile(
+    r"Permission denied \(|Too many authentication failures|Authentication failed"
+    r"|Host key verification failed|HOST IDENTIFICATION HAS CHANGED|Unable to negotiate"
+    r"|Bad owner or permissions|[Bb]ad configuration option|Can't open user config file"
+    r"|^usage: ssh|password has expired",
+    re.MULTILINE,
+)
+_DEFAULTS = {"connecttimeout": ("none", "30"), "serveraliveinterval": ("0", "15")}
+"""What `ssh -G` shows when the user has set nothing, and what we then set."""
+
+
+def transport_for(cluster: ClusterSpec) -> Transport:
+    return Ssh(cluster.host, cluster.ssh_options) if cluster.host else Transport()
+
+
+class Ssh(Transport):
+    is_remote = True
+
+    def __init__(self, host: str, options: Sequence[str]) -> None:
+        self._host, self._options = host, list(options)
+
+    def log_in(self) -> None:
+        with suppress(OSError, SchedulerError):  # The next command will tell what is wrong.
+            if os.tcgetpgrp(0) == os.getpgrp():
+                argv = [*self._ssh, "-n", "--", self._host, "true"]
+                subprocess.run(argv, stdout=subprocess.DEVNULL, check=False)
+
+    async def read(self, folder: str, files: Sequence[tuple[str, int]]) -> list[bytes]:
+        mark = os.urandom(16).hex()
+        reads = (
+            f"tail -c +{offset + 1} {shlex.quote(name)} 2>/dev/null | head -c {MAX_READ_BYTES}\n"
+            for name, offset in files
+        )
+        command = "".join(f"printf {mark}; {read}" for read in reads) + f"printf {mark}"
+        with tempfile.TemporaryFile() as file:
+            (await self.run(command, folder, stdout=file)).check()
+            file.seek(0)
+            return file.read().split(mark.encode())[1:-1]
+
+    async def _run(
+        self,
+        command: str,
+        stdin: IO[bytes] | None,
+        stdout: IO[bytes] | None,
+        timeout_s: float | None,
+    ) -> Reply:
+        # sbatch exits 255 as ssh does, so on the way a command's own 255 is called 254.
+        command = f"(\n{command}\n); status=$?; exit $((status == {_SSH_FAILED} ? 254 : status))"
+        argv = [*self._ssh, "-oBatchMode=yes", "--", self._host, _for_any_shell(command)]
+        reply = await execute(argv, stdin, stdout, timeout_s)
+        if reply.returncode == 254:
+            return reply._replace(returncode=_SSH_FAILED)
+        if reply.returncode != _SSH_FAILED:
+            return reply
+        lines = [line for line in reply.stderr.splitlines() if line.strip()]
+        if telling := [line for line in lines if _NEEDS_A_PERSON.search(line)]:
+            raise LockedOutError(f"ssh {self._host}: {telling[-1].strip()}")
+        raise SchedulerError(lines[-1].strip() if lines else f"lost the connection to {self._host}")
+
+    @cached_property
+    def _ssh(self) -> list[str]:
+        try:
+            shown = subprocess.run(
+                ["ssh", "-G", *self._options, "--", self._host], capture_output=True, text=True
+            )
+        except FileNotFoundError:
+            raise LockedOutError("there is no `ssh` on the PATH: install OpenSSH") from None
+        config = dict(line.partition(" ")[::2] for line in shown.stdout.splitlines())
+        ours = {key: value for key, (unset, value) in _DEFAULTS.items() if config.get(key) == unset}
+        ours["ControlMaster"] = "auto"
+        if "controlpath" not in config:
+            ours["ControlPath"] = str(private_folder() / "%C")
+        if config.get("controlpersist", "no") == "no":
+            ours["ControlPersist"] = "10m"
+        if config.get("loglevel") in ("SILENT", "QUIET", "FATAL"):
+            ours["LogLevel"] = "ERROR"  # Else a refused key would pass for an outage.
+        ours["RemoteCommand"] = "none"
+        options = [option for option in self._options if option != "-q"]
+        return ["ssh", *options, "-T", *(f"-o{key}={value}" for key, value in ours.items())]
+
+
+def _for_any_shell(command: str) -> str:
+    """The user's login shell reads this first, and csh and fish quote unlike sh.
+
+    It starts bash: dash would drop the exported functions, such as `module`, that jobs inherit.
+    """
+    plain = re.compile(rb"[^A-Za-z0-9 _./=,:+]")
+    escaped = plain.sub(lambda byte: b"\\%03o" % byte[0][0], os.fsencode(command)).decode()
+    return f"""bash --norc -c 'eval "$(printf "{escaped}")"'"""

@@ -1,0 +1,1 @@
+"""Runs that supervise child runs, as a sweep does its trials."""

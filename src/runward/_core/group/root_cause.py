@@ -1,0 +1,68 @@
+"""Who is to blame when ranks fail.
+
+When one rank dies its peers fail with connection errors, and theirs can arrive first: the
+culprit may still be busy in a `finally`. So the first fault opens an inquiry, whose length
+depends on what is known so far.
+"""
+
+import math
+
+from msgspec.structs import replace
+
+from runward._model.exit_codes import Exit
+from runward._model.faults import Failure, Fault, Kind, alike
+
+CULPRIT_WAIT_S = 10.0
+"""How long connection errors wait for a better explanation."""
+
+PEERS_WAIT_S = 0.5
+"""How long an error waits for other ranks to fail alike, so that they are told together."""
+
+MAX_TRACES = 32
+"""Past this many, faults that differ only in their numbers are kept as one."""
+
+
+class RootCause:
+    def __init__(self) -> None:
+        self.faults: dict[int, Fault] = {}
+        self.deadline = math.inf
+
+    def add(self, rank: int, fault: Fault, now: float) -> None:
+        """Take a rank's first fault. How it exits after an exception is no news."""
+        if rank in self.faults:
+            return
+        self.faults[rank] = fault
+        if fault.signal:
+            wait_s = 0.0
+        elif fault.kind is Kind.TRANSPORT:
+            wait_s = CULPRIT_WAIT_S
+        else:
+            wait_s = PEERS_WAIT_S
+        self.deadline = min(self.deadline, now + wait_s)
+
+    def conclude(self, *, warned: bool) -> Failure:
+        """Name the culprits. After a preemption warning, anything but a bug is the preemption."""
+        sharing: dict[Fault, list[int]] = {}
+        for rank, fault in self.faults.items():
+            sharing.setdefault(fault, []).append(rank)
+        if len(sharing) > MAX_TRACES:
+            sharing = {
+                group[0]: [rank for fault in group for rank in sharing[fault]]
+                for group in alike(sharing)
+            }
+        faults = [replace(fault, ranks=tuple(sorted(ranks))) for fault, ranks in sharing.items()]
+        echoes = [fault for fault in faults if fault.kind is Kind.TRANSPORT]
+        culprits = [fault for fault in faults if fault.kind is not Kind.TRANSPORT]
+        if not culprits:
+            culprits, echoes = echoes, []
+        cause, *others = sorted(culprits, key=_could_be_an_echo)
+        if warned and (
+            cause.kind not in (Kind.USER, Kind.REFUSED) or cause.exit is Exit.NONZERO_EXIT
+        ):
+            cause = replace(cause, kind=Kind.PREEMPTED, exit=Exit.PREEMPTED)
+        return Failure((cause, *others), tuple(echoes))
+
+
+def _could_be_an_echo(fault: Fault) -> bool:
+    # No peer can cause a SIGKILL or a segfault. Gloo and NCCL do abort when they lose one.
+    return fault.signal in (None, "SIGABRT")

@@ -1,0 +1,1 @@
+"""Processes, signals, hardware and the event loop. Nothing here knows of runs."""

@@ -1,0 +1,136 @@
+"""Finding and ending descendants, and starting our own Python processes."""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+TOKEN_VARIABLE = "RUNWARD_CONTROLLER_TOKEN"
+KILL_WAIT_S = 30.0
+"""A killed process that lasts longer is stuck in the kernel, and will run no more of its code."""
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+
+
+def python_command(module: str, *arguments: object) -> list[str]:
+    """Call `module.main(*arguments)` in this runward, with nothing in the cwd to shadow it."""
+    call = (
+        f"import sys; sys.path.append(sys.argv.pop(1)); import {module} as m; m.main(*sys.argv[1:])"
+    )
+    return [sys.executable, "-P", "-c", call, _PACKAGE_PARENT, *map(str, arguments)]
+
+
+class ServerProcess(NamedTuple):
+    """A fork server that waits for its settings on its standard input."""
+
+    process: subprocess.Popen[bytes]
+    socket: socket.socket
+
+
+def start_fork_server() -> ServerProcess:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            python_command("runward._worker.fork_server", theirs.fileno()),
+            stdin=subprocess.PIPE,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        )
+    return ServerProcess(process, ours)
+
+
+def allow_many_files() -> None:
+    """The agent has six descriptors for each worker, and the usual limit is 1024 or 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4096, hard)), hard))
+
+
+@cache
+def libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None)
+
+
+def become_subreaper() -> None:
+    """Orphans below this process become its children, and not init's."""
+    if sys.platform == "linux":
+        libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def children(pid: int) -> list[int]:
+    if not _kernel_lists_children():
+        import psutil  # It reads every process on the machine, which a sweep would feel.
+
+        with suppress(psutil.Error):
+            return [child.pid for child in psutil.Process(pid).children()]
+        return []
+    found: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+                found += map(int, file.read().split())
+    return found
+
+
+@cache
+def _kernel_lists_children() -> bool:
+    return os.path.exists("/proc/thread-self/children")
+
+
+def with_descendants(pids: Iterable[int]) -> list[int]:
+    tree = list(pids)
+    for pid in tree:
+        tree += children(pid)
+    return tree
+
+
+def send_signal(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def kill_children(sparing: Collection[int] = ()) -> None:
+    """Kill and reap all that is below this process, including what is forked meanwhile."""
+    while doomed := [pid for pid in children(os.getpid()) if pid not in sparing]:
+        send_signal(with_descendants(doomed), signal.SIGKILL)
+        for pid in doomed:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def kill_marked(token: str) -> None:
+    """Kill what a controller started and nothing looks after any more, by its environment."""
+    import psutil
+
+    def is_marked(process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return process.environ().get(TOKEN_VARIABLE) == token
+        return False
+
+    def is_alive(process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    until = time.monotonic() + KILL_WAIT_S
+    while marked := [process.pid for process in psutil.process_iter() if is_marked(process)]:
+        doomed = []
+        for pid in with_descendants(marked):
+            with suppress(psutil.Error):
+                doomed.append(psutil.Process(pid))
+        send_signal((process.pid for process in doomed), signal.SIGKILL)
+        while doomed := list(filter(is_alive, doomed)):
+            if time.monotonic() > until:
+                return
+            time.sleep(0.005)

@@ -1,0 +1,1 @@
+"""What a user reads about a run, made from data. No code parses it."""

@@ -1,0 +1,109 @@
+"""A run that is started again with changes: which are refused, and what a person should know."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+
+from runward._core.experiment import GRID, Difference, Part, changes, is_allowed, setting_of
+from runward._core.history import Histories, has_results, live_jobs, trials_of
+from runward._model.errors import UsageError
+from runward._model.records import ROOT
+from runward._model.spec import RootSpec, SweepSpec, TrainSpec, training_of
+from runward._model.states import State
+from runward._present.next_step import anew, resume_sees_fix
+from runward._store.intent import Intent
+from runward._values.words import counted
+
+MAX_CHANGES = 5
+_DIGEST = re.compile(r" ?#[0-9a-f]{12}")
+
+
+def changes_of(intent: Intent, histories: Histories) -> list[Difference]:
+    """How the experiment that is asked for differs from the one that has the name."""
+    old, new = histories[ROOT].spec if histories else None, intent.spec
+    if not isinstance(new, TrainSpec | SweepSpec) or not isinstance(old, type(new)):
+        return []
+    return changes(training_of(old), training_of(new))
+
+
+def check_changes(intent: Intent, histories: Histories) -> None:
+    found, folder = changes_of(intent, histories), intent.folder
+    if found and live_jobs(histories):
+        raise UsageError(
+            f"{folder.name} may still have a batch job, which runs another experiment: "
+            f"{listed(found)}. Choose another name, or first end it with: "
+            f"runward abort {folder.handle}"
+        )
+    refused = [each for each in found if not is_allowed(each, intent.allowed)]
+    if not refused or not has_results(histories):
+        return
+    assert intent.spec is not None
+    keys = list(dict.fromkeys(map(setting_of, refused)))
+    keys = [*(intent.allowed or ()), *keys] if isinstance(intent.allowed, tuple) else keys
+    if training_of(intent.spec).is_script:
+        allow = " ".join(shlex.quote(f"--allow-change={key}") for key in keys)
+        ways = ["--name NEW", allow if len(keys) <= MAX_CHANGES else "--allow-change", "--fresh"]
+    else:
+        allow = f"allow_changes={keys if len(keys) <= MAX_CHANGES else True}"
+        ways = [f"RunConfig({way})" for way in ("name=...", allow, "fresh=True")]
+    raise UsageError(
+        f"{folder.name} has the results of another experiment: {listed(refused)}. "
+        "Nothing was changed. Choose one:\n"
+        f"  to start a new run, give it another name: {ways[0]}\n"
+        f"  to carry this run on with the change: {ways[1]}\n"
+        f"  to move this run aside, and start anew under its name: {ways[2]}"
+    )
+
+
+def listed(found: Sequence[Difference]) -> str:
+    """'lr was 0.1 and is now 0.2; seed is new'."""
+    more = [f"and {len(found) - MAX_CHANGES} more"] * (len(found) > MAX_CHANGES)
+    return "; ".join([*map(_told, found[:MAX_CHANGES]), *more])
+
+
+def _told(difference: Difference) -> str:
+    subject = {
+        Part.CODE: "the {}",
+        Part.CONFIG: "the config's {}",
+        Part.SPACE: "the search space's {}",
+        Part.SEARCH: "the search's {}",
+        Part.ARGUMENT: "the argument {}",
+        Part.CONTENT: "the file {}",
+        Part.CONTEXT: "the {} that starts it",
+    }.get(difference.part, "the variable {}")
+    subject = subject.format(difference.name)
+    if difference.old is None or difference.new is None:
+        value = _shown(difference.old or difference.new or "")
+        return f"{subject} {'is new' if difference.old is None else 'is gone'} ({value})"
+    old, new = _shown(difference.old), _shown(difference.new)
+    return f"{subject} was {old} and is now {new}" if old != new else f"{subject} has changed"
+
+
+def _shown(text: str) -> str:
+    first, *values = _DIGEST.sub("", text).split("\n")
+    whole = f"{GRID}([{', '.join(values)}])" if values else first
+    return whole if len(whole) <= 200 else f"{whole[:100]} ... {whole[-100:]}"
+
+
+def warnings(intent: Intent, spec: RootSpec, histories: Histories) -> Iterator[str]:
+    if intent.moved_to:
+        yield f"the earlier run of this name is now {intent.moved_to}"
+    if (run := histories.get(ROOT)) is None or intent.abort:
+        return
+    if live_jobs(histories) and spec != run.spec:
+        yield (
+            "what was submitted before goes on with the earlier code and settings. "
+            "To change them, abort the run and start it again"
+        )
+    is_stale = run.fatal and not resume_sees_fix(run, run.fatal.cause)
+    if isinstance(spec, TrainSpec) and intent.spec is None and is_stale:
+        yield (
+            "resume uses the settings and the copy of your program that were saved with the run. "
+            f"If you have changed either, {anew(intent.folder, run)}"
+        )
+    found = changes_of(intent, histories)
+    finished = sum(trial.state is State.FINISHED for trial in trials_of(histories).values())
+    if found and run.latest:
+        yield f"the experiment has changed since {run.latest.name} was made: {listed(found)}"
+    elif found and finished:
+        yield f"{counted(finished, 'trial')} finished before this change: {listed(found)}"

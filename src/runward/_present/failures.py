@@ -1,0 +1,174 @@
+"""A failure in words: the cause, what was decided about it, and what to do next."""
+
+import os
+from textwrap import indent
+
+from runward._core.pool.faults import would_recur
+from runward._core.retry import MAX_REPEATS
+from runward._model.exit_codes import Exit
+from runward._model.faults import (
+    CRASHES,
+    OUT_OF_TIME,
+    Failure,
+    Fault,
+    Kind,
+    alike,
+    headline,
+    ranks_of,
+)
+from runward._model.retry import Decision, RetryPolicy, Verdict
+from runward._model.spec import JobSpec, TrainSpec
+from runward._present import job_failures
+from runward._values.words import counted, duration, name_ranks, one_line
+
+MAX_CULPRITS = 3
+_SLIPS = ("NameError", "UnboundLocalError", "SyntaxError", "IndentationError", "AttributeError")
+"""Nobody wants to be told how to retry these."""
+
+
+def prints_errors() -> bool:
+    return os.environ.get("RUNWARD_PRINT_ERRORS") != "0"
+
+
+def cause(failure: Failure) -> str:
+    """Each distinct culprit with its evidence, and the echoes in one line."""
+    groups = alike(failure.faults)
+    parts = [told(group) for group in groups[:MAX_CULPRITS]]
+    if rest := [fault for group in groups[MAX_CULPRITS:] for fault in group]:
+        parts.append(f"{name_ranks(ranks_of(rest))} failed in other ways")
+    if failure.echoes:
+        parts.append(f"{name_ranks(ranks_of(failure.echoes))} then lost the connection")
+    return "\n".join(parts)
+
+
+def told(group: list[Fault], subject: str = "") -> str:
+    fault = group[0]
+    full = os.environ.get("RUNWARD_FULL_TRACEBACKS") == "1"
+    if fault.exception:  # The traceback ends with the exception, so it isn't named twice.
+        who = name_ranks(ranks_of(group)) if fault.ranks else "your code"
+        title = f"{subject or who} raised:"
+        if fault.exit is Exit.SETUP_FAILED:
+            title = f"runward could not set {subject or who} up:"
+    else:
+        title = f"{subject} {_uncut_headline(group)}".strip()
+    return "\n".join([title, *_evidence(fault, full=full, alone=len(ranks_of(group)) < 2)])
+
+
+def in_full(failure: Failure) -> str:
+    """Every rank's whole trace, for `error.txt`."""
+    return "\n\n".join(
+        "\n".join([_uncut_headline([fault]), *_evidence(fault, full=True)])
+        for fault in (*failure.faults, *failure.echoes)
+    )
+
+
+def _uncut_headline(group: list[Fault]) -> str:
+    """With no traceback to end on it, a long message has no other place."""
+    fault = group[0]
+    whole = one_line(fault.message, len(fault.message))
+    return headline(group) if fault.exception else headline(group).replace(fault.headline, whole)
+
+
+def _evidence(fault: Fault, *, full: bool, alone: bool = True) -> list[str]:
+    trace = (full and fault.full_traceback) or fault.traceback
+    whose = "Its" if alone else f"Rank {fault.ranks[0]}'s"
+    output = f"{whose} last output:\n{indent(fault.output, '  | ', lambda _: True)}"
+    return [part for part in (trace, output if fault.output else "") if part]
+
+
+def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
+    policy, spent = spec.retry, decision.spent
+    is_job = isinstance(spec, JobSpec)
+    script = isinstance(spec, TrainSpec) and spec.is_script
+    match decision.verdict:
+        case Verdict.RESTART if fault.kind is Kind.REFUSED:
+            return "Submitting it again, with no nodes left out."
+        case Verdict.RESTART:
+            if fault == OUT_OF_TIME:
+                return f"Going on in the next allocation ({_budget(decision, fault, policy)})."
+            when = f"in {duration(decision.delay_s)}" if decision.delay_s else "now"
+            verb = "Submitting it again" if is_job else "Restarting"
+            return f"{verb} {when} ({_budget(decision, fault, policy)})."
+        case Verdict.REPEATED:
+            return f"Stopped: it failed this way {MAX_REPEATS} times with no progress between."
+        case Verdict.OUT_OF_FAILURES:
+            flag = "--max-failures" if is_job else "--max-restarts" if script else ""
+            if policy.max_failures == 0:
+                return f"Not restarted: {flag or 'max_failures'} is 0."
+            setting = flag or "FailureConfig(max_failures=...)"
+            return f"Stopped after {counted(spent.failures, 'restart')}, all that {setting} allows."
+        case Verdict.OUT_OF_PREEMPTIONS:
+            restarts = counted(spent.preemptions, "restart")
+            return f"Stopped after {restarts}, all that max_preemption_failures allows."
+        case Verdict.OUT_OF_CONTINUATIONS:
+            restarts = counted(spent.continuations, "continuation")
+            return f"Stopped after {restarts}, all that max_continuations allows."
+        case Verdict.NO_PROGRESS:
+            return "Stopped: it reached the time limit twice with no checkpoint between."
+        case Verdict.CANNOT_RESUME:
+            return (
+                "Not restarted: the script has not shown that it can resume, and from its top it "
+                "might overwrite what it has saved."
+            )
+        case Verdict.PAUSE:
+            return "Nothing is given up: the run waits for the storage to be fixed."
+        case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_UNUSABLE:
+            return f"Not retried: the answer would be the same. {remedy(fault)}."
+        case Verdict.NOT_RETRIED if fault.exit is Exit.SETUP_FAILED and fault.exception:
+            return "Not retried: it would fail again. Your code had not started."
+        case Verdict.NOT_RETRIED if is_job or would_recur(fault):
+            return job_failures.why_not_retried(fault)
+        case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_FULL:
+            return f"Not retried: the disk is full. {remedy(fault)}, then resume the run."
+        case Verdict.NOT_RETRIED:
+            way = "--max-restarts N" if script else _opt_in(fault)
+            return job_failures.would_fail_again("" if fault.exception in _SLIPS else way)
+
+
+def _budget(decision: Decision, fault: Fault, policy: RetryPolicy) -> str:
+    if fault == OUT_OF_TIME and decision.spent.continuations:
+        word, used, limit = "continuation", decision.spent.continuations, -1
+    elif fault == OUT_OF_TIME:
+        word, used, limit = "restart", decision.spent.failures, policy.max_failures
+    elif fault.kind is Kind.PREEMPTED:
+        word, used, limit = "preemption", decision.spent.preemptions, policy.max_preemptions
+    elif fault.exit is Exit.OUT_OF_WALLTIME:
+        word, used, limit = "continuation", decision.spent.continuations, policy.max_continuations
+    else:
+        word, used, limit = "restart", decision.spent.failures, policy.max_failures
+    return f"{word} {used}" + (f" of {limit}" if limit >= 0 else "")
+
+
+def _opt_in(fault: Fault) -> str:
+    ours = fault.exception.startswith("runward.")
+    what = fault.exception or ("MemoryError" if fault.signal else fault.exit_code)
+    return f"FailureConfig(retry_on=[{what}])" if what and fault.ranks and not ours else ""
+
+
+def remedy(fault: Fault) -> str:
+    """What a person should do before trying again."""
+    match fault.exit:
+        case Exit.OUT_OF_MEMORY:
+            return "Use less memory (a smaller batch, fewer workers) or get more"
+        case Exit.STORAGE_FULL:
+            return "Free some space (num_to_keep saves some in new runs)"
+        case Exit.STORAGE_UNUSABLE:
+            return "Check the URL, and the endpoint and keys in the workers' environment"
+        case Exit.OUT_OF_WALLTIME:
+            return "Report checkpoints more often, or give the Cluster a longer time_limit"
+        case Exit.CANCELLED:
+            return "Find out who cancelled the job"
+        case Exit.SETUP_FAILED if fault.exception:
+            return "Check the run's settings, and the libraries where the workers run"
+        case Exit.SETUP_FAILED | Exit.LAUNCH_FAILED:
+            return "Fix the backend's settings, or what is installed on its nodes"
+        case _ if fault.kind is Kind.REFUSED:
+            return "Fix the request, in the backend's settings or the resources asked for"
+        case Exit.WORKER_HUNG:
+            return "See why the odd rank out is stuck, or allow a longer hang timeout"
+        case Exit.WORKER_LOST if fault.signal in CRASHES:
+            return "Look for the bug in the native code called there"
+        case Exit.WORKER_LOST | Exit.PREEMPTED | Exit.NODE_FAILURE:
+            return "Check the machine, and what else may be killing processes on it"
+        case _:
+            return "Fix the code"

@@ -1,0 +1,94 @@
+"""What a person should do next about a run that has stopped short."""
+
+import math
+import shlex
+
+from runward._core.history import History, may_have_run
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
+from runward._model.records import ROOT
+from runward._model.retry import Verdict
+from runward._model.spec import JobSpec, LocalSpec, SweepSpec, TrainSpec
+from runward._model.states import UNATTENDED, State
+from runward._present import failures, job_failures
+from runward._present.trial_failures import failure_groups
+from runward._store.folder import Folder
+from runward._store.snapshot import Snapshot
+
+_OUTSIDE_THE_RUN = (Exit.STORAGE_FULL, Exit.CANCELLED)
+_MAY_BE_IN_THE_CONFIG = (Exit.OUT_OF_MEMORY, Exit.OUT_OF_WALLTIME)
+_MAY_BE_IN_THE_SETTINGS = (
+    *_MAY_BE_IN_THE_CONFIG,
+    Exit.SETUP_FAILED,
+    Exit.LAUNCH_FAILED,
+    Exit.STORAGE_UNUSABLE,
+    Exit.WORKER_HUNG,
+)
+
+
+def next_step(snapshot: Snapshot) -> str:
+    """Empty if there is nothing to do."""
+    run, root = snapshot.run, snapshot.folder.of(ROOT)
+    resume, owner = f"runward resume {root.handle}", snapshot.journal.histories[ROOT]
+    if snapshot.status in (UNATTENDED, State.PAUSED, State.ABORTED):
+        return resume
+    groups = failure_groups(snapshot.trials)
+    if (failure := run.fatal or (groups[0].failure if groups else None)) is None:
+        if run is owner and run.is_terminal and run.failed_checkpoints:
+            redone = "Training continues from the last checkpoint, and those that failed are redone"
+            return f"Fix the validation, then {anew(root, owner)}. {redone}."
+        return ""
+    cause = failure.cause
+    if isinstance(owner.spec, JobSpec):
+        return job_failures.next_step(cause, resume, has_run=may_have_run(owner))
+    if step := _for_script(root, run, cause):
+        return step
+    changes = snapshot.has_results and cause.exit in _MAY_BE_IN_THE_CONFIG
+    again = resume if resume_sees_fix(owner, cause) else anew(root, owner, changes=changes)
+    if isinstance(owner.spec, SweepSpec):
+        is_spent = owner.attended_s >= (owner.spec.time_budget_s or math.inf)
+        again = anew(root, owner, changes=changes) if is_spent else again
+        redone = "Errored trials are redone" + (", given a larger time_budget_s" * is_spent)
+        return f"{failures.remedy(cause)}, then {again}. {redone}."
+    latest = snapshot.present().latest if run.reads_checkpoints else None
+    start = f" It continues from {latest.name}." if latest else ""
+    return f"{failures.remedy(cause)}, then {again}.{start}"
+
+
+def _for_script(folder: Folder, run: History, cause: Fault) -> str:
+    """For a script that did nothing wrong, and was only not restarted."""
+    decision = run.last_failed.decision if run.last_failed else None
+    if not (isinstance(run.spec, TrainSpec) and run.spec.is_script and decision):
+        return ""
+    is_out_of_time = cause.exit is Exit.OUT_OF_WALLTIME
+    restarts = f"--max-restarts {-1 if is_out_of_time else 3}"
+    if decision.verdict is Verdict.CANNOT_RESUME:
+        return (
+            f"If the script finds its own checkpoint: runward resume {folder.handle} (with "
+            f"{restarts}, runward would have restarted it). If it needs an argument for that, add "
+            f"it and {anew(folder, run, changes=bool(run.checkpoints))}."
+        )
+    if decision.verdict is Verdict.OUT_OF_FAILURES and is_out_of_time:
+        return f"To go on past any number of time limits, {anew(folder, run)} {restarts}."
+    return ""
+
+
+def anew(folder: Folder, run: History, *, changes: bool = False) -> str:
+    """How to carry a run on with other code or settings or, with `changes`, another config."""
+    if isinstance(run.spec, TrainSpec) and run.spec.is_script:
+        options = f"--name {shlex.quote(folder.name)}" + " --allow-change" * changes
+        return f"repeat the `runward run` command with {options}"
+    return f"fit() again with RunConfig(name={folder.name!r}{', allow_changes=True' * changes})"
+
+
+def resume_sees_fix(run: History, fault: Fault) -> bool:
+    """`resume` keeps the stored settings and pickles, and redoes only blameless trials."""
+    spec = run.spec
+    if fault.exit in _MAY_BE_IN_THE_SETTINGS:
+        return False
+    if not isinstance(spec, TrainSpec):
+        return fault.is_external and fault.kind is not Kind.REFUSED
+    if fault.kind not in (Kind.USER, Kind.REFUSED) or fault.exit in _OUTSIDE_THE_RUN:
+        return True
+    is_read_anew = spec.origin.source is None or isinstance(spec.backend, LocalSpec)
+    return fault.kind is Kind.USER and spec.is_script and is_read_anew

@@ -1,0 +1,277 @@
+"""Tells what the journal records: all of it in the controller's log, and what matters on screen.
+
+This is the only place where a traceback is printed, and it prints each distinct one once.
+"""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from runward._backends.registry import outlives_controller
+from runward._core.history import holds_nodes, jobs_of, trials_of
+from runward._core.ranking import merit
+from runward._model import records as r
+from runward._model.checkpoints import CheckpointStatus
+from runward._model.exit_codes import Exit
+from runward._model.faults import Failure, Fault
+from runward._model.jobs import Phase
+from runward._model.records import ROOT
+from runward._model.reports import Row
+from runward._model.spec import RaySpec, SweepSpec, TrialSpec
+from runward._model.states import State
+from runward._os import hardware
+from runward._present import failures, summary, sweep_summary
+from runward._present.console import Console
+from runward._present.detail import job_standing
+from runward._protocol.controller import Lines, Progress
+from runward._store import files
+from runward._store.ranking import Ranking
+from runward._store.snapshot import Snapshot
+from runward._values.metrics import brief, kinds, number
+from runward._values.words import counted, duration
+
+REDRAW_S = 1.0
+PLAIN_PROGRESS_S = 30.0
+
+
+class Reporter:
+    def __init__(self, snapshot: Snapshot, console: Console) -> None:
+        """The snapshot's histories are the controller's own, and so are always up to date."""
+        self._snapshot, self._console = snapshot, console
+        self._folder, self._histories = snapshot.folder, snapshot.journal.histories
+        self._started_at = time.monotonic()
+        self._redraw_at = self._started_at + REDRAW_S / 2
+        self._progress_at = self._started_at + PLAIN_PROGRESS_S
+        self._has_begun = self._has_checked_gpus = False
+        self._earlier = len(self._histories[ROOT].attempts)
+        self._told: set[str] = set()
+        self._rows: dict[str, Row] = {}
+        self._validations: dict[tuple[str, int], tuple[str, float]] = {}
+        self._best = sweep_summary.best_score(snapshot.of(ROOT))
+        self._job_news = ""
+        self._first_warnings = list(self._histories[ROOT].warnings)
+        self._log_fd = files.open_to_append(self._folder.controller_log)
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, raised: object, *_: object) -> None:
+        self._console.erase()
+        # After an error the histories may be ahead of the journal.
+        if raised is None and self._histories[ROOT].is_terminal:
+            took_s = time.monotonic() - self._started_at
+            self._say(ROOT, summary.closing(self._snapshot.of(ROOT), took_s))
+        elif outlives_controller(self._histories):
+            self._say(ROOT, summary.parting(self._snapshot.of(ROOT)))
+        os.close(self._log_fd)
+        self._console.close()
+
+    def keep_errors(self, entries: Sequence[r.Entry]) -> None:
+        """Write `error.txt`, before the journal lets anyone know that there is one to read."""
+        for entry in entries:
+            match entry.record:
+                case r.AttemptFailed(failure):
+                    title = f"attempt {self._histories[entry.run].attempts[-1].number}"
+                case r.ValidationEnded(index, fault=Fault() as fault):
+                    failure, title = Failure((fault,)), f"validation {index}"
+                case _:
+                    continue
+            text = f"=== {title}, {_clock(entry.time)} ===\n{failures.in_full(failure)}\n\n"
+            with suppress(OSError):
+                files.append(self._folder.of(entry.run).errors, text.encode(errors="replace"))
+
+    def tell(self, entries: Sequence[r.Entry]) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._say(ROOT, summary.opening(self._snapshot.of(ROOT)))
+            for warning in self._first_warnings:
+                self.warn(warning)
+        for entry in entries:
+            if holds_nodes(self._histories, entry.run):
+                self._tell_of_job(entry.run, entry.record)
+            else:
+                self._tell(entry.run, entry.record, entry.time)
+
+    def show(self, run: str, aside: Lines | Progress) -> None:
+        if isinstance(aside, Lines):
+            source = f"{'' if run == ROOT else run} {aside.source}".strip()
+            label = f"[{source}] " if source else ""
+            text = "\n".join(label + line for line in aside.lines)
+            self._console.echo(text, to_stderr=aside.is_stderr)
+            return
+        self._rows[run] = aside.row
+        if run == ROOT and not self._console.is_live and time.monotonic() >= self._progress_at:
+            self._progress_at = time.monotonic() + PLAIN_PROGRESS_S
+            self._say(run, summary.progress(aside.row))
+
+    def warn(self, text: str) -> None:
+        """Of what leaves the run as it is. Any thread may call this."""
+        self._say(ROOT, f"warning: {text}")
+
+    def refresh(self) -> None:
+        if self._console.is_live and (now := time.monotonic()) >= self._redraw_at:
+            lines = summary.live(self._snapshot.of(ROOT), self._rows, now - self._started_at)
+            # A sweep of thousands takes a while to sum up, and is redrawn less often.
+            self._redraw_at = now + max(REDRAW_S, 50 * (time.monotonic() - now))
+            self._console.draw(lines)
+
+    def _tell(self, run: str, record: r.Record, at: float) -> None:
+        routine = self._say if run == ROOT else self._log  # Trials would drown a sweep's console.
+        match record:
+            case r.Moved(state, reason):
+                self._log(run, f"{state}: {reason}" if reason else state)
+                self._tell_move(run, state, reason)
+            case r.Concluded(outcome) if outcome.status == Exit.ABORTED:
+                if self._histories[run].state is not State.PREEMPTING:
+                    text = f"{outcome.message}; stopping everything"
+                    self._say_once(run, text, text) if run == ROOT else self._log(run, text)
+            case r.PauseChanged(wanted):
+                routine(run, "pause requested; no new attempt will start" if wanted else "resumed")
+            case r.Noted(warning):
+                self._say_once(run, warning, f"warning: {warning}")
+            case r.AttemptStarted(attempt):
+                self._log(run, f"attempt {attempt} starts")
+            case r.CheckpointRead(checkpoint) if checkpoint:
+                has_failed = any(a.failure for a in self._histories[run].attempts[self._earlier :])
+                text = summary.continuing(self._snapshot.of(run), checkpoint)
+                (self._log if has_failed else routine)(run, text)
+            case r.WorkersReady() if not self._has_checked_gpus:
+                self._has_checked_gpus = True
+                self._tell_of_unused_gpus()
+            case r.JobChanged(job) if job.id and job.phase is not Phase.ENDED:
+                standing = job_standing(job)
+                news = f"job {job.id} {job.phase} {job.reason}"
+                (self._log if news == self._job_news else self._say)(run, standing)
+                self._job_news = news
+            case r.Waiting(reason) if reason == self._histories[run].reason:
+                pass  # It is why the run is PAUSED, and is told with that.
+            case r.Delayed(reason) | r.Waiting(reason) if reason:
+                self._say(run, reason)
+            case r.AttemptFailed():
+                self._tell_failure(run, record)
+            case r.CheckpointCommitted(manifest):
+                self._log(run, f"committed {manifest.name} at report {manifest.row.report}")
+            case r.ValidationStarted(index):
+                kept = self._histories[run].checkpoints.get(index)
+                name = kept.manifest.name if kept else f"checkpoint {index}"
+                self._validations[run, index] = name, at
+                routine(run, f"validating {name}")
+            case r.ValidationEnded(index, status, metrics, fault):
+                name, started_at = self._validations.pop((run, index), (f"checkpoint {index}", at))
+                if fault is not None:
+                    again = status is CheckpointStatus.PENDING_VALIDATION
+                    self._tell_validation_fault(run, f"validation of {name}", fault, again)
+                elif status is CheckpointStatus.VALIDATED:
+                    routine(
+                        run, f"validated {name} in {duration(at - started_at)}: {brief(metrics)}"
+                    )
+                else:
+                    routine(run, f"validation of {name} was cancelled, and stays pending")
+
+    def _tell_of_job(self, run: str, record: r.Record) -> None:
+        """What matters of a job that holds nodes is told by the run that waits for them."""
+        match record:
+            case r.JobChanged(job) if job.id and job.phase is not Phase.ENDED:
+                self._log(run, job_standing(job))
+            case r.Concluded(outcome):
+                self._log(run, outcome.message)
+
+    def _tell_of_unused_gpus(self) -> None:
+        """When the first trial runs, all those that fit beside it have said what they need."""
+        training = self._snapshot.training
+        if training.is_script:  # It sees them without asking.
+            return
+        if isinstance(training.backend, RaySpec) or jobs_of(self._histories):
+            return  # The workers run elsewhere, on no more than they asked for.
+        trials = [trial.spec for trial in trials_of(self._histories).values()]
+        needs = [spec.resources for spec in trials if isinstance(spec, TrialSpec)]
+        needs = needs or [training.resources]
+        needs += [training.validation.resources] if training.validation else []
+        if not any(need.gpus for need in needs) and (found := len(hardware.gpus())):
+            how = 'tune.with_resources(function, {"gpu": 1}), or a trainer\'s ' if trials else ""
+            self.warn(
+                f"this machine has {counted(found, 'GPU')}, but the "
+                f"{'trials' if trials else 'workers'} have asked for none, so they see none. "
+                f"Ask with {how}ScalingConfig(use_gpu=True)"
+            )
+
+    def _tell_move(self, run: str, state: State, reason: str) -> None:
+        if state is State.RESCHEDULING and reason:
+            self._say(run, f"could not start: {reason}")
+        elif state is State.PREEMPTING and run == ROOT:
+            self._say(run, f"got {reason}; the workers may save before they are stopped")
+        elif state is State.PAUSED and run == ROOT:
+            self._say(run, f"PAUSED: {reason}. Next: runward resume {self._folder.handle}")
+        elif state is State.FINISHED and run != ROOT:
+            self._tell_finish(run)
+        if self._histories[run].is_terminal:
+            self._rows.pop(run, None)
+
+    def _tell_finish(self, trial: str) -> None:
+        sweep = self._histories[ROOT].spec
+        if not isinstance(sweep, SweepSpec) or (objective := sweep.objective) is None:
+            return
+        row = Ranking(self._snapshot).row(trial)
+        scored, value = merit(row, objective)
+        if row is None or number(row.trial_metrics, objective.metric) is None:
+            has = f"it has {kinds(row.metrics)}" if row and row.metrics else "it has none"
+            warning = f"warning: finished without a number for {objective.metric!r}; {has}"
+            self._say_once(trial, "no metric", warning)
+        elif scored and value > self._best and not self._console.is_live:
+            self._best = value
+            best = sweep_summary.scored(trial, row, objective, self._snapshot.of(ROOT).trials)
+            self._say(trial, f"best so far, {best}")
+
+    def _tell_failure(self, run: str, failed: r.AttemptFailed) -> None:
+        failure, spec = failed.failure, self._snapshot.settings
+        decided = failures.decided(failed.decision, failure.cause, spec)
+        key = failure.cause.signature
+        if not failures.prints_errors():
+            text = f"{failure.headline} (see {self._folder.of(run).errors})"
+        elif key in self._told:
+            text = f"{failure.headline}, as before. {decided}"
+        else:
+            text = f"{failures.cause(failure)}\n{decided}"
+        if run == ROOT:
+            self._told.add(key)
+            self._say(run, text)
+        else:
+            self._say_once(run, key, text)
+
+    def _tell_validation_fault(self, run: str, subject: str, fault: Fault, again: bool) -> None:
+        key = f"validation {fault.signature}"
+        if not failures.prints_errors():
+            text = f"{subject} {fault.headline} (see {self._folder.of(run).errors})"
+        elif again or key in self._told:
+            text = f"{subject} {fault.headline}{'; trying it again' if again else ', as before'}"
+        else:
+            text = failures.told([fault], subject)
+        if again:
+            self._say(run, text)
+        elif run == ROOT:
+            self._told.add(key)
+            self._say(run, text)
+        else:
+            self._say_once(run, key, text)
+
+    def _say_once(self, run: str, key: str, text: str) -> None:
+        (self._log if key in self._told else self._say)(run, text)
+        self._told.add(key)
+
+    def _say(self, run: str, text: str) -> None:
+        self._log(run, text)
+        self._console.write(f"runward: {_about(run)}{text}")
+
+    def _log(self, run: str, text: str) -> None:
+        line = f"{_clock(time.time())} {_about(run)}{text}\n"
+        with suppress(OSError):
+            files.write_all(self._log_fd, line.encode(errors="backslashreplace"))
+
+
+def _about(run: str) -> str:
+    return "" if run == ROOT else f"{run}: "
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

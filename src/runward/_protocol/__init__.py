@@ -1,0 +1,1 @@
+"""The messages between runward's processes, and how they travel."""

@@ -1,0 +1,1 @@
+"""Checkpoints, in the run's folder or at a URL."""

@@ -1,0 +1,201 @@
+"""The files below an fsspec URL. Each request waits an outage out, for as long as a backoff lasts.
+
+So a long transfer goes on from the file that failed, and has a whole backoff for each outage.
+"""
+
+import errno
+import os
+import posixpath
+import re
+import time
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any, TypeVar
+
+from runward._core.retry import STORAGE_BACKOFF
+from runward._core.shards import folders_of
+from runward._model.errors import StorageError, StorageOutageError
+from runward._model.retry import Backoff
+from runward._values.words import one_line
+
+T = TypeVar("T")
+Listener = Callable[[str], None]
+
+ONCE = Backoff(0.0, 0.0, tries=1)
+
+_FINAL = (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_FINAL_ERRNOS = (errno.ENAMETOOLONG, errno.EMSGSIZE, errno.EROFS, errno.ENOSYS)
+_FINAL_CODES = ("InvalidBucketName", "AuthorizationHeaderMalformed", "InvalidToken")
+_listeners: list[Listener] = []
+
+
+def listen(listener: Listener) -> None:
+    """Hear of this process's setbacks, before each wait."""
+    _listeners.append(listener)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Names are relative to `url`, and are never taken for patterns."""
+
+    url: str
+    on_setback: Listener | None = field(default=None, compare=False)
+    backoff: Backoff = STORAGE_BACKOFF
+
+    def read(self, name: str) -> bytes | None:
+        return self._persist(name, lambda fs, path: bytes(fs.cat_file(path)), missing=None)
+
+    def write(self, name: str, data: bytes) -> None:
+        self._create(name, lambda fs, path: fs.pipe_file(path, data))
+
+    def get(self, name: str, target: Path) -> bool:
+        """Whether it was there."""
+        return self._persist(name, lambda fs, path: fs.get_file(path, str(target)), False) is None
+
+    def put(self, source: Path, name: str) -> None:
+        self._create(name, lambda fs, path: fs.put_file(str(source), path))
+
+    def names_in(self, folder: str) -> list[str]:
+        def look(fs: Any, path: str) -> list[str]:
+            found = {entry.rstrip("/") for entry in fs.ls(path, detail=False)}
+            return sorted(map(posixpath.basename, found - {path}))
+
+        return self._persist(folder, look, missing=[])
+
+    def files(self, folder: str = "") -> list[str]:
+        """At any depth, relative to `folder`."""
+
+        def look(fs: Any, path: str) -> list[str]:
+            found = (name for name in fs.find(path) if not name.endswith("/") and name != path)
+            return [posixpath.relpath(name, path) for name in found]
+
+        return self._persist(folder, look, missing=[])
+
+    def remove(self, name: str) -> None:
+        self._persist(name, lambda fs, path: fs.rm_file(path), missing=None)
+
+    def move(self, name: str, new_name: str) -> None:
+        """Within the storage: an object store copies it, and nothing passes through here."""
+
+        def copy(fs: Any, path: str) -> None:
+            target = path.removesuffix(name) + new_name
+            if _has_folders(fs):
+                fs.makedirs(posixpath.dirname(target), exist_ok=True)
+                fs.mv(path, target)
+            else:
+                fs.cp_file(path, target)
+
+        self._persist(name, copy)
+        self.remove(name)
+
+    def remove_empty_folders(self, root: str, names: Iterable[str]) -> None:
+        """Those of `root`, and of its folders that these names were in, which hold nothing."""
+        inner = sorted({folder for name in names for folder in folders_of(name)}, reverse=True)
+
+        def remove(fs: Any, path: str) -> None:
+            for folder in (*inner, "") if _has_folders(fs) else ():
+                with suppress(OSError):
+                    fs.rmdir(f"{path}/{folder}")
+
+        self._persist(root, remove)
+
+    def abort_uploads(self, folder: str, names: Container[str]) -> None:
+        """S3 keeps, and bills for, the parts of a large file whose upload was cut short."""
+
+        def abort(fs: Any, path: str) -> None:
+            bucket, _, prefix = f"{path}/".partition("/")
+            listed = fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
+            for upload in listed.get("Uploads", ()):
+                if upload["Key"].removeprefix(prefix) in names:
+                    which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
+                    fs.call_s3("abort_multipart_upload", Bucket=bucket, **which)
+
+        if self.url.startswith(("s3://", "s3a://")):
+            self._persist(folder, abort, missing=None)
+
+    def _create(self, name: str, fill: Callable[[Any, str], None]) -> None:
+        """An object appears whole. A file has to be renamed to do so."""
+
+        def create(fs: Any, path: str) -> None:
+            if not _has_folders(fs):  # `makedirs` would make a bucket for a mistyped name.
+                fill(fs, path)
+                return
+            folder = posixpath.dirname(path)
+            draft = f"{folder}/.{os.urandom(8).hex()}.draft"
+            fs.makedirs(folder, exist_ok=True)
+            try:
+                fill(fs, draft)
+                fs.mv(draft, path)
+            except Exception:
+                with suppress(Exception):
+                    fs.rm_file(draft)
+                raise
+
+        self._persist(name, create)
+
+    def _persist(self, name: str, request: Callable[[Any, str], T], missing: Any = ...) -> T:
+        """`missing` is the answer if there is no such file. Without it, that is an error."""
+        failures, origin = 0, "/".join(self.url.split("/")[:3])
+        where = self.url if origin.endswith("://") else origin
+        while True:
+            try:
+                fs = _filesystem(origin)
+                return request(fs, posixpath.join(fs._strip_protocol(self.url), name).rstrip("/"))
+            except Exception as error:  # Each filesystem's client has exceptions of its own.
+                if isinstance(error, FileNotFoundError) and missing is not ...:
+                    return missing  # type: ignore[no-any-return]
+                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                if refusal := _refusal(error):
+                    raise StorageError(f"{where}: {refusal}") from None
+                failures, problem = failures + 1, f"{where} is out of reach: {_words(error)}"
+                if self.backoff.is_spent(failures):
+                    raise StorageOutageError(problem) from None
+            for listener in [self.on_setback] if self.on_setback else _listeners:
+                listener(problem)
+            time.sleep(self.backoff.delay_s(failures, Random()))
+
+
+def _filesystem(origin: str) -> Any:
+    """Left alone, the S3 client tries a request 5 times, or 25, before each of our own waits."""
+    import fsspec
+
+    options: dict[str, Any] = {"use_listings_cache": False}
+    protocol = origin.partition("://")[0]
+    if protocol not in ("s3", "s3a"):
+        return fsspec.url_to_fs(origin, **options)[0]
+    if "AWS_MAX_ATTEMPTS" not in os.environ:
+        stated = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 2}, **stated}
+    fs = fsspec.filesystem(protocol, **options)
+    fs.retries = 2
+    return fs
+
+
+def _has_folders(fs: Any) -> bool:
+    """The clients of object stores are the asynchronous ones."""
+    return not fs.async_impl
+
+
+def _refusal(error: Exception) -> str | None:
+    """What to say, if asking again would get the same answer."""
+    if "Credentials" in type(error).__name__:
+        return "there are no keys for it. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+    if isinstance(error, ImportError):
+        return f"{os.uname().nodename} lacks its client: {_words(error)}"
+    is_final = (
+        isinstance(error, (*_FINAL, ValueError, TypeError))
+        or getattr(error, "errno", None) in _FINAL_ERRNOS
+        or type(error).__name__ == "ParamValidationError"
+        or any(f"({code})" in str(error.__cause__) for code in _FINAL_CODES)
+    )
+    return _words(error) if is_final else None
+
+
+def _words(error: Exception) -> str:
+    """With the endpoint, and without the file's name, so that one outage reads as one."""
+    said = re.sub(r'"(https?://[^/"]+)[^"]*"', r"\1", " ".join(str(error).split()))
+    return one_line(said, 200).rstrip(".") or type(error).__name__

@@ -1,0 +1,136 @@
+"""The marker at a URL, which says whose the URL is."""
+
+import glob
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from runward._core import ownership
+from runward._core.experiment import Part, described, setting_of
+from runward._core.ownership import FRESH, Owner, Refusal, Why
+from runward._model.errors import RunwardError, StorageError
+from runward._model.records import ROOT
+from runward._model.spec import JobSpec, TrainSpec, training_of
+from runward._store.checkpoints.bucket import Bucket
+from runward._store.folder import Folder, is_run
+from runward._store.journal.segments import read_journal
+
+T = TypeVar("T")
+
+NAME = ".runward"
+
+
+def read(bucket: Bucket) -> Owner | None:
+    """None if there is no marker, or the empty one of format 1."""
+    data = bucket.read(NAME)
+    try:
+        return msgspec.json.decode(data, type=Owner) if data else None
+    except msgspec.DecodeError as error:
+        message = f"{bucket.url}/{NAME} is damaged ({error}). If the URL is this run's, delete it"
+        raise StorageError(message) from None
+
+
+def write(bucket: Bucket, owner: Owner) -> None:
+    bucket.write(NAME, msgspec.json.encode(owner))
+
+
+def claimant(folder: Folder, spec: TrainSpec) -> Owner:
+    return Owner(spec.token, spec.experiment, os.uname().nodename, str(folder.root))
+
+
+def fresh_urls(bucket: Bucket) -> list[str]:
+    """Those of the runs that were started afresh under this name, oldest first."""
+    return [f"{bucket.url}/{name}" for name in bucket.names_in("") if FRESH.fullmatch(name)]
+
+
+def refusal(bucket: Bucket, owner: Owner | None, mine: Owner) -> Refusal | None:
+    """A run that left neither a folder nor a checkpoint has nothing to protect."""
+    if owner is None:
+        return None
+    lives_in = _other_folder(owner, mine)
+    found = ownership.refusal(owner, mine, lives_in=lives_in)
+    if found and found.why is Why.OTHER_EXPERIMENT and not lives_in:
+        return found if has_checkpoints(bucket) else None
+    return found
+
+
+def has_checkpoints(bucket: Bucket) -> bool:
+    return any(re.match(r"(trial_\d+/)?manifests/", name) for name in bucket.files())
+
+
+def _other_folder(owner: Owner, mine: Owner) -> str | None:
+    """Where the owner's run is, as far as this host can see. `fresh` may have moved it aside."""
+    for path in (owner.folder, *glob.glob(f"{glob.escape(owner.folder)}.[0-9]*")):
+        with suppress(OSError, RunwardError):
+            if is_run(Path(path)) and os.path.realpath(path) != os.path.realpath(mine.folder):
+                spec = read_journal(Folder(Path(path)).journal).histories[ROOT].spec
+                if not isinstance(spec, JobSpec) and training_of(spec).token == owner.token:
+                    return path
+    return None
+
+
+def told(url: str, refused: Refusal, changes: str) -> str:
+    """Whose the URL is, and why it is refused."""
+    whose = f"the run {refused.owner.folder} on {refused.owner.host}"
+    return {
+        Why.OTHER_EXPERIMENT: f"{url} belongs to another experiment, {whose}: {changes}",
+        Why.OTHER_FOLDER: f"{url} belongs to {whose}, which still exists",
+        Why.TAKEN_OVER: f"{url} has been taken over by {whose}",
+    }[refused.why]
+
+
+def _error(url: str, refused: Refusal) -> StorageError:
+    names = ", ".join(dict.fromkeys(map(setting_of, refused.changes)))
+    cause = told(url, refused, f"they differ in {names}")
+    return StorageError(f"{cause}. Choose another name or storage_path, or start afresh")
+
+
+def claim(root: Bucket, folder: Folder, spec: TrainSpec) -> None:
+    """Before a group starts, since its controller may have had no way to reach the URL.
+
+    It always writes, so that a wrong bucket or key shows before any training is done.
+    """
+    try:
+        owner, mine = read(root), claimant(folder, spec)
+    except StorageError:
+        root.names_in("")  # S3 gives its reason for refusing a listing, and not for a read.
+        raise
+    if owner and owner.token == mine.token:
+        mine = replace(owner, experiment=mine.experiment)
+    else:
+        if refused := refusal(root, owner, mine):
+            raise _error(root.url, refused)
+        if owner and (later := fresh_urls(root)):
+            raise StorageError(
+                f"the run at {root.url} has been replaced by the one at {later[-1]}. To recover "
+                "that, remove this run's folder and start it on a host that can reach the URL"
+            )
+        mine = ownership.succeeding(owner, mine)
+    if folder.run == ROOT or mine != owner:
+        write(root, mine)
+    if folder.run != ROOT:
+        _claim_for_trial(Bucket(f"{root.url}/{folder.run}", root.on_setback), mine, spec)
+
+
+def _claim_for_trial(bucket: Bucket, sweep: Owner, spec: TrainSpec) -> None:
+    """A recovered sweep's searcher may give this number to another config."""
+    shown = described(Part.CONFIG, spec.config or {})
+    config = {key: "an object" if " at 0x" in text else text for key, text in shown.items()}
+    owner, mine = read(bucket), replace(sweep, experiment=config, former=())
+    changes = ownership.unallowed(owner, mine) if owner and owner.token != mine.token else ()
+    if owner and changes and has_checkpoints(bucket):
+        raise _error(bucket.url, Refusal(Why.OTHER_EXPERIMENT, owner, changes))
+    write(bucket, mine)
+
+
+def if_owned(root: Bucket, token: str, work: Callable[[], T]) -> T:
+    """A run that has lost its URL commits and deletes nothing more there."""
+    if (owner := read(root)) and owner.token != token:
+        raise _error(root.url, Refusal(Why.TAKEN_OVER, owner))
+    return work()

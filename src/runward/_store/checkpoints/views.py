@@ -1,0 +1,136 @@
+"""A checkpoint as one rank gets it back, if the ranks saved different files under one name."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from runward._core import shards
+from runward._model.errors import UsageError
+from runward._store import files
+from runward._store.checkpoints import ranks, remote, transfer
+from runward._store.checkpoints.bucket import Bucket
+from runward._store.checkpoints.checkpoint import Checkpoint
+from runward._store.checkpoints.inventory import METADATA
+from runward._store.checkpoints.pins import pinned
+from runward._store.folder import Folder, StrPath, is_url
+from runward._values.words import counted
+
+
+def to_resume(
+    folder: Folder, location: str, rank: int, workers: int, chosen: int | None = None
+) -> Checkpoint:
+    """For a rank among so many workers, or for the rank that the user has `chosen`."""
+    whole = folder.locate(location)
+    if (index := _index(folder, location)) is None:
+        return Checkpoint(whole)
+    saved_by = f"{whole} was saved by {counted(index.workers, 'worker')}"
+    if chosen is not None and chosen >= index.workers:
+        raise UsageError(f"there is no rank {chosen}: {saved_by}")
+    if chosen is None and index.workers != workers:
+        name = min(name for own in index.own.values() for name in own)
+        raise UsageError(
+            f"{saved_by}, whose files differ under one name, such as {name!r}. The run has "
+            f"{counted(workers, 'worker')} now, so those files don't fit its ranks. Go on with "
+            f"{counted(index.workers, 'worker')}, or choose whose files to load with "
+            "get_checkpoint(rank=0)"
+        )
+    return RankCheckpoint(folder, whole, rank if chosen is None else chosen, index)
+
+
+def to_list(folder: Folder, location: str, rank: int, workers: int) -> Checkpoint:
+    """One that another number of workers saved is given whole, as the driver sees it."""
+    whole, index = folder.locate(location), _index(folder, location)
+    if index is None or index.workers != workers:
+        return Checkpoint(whole)
+    return RankCheckpoint(folder, whole, rank, index)
+
+
+def _index(folder: Folder, location: str) -> ranks.Index | None:
+    if is_url(location):
+        return _index_at(location) if remote.is_place(location) else None
+    path = Path(folder.locate(location), ranks.INDEX)
+    return ranks.Index.decode(path.read_bytes()) if path.is_file() else None
+
+
+@lru_cache(maxsize=1024)
+def _index_at(place: str) -> ranks.Index | None:
+    data = Bucket(place).read(ranks.INDEX)
+    return ranks.Index.decode(data) if data else None
+
+
+class RankCheckpoint(Checkpoint):
+    """Its `path` is a folder that is made when first asked for: of hard links, or a download."""
+
+    def __init__(self, folder: Folder, whole: str, rank: int, index: ranks.Index) -> None:
+        self._whole, self._rank, self._own = whole, rank, index.own.get(rank, {})
+        name = os.path.basename(whole)
+        copy = folder.staging / f"copy-{name}-rank-{rank}"
+        self._view = copy if is_url(whole) else folder.views / f"rank-{rank}" / name
+
+    @property
+    def path(self) -> str:  # type: ignore[override]
+        if not self._view.exists():
+            draft = files.make_folder(files.draft_of(self._view))
+            try:
+                self._fill(draft)
+            finally:
+                files.remove_tree(draft)
+        return str(self._view)
+
+    def _fill(self, draft: Path) -> None:
+        if is_url(self._whole):
+            transfer.download(self._whole, draft, self._rank)
+            self._put_in_place(draft)
+            return
+        with pinned(whole := Path(self._whole)):
+            ranks.link(whole, draft, shards.view(files.names_below(whole), self._own))
+            self._put_in_place(draft)
+
+    def _put_in_place(self, draft: Path) -> None:
+        try:
+            draft.rename(self._view)
+        except OSError:
+            if not self._view.exists():  # Or else another process has made the same view.
+                raise
+
+    @contextmanager
+    def as_directory(self) -> Iterator[str]:
+        if is_url(self._whole):
+            with tempfile.TemporaryDirectory(prefix="checkpoint-") as copy:
+                yield self.to_directory(copy)
+        else:
+            with pinned(Path(self._whole)):
+                yield self.path
+
+    def to_directory(self, path: StrPath | None = None) -> str:
+        if not is_url(self._whole):
+            return super().to_directory(path)
+        target = os.fspath(path) if path else tempfile.mkdtemp(prefix="checkpoint-")
+        transfer.download(self._whole, Path(target), self._rank)
+        return target
+
+    def get_metadata(self) -> dict[str, Any]:
+        return self._with_metadata.get_metadata()
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None:
+        self._with_metadata.set_metadata(metadata)
+        if self._view.exists():
+            Checkpoint(self._view).set_metadata(metadata)
+
+    @property
+    def _with_metadata(self) -> Checkpoint:
+        inner = os.path.dirname(self._own.get(METADATA, METADATA))
+        return Checkpoint(f"{self._whole}/{inner}")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RankCheckpoint) and other._view == self._view
+
+    def __hash__(self) -> int:
+        return hash(self._view)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self._whole!r}, as rank {self._rank} saved it)"

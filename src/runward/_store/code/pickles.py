@@ -1,0 +1,92 @@
+"""Pickles of the user's code and data. Workers and controllers load them; readers never do.
+
+Large buffers, such as numpy arrays, are stored beside the pickle and mapped when it is loaded,
+so any number of trials share one copy until they write to it.
+"""
+
+import json
+import mmap
+import os
+import pickle
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from runward._model.data import Data
+from runward._store import files
+from runward._store.code.frozen.imports import quote_as
+from runward._store.code.pickling import dumps, loads
+from runward._store.folder import Folder
+
+_ALIGNMENT = 64
+
+
+class Call(Data, frozen=True):
+    """What a code file holds for a worker."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    """The config of a training function, or the keywords of a validation function."""
+    sources: bytes
+    """The text of code that is pickled whole, a script or a notebook's cells, packed."""
+    takes_config: bool = False
+    trial_key: str | None = None
+    """The part of a trial's config that is meant for the function. By default it gets it all."""
+    argv: tuple[str, ...] = ()
+
+
+class Code(Protocol):
+    """Something for the run's `code` folder."""
+
+    name: str
+
+    def save(self, folder: Folder) -> None: ...
+
+
+class Pickled:
+    """An object that is pickled and named, and not yet saved."""
+
+    def __init__(self, value: object) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        self.data = dumps(value, buffers.append)
+        self.name = f"{os.urandom(8).hex()}.pickle"
+        self._parts = [memoryview(self.data), *(buffer.raw() for buffer in buffers)]
+
+    def save(self, folder: Folder) -> None:
+        directory = files.make_folder(folder.code, durably=True)
+        files.write_new(directory / self.name, self._chunks())
+        files.sync(directory)
+
+    def _chunks(self) -> Iterator[bytes | memoryview]:
+        sizes = json.dumps([len(part) for part in self._parts]).encode() + b"\n"
+        for part in (memoryview(sizes), *self._parts):
+            yield part
+            yield bytes(-len(part) % _ALIGNMENT)
+
+
+def python_version() -> str:
+    """Functions are pickled as bytecode, which only this version can run."""
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def load(folder: Folder, name: str) -> Any:
+    with (folder.code / name).open("rb") as file:
+        sizes = file.readline()
+        whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    parts, at = [], len(sizes)
+    for size in json.loads(sizes):
+        at += -at % _ALIGNMENT
+        parts.append(whole[at : at + size])
+        at += size
+    return loads(parts[0], parts[1:])
+
+
+def pack_sources(lines_by_file: dict[str, list[str]]) -> bytes:
+    """Compressed, so that a comment can't be taken for the use of a library."""
+    return zlib.compress(json.dumps(lines_by_file).encode())
+
+
+def quote_sources(call: Call) -> None:
+    for file, lines in json.loads(zlib.decompress(call.sources)).items():
+        quote_as(file, lines)

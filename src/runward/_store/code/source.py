@@ -1,0 +1,140 @@
+"""A snapshot of a project's code and configs, so that edits made during a run change nothing.
+
+It mirrors the project's folders under their full paths. `selection` chooses the files, and
+`frozen` serves them.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from runward._model.errors import RunwardError
+from runward._model.spec import Origin
+from runward._store import files
+from runward._store.code.frozen import copies
+from runward._store.code.selection import Selection, project_paths
+from runward._store.folder import Folder, is_run
+
+_EDITABLE_OF_FORMAT_1 = "editable.json"
+
+
+class Source:
+    """The files, chosen and checked against the limits, and not yet saved."""
+
+    def __init__(self, origin: Origin, arguments: Iterable[str]) -> None:
+        """`arguments` are texts that may name files: the script, its arguments, config values."""
+        self.name = f"{os.urandom(8).hex()}.source"
+        self._taken_at = time.time()
+        loaded = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
+        required = [file for file in loaded if isinstance(file, str) and file.endswith(".py")]
+        paths = project_paths(origin.sys_path)
+        self._chosen = Selection(origin.cwd, paths, required, arguments, whole=origin.portable)
+
+    def save(self, folder: Folder) -> None:
+        """Only its owner can enter it, since the project may be in a folder that others can't."""
+        mirror, chosen = files.make_folder(folder.code) / self.name, self._chosen
+        mirror.mkdir(0o700)
+        for parent in set(map(os.path.dirname, chosen.files)):
+            files.make_folder(Path(f"{mirror}{parent}"))
+        sizes = {}
+        for path in chosen.files:
+            try:
+                with open(path, "rb", buffering=0) as file:
+                    text, mode = file.read(), os.fstat(file.fileno()).st_mode
+            except OSError:  # The program couldn't read it either.
+                continue
+            fd = os.open(f"{mirror}{path}", os.O_WRONLY | os.O_CREAT, mode & 0o755 | 0o600)
+            try:
+                files.write_all(fd, text)
+            finally:
+                os.close(fd)
+            sizes[path] = len(text)
+        index = copies.Index(
+            taken_at=self._taken_at,
+            roots=chosen.roots,
+            sizes=sizes,
+            named=sorted(set(chosen.named)),
+            unlisted=chosen.unlisted(),
+            editable=chosen.editable,
+        )
+        files.write_new(mirror / copies.INDEX, [json.dumps(index).encode()], durably=False)
+
+
+def holds_only_copies(mirror: Path) -> bool:
+    """Not so if workers ran inside it, and may have written files beside their code."""
+    return (mirror / copies.INDEX).exists() and not (mirror / copies.INHABITED).exists()
+
+
+def mirror_of(origin: Origin, folder: Folder) -> str | None:
+    return str(folder.code / origin.source) if origin.source else None
+
+
+def copies_of(origin: Origin, folder: Folder, attempt: str = "") -> copies.Copies | None:
+    mirror = mirror_of(origin, folder)
+    return copies.load(mirror, attempt) if mirror else None
+
+
+def check_kept(origin: Origin, folder: Folder) -> None:
+    if (mirror := mirror_of(origin, folder)) and not os.path.isdir(mirror):
+        raise RunwardError(f"the run's copy of your code, {mirror}, is gone: start the run again")
+
+
+def as_it_was(path: str, origin: Origin, folder: Folder) -> str:
+    """The snapshot's copy of a file or a folder, if it has one."""
+    mirror = mirror_of(origin, folder)
+    if mirror and os.path.exists(copy := mirror + os.path.realpath(path)):
+        return copy
+    return os.path.normpath(path)
+
+
+def as_written(text: str, origin: Origin, folder: Folder) -> str:
+    """With the paths of the user's own files in place of their copies'."""
+    mirror = mirror_of(origin, folder)
+    return text.replace(mirror, "") if mirror else text
+
+
+def place_of(project_folder: str, origin: Origin, folder: Folder) -> str:
+    """Where a worker finds a folder of code: in the project, unless its node lacks that.
+
+    The workers of format 1 ran inside the snapshot, so their files are there.
+    """
+    mirror = mirror_of(origin, folder)
+    if not (mirror and origin.portable):
+        return project_folder
+    copy = as_it_was(project_folder, origin, folder)
+    if not copy.startswith(mirror):
+        return project_folder
+    # A node that doesn't see the run's folder may have another folder of the project's name.
+    is_here = os.path.isdir(project_folder) and (
+        is_run(folder.root) or set(os.listdir(copy)) <= set(os.listdir(project_folder))
+    )
+    if is_here and os.path.exists(f"{mirror}/{copies.INDEX}"):
+        return project_folder
+    Path(mirror, copies.INHABITED).touch(files.FILE_MODE)
+    return copy
+
+
+def search_path(origin: Origin, folder: Folder, own: Sequence[str]) -> list[str]:
+    """A worker's `sys.path`. `own` is that of its Python."""
+    if not origin.portable:
+        return list(origin.sys_path)
+    editable: list[str] = []
+    if mirror := mirror_of(origin, folder):
+        index, table = copies.read_index(mirror), copies.read(f"{mirror}/{_EDITABLE_OF_FORMAT_1}")
+        editable = index["editable"] if index else json.loads(table or "[]")
+    first, last = (
+        [place_of(entry, origin, folder) for entry in entries]
+        for entries in (origin.sys_path, editable)
+    )
+    return [*first, *own, *last]
+
+
+def working_directory(origin: Origin, folder: Folder) -> str:
+    """Where the run was started. On a Ray node that has no such folder, the nearest thing to it."""
+    if not origin.portable or os.path.isdir(origin.cwd):
+        return origin.cwd
+    copy = place_of(origin.cwd, origin, folder)
+    return copy if os.path.isdir(copy) else str(folder.root)

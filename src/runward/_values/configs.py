@@ -1,0 +1,57 @@
+"""Copying a config with changes, whichever kind of mapping it is."""
+
+import copy
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from runward._values import omega
+
+
+def changed(config: Mapping[Any, Any], changes: Mapping[Any, Any]) -> Any:
+    """A copy of the same type, with some items replaced or added."""
+    if omega.is_config(config):
+        return omega.changed(config, changes)
+    if not isinstance(config, MutableMapping):
+        return type(config)({**config, **changes})  # type: ignore[call-arg]
+    # A shallow copy of any other mapping may share the dict that holds its items.
+    result = copy.copy(config) if isinstance(config, dict) else copy.deepcopy(config)
+    for key, value in changes.items():
+        result[key] = value
+    return result
+
+
+def merged(base: Mapping[Any, Any], overrides: Mapping[Any, Any]) -> Any:
+    """`overrides` laid over `base` at every depth. If either is OmegaConf's, so is the result."""
+    if type(base) is dict and not base:
+        return overrides
+    if omega.is_config(overrides) and not omega.is_config(base):
+        return _filled_in(overrides, base)
+    changes, items = {}, _items(base)
+    for key, value in _items(overrides).items():
+        below = items.get(key)
+        if isinstance(value, Mapping) and isinstance(below, Mapping):
+            changes[key] = merged(below, value)
+        elif omega.is_config(value) and omega.is_config(base):
+            # Its interpolations would lead elsewhere from inside another config.
+            changes[key] = omega.plain(value)
+        elif not (omega.is_config(overrides) and _is_missing(value) and key in items):
+            changes[key] = value
+    return changed(base, changes)
+
+
+def _filled_in(config: Any, defaults: Mapping[Any, Any]) -> Any:
+    changes, items = {}, omega.resolved(config)
+    for key, default in defaults.items():
+        if key not in items or _is_missing(items[key]):
+            changes[key] = default
+        elif isinstance(default, Mapping) and isinstance(items[key], Mapping):
+            changes[key] = merged(default, items[key])
+    return omega.changed(config, changes)
+
+
+def _items(config: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    return omega.resolved(config) if omega.is_config(config) else config
+
+
+def _is_missing(value: object) -> bool:
+    return isinstance(value, str) and value == omega.MISSING

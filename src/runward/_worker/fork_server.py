@@ -1,0 +1,179 @@
+"""The fork server: imports the heavy libraries once, then forks, stops and reaps workers.
+
+It has one thread and never runs the user's code, so forking it is safe. Workers are subreapers
+too: an orphan reaches this process only once its worker has exited, and so any child of ours that
+is no worker is a stray, to be ended.
+"""
+
+import gc
+import importlib
+import math
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from runward._os import processes
+from runward._os.suspension import CHECK_S, Watchdog
+from runward._protocol.fork_server import MESSAGE, Ask, Settings, Tell
+from runward._protocol.worker import WARNINGS
+
+
+def main(fd: str) -> None:
+    from runward._worker import main as worker
+
+    for number in WARNINGS:
+        signal.signal(number, lambda *_: None)
+    processes.become_subreaper()
+    settings = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Settings)
+    os.environ.update(settings.env | dict(os.environ))
+    if not settings.spawn:
+        _preload(settings)
+
+    link, stacks = Server(socket.socket(fileno=int(fd))).serve()
+
+    # Only a forked child gets here.
+    if settings.spawn:
+        os.set_inheritable(link, True)
+        os.set_inheritable(stacks, True)
+        command = processes.python_command(worker.__name__, link, stacks)
+        os.execv(command[0], command)
+    worker.main(link, stacks)
+
+
+def _preload(settings: Settings) -> None:
+    own_path, sys.path[:] = sys.path[:], settings.sys_path
+    for module in settings.preload:
+        with suppress(Exception):  # The worker will meet the same error, in the user's frames.
+            importlib.import_module(module)
+    sys.path[:] = own_path
+    gc.freeze()  # Or a worker's first collection would copy every page.
+
+
+class Server:
+    def __init__(self, agent: socket.socket) -> None:
+        self._agent = agent
+        self._workers: dict[int, int] = {}
+        """Ids, by pid."""
+        self._grace_s: dict[int, float] = {}
+        """For every child that isn't yet gone, by id."""
+        self._kill_at: dict[int, float] = {}
+        self._terminated: set[int] = set()
+        self._wake, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+
+    def serve(self) -> tuple[int, int]:
+        """Returns only in a child, with its socket and its stack pipe."""
+        poll = select.poll()
+        poll.register(self._agent, select.POLLIN)
+        poll.register(self._wake, select.POLLIN)
+        self._tell(Tell.READY)
+        agent = Watchdog(os.getppid())  # In a batch job, no controller is near to do this.
+        while True:
+            wait_s = min(self._kill_at.values(), default=math.inf) - time.monotonic()
+            ready = dict(poll.poll(min(max(wait_s, 0.01), CHECK_S) * 1000))
+            if self._wake in ready:
+                os.read(self._wake, 4096)
+            if self._agent.fileno() in ready:
+                ask, child, value, fds = self._receive()
+                if ask == Ask.STOP:
+                    self._stop(child, value)
+                elif self._fork(child, value, fds) == 0:
+                    return self._become_worker(fds)
+            self._reap()
+            agent.check()
+
+    def _receive(self) -> tuple[int, int, float, Sequence[int]]:
+        try:
+            data, fds, _, _ = socket.recv_fds(self._agent, MESSAGE.size, 4)
+            ask, child, value = MESSAGE.unpack(data)
+        except (ConnectionError, struct.error):
+            self._end()
+        return ask, child, value, fds
+
+    def _tell(self, what: Tell, child: int = 0, value: float = 0) -> None:
+        try:
+            self._agent.sendall(MESSAGE.pack(what, child, value))
+        except ConnectionError:
+            self._end()
+
+    def _end(self) -> NoReturn:
+        processes.kill_children()
+        os._exit(0)
+
+    def _fork(self, child: int, grace_s: float, fds: Sequence[int]) -> int | None:
+        try:
+            pid = os.fork()
+        except OSError as error:
+            pid = None
+            self._tell(Tell.FORK_FAILED, child, error.errno or 0)
+        if pid:
+            self._workers[pid], self._grace_s[child] = child, grace_s
+            self._tell(Tell.FORKED, child, pid)
+        if pid != 0:
+            for fd in fds:
+                os.close(fd)
+        return pid
+
+    def _become_worker(self, fds: Sequence[int]) -> tuple[int, int]:
+        link, stdout, stderr, stacks = fds
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.setpgid(0, 0)
+        processes.become_subreaper()
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        self._agent.close()
+        for fd in (self._wake, self._waker, stdout, stderr):
+            os.close(fd)
+        return link, stacks
+
+    def _stop(self, child: int, grace_s: float) -> None:
+        if child in self._grace_s:
+            kill_at = time.monotonic() + grace_s
+            self._kill_at[child] = min(kill_at, self._kill_at.get(child, math.inf))
+            if grace_s > 0:
+                self._terminate([pid for pid, id_ in self._workers.items() if id_ == child])
+
+    def _terminate(self, pids: list[int]) -> None:
+        """Once each: many programs take a second SIGTERM as an order to skip their clean-up."""
+        fresh = [pid for pid in processes.with_descendants(pids) if pid not in self._terminated]
+        self._terminated.update(fresh)
+        processes.send_signal(fresh, signal.SIGTERM)
+
+    def _reap(self) -> None:
+        now = time.monotonic()
+        with suppress(ChildProcessError):
+            while (waited := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = waited
+                self._terminated.discard(pid)
+                if (child := self._workers.pop(pid, None)) is not None:
+                    self._tell(Tell.EXITED, child, os.waitstatus_to_exitcode(status))
+                    self._kill_at.setdefault(child, now + self._grace_s[child])
+                    if sys.platform != "linux":  # No subreapers: its group is all that we know.
+                        processes.send_signal([-pid], signal.SIGKILL)
+        overdue = {child for child, kill_at in self._kill_at.items() if kill_at <= now}
+        doomed = [pid for pid, child in self._workers.items() if child in overdue]
+        if exited := self._grace_s.keys() - self._workers.values():
+            strays = [pid for pid in processes.children(os.getpid()) if pid not in self._workers]
+            if not strays:
+                for child in exited:
+                    del self._grace_s[child], self._kill_at[child]
+                    self._tell(Tell.GONE, child)
+            elif exited & overdue:
+                doomed += strays
+            else:
+                self._terminate(strays)
+        processes.send_signal(processes.with_descendants(doomed), signal.SIGKILL)
+        if not self._grace_s:
+            self._terminated.clear()

@@ -1,0 +1,151 @@
+"""A worker's life, from the fork to its exit."""
+
+import atexit
+import faulthandler
+import gc
+import io
+import linecache
+import os
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from runward._core.group.messages import Exiting, Raised, Returned
+from runward._failures.capture import capture
+from runward._failures.stacks import is_ours
+from runward._model.errors import RunwardError
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
+from runward._model.spec import Script
+from runward._os import processes
+from runward._protocol.worker import STACK_SIGNAL, Launch
+from runward._store.code.frozen import children, imports
+from runward._store.code.source import (
+    as_written,
+    check_kept,
+    copies_of,
+    search_path,
+    working_directory,
+)
+from runward._worker.link import Link
+from runward._worker.rendezvous import keep_off_dns, reseed
+from runward._worker.session import Session
+from runward._worker.tasks import Misuse, Task
+
+
+def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
+    link = Link(int(link_fd), int(stacks_fd))
+    launch = link.receive()
+    if not isinstance(launch, Launch):
+        os._exit(1)
+    os.set_inheritable(int(stacks_fd), False)
+    faulthandler.enable(int(stacks_fd))
+    faulthandler.register(STACK_SIGNAL, int(stacks_fd))
+    os.environ.update(launch.env)
+    session = Session(link, launch)
+    session.open()
+    code = _run(session)
+    if launch.spec.is_script:
+        sys.exit(code)
+    _exit_quickly(code)
+
+
+def _run(session: Session) -> int:
+    """Run the task and tell the agent how it went. Returns the exit code."""
+    launch, task, pid = session.launch, Task(session), os.getpid()
+    news: Returned | Raised | Exiting
+    try:
+        _set_up(session)
+        code, news = 0, task.run()
+    except SystemExit as exit_:
+        code = _exit_code(exit_)
+        news = Exiting(code) if code or launch.validates else Returned(launch.rank)
+    except Misuse as misuse:
+        code, news = 1, Raised(launch.rank, Fault(Kind.USER, Exit.EXCEPTION, f"failed: {misuse}"))
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise
+        _quote_snapshot(error)
+        code, news = 1, Raised(launch.rank, _in_own_files(_fault_of(error, session, task), session))
+    if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
+        return code
+    if isinstance(news, Returned):
+        if launch.spec.is_script:
+            return code  # Threads that it started may be doing the work, so only its exit tells.
+        session.finish_uploads()
+    session.leaving = code != 0
+    session.link.send(news)
+    return code
+
+
+def _set_up(session: Session) -> None:
+    launch, origin = session.launch, session.launch.spec.origin
+    check_kept(origin, session.folder)
+    sys.path[:] = search_path(origin, session.folder, sys.path)
+    sys.argv[:] = [""]
+    reseed()
+    if launch.spec.is_script and "torch" in sys.modules:
+        keep_off_dns()
+    os.chdir(working_directory(origin, session.folder))
+    attempt = f"{launch.run}-{'validation' if launch.validates else launch.attempt}"
+    if copies := copies_of(origin, session.folder, attempt):
+        children.serve(copies)
+
+
+def _fault_of(error: BaseException, session: Session, task: Task) -> Fault:
+    """A script that is missing, or can't be executed, is no bug of ours and needs no traceback."""
+    fault = capture(error, retry_wanted=session.wants_retry(error))
+    if fault.exit is Exit.EXCEPTION and task.is_setting_up:
+        return replace(fault, kind=Kind.REFUSED, exit=Exit.SETUP_FAILED)
+    if fault.exit is Exit.EXCEPTION and session.warnings.may_have_caused(fault.traceback):
+        return replace(fault, kind=Kind.PREEMPTED, exit=Exit.PREEMPTED)
+    script = session.launch.spec.task
+    began = not all(is_ours(frame.file) or frame.file == "<frozen os>" for frame in fault.frames)
+    if isinstance(script, Script) and isinstance(error, ImportError | OSError) and not began:
+        return Fault(fault.kind, fault.exit, f"could not run {script.argv[0]}: {fault.message}")
+    return fault
+
+
+def _quote_snapshot(error: BaseException) -> None:
+    """Pickled functions name their file, which may have been edited, or not be on this node."""
+    for file in {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}:
+        with suppress(RunwardError, OSError):
+            if file not in linecache.cache and (text := imports.frozen_text(file)):
+                imports.quote(file, text)
+
+
+def _in_own_files(fault: Fault, session: Session) -> Fault:
+    """The snapshot's path differs from node to node, which would make one bug look like several."""
+    own = partial(as_written, origin=session.launch.spec.origin, folder=session.folder)
+    return replace(
+        fault,
+        message=own(fault.message),
+        frames=tuple(replace(frame, file=own(frame.file)) for frame in fault.frames),
+        traceback=own(fault.traceback),
+        full_traceback=own(fault.full_traceback),
+    )
+
+
+def _exit_code(exit_: SystemExit) -> int:
+    if isinstance(exit_.code, int | None):
+        return (exit_.code or 0) & 0xFF
+    print(exit_.code, file=sys.stderr)
+    return 1
+
+
+def _exit_quickly(code: int) -> NoReturn:
+    """Do what Python does at exit, but for tearing modules down, which takes torch 0.4 s."""
+    with suppress(BaseException):
+        threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for item in gc.get_objects():
+        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                item.flush()
+    processes.libc().fflush(None)
+    os._exit(code)

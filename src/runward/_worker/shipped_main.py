@@ -1,0 +1,37 @@
+"""The `__main__` of a worker, and of the children that `multiprocessing` spawns for it.
+
+Plain pickle, which `torch.save` and data loaders use, looks for a script's classes in `__main__`.
+A spawned child would get them by running the script again, and so call `fit()` again. It is made
+to run this module instead, which loads the same code file as its worker did.
+"""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+from runward._store.code import pickles
+from runward._store.folder import Folder
+
+_CODE_FILE = "_RUNWARD_CODE_FILE"
+
+
+def install(call: pickles.Call, file: Path) -> None:
+    if names := _script_names(call):
+        vars(sys.modules["__main__"]).update(names, __spec__=ModuleSpec(__name__, None))
+        os.environ[_CODE_FILE] = str(file)
+
+
+def _script_names(call: pickles.Call) -> dict[str, Any]:
+    names = getattr(getattr(call.function, "func", call.function), "__globals__", {})
+    return names if names.get("__name__") == "__main__" else {}
+
+
+def _load_in_child() -> dict[str, Any]:
+    file = Path(os.environ[_CODE_FILE])
+    return _script_names(pickles.load(Folder(file.parent.parent), file.name))
+
+
+if __name__ == "__mp_main__":
+    globals().update(_load_in_child())
