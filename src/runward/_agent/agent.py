@@ -12,9 +12,10 @@ from runward._agent.validation import Validation
 from runward._core import instructions as i
 from runward._core.events import FromGroup, GroupEnded, Reported, ValidationGone
 from runward._core.group.messages import Suspend, Vacate
+from runward._core.pool.messages import AgentsLeaving, AgentsUp
 from runward._model.faults import Fault
 from runward._model.records import ROOT
-from runward._protocol.controller import AskStacks, Hello, Leaving, Stacks, ToAgent
+from runward._protocol.controller import AskStacks, Stacks, ToAgent
 
 if TYPE_CHECKING:
     from runward._agent.peers import Peer
@@ -39,7 +40,7 @@ class Agent:
         """Tell the controller that the agents have met, and what their nodes have."""
         self._hosts += peers
         sizes = (peer.present.result().size for peer in peers)
-        self._station.tell(0, ROOT, Hello((self._station.size, *sizes)))
+        self._station.tell(0, ROOT, AgentsUp((self._station.size, *sizes)))
 
     def obey(self, message: ToAgent) -> None:
         """An order may cross the news that its group or validation has ended."""
@@ -76,7 +77,7 @@ class Agent:
     def vacate(self, vacate: Vacate) -> None:
         if not self.is_vacating:
             self.is_vacating = True
-            self._station.tell(0, ROOT, Leaving())
+            self._station.tell(0, ROOT, AgentsLeaving())
         for validation in self._validations.values():
             validation.vacate(vacate.notice_s)
         for group in list(self._groups.values()):

@@ -19,22 +19,15 @@ from runward._agent.node import NodeContext, end
 from runward._agent.peers import MEET_WAIT_S, gather
 from runward._core import instructions as i
 from runward._core.events import FromGroup, GroupEnded, ValidationGone
-from runward._core.group.machine import PREEMPTION_NOTICE_S
+from runward._core.group.attempt import PREEMPTION_NOTICE_S
 from runward._core.group.messages import Vacate
 from runward._core.pool.faults import VACATED
+from runward._core.pool.messages import AgentsLeaving
 from runward._model.errors import RunwardError
 from runward._model.faults import Fault
 from runward._model.records import ROOT
 from runward._os.reader import Reader
-from runward._protocol.controller import (
-    Address,
-    AgentConfig,
-    Dismiss,
-    Display,
-    FromAgent,
-    Leaving,
-    ToAgent,
-)
+from runward._protocol.controller import Address, AgentConfig, Dismiss, Display, FromAgent, ToAgent
 from runward._protocol.mailbox import FORMAT, Mailbox, Meeting, poll_gap_s
 from runward._protocol.worker import WARNINGS
 from runward._store.journal.lease import STALE_S
@@ -113,7 +106,7 @@ class BatchLead:
     def on_lost(self, fault: Fault) -> None:
         if self._is_evicted:  # The scheduler kills the agents one by one, and no node has failed.
             end(VACATED)
-        self._station.tell(0, ROOT, Leaving(fault))
+        self._station.tell(0, ROOT, AgentsLeaving(fault))
         end(1)
 
     @property
@@ -180,7 +173,7 @@ class BatchLead:
         if not self._is_attended:
             agent.waive_verdicts()
         if agent.is_empty and (self._is_dismissed or agent.is_vacating or not self._is_attended):
-            self._station.tell(0, ROOT, Leaving())
+            self._station.tell(0, ROOT, AgentsLeaving())
             end(VACATED if agent.has_suspended else 0)
 
     def _flush_asides(self) -> None:

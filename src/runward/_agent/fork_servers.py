@@ -62,7 +62,7 @@ class ForkServer:
     ) -> None:
         spec = launch.spec
         self._servers, self._threads = servers, threads
-        self._grace_s = spec.backend.grace_period_s
+        self._grace_s = spec.grace_s
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
         self._children: dict[int, Forked] = {}
@@ -75,7 +75,7 @@ class ForkServer:
         self.process, self._socket = started
         self._watchdog = Watchdog(self.process.pid).start()
         settings = Settings(
-            spawn=(spec.backend.start_method or _DEFAULT_METHOD) == "spawn",
+            spawn=(spec.backend.get("start_method") or _DEFAULT_METHOD) == "spawn",
             preload=spec.preload,
             sys_path=search_path(spec.origin, Folder(Path(launch.root)), sys.path),
             # The others fall back on OMP_NUM_THREADS, so the user's own choice holds for all.

@@ -4,11 +4,9 @@ import asyncio
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from random import Random
-from typing import assert_never
+from typing import Any, assert_never
 
 from msgspec.structs import replace
 
@@ -16,32 +14,28 @@ from runward._agent.node import NodeContext
 from runward._agent.node_workers import Host, Obey
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.attempts import AttemptLog
 from runward._core.group import messages as m
 from runward._core.group.lockstep import decode_row
 from runward._core.group.machine import GroupMachine
 from runward._failures import stacks
 from runward._failures.capture import write_failure
-from runward._model.checkpoints import Manifest
 from runward._model.errors import StorageOutageError
 from runward._model.faults import Fault
-from runward._model.records import AttemptEnded, AttemptStarted
+from runward._model.records import AttemptEnded
 from runward._os.alarm import Alarm
-from runward._os.threads import in_thread
+from runward._os.threads import on_loop
 from runward._protocol.controller import Address, Progress, ToAgent
 from runward._protocol.nodes import AskDumps, Dumps, StartWorkers, WorkersEvent
-from runward._store.checkpoints import commits, marker, merging, presence, remote
-from runward._store.checkpoints.bucket import Bucket
+from runward._store.checkpoints import commits
+from runward._store.checkpoints.store import store_for
 from runward._store.folder import Folder
 
 SHOW_PROGRESS_S = 0.25
 
-_QUESTIONS = (e.Reported, e.CheckpointsWanted)
-_LASTING = (i.StopGroup, i.HoldRestarts, i.WarnGroup, m.Vacate)
-"""Events that are about the group, and not about one attempt."""
-
 
 class Group:
+    """Drives one `GroupMachine` with its workers' events, on the lead agent."""
+
     def __init__(
         self,
         station: NodeContext,
@@ -50,198 +44,81 @@ class Group:
         report: Callable[[e.FromGroup | m.Suspend], None],
     ) -> None:
         assert isinstance(order.order, i.StartGroup)
-        self._station, self._send = station, report
-        self._told: list[e.FromGroup] = []
-        """The news that another machine would need, to go on where this one is."""
+        self._station, self._report = station, report
         self._ticket, self._order, self._spec = order.ticket, order.order, order.order.spec
         self._folder = Folder(station.root, order.run)
-        self._url = remote.url_of(self._spec.storage_url, order.run)
+        self._store = store_for(self._folder, self._spec, self._on_setback)
+        self._storage_task: asyncio.Task[None] | None = None
         self._nodes = [(hosts[node], grant) for node, grant in order.grants.items()]
-        self._crew_of = [at for at, (_, grant) in enumerate(self._nodes) for _ in grant.gpus]
-        self._machine: GroupMachine | None = None
-        self._is_called_off = self._is_stopping = False
-        self._crews: list[Obey] = []
-        self._unmustered: list[tuple[Host, StartWorkers]] = []
+        self._node_of = [at for at, (_, grant) in enumerate(self._nodes) for _ in grant.gpus]
+        """By rank."""
+        self._started: list[Obey] = []
+        self._unstarted: list[tuple[Host, StartWorkers]] = []
         self._early_orders: list[m.WorkerOrder] = []
         self._events: deque[m.GroupEvent] = deque()
-        self._busy = False
+        self._is_feeding = self._is_stopping = False
+        self._feed_from_thread = on_loop(self.feed)
         self._now = asyncio.get_running_loop().time
         self._alarm = Alarm(lambda: self.feed([e.Tick()]))
         self._progress = Alarm(self._show_progress)
         self._last_row = b""
-        self._drafted: commits.Drafted | None = None
         self._numbers = itertools.count()
         self._dumps: dict[int, tuple[int, list[Dumps], Callable[[str], None]]] = {}
 
-    def start(self, told: Sequence[e.FromGroup] = (), cause: Fault | None = None) -> None:
-        """In a requeued job, `told` is the group's news so far, and `cause` what ended it."""
-        self._told = list(told)
-        past = self._past = AttemptLog(self._order, told)
-        if self._url:
-            survey = partial(self._survey, self._url, self._root())
-            in_thread(survey, partial(self._take_up, past, cause))
-        elif told or self._has_lost(past.order.latest):
-            self._take_up(past, cause, commits.survey(self._folder))
-        else:
-            self._take_up(past, cause, None)
+    def start(self, sent: Sequence[e.FromGroup] = (), loss: Fault | None = None) -> None:
+        """In a requeued job, `sent` is the group's news so far, and `loss` what ended its agent."""
+        self._machine = GroupMachine(self._order, len(self._node_of), Random(), sent, loss)
+        for instruction in self._machine.start():
+            self._perform(instruction)
 
     def feed(self, events: Iterable[m.GroupEvent]) -> None:
         """Events that arise while others are handled wait their turn."""
         self._events.extend(events)
-        if (machine := self._machine) is None:
-            if not self._is_called_off and any(isinstance(x, i.StopGroup) for x in self._events):
-                self._is_called_off = True  # A storage outage must not hold an abort up.
-                self._past.goes_on = False
-                self._take_up(self._past, None, None)
+        if self._is_feeding:
             return
-        if self._busy:
-            return
-        self._busy, now = True, self._now()
+        self._is_feeding, now = True, self._now()
         while self._events:
             self._is_stopping |= isinstance(self._events[0], i.StopGroup)
-            instructions = machine.handle(self._events.popleft(), now)
-            for at, instruction in enumerate(instructions):
-                if isinstance(instruction, e.FromGroup) and isinstance(
-                    instruction.news, AttemptStarted
-                ):
-                    self._restart(instructions[at:])
-                    return
+            for instruction in self._machine.handle(self._events.popleft(), now):
                 self._perform(instruction)
                 now = self._now()
-        self._busy = False
-        if machine.ended:
+        self._is_feeding = False
+        if self._machine.ended:
             self._alarm.cancel()
             self._progress.cancel()
         else:
-            self._alarm.ring_within(machine.deadline - now)
+            self._alarm.ring_within(self._machine.deadline - now)
 
     def dump_stacks(self, then: Callable[[str], None]) -> None:
-        if not self._crews:
+        if not self._started:
             then(stacks.compare({}))
             return
         number = next(self._numbers)
-        self._dumps[number] = len(self._crews), [], then
-        for obey in self._crews:
-            obey(AskDumps(number))
-
-    def _root(self) -> Bucket:
-        """The URL of the run, or of a trial's sweep."""
-        assert self._spec.storage_url is not None
-        return Bucket(self._spec.storage_url, self._on_setback())
-
-    def _survey(self, url: str, root: Bucket) -> e.StoredState:
-        marker.claim(root, self._folder, self._spec)
-        return remote.survey(url, root.on_setback)
-
-    def _report(self, news: e.FromGroup | m.Suspend) -> None:
-        if isinstance(news, e.FromGroup) and not isinstance(news.news, _QUESTIONS):
-            self._told.append(news)
-        self._send(news)
-
-    def _restart(self, instructions: Sequence[m.GroupInstruction]) -> None:
-        """The next attempt waits for a look at its checkpoint, which a person may have deleted."""
-
-        def go_on(is_lost: bool | OSError) -> None:
-            if is_lost is True:
-                self._machine, self._busy = None, False
-                self._events = deque(x for x in self._events if isinstance(x, _LASTING))
-                self.start(self._told)
-            else:
-                for instruction in instructions:
-                    self._perform(instruction)
-                self._busy = False
-            self.feed([])
-
-        latest = next(x.latest for x in instructions if isinstance(x, m.SpawnWorkers))
-        if self._url and latest:
-            in_thread(partial(self._has_lost, latest), go_on)
-        else:
-            go_on(self._has_lost(latest))
-
-    def _has_lost(self, latest: Manifest | None) -> bool:
-        return bool(latest and presence.gone(self._folder, self._url, [latest]))
-
-    def _take_up(
-        self, past: AttemptLog, cause: Fault | None, found: e.StoredState | OSError | None
-    ) -> None:
-        if self._is_called_off and found is not None:
-            return
-        if isinstance(found, OSError):
-            past.give_up(write_failure("to the run's storage", found), Random())
-        else:
-            if found is not None:
-                past.catch_up(found)
-            past.close(cause, found or e.StoredState(), Random())
-        for news in past.untold:
-            self._report(news)
-        if past.goes_on:
-            self._machine, self._busy = GroupMachine(past.order, Random(), past.told), True
-            for instruction in self._machine.start(self._now()):
-                self._perform(instruction)
-            self._busy = False
-            self.feed([])
-
-    def _on_setback(self) -> Callable[[str], None]:
-        """For a thread that waits a storage outage out."""
-        loop = asyncio.get_running_loop()
-
-        def on_setback(problem: str) -> None:
-            if self._is_stopping or self._is_called_off:
-                raise StorageOutageError(problem)
-            loop.call_soon_threadsafe(self._hold, problem)
-
-        return on_setback
-
-    def _hold(self, problem: str) -> None:
-        if self._machine:
-            self.feed([m.Held(problem)])
-        elif not self._is_called_off:
-            for news in self._past.warn(f"{problem}; trying again"):
-                self._report(news)
-
-    def _hear(self, events: list[WorkersEvent]) -> None:
-        for event in events:
-            if isinstance(event, Address):
-                self._muster_the_rest(event)
-            elif isinstance(event, Dumps):
-                self._gather(event)
-            else:
-                if isinstance(event, m.Report) and event.rank == 0:
-                    self._last_row = event.row
-                    self._progress.ring_within(SHOW_PROGRESS_S)
-                self._events.append(event)
-        self.feed([])
-
-    def _show_progress(self) -> None:
-        self._station.tell(self._ticket, self._folder.run, Progress(decode_row(self._last_row)))
-
-    def _gather(self, dumps: Dumps) -> None:
-        asked, heard, then = self._dumps[dumps.number]
-        heard.append(dumps)
-        if len(heard) == asked:
-            del self._dumps[dumps.number]
-            then(stacks.compare({r: text for part in heard for r, text in part.texts.items()}))
+        self._dumps[number] = len(self._started), [], then
+        for send in self._started:
+            send(AskDumps(number))
 
     def _perform(self, instruction: m.GroupInstruction) -> None:
         match instruction:
-            case m.Reply(ranks, answer) if len(self._crews) > 1:
-                self._reply(ranks, answer)
+            case m.Reply(ranks, answer) if len(self._started) > 1:
+                for node, own in itertools.groupby(sorted(ranks), self._node_of.__getitem__):
+                    self._started[node](m.Reply(tuple(own), answer))
             case m.Reply() | m.StopWorkers() | m.SignalWorkers():
-                self._early_orders += [instruction] if self._unmustered else []
-                for obey in self._crews:
-                    obey(instruction)
+                self._early_orders += [instruction] if self._unstarted else []
+                for send in self._started:
+                    send(instruction)
+            case m.Survey():
+                self._use_storage(self._survey(instruction))
             case m.Draft(order):
-                with suppress(OSError):  # The commit will try again, and tell.
-                    self._drafted = None if self._url else commits.draft(self._folder, order)
+                self._store.draft(order)
             case m.Commit():
-                self._commit(instruction)
-            case e.FromGroup(_, news):
-                if isinstance(news, AttemptEnded):
-                    self._station.check_lease()
-                    self._crews = []
-                    commits.clear_staging(self._folder)
+                self._use_storage(self._commit(instruction))
+            case e.FromGroup(news=AttemptEnded()):
+                self._station.check_lease()
+                self._started = []
+                commits.clear_staging(self._folder)
                 self._report(instruction)
-            case m.Suspend():
+            case e.FromGroup() | m.Suspend():
                 self._report(instruction)
             case m.SpawnWorkers():
                 self._spawn(instruction)
@@ -250,52 +127,41 @@ class Group:
             case _:
                 assert_never(instruction)
 
-    def _reply(self, ranks: Iterable[int], answer: m.Answer) -> None:
-        for crew, own in itertools.groupby(sorted(ranks), self._crew_of.__getitem__):
-            self._crews[crew](m.Reply(tuple(own), answer))
+    # The checkpoint store.
 
-    def _commit(self, order: m.Commit) -> None:
-        def tell(result: m.Committed | OSError) -> None:
-            if isinstance(result, OSError):
-                self.feed([m.WriteFailed(write_failure("a checkpoint", result))])
-            else:
-                self._events.appendleft(result)
-                self.feed([])
+    def _use_storage(self, work: Coroutine[Any, Any, None]) -> None:
+        """The machine asks for one thing at a time. A bug in that ends the agent, as any other."""
+        self._storage_task = asyncio.create_task(work)
+        self._storage_task.add_done_callback(asyncio.Task.result)
 
-        def join(plan: merging.Plan | OSError) -> None:
-            if isinstance(plan, OSError):
-                tell(plan)
-                return
-            self._station.check_lease()
-            try:
-                if self._drafted is None or self._drafted.order is not order:
-                    self._drafted = commits.draft(self._folder, order)
-                committed = commits.commit(self._folder, self._drafted, plan, workers)
-            except OSError as error:
-                tell(error)
-            else:
-                tell(committed)
+    async def _survey(self, order: m.Survey) -> None:
+        try:
+            surveyed = m.Surveyed(await self._store.survey(order))
+        except OSError as error:
+            surveyed = m.Surveyed(write_failure("to the run's storage", error))
+        self.feed([surveyed])
 
-        workers = self._spec.resources.workers
-        if self._url:
-            self._station.check_lease()
-            commit = partial(remote.commit, self._url, order, workers, self._on_setback())
-            in_thread(partial(marker.if_owned, self._root(), self._spec.token, commit), tell)
-        elif len(order.shards) > 1:  # Comparing the ranks' files can take minutes.
-            in_thread(partial(merging.plan, order.shards), join)
-        else:
-            try:
-                plan = merging.plan(order.shards)
-            except OSError as error:
-                tell(error)
-            else:
-                join(plan)
+    async def _commit(self, order: m.Commit) -> None:
+        result: m.Committed | m.WriteFailed
+        try:
+            result = await self._store.commit(order, len(self._node_of), self._station.check_lease)
+        except OSError as error:
+            result = m.WriteFailed(write_failure("a checkpoint", error))
+        self.feed([result])
+
+    def _on_setback(self, problem: str) -> None:
+        """Called on the thread that waits a storage outage out."""
+        if self._is_stopping:
+            raise StorageOutageError(problem)
+        self._feed_from_thread([m.Held(problem)])
+
+    # The workers.
 
     def _spawn(self, order: m.SpawnWorkers) -> None:
-        """Rank 0's crew goes first, as the others have to know where it listens."""
-        tag, first_rank, musters = os.urandom(4).hex(), 0, []
+        """Rank 0's node goes first, as the others have to know where it listens."""
+        tag, first_rank, starts = os.urandom(4).hex(), 0, []
         for node_rank, (host, grant) in enumerate(self._nodes):
-            muster = StartWorkers(
+            start = StartWorkers(
                 self._ticket,
                 self._folder.run,
                 self._spec,
@@ -307,15 +173,38 @@ class Group:
                 node_rank=node_rank,
                 nodes=len(self._nodes),
             )
-            musters.append((host, muster))
+            starts.append((host, start))
             first_rank += len(grant.gpus)
-        (host, muster), *self._unmustered = musters
-        self._crews = [host(muster, self._hear)]
+        (host, start), *self._unstarted = starts
+        self._started = [host(start, self._take_events)]
 
-    def _muster_the_rest(self, meeting: Address) -> None:
-        rest, self._unmustered = self._unmustered, []
+    def _start_other_nodes(self, meeting: Address) -> None:
+        rest, self._unstarted = self._unstarted, []
         orders, self._early_orders = self._early_orders, []
-        for host, muster in rest:
-            self._crews.append(host(replace(muster, meeting=meeting), self._hear))
+        for host, start in rest:
+            self._started.append(host(replace(start, meeting=meeting), self._take_events))
             for order in orders:
-                self._crews[-1](order)
+                self._started[-1](order)
+
+    def _take_events(self, events: list[WorkersEvent]) -> None:
+        for event in events:
+            if isinstance(event, Address):
+                self._start_other_nodes(event)
+            elif isinstance(event, Dumps):
+                self._gather_dumps(event)
+            else:
+                if isinstance(event, m.Report) and event.rank == 0:
+                    self._last_row = event.row
+                    self._progress.ring_within(SHOW_PROGRESS_S)
+                self._events.append(event)
+        self.feed([])
+
+    def _show_progress(self) -> None:
+        self._station.tell(self._ticket, self._folder.run, Progress(decode_row(self._last_row)))
+
+    def _gather_dumps(self, dumps: Dumps) -> None:
+        asked, heard, then = self._dumps[dumps.number]
+        heard.append(dumps)
+        if len(heard) == asked:
+            del self._dumps[dumps.number]
+            then(stacks.compare({r: text for part in heard for r, text in part.texts.items()}))

@@ -10,11 +10,12 @@ import msgspec
 from runward._agent.agent import Agent
 from runward._agent.fork_servers import Servers
 from runward._agent.node import NodeContext, at_end, end
+from runward._core.pool.messages import AgentsLeaving
 from runward._model.faults import Fault
 from runward._model.records import ROOT
 from runward._os.suspension import Watchdog
 from runward._protocol.channel import Channel
-from runward._protocol.controller import AgentConfig, Leaving, ToAgent
+from runward._protocol.controller import AgentConfig, ToAgent
 from runward._protocol.worker import WARNINGS
 from runward._store import files
 from runward._store.journal.lease import BEAT_S
@@ -45,7 +46,7 @@ class Linked:
         self._agent = Agent(self._station)
 
     async def start(self) -> None:
-        """With several nodes, no order comes before the `Hello`."""
+        """With several nodes, no order comes before the `AgentsUp`."""
         for number in WARNINGS:
             asyncio.get_running_loop().add_signal_handler(number, self.on_signal, number.name)
         charter, peers = self._charter, []
@@ -63,7 +64,7 @@ class Linked:
         self._agent.warn(name)
 
     def on_lost(self, fault: Fault) -> None:
-        self._station.tell(0, ROOT, Leaving(fault))
+        self._station.tell(0, ROOT, AgentsLeaving(fault))
         end(1)
 
     def _obey(self, messages: list[ToAgent]) -> None:

@@ -10,13 +10,15 @@ from runward._core.group import messages as m
 from runward._core.instructions import StartValidation
 from runward._model.exit_codes import Exit
 from runward._model.faults import OUT_OF_TIME, Fault, Kind
+from runward._model.reasons import Why
 from runward._os.alarm import Alarm
 from runward._protocol.controller import ToAgent
 from runward._protocol.nodes import StartWorkers, WorkersEvent
-from runward._values.words import duration
 
 
 class Validation:
+    """Starts a validation on one of the nodes, and reports once its process is gone."""
+
     def __init__(
         self, hosts: Sequence[Host], order: ToAgent, report: Callable[[ValidationGone], None]
     ) -> None:
@@ -25,7 +27,7 @@ class Validation:
         assert spec.validation is not None
         assert manifest.validation is not None
         self._report = report
-        self._grace_s = spec.backend.grace_period_s
+        self._grace_s = spec.grace_s
         self._timeout_s = manifest.validation.timeout_s or spec.validation.timeout_s or 0.0
         self._cancelled = ValidationGone(manifest.index)
         self._result: ValidationGone | None = None
@@ -51,7 +53,7 @@ class Validation:
                 case m.Raised(fault=fault) | m.Exited(fault=Fault() as fault):
                     self._settle(replace(self._cancelled, fault=fault))
                 case m.CannotStart(reason):
-                    fault = Fault(Kind.LOST, Exit.WORKER_LOST, f"could not start: {reason}")
+                    fault = Fault(Kind.LOST, Exit.WORKER_LOST, Why.VALIDATION_NOT_STARTED(reason))
                     self._settle(replace(self._cancelled, fault=fault))
                 case m.Gone():
                     self._alarm.cancel()
@@ -66,12 +68,12 @@ class Validation:
 
     def _run_out(self) -> None:
         if self._result is None:
-            message = f"timed out after {duration(self._timeout_s)}"
+            message = Why.VALIDATION_TIMED_OUT(timeout_s=self._timeout_s)
             fault = Fault(Kind.USER, Exit.WORKER_HUNG, message)
             self._result = replace(self._cancelled, fault=fault, timed_out=True)
         self._obey(m.StopWorkers(self._grace_s))
 
     def _leave(self) -> None:
-        fault = replace(OUT_OF_TIME, message=f"was stopped, as {OUT_OF_TIME.message}")
+        fault = replace(OUT_OF_TIME, message=Why.VALIDATION_OUT_OF_TIME())
         self._result = self._result or replace(self._cancelled, fault=fault)
         self._obey(m.StopWorkers(self._grace_s))

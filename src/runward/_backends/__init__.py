@@ -1,1 +1,1 @@
-"""Where attempts execute: one module for each backend."""
+"""Where workers run: a module for each backend, behind `base.Backend` and `registry`."""

@@ -60,7 +60,8 @@ def loss_of(agent: str, returncode: int, printed: bytes) -> Fault:
     if returncode < 0:
         how, printed = f"was killed by {signal_name(-returncode)}", b""
     output = printed[-TAIL_BYTES:].decode(errors="replace").strip()
-    return Fault(Kind.LOST, Exit.WORKER_LOST, f"{agent} {how}", output=output)
+    code = returncode if returncode >= 0 else None
+    return Fault(Kind.LOST, Exit.WORKER_LOST, f"{agent} {how}", exit_code=code, output=output)
 
 
 class AgentProcess:

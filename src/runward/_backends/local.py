@@ -2,75 +2,76 @@
 
 import asyncio
 import math
-from functools import cached_property, partial
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing
+from functools import cached_property
 
 from runward._backends.agent_process import AgentProcess
-from runward._backends.base import Backend, Link, Owner
+from runward._backends.base import AllocationError, Backend, NodeEvent, NodeRequest, Nodes
+from runward._core.pool.messages import Gone
 from runward._core.pool.placement import Node
-from runward._core.pool.pool import Allocation, PoolPolicy
+from runward._core.pool.policy import PoolPolicy
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
-from runward._model.records import ROOT
-from runward._model.spec import TrainSpec
 from runward._os import hardware
 from runward._protocol.controller import AgentConfig, ToAgent
-from runward._store.journal.lease import Lease
 
 
 class LocalBackend(Backend):
-    terms = PoolPolicy(is_given=True, is_shared=True, limit=1, linger_s=math.inf)
+    is_local = True
+    policy = PoolPolicy(is_fixed=True, is_shared=True, max_allocations=1, linger_s=math.inf)
 
-    def __init__(self, lease: Lease) -> None:
-        self._lease = lease
-
-    def acquire(self, owner: Owner, allocation: Allocation, groups: int) -> Link:
+    @asynccontextmanager
+    async def acquire(self, request: NodeRequest) -> AsyncIterator[Nodes]:
         lease, cores = self._lease, hardware.cores()
-        charter = AgentConfig(
+        config = AgentConfig(
             str(lease.folder.root), str(lease.successor), cpus=cores, gpus=self._gpus
         )
-        allocation.is_up = True  # The agent finds its orders when it has loaded.
-        owner.on_sized(allocation, [Node(cores, len(self._gpus))])
-        return _LocalLink(owner, allocation, charter, lease.holder.token)
+        with closing(
+            LocalAgent(config, lease.holder.token, [Node(cores, len(self._gpus))])
+        ) as nodes:
+            yield nodes
 
     @cached_property
     def _gpus(self) -> tuple[str, ...]:
-        """Listing them can take seconds."""
-        spec = self._lease.histories[ROOT].spec
-        if isinstance(spec, TrainSpec):
-            needs = [spec.resources, *([spec.validation.resources] if spec.validation else [])]
-            if not any(need.gpus for need in needs):
-                return ()
-        return tuple(hardware.gpus())
+        """Listing them can take seconds, so it is left out if no workload can ask for one."""
+        spec = self._training
+        needs = [spec.resources, *([spec.validation.resources] if spec.validation else [])]
+        is_wanted = self._has_many_groups or any(need.gpus for need in needs)
+        return tuple(hardware.gpus()) if is_wanted else ()
 
 
-class _LocalLink(Link):
-    def __init__(
-        self, owner: Owner, allocation: Allocation, charter: AgentConfig, token: str
-    ) -> None:
-        self._gone = partial(owner.on_gone, allocation)
-        self._agent: AgentProcess | None = None
+class LocalAgent(Nodes):
+    """A lead agent that is a child of this process, and is reached by a socket."""
+
+    def __init__(self, config: AgentConfig, token: str, sizes: Sequence[Node] = ()) -> None:
+        self.sizes, self._is_closed = sizes, False
+        self._events: asyncio.Queue[Sequence[NodeEvent]] = asyncio.Queue()
         try:
-            hear = partial(owner.on_messages, allocation)
-            self._agent = AgentProcess(charter, token, hear, self._gone)
+            self._process = AgentProcess(config, token, self._events.put_nowait, self._end)
         except OSError as error:
-            fault = Fault(Kind.LOST, Exit.WORKER_LOST, f"the agent could not start: {error}")
-            asyncio.get_running_loop().call_soon(self._gone, fault)
+            message = f"the agent could not start: {error}"
+            raise AllocationError(Fault(Kind.LOST, Exit.WORKER_LOST, message)) from None
 
     def send(self, message: ToAgent) -> None:
-        if self._agent is not None:
-            self._agent.channel.send(message)
+        self._process.channel.send(message)
+
+    async def events(self) -> AsyncIterator[Sequence[NodeEvent]]:
+        while not (self._is_closed and self._events.empty()):
+            yield await self._events.get()
 
     def release(self) -> None:
-        if self._agent is not None:
-            self.close()
-            self._gone(None)
+        self.close()
 
-    def kill(self) -> None:
-        if self._agent is not None:
-            self._agent.kill()
-        self.release()
+    def cancel(self) -> None:
+        self._process.kill()
+        self.close()
 
     def close(self) -> None:
-        if self._agent is not None:
-            self._agent.close()
-            self._agent = None
+        if not self._is_closed:
+            self._process.close()
+            self._end(None)
+
+    def _end(self, fault: Fault | None) -> None:
+        self._is_closed = True
+        self._events.put_nowait([Gone(fault)])

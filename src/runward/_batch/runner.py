@@ -3,9 +3,8 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -17,8 +16,6 @@ from runward._batch.job_folder import JobFolder, Traces
 from runward._batch.ssh import transport_for
 from runward._batch.status_cache import StatusCache
 from runward._batch.transport import LockedOutError, Reply
-from runward._core import events as e
-from runward._core.instructions import Order
 from runward._core.job import pace
 from runward._core.job.steps import (
     Done,
@@ -26,15 +23,14 @@ from runward._core.job.steps import (
     Refused,
     Seen,
     Step,
-    StepEnded,
     StepResult,
     Trouble,
     Verb,
 )
 from runward._model.jobs import JobStatus, Phase, Submission
-from runward._model.records import ROOT
+from runward._model.records import Role
 from runward._model.spec import ClusterSpec, JobSpec
-from runward._protocol.controller import Display, Stacks
+from runward._protocol.controller import Lines
 from runward._store import files
 from runward._store.journal.lease import Lease
 from runward.schedulers import QueueFull, Request, Scheduler, SchedulerError
@@ -46,65 +42,41 @@ def scheduler_for(cluster: ClusterSpec) -> Scheduler:
     )
 
 
-class JobLauncher:
-    survivors: Mapping[str, set[int | None]] = {}
+class JobRunner:
+    """Does for one batch job what its machine asks: runs the scheduler's commands, moves files."""
 
-    def __init__(
-        self,
-        lease: Lease,
-        run: str,
-        spec: JobSpec,
-        post: Callable[[str, e.Event], None],
-        show: Callable[[str, Display], None],
-    ) -> None:
-        self._lease, self._spec, self._post, self._show = lease, spec, post, show
+    def __init__(self, lease: Lease, run: str, show: Callable[[Lines], None]) -> None:
+        spec = lease.tree[run].spec
+        assert isinstance(spec, JobSpec)
+        self._lease, self._spec = lease, spec
         self._run, self._folder = run, lease.folder.of(run)
         self._scheduler = scheduler_for(spec.cluster)
         self._transport = transport_for(spec.cluster)
-        self._site = JobFolder(self._folder, spec, self._transport, partial(show, run))
-        self._task: asyncio.Task[None] | None = None
+        self._site = JobFolder(self._folder, spec, self._transport, show)
         self._board: StatusCache | None = None
         self._traces = Traces()
         self._hurried_at: float | None = None
 
-    def has_room(self, appetite: int) -> bool:
-        return False
-
-    def perform(self, run: str, order: Order | Step) -> None:
-        assert isinstance(order, Step)
-        if self._task is not None:
-            self._task.cancel()
-        self._task = asyncio.get_running_loop().create_task(self._take(order))
-        self._task.add_done_callback(lambda task: task.cancelled() or task.result())
-
-    def ask_stacks(self, run: str) -> None:
-        self._show(run, Stacks(""))
-
-    def tidy(self, run: str, then: Callable[[], None]) -> None:
-        then()
+    async def perform(self, step: Step) -> StepResult:
+        try:
+            return await self._result_of(step)
+        except (SchedulerError, OSError) as error:
+            return _failed(error)
 
     def close(self) -> None:
         """The job itself is left as it is."""
-        if self._task is not None:
-            self._task.cancel()
         self._site.close()
         if self._board is not None:
             with suppress(OSError):
                 self._board.unpin()
-
-    async def _take(self, step: Step) -> None:
-        try:
-            result = await self._result_of(step)
-        except (SchedulerError, OSError) as error:
-            result = _failed(error)
-        self._post(self._run, StepEnded(step.number, result))
 
     async def _result_of(self, step: Step) -> StepResult:
         scheduler, job = self._scheduler, step.job
         match step.verb:
             case Verb.UPLOAD:
                 self._traces = Traces()
-                script = wrapper.write(scheduler, self._spec, job, has_agents=self._run != ROOT)
+                has_agents = self._lease.tree[self._run].role is Role.ALLOCATION
+                script = wrapper.write(scheduler, self._spec, job, has_agents=has_agents)
                 return await self._site.upload(job, script, step.with_inputs)
             case Verb.FIND:
                 return Done(next(iter(await self._find(job)), None))

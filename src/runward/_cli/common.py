@@ -7,7 +7,8 @@ import click
 
 from runward._cli import completion
 from runward._model.states import State
-from runward._store.folder import find_run
+from runward._present.views import view_of
+from runward._store.finding import find_run
 from runward._store.snapshot import Snapshot
 
 NO_CONTROLLER = 3
@@ -22,8 +23,8 @@ run_argument = click.argument(
 detach_option = click.option("--detach", is_flag=True, help="Run the controller in the background.")
 
 
-def headline(snapshot: Snapshot) -> str:
-    return f"{snapshot.folder.name}  {snapshot.status}  {snapshot.detail}"
+def status_line(snapshot: Snapshot) -> str:
+    return f"{snapshot.folder.name}  {snapshot.status}  {view_of(snapshot).detail()}"
 
 
 def exit_as(snapshot: Snapshot) -> NoReturn:

@@ -18,7 +18,8 @@ from runward._model.errors import RunwardError, UsageError
 from runward._present.catalog import Catalog
 from runward._present.export.lines import Line, metric_lines, state_lines
 from runward._present.export.watcher import Watcher
-from runward._store.folder import Folder, all_runs, find_run, storage
+from runward._store.finding import find_run
+from runward._store.folder import Folder, all_runs, storage
 from runward._store.snapshot import Snapshot
 
 MIN_PAUSE_S = 0.25

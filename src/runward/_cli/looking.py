@@ -5,14 +5,14 @@ import time
 
 import click
 
-from runward._cli.common import exit_as, headline, run_argument
+from runward._cli.common import exit_as, run_argument, status_line
 from runward._cli.logs import logs
 from runward._cli.why import why
 from runward._model.errors import UsageError
 from runward._model.states import STATUSES
-from runward._present import summary, sweep_summary
 from runward._present.catalog import UNREADABLE, Catalog, Listing
 from runward._present.export.document import export
+from runward._present.views import view_of
 from runward._store.folder import Folder, storage
 from runward._store.snapshot import Snapshot
 from runward._values.units import parse_duration_s
@@ -89,11 +89,11 @@ def status(folder: Folder, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(export(snapshot)))
         return
-    click.echo("\n".join([headline(snapshot), *summary.aligned(summary.facts(snapshot))]))
+    click.echo("\n".join([status_line(snapshot), *view_of(snapshot).facts()]))
     if snapshot.trials:
         live = (name for name, trial in snapshot.trials.items() if trial.open_attempt)
         rows = {name: row for name in live if (row := snapshot.of(name).last)}
-        click.echo("\n".join(["", *sweep_summary.trial_table(snapshot, rows)]))
+        click.echo("\n".join(["", *view_of(snapshot).progress(rows)]))
 
 
 @click.command()
@@ -105,7 +105,7 @@ def wait(folder: Folder) -> None:
     """
     Run(folder).wait()
     snapshot = Snapshot.read(folder)
-    click.echo(headline(snapshot))
+    click.echo(status_line(snapshot))
     exit_as(snapshot)
 
 

@@ -206,7 +206,7 @@ def run(
         main.detach(intent, source)
         click.echo(intent.folder.name)
     else:
-        exit_as(main.attend(intent, source).snapshot)
+        exit_as(main.run_controller(intent, source).snapshot)
 
 
 def _nodes(asked: str) -> int:

@@ -2,7 +2,7 @@
 
 import click
 
-from runward._cli.common import detach_option, exit_as, headline, run_argument
+from runward._cli.common import detach_option, exit_as, run_argument, status_line
 from runward._model.states import State
 from runward._present.why import what_next
 from runward._store.folder import Folder
@@ -18,7 +18,7 @@ def abort(folder: Folder) -> None:
     Exits 0 only if the run is ABORTED, or had already ended.
     """
     _steering.abort(folder)
-    click.echo(headline(Snapshot.read(folder)))
+    click.echo(status_line(Snapshot.read(folder)))
 
 
 @click.command()
@@ -26,7 +26,7 @@ def abort(folder: Folder) -> None:
 def pause(folder: Folder) -> None:
     """Let no new attempt or trial start until `resume`. Workers that run are left running."""
     was_taken = _steering.pause(folder)
-    click.echo(headline(Snapshot.read(folder)))
+    click.echo(status_line(Snapshot.read(folder)))
     if not was_taken:
         click.echo("Nothing was paused: only a live controller can do that.", err=True)
 
@@ -44,7 +44,7 @@ def resume(folder: Folder, detach: bool) -> None:
     snapshot = Snapshot.read(folder)
     if took_over and not detach:
         exit_as(snapshot)
-    click.echo(headline(snapshot))
+    click.echo(status_line(snapshot))
     if not took_over and snapshot.run.state is State.FINISHED:
         click.echo(
             f"Nothing was resumed, as it has finished. {what_next(snapshot)}".strip(), err=True

@@ -2,7 +2,7 @@
 
 import click
 
-from runward._cli.common import headline, run_argument
+from runward._cli.common import run_argument, status_line
 from runward._present.why import findings, what_next
 from runward._store import requests
 from runward._store.folder import Folder
@@ -18,7 +18,7 @@ def why(folder: Folder) -> None:
     """Explain a run's failures, and what to do next. For a live run, show the workers' stacks."""
     snapshot = Snapshot.read(folder)
     sections = [
-        headline(snapshot),
+        status_line(snapshot),
         *(finding.text for finding in findings(snapshot)),
         _stacks(snapshot),
         what_next(snapshot),

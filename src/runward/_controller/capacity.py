@@ -6,16 +6,16 @@ from collections.abc import Callable
 from runward._core.pool.placement import MAX_PROCESSES, MAX_RANKS, gpus_needed
 from runward._model.errors import UsageError
 from runward._model.records import ROOT
-from runward._model.spec import BackendSpec, LocalSpec, Resources
+from runward._model.spec import Resources, TrainSpec
 from runward._os.hardware import gpus
 from runward._values.words import counted
 
 
 def check_fits(
-    what: str, need: Resources, backend: BackendSpec, available: Callable[[], list[str]] = gpus
+    what: str, need: Resources, spec: TrainSpec, available: Callable[[], list[str]] = gpus
 ) -> None:
-    """Refuse what could never be placed. Cores can be shared, and GPUs can't be conjured."""
-    if not isinstance(backend, LocalSpec):
+    """Refuse what could never be placed. Cores can be shared, and GPUs can't."""
+    if not spec.is_local:
         if need.workers > MAX_RANKS:
             raise UsageError(f"a group has {MAX_RANKS:,} workers at most, not {need.workers:,}")
         return

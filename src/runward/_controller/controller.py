@@ -1,288 +1,257 @@
-"""The controller's loop: feed events to the machines, record what they say, then act on it."""
+"""The controller's loop: feed events to the machines, record what they decide, then act on it."""
 
 import asyncio
 import math
-import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
 from functools import partial
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from runward._backends.registry import launcher_for, outlives_controller
-from runward._controller.inbox import POLL_S, Inbox
-from runward._controller.keeper import Keeper
-from runward._controller.search import SearchDriver, has_advice
+from runward._backends.base import Backend
+from runward._controller.pool import PoolDriver
+from runward._controller.search import SearchDriver
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.children.supervisor import SweepMachine
-from runward._core.history import Validation, fold, holds_nodes, jobs_of
-from runward._core.job.machine import JobMachine
-from runward._core.job.steps import Step
+from runward._core.job.steps import Step, StepEnded
 from runward._core.machine import Machine
-from runward._core.training.machine import TrainingMachine
-from runward._failures.capture import capture
+from runward._core.machines import machine_for
 from runward._model import records as r
-from runward._model.checkpoints import CheckpointStatus
-from runward._model.errors import UsageError
-from runward._model.exit_codes import Exit
-from runward._model.faults import Fault, Kind
+from runward._model.reasons import Why
 from runward._model.records import ROOT
-from runward._model.reports import Row
-from runward._model.spec import JobSpec, SweepSpec, TrialSpec, training_for
 from runward._model.states import TERMINAL, State
-from runward._os.alarm import Alarm
-from runward._os.awake_loop import AwakeLoop
+from runward._os.tasks import Wakeup, background_tasks
 from runward._present.reporter import Reporter
-from runward._protocol.controller import Display, Stacks
-from runward._store.checkpoints import commits
+from runward._protocol.controller import Lines
+from runward._store.checkpoints.store import CheckpointStore
 from runward._store.journal.lease import Lease
+
+if TYPE_CHECKING:
+    from runward._batch.runner import JobRunner
 
 _NEED_DURABLE_INTENT = (i.StartGroup, i.DeleteCheckpoint, Step)
 
 
-class Controller:
-    """Drives a run, and a sweep's trials with it, until it is terminal or it has to leave."""
+@dataclass(frozen=True)
+class Services:
+    """All that a controller reaches outside itself. A simulation replaces each."""
 
-    def __init__(self, lease: Lease, narrator: Reporter) -> None:
-        self._lease, self._narrator = lease, narrator
-        self._folder, self._histories = lease.folder, lease.histories
-        self._spec = self._histories[ROOT].spec
-        self._loop = AwakeLoop()
-        self._random = Random()
+    lease: Lease
+    reporter: Reporter
+    backend: Backend
+    search: SearchDriver
+    store_for: Callable[[str], CheckpointStore]
+    job_runner_for: Callable[[str, Callable[[Lines], None]], "JobRunner"]
+    clock: Callable[[], float]
+    random: Random
+
+
+class Controller:
+    """Drives a tree of runs until its root is terminal, or until it is told to leave."""
+
+    def __init__(self, services: Services) -> None:
+        self._services, self._lease, self._tree = services, services.lease, services.lease.tree
         self._machines: dict[str, Machine] = {}
         self._deadlines: dict[str, float] = {}
         self._events: deque[tuple[str, e.Event]] = deque()
         self._entries: list[r.Entry] = []
         self._instructions: list[tuple[str, i.Instruction]] = []
-        self._advisor: SearchDriver | None = None
-        self._keeper = Keeper(lease, narrator.warn)
-        self._closing = ExitStack()
-        self._outlives = outlives_controller(self._histories)
-        self._pump_due = False
-        self._error: BaseException | None = None
+        self._job_runners: dict[str, JobRunner] = {}
+        self._job_steps: dict[str, asyncio.Task[None]] = {}
+        self._wakeup, self._idle = Wakeup(), asyncio.Event()
+        self._is_leaving = False
+        self.pool = PoolDriver(services.backend, self._lease, self, services.reporter.show)
 
-    def run(self) -> None:
+    async def run(self) -> None:
         """If this raises, the workers are gone all the same, and the run can be resumed."""
-        self._loop.set_exception_handler(self._crash)
-        self._loop.call_soon(self._begin)
         try:
-            self._loop.run_forever()
+            async with background_tasks() as self._tasks:
+                self._begin()
+                while self._step():
+                    await self._wakeup.sleep(min(self.pool.due_in_s, self._due_in_s))
+                    self._tick()
+                self._lease.flush()
         finally:
-            for task in (tasks := asyncio.all_tasks(self._loop)):
-                task.cancel()
-            if tasks:
-                self._loop.run_until_complete(asyncio.wait(tasks))
-            self._closing.close()
-            self._loop.close()
-        if self._error is not None:
-            raise self._error
-
-    def post_from_any_thread(self, event: e.Event) -> None:
-        with suppress(RuntimeError):  # The loop has closed, so the run has ended.
-            if isinstance(event, e.Dismissed) and self._outlives:
-                self._loop.call_soon_threadsafe(self._loop.stop)
-            else:
-                self._loop.call_soon_threadsafe(self.post, ROOT, event)
-
-    def _begin(self) -> None:
-        self._alarm = Alarm(self._tick)
-        early, self._events = self._events, deque()
-        self._launcher = launcher_for(self._lease, self)
-        self._closing.callback(self._launcher.close)
-        self._inbox = Inbox(self._lease, self.post, self._launcher.ask_stacks)
-        survivors = self._launcher.survivors
-        for run, history in self._histories.items():
-            if not history.is_terminal:
-                alive = survivors.get(run, set())
-                found = (commits.look if None in alive else commits.survey)(self._folder.of(run))
-                validating = tuple(index for index in alive if index is not None)
-                self._enlist(run, e.Surveyed(found, None in alive, validating))
-        self._inbox.take_standing_aborts()
-        for run in (ROOT, *jobs_of(self._histories)):
-            self.post(run, e.Admitted())
-        for run in survivors.keys() - {ROOT}:
-            self.post(ROOT, e.TrialAdopted(run))
-        self._events += early
-        if not self._histories[ROOT].is_aborting and has_advice(self._spec):
-            with self._guard():
-                self._advisor = SearchDriver(self._folder, self._histories, self._narrator.warn)
-        self._poll()
-
-    def _enlist(self, run: str, surveyed: e.Surveyed) -> None:
-        history, root = self._histories[run], self._spec
-        if isinstance(history.spec, SweepSpec):
-            self._machines[run] = SweepMachine(self._histories, history.spec)
-        elif isinstance(history.spec, JobSpec):
-            self._machines[run] = JobMachine(history, history.spec, self._random)
-        elif isinstance(history.spec, TrialSpec):
-            assert isinstance(root, SweepSpec)
-            self._machines[run] = TrainingMachine(
-                history, training_for(history.spec, root), self._random
-            )
-        else:
-            self._machines[run] = TrainingMachine(history, history.spec, self._random)
-        self.post(run, surveyed)
-
-    def open(self, name: str, spec: TrialSpec | JobSpec) -> None:
-        self._entries.append(r.Entry(name, time.time(), r.Opened(spec)))
-        fold(self._histories, self._entries[-1])
-        self._enlist(name, e.Surveyed(e.StoredState()))
-        self.post(name, e.Admitted())
+            for run in list(self._job_runners):
+                self._close_runner(run)
 
     def post(self, run: str, event: e.Event) -> None:
         self._events.append((run, event))
-        if not self._pump_due:
-            self._pump_due = True
-            self._loop.call_soon(self._pump)
+        self.wake()
 
-    def show(self, run: str, aside: Display) -> None:
-        if isinstance(aside, Stacks):
-            self._inbox.answer(run, aside.text)
-        else:
-            self._narrator.show(run, aside)
+    def wake(self) -> None:
+        self._idle.clear()
+        self._wakeup.set()
 
-    def _poll(self) -> None:
-        self._inbox.poll()
-        self._narrator.refresh()
-        self._loop.call_later(POLL_S, self._poll)
+    async def handled(self) -> None:
+        """Return once all the events that were posted are handled, and their records written."""
+        await self._idle.wait()
+
+    def dismiss(self) -> None:
+        """The controller's caller has to go. What can outlive the controller is left running."""
+        self._is_leaving = self._services.backend.outlives_controller
+        self.post(
+            ROOT, e.Tick() if self._is_leaving else e.AbortRequested(Why.CALLER_LEFT(), force=True)
+        )
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task that ends with the controller, and whose error ends the controller."""
+        return self._tasks.create_task(work)
+
+    def open_child(self, parent: str, child: i.OpenChild) -> None:
+        opened = r.Opened(child.spec, parent=parent, role=child.role)
+        self._entries.append(r.Entry(child.name, self._services.clock(), opened))
+        self._tree.apply(self._entries[-1])
+        self._enlist(child.name, e.Surveyed(e.StoredState()))
+
+    def _begin(self) -> None:
+        early, self._events = self._events, deque()
+        survivors = self.pool.adopt()
+        for run, history in self._tree.items():
+            if not history.is_terminal:
+                alive = survivors.get(run, set())
+                stored = self._services.store_for(run).in_folder(is_live=None in alive)
+                validating = tuple(index for index in alive if index is not None)
+                self._enlist(run, e.Surveyed(stored, None in alive, validating))
+        for run in self._lease.standing_aborts:
+            self.post(run, e.AbortRequested(Why.ABORT_REQUESTED()))
+        for run in (ROOT, *self._tree.live_allocations):
+            self.post(run, e.Admitted())
+        for run in survivors:
+            if parent := self._tree[run].parent:
+                self.post(parent, e.ChildAdopted(run))
+        self._events += early
+        if not self._tree.root.is_aborting:
+            self.spawn(self._post_all(self._services.search.load()))
+
+    def _enlist(self, run: str, surveyed: e.Surveyed) -> None:
+        self._machines[run] = machine_for(self._tree, run, self._services.random)
+        self.post(run, surveyed)
+
+    @property
+    def _due_in_s(self) -> float:
+        return min(self._deadlines.values(), default=math.inf) - self._services.clock()
 
     def _tick(self) -> None:
-        for run in self._deadlines:
-            self.post(run, e.Tick())
-
-    def _crash(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        self._error = self._error or context.get("exception") or RuntimeError(context["message"])
-        self._loop.stop()
+        now = self._services.clock()
+        for run, deadline in self._deadlines.items():
+            if deadline <= now:
+                self.post(run, e.Tick())
 
     # Deciding, recording and acting.
 
-    def _pump(self) -> None:
-        """All that is ready is handled in one batch, which shares a write and a flush to disk."""
+    def _step(self) -> bool:
+        """Handle all that is ready. Returns whether the controller is to go on."""
         root = self._machines[ROOT]
-        while self._events and self._error is None:
+        self.pool.plan(root.demand)
+        while self._events and not self._is_leaving:
             while self._events:
                 self._decide(*self._events.popleft())
-            entries, self._entries = self._entries, []
-            instructions, self._instructions = self._instructions, []
-            if entries:
-                self._lease.check()
-            self._narrator.keep_errors(entries)
-            self._lease.append(entries)
-            if any(isinstance(order, _NEED_DURABLE_INTENT) for _, order in instructions):
-                self._lease.flush()
-            self._narrator.tell(entries)
-            for run, instruction in instructions:
-                self._perform(run, instruction)
-            # With events waiting, a trial may be about to take the room.
-            if isinstance(root, SweepMachine):
-                is_free = self._launcher.has_room(root.appetite) and not self._events
-                if is_free and root.wants_room:
-                    self.post(ROOT, e.RoomFound())
-        self._pump_due = False
-        if self._histories[ROOT].is_terminal:
-            self._lease.flush()
-            self._loop.stop()
-        else:
-            self._alarm.ring_within(min(self._deadlines.values(), default=math.inf) - time.time())
+            self._record_and_act()
+            self.pool.plan(root.demand)
+            # With events waiting, a child may be about to take the room.
+            if not self._events and root.wants_room and self.pool.has_room:
+                self.post(ROOT, e.RoomFound())
+        self._wakeup.clear()
+        self._idle.set()
+        return not (self._is_leaving or self._tree.root.is_terminal)
 
     def _decide(self, run: str, event: e.Event) -> None:
-        if (driven := self._machines.get(run)) is None:
+        if (machine := self._machines.get(run)) is None:
             return
-        if missed := self._keeper.missed_before(run, event):
-            self._decide(run, missed)
-        if isinstance(event, e.FromGroup) and isinstance(event.news, e.Reported):
-            self._judge(run, event.news.row, otherwise=e.Judged())
-        if run == ROOT and isinstance(event, e.ResumeRequested):
-            for job in jobs_of(self._histories):
-                self.post(job, event)
-        now = time.time()
-        for output in driven.handle(event, now):
+        if isinstance(event, e.GroupLost):
+            self._lease.check()  # Or the look would clear a successor's files away as debris.
+            event = e.GroupLost(event.fault, self._services.store_for(run).in_folder(is_live=False))
+        now = self._services.clock()
+        for output in machine.handle(event, now):
             if isinstance(output, r.Record):
                 self._entries.append(r.Entry(run, now, output))
-                self._follow_up(run, output)
+                if isinstance(output, r.Moved):
+                    self._follow_move(run, output.state)
             else:
                 self._instructions.append((run, output))
-        self._deadlines[run] = driven.deadline
+        self.pool.observe(run, event)
+        self._deadlines[run] = machine.deadline
         if self._deadlines[run] == math.inf:
             del self._deadlines[run]
 
-    def _follow_up(self, run: str, record: r.Record) -> None:
-        history = self._histories[run]
-        match record:
-            case r.ValidationEnded(status=CheckpointStatus.VALIDATED):
-                validated = (v for v in reversed(history.validations) if v.fault is None)
-                self._judge(run, next(validated))
-            case r.Moved(state) if holds_nodes(self._histories, run):
-                if state in TERMINAL:
-                    del self._machines[run]
-            case r.Moved(state) if run != ROOT and (state in TERMINAL or state is State.PAUSED):
-                if state in TERMINAL:
-                    del self._machines[run]
-                    with self._guard():
-                        if self._advisor:
-                            self._advisor.tell(run)
-                self.post(ROOT, e.TrialSettled(run))
+    def _follow_move(self, run: str, state: State) -> None:
+        if state in TERMINAL:
+            del self._machines[run]
+        if (parent := self._tree[run].parent) and (state in TERMINAL or state is State.PAUSED):
+            self.post(parent, e.ChildSettled(run))
+
+    def _record_and_act(self) -> None:
+        """A batch shares one write, and one flush to disk."""
+        entries, self._entries = self._entries, []
+        instructions, self._instructions = self._instructions, []
+        if entries:
+            self._lease.check()
+        self._services.reporter.write_errors(entries)
+        self._lease.append(entries)
+        if any(isinstance(instruction, _NEED_DURABLE_INTENT) for _, instruction in instructions):
+            self._lease.flush()
+        self._services.reporter.report(entries)
+        for run, instruction in instructions:
+            self._perform(run, instruction)
 
     def _perform(self, run: str, instruction: i.Instruction) -> None:
         match instruction:
+            case i.Post(to, event):
+                self.post(to, event)
+            case i.OpenChild():
+                self.open_child(run, instruction)
+            case i.Judge() | i.ProposeChild() | i.TellResult():
+                self.spawn(self._post_all(self._services.search.perform(run, instruction)))
             case i.DeleteCheckpoint(manifest):
-                self._keeper.delete(run, manifest)
+                self.spawn(self._services.store_for(run).delete(manifest))
             case i.ForgetCheckpoint(manifest):
-                self._keeper.forget(run, manifest)
+                self.spawn(self._services.store_for(run).forget(manifest))
             case i.CheckCheckpoints():
-                self._keeper.check(run, partial(self.post, run))
+                self.spawn(self._check_checkpoints(run))
             case i.ProbeStorage():
-                self._keeper.probe(run, partial(self._hear_of_storage, run))
+                self.spawn(self._probe_storage(run))
+            case Step():
+                if earlier := self._job_steps.get(run):
+                    earlier.cancel()
+                self._job_steps[run] = self.spawn(self._take_job_step(run, instruction))
             case i.Tidy():
-                tidied = partial(self.post, run, e.Tidied())
-                self._launcher.tidy(run, partial(self._keeper.tidy, run, tidied))
+                self.spawn(self._tidy(run))
             case i.Leave():
-                self._loop.stop()
-            case i.TellTrial(name, event):
-                self.post(name, event)
-            case i.CreateTrial(name, index):
-                self._create_trial(name, index)
+                self._is_leaving = True
             case order:
-                self._launcher.perform(run, order)
+                self.pool.order(run, order)
 
-    def _hear_of_storage(self, run: str, is_back: bool) -> None:
-        self.post(run, e.StorageProbed(is_back))
-        self.post(ROOT, e.Tick())  # A sweep is PAUSED only while its trials are.
+    async def _post_all(self, answer: Awaitable[list[i.Post]]) -> None:
+        for post in await answer:
+            self.post(post.run, post.event)
 
-    # The user's code.
+    async def _check_checkpoints(self, run: str) -> None:
+        manifests = [kept.manifest for kept in self._tree[run].checkpoints.values()]
+        gone = await self._services.store_for(run).gone(manifests)
+        self.post(run, e.CheckpointsChecked(tuple(gone)))
 
-    def _create_trial(self, name: str, index: int) -> None:
-        spec = None
-        with self._guard():
-            if self._advisor and not self._ends_all():
-                spec = self._advisor.suggest(index)
-        if spec is None:
-            self.post(ROOT, e.SearchExhausted(name))
-        else:
-            self.open(name, spec)
+    async def _probe_storage(self, run: str) -> None:
+        self.post(run, e.StorageProbed(await self._services.store_for(run).is_reachable()))
+        self.post(ROOT, e.Tick())  # A parent is PAUSED only while its children are.
 
-    def _judge(self, run: str, result: Row | Validation, otherwise: e.Event | None = None) -> None:
-        with self._guard():
-            reason = self._advisor.judge(run, result) if self._advisor else None
-            if reason:
-                self.post(run, e.StopRequested(reason))
-            if not self._ends_all() and not reason and otherwise:
-                self.post(run, otherwise)
+    async def _take_job_step(self, run: str, step: Step) -> None:
+        if run not in self._job_runners:
+            # The agents in an allocation's job send their workers' output themselves.
+            show = partial(self._services.reporter.show, run) if run == ROOT else lambda _: None
+            self._job_runners[run] = self._services.job_runner_for(run, show)
+        self.post(run, StepEnded(step.number, await self._job_runners[run].perform(step)))
 
-    def _ends_all(self) -> bool:
-        if reason := self._advisor and self._advisor.why_end_all():
-            self.post(ROOT, e.StopRequested(reason))
-        return bool(reason)
+    async def _tidy(self, run: str) -> None:
+        if step := self._job_steps.pop(run, None):
+            step.cancel()
+        self._close_runner(run)
+        await self.pool.wind_up(run)
+        if problem := await self._services.store_for(run).clear_debris(self._tree[run]):
+            self._services.reporter.warn(Why.DEBRIS_LEFT(problem))
+        self.post(run, e.Tidied())
 
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
-        """The user's code has had its chance once it raises, and the run ends with its error."""
-        try:
-            yield
-        except Exception as error:
-            self._advisor = None
-            plain = isinstance(error, UsageError)
-            fault = Fault(Kind.USER, Exit.EXCEPTION, str(error)) if plain else capture(error)
-            self.post(ROOT, e.FailedOutright(fault))
+    def _close_runner(self, run: str) -> None:
+        if runner := self._job_runners.pop(run, None):
+            runner.close()

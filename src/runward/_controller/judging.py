@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from runward._core.children.search import Stop, TrialVerdict
 from runward._core.history import Validation
 from runward._core.ranking import hiding
 from runward._model.reports import Row
@@ -9,18 +10,18 @@ from runward._values.metrics import numeric_names
 
 
 class Judging:
-    """A name that validation returns is judged only as validation returned it.
+    """Passes results to the scheduler. A metric that validation returns counts only as validated.
 
     Until the first validation has returned, nobody knows those names. The scheduler can't take a
     verdict back, so it learns the metrics of the reports until then only afterwards.
     """
 
-    def __init__(self, schedule: Callable[[str, Row], str | None], *, waits: bool) -> None:
+    def __init__(self, schedule: Callable[[str, Row], TrialVerdict], *, waits: bool) -> None:
         self._schedule = schedule
         self._validated: set[str] = set()
         self._held: list[tuple[str, Row]] | None = [] if waits else None
-        self._verdicts: dict[str, str] = {}
-        """On held reports. Each is given at its trial's next result."""
+        self._verdicts: dict[str, TrialVerdict] = {}
+        """The stops that held reports have earned. Each is given at its trial's next result."""
 
     def learn(self, validation: Validation) -> None:
         self._validated.update(validation.returned)
@@ -28,14 +29,15 @@ class Judging:
     def shown(self, row: Row, returned: tuple[str, ...] = ()) -> Row:
         return hiding(row, self._validated.difference(returned))
 
-    def judge(self, run: str, shown: Row) -> str | None:
+    def judge(self, run: str, shown: Row) -> TrialVerdict:
         if self._held is not None:
             self._held.append((run, shown))
             return self._schedule(run, hiding(shown, numeric_names(shown.metrics)))
-        return self._schedule(run, shown) or self._verdicts.pop(run, None)
+        verdict = self._schedule(run, shown)
+        return verdict if isinstance(verdict, Stop) else self._verdicts.pop(run, verdict)
 
     def release(self) -> None:
         held, self._held = self._held or [], None
         for run, row in held:
-            if verdict := self._schedule(run, self.shown(row)):
+            if isinstance(verdict := self._schedule(run, self.shown(row)), Stop):
                 self._verdicts.setdefault(run, verdict)

@@ -1,270 +1,218 @@
-"""Performs a fleet's moves on a backend, and carries orders and news between runs and agents."""
+"""Performs the allocation pool's instructions on a backend, with one task for each allocation."""
 
 import asyncio
-import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from functools import cached_property
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
 
-from msgspec.structs import replace
-
-from runward._agent.node import open_sink
-from runward._backends.base import Backend, JobLink, Link
-from runward._backends.registry import Desk
+from runward._backends.base import (
+    AllocationError,
+    Backend,
+    JobHandle,
+    NodeEvent,
+    NodeRequest,
+    Nodes,
+    for_pool,
+)
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.history import jobs_of
-from runward._core.job.steps import Step
-from runward._core.pool import pool as f
-from runward._core.pool.faults import for_validation, too_large, would_recur
-from runward._core.pool.placement import Node
-from runward._model.exit_codes import Exit
-from runward._model.faults import Fault
-from runward._model.records import ROOT, AttemptStarted
-from runward._os.alarm import Alarm
-from runward._protocol.controller import (
-    AskStacks,
-    FromAgent,
-    Hello,
-    Leaving,
-    Stacks,
-    ToAgent,
-    Written,
-)
-from runward._store import files
-from runward._store.checkpoints import commits
+from runward._core.job.steps import StepEnded
+from runward._core.pool import messages as m
+from runward._core.pool.pool import AllocationPool
+from runward._model.reasons import Why
+from runward._model.records import ROOT, Role
+from runward._model.spec import JobSpec
+from runward._protocol.controller import AskStacks, FromAgent, Lines, Progress, Stacks, ToAgent
 from runward._store.journal.lease import Lease
 
-ABORT_WAIT_S = 15.0
-"""In an abort, agents whose workers outlast the grace period by this much are killed."""
 
-Key = tuple[str, int | None]
+class Host(Protocol):
+    """The controller, as its pool needs it."""
+
+    def post(self, run: str, event: e.Event) -> None: ...
+    def wake(self) -> None: ...
+    def open_child(self, parent: str, child: i.OpenChild) -> None: ...
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
 
 
-class FleetLauncher:
-    def __init__(self, lease: Lease, desk: Desk, backend: Backend) -> None:
-        self._lease, self._desk, self._backend = lease, desk, backend
-        self._fleet = f.AllocationPool(backend.terms, named=f.last_number(jobs_of(lease.histories)))
-        self._ticket = lease.segment << 32
-        self._tenants: dict[Key, f.Workload] = {}
-        self._links: dict[str, Link] = {}
-        self._last_words: dict[str, Fault | None] = {}
-        self._waits: dict[str, e.Awaiting] = {}
-        self._awaiting = e.Awaiting("")
-        self._is_planning = False
-        self._when_empty: Callable[[], None] | None = None
-        self.survivors: dict[str, set[int | None]] = {}
-        self._adopt()
+@dataclass
+class _Held:
+    """An allocation that the backend has been asked for."""
 
-    def has_room(self, appetite: int) -> bool:
-        self._fleet.appetite = appetite
-        return self._fleet.has_room
+    acquiring: asyncio.Timeout | None = None
+    """Expiring this gives the request up."""
+    nodes: Nodes | None = None
+    early: list[m.Send | m.Release | m.Cancel] = field(default_factory=list)
+    """Instructions that came before the nodes took any."""
+    gone: asyncio.Event = field(default_factory=asyncio.Event)
+    job: JobHandle | None = None
 
-    def perform(self, run: str, order: i.Order | Step) -> None:
-        if isinstance(order, Step):
-            link = self._links[run]
-            assert isinstance(link, JobLink)
-            link.perform(order)
-        elif isinstance(order, i.Start):
-            self._ticket += 1
-            tenant = f.Workload(self._ticket, run, order)
-            self._tenants[run, tenant.index] = self._fleet.waiting[tenant.ticket] = tenant
-            self._plan()
-        else:
-            self._pass_on(run, order)
 
-    def ask_stacks(self, run: str) -> None:
-        tenant = self._tenants.get((run, None))
-        if tenant and tenant.allocation and tenant.allocation.is_up:
-            self._links[tenant.allocation.name].send(ToAgent(tenant.ticket, run, AskStacks()))
-        else:
-            self._desk.show(run, Stacks(""))
+class PoolDriver:
+    """Connects an `AllocationPool` to the backend, and to the runs whose workloads it places."""
 
-    def tidy(self, run: str, then: Callable[[], None]) -> None:
-        if isinstance(link := self._links.get(run), JobLink):
-            link.finish(then)
-        elif run == ROOT:
-            self._fleet.is_winding_up, self._when_empty = True, then
-            self._plan()
-        else:
-            then()
+    def __init__(
+        self,
+        backend: Backend,
+        lease: Lease,
+        host: Host,
+        show: Callable[[str, Lines | Progress], None],
+    ) -> None:
+        self._backend, self._tree, self._host, self._show = backend, lease.tree, host, show
+        self._pool = AllocationPool(backend.policy, lease.tree, last_ticket=lease.segment << 32)
+        self._held: dict[str, _Held] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stacks: dict[str, asyncio.Future[str]] = {}
 
-    def close(self) -> None:
-        for link in self._links.values():
-            link.close()
-        self._backend.close()
+    @property
+    def has_room(self) -> bool:
+        return self._pool.has_room
 
-    # What the backend tells.
+    @property
+    def due_in_s(self) -> float:
+        return self._pool.deadline - _now()
 
-    def on_sized(self, allocation: f.Allocation, nodes: Sequence[Node]) -> None:
-        allocation.size(nodes)
-        self._plan()
+    def adopt(self) -> dict[str, set[int | None]]:
+        """Returns what has outlived the last controller: by run, each workload's `index`."""
+        survivors = list(self._backend.survivors())
+        backlogs = self._pool.adopt(survivors)
+        for each in survivors:
+            self._acquire(
+                m.Acquire(each.name, each.need, 1, each.is_dedicated), backlogs[each.name]
+            )
+        alive: dict[str, set[int | None]] = {}
+        for run, index in self._pool.workloads:
+            alive.setdefault(run, set()).add(index)
+        return alive
 
-    def on_asked(self, allocation: f.Allocation) -> None:
-        allocation.is_asked = True
-        self._plan()
+    def order(self, run: str, order: i.Order) -> None:
+        self._pool.order(run, order, _now())
 
-    def on_waiting(self, allocation: f.Allocation, reason: str, *, stalled: bool = False) -> None:
-        if reason:
-            self._waits[allocation.name] = e.Awaiting(reason, stalled)
-        else:
-            self._waits.pop(allocation.name, None)
-        worst = max(self._waits.values(), key=lambda wait: wait.stalled, default=e.Awaiting(""))
-        if worst != self._awaiting:
-            self._awaiting = worst
-            self._desk.post(ROOT, worst)
+    def plan(self, demand: int) -> None:
+        self._pool.demand = demand
+        for instruction in self._pool.plan(_now()):
+            match instruction:
+                case i.Post(run, event):
+                    self._host.post(run, event)
+                case m.Acquire():
+                    self._acquire(instruction)
+                case m.Send(workload):
+                    self._steer(workload.allocation, instruction)
+                case m.Release(name) | m.Cancel(name):
+                    self._steer(name, instruction)
 
-    def on_queue_full(self, allocation: f.Allocation) -> None:
-        if self._fleet.meet_full_queue(allocation):
-            self._plan()
+    def observe(self, run: str, event: e.Event) -> None:
+        """The machine of `run` has handled this event. It matters if that run is an allocation."""
+        if run == ROOT and isinstance(event, e.ResumeRequested):
+            for name in self._tree.live_allocations:
+                self._host.post(name, event)
+        elif (held := self._held.get(run)) and held.job:
+            held.job.results += [event.result] if isinstance(event, StepEnded) else []
+            held.job.changed.set()
+            if held.job.history.is_terminal:
+                held.job.recorded.set()
 
-    def on_requeued(self, allocation: f.Allocation) -> None:
-        allocation.is_up = False
-        for tenant in allocation.tenants.values():
-            if tenant.is_group:
-                self._desk.post(tenant.run, e.Requeued())
+    async def wind_up(self, run: str) -> None:
+        """The run is about to end. Returns once nothing that was started for it is left."""
+        if (held := self._held.get(run)) and held.job:
+            held.job.has_ended = True
+            held.job.changed.set()
+            await held.gone.wait()  # The workloads' end must be on record before the job's.
+        elif run == ROOT and self._tasks:
+            self._pool.is_winding_up = True
+            self._host.wake()
+            await asyncio.wait(self._tasks)
 
-    def on_messages(self, allocation: f.Allocation, messages: Sequence[FromAgent]) -> None:
-        for received in messages:
-            run, word = received.run, received.message
-            match word:
-                case e.FromGroup() | e.ValidationGone():
-                    if tenant := allocation.tenants.get(received.ticket):
-                        self._hear(tenant, word, allocation)
-                case Hello(nodes):
-                    self._fleet.welcome(allocation, nodes)
-                    self._last_words[allocation.name] = None
-                case Leaving(fault):
-                    allocation.is_closing = True
-                    self._last_words[allocation.name] = fault
-                case Written():
-                    self._write(word)
-                case _:
-                    self._desk.show(run, word)
-        self._plan()
+    async def stacks_of(self, run: str) -> str:
+        """Where the run's workers are. Empty if it has none."""
+        workload = self._pool.workloads.get((run, None))
+        name = workload.allocation if workload else None
+        nodes = self._held[name].nodes if name else None
+        if not (workload and name and nodes and self._pool.allocations[name].has_agents):
+            return ""
+        answer = self._stacks.setdefault(run, asyncio.get_running_loop().create_future())
+        nodes.send(ToAgent(workload.ticket, run, AskStacks()))
+        return await asyncio.shield(answer)
 
-    def on_gone(self, allocation: f.Allocation, fault: Fault | None) -> None:
-        del self._fleet.allocations[allocation.name], self._links[allocation.name]
-        self.on_waiting(allocation, "")
-        was_up = allocation.name in self._last_words
-        last_words = self._last_words.pop(allocation.name, None)
-        if last_words and (fault is None or fault.exit is Exit.WORKER_LOST):
-            fault = last_words
-        tenants = list(allocation.tenants.values())
-        if fault and not allocation.is_released and (would_recur(fault) or not was_up):
-            tenants += self._fleet.stranded(allocation)
-            if would_recur(fault):
-                self._fleet.meet_refusal()
-        self._evict(tenants, fault)
-        self._plan()
+    def _acquire(self, order: m.Acquire, backlog: Sequence[m.WorkloadNews] = ()) -> None:
+        self._held[order.allocation] = _Held()
+        task = self._host.spawn(self._hold(order, backlog))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    # Moves.
-
-    @cached_property
-    def _alarm(self) -> Alarm:
-        return Alarm(self._plan)
-
-    def _plan(self) -> None:
-        """A backend may answer a move at once, which is seen to in the next round."""
-        if self._is_planning:
-            return
-        self._is_planning, now = True, time.monotonic()
-        while moves := self._fleet.plan(now):
-            for move in moves:
-                self._make(move)
-        self._is_planning = False
-        self._alarm.ring_within(self._fleet.deadline - now)
-        if self._when_empty and not self._links:
-            # Not at once: a job that has just gone is to end before the run that owns it.
-            asyncio.get_running_loop().call_soon(self._when_empty)
-            self._when_empty = None
-
-    def _make(self, move: f.Move) -> None:
-        match move:
-            case f.Acquire(allocation, groups):
-                self._links[allocation.name] = self._backend.acquire(self, allocation, groups)
-            case f.Seat(tenant):
-                assert tenant.allocation is not None
-                message = ToAgent(tenant.ticket, tenant.run, tenant.order, tenant.grants)
-                self._links[tenant.allocation.name].send(message)
-            case f.Release(allocation):
-                self._links[allocation.name].release()
-            case f.TurnAway(tenant, nodes):
-                self._evict([tenant], too_large(tenant.need, nodes))
-
-    def _pass_on(self, run: str, order: i.GroupOrder | i.CancelValidation) -> None:
-        """An order may cross the news that its group or validation has ended."""
-        index = order.index if isinstance(order, i.CancelValidation) else None
-        if (tenant := self._tenants.get((run, index))) is None:
-            return
-        if tenant.allocation:
-            self._links[tenant.allocation.name].send(ToAgent(tenant.ticket, run, order))
-            is_abort = self._lease.histories[ROOT].is_aborting
-            if is_abort and isinstance(order, i.StopGroup | i.CancelValidation):
-                wait_s = order.grace_s + ABORT_WAIT_S
-                asyncio.get_running_loop().call_later(wait_s, self._kill_if_running, tenant)
-        elif i.calls_off(order):
-            self._evict([tenant], None)
-            self._plan()
-
-    def _kill_if_running(self, tenant: f.Workload) -> None:
-        allocation = tenant.allocation
-        if allocation and tenant.ticket in allocation.tenants and not allocation.is_released:
-            allocation.is_released = True
-            self._links[allocation.name].kill()
-
-    def _remove(self, tenant: f.Workload) -> None:
-        del self._tenants[tenant.run, tenant.index]
-        self._fleet.remove(tenant)
-
-    def _evict(self, tenants: Sequence[f.Workload], fault: Fault | None) -> None:
-        self._lease.check()  # Or a survey would clear a successor's files away as debris.
-        groups = [tenant.run for tenant in tenants if tenant.is_group]
-        if fault and would_recur(fault) and groups:
-            self._desk.post(ROOT, e.FailedOutright(fault))
-            fault = None if ROOT not in groups else fault
-        for tenant in tenants:
-            self._remove(tenant)
-            if tenant.index is None:
-                found = commits.survey(self._lease.folder.of(tenant.run))
-                self._desk.post(tenant.run, e.GroupLost(fault, found))
-            else:
-                gone = e.ValidationGone(tenant.index, fault=fault and for_validation(fault))
-                self._desk.post(tenant.run, gone)
-
-    def _hear(self, tenant: f.Workload, word: e.Event, allocation: f.Allocation) -> None:
-        match word:
-            case e.FromGroup(news=AttemptStarted() as started):
-                job = self._lease.histories.get(allocation.name)
-                if job and not job.is_terminal:
-                    word = replace(word, news=replace(started, allocation=allocation.name))
-            case e.FromGroup(news=e.GroupEnded()) | e.ValidationGone():
-                self._remove(tenant)
-        self._desk.post(tenant.run, word)
-
-    def _write(self, written: Written) -> None:
-        path = self._lease.folder.root / written.path
+    async def _hold(self, order: m.Acquire, backlog: Sequence[m.WorkloadNews]) -> None:
+        """One allocation's whole life."""
+        name, held = order.allocation, self._held[order.allocation]
+        feed = partial(self._feed, name)
+        open_job = partial(self._open_job, name)
+        request = NodeRequest(name, order.need, order.count, order.is_dedicated, feed, open_job)
         try:
-            if written.opens:
-                with closing(open_sink(path, written.heading)) as sink:
-                    sink.write(written.data)
-            else:
-                files.append(path, written.data)
-        except OSError:
-            if written.heading is None:  # Training goes on without a log, but not without metrics.
+            async with asyncio.timeout(
+                0 if m.Cancel(name) in held.early else None
+            ) as held.acquiring:
+                async with self._backend.acquire(request) as nodes:
+                    held.acquiring.reschedule(None)
+                    held.nodes = nodes
+                    for instruction in held.early:
+                        self._steer(name, instruction)
+                    feed(m.Connected(tuple(nodes.sizes)))
+                    for news in backlog:
+                        feed(news)
+                    async for batch in nodes.events():
+                        for item in batch:
+                            self._take(name, item)
+        except AllocationError as error:
+            feed(m.Gone(error.fault))
+        except TimeoutError:
+            if not (held.acquiring and held.acquiring.expired()):
                 raise
+            feed(m.Gone())
+        del self._held[name]
 
-    def _adopt(self) -> None:
-        starts = []
-        for allocation, link, orders in self._backend.adopt(self):
-            self._fleet.allocations[allocation.name] = allocation
-            self._links[allocation.name] = link
-            starts += [(order, allocation) for order in orders]
-        for order, allocation in sorted(starts, key=lambda pair: -pair[0].ticket):
-            assert isinstance(order.order, i.Start)
-            tenant = f.Workload(order.ticket, order.run, order.order)
-            if self._tenants.setdefault((tenant.run, tenant.index), tenant) is tenant:
-                self._fleet.reseat(tenant, allocation, order.grants)
-                self.survivors.setdefault(tenant.run, set()).add(tenant.index)
-        if self._links:
-            asyncio.get_running_loop().call_soon(self._plan)
+    def _steer(self, name: str | None, instruction: m.Send | m.Release | m.Cancel) -> None:
+        if (held := self._held.get(name or "")) is None or held.gone.is_set():
+            return
+        match held.nodes, instruction:
+            case None, _:
+                held.early.append(instruction)
+                if isinstance(instruction, m.Cancel) and held.acquiring:
+                    held.acquiring.reschedule(0)
+            case Nodes() as nodes, m.Send(workload, order):
+                grants = workload.grants if order is workload.order else {}
+                nodes.send(ToAgent(workload.ticket, workload.run, order, grants))
+            case Nodes() as nodes, m.Release():
+                nodes.release()
+            case Nodes() as nodes, m.Cancel():
+                nodes.cancel()
+
+    def _open_job(self, name: str, spec: JobSpec | None) -> JobHandle:
+        if spec is not None:
+            self._host.open_child(ROOT, i.OpenChild(name, Role.ALLOCATION, spec))
+            self._host.post(name, e.Admitted())
+        cancel = partial(self._host.post, name, e.AbortRequested(Why.JOB_NOT_NEEDED()))
+        job = self._held[name].job = JobHandle(self._tree[name], cancel)
+        return job
+
+    def _take(self, name: str, item: NodeEvent) -> None:
+        match item:
+            case FromAgent(_, run, Stacks(text)):
+                if answer := self._stacks.pop(run, None):
+                    answer.set_result(text)
+            case FromAgent(_, run, Lines() | Progress() as display):
+                self._show(run, display)
+            case _:
+                if event := for_pool(item) if isinstance(item, FromAgent) else item:
+                    self._feed(name, event)
+
+    def _feed(self, name: str, event: m.AllocationEvent) -> None:
+        if name in self._pool.allocations:  # A thread may report after its request was given up.
+            self._pool.handle(name, event, _now())
+            self._host.wake()
+        if isinstance(event, m.Gone):
+            self._held[name].gone.set()
+
+
+def _now() -> float:
+    """The loop's clock, which leaves out the time for which this process was suspended."""
+    return asyncio.get_running_loop().time()

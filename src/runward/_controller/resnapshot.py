@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from runward._model.exit_codes import Exit
 from runward._model.faults import Kind
-from runward._model.spec import LocalSpec, Script, TrainSpec
+from runward._model.spec import Script, TrainSpec
 from runward._model.states import State
 from runward._store.code.pickles import Code
 from runward._store.code.source import Source
@@ -18,7 +18,7 @@ def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:
         return intent, []
     run = Snapshot.read(intent.folder).run
     spec, cause = run.spec, run.fatal.cause if run.fatal else None
-    if not (isinstance(spec, TrainSpec) and isinstance(spec.backend, LocalSpec)):
+    if not (isinstance(spec, TrainSpec) and spec.is_local):
         return intent, []
     if not (isinstance(spec.task, Script) and spec.origin.source and run.state is State.ERRORED):
         return intent, []

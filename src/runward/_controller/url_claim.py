@@ -12,11 +12,10 @@ from msgspec.structs import replace
 
 from runward._core import ownership
 from runward._core.experiment import setting_of
-from runward._core.history import Histories
-from runward._core.ownership import Owner, Refusal, Why
+from runward._core.ownership import Conflict, Owner, Refusal
+from runward._core.tree import RunTree
 from runward._model.errors import UsageError
-from runward._model.records import ROOT
-from runward._model.spec import JobSpec, RootSpec, SweepSpec, TrainSpec, training_of
+from runward._model.spec import RootSpec, Spec, SweepSpec, TrainSpec
 from runward._present.changes import listed
 from runward._store.checkpoints import marker
 from runward._store.checkpoints.bucket import ONCE, Bucket
@@ -27,6 +26,8 @@ WAIT_S = 15.0
 
 
 class Claim(NamedTuple):
+    """A spec with the URL that its run may have."""
+
     spec: RootSpec
     owner: Owner | None = None
     """The marker to write, once the run is won."""
@@ -42,34 +43,34 @@ class _Look(NamedTuple):
     refusal: Refusal | None
 
 
-def keeping_url(intent: Intent, histories: Histories) -> Intent:
+def keeping_url(intent: Intent, tree: RunTree) -> Intent:
     """A run stays at its URL when it is renamed, or was started afresh below its name's."""
-    old = histories[ROOT].spec if histories else None
-    was, asked = isinstance(old, RootSpec) and _url(old), intent.spec and _url(intent.spec)
+    old = tree.root.spec if tree else None
+    was, asked = _url(old), _url(intent.spec)
     if intent.spec and was and asked and ownership.home_of(was) == asked.rpartition("/")[0]:
         return replace(intent, spec=_at(intent.spec, was))
     return intent
 
 
-def claim_for(intent: Intent, spec: RootSpec, histories: Histories) -> Claim:
+def claim_for(intent: Intent, spec: RootSpec, tree: RunTree) -> Claim:
     """Raises if the URL is another run's. It writes nothing."""
-    if intent.abort or not (url := _url(spec)):
+    if intent.abort or not spec.training or not (url := spec.training.storage_url):
         return Claim(spec)
     seed = spec.seed if isinstance(spec, SweepSpec) else None
-    mine = marker.claimant(intent.folder, training_of(spec))
+    mine = marker.claimant(intent.folder, spec.training)
     mine = replace(mine, seed=seed, allowed=intent.allowed)
     if intent.fresh:
         is_unused = briefly(lambda: not _bucket(url).names_in(""), WAIT_S)
         fresh = f"{url}/fresh-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
         return Claim(_at(spec, url if is_unused else fresh), mine)
-    old = histories[ROOT].spec if histories else None
-    is_new = not isinstance(old, RootSpec) or _url(old) != url
+    old = tree.root.spec if tree else None
+    is_new = _url(old) != url
     if (look := briefly(partial(_look, url, mine, is_new=is_new), WAIT_S)) is None:
         return Claim(spec)
     if look.refusal:
-        raise _refused(look.url, look.refusal, training_of(spec))
+        raise _refused(look.url, look.refusal, spec.training)
     mine = ownership.succeeding(look.owner, mine)
-    if isinstance(spec, SweepSpec) and mine.seed is not None and not histories:
+    if isinstance(spec, SweepSpec) and mine.seed is not None and not tree:
         spec = replace(spec, seed=mine.seed)
     return Claim(_at(spec, look.url), mine)
 
@@ -94,7 +95,7 @@ def _refused(url: str, refusal: Refusal, spec: TrainSpec) -> UsageError:
         f"to start a new run, give it another name or storage_path: {name}",
         f"to start anew under this name, and leave those checkpoints as they are: {fresh}",
     ]
-    if refusal.why is Why.OTHER_EXPERIMENT:
+    if refusal.why is Conflict.OTHER_EXPERIMENT:
         ways.append(f"if that run's folder is lost, to carry it on with the change: {allow}")
     else:
         ways.append(f"to carry that run on: runward resume {shlex.quote(refusal.owner.folder)}")
@@ -106,10 +107,11 @@ def _bucket(url: str) -> Bucket:
     return Bucket(url, backoff=ONCE)
 
 
-def _url(spec: RootSpec) -> str | None:
-    return None if isinstance(spec, JobSpec) else training_of(spec).storage_url
+def _url(spec: Spec | None) -> str | None:
+    return spec.training.storage_url if spec and spec.training else None
 
 
 def _at(spec: RootSpec, url: str) -> RootSpec:
-    training = replace(training_of(spec), storage_url=url)
+    assert spec.training is not None
+    training = replace(spec.training, storage_url=url)
     return replace(spec, trial=training) if isinstance(spec, SweepSpec) else training

@@ -1,115 +1,108 @@
-"""Taking a group up where another agent left it: in a requeued job, or at a storage URL."""
+"""Starting, failing and ending the attempts of a group of workers.
 
-from collections.abc import Sequence
+The lead agent does that while it lives. When an agent is lost, its open attempt is closed by the
+next agent of a requeued job, or else by the controller. All three use an `AttemptLog`.
+"""
+
+from collections.abc import Iterator
 from random import Random
 
 from msgspec.structs import replace
 
-from runward._core import events as e
 from runward._core import retry
+from runward._core.events import GroupNews, StoredState
+from runward._core.history import History
 from runward._core.instructions import StartGroup
 from runward._model import records as r
-from runward._model.checkpoints import Manifest
 from runward._model.faults import Failure, Fault
+from runward._model.spec import TrainSpec
+
+Recovered = r.CheckpointCommitted | r.AttemptStarted | r.AttemptFailed | r.AttemptEnded
 
 
 class AttemptLog:
-    """Folds what the group has told, and adds what it had no time to tell."""
+    """Where a group's attempts stand, folded from their records."""
 
-    def __init__(self, order: StartGroup, told: Sequence[e.FromGroup]) -> None:
-        self.order = order
-        """For the next attempt."""
-        self.told = told[-1].number if told else 0
-        self.untold: list[e.FromGroup] = []
+    def __init__(self, order: StartGroup) -> None:
+        self.next = order
+        """How the next attempt would start: its number, its checkpoint and the budgets spent."""
+        self.is_open = self._is_decided = self._has_run = False
         self.goes_on = True
-        self._is_open = self._is_decided = self._has_warned = self._has_run = False
-        self._lasted_s = self._started_at = 0.0
-        for item in told:
-            self._apply(item.news)
-            if isinstance(item.news, r.AttemptStarted):
-                self._started_at = item.at or 0.0
-            self._lasted_s = (item.at or 0.0) - self._started_at
+        """False once an attempt has ended with no decision to restart."""
+        self._started_at = self._seen_at = 0.0
 
-    def warn(self, warning: str) -> list[e.FromGroup]:
-        """News that can't wait until the rest is known. Only the first warning makes any."""
-        if self._has_warned:
-            return []
-        self._has_warned = True
-        self._tell(r.Noted(warning))
-        return [self.untold.pop()]
+    @classmethod
+    def of(cls, history: History, spec: TrainSpec, now: float) -> "AttemptLog":
+        attempt, spent, latest = history.next_attempt, history.spent, history.latest
+        log = cls(StartGroup(spec, attempt, spent, latest, history.next_index, history.can_resume))
+        if current := history.open_attempt:
+            log.is_open, log._has_run = True, bool(current.workers)
+            log._is_decided = current.decision is not None
+            log._started_at, log._seen_at = current.started_at, now
+        return log
 
-    def catch_up(self, found: e.StoredState) -> None:
-        """Adopt the checkpoints that were committed and never told."""
-        order = self.order
-        for manifest in sorted(found.manifests, key=_index):
-            if manifest.index >= order.next_index:
-                self._tell(r.CheckpointCommitted(manifest))
-        latest = self.order.latest
-        if latest and latest.index not in map(_index, found.manifests):
-            self._tell(r.Noted(f"{latest.name} is gone from the run's storage"))
-            self.order = replace(self.order, latest=max(found.manifests, key=_index, default=None))
-
-    def close(self, cause: Fault | None, found: e.StoredState, random: Random) -> None:
-        """End an attempt that is still open. `cause` is what became of its agents."""
-        if self._is_open and not self._is_decided and cause:
-            self._decide(cause, random)
-        if self._is_open:
-            is_own = found.last and found.last.attempt == self.order.attempt - 1
-            self._tell(r.AttemptEnded(found.last if is_own else None))
-        if not self.goes_on:
-            self._tell(e.GroupEnded())
-
-    def give_up(self, fault: Fault, random: Random) -> None:
-        """The storage can't be used, so no worker is started. A failure needs an attempt."""
-        if self._is_open and self._is_decided:
-            self._tell(r.AttemptEnded())
-        if self.goes_on:
-            if not self._is_open:
-                self._tell(r.AttemptStarted(self.order.attempt))
-            self._decide(fault, random)
-        self.goes_on = False
-        self.close(None, e.StoredState(), random)
-
-    def _decide(self, cause: Fault, random: Random) -> None:
-        order = self.order
-        decision = retry.decide_for_workers(
-            order.spec.retry,
-            order.spent,
-            cause,
-            random,
-            unsaved_s=None if order.latest else self._lasted_s,
-            is_script=order.spec.is_script,
-            may_overwrite=self._has_run and not order.can_resume,
-        )
-        self._tell(r.AttemptFailed(Failure((cause,)), replace(decision, delay_s=0.0)))
-
-    def _tell(self, news: e.GroupNews) -> None:
-        self.told += 1
-        self.untold.append(e.FromGroup(self.told, news))
-        self._apply(news)
-
-    def _apply(self, news: e.GroupNews) -> None:
-        order = self.order
+    def apply(self, news: GroupNews, time: float) -> None:
+        self._seen_at = time
         match news:
             case r.AttemptStarted(attempt):
-                self.order = replace(order, attempt=attempt + 1)
-                self._is_open, self._is_decided, self._has_run = True, False, False
+                self.next, self._started_at = replace(self.next, attempt=attempt + 1), time
+                self.is_open, self._is_decided, self._has_run = True, False, False
             case r.WorkersReady():
                 self._has_run = True
             case r.CheckpointRead() | r.WarningHandled():
-                self.order = replace(order, can_resume=True)
+                self.next = replace(self.next, can_resume=True)
             case r.CheckpointCommitted(manifest):
-                spent = order.spent.after_progress()
-                self.order = replace(
-                    order, latest=manifest, next_index=manifest.index + 1, spent=spent
-                )
+                spent, index = self.next.spent.after_progress(), manifest.index + 1
+                self.next = replace(self.next, latest=manifest, next_index=index, spent=spent)
             case r.AttemptFailed(_, decision):
-                self.order = replace(order, spent=decision.spent)
+                self.next = replace(self.next, spent=decision.spent)
                 self._is_decided, self.goes_on = True, decision.restarts
             case r.AttemptEnded():
-                self._is_open = False
+                self.is_open = False
                 self.goes_on &= self._is_decided
 
+    def fail(
+        self, failure: Failure, now: float, random: Random, *, was_late: bool = False
+    ) -> r.AttemptFailed:
+        """The record of the open attempt's failure, with what the retry policy decides."""
+        order = self.next
+        decision = retry.decide_for_workers(
+            order.spec.retry,
+            order.spent,
+            failure.cause,
+            random,
+            unsaved_s=None if order.latest else now - self._started_at,
+            is_script=order.spec.is_script,
+            was_late=was_late,
+            may_overwrite=self._has_run and not order.can_resume,
+        )
+        return r.AttemptFailed(failure, decision)
 
-def _index(manifest: Manifest) -> int:
-    return manifest.index
+    def recover(self, stored: StoredState, cause: Fault | None, random: Random) -> list[Recovered]:
+        """Apply and return the records that a lost agent never sent. They close its attempt.
+
+        `cause` is what became of the agent. With none, the attempt ends without having failed.
+        """
+        records = []
+        for record in self._unsent(stored, cause, random):
+            self.apply(record, self._seen_at)
+            records.append(record)
+        return records
+
+    def _unsent(
+        self, stored: StoredState, cause: Fault | None, random: Random
+    ) -> Iterator[Recovered]:
+        for manifest in sorted(stored.manifests, key=lambda manifest: manifest.index):
+            if manifest.index >= self.next.next_index:
+                yield r.CheckpointCommitted(manifest)
+        last = stored.last
+        if last and last.attempt >= self.next.attempt:  # Only its reports show that it began.
+            if self.is_open:
+                yield r.AttemptEnded(was_lost=True)
+            yield r.AttemptStarted(last.attempt)
+            self._has_run = True
+        if self.is_open:
+            if cause and not self._is_decided:
+                yield self.fail(Failure((cause,)), self._seen_at, random)
+            is_own = last and last.attempt == self.next.attempt - 1
+            yield r.AttemptEnded(last if is_own else None, was_lost=True)

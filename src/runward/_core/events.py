@@ -1,32 +1,37 @@
 """What can happen to a run. Events name facts; `instructions` name actions."""
 
+from runward._core.children.search import Continue, TrialVerdict
 from runward._core.job.steps import StepEnded
 from runward._model import records as r
 from runward._model.checkpoints import Manifest
-from runward._model.data import Data, Tagged
+from runward._model.data import Data
 from runward._model.faults import Fault
+from runward._model.reasons import Text
 from runward._model.reports import Metrics, Row
+from runward._model.spec import TrialSpec
 
-# From the group machine. Most of what it tells is recorded as it comes.
-
-
-class Preempting(Tagged, frozen=True):
-    signal: str
+# From the group machine. Most of its news is a record, and goes into the journal as it comes.
 
 
-class Reported(Tagged, frozen=True):
-    """Every rank has made this report, and waits to hear whether to go on."""
+class Preempting(Data, frozen=True, tag="Preempting"):
+    signal: Text
+
+
+class Reported(Data, frozen=True, tag="Reported"):
+    """Every rank has made this report, and waits for a verdict on it."""
 
     row: Row
 
 
-class CheckpointsWanted(Tagged, frozen=True):
+class CheckpointsWanted(Data, frozen=True, tag="CheckpointsWanted"):
+    """A rank waits for the list of kept checkpoints."""
+
     rank: int
     validated: bool
     timeout_s: float | None = None
 
 
-class GroupEnded(Tagged, frozen=True):
+class GroupEnded(Data, frozen=True, tag="GroupEnded"):
     """No worker is left, and none will be started."""
 
     start_error: str | None = None
@@ -48,61 +53,61 @@ GroupNews = (
 )
 
 
-class FromGroup(Tagged, frozen=True):
-    """Numbered from 1 within a group, through all its job's lives, so it can be heard twice."""
+class FromGroup(Data, frozen=True, tag="FromGroup"):
+    """A group's news. It is numbered from 1, also across requeues, so that repeats are known."""
 
     number: int
     news: GroupNews
     at: float | None = None
-    """When it was told, if it has since lain in a file."""
+    """When the news was sent, if it went through a file."""
 
 
-# From the backend and the disk.
+# From the allocation pool and the checkpoint store.
 
 
 class StoredState(Data, frozen=True):
-    """What is in a run's folder, which may be ahead of its journal."""
+    """What is in a run's storage, which may be ahead of its journal."""
 
     manifests: tuple[Manifest, ...] = ()
     last: Row | None = None
 
 
-class Surveyed(Tagged, frozen=True):
+class Surveyed(Data, frozen=True):
     """A new controller has looked at what its predecessor left."""
 
-    found: StoredState
+    stored: StoredState
     has_group: bool = False
-    """The group has outlived it, in a batch job. All its news will be told again."""
+    """The run's group is still alive in a batch job. All its news will come again."""
     validating: tuple[int, ...] = ()
-    """The checkpoints whose validations outlived it."""
+    """The checkpoints whose validations are still alive."""
 
 
-class Admitted(Tagged, frozen=True):
-    """The run may start. For a trial, its turn has come."""
+class Admitted(Data, frozen=True):
+    """The run may start. For a child, its turn has come."""
 
 
-class GroupLost(Tagged, frozen=True):
-    """The agent is gone, with all that it had started."""
+class GroupLost(Data, frozen=True):
+    """The group's agents are gone, with all that they had started."""
 
     fault: Fault | None
-    """None if its job was cancelled because the group was to stop."""
-    found: StoredState = StoredState()
+    """None if the allocation was cancelled because the group was to stop."""
+    stored: StoredState = StoredState()
 
 
-class Requeued(Tagged, frozen=True):
+class Requeued(Data, frozen=True):
     """The group's job is back in the queue. Its next agent will tell what happened."""
 
 
-class Awaiting(Tagged, frozen=True):
-    """What the backend waits for, if anything."""
+class Awaiting(Data, frozen=True):
+    """What the backend waits for. The reason is empty once it waits for nothing."""
 
-    reason: str
+    reason: Text
     stalled: bool = False
-    """Its backoff has run out."""
+    """The backend's backoff has run out."""
 
 
-class ValidationGone(Tagged, frozen=True):
-    """Its processes are gone. With no metrics, fault or timeout, it was cancelled."""
+class ValidationGone(Data, frozen=True, tag="ValidationGone"):
+    """A validation's processes are gone. With no metrics, fault or timeout, it was cancelled."""
 
     index: int
     metrics: Metrics | None = None
@@ -110,88 +115,92 @@ class ValidationGone(Tagged, frozen=True):
     timed_out: bool = False
 
 
-class CheckpointsChecked(Tagged, frozen=True):
+class CheckpointsChecked(Data, frozen=True):
     gone: tuple[int, ...] = ()
     """The indexes of the kept checkpoints that a person has deleted."""
 
 
-class StorageProbed(Tagged, frozen=True):
+class StorageProbed(Data, frozen=True):
     is_back: bool
 
 
-class Tidied(Tagged, frozen=True):
+class Tidied(Data, frozen=True):
     pass
 
 
-class Tick(Tagged, frozen=True):
+class Tick(Data, frozen=True):
     """The machine's deadline may have come."""
 
 
 # From people, signals and the user's code in the controller.
 
 
-class AbortRequested(Tagged, frozen=True):
-    reason: str
+class AbortRequested(Data, frozen=True):
+    reason: Text
     force: bool = False
 
 
-class PauseRequested(Tagged, frozen=True):
+class PauseRequested(Data, frozen=True):
     pass
 
 
-class ResumeRequested(Tagged, frozen=True):
+class ResumeRequested(Data, frozen=True):
     pass
 
 
-class Signalled(Tagged, frozen=True):
+class Signalled(Data, frozen=True):
     """The controller got a preemption warning. If it is `fatal`, the controller must go too."""
 
     signal: str
     fatal: bool
 
 
-class Dismissed(Tagged, frozen=True):
-    """The controller's caller has to go. What can outlive the controller is left running."""
+class Judged(Data, frozen=True):
+    """The answer to the instruction `Judge`."""
+
+    verdict: TrialVerdict = Continue()
 
 
-class Judged(Tagged, frozen=True):
-    """The answer to `Reported`, when it is to go on."""
+class StopRequested(Data, frozen=True):
+    """The run is to end early, as a success."""
+
+    reason: Text
 
 
-class StopRequested(Tagged, frozen=True):
-    """End early, as a success."""
-
-    reason: str
-
-
-class FailedOutright(Tagged, frozen=True):
-    """Outside the workers, and for good: the backend has refused, or a searcher has raised."""
+class FailedOutright(Data, frozen=True):
+    """The run has failed outside its workers: its backend has refused, or a searcher has raised."""
 
     fault: Fault
 
 
-# For a sweep alone.
+# For a run that supervises children.
 
 
-class RoomFound(Tagged, frozen=True):
-    """The backend could place another trial."""
+class RoomFound(Data, frozen=True):
+    """The allocation pool could place another child."""
 
 
-class TrialAdopted(Tagged, frozen=True):
-    """Something of it has outlived the last controller, so it needs no room."""
+class ChildProposed(Data, frozen=True):
+    """The answer to `ProposeChild`."""
+
+    spec: TrialSpec | None
+    """None if there is no more work."""
+
+
+class ChildAdopted(Data, frozen=True):
+    """The child's workers or validations have outlived the last controller, so it needs no room."""
 
     name: str
 
 
-class TrialSettled(Tagged, frozen=True):
-    """It has become terminal or PAUSED."""
+class ChildSettled(Data, frozen=True):
+    """The child has become terminal or PAUSED."""
 
     name: str
 
 
-class SearchExhausted(Tagged, frozen=True):
-    name: str
-    """The trial that was not created."""
+class ResultTold(Data, frozen=True):
+    """The answer to `TellResult`."""
 
 
 Event = (
@@ -210,13 +219,13 @@ Event = (
     | PauseRequested
     | ResumeRequested
     | Signalled
-    | Dismissed
     | StepEnded
     | Judged
     | StopRequested
     | FailedOutright
     | RoomFound
-    | TrialAdopted
-    | TrialSettled
-    | SearchExhausted
+    | ChildProposed
+    | ChildAdopted
+    | ChildSettled
+    | ResultTold
 )

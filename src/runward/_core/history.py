@@ -1,6 +1,5 @@
 """A run as its records describe it. Controllers and readers fold records the same way."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any, assert_never
 
 import msgspec
@@ -9,24 +8,25 @@ from msgspec.structs import replace
 from runward._model import records as r
 from runward._model.checkpoints import CheckpointStatus, KeptCheckpoint, Manifest
 from runward._model.data import Data
-from runward._model.exit_codes import Exit, ExitCode
+from runward._model.exit_codes import Exit, Outcome
 from runward._model.faults import Failure, Fault, Kind
 from runward._model.jobs import Submission
+from runward._model.reasons import Text, Why
 from runward._model.reports import Row
 from runward._model.retry import Decision, Spent
-from runward._model.spec import JobSpec, Spec, SweepSpec, TrainSpec, TrialSpec, inputs
+from runward._model.spec import Spec
 from runward._model.states import HIDDEN, TERMINAL, State
 from runward._values.metrics import numeric_names
 
 MAX_WARNINGS = 20
-ALL_RETURNED = Exit.SUCCESS.because("all workers returned")
+ALL_RETURNED = Outcome.of(Exit.SUCCESS, Why.ALL_RETURNED())
 
 
 class Attempt(msgspec.Struct, omit_defaults=True):
     number: int
     started_at: float
     checkpoint: str | None = None
-    """The one that it read, and so continued from."""
+    """The checkpoint that the attempt read, and so continued from."""
     workers: tuple[r.Worker, ...] = ()
     job: Submission | None = None
     allocation: str | None = None
@@ -35,7 +35,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     ended_at: float | None = None
     returned: bool = False
     has_saved: bool = False
-    ran_with: TrainSpec | TrialSpec | None = None
+    ran_with: Spec | None = None
     """The run's spec at the time, if it has since been given another config or other arguments."""
 
 
@@ -48,23 +48,27 @@ class Validation(Data, frozen=True):
     """The checkpoint's report, with the validation's metrics joined to it."""
     fault: Fault | None = None
     duration_s: float | None = None
-    """Of its last try. None if it never started."""
+    """How long its last try took. None if it never started."""
     returned: tuple[str, ...] = ()
     """The names of the numbers that the validation itself gave."""
 
 
 class History(msgspec.Struct, omit_defaults=True):
+    """One run's records, folded."""
+
     spec: Spec
     created_at: float
+    parent: str | None = None
+    role: r.Role | None = None
     updated_at: float = 0.0
     state: State = State.INITIALIZING
     status: State = State.INITIALIZING
     """The last state that wasn't hidden."""
-    reason: str = ""
-    waiting: str = ""
+    reason: Text = ""
+    waiting: Text = ""
     pause_wanted: bool = False
-    outcome: ExitCode | None = None
-    success: ExitCode | None = None
+    outcome: Outcome | None = None
+    success: Outcome | None = None
     """Set once the work itself is done, even if an abort then cuts validations short."""
     spent: Spent = Spent()
     attended_s: float = 0.0
@@ -86,7 +90,7 @@ class History(msgspec.Struct, omit_defaults=True):
     value_file: str | None = None
     reads_checkpoints: bool = False
     handles_warnings: bool = False
-    warnings: list[str] = []
+    warnings: list[Text] = []
 
     @property
     def is_terminal(self) -> bool:
@@ -106,7 +110,7 @@ class History(msgspec.Struct, omit_defaults=True):
         return self.reads_checkpoints or self.handles_warnings
 
     @property
-    def exit_code(self) -> ExitCode | None:
+    def final_outcome(self) -> Outcome | None:
         return self.outcome if self.is_terminal else None
 
     @property
@@ -136,16 +140,38 @@ class History(msgspec.Struct, omit_defaults=True):
     @property
     def fatal(self) -> Failure | None:
         """The failure that made the run ERRORED."""
-        attempt, code = self.last_failed, self.exit_code
+        attempt, code = self.last_failed, self.final_outcome
         if attempt and attempt.failure and code and code.status == attempt.failure.cause.exit:
             return attempt.failure
         return None
+
+    @property
+    def is_blameless(self) -> bool:
+        """Whether the run has failed through no fault of its own, and so deserves another try."""
+        attempt, outcome = self.last_failed, self.outcome
+        if not (attempt and attempt.failure and outcome):
+            return False
+        return outcome.status == attempt.failure.cause.exit and attempt.failure.cause.is_external
+
+    @property
+    def job(self) -> Submission | None:
+        """The batch job of the last attempt."""
+        return self.attempts[-1].job if self.attempts else None
+
+    @property
+    def job_may_have_run(self) -> bool:
+        """A short batch job may be gone before its files show that it started."""
+        return self.success is not None or any(
+            a.job.started_at or not (a.failure and a.failure.cause.kind is Kind.REFUSED)
+            for a in self.attempts
+            if a.job and a.job.id
+        )
 
     def attend_until(self, time: float) -> None:
         if (passed_s := time - self.updated_at) > 0:
             if self.state is not State.PAUSED:
                 self.attended_s += passed_s
-            if not isinstance(self.spec, TrialSpec):
+            if self.role is not r.Role.TRIAL:
                 self.state_s[self.state] = self.state_s.get(self.state, 0.0) + passed_s
 
     def apply(self, record: r.Record, time: float) -> None:
@@ -169,9 +195,8 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.warnings = [*self.warnings, warning][-MAX_WARNINGS:]
             case r.Waiting(reason):
                 self.waiting = reason
-            case r.AttemptStarted(number, checkpoint, at, allocation):
-                self.attempts.append(Attempt(number, at or time, checkpoint, allocation=allocation))
-                self.reads_checkpoints |= checkpoint is not None
+            case r.AttemptStarted(number, at, allocation):
+                self.attempts.append(Attempt(number, at or time, allocation=allocation))
             case r.CheckpointRead(checkpoint):
                 self.attempts[-1].checkpoint, self.reads_checkpoints = checkpoint, True
             case r.WarningHandled():
@@ -185,12 +210,8 @@ class History(msgspec.Struct, omit_defaults=True):
             case r.AttemptFailed(failure, decision):
                 self.attempts[-1].failure, self.attempts[-1].decision = failure, decision
                 self.spent = decision.spent
-            case r.AttemptEnded(last, returned, value, at, value_file):
-                self.attempts[-1].ended_at, self.attempts[-1].returned = at or time, returned
-                self.last, self.value, self.value_file = last or self.last, value, value_file
-                if returned and self.outcome is None:  # A crash may come before `Concluded`.
-                    self.success = ALL_RETURNED
-                self.blocked_s += last.blocked_s if last else 0.0
+            case r.AttemptEnded():
+                self._end_attempt(record, time)
             case r.CheckpointCommitted(manifest):
                 self._keep(manifest, time)
             case r.CheckpointDropped(index):
@@ -203,9 +224,7 @@ class History(msgspec.Struct, omit_defaults=True):
                 assert_never(record)
 
     def _open(self, record: r.Opened) -> None:
-        if isinstance(self.spec, TrainSpec | TrialSpec) and inputs(self.spec) != inputs(
-            record.spec
-        ):
+        if (self.spec.config, self.spec.command) != (record.spec.config, record.spec.command):
             for attempt in self.attempts:
                 attempt.ran_with = attempt.ran_with or self.spec
         self.spec, self.spent, self.outcome = record.spec, record.spent, record.outcome
@@ -223,6 +242,20 @@ class History(msgspec.Struct, omit_defaults=True):
             self.validations = [done for done in self.validations if done.checkpoint not in failed]
             for kept in failed.values():
                 kept.status = CheckpointStatus.PENDING_VALIDATION
+
+    def _end_attempt(self, record: r.AttemptEnded, time: float) -> None:
+        attempt, last = self.attempts[-1], record.last
+        attempt.ended_at, attempt.returned = record.at or time, record.returned
+        # An attempt that reported and returned nothing leaves the earlier results as they are.
+        if last or record.value is not None or record.value_file:
+            self.last, self.value, self.value_file = (
+                last or self.last,
+                record.value,
+                record.value_file,
+            )
+        if record.returned and self.outcome is None:  # A crash may come before `Concluded`.
+            self.success = ALL_RETURNED
+        self.blocked_s += last.blocked_s if last else 0.0
 
     def _keep(self, manifest: Manifest, time: float) -> None:
         wanted = manifest.validation is not None
@@ -253,88 +286,3 @@ class History(msgspec.Struct, omit_defaults=True):
             self.validations.append(
                 Validation(name, kept.status, row, record.fault, took_s, returned)
             )
-
-
-Histories = dict[str, History]
-"""All the runs of one journal, by `Entry.run`."""
-
-
-def fold(histories: Histories, entry: r.Entry) -> None:
-    if entry.run not in histories and isinstance(entry.record, r.Opened):
-        histories[entry.run] = History(entry.record.spec, entry.time)
-    elif entry.run == r.ROOT and isinstance(entry.record, r.Opened):
-        # A busy sweep has no records of its own. Its trials' show how long its controller lived.
-        histories[r.ROOT].attend_until(max(run.updated_at for run in histories.values()))
-    histories[entry.run].apply(entry.record, entry.time)
-
-
-def trials_of(histories: Histories) -> Histories:
-    return {name: run for name, run in histories.items() if isinstance(run.spec, TrialSpec)}
-
-
-def jobs_of(histories: Histories) -> Histories:
-    """The batch jobs that hold, or held, the nodes of a training run or a sweep."""
-    return {name: run for name, run in histories.items() if holds_nodes(histories, name)}
-
-
-def live_jobs(histories: Histories) -> Histories:
-    """Those of them that may still be in the queue."""
-    return {name: job for name, job in jobs_of(histories).items() if not job.is_terminal}
-
-
-def has_results(histories: Histories) -> bool:
-    """Whether the run or one of its trials has a checkpoint, or has done its work."""
-    own = (run for name, run in histories.items() if not holds_nodes(histories, name))
-    return any(run.checkpoints or run.success for run in own)
-
-
-def is_blameless(trial: History) -> bool:
-    """Whether it has failed for good through no fault of its own, and so deserves another try."""
-    attempt, outcome = trial.last_failed, trial.outcome
-    if not (attempt and attempt.failure and outcome):
-        return False
-    return outcome.status == attempt.failure.cause.exit and attempt.failure.cause.is_external
-
-
-def holds_nodes(histories: Histories, run: str) -> bool:
-    return run != r.ROOT and isinstance(histories[run].spec, JobSpec)
-
-
-def may_have_run(history: History) -> bool:
-    """Of a batch job. A short one may be gone before its files show that it started."""
-    return history.success is not None or any(
-        a.job.started_at or not (a.failure and a.failure.cause.kind is Kind.REFUSED)
-        for a in history.attempts
-        if a.job and a.job.id
-    )
-
-
-def opening(history: History | None, spec: Spec, *, new_code: bool = False) -> r.Opened:
-    """The record with which a controller starts a run, or carries it on."""
-    if history is None or history.state is State.FINISHED or isinstance(spec, SweepSpec):
-        return r.Opened(spec)
-    if isinstance(spec, JobSpec) and not history.is_terminal:
-        return r.Opened(spec, history.spent, history.outcome)  # A cancel may have gone out.
-    if history.success is not None:
-        return r.Opened(spec, outcome=history.success)
-    if history.is_terminal or new_code:
-        return r.Opened(spec)
-    # Only the controller was lost, which changes neither the budget nor a failure's verdict.
-    failed = history.outcome is not None and history.outcome.status != Exit.ABORTED
-    return r.Opened(spec, history.spent, history.outcome if failed else None)
-
-
-def opening_changed(history: History, spec: Spec) -> r.Opened:
-    """For another experiment. With no checkpoint to go on from, it owes nothing to the last."""
-    is_sweep = isinstance(spec, SweepSpec)
-    return r.Opened(spec, from_scratch=not (is_sweep or history.checkpoints))
-
-
-def revalidating(
-    openings: Iterable[tuple[str, r.Opened]], histories: Histories
-) -> Iterator[tuple[str, r.Opened]]:
-    """With new code, failed validations are redone, unless a live job would tell of them again."""
-    is_adopting = bool(live_jobs(histories))
-    for run, opened in openings:
-        has_failed = run in histories and bool(histories[run].failed_checkpoints)
-        yield run, replace(opened, revalidate=has_failed and not is_adopting)

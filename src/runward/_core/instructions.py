@@ -1,16 +1,19 @@
 """What a run's machine asks of the controller, once the records before it are on disk."""
 
 from runward._core.events import Event
+from runward._core.history import Validation
 from runward._core.job.steps import Step
 from runward._model.checkpoints import KeptCheckpoint, Manifest
-from runward._model.data import Tagged
+from runward._model.data import Data
+from runward._model.records import Role
+from runward._model.reports import Row
 from runward._model.retry import Spent
-from runward._model.spec import TrainSpec
+from runward._model.spec import Spec, TrainSpec
 
-# For the backend.
+# For the agents. These orders reach them through the allocation pool.
 
 
-class StartGroup(Tagged, frozen=True):
+class StartGroup(Data, frozen=True, tag="StartGroup"):
     """All that a group needs to train, commit and restart without its controller."""
 
     spec: TrainSpec
@@ -22,39 +25,39 @@ class StartGroup(Tagged, frozen=True):
     """An earlier attempt has read its checkpoint, or has handled warnings."""
 
 
-class StopGroup(Tagged, frozen=True):
+class StopGroup(Data, frozen=True, tag="StopGroup"):
     grace_s: float
 
 
-class HoldRestarts(Tagged, frozen=True):
+class HoldRestarts(Data, frozen=True, tag="HoldRestarts"):
     """While this holds, a group ends where it would have restarted."""
 
     hold: bool
 
 
-class WarnGroup(Tagged, frozen=True):
+class WarnGroup(Data, frozen=True, tag="WarnGroup"):
     signal: str
 
 
-class Proceed(Tagged, frozen=True):
+class Proceed(Data, frozen=True, tag="Proceed"):
     """Release the ranks, if they wait for a verdict on this report."""
 
     report: int
 
 
-class ListCheckpoints(Tagged, frozen=True):
+class ListCheckpoints(Data, frozen=True, tag="ListCheckpoints"):
     rank: int
     checkpoints: tuple[KeptCheckpoint, ...]
     question: int
     """The number of the news that asked. A new controller may answer an old question again."""
 
 
-class StartValidation(Tagged, frozen=True):
+class StartValidation(Data, frozen=True, tag="StartValidation"):
     spec: TrainSpec
     manifest: Manifest
 
 
-class CancelValidation(Tagged, frozen=True):
+class CancelValidation(Data, frozen=True, tag="CancelValidation"):
     index: int
     grace_s: float
 
@@ -69,48 +72,74 @@ def calls_off(order: Order) -> bool:
     return isinstance(order, StopGroup | CancelValidation) or order == HoldRestarts(True)
 
 
-# For the controller itself.
+# For the checkpoint store.
 
 
-class DeleteCheckpoint(Tagged, frozen=True):
+class DeleteCheckpoint(Data, frozen=True):
     manifest: Manifest
 
 
-class ForgetCheckpoint(Tagged, frozen=True):
-    """It is gone. Remove what runward kept about it, and none of its files."""
+class ForgetCheckpoint(Data, frozen=True):
+    """Remove what runward kept about a checkpoint that a person has deleted."""
 
     manifest: Manifest
 
 
-class CheckCheckpoints(Tagged, frozen=True):
-    """Look for the kept checkpoints at their URL, and answer `CheckpointsChecked`."""
+class CheckCheckpoints(Data, frozen=True):
+    """Look for the kept checkpoints, and answer `CheckpointsChecked`."""
 
 
-class ProbeStorage(Tagged, frozen=True):
-    """Try the checkpoints' URL once, and answer `StorageProbed`."""
-
-
-class Tidy(Tagged, frozen=True):
-    """Clear up and answer `Tidied`. It is the last step before a terminal state."""
-
-
-class Leave(Tagged, frozen=True):
-    """Stop controlling, though the run has not ended."""
-
-
-class CreateTrial(Tagged, frozen=True):
-    """Open a trial with the searcher's next config, or answer `SearchExhausted`."""
-
-    name: str
-    index: int
-
-
-class TellTrial(Tagged, frozen=True):
-    """Queue an event for a trial or, if `name` is `ROOT`, for the sweep itself."""
-
-    name: str
-    event: Event
+class ProbeStorage(Data, frozen=True):
+    """Try the checkpoints' storage once, and answer `StorageProbed`."""
 
 
 ForStorage = DeleteCheckpoint | ForgetCheckpoint | CheckCheckpoints | ProbeStorage
-Instruction = Order | Step | ForStorage | Tidy | Leave | CreateTrial | TellTrial
+
+# For the user's searcher, scheduler and stop rule.
+
+
+class Judge(Data, frozen=True):
+    """Get a verdict on a report or a validation, and answer `Judged`."""
+
+    result: Row | Validation
+
+
+class ProposeChild(Data, frozen=True):
+    """Get the next child's spec, and answer `ChildProposed`."""
+
+    index: int
+
+
+class TellResult(Data, frozen=True):
+    """Tell the searcher how a child has ended, and answer `ResultTold`."""
+
+    name: str
+
+
+ForSearch = Judge | ProposeChild | TellResult
+
+# For the controller itself.
+
+
+class OpenChild(Data, frozen=True):
+    name: str
+    role: Role
+    spec: Spec
+
+
+class Post(Data, frozen=True):
+    """Queue an event for a run."""
+
+    run: str
+    event: Event
+
+
+class Tidy(Data, frozen=True):
+    """Clear up and answer `Tidied`. It is the last step before a terminal state."""
+
+
+class Leave(Data, frozen=True):
+    """Stop controlling, though the run has not ended."""
+
+
+Instruction = Order | Step | ForStorage | ForSearch | OpenChild | Post | Tidy | Leave

@@ -28,14 +28,14 @@ class Owner(Data, frozen=True):
     """The tokens of the runs that have lost the URL to a later one."""
 
 
-class Why(Enum):
+class Conflict(Enum):
     OTHER_EXPERIMENT = auto()
     OTHER_FOLDER = auto()
     TAKEN_OVER = auto()
 
 
 class Refusal(NamedTuple):
-    why: Why
+    why: Conflict
     owner: Owner
     changes: tuple[Difference, ...] = ()
 
@@ -52,10 +52,10 @@ def refusal(owner: Owner, claimant: Owner, *, lives_in: str | None) -> Refusal |
     """`lives_in` is another folder than the claimant's in which the owner's run still exists."""
     owner = replace(owner, folder=lives_in or owner.folder)
     if claimant.token in owner.former:
-        return Refusal(Why.TAKEN_OVER, owner)
+        return Refusal(Conflict.TAKEN_OVER, owner)
     if owner.token != claimant.token and (changes := unallowed(owner, claimant)):
-        return Refusal(Why.OTHER_EXPERIMENT, owner, changes)
-    return Refusal(Why.OTHER_FOLDER, owner) if lives_in else None
+        return Refusal(Conflict.OTHER_EXPERIMENT, owner, changes)
+    return Refusal(Conflict.OTHER_FOLDER, owner) if lives_in else None
 
 
 def succeeding(owner: Owner | None, claimant: Owner) -> Owner:

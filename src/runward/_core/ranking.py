@@ -11,11 +11,6 @@ from runward._model.spec import Objective
 from runward._values.metrics import number, score, without
 
 
-def is_validated(runs: Iterable[History], metric: str) -> bool:
-    """A metric that any validation has returned is ranked on validation, in every trial."""
-    return any(metric in done.returned for run in runs for done in run.validations)
-
-
 def validated_rows(run: History, metric: str) -> list[Row]:
     return [done.row for done in run.validations if metric in done.returned]
 

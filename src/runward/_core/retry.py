@@ -6,11 +6,14 @@ from msgspec.structs import replace
 
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
+from runward._model.reasons import Why, is_for
 from runward._model.retry import Backoff, Decision, RetryPolicy, Spent, Verdict
 
 MAX_REPEATS = 3
 """The same failure this many times, with no progress between, ends the run."""
 
+MAX_WARNED_ENDINGS = 8
+"""The same for code that ends by itself after a warning, which may be using the signal itself."""
 PROGRESS_S = 300.0
 """In a run that has no checkpoint, an attempt that lasts this long has made progress."""
 
@@ -30,7 +33,7 @@ _TIME_LIMIT = Exit.OUT_OF_WALLTIME.name
 def decide(policy: RetryPolicy, spent: Spent, cause: Fault, random: Random) -> Decision:
     if cause.kind is Kind.OUTAGE:
         return Decision(Verdict.PAUSE, spent)
-    if cause.kind is Kind.PREEMPTED and cause.exit is Exit.OUT_OF_WALLTIME:
+    if cause.is_time_limit:
         if _TIME_LIMIT in spent.since_progress:
             return Decision(Verdict.NO_PROGRESS, spent)
         marks, count = (*spent.since_progress, _TIME_LIMIT), spent.continuations + 1
@@ -38,7 +41,10 @@ def decide(policy: RetryPolicy, spent: Spent, cause: Fault, random: Random) -> D
     if cause.kind is Kind.PREEMPTED:
         if spent.preemptions >= policy.max_preemptions >= 0:
             return Decision(Verdict.OUT_OF_PREEMPTIONS, spent)
-        return Decision(Verdict.RESTART, replace(spent, preemptions=spent.preemptions + 1))
+        spent = replace(spent, preemptions=spent.preemptions + 1)
+        if is_for(cause.message, Why.ENDED_AFTER_WARNING):
+            return _restart_unless_repeated(spent, cause, MAX_WARNED_ENDINGS, random)
+        return Decision(Verdict.RESTART, spent)
     if cause.exit is Exit.OUT_OF_WALLTIME and policy.max_continuations:
         if spent.continuations >= policy.max_continuations >= 0:
             return Decision(Verdict.OUT_OF_CONTINUATIONS, spent)
@@ -47,12 +53,18 @@ def decide(policy: RetryPolicy, spent: Spent, cause: Fault, random: Random) -> D
         return not_retried(spent)
     if spent.failures >= policy.max_failures >= 0:
         return Decision(Verdict.OUT_OF_FAILURES, spent)
+    decision = _restart_unless_repeated(spent, cause, MAX_REPEATS, random)
+    failures = spent.failures + decision.restarts
+    return replace(decision, spent=replace(decision.spent, failures=failures))
+
+
+def _restart_unless_repeated(spent: Spent, cause: Fault, limit: int, random: Random) -> Decision:
     earlier = spent.since_progress
-    if earlier.count(cause.signature) + 1 >= MAX_REPEATS:
+    if earlier.count(cause.signature) + 1 >= limit:
         return Decision(Verdict.REPEATED, spent)
     return Decision(
         Verdict.RESTART,
-        replace(spent, failures=spent.failures + 1, since_progress=(*earlier, cause.signature)),
+        replace(spent, since_progress=(*earlier, cause.signature)),
         RESTART_BACKOFF.delay_s(len(earlier), random) if earlier else 0.0,
     )
 
@@ -109,4 +121,5 @@ def not_retried(spent: Spent) -> Decision:
 
 
 def validates_again(fault: Fault, tries: int) -> bool:
-    return fault.kind not in (Kind.USER, Kind.REFUSED) and tries < VALIDATION_TRIES
+    is_passing = fault.kind not in (Kind.USER, Kind.REFUSED)
+    return fault.kind is Kind.OUTAGE or (is_passing and tries < VALIDATION_TRIES)

@@ -26,7 +26,7 @@ class _Track:
 
     def follow(self, record: r.Record, time: float) -> None:
         match record:
-            case r.AttemptStarted(attempt, _, at, allocation):
+            case r.AttemptStarted(attempt, at, allocation):
                 self.open = None
                 if allocation:
                     self._begin(at or time)
@@ -38,7 +38,7 @@ class _Track:
                 self._has_failed = True
             case r.AttemptEnded(last, returned, _, at):
                 # An attempt that vanished with its job is closed only once that is noticed.
-                was_told = at or returned or self._has_failed
+                was_told = not record.was_lost and (at or returned or self._has_failed)
                 self.live_until((at or time) if was_told else last.time if last else 0.0)
                 self.open = None
 

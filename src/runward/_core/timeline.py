@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from runward._core.stints import Stint, stints_of
 from runward._model import records as r
 from runward._model.data import Data
+from runward._model.reasons import Text, Why
 from runward._model.reports import Row
 from runward._model.spec import JobSpec, Script, SweepSpec, TrainSpec
 from runward._model.states import TERMINAL, UNATTENDED, State
@@ -39,7 +40,7 @@ class Span(Data, frozen=True):
     use: Use
     start: float
     end: float
-    reason: str = ""
+    reason: Text = ""
 
     @property
     def length_s(self) -> float:
@@ -80,7 +81,7 @@ def timeline(
     signs = sorted([seen_at, *_signs_of_life(entries, workers_too=not in_jobs)])
     changes: list[Span] = []
 
-    def change(state: str, time: float, reason: str = "") -> None:
+    def change(state: str, time: float, reason: Text = "") -> None:
         use = _USES[state]
         if changes:
             time = max(time, changes[-1].start)  # Clocks step, and differ between hosts.
@@ -151,9 +152,11 @@ def _fill(gap: Span, stints: Iterable[Stint]) -> Iterator[Span]:
                 yield replace(gap, use=use, start=at, end=stint.start)
             start, at = max(at, stint.start), min(stint.end, gap.end)
             if at > start:
-                yield replace(gap, use=Use.WORKING, start=start, end=at, reason="in its batch job")
+                yield replace(
+                    gap, use=Use.WORKING, start=start, end=at, reason=Why.WORKING_IN_JOB()
+                )
     if at < gap.end:
-        yield replace(gap, start=at, reason="no workers are known to run")
+        yield replace(gap, start=at, reason=Why.NO_WORKERS_KNOWN())
 
 
 def _redone(entries: Iterable[r.Entry]) -> Iterator[tuple[float, float]]:

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from typing import Any
 
-from runward._core.history import jobs_of
 from runward._core.timeline import timeline, totals
 from runward._core.training.retention import best
 from runward._dashboard import listing, logs
@@ -59,7 +58,7 @@ def run_page(storage: Storage, steering: Steering, snapshot: Snapshot, query: Qu
 def _jobs(snapshot: Snapshot) -> list[Snapshot]:
     """All the batch jobs of a run or a sweep, or those that a trial has been in."""
     used = {attempt.allocation for attempt in snapshot.run.attempts}
-    names = jobs_of(snapshot.journal.histories)
+    names = snapshot.tree.allocations
     return [snapshot.of(name) for name in names if snapshot.folder.run == ROOT or name in used]
 
 
@@ -78,7 +77,7 @@ def _timeline(storage: Storage, snapshot: Snapshot) -> Context:
 
 def _reports_in_jobs(storage: Storage, snapshot: Snapshot) -> dict[str, Row | None]:
     """From the metrics files, since a job may have started an attempt that is not on record."""
-    if snapshot.kind == "job" or not jobs_of(snapshot.journal.histories):
+    if snapshot.kind == "job" or not snapshot.tree.allocations:
         return {}
     reports: dict[str, Row | None] = {}
     for name, run in (snapshot.trials or {snapshot.folder.run: snapshot.run}).items():

@@ -25,7 +25,7 @@ from runward._model.errors import RunwardError
 from runward._model.faults import Kind
 from runward._model.states import STATUSES, TERMINAL, UNATTENDED, State
 from runward._present.catalog import Catalog, Listing
-from runward._present.detail import count_validations
+from runward._present.views.base import count_validations
 from runward._store.snapshot import Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -132,7 +132,7 @@ def _spread(
 def _state_seconds(snapshot: Snapshot) -> dict[State, float]:
     """The journal accounts for the time up to the run's last record. This adds the rest."""
     run = snapshot.run
-    last_sign = max(history.updated_at for history in snapshot.journal.histories.values())
+    last_sign = max(history.updated_at for history in snapshot.tree.values())
     rest_s = max(0.0, (time.time() if snapshot.attended else last_sign) - run.updated_at)
     return run.state_s | {run.state: run.state_s.get(run.state, 0.0) + rest_s}
 
@@ -140,7 +140,7 @@ def _state_seconds(snapshot: Snapshot) -> dict[State, float]:
 def _blocked_seconds(snapshot: Snapshot) -> float:
     """The journal has the attempts that ended, and the metrics files those that go on."""
     total = 0.0
-    for name, run in snapshot.journal.histories.items():
+    for name, run in snapshot.tree.items():
         total += run.blocked_s
         attempt = run.open_attempt
         if attempt and (row := snapshot.of(name).last) and row.attempt == attempt.number:

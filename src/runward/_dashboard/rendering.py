@@ -8,6 +8,8 @@ from urllib.parse import quote
 import jinja2
 
 from runward._present.failures import in_full
+from runward._present.reasons import say
+from runward._present.views import view_of
 from runward._values.metrics import brief_value, flatten
 from runward._values.words import counted, duration, name_ranks, one_line
 
@@ -56,6 +58,7 @@ _TEMPLATES.filters.update(
     brief=brief_value,
     clock=_clock,
     counted=counted,
+    detail=lambda snapshot: view_of(snapshot).detail(),
     duration=duration,
     flatten=flatten,
     from_home=_from_home,
@@ -63,6 +66,7 @@ _TEMPLATES.filters.update(
     in_full=in_full,
     link=_link,
     one_line=one_line,
+    say=say,
 )
 for _name in _TEMPLATES.list_templates():  # So that no request waits for one to be compiled.
     _TEMPLATES.get_template(_name)

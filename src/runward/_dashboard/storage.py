@@ -29,7 +29,7 @@ class Storage(Catalog):
         if root in ("", ".", "..") or not is_run(folder.path) or not self._holds_journal(folder):
             raise RunNotFoundError(f"there is no run {name!r} in {self.home}")
         snapshot = Snapshot.read(folder)
-        for run, history in snapshot.journal.histories.items():
+        for run, history in snapshot.tree.items():
             # A snapshot reads these when it is asked for the last report.
             if not history.is_terminal and not self.holds(folder.of(run).metrics(0)):
                 raise RunNotFoundError(f"the metrics of {name!r} are outside {self.home}")

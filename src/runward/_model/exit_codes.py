@@ -1,8 +1,9 @@
-"""How a run ended, as a number, a name and a sentence."""
+"""How a run ended: a number, a name and a reason."""
 
 from enum import IntEnum
 
 from runward._model.data import Data
+from runward._model.reasons import Text
 from runward._model.states import State
 
 
@@ -56,7 +57,19 @@ class Exit(IntEnum):
         return ExitCode(self.value, self.name, message)
 
 
-def final_state(code: ExitCode) -> State:
-    if code.status == Exit.SUCCESS:
-        return State.FINISHED
-    return State.ABORTED if code.status == Exit.ABORTED else State.ERRORED
+class Outcome(Data, frozen=True):
+    """An `ExitCode` as a journal stores it, before its message is put into words."""
+
+    status: int
+    name: str
+    message: Text
+
+    @classmethod
+    def of(cls, exit_: Exit, reason: Text) -> "Outcome":
+        return cls(exit_.value, exit_.name, reason)
+
+    @property
+    def final_state(self) -> State:
+        if self.status == Exit.SUCCESS:
+            return State.FINISHED
+        return State.ABORTED if self.status == Exit.ABORTED else State.ERRORED

@@ -1,12 +1,12 @@
-"""Failures as plain data. A fault befalls a process; a failure is all that ended an attempt."""
+"""Failures as plain data. A fault is one process's, and a failure is all that ended an attempt."""
 
 import re
 from collections.abc import Iterable
 from enum import StrEnum
 
 from runward._model.data import Data
-from runward._model.exit_codes import Exit, ExitCode
-from runward._values.words import name_ranks, one_line
+from runward._model.exit_codes import Exit, Outcome
+from runward._model.reasons import Reason, Text, Why
 
 CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 """Signals that a process brings on itself."""
@@ -35,13 +35,15 @@ class Frame(Data, frozen=True):
 
 
 class Fault(Data, frozen=True):
+    """How a process, a group or a job went wrong."""
+
     kind: Kind
     exit: Exit
-    message: str
+    message: Text
     exception: str = ""
     """The exception's type, or empty if nothing was raised."""
     ranks: tuple[int, ...] = ()
-    """Those that it befell. Empty for a validation, or for the group as a whole."""
+    """The ranks that had this fault. Empty for a validation, or for the group as a whole."""
     frames: tuple[Frame, ...] = ()
     traceback: str = ""
     """From the user's first frame. For a hang, where the ranks stood."""
@@ -54,13 +56,15 @@ class Fault(Data, frozen=True):
     """`retry_on` names this exception. Only the process that raised it can tell."""
 
     @property
-    def headline(self) -> str:
-        """One line: 'raised ValueError: bad shape', 'was killed by SIGKILL'."""
-        message = one_line(self.message)
-        if not self.exception:
-            return message
-        how = "could not be set up by runward:" if self.exit is Exit.SETUP_FAILED else "raised"
-        return f"{how} {self.exception}: {message}" if message else f"{how} {self.exception}"
+    def summary(self) -> Reason:
+        """The facts that fit in one line, without the ranks."""
+        in_setup = self.exit is Exit.SETUP_FAILED
+        return Why.FAULT(self.message, exception=self.exception, in_setup=in_setup)
+
+    @property
+    def is_time_limit(self) -> bool:
+        """Whether workers lost their nodes to the time limit of the job that held them."""
+        return self.kind is Kind.PREEMPTED and self.exit is Exit.OUT_OF_WALLTIME
 
     @property
     def is_external(self) -> bool:
@@ -77,11 +81,12 @@ class Fault(Data, frozen=True):
 
     @property
     def signature(self) -> str:
-        """Equal for faults that differ only in numbers, paths or addresses."""
+        """A text that is equal for faults that differ only in numbers, paths or addresses."""
         place = f"{self.frames[-1].file}:{self.frames[-1].line}" if self.frames else ""
         how = self.exception or self.signal or self.exit_code or ""
+        text = self.message.why if isinstance(self.message, Reason) else self.message
         # Numbers vary in width, so they must go before a long message is cut.
-        wording = one_line(_VARIABLE.sub("#", one_line(self.message, limit=1000)))
+        wording = _VARIABLE.sub("#", text.strip().partition("\n")[0][:1000])[:200]
         return f"{self.exit.name}|{how}|{place}|{wording}"
 
 
@@ -95,28 +100,28 @@ _VARIABLE = re.compile(
 )
 
 
-OUT_OF_TIME = Fault(Kind.PREEMPTED, Exit.OUT_OF_WALLTIME, "the job reached its time limit")
-"""For workers, which go on from their last checkpoint. For a batch job it is the user's fault."""
+OUT_OF_TIME = Fault(Kind.PREEMPTED, Exit.OUT_OF_WALLTIME, Why.TIME_LIMIT_REACHED())
+"""The fault of workers whose job met its time limit. They go on from their last checkpoint."""
 
 
 class Failure(Data, frozen=True):
     faults: tuple[Fault, ...]
-    """The culprits. The first is the one that was decided on."""
+    """The root causes. The retry policy decides on the first."""
     echoes: tuple[Fault, ...] = ()
-    """Connection errors that only followed from the culprits."""
+    """Connection errors that only followed from the root causes."""
 
     @property
     def cause(self) -> Fault:
         return self.faults[0]
 
     @property
-    def headline(self) -> str:
-        """One line: 'ranks 0-3 raised ValueError: bad shape'."""
-        return headline(alike(self.faults)[0])
+    def summary(self) -> Reason:
+        """The first root cause, with all the ranks that failed in that way."""
+        return summary_of(alike(self.faults)[0])
 
     @property
-    def exit_code(self) -> ExitCode:
-        return self.cause.exit.because(self.headline)
+    def outcome(self) -> Outcome:
+        return Outcome.of(self.cause.exit, self.summary)
 
 
 def alike(faults: Iterable[Fault]) -> list[list[Fault]]:
@@ -131,8 +136,6 @@ def ranks_of(faults: Iterable[Fault]) -> list[int]:
     return sorted(rank for fault in faults for rank in fault.ranks)
 
 
-def headline(group: list[Fault]) -> str:
-    ranks, text = ranks_of(group), group[0].headline
-    if len(ranks) > 1 and text.startswith("was "):
-        text = "were " + text.removeprefix("was ")
-    return f"{name_ranks(ranks)} {text}" if ranks else text
+def summary_of(group: list[Fault]) -> Reason:
+    first = group[0].summary
+    return Why.FAULT(first.cause, **first.facts, ranks=ranks_of(group))

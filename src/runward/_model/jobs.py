@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from runward._model.data import Data
 from runward._model.exit_codes import ExitCode
+from runward._model.reasons import Reason, Why
 
 
 class Phase(StrEnum):
@@ -56,3 +57,8 @@ class Submission(Data, frozen=True):
     phase: Phase | None = None
     reason: str = ""
     nodes: tuple[str, ...] = ()
+
+
+def status_of(job: Submission) -> Reason:
+    phase = job.phase and job.phase.value
+    return Why.JOB_STATUS(job.reason, id=job.id, phase=phase, nodes=list(job.nodes))

@@ -1,60 +1,71 @@
-"""The journal's records. Their names and fields are the storage format.
+"""The journal's records. Their tags and fields are the storage format.
 
 Records are facts, decisions included. Reading a journal therefore decides nothing, and a later
 change of policy can't change what an old run says.
 """
 
+from enum import StrEnum
 from typing import Any
 
 from runward._model.checkpoints import CheckpointStatus, Manifest
-from runward._model.data import Data, Tagged
-from runward._model.exit_codes import ExitCode
+from runward._model.data import Data
+from runward._model.exit_codes import Outcome
 from runward._model.faults import Failure, Fault
 from runward._model.jobs import Submission
+from runward._model.reasons import Text
 from runward._model.reports import Metrics, Row
 from runward._model.retry import Decision, Spent
 from runward._model.spec import Spec
 from runward._model.states import State
 
 
-class Opened(Tagged, frozen=True):
+class Role(StrEnum):
+    """What a child run is to its parent."""
+
+    TRIAL = "trial"
+    ALLOCATION = "allocation"
+    """A batch job that holds nodes for the parent's workers."""
+
+
+class Opened(Data, frozen=True, tag="Opened"):
     """A controller took the run on, for the first time or again."""
 
     spec: Spec
     spent: Spent = Spent()
-    outcome: ExitCode | None = None
+    outcome: Outcome | None = None
     """Set when only the ending is left to do."""
     from_scratch: bool = False
     """Earlier results no longer count."""
     revalidate: bool = False
-    """KeptCheckpoint checkpoints whose validation failed are pending again."""
+    """Kept checkpoints whose validation failed are pending again."""
+    parent: str | None = None
+    role: Role | None = None
+    """A child run's first record has its parent's name, and its role there."""
 
 
-class Moved(Tagged, frozen=True):
+class Moved(Data, frozen=True, tag="Moved"):
     state: State
-    reason: str = ""
+    reason: Text = ""
 
 
-class Concluded(Tagged, frozen=True):
+class Concluded(Data, frozen=True, tag="Concluded"):
     """The outcome is known. It stays hidden until the run is terminal."""
 
-    outcome: ExitCode
+    outcome: Outcome
 
 
-class PauseChanged(Tagged, frozen=True):
+class PauseChanged(Data, frozen=True, tag="PauseChanged"):
     wanted: bool
 
 
-class Noted(Tagged, frozen=True):
-    warning: str
+class Noted(Data, frozen=True, tag="Noted"):
+    warning: Text
 
 
-class AttemptStarted(Tagged, frozen=True):
+class AttemptStarted(Data, frozen=True, tag="AttemptStarted"):
     attempt: int
-    checkpoint: str | None = None
-    """Only in format 1, which has no `CheckpointRead`."""
     at: float | None = None
-    """When, if that was well before a controller heard of it."""
+    """The time of the start, if that was well before a controller heard of it."""
     allocation: str | None = None
     """The batch job, among the runs of this journal, that holds its nodes."""
 
@@ -66,46 +77,46 @@ class Worker(Data, frozen=True):
     gpus: tuple[str, ...] = ()
 
 
-class WorkersReady(Tagged, frozen=True):
+class WorkersReady(Data, frozen=True, tag="WorkersReady"):
     workers: tuple[Worker, ...]
 
 
-class CheckpointRead(Tagged, frozen=True):
+class CheckpointRead(Data, frozen=True, tag="CheckpointRead"):
     """A worker has asked for the checkpoint to go on from."""
 
     checkpoint: str | None = None
     """None if there was none, or if the attempt had already made one of its own."""
 
 
-class WarningHandled(Tagged, frozen=True):
+class WarningHandled(Data, frozen=True, tag="WarningHandled"):
     """A script has shown that it acts on a warning of preemption."""
 
 
-class JobChanged(Tagged, frozen=True):
+class JobChanged(Data, frozen=True, tag="JobChanged"):
     job: Submission
 
 
-class Delayed(Tagged, frozen=True):
+class Delayed(Data, frozen=True, tag="Delayed"):
     """A step of a batch job has to wait. With no reason, it no longer does."""
 
-    reason: str
+    reason: Text
 
 
-class Waiting(Tagged, frozen=True):
+class Waiting(Data, frozen=True, tag="Waiting"):
     """What stands between a run and its nodes. With no reason, nothing does any more."""
 
-    reason: str
+    reason: Text
 
 
-class AttemptFailed(Tagged, frozen=True):
-    """Recorded as soon as the culprit is known, while the other workers are being stopped."""
+class AttemptFailed(Data, frozen=True, tag="AttemptFailed"):
+    """Recorded as soon as the root cause is known, while the other workers are being stopped."""
 
     failure: Failure
     decision: Decision
 
 
-class AttemptEnded(Tagged, frozen=True):
-    """Its workers are gone, with all their descendants."""
+class AttemptEnded(Data, frozen=True, tag="AttemptEnded"):
+    """The attempt's workers are gone, with all their descendants."""
 
     last: Row | None = None
     """Rank 0's last report."""
@@ -114,22 +125,24 @@ class AttemptEnded(Tagged, frozen=True):
     """What rank 0 returned, in the stored form of metrics."""
     at: float | None = None
     value_file: str | None = None
-    """In the run's folder, for a value that is large or is not plain data."""
+    """A file in the run's folder, for a value that is large or is not plain data."""
+    was_lost: bool = False
+    """Its agent vanished, so the attempt ended at some unknown time before this record."""
 
 
-class CheckpointCommitted(Tagged, frozen=True):
+class CheckpointCommitted(Data, frozen=True, tag="CheckpointCommitted"):
     manifest: Manifest
 
 
-class CheckpointDropped(Tagged, frozen=True):
+class CheckpointDropped(Data, frozen=True, tag="CheckpointDropped"):
     index: int
 
 
-class ValidationStarted(Tagged, frozen=True):
+class ValidationStarted(Data, frozen=True, tag="ValidationStarted"):
     index: int
 
 
-class ValidationEnded(Tagged, frozen=True):
+class ValidationEnded(Data, frozen=True, tag="ValidationEnded"):
     index: int
     status: CheckpointStatus
     """Still PENDING_VALIDATION if it was cancelled, or lost and will be tried again."""
@@ -165,6 +178,6 @@ class Entry(Data, frozen=True):
     """One line of a journal."""
 
     run: str
-    """`ROOT` for the run that owns the journal, as a folder can be renamed; or a trial or job."""
+    """`ROOT` for the run that owns the journal, as a folder can be renamed; or a child's name."""
     time: float
     record: Record

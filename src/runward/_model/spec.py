@@ -1,10 +1,11 @@
 """What a run was asked to do. A spec and the code files that it names are all `resume` needs."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
+import msgspec
 from msgspec.structs import replace
 
-from runward._model.data import Data, Tagged
+from runward._model.data import Data
 from runward._model.reports import Metrics, Mode
 from runward._model.retry import Backoff, RetryPolicy
 
@@ -25,7 +26,7 @@ class Torch(Data, frozen=True):
     timeout_s: float = 1800.0
 
 
-class Function(Tagged, frozen=True):
+class Function(Data, frozen=True, tag="Function"):
     code: str
     """A file in the run's `code` folder."""
     torch: Torch | None = None
@@ -33,7 +34,7 @@ class Function(Tagged, frozen=True):
     """A trial's config, pickled."""
 
 
-class Script(Tagged, frozen=True):
+class Script(Data, frozen=True, tag="Script"):
     argv: tuple[str, ...]
     form: Literal["file", "module", "program"] = "file"
     master_port: int | None = None
@@ -62,35 +63,8 @@ class ClusterSpec(Data, frozen=True):
     queue_full: tuple[str, ...] = ()
 
 
-class _Backend(Tagged, frozen=True):
-    grace_period_s: float = 5.0
-    start_method: Literal["fork", "spawn"] | None = None
-
-
-class LocalSpec(_Backend, frozen=True, tag="local"):
-    pass
-
-
-class BatchSpec(_Backend, frozen=True, kw_only=True, tag="batch"):
-    cluster: ClusterSpec
-    python: str
-    max_jobs: int
-    warning_s: float
-    settings: dict[str, int | str] = {}
-    """Fields of `schedulers.Request`."""
-    directives: tuple[str, ...] = ()
-    setup: tuple[str, ...] = ()
-    launcher: tuple[str, ...] = ()
-    workers_per_node: int | None = None
-    validation_jobs: bool = True
-
-
-class RaySpec(_Backend, frozen=True, tag="ray"):
-    address: str | None = None
-    workers_per_node: int | None = None
-
-
-BackendSpec = LocalSpec | BatchSpec | RaySpec
+BackendSpec = dict[str, Any]
+"""A backend's name under "type", and its settings, which that backend's module defines."""
 
 
 class Objective(Data, frozen=True):
@@ -112,8 +86,31 @@ class ValidationSpec(Data, frozen=True):
     resources: Resources = Resources()
 
 
-class TrialSpec(Tagged, frozen=True, tag="trial"):
-    """What sets a trial apart. The rest comes from its sweep's current spec."""
+class _Spec(Data, frozen=True):
+    """What code can ask of any kind of run, without knowing which kind it is."""
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def training(self) -> "TrainSpec | None":
+        """The settings of the workers that the run starts, if it has its own."""
+        return None
+
+    @property
+    def command(self) -> tuple[str, ...] | None:
+        """A training script's command line."""
+        return None
+
+    @property
+    def code_files(self) -> set[str | None]:
+        """The names that the spec refers to in the run's `code` folder."""
+        return set()
+
+
+class TrialSpec(_Spec, frozen=True, tag="trial"):
+    """A trial's own config and resources. The rest comes from its sweep's current spec."""
 
     index: int
     config: Metrics
@@ -122,7 +119,7 @@ class TrialSpec(Tagged, frozen=True, tag="trial"):
     resources: Resources
 
 
-class TrainSpec(Tagged, frozen=True, tag="train"):
+class TrainSpec(_Spec, frozen=True, tag="train"):
     task: Function | Script
     origin: Origin
     resources: Resources = Resources()
@@ -130,12 +127,12 @@ class TrainSpec(Tagged, frozen=True, tag="train"):
     hang_timeout_s: float | None = None
     retention: RetentionPolicy = RetentionPolicy()
     validation: ValidationSpec | None = None
-    backend: BackendSpec = LocalSpec()
+    backend: BackendSpec = msgspec.field(default_factory=lambda: {"type": "local"})
     storage_url: str | None = None
     """Where the checkpoints go, if not into the run's folder. It ends with the run's name."""
     preload: tuple[str, ...] = ()
     judged: bool = False
-    """Each report waits to hear whether to go on."""
+    """Each report waits for the verdict of a scheduler or a stop rule."""
     retry_code: str | None = None
     """The code file of the exception types and functions in `retry_on`."""
     stop_code: str | None = None
@@ -153,8 +150,38 @@ class TrainSpec(Tagged, frozen=True, tag="train"):
     def is_script(self) -> bool:
         return isinstance(self.task, Script)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the workers run on the controller's machine."""
+        return not self.origin.portable
 
-class SweepSpec(Tagged, frozen=True, tag="sweep"):
+    @property
+    def grace_s(self) -> float:
+        """How long a process has between SIGTERM and SIGKILL."""
+        return float(self.backend.get("grace_period_s", 5.0))
+
+    @property
+    def training(self) -> "TrainSpec":
+        return self
+
+    @property
+    def command(self) -> tuple[str, ...] | None:
+        return self.task.argv if isinstance(self.task, Script) else None
+
+    @property
+    def code_files(self) -> set[str | None]:
+        task = self.task.code if isinstance(self.task, Function) else None
+        validation = self.validation.code if self.validation else None
+        rules = (self.retry_code, self.stop_code, self.callbacks_code)
+        return {task, validation, self.origin.source, *rules}
+
+    def for_trial(self, trial: TrialSpec) -> "TrainSpec":
+        assert isinstance(self.task, Function)
+        task = replace(self.task, overrides=trial.pickled)
+        return replace(self, task=task, resources=trial.resources, config=trial.config)
+
+
+class SweepSpec(_Spec, frozen=True, tag="sweep"):
     trial: TrainSpec
     code: str
     """The code file of the searcher and the scheduler."""
@@ -168,11 +195,21 @@ class SweepSpec(Tagged, frozen=True, tag="sweep"):
     fail_fast: bool = False
     give_up_after: int | None = 20
 
+    config: ClassVar[None] = None
 
-class JobSpec(Tagged, frozen=True, tag="job"):
+    @property
+    def training(self) -> TrainSpec:
+        return self.trial
+
+    @property
+    def code_files(self) -> set[str | None]:
+        return {self.code, *self.trial.code_files}
+
+
+class JobSpec(_Spec, frozen=True, tag="job"):
     cluster: ClusterSpec
     name: str
-    """In the queue."""
+    """The job's name in the queue."""
     script: bytes | None
     argv: tuple[str, ...]
     """The script's arguments or, with no script, the command."""
@@ -189,25 +226,8 @@ class JobSpec(Tagged, frozen=True, tag="job"):
     outputs: tuple[str, ...] = ()
     retry: RetryPolicy = RetryPolicy()
 
+    config: ClassVar[None] = None
+
 
 RootSpec = TrainSpec | SweepSpec | JobSpec
 Spec = RootSpec | TrialSpec
-
-
-def inputs(spec: Spec) -> tuple[Metrics | None, tuple[str, ...] | None]:
-    """A run's or a trial's config, and a script's command line."""
-    task = spec.task if isinstance(spec, TrainSpec) else None
-    config = spec.config if isinstance(spec, TrainSpec | TrialSpec) else None
-    return config, task.argv if isinstance(task, Script) else None
-
-
-def training_of(root: Spec) -> TrainSpec:
-    """The settings of a run, or those that a sweep's trials share."""
-    assert isinstance(root, TrainSpec | SweepSpec)
-    return root.trial if isinstance(root, SweepSpec) else root
-
-
-def training_for(trial: TrialSpec, sweep: SweepSpec) -> TrainSpec:
-    assert isinstance(sweep.trial.task, Function)
-    task = replace(sweep.trial.task, overrides=trial.pickled)
-    return replace(sweep.trial, task=task, resources=trial.resources, config=trial.config)

@@ -1,29 +1,61 @@
-"""Work that would hold an event loop up: talking to storage at a URL."""
+"""The bridge between threads and an event loop, for work that would block the loop."""
 
 import asyncio
+import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from contextlib import suppress
-from typing import TypeVar
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def in_thread(work: Callable[[], T], then: Callable[[T | OSError], None]) -> None:
-    """`then` runs on the loop. Unlike an executor's, the thread doesn't delay an exit."""
-    loop = asyncio.get_running_loop()
+class DaemonThread(Executor):
+    """Makes calls one at a time, in order. Unlike a thread pool, it never delays an exit."""
 
-    def do() -> None:
-        try:
-            result: T | Exception = work()
-        except Exception as error:
-            result = error
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(deliver, result)
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._calls = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="runward-worker-thread", daemon=True).start()
 
-    def deliver(result: T | Exception) -> None:
-        if isinstance(result, Exception) and not isinstance(result, OSError):
-            raise result
-        then(result)
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        self._calls.put((future, partial(fn, *args, **kwargs)))
+        return future
 
-    threading.Thread(target=do, name="runward-chore", daemon=True).start()
+    def run(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+        """Queue the call now. Its result is awaited on the running loop."""
+        return asyncio.wrap_future(self.submit(fn, *args, **kwargs))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """The thread ends after the calls that are queued. Nothing waits for it."""
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        for future, call in iter(self._calls.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except BaseException as error:
+                    future.set_exception(error)
+
+
+def in_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+    with DaemonThread() as thread:
+        return thread.run(fn, *args, **kwargs)
+
+
+def on_loop(
+    callback: Callable[P, object], loop: asyncio.AbstractEventLoop | None = None
+) -> Callable[P, None]:
+    """A function that any thread may call. Once the loop has closed, it does nothing."""
+    target = loop or asyncio.get_running_loop()
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> None:
+        with suppress(RuntimeError):
+            target.call_soon_threadsafe(partial(callback, *args, **kwargs))
+
+    return call

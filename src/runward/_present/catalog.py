@@ -1,7 +1,7 @@
 """All the runs in a storage folder, a line's worth of each.
 
-Most runs have ended. Those are listed from the two ends of their journals, and read again only if
-the journal changes. The rest are read in full, and asked each time whether their controller lives.
+Most runs have ended, and are read again only if their journal changes. The rest are asked each time
+whether their controller lives.
 """
 
 import threading
@@ -13,10 +13,12 @@ from runward._model.data import Data
 from runward._model.errors import RunwardError
 from runward._model.exit_codes import ExitCode
 from runward._model.reports import Row
+from runward._present.reasons import exit_code_of
+from runward._present.views import view_of
 from runward._store.files import names_in
 from runward._store.folder import Folder
-from runward._store.journal.segments import Ending, Stamp, read_ending, stamp
-from runward._store.snapshot import Snapshot, kind_of
+from runward._store.journal.segments import Stamp, stamp
+from runward._store.snapshot import Snapshot
 
 UNREADABLE = "UNREADABLE"
 """What lists show for the status of a run whose journal is damaged, or too new."""
@@ -47,11 +49,11 @@ class _Seen(NamedTuple):
     listing: Listing
     stamp: Stamp = ()
     snapshot: Snapshot | None = None
-    """Of a run that hasn't ended."""
+    """Kept only for a run that hasn't ended."""
 
 
 class Catalog:
-    """Keep one, and later looks cost little. Any thread may use it."""
+    """Lists a folder of runs, and remembers them so that later looks cost little. Thread-safe."""
 
     def __init__(self, home: Path) -> None:
         self.home = home
@@ -89,11 +91,9 @@ class Catalog:
                 if seen.snapshot is None:
                     return seen
                 snapshot = seen.snapshot.refreshed()
-            elif ending := read_ending(journal, now):
-                return _Seen(_ended(name, ending), now)
             else:
                 snapshot = Snapshot.read(self.folder(name))
-            return _Seen(listing_of(snapshot), now, snapshot)
+            return _Seen(listing_of(snapshot), now, None if snapshot.run.is_terminal else snapshot)
         except (RunwardError, OSError) as error:
             return _Seen(Listing(name, UNREADABLE, str(error)))
 
@@ -102,26 +102,13 @@ def listing_of(snapshot: Snapshot) -> Listing:
     return Listing(
         snapshot.folder.name,
         snapshot.status,
-        snapshot.detail,
+        view_of(snapshot).detail(),
         snapshot.kind,
         snapshot.run.created_at,
         snapshot.run.updated_at,
         snapshot.attended,
-        snapshot.run.exit_code,
+        exit_code_of(snapshot.run),
         snapshot.last,
-    )
-
-
-def _ended(name: str, ending: Ending) -> Listing:
-    return Listing(
-        name,
-        ending.state.value,
-        ending.exit_code.message,
-        kind_of(ending.spec),
-        ending.created_at,
-        ending.ended_at,
-        exit_code=ending.exit_code,
-        last=ending.last,
     )
 
 

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from runward._core.experiment import GRID, Difference, Part, changes, is_allowed, setting_of
-from runward._core.history import Histories, has_results, live_jobs, trials_of
+from runward._core.tree import RunTree
 from runward._model.errors import UsageError
 from runward._model.records import ROOT
-from runward._model.spec import RootSpec, SweepSpec, TrainSpec, training_of
+from runward._model.spec import RootSpec, SweepSpec, TrainSpec
 from runward._model.states import State
 from runward._present.next_step import anew, resume_sees_fix
 from runward._store.intent import Intent
@@ -18,29 +18,30 @@ MAX_CHANGES = 5
 _DIGEST = re.compile(r" ?#[0-9a-f]{12}")
 
 
-def changes_of(intent: Intent, histories: Histories) -> list[Difference]:
+def changes_of(intent: Intent, tree: RunTree) -> list[Difference]:
     """How the experiment that is asked for differs from the one that has the name."""
-    old, new = histories[ROOT].spec if histories else None, intent.spec
+    old, new = tree.root.spec if tree else None, intent.spec
     if not isinstance(new, TrainSpec | SweepSpec) or not isinstance(old, type(new)):
         return []
-    return changes(training_of(old), training_of(new))
+    return changes(old.training, new.training)
 
 
-def check_changes(intent: Intent, histories: Histories) -> None:
-    found, folder = changes_of(intent, histories), intent.folder
-    if found and live_jobs(histories):
+def check_changes(intent: Intent, tree: RunTree) -> None:
+    found, folder = changes_of(intent, tree), intent.folder
+    if found and tree.live_allocations:
         raise UsageError(
             f"{folder.name} may still have a batch job, which runs another experiment: "
             f"{listed(found)}. Choose another name, or first end it with: "
             f"runward abort {folder.handle}"
         )
     refused = [each for each in found if not is_allowed(each, intent.allowed)]
-    if not refused or not has_results(histories):
+    if not refused or not tree.has_results:
         return
     assert intent.spec is not None
+    assert intent.spec.training is not None
     keys = list(dict.fromkeys(map(setting_of, refused)))
     keys = [*(intent.allowed or ()), *keys] if isinstance(intent.allowed, tuple) else keys
-    if training_of(intent.spec).is_script:
+    if intent.spec.training.is_script:
         allow = " ".join(shlex.quote(f"--allow-change={key}") for key in keys)
         ways = ["--name NEW", allow if len(keys) <= MAX_CHANGES else "--allow-change", "--fresh"]
     else:
@@ -85,12 +86,12 @@ def _shown(text: str) -> str:
     return whole if len(whole) <= 200 else f"{whole[:100]} ... {whole[-100:]}"
 
 
-def warnings(intent: Intent, spec: RootSpec, histories: Histories) -> Iterator[str]:
+def warnings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[str]:
     if intent.moved_to:
         yield f"the earlier run of this name is now {intent.moved_to}"
-    if (run := histories.get(ROOT)) is None or intent.abort:
+    if (run := tree.get(ROOT)) is None or intent.abort:
         return
-    if live_jobs(histories) and spec != run.spec:
+    if tree.live_allocations and spec != run.spec:
         yield (
             "what was submitted before goes on with the earlier code and settings. "
             "To change them, abort the run and start it again"
@@ -101,8 +102,8 @@ def warnings(intent: Intent, spec: RootSpec, histories: Histories) -> Iterator[s
             "resume uses the settings and the copy of your program that were saved with the run. "
             f"If you have changed either, {anew(intent.folder, run)}"
         )
-    found = changes_of(intent, histories)
-    finished = sum(trial.state is State.FINISHED for trial in trials_of(histories).values())
+    found = changes_of(intent, tree)
+    finished = sum(trial.state is State.FINISHED for trial in tree.trials.values())
     if found and run.latest:
         yield f"the experiment has changed since {run.latest.name} was made: {listed(found)}"
     elif found and finished:

@@ -1,25 +1,26 @@
 """A failure in words: the cause, what was decided about it, and what to do next."""
 
 import os
+import sys
 from textwrap import indent
 
 from runward._core.pool.faults import would_recur
-from runward._core.retry import MAX_REPEATS
+from runward._core.retry import MAX_REPEATS, MAX_WARNED_ENDINGS
 from runward._model.exit_codes import Exit
 from runward._model.faults import (
     CRASHES,
-    OUT_OF_TIME,
     Failure,
     Fault,
     Kind,
     alike,
-    headline,
     ranks_of,
+    summary_of,
 )
 from runward._model.retry import Decision, RetryPolicy, Verdict
 from runward._model.spec import JobSpec, TrainSpec
 from runward._present import job_failures
-from runward._values.words import counted, duration, name_ranks, one_line
+from runward._present.reasons import say
+from runward._values.words import counted, duration, name_ranks
 
 MAX_CULPRITS = 3
 _SLIPS = ("NameError", "UnboundLocalError", "SyntaxError", "IndentationError", "AttributeError")
@@ -31,7 +32,7 @@ def prints_errors() -> bool:
 
 
 def cause(failure: Failure) -> str:
-    """Each distinct culprit with its evidence, and the echoes in one line."""
+    """Each distinct root cause with its evidence, and the echoes in one line."""
     groups = alike(failure.faults)
     parts = [told(group) for group in groups[:MAX_CULPRITS]]
     if rest := [fault for group in groups[MAX_CULPRITS:] for fault in group]:
@@ -64,9 +65,7 @@ def in_full(failure: Failure) -> str:
 
 def _uncut_headline(group: list[Fault]) -> str:
     """With no traceback to end on it, a long message has no other place."""
-    fault = group[0]
-    whole = one_line(fault.message, len(fault.message))
-    return headline(group) if fault.exception else headline(group).replace(fault.headline, whole)
+    return say(summary_of(group), **({} if group[0].exception else {"limit": sys.maxsize}))
 
 
 def _evidence(fault: Fault, *, full: bool, alone: bool = True) -> list[str]:
@@ -84,11 +83,16 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
         case Verdict.RESTART if fault.kind is Kind.REFUSED:
             return "Submitting it again, with no nodes left out."
         case Verdict.RESTART:
-            if fault == OUT_OF_TIME:
+            if fault.is_time_limit:
                 return f"Going on in the next allocation ({_budget(decision, fault, policy)})."
             when = f"in {duration(decision.delay_s)}" if decision.delay_s else "now"
             verb = "Submitting it again" if is_job else "Restarting"
             return f"{verb} {when} ({_budget(decision, fault, policy)})."
+        case Verdict.REPEATED if fault.kind is Kind.PREEMPTED:
+            return (
+                f"Stopped: it ended after a warning {MAX_WARNED_ENDINGS} times with no progress "
+                "between. If the code sends that signal itself, have it use another."
+            )
         case Verdict.REPEATED:
             return f"Stopped: it failed this way {MAX_REPEATS} times with no progress between."
         case Verdict.OUT_OF_FAILURES:
@@ -126,9 +130,9 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
 
 
 def _budget(decision: Decision, fault: Fault, policy: RetryPolicy) -> str:
-    if fault == OUT_OF_TIME and decision.spent.continuations:
+    if fault.is_time_limit and decision.spent.continuations:
         word, used, limit = "continuation", decision.spent.continuations, -1
-    elif fault == OUT_OF_TIME:
+    elif fault.is_time_limit:
         word, used, limit = "restart", decision.spent.failures, policy.max_failures
     elif fault.kind is Kind.PREEMPTED:
         word, used, limit = "preemption", decision.spent.preemptions, policy.max_preemptions

@@ -3,12 +3,12 @@
 import math
 import shlex
 
-from runward._core.history import History, may_have_run
+from runward._core.history import History
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
 from runward._model.records import ROOT
 from runward._model.retry import Verdict
-from runward._model.spec import JobSpec, LocalSpec, SweepSpec, TrainSpec
+from runward._model.spec import JobSpec, SweepSpec, TrainSpec
 from runward._model.states import UNATTENDED, State
 from runward._present import failures, job_failures
 from runward._present.trial_failures import failure_groups
@@ -29,7 +29,7 @@ _MAY_BE_IN_THE_SETTINGS = (
 def next_step(snapshot: Snapshot) -> str:
     """Empty if there is nothing to do."""
     run, root = snapshot.run, snapshot.folder.of(ROOT)
-    resume, owner = f"runward resume {root.handle}", snapshot.journal.histories[ROOT]
+    resume, owner = f"runward resume {root.handle}", snapshot.tree.root
     if snapshot.status in (UNATTENDED, State.PAUSED, State.ABORTED):
         return resume
     groups = failure_groups(snapshot.trials)
@@ -40,10 +40,10 @@ def next_step(snapshot: Snapshot) -> str:
         return ""
     cause = failure.cause
     if isinstance(owner.spec, JobSpec):
-        return job_failures.next_step(cause, resume, has_run=may_have_run(owner))
+        return job_failures.next_step(cause, resume, has_run=owner.job_may_have_run)
     if step := _for_script(root, run, cause):
         return step
-    changes = snapshot.has_results and cause.exit in _MAY_BE_IN_THE_CONFIG
+    changes = snapshot.tree.has_results and cause.exit in _MAY_BE_IN_THE_CONFIG
     again = resume if resume_sees_fix(owner, cause) else anew(root, owner, changes=changes)
     if isinstance(owner.spec, SweepSpec):
         is_spent = owner.attended_s >= (owner.spec.time_budget_s or math.inf)
@@ -90,5 +90,5 @@ def resume_sees_fix(run: History, fault: Fault) -> bool:
         return fault.is_external and fault.kind is not Kind.REFUSED
     if fault.kind not in (Kind.USER, Kind.REFUSED) or fault.exit in _OUTSIDE_THE_RUN:
         return True
-    is_read_anew = spec.origin.source is None or isinstance(spec.backend, LocalSpec)
+    is_read_anew = spec.origin.source is None or spec.is_local
     return fault.kind is Kind.USER and spec.is_script and is_read_anew

@@ -3,27 +3,30 @@
 This is the only place where a traceback is printed, and it prints each distinct one once.
 """
 
+import math
 import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from runward._backends.registry import outlives_controller
-from runward._core.history import holds_nodes, jobs_of, trials_of
 from runward._core.ranking import merit
 from runward._model import records as r
 from runward._model.checkpoints import CheckpointStatus
 from runward._model.exit_codes import Exit
 from runward._model.faults import Failure, Fault
-from runward._model.jobs import Phase
-from runward._model.records import ROOT
+from runward._model.jobs import Phase, status_of
+from runward._model.reasons import Text
+from runward._model.records import ROOT, Role
 from runward._model.reports import Row
-from runward._model.spec import RaySpec, SweepSpec, TrialSpec
+from runward._model.spec import TrialSpec
 from runward._model.states import State
 from runward._os import hardware
-from runward._present import failures, summary, sweep_summary
+from runward._present import failures
 from runward._present.console import Console
-from runward._present.detail import job_standing
+from runward._present.reasons import headline, say
+from runward._present.views import view_of
+from runward._present.views.base import View, progress_of
+from runward._present.views.sweep import scored_with
 from runward._protocol.controller import Lines, Progress
 from runward._store import files
 from runward._store.ranking import Ranking
@@ -36,21 +39,24 @@ PLAIN_PROGRESS_S = 30.0
 
 
 class Reporter:
-    def __init__(self, snapshot: Snapshot, console: Console) -> None:
-        """The snapshot's histories are the controller's own, and so are always up to date."""
+    """Words a controller's records for its console, its log and each run's `error.txt`."""
+
+    def __init__(self, snapshot: Snapshot, console: Console, *, outlives: bool) -> None:
+        """The snapshot's tree is the controller's own. `outlives` is as the backend says."""
+        self._outlives = outlives
         self._snapshot, self._console = snapshot, console
-        self._folder, self._histories = snapshot.folder, snapshot.journal.histories
+        self._folder, self._tree = snapshot.folder, snapshot.tree
         self._started_at = time.monotonic()
         self._redraw_at = self._started_at + REDRAW_S / 2
         self._progress_at = self._started_at + PLAIN_PROGRESS_S
         self._has_begun = self._has_checked_gpus = False
-        self._earlier = len(self._histories[ROOT].attempts)
+        self._earlier = len(self._tree.root.attempts)
         self._told: set[str] = set()
         self._rows: dict[str, Row] = {}
         self._validations: dict[tuple[str, int], tuple[str, float]] = {}
-        self._best = sweep_summary.best_score(snapshot.of(ROOT))
+        self._best = _best_score(snapshot)
         self._job_news = ""
-        self._first_warnings = list(self._histories[ROOT].warnings)
+        self._first_warnings = list(self._tree.root.warnings)
         self._log_fd = files.open_to_append(self._folder.controller_log)
 
     def __enter__(self) -> "Reporter":
@@ -59,20 +65,20 @@ class Reporter:
     def __exit__(self, raised: object, *_: object) -> None:
         self._console.erase()
         # After an error the histories may be ahead of the journal.
-        if raised is None and self._histories[ROOT].is_terminal:
+        if raised is None and self._tree.root.is_terminal:
             took_s = time.monotonic() - self._started_at
-            self._say(ROOT, summary.closing(self._snapshot.of(ROOT), took_s))
-        elif outlives_controller(self._histories):
-            self._say(ROOT, summary.parting(self._snapshot.of(ROOT)))
+            self._say(ROOT, self._current_view().closing(took_s))
+        elif self._outlives:
+            self._say(ROOT, self._current_view().parting())
         os.close(self._log_fd)
         self._console.close()
 
-    def keep_errors(self, entries: Sequence[r.Entry]) -> None:
+    def write_errors(self, entries: Sequence[r.Entry]) -> None:
         """Write `error.txt`, before the journal lets anyone know that there is one to read."""
         for entry in entries:
             match entry.record:
                 case r.AttemptFailed(failure):
-                    title = f"attempt {self._histories[entry.run].attempts[-1].number}"
+                    title = f"attempt {self._tree[entry.run].attempts[-1].number}"
                 case r.ValidationEnded(index, fault=Fault() as fault):
                     failure, title = Failure((fault,)), f"validation {index}"
                 case _:
@@ -81,14 +87,14 @@ class Reporter:
             with suppress(OSError):
                 files.append(self._folder.of(entry.run).errors, text.encode(errors="replace"))
 
-    def tell(self, entries: Sequence[r.Entry]) -> None:
+    def report(self, entries: Sequence[r.Entry]) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self._say(ROOT, summary.opening(self._snapshot.of(ROOT)))
+            self._say(ROOT, self._current_view().opening())
             for warning in self._first_warnings:
                 self.warn(warning)
         for entry in entries:
-            if holds_nodes(self._histories, entry.run):
+            if self._tree[entry.run].role is Role.ALLOCATION:
                 self._tell_of_job(entry.run, entry.record)
             else:
                 self._tell(entry.run, entry.record, entry.time)
@@ -103,15 +109,15 @@ class Reporter:
         self._rows[run] = aside.row
         if run == ROOT and not self._console.is_live and time.monotonic() >= self._progress_at:
             self._progress_at = time.monotonic() + PLAIN_PROGRESS_S
-            self._say(run, summary.progress(aside.row))
+            self._say(run, progress_of(aside.row))
 
-    def warn(self, text: str) -> None:
-        """Of what leaves the run as it is. Any thread may call this."""
-        self._say(ROOT, f"warning: {text}")
+    def warn(self, text: Text) -> None:
+        """Give a warning that is not recorded. Any thread may call this."""
+        self._say(ROOT, f"warning: {say(text)}")
 
     def refresh(self) -> None:
         if self._console.is_live and (now := time.monotonic()) >= self._redraw_at:
-            lines = summary.live(self._snapshot.of(ROOT), self._rows, now - self._started_at)
+            lines = self._current_view().live(self._rows, now - self._started_at)
             # A sweep of thousands takes a while to sum up, and is redrawn less often.
             self._redraw_at = now + max(REDRAW_S, 50 * (time.monotonic() - now))
             self._console.draw(lines)
@@ -120,40 +126,43 @@ class Reporter:
         routine = self._say if run == ROOT else self._log  # Trials would drown a sweep's console.
         match record:
             case r.Moved(state, reason):
-                self._log(run, f"{state}: {reason}" if reason else state)
-                self._tell_move(run, state, reason)
+                self._log(run, f"{state}: {say(reason)}" if reason else state)
+                self._tell_move(run, state, say(reason))
             case r.Concluded(outcome) if outcome.status == Exit.ABORTED:
-                if self._histories[run].state is not State.PREEMPTING:
-                    text = f"{outcome.message}; stopping everything"
+                if self._tree[run].state is not State.PREEMPTING:
+                    text = f"{say(outcome.message)}; stopping everything"
                     self._say_once(run, text, text) if run == ROOT else self._log(run, text)
             case r.PauseChanged(wanted):
                 routine(run, "pause requested; no new attempt will start" if wanted else "resumed")
             case r.Noted(warning):
-                self._say_once(run, warning, f"warning: {warning}")
+                self._say_once(run, say(warning), f"warning: {say(warning)}")
             case r.AttemptStarted(attempt):
                 self._log(run, f"attempt {attempt} starts")
             case r.CheckpointRead(checkpoint) if checkpoint:
-                has_failed = any(a.failure for a in self._histories[run].attempts[self._earlier :])
-                text = summary.continuing(self._snapshot.of(run), checkpoint)
+                has_failed = any(a.failure for a in self._tree[run].attempts[self._earlier :])
+                known = (kept.manifest for kept in self._tree[run].checkpoints.values())
+                reports = (each.row.report for each in known if each.name == checkpoint)
+                text = f"continuing {self._folder.of(run).name} from {checkpoint}"
+                text += "".join(f" (report {report})" for report in reports)
                 (self._log if has_failed else routine)(run, text)
             case r.WorkersReady() if not self._has_checked_gpus:
                 self._has_checked_gpus = True
                 self._tell_of_unused_gpus()
             case r.JobChanged(job) if job.id and job.phase is not Phase.ENDED:
-                standing = job_standing(job)
+                standing = say(status_of(job))
                 news = f"job {job.id} {job.phase} {job.reason}"
                 (self._log if news == self._job_news else self._say)(run, standing)
                 self._job_news = news
-            case r.Waiting(reason) if reason == self._histories[run].reason:
+            case r.Waiting(reason) if reason == self._tree[run].reason:
                 pass  # It is why the run is PAUSED, and is told with that.
             case r.Delayed(reason) | r.Waiting(reason) if reason:
-                self._say(run, reason)
+                self._say(run, say(reason))
             case r.AttemptFailed():
                 self._tell_failure(run, record)
             case r.CheckpointCommitted(manifest):
                 self._log(run, f"committed {manifest.name} at report {manifest.row.report}")
             case r.ValidationStarted(index):
-                kept = self._histories[run].checkpoints.get(index)
+                kept = self._tree[run].checkpoints.get(index)
                 name = kept.manifest.name if kept else f"checkpoint {index}"
                 self._validations[run, index] = name, at
                 routine(run, f"validating {name}")
@@ -173,18 +182,18 @@ class Reporter:
         """What matters of a job that holds nodes is told by the run that waits for them."""
         match record:
             case r.JobChanged(job) if job.id and job.phase is not Phase.ENDED:
-                self._log(run, job_standing(job))
+                self._log(run, say(status_of(job)))
             case r.Concluded(outcome):
-                self._log(run, outcome.message)
+                self._log(run, say(outcome.message))
 
     def _tell_of_unused_gpus(self) -> None:
         """When the first trial runs, all those that fit beside it have said what they need."""
         training = self._snapshot.training
         if training.is_script:  # It sees them without asking.
             return
-        if isinstance(training.backend, RaySpec) or jobs_of(self._histories):
+        if training.backend["type"] == "ray" or self._tree.allocations:
             return  # The workers run elsewhere, on no more than they asked for.
-        trials = [trial.spec for trial in trials_of(self._histories).values()]
+        trials = [trial.spec for trial in self._tree.trials.values()]
         needs = [spec.resources for spec in trials if isinstance(spec, TrialSpec)]
         needs = needs or [training.resources]
         needs += [training.validation.resources] if training.validation else []
@@ -205,14 +214,14 @@ class Reporter:
             self._say(run, f"PAUSED: {reason}. Next: runward resume {self._folder.handle}")
         elif state is State.FINISHED and run != ROOT:
             self._tell_finish(run)
-        if self._histories[run].is_terminal:
+        if self._tree[run].is_terminal:
             self._rows.pop(run, None)
 
     def _tell_finish(self, trial: str) -> None:
-        sweep = self._histories[ROOT].spec
-        if not isinstance(sweep, SweepSpec) or (objective := sweep.objective) is None:
+        ranking = Ranking(self._snapshot)
+        if (objective := ranking.objective) is None:
             return
-        row = Ranking(self._snapshot).row(trial)
+        row = ranking.row(trial)
         scored, value = merit(row, objective)
         if row is None or number(row.trial_metrics, objective.metric) is None:
             has = f"it has {kinds(row.metrics)}" if row and row.metrics else "it has none"
@@ -220,17 +229,19 @@ class Reporter:
             self._say_once(trial, "no metric", warning)
         elif scored and value > self._best and not self._console.is_live:
             self._best = value
-            best = sweep_summary.scored(trial, row, objective, self._snapshot.of(ROOT).trials)
+            best = scored_with(trial, row, objective, self._snapshot.of(ROOT).trials)
             self._say(trial, f"best so far, {best}")
 
     def _tell_failure(self, run: str, failed: r.AttemptFailed) -> None:
         failure, spec = failed.failure, self._snapshot.settings
         decided = failures.decided(failed.decision, failure.cause, spec)
+        if failed.decision.restarts and self._restarts_from_top(run):
+            decided += " It runs from its top, with the same arguments."
         key = failure.cause.signature
         if not failures.prints_errors():
-            text = f"{failure.headline} (see {self._folder.of(run).errors})"
+            text = f"{headline(failure)} (see {self._folder.of(run).errors})"
         elif key in self._told:
-            text = f"{failure.headline}, as before. {decided}"
+            text = f"{headline(failure)}, as before. {decided}"
         else:
             text = f"{failures.cause(failure)}\n{decided}"
         if run == ROOT:
@@ -239,12 +250,17 @@ class Reporter:
         else:
             self._say_once(run, key, text)
 
+    def _restarts_from_top(self, run: str) -> bool:
+        """Whether it is a script that has to find its own checkpoint."""
+        history = self._tree[run]
+        return bool(history.spec.command) and not history.reads_checkpoints
+
     def _tell_validation_fault(self, run: str, subject: str, fault: Fault, again: bool) -> None:
         key = f"validation {fault.signature}"
         if not failures.prints_errors():
-            text = f"{subject} {fault.headline} (see {self._folder.of(run).errors})"
+            text = f"{subject} {headline(fault)} (see {self._folder.of(run).errors})"
         elif again or key in self._told:
-            text = f"{subject} {fault.headline}{'; trying it again' if again else ', as before'}"
+            text = f"{subject} {headline(fault)}{'; trying it again' if again else ', as before'}"
         else:
             text = failures.told([fault], subject)
         if again:
@@ -254,6 +270,9 @@ class Reporter:
             self._say(run, text)
         else:
             self._say_once(run, key, text)
+
+    def _current_view(self) -> View:
+        return view_of(self._snapshot.of(ROOT))  # A snapshot remembers its last report.
 
     def _say_once(self, run: str, key: str, text: str) -> None:
         (self._log if key in self._told else self._say)(run, text)
@@ -275,3 +294,12 @@ def _about(run: str) -> str:
 
 def _clock(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def _best_score(sweep: Snapshot) -> float:
+    """The best among the trials that have finished. It is greater for better."""
+    ranking = Ranking(sweep)
+    ranked = ranking.best_first(
+        n for n, trial in sweep.trials.items() if trial.state is State.FINISHED
+    )
+    return merit(ranked[0][1], ranking.objective)[1] if ranked and ranking.objective else -math.inf

@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from runward._core.history import Histories, History
+from runward._core.history import History
+from runward._core.tree import Runs
 from runward._model.faults import Failure
 from runward._model.spec import TrialSpec
 from runward._model.states import State
@@ -19,7 +20,7 @@ class FailureGroup(msgspec.Struct):
     trials: list[str] = []
 
 
-def failure_groups(trials: Histories) -> list[FailureGroup]:
+def failure_groups(trials: Runs) -> list[FailureGroup]:
     """The largest first."""
     groups: dict[str, FailureGroup] = {}
     for name, trial in trials.items():
@@ -28,7 +29,7 @@ def failure_groups(trials: Histories) -> list[FailureGroup]:
     return sorted(groups.values(), key=lambda group: -len(group.trials))
 
 
-def sets_apart(group: FailureGroup, trials: Histories) -> str:
+def sets_apart(group: FailureGroup, trials: Runs) -> str:
     """'all 6 have batch_size=512; no finished trial does', or nothing if no such thing is true."""
     failed = [parameters(trials[name]) for name in group.trials]
     finished = [parameters(trial) for trial in trials.values() if trial.state is State.FINISHED]

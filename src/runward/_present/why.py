@@ -7,6 +7,7 @@ from runward._model.data import Data
 from runward._model.faults import Failure, alike
 from runward._present import failures
 from runward._present.next_step import next_step
+from runward._present.reasons import headline, say
 from runward._present.trial_failures import failure_groups, sets_apart
 from runward._store.snapshot import Snapshot
 from runward._values.words import counted
@@ -27,7 +28,7 @@ def findings(snapshot: Snapshot) -> list[Finding]:
         *_attempts(snapshot),
         *_trials(snapshot),
         *_validations(snapshot),
-        *(Finding(f"Warning: {warning}") for warning in snapshot.run.warnings),
+        *(Finding(f"Warning: {say(warning)}") for warning in snapshot.run.warnings),
     ]
 
 
@@ -39,7 +40,7 @@ def _attempts(snapshot: Snapshot) -> Iterator[Finding]:
         if attempt is failed[-1] and snapshot.run.success is None:
             cause = failures.cause(attempt.failure) + "\n"
         else:
-            cause = attempt.failure.headline + ". "
+            cause = headline(attempt.failure) + ". "
         text = f"Attempt {attempt.number}: {cause}{_decided(snapshot, attempt)}"
         yield Finding(text, attempt.failure)
 

@@ -2,13 +2,13 @@
 
 from runward._core.events import FromGroup, ValidationGone
 from runward._core.instructions import Order
-from runward._core.pool.placement import Grants, Node
-from runward._model.data import Data, Tagged
-from runward._model.faults import Fault
+from runward._core.pool.messages import AgentsLeaving, AgentsUp
+from runward._core.pool.placement import Grants
+from runward._model.data import Data
 from runward._model.reports import Row
 
 
-class Address(Tagged, frozen=True):
+class Address(Data, frozen=True, tag="Address"):
     host: str
     port: int
 
@@ -35,11 +35,11 @@ class AgentConfig(Data, frozen=True):
     """The Ray actor that carries its messages, to be continued if it is suspended."""
 
 
-class AskStacks(Tagged, frozen=True):
+class AskStacks(Data, frozen=True, tag="AskStacks"):
     pass
 
 
-class Dismiss(Tagged, frozen=True):
+class Dismiss(Data, frozen=True, tag="Dismiss"):
     """No more tenants will come."""
 
 
@@ -51,19 +51,7 @@ class ToAgent(Data, frozen=True):
     grants: Grants = {}
 
 
-class Hello(Tagged, frozen=True):
-    """The agents of all nodes have met."""
-
-    nodes: tuple[Node, ...]
-
-
-class Leaving(Tagged, frozen=True):
-    """The agents take no more tenants. With a fault, those that they had are lost."""
-
-    fault: Fault | None = None
-
-
-class Written(Tagged, frozen=True):
+class Written(Data, frozen=True, tag="Written"):
     """For a file in the run's folder, from a node that doesn't see it."""
 
     path: str
@@ -73,7 +61,7 @@ class Written(Tagged, frozen=True):
     """A log's. None for a metrics file."""
 
 
-class Lines(Tagged, frozen=True):
+class Lines(Data, frozen=True, tag="Lines"):
     """Output for the console. It is already in the logs."""
 
     source: str
@@ -81,23 +69,23 @@ class Lines(Tagged, frozen=True):
     lines: list[str]
 
 
-class Progress(Tagged, frozen=True):
+class Progress(Data, frozen=True, tag="Progress"):
     """Rank 0's latest report, a few times a second at most."""
 
     row: Row
 
 
-class Stacks(Tagged, frozen=True):
+class Stacks(Data, frozen=True, tag="Stacks"):
     text: str
 
 
 Display = Lines | Progress | Stacks
 """These are shown, and decide nothing."""
 
-AgentMessage = FromGroup | ValidationGone | Hello | Leaving | Written | Display
+AgentMessage = FromGroup | ValidationGone | AgentsUp | AgentsLeaving | Written | Display
 
 
-class FromAgent(Tagged, frozen=True):
+class FromAgent(Data, frozen=True, tag="FromAgent"):
     ticket: int
     run: str
     message: AgentMessage

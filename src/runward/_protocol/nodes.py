@@ -3,12 +3,12 @@
 from runward._core.group.messages import FromChild, WorkerOrder
 from runward._core.pool.placement import Grant, Node
 from runward._model.checkpoints import Manifest
-from runward._model.data import Data, Tagged
+from runward._model.data import Data
 from runward._model.spec import TrainSpec
 from runward._protocol.controller import Address, FromAgent
 
 
-class StartWorkers(Tagged, frozen=True):
+class StartWorkers(Data, frozen=True, tag="StartWorkers"):
     ticket: int
     run: str
     spec: TrainSpec
@@ -26,11 +26,11 @@ class StartWorkers(Tagged, frozen=True):
     """Where the ranks meet. Rank 0's crew chooses, and tells."""
 
 
-class AskDumps(Tagged, frozen=True):
+class AskDumps(Data, frozen=True, tag="AskDumps"):
     number: int
 
 
-class Dumps(Tagged, frozen=True):
+class Dumps(Data, frozen=True, tag="Dumps"):
     number: int
     texts: dict[int, str]
 
@@ -45,18 +45,18 @@ class ToWorkers(Data, frozen=True):
     order: StartWorkers | WorkersOrder
 
 
-class FromWorkers(Tagged, frozen=True):
+class FromWorkers(Data, frozen=True, tag="FromWorkers"):
     crew: int
     events: list[WorkersEvent]
 
 
-class Present(Tagged, frozen=True):
+class Present(Data, frozen=True, tag="Present"):
     node: int
     name: str
     size: Node
 
 
-class Signal(Tagged, frozen=True):
+class Signal(Data, frozen=True, tag="Signal"):
     name: str
 
 

@@ -3,7 +3,7 @@
 import signal
 
 from runward._model.checkpoints import Manifest
-from runward._model.data import Tagged
+from runward._model.data import Data
 from runward._model.spec import TrainSpec
 
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
@@ -17,7 +17,7 @@ frames of Python code that is running crashes about one time in 600 (CPython 3.1
 """
 
 
-class Launch(Tagged, frozen=True):
+class Launch(Data, frozen=True, tag="Launch"):
     """A worker's first message: who it is."""
 
     root: str
@@ -36,9 +36,9 @@ class Launch(Tagged, frozen=True):
     """Its GPU, counted among those that it can see."""
 
 
-class ShowStack(Tagged, frozen=True):
+class ShowStack(Data, frozen=True, tag="ShowStack"):
     """Asks a worker to write its stacks to its stack pipe."""
 
 
-class Stop(Tagged, frozen=True):
+class Stop(Data, frozen=True, tag="Stop"):
     """The SIGTERM that comes with this is ours, and no preemption warning."""

@@ -5,7 +5,7 @@ import time
 from functools import cached_property
 from pathlib import Path
 
-from runward._model.errors import RunNotFoundError, UsageError
+from runward._model.errors import UsageError
 from runward._model.records import ROOT
 from runward._store.files import names_in
 
@@ -158,29 +158,6 @@ def folder_for(name: str | None, storage_path: StrPath | None, stem: str) -> Fol
 
 def is_run(path: Path) -> bool:
     return os.path.exists(path / "journal" / "000001.jsonl")
-
-
-def find_run(name_or_path: StrPath, storage_path: StrPath | None = None) -> Folder:
-    """A name is looked for in storage first, and then taken as a path."""
-    text, home = os.fspath(name_or_path), storage(storage_path)
-    if is_url(text):  # Where its checkpoints are, which ends with its name.
-        text = text.rstrip("/").rpartition("/")[2]
-        home = storage()
-    candidates = [Path(absolute(text))] if text else []
-    if text and not text.startswith(("./", "../", "~/")):
-        candidates.insert(0, Path(os.path.normpath(home / text)))
-    for path in candidates:
-        if is_run(path):
-            return Folder(path)
-        if path.name.startswith(("trial_", "job_")) and is_run(path.parent):
-            return Folder(path.parent, path.name)
-    import difflib
-
-    close = difflib.get_close_matches(text, all_runs(home), n=1)
-    if text and is_run(storage() / text):
-        close = [str(storage() / text)]
-    hint = f"; did you mean {close[0]!r}?" if close else ""
-    raise RunNotFoundError(f"there is no run {text!r}, in {home} or as a path{hint}")
 
 
 def all_runs(home: Path) -> list[str]:

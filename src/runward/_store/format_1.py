@@ -1,8 +1,17 @@
 """Reading what format 1 stored. No other module knows an old format."""
 
 import pickle
+import re
 from pkgutil import resolve_name
 from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from runward._model import records as r
+from runward._model.exit_codes import Exit, Outcome
+from runward._model.reasons import Why
+from runward._model.spec import TrialSpec
 
 _MOVED = {
     ("runward._controller.callbacks.news", "Stored"): "runward._controller.callbacks.news:Stored",
@@ -25,3 +34,32 @@ class Unpickler(pickle.Unpickler):
         if moved := _MOVED.get((module, name)):
             return resolve_name(moved)
         return super().find_class(module, name)
+
+
+_ENTRY = msgspec.json.Decoder(r.Entry)
+_VALIDATIONS_FAILED = re.compile(r"(.*), but (\d+) validations? failed", re.DOTALL)
+
+
+def entries(line: bytes) -> list[r.Entry]:
+    """A line of a format 1 journal. Its reasons are sentences, which are kept as they are."""
+    entry = _ENTRY.decode(line)
+    records = [record := entry.record]
+    match record:
+        case r.Opened(spec, outcome=outcome):
+            records = [replace(record, outcome=outcome and _outcome(outcome))]
+            if entry.run != r.ROOT:  # A child's kind was all that told its role.
+                role = r.Role.TRIAL if isinstance(spec, TrialSpec) else r.Role.ALLOCATION
+                records = [replace(records[0], parent=r.ROOT, role=role)]
+        case r.Concluded(outcome):
+            records = [r.Concluded(_outcome(outcome))]
+        case r.AttemptStarted():  # An attempt was taken to read the latest checkpoint.
+            if checkpoint := msgspec.json.decode(line)["record"].get("checkpoint"):
+                records.append(r.CheckpointRead(checkpoint))
+    return [replace(entry, record=each) for each in records]
+
+
+def _outcome(outcome: Outcome) -> Outcome:
+    found = isinstance(outcome.message, str) and _VALIDATIONS_FAILED.fullmatch(outcome.message)
+    if found and outcome.status == Exit.SUCCESS:
+        return replace(outcome, message=Why.VALIDATIONS_FAILED(found[1], count=int(found[2])))
+    return outcome

@@ -1,9 +1,9 @@
 """What a would-be controller means to do with a run."""
 
 from pathlib import Path
-from typing import Literal
 
 from runward._core.experiment import Allowed
+from runward._core.opening import Errored
 from runward._model.data import Data
 from runward._model.spec import RootSpec, TrialSpec
 from runward._store.folder import Folder
@@ -13,10 +13,9 @@ class Intent(Data, frozen=True):
     root: str
     spec: RootSpec | None = None
     """By default, the one that the run has."""
-    errored: Literal["keep", "resume", "restart"] = "keep"
-    """What becomes of a sweep's ERRORED trials."""
-    abort: str | None = None
-    """The reason, if the run is only to be ended."""
+    errored: Errored = "keep"
+    abort: bool = False
+    """The run is only to be ended."""
     allowed: Allowed = False
     """The changes with which a run that has results may be carried on."""
     trials: dict[str, TrialSpec] = {}

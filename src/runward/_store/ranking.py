@@ -13,16 +13,15 @@ from runward._store.snapshot import Snapshot
 
 
 class Ranking:
+    """Ranks trials by one objective."""
+
     def __init__(self, snapshot: Snapshot, objective: Objective | None = None) -> None:
         """The snapshot is of the sweep, or of a trial. By default the objective is the sweep's."""
-        self._snapshot, self._runs = snapshot, snapshot.journal.histories
+        self._snapshot, self._runs = snapshot, snapshot.tree
         root = self._runs[ROOT].spec
         self.objective = objective or (root.objective if isinstance(root, SweepSpec) else None)
-        self._is_validated = False
-        if (
-            self.objective and snapshot.training.validation
-        ):  # Else a sweep needn't be looked through.
-            self._is_validated = ranking.is_validated(self._runs.values(), self.objective.metric)
+        metric = self.objective.metric if self.objective and snapshot.training.validation else None
+        self._is_validated = metric is not None and snapshot.is_validated(metric)
 
     def row(self, name: str) -> Row | None:
         """What a trial is ranked on: its best validation, or its last report with the metric."""

@@ -71,7 +71,7 @@ def standing_aborts(directory: Path, journal: Journal) -> list[str]:
         match[3]
         for match in filter(None, map(_NAME.fullmatch, files.names_in(directory)))
         if (int(match[1]), match[2]) == (journal.segments, Kind.ABORT)
-        and (run := journal.histories.get(match[3]))
+        and (run := journal.tree.get(match[3]))
         and not run.is_terminal
         and _is_awaited(directory / match[0])
     ]

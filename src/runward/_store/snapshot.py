@@ -1,40 +1,41 @@
 """A run as a reader sees it at one moment."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 from msgspec.structs import replace
 
-from runward._core.history import Histories, History, has_results, live_jobs, trials_of
+from runward._core.history import History
 from runward._core.reports import that_count
+from runward._core.tree import Runs, RunTree
 from runward._model.errors import RunNotFoundError
-from runward._model.records import ROOT
+from runward._model.records import ROOT, Role
 from runward._model.reports import Metrics, Row
-from runward._model.spec import JobSpec, RetentionPolicy, Spec, TrainSpec, TrialSpec, training_of
+from runward._model.spec import JobSpec, RetentionPolicy, TrainSpec
 from runward._model.states import UNATTENDED, State
 from runward._store.checkpoints.presence import Stock
 from runward._store.folder import Folder
 from runward._store.journal.lease import is_held
 from runward._store.journal.segments import Journal, has_grown, read_journal
 from runward._store.metrics import last_row, read_rows
-from runward._values.words import duration
-
-
-def kind_of(spec: Spec) -> str:
-    return str(spec.__struct_config__.tag)
 
 
 class Snapshot:
+    """One run of a journal that has been read, with whether a controller holds it."""
+
     def __init__(
-        self, folder: Folder, journal: Journal, *, held: bool, stock: Stock | None = None
+        self, folder: Folder, journal: Journal, *, held: bool, source: "Snapshot | None" = None
     ) -> None:
-        if folder.run not in journal.histories:
+        if folder.run not in journal.tree:
             raise RunNotFoundError(f"there is no run at {folder.path}")
         self.folder, self.journal, self.held = folder, journal, held
-        self.run: History = journal.histories[folder.run]
-        self._stock = stock or Stock()
+        self.tree = journal.tree
+        self.run: History = self.tree[folder.run]
+        self._stock: Stock = source._stock if source else Stock()
+        self.is_validated: Callable[[str], bool] = self.tree.is_validated
+        if journal.length:  # The tree is no controller's, so it stays as it is.
+            self.is_validated = source.is_validated if source else cache(self.tree.is_validated)
 
     @classmethod
     def read(cls, folder: Folder) -> "Snapshot":
@@ -45,6 +46,11 @@ class Snapshot:
             if held or not journal.segments or not has_grown(folder.journal, journal):
                 return cls(folder, journal, held=held)
 
+    @classmethod
+    def of_tree(cls, folder: Folder, tree: RunTree) -> "Snapshot":
+        """For the controller that holds the tree."""
+        return cls(folder, Journal(tree), held=True)
+
     def refreshed(self) -> "Snapshot":
         """Cheaper than `read` when nothing has changed."""
         held = is_held(self.folder, self.journal)
@@ -53,7 +59,7 @@ class Snapshot:
         return Snapshot(self.folder, self.journal, held=held)
 
     def of(self, run: str) -> "Snapshot":
-        return Snapshot(self.folder.of(run), self.journal, held=self.held, stock=self._stock)
+        return Snapshot(self.folder.of(run), self.journal, held=self.held, source=self)
 
     def with_trials(self) -> Iterator["Snapshot"]:
         """This run and then, if it is a sweep, each of its trials."""
@@ -78,35 +84,22 @@ class Snapshot:
         return UNATTENDED
 
     @property
-    def detail(self) -> str:
-        from runward._present import detail as details
-
-        detail = details.detail(self.run, self.trials)
-        if polled_at := self.polled_at:
-            detail += f"; as of {duration(max(0.0, time.time() - polled_at))} ago"
-        if self.status != UNATTENDED:
-            return detail
-        going_on = ", but its job may go on" if self.has_live_job else ""
-        return f"no controller{going_on}; last seen: {detail}"
-
-    @property
     def has_live_job(self) -> bool:
         """Whether its workers may be in a batch job, which needs no controller."""
-        if self.run.is_terminal or isinstance(self.run.spec, JobSpec):
+        if self.run.is_terminal or self.run.role is Role.ALLOCATION:
             return False
-        return bool(live_jobs(self.journal.histories))
-
-    @property
-    def has_results(self) -> bool:
-        return has_results(self.journal.histories)
+        return bool(self.tree.live_allocations)
 
     @property
     def kind(self) -> str:
-        return kind_of(self.run.spec)
+        return self.run.spec.kind
 
     @property
     def training(self) -> TrainSpec:
-        return training_of(self.journal.histories[ROOT].spec)
+        """The settings of a training run, or those that a sweep's trials share."""
+        training = self.tree.root.spec.training
+        assert training is not None
+        return training
 
     @property
     def settings(self) -> TrainSpec | JobSpec:
@@ -114,11 +107,11 @@ class Snapshot:
 
     @property
     def retention(self) -> RetentionPolicy:
-        return RetentionPolicy() if isinstance(self.run.spec, JobSpec) else self.training.retention
+        return getattr(self.settings, "retention", RetentionPolicy())
 
     @property
     def config(self) -> Metrics | None:
-        return self.run.spec.config if isinstance(self.run.spec, TrainSpec | TrialSpec) else None
+        return self.run.spec.config
 
     @property
     def polled_at(self) -> float | None:
@@ -130,9 +123,13 @@ class Snapshot:
             return max(attempt.job.submitted_at, self.folder.polled.stat().st_mtime)
         return attempt.job.submitted_at
 
-    @cached_property
-    def trials(self) -> Histories:
-        return trials_of(self.journal.histories) if self.folder.run == ROOT else {}
+    @property
+    def trials(self) -> Runs:
+        return self.tree.children(self.folder.run, Role.TRIAL)
+
+    @property
+    def allocations(self) -> Runs:
+        return self.tree.children(self.folder.run, Role.ALLOCATION)
 
     @cached_property
     def last(self) -> Row | None:

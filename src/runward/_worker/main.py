@@ -124,7 +124,7 @@ def _in_own_files(fault: Fault, session: Session) -> Fault:
     own = partial(as_written, origin=session.launch.spec.origin, folder=session.folder)
     return replace(
         fault,
-        message=own(fault.message),
+        message=own(fault.message) if isinstance(fault.message, str) else fault.message,
         frames=tuple(replace(frame, file=own(frame.file)) for frame in fault.frames),
         traceback=own(fault.traceback),
         full_traceback=own(fault.full_traceback),

@@ -171,12 +171,12 @@ class Job:
         return Run(self._folder)
 
     def _see_through(self) -> Snapshot:
-        from runward._controller.main import attend
+        from runward._controller.main import run_controller
 
         while True:
             self._check_same_job()
             try:
-                ending = attend(Intent(str(self._folder.root), self._spec))
+                ending = run_controller(Intent(str(self._folder.root), self._spec))
             except RunBusyError:  # Another controller has it, for now.
                 self._check_same_job()
                 Run(self._folder).wait()

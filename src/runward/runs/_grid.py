@@ -8,7 +8,9 @@ from runward._model.errors import RunwardError, UsageError
 from runward._model.reports import Mode
 from runward._model.spec import Objective, SweepSpec, TrialSpec
 from runward._model.states import State
+from runward._present.reasons import headline
 from runward._present.trial_failures import failure_groups, parameters
+from runward._present.views import view_of
 from runward._store.code.pickling import loads
 from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
@@ -51,16 +53,20 @@ class ResultGrid:
         return (self._result(name, self._ranking) for name in self._names)
 
     def __repr__(self) -> str:
-        return f"<ResultGrid {self.experiment_path}: {self._snapshot.detail}>"
+        return f"<ResultGrid {self.experiment_path}: {view_of(self._snapshot).detail()}>"
 
     def _repr_html_(self) -> str:
         snapshot, objective, groups = self._snapshot, self._objective, failure_groups(self._trials)
         ranked_by = objective and f"{objective.metric} ({objective.mode})"
-        failures = ([len(g.trials), g.trials[0], g.failure.headline] for g in groups)
+        failures = ([len(g.trials), g.trials[0], headline(g.failure)] for g in groups)
         return html.page(
             f"{snapshot.folder.name} {snapshot.status}",
             html.facts(
-                {"detail": snapshot.detail, "ranked by": ranked_by, "path": self.experiment_path}
+                {
+                    "detail": view_of(snapshot).detail(),
+                    "ranked by": ranked_by,
+                    "path": self.experiment_path,
+                }
             ),
             self._trials_html(),
             html.table(["failed", "first", "cause"], failures, len(groups)),
@@ -136,7 +142,7 @@ class ResultGrid:
         if not (ranked := ranking.best_first(self._names, by_best=by_best)):
             rows = map(ranking.row, self._trials.keys() - self._in(State.ERRORED))
             known = {k: v for row in rows if row for k, v in row.metrics.items()}
-            why = f"they reported {kinds(known)}" if known else self._snapshot.detail
+            why = f"they reported {kinds(known)}" if known else view_of(self._snapshot).detail()
             raise RunwardError(f"no trial has a number for {objective.metric!r}; {why}")
         return self._result(ranked[0][0], ranking)
 

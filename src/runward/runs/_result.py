@@ -17,9 +17,11 @@ from runward._model.exit_codes import Exit, ExitCode
 from runward._model.faults import Fault, Frame
 from runward._model.reports import Metrics, Mode, Row
 from runward._model.spec import Objective, TrialSpec
+from runward._present.reasons import exit_code_of, say
 from runward._store import returned
 from runward._store.checkpoints.checkpoint import Checkpoint
-from runward._store.folder import Folder, StrPath, find_run
+from runward._store.finding import find_run
+from runward._store.folder import Folder, StrPath
 from runward._store.metrics import read_rows
 from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
@@ -61,7 +63,7 @@ class WorkerFailure:
 def plain(fault: Fault) -> WorkerFailure:
     return WorkerFailure(
         fault.exception or None,
-        fault.message,
+        say(fault.message),
         fault.traceback,
         fault.frames,
         fault.exit_code,
@@ -235,7 +237,7 @@ def _counted(kept: KeptCheckpoint) -> KeptCheckpoint:
 
 
 def error_of(snapshot: Snapshot) -> TrainingFailedError | None:
-    code, failure = snapshot.run.exit_code, snapshot.run.fatal
+    code, failure = exit_code_of(snapshot.run), snapshot.run.fatal
     if code is None or code.status == Exit.SUCCESS:
         return None
     failures = {rank: plain(f) for f in (failure.faults if failure else ()) for rank in f.ranks}

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from runward._model.errors import RunwardError
 from runward._present.catalog import Catalog
 from runward._present.export.document import export
-from runward._store.folder import Folder, StrPath, find_run, storage
+from runward._store.finding import find_run
+from runward._store.folder import Folder, StrPath, storage
 from runward._store.snapshot import Snapshot
 from runward.runs import _steering
 

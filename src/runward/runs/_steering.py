@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from runward._core.history import live_jobs
 from runward._model.errors import RunBusyError, RunEndedError, RunwardError, UsageError
-from runward._model.records import ROOT, Entry, Moved
+from runward._model.records import ROOT, Entry, Moved, Role
 from runward._model.spec import JobSpec
 from runward._model.states import TERMINAL, State
 from runward._os.processes import send_signal
 from runward._os.suspension import AwakeClock, is_suspended
+from runward._present.reasons import say
+from runward._present.views import view_of
 from runward._store import requests
 from runward._store.folder import Folder
 from runward._store.intent import Intent
@@ -48,7 +49,7 @@ def abort(folder: Folder) -> None:
             requests.remove(request)
         journal, entries = read_on(folder.journal, journal)
         ending = _first_ending(entries, folder.run)
-        if (run := journal.histories.get(folder.run)) is None or run.created_at != created_at:
+        if (run := journal.tree.get(folder.run)) is None or run.created_at != created_at:
             raise RunwardError(f"{folder.name} was not aborted: another run has taken its name")
     if ending is not State.ABORTED:
         raise RunwardError(f"{folder.name} was not aborted: it ended {ending} first")
@@ -76,7 +77,7 @@ def resume(folder: Folder, *, detach: bool) -> bool:
     try:
         if detach:
             main.detach(intent)
-        elif main.attend(intent).interrupted:
+        elif main.run_controller(intent).interrupted:
             raise KeyboardInterrupt
     except (RunBusyError, RunEndedError):
         return False
@@ -158,22 +159,22 @@ def _expect_progress(now: Snapshot, waited_s: float) -> None:
         if waited_s > ANSWER_WAIT_S:
             raise _no_answer(now, requests.Kind.ABORT)
         return
-    grace_s = 0.0 if isinstance(now.settings, JobSpec) else now.training.backend.grace_period_s
+    grace_s = 0.0 if isinstance(now.settings, JobSpec) else now.training.grace_s
     if waited_s > grace_s + OUTAGE_WAIT_S and (trouble := _scheduler_trouble(now)):
         raise RunwardError(f"{name} is not yet ABORTED, and its controller keeps trying: {trouble}")
     if waited_s > grace_s + END_WAIT_S:
         raise RunwardError(
             f"{name} is not yet ABORTED after {duration(waited_s)}, and its controller keeps "
-            f"trying: {now.detail}"
+            f"trying: {view_of(now).detail()}"
         )
 
 
 def _scheduler_trouble(snapshot: Snapshot) -> str:
     """What keeps a batch job that is to be cancelled from its scheduler, if anything does."""
     if snapshot.kind == "job":
-        return snapshot.run.reason
-    jobs = live_jobs(snapshot.journal.histories) if snapshot.folder.run == ROOT else {}
-    return next((job.reason for job in jobs.values() if job.reason), "")
+        return say(snapshot.run.reason)
+    live = (job for job in snapshot.allocations.values() if not job.is_terminal)
+    return next((say(job.reason) for job in live if job.reason), "")
 
 
 def _no_answer(snapshot: Snapshot, kind: requests.Kind) -> RunwardError:
@@ -192,7 +193,7 @@ def _first_ending(entries: Iterable[Entry], run: str) -> State | None:
 
 def _refuse_part(folder: Folder, verb: str) -> None:
     if folder.run != ROOT:
-        is_trial = folder.run.startswith("trial_")
+        is_trial = Snapshot.read(folder).run.role is Role.TRIAL
         what, owner = ("a trial", "its sweep") if is_trial else ("a run's job", "that run")
         raise UsageError(f"{folder.name} is {what}: {verb} {owner}, {folder.root.name}")
 
@@ -202,6 +203,6 @@ def _abort_in_background(folder: Folder) -> bool:
     from runward._controller.main import detach
 
     with suppress(RunBusyError, RunEndedError):
-        detach(Intent(str(folder.root), abort="aborted on request"))
+        detach(Intent(str(folder.root), abort=True))
         return True
     return False

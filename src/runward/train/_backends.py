@@ -6,13 +6,16 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from itertools import islice
 
+import msgspec
 from msgspec.structs import replace
 
+from runward._backends.batch.settings import BatchSettings
+from runward._backends.registry import backend_class, installed
 from runward._model.errors import UsageError
-from runward._model.spec import BackendSpec, BatchSpec, LocalSpec, Origin, RaySpec
+from runward._model.spec import BackendSpec, Origin
 from runward._store.code.pickles import python_version
 from runward._store.code.selection import project_paths
 from runward._store.code.source import Source
@@ -35,18 +38,39 @@ def find_backend(backend: Backend | str | None) -> Backend:
     from runward._batch.settings import find_cluster
 
     assert backend is not None
-    return find_cluster(backend)
+    try:
+        return find_cluster(backend)
+    except UsageError:
+        if isinstance(backend, str) and installed(backend):
+            return Installed(name=backend)
+        raise
+
+
+@dataclass(frozen=True, kw_only=True)
+class Installed(Local):
+    """A backend that another package has registered. It has the settings that all backends have."""
+
+    name: str
+
+
+def is_local(spec: BackendSpec) -> bool:
+    return backend_class(spec["type"]).is_local
 
 
 def backend_spec(backend: Backend) -> BackendSpec:
-    workers = (float(backend.grace_period_s), backend.start_method)
+    workers = {
+        "grace_period_s": float(backend.grace_period_s),
+        "start_method": backend.start_method,
+    }
+    if isinstance(backend, Installed):
+        return {"type": backend.name, **workers}
     if isinstance(backend, Local):
-        return LocalSpec(*workers)
+        return {"type": "local", **workers}
     per_node = backend.workers_per_node and int(backend.workers_per_node)
     if isinstance(backend, Ray):
         if importlib.util.find_spec("ray") is None:
             raise UsageError(needs_extra("the backend 'ray'", "ray"))
-        return RaySpec(*workers, backend.address, per_node)
+        return {"type": "ray", **workers, "address": backend.address, "workers_per_node": per_node}
     from runward._batch.settings import defaults, lines_of, setup_lines, stated
     from runward.backends._cluster import cluster_spec
 
@@ -57,8 +81,7 @@ def backend_spec(backend: Backend) -> BackendSpec:
         )
     directives = lines_of("directives", backend.directives)
     launcher = _words(backend.launcher)
-    return BatchSpec(
-        *workers,
+    settings = BatchSettings(
         cluster=cluster_spec(backend),
         python=os.path.expanduser(backend.python or ("python3" if launcher else sys.executable)),
         max_jobs=int(backend.max_jobs),
@@ -70,6 +93,8 @@ def backend_spec(backend: Backend) -> BackendSpec:
         workers_per_node=per_node,
         validation_jobs=bool(backend.validation_jobs),
     )
+    stored: BackendSpec = msgspec.json.decode(msgspec.json.encode(settings))
+    return stored | workers
 
 
 def _words(launcher: str | Sequence[str]) -> tuple[str, ...]:

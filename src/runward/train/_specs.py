@@ -12,7 +12,6 @@ from runward._model.errors import UsageError
 from runward._model.retry import RetryPolicy
 from runward._model.spec import (
     Function,
-    LocalSpec,
     Objective,
     Origin,
     Resources,
@@ -28,7 +27,7 @@ from runward._store.folder import Folder, is_url
 from runward._store.intent import Intent
 from runward._values.arguments import cpus_and_gpus, needs, texts
 from runward._values.metrics import view
-from runward.train._backends import backend_spec, find_backend, origin_of
+from runward.train._backends import backend_spec, find_backend, is_local, origin_of
 from runward.train._config import (
     CheckpointConfig,
     FailureConfig,
@@ -109,7 +108,7 @@ def build_code(
     )
     code = ship(call, {"the training function": function, "train_loop_config": config})
     validation, validation_code = _validation(training.validation)
-    portable = not isinstance(settings.backend, LocalSpec)
+    portable = not is_local(settings.backend)
     named = [*sys.argv[1:], config]
     origin, source = origin_of(sys.path, portable=portable, snapshot=snapshot, arguments=named)
     spec = replace(

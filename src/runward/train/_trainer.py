@@ -72,9 +72,9 @@ class DataParallelTrainer:
             TrainingFailedError: If the run ends ERRORED, or is aborted from elsewhere.
             KeyboardInterrupt: After Ctrl-C, once everything has been stopped.
         """
-        from runward._controller.main import attend
+        from runward._controller.main import run_controller
 
-        ending = attend(*self._prepare(), listeners(self._run_config))
+        ending = run_controller(*self._prepare(), listeners(self._run_config))
         if ending.snapshot.run.state is State.FINISHED:
             self._unfinished = None
         if ending.interrupted:

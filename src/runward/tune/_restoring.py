@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from runward._core.children.search import Config, Plan
 from runward._core.experiment import SEED, Allowed, Experiment, Part, changes
-from runward._core.history import Histories
+from runward._core.tree import Runs
 from runward._model.spec import SweepSpec, TrialSpec
 from runward._model.states import State
 from runward._store.code import pickles
@@ -83,7 +83,7 @@ def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
         intent = replace(intent, spec=(spec := replace(spec, trial=trial)))
     parts = {each.part for each in changes(earlier.training, spec.trial)}
     is_changed = bool(parts & {Part.SPACE, Part.SEARCH})
-    if is_changed and not earlier.has_results:  # Its trials are not this space's.
+    if is_changed and not earlier.tree.has_results:  # Its trials are not this space's.
         return replace(intent, fresh=bool(earlier.trials) and not earlier.has_live_job)
     if isinstance(searcher, BasicVariantGenerator):
         configs = [earlier.of(name).config or {} for name in earlier.trials]
@@ -92,9 +92,7 @@ def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
     return replace(intent, spec=spec, trials=trials)
 
 
-def _updated(
-    trials: Histories, plan: Plan, space: Config, allowed: Allowed
-) -> dict[str, TrialSpec]:
+def _updated(trials: Runs, plan: Plan, space: Config, allowed: Allowed) -> dict[str, TrialSpec]:
     """The unfinished trials, with the space's constants as they are now."""
     updated, tree = {}, parse_space(space)
     for name, trial in trials.items() if allowed else ():

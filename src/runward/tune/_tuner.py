@@ -16,7 +16,8 @@ from runward._model.errors import RunNotFoundError, RunwardError, UsageError
 from runward._model.spec import Objective, SweepSpec
 from runward._model.states import State
 from runward._store.code.pickles import Code
-from runward._store.folder import Folder, StrPath, find_run, folder_for
+from runward._store.finding import find_run
+from runward._store.folder import Folder, StrPath, folder_for
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
 from runward._values.arguments import amount, instance, mapping, one_of, whole
@@ -185,9 +186,9 @@ class Tuner:
             TrainingFailedError: If the sweep is aborted from elsewhere, or its search fails.
             KeyboardInterrupt: After Ctrl-C, once everything has been stopped.
         """
-        from runward._controller.main import attend
+        from runward._controller.main import run_controller
 
-        ending = attend(*self._prepare(), listeners(self._run_config))
+        ending = run_controller(*self._prepare(), listeners(self._run_config))
         self._folder, run = ending.snapshot.folder, ending.snapshot.run
         if run.state is not State.ABORTED:
             self._unfinished = None

@@ -1,32 +1,39 @@
-"""Allocations as batch jobs. Each is a run of its own, with all that a job machine does for one."""
+"""Allocations as batch jobs. Each is a child run, with all that a job machine does for one."""
 
 import asyncio
-from collections.abc import Iterator
-from functools import partial
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from random import Random
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
-from runward._backends.base import Adopted, Backend, Link, Owner
-from runward._backends.batch.link import MailboxLink
+from runward._backends.base import AllocationError, Backend, NodeRequest, Nodes, for_pool
+from runward._backends.batch.given import GivenBackend
+from runward._backends.batch.job_nodes import JobNodes
+from runward._backends.batch.mailbox_client import MailboxClient
 from runward._backends.batch.script import job_for
-from runward._backends.batch.survivors import survivors
-from runward._backends.registry import Desk
+from runward._backends.batch.settings import BatchSettings
 from runward._batch import wrapper
 from runward._batch.runner import scheduler_for
 from runward._batch.transport import Transport
-from runward._core.history import live_jobs
+from runward._core import instructions as i
+from runward._core.events import Awaiting
 from runward._core.job.backoff import StepBackoff
 from runward._core.job.steps import Failed, Trouble, Verb
+from runward._core.pool import messages as m
+from runward._core.pool.allocation import LEAVE_WAIT_S
 from runward._core.pool.placement import Node, lay_out
-from runward._core.pool.pool import Allocation, PoolPolicy
+from runward._core.pool.policy import PoolPolicy
 from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
 from runward._model.jobs import Submission
-from runward._model.records import ROOT
-from runward._model.spec import BatchSpec, JobSpec, SweepSpec, training_of
+from runward._model.reasons import Why
+from runward._model.spec import JobSpec, TrainSpec
+from runward._protocol.controller import FromAgent, ToAgent
 from runward._protocol.mailbox import FORMAT, AllocationConfig, Mailbox
 from runward._store.journal.lease import Lease
 from runward.schedulers import Request, SchedulerError
@@ -38,89 +45,118 @@ LINGER_S = 30.0
 
 
 class BatchBackend(Backend):
-    def __init__(self, lease: Lease, desk: Desk, settings: BatchSpec) -> None:
-        self._lease, self._desk, self._settings = lease, desk, settings
+    outlives_controller = True
+
+    def __init__(self, lease: Lease, training: TrainSpec) -> None:
+        super().__init__(lease, training)
+        self._settings = settings = msgspec.convert(training.backend, BatchSettings)
         self._scheduler = scheduler_for(settings.cluster)
         self._allocations = allocations_of(settings.cluster.scheduler)
         self._kinds: list[Node] | None = None
-        is_sweep = isinstance(lease.histories[ROOT].spec, SweepSpec)
-        self.terms = PoolPolicy(
-            is_shared=is_sweep,
-            has_guests=is_sweep or not settings.validation_jobs,
-            limit=settings.max_jobs,
+        self._adopted: dict[str, Mailbox] = {}
+        self.policy = PoolPolicy(
+            is_shared=self._has_many_groups,
+            colocates_validations=self._has_many_groups or not settings.validation_jobs,
+            max_allocations=settings.max_jobs,
             linger_s=LINGER_S,
+            stop_wait_s=LEAVE_WAIT_S,
             per_node=settings.workers_per_node,
         )
 
-    def acquire(self, owner: Owner, allocation: Allocation, groups: int) -> Link:
-        link = MailboxLink(self._lease, self._desk, owner, allocation)
-        link.open(partial(self._prepare, owner, allocation, groups))
-        return link
+    @classmethod
+    def create(cls, lease: Lease, training: TrainSpec) -> Backend:
+        """Inside a job of the user's own, that job's nodes are used."""
+        settings = msgspec.convert(training.backend, BatchSettings)
+        nodes = allocations_of(settings.cluster.scheduler).given_nodes(os.environ)
+        if nodes and not lease.tree.live_allocations:
+            return GivenBackend(lease, training, settings, nodes)
+        return cls(lease, training)
 
-    def adopt(self, owner: Owner) -> Iterator[Adopted]:
-        for name, job in live_jobs(self._lease.histories).items():
-            assert isinstance(job.spec, JobSpec)
-            mailbox = Mailbox(self._lease.folder.of(name).mailbox)
-            brief = mailbox.brief
-            assert brief.node is not None
-            allocation = Allocation(name, brief.need, is_private=brief.is_private)
-            allocation.size([brief.node] * brief.nodes)
-            allocation.is_asked, orders = True, mailbox.orders.read()
-            allocation.is_taken = bool(orders)
-            starts, backlog = survivors(self._lease.histories, orders, mailbox.news.read())
+    @asynccontextmanager
+    async def acquire(self, request: NodeRequest) -> AsyncIterator[Nodes]:
+        if mailbox := self._adopted.pop(request.name, None):
+            job = request.open_job(None)
+        else:
+            spec, config = await self._prepare(request)
+            mailbox = Mailbox(self._lease.folder.of(request.name).mailbox)
+            mailbox.create(config)
+            job = request.open_job(spec)
+        client = MailboxClient(mailbox, self._lease.segment, job.changed)
+        try:
+            yield JobNodes(job, client, _sizes(mailbox.brief))
+        finally:
+            if job.has_ended:  # Should a node that was cut off come back, it writes no more.
+                mailbox.begin_life()
+        await job.recorded.wait()  # Until then, a new controller would read the mailbox again.
+        mailbox.clear()
+
+    def survivors(self) -> Iterator[m.Survivor]:
+        for name in self._lease.tree.live_allocations:
+            mailbox = self._adopted[name] = Mailbox(self._lease.folder.of(name).mailbox)
+            config, orders, news = mailbox.brief, mailbox.orders.read(), mailbox.news.read()
             mailbox.asides.skip()
-            link = MailboxLink(self._lease, self._desk, owner, allocation)
-            link.adopt(job.spec, mailbox, backlog)
-            yield Adopted(allocation, link, starts)
+            yield survivor_of(name, config, orders, news)
 
-    async def _prepare(
-        self, owner: Owner, allocation: Allocation, groups: int
-    ) -> tuple[JobSpec, AllocationConfig] | Fault:
+    async def _prepare(self, request: NodeRequest) -> tuple[JobSpec, AllocationConfig]:
         settings, scheduler, allocations = self._settings, self._scheduler, self._allocations
         given: dict[str, Any] = dict(settings.settings)
-        request = scheduler.read_request(
+        stated = scheduler.read_request(
             scheduler.header(Request(**given, directives=settings.directives))
         )
-        need, kinds = allocation.need, await self._node_kinds(owner, allocation, request)
-        if need.cpus is None and request.cpus:
-            need = replace(need, cpus=request.cpus)
-        nodes = lay_out(need, groups, kinds, settings.workers_per_node)
+        need, kinds = request.need, await self._node_kinds(request, stated)
+        if need.cpus is None and stated.cpus:
+            need = replace(need, cpus=stated.cpus)
+        nodes = lay_out(need, request.count, kinds, settings.workers_per_node)
         if len(nodes) > 1 and not allocations.spans_nodes:
-            message = f"only Slurm can give a group {len(nodes)} nodes: put all its workers on one"
-            return Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, message)
-        limit_s, warning_s = request.time_limit_s, settings.warning_s
+            reason = Why.ONE_NODE_ONLY(scheduler=settings.cluster.scheduler, nodes=len(nodes))
+            raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, reason))
+        limit_s, warning_s = stated.time_limit_s, settings.warning_s
         warning_s = max(1.0, min(warning_s, limit_s / 4)) if limit_s else warning_s
-        folder = self._lease.folder.of(allocation.name)
-        brief = AllocationConfig(
+        folder = self._lease.folder.of(request.name)
+        config = AllocationConfig(
             FORMAT,
             str(folder.root),
             settings.cluster.scheduler,
-            allocation.need,
+            request.need,
             len(nodes),
             nodes[0],
-            allocation.is_private,
+            request.is_dedicated,
             warning_s,
             warn_after_s=limit_s - warning_s if limit_s and not allocations.warns else None,
         )
-        cwd = training_of(self._lease.histories[ROOT].spec).origin.cwd
-        spec = job_for(settings, folder, brief, cwd)
+        spec = job_for(settings, folder, config, self._training.origin.cwd)
         try:
             wrapper.write(scheduler, spec, Submission(attempt=1, token="TOKEN"))
         except UsageError as error:
-            return Fault(Kind.REFUSED, Exit.INVALID_OPTION, str(error))
-        return spec, brief
+            raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_OPTION, str(error))) from None
+        return spec, config
 
-    async def _node_kinds(
-        self, owner: Owner, allocation: Allocation, request: Request
-    ) -> list[Node]:
+    async def _node_kinds(self, request: NodeRequest, stated: Request) -> list[Node]:
+        """The nodes that the queue has, if the scheduler can tell and it matters."""
         command = None if self._settings.workers_per_node else self._allocations.nodes_command
-        setbacks = StepBackoff(self._settings.cluster.backoff, Random())
+        backoff = StepBackoff(self._settings.cluster.backoff, Random())
         while command and self._kinds is None:
             try:
                 reply = Reply(*await Transport().run(command))
-                self._kinds = self._allocations.parse_nodes(reply, request)
+                self._kinds = self._allocations.parse_nodes(reply, stated)
             except (SchedulerError, OSError) as error:
-                wait = setbacks.add(Verb.PROBE, Failed(Trouble.OUTAGE, str(error)))
-                owner.on_waiting(allocation, wait.reason, stalled=wait.pauses)
+                wait = backoff.add(Verb.PROBE, Failed(Trouble.OUTAGE, str(error)))
+                request.report(Awaiting(wait.reason, stalled=wait.pauses))
                 await asyncio.sleep(wait.delay_s)
         return self._kinds or []
+
+
+def survivor_of(
+    name: str, config: AllocationConfig, orders: list[ToAgent], news: list[FromAgent]
+) -> m.Survivor:
+    workloads = [
+        m.Workload(sent.ticket, sent.run, sent.order, sent.grants)
+        for sent in orders
+        if isinstance(sent.order, i.Start)
+    ]
+    events = [event for item in news if (event := for_pool(item))]
+    return m.Survivor(name, config.need, config.is_private, _sizes(config), workloads, events)
+
+
+def _sizes(config: AllocationConfig) -> tuple[Node, ...]:
+    return (config.node,) * config.nodes if config.node else ()

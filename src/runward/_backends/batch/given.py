@@ -1,47 +1,50 @@
 """Inside an allocation that the user made: its nodes are used, and nothing is submitted."""
 
-import asyncio
 import math
 import os
 import signal
 import subprocess
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from shlex import quote
 
 from runward._backends.agent_process import TAIL_BYTES, reap
-from runward._backends.base import Backend, Link, Owner
-from runward._backends.batch.link import LEAVE_WAIT_S
+from runward._backends.base import Backend, NodeEvent, NodeRequest, Nodes
 from runward._backends.batch.mailbox_client import MailboxClient
 from runward._backends.batch.script import agents_command
-from runward._core.pool.faults import for_tenants, setup_failed
-from runward._core.pool.pool import Allocation, PoolPolicy
+from runward._backends.batch.settings import BatchSettings
+from runward._core.pool import messages as m
+from runward._core.pool.policy import PoolPolicy
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
-from runward._model.records import ROOT
-from runward._model.spec import BatchSpec, SweepSpec
+from runward._model.reasons import Why
+from runward._model.spec import TrainSpec
 from runward._os.processes import TOKEN_VARIABLE
 from runward._os.reader import Reader
 from runward._os.suspension import Watchdog
-from runward._protocol.controller import FromAgent, Hello, ToAgent
+from runward._os.tasks import Wakeup
+from runward._protocol.controller import ToAgent
 from runward._protocol.mailbox import FORMAT, AllocationConfig, Mailbox
 from runward._store import files
 from runward._store.journal.lease import Lease
 
 
 class GivenBackend(Backend):
-    def __init__(self, lease: Lease, settings: BatchSpec, nodes: int) -> None:
-        self._lease, self._settings, self._nodes = lease, settings, nodes
-        self.terms = PoolPolicy(
-            is_given=True,
-            is_shared=isinstance(lease.histories[ROOT].spec, SweepSpec),
-            limit=1,
+    def __init__(
+        self, lease: Lease, training: TrainSpec, settings: BatchSettings, nodes: int
+    ) -> None:
+        super().__init__(lease, training)
+        self._settings, self._nodes = settings, nodes
+        self.policy = PoolPolicy(
+            is_fixed=True,
+            is_shared=self._has_many_groups,
+            max_allocations=1,
             linger_s=math.inf,
             per_node=settings.workers_per_node,
         )
 
-    def acquire(self, owner: Owner, allocation: Allocation, groups: int) -> Link:
+    @asynccontextmanager
+    async def acquire(self, request: NodeRequest) -> AsyncIterator[Nodes]:
         lease, settings = self._lease, self._settings
         mailbox = Mailbox(lease.folder.mailbox)
         mailbox.create(
@@ -49,7 +52,7 @@ class GivenBackend(Backend):
                 FORMAT,
                 str(lease.folder.root),
                 settings.cluster.scheduler,
-                allocation.need,
+                request.need,
                 self._nodes,
                 node=None,
                 is_private=False,
@@ -66,26 +69,18 @@ class GivenBackend(Backend):
         ]
         lines.append(f": >{quote(str(mark))}")
         lines.append(f"exec {agents_command(settings, self._nodes)} {quote(str(box))} {key}")
-        return _Step(owner, allocation, mailbox, "\n".join(lines), mark, lease)
+        with closing(JobStep(lease, mailbox, "\n".join(lines), key)) as step:
+            yield step
 
 
-class _Step(Link):
-    """The lead agent ends when its standard input does, and so with this process."""
+class JobStep(Nodes):
+    """Agents that this process has started in its job. They end when their standard input does."""
 
-    def __init__(
-        self,
-        owner: Owner,
-        allocation: Allocation,
-        mailbox: Mailbox,
-        script: str,
-        setup_mark: Path,
-        lease: Lease,
-    ) -> None:
-        """The script keeps the set-up line that it is running in `setup_mark`."""
-        self._mailbox, self._setup_mark, self._token = mailbox, setup_mark, lease.holder.token
-        self._hear = partial(owner.on_messages, allocation)
-        self._gone = partial(owner.on_gone, allocation)
-        self._printed, self._was_up, self._is_released = b"", False, False
+    def __init__(self, lease: Lease, mailbox: Mailbox, script: str, key: str) -> None:
+        self._mailbox, self._key, self._token = mailbox, key, lease.holder.token
+        self._printed, self._is_released, self._is_cancelled = b"", False, False
+        self._wakeup = Wakeup()
+        self._client = MailboxClient(mailbox, lease.segment, self._wakeup)
         self._process = subprocess.Popen(
             ["bash", "-c", script],
             stdin=subprocess.PIPE,
@@ -97,56 +92,59 @@ class _Step(Link):
         self._watchdog = Watchdog(self._process.pid).start()
         assert self._process.stdout is not None
         with self._process.stdout as pipe:
-            self._output = Reader(os.dup(pipe.fileno()), self._keep_tail, self._end)
-        self._post = MailboxClient(mailbox, lease.segment, self._deliver)
+            self._output = Reader(os.dup(pipe.fileno()), self._keep_tail, self._wakeup.set)
 
     def send(self, message: ToAgent) -> None:
-        self._post.send(message)
+        self._client.send(message)
+
+    async def events(self) -> AsyncIterator[Sequence[NodeEvent]]:
+        while not (self._output.closed or self._is_cancelled):
+            yield self._client.collect()
+            await self._client.wait()
+        last, setup_line, was_released = (
+            self._client.collect(),
+            self._setup_line(),
+            self._is_released,
+        )
+        self.close()
+        yield [*last, m.Gone() if was_released else self._ending(setup_line)]
 
     def release(self) -> None:
-        self._hang_up()
-        asyncio.get_running_loop().call_later(LEAVE_WAIT_S, self.kill)
-
-    def _hang_up(self) -> None:
         assert self._process.stdin is not None
-        if not self._was_up and not self._is_released:  # A set-up line may take any time.
-            with suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGTERM)
         self._is_released = True
         self._process.stdin.close()
 
-    def kill(self) -> None:
-        if not self._output.closed:
-            self._hang_up()
-            self._end()
+    def cancel(self) -> None:
+        if not self._mailbox.news.numbers:  # No agent has begun, and a set-up line may take long.
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGTERM)
+        self.release()
+        self._is_cancelled = True
+        self._wakeup.set()
 
     def close(self) -> None:
-        self._hang_up()
-        self._post.close()
-        reap(self._process, self._token)
-        self._watchdog.close()
-        self._output.close()
-        files.remove_tree(self._mailbox.folder)
-
-    def _deliver(self, messages: list[FromAgent]) -> None:
-        self._was_up |= any(isinstance(item.message, Hello) for item in messages)
-        self._hear(messages)
+        if self._process.returncode is None:
+            self.cancel()
+            reap(self._process, self._token)
+            self._watchdog.close()
+            self._output.close()
+            files.remove_tree(self._mailbox.folder)
 
     def _keep_tail(self, data: bytes) -> None:
         self._printed = (self._printed + data)[-TAIL_BYTES:]
 
-    def _end(self) -> None:
-        was_released, setup_line = self._is_released, ""
+    def _setup_line(self) -> str:
+        """The script keeps the set-up line that it is running in a file."""
         with suppress(OSError):
-            setup_line = self._setup_mark.read_text(errors="replace")
-        self._post.collect()
-        self.close()
+            return self._mailbox.mark("setup", self._key).read_text(errors="replace")
+        return ""
+
+    def _ending(self, setup_line: str) -> m.Gone:
         status, output = self._process.returncode, self._printed.decode(errors="replace").strip()
         status = 128 - status if status < 0 else status
-        message = f"their job step exited with status {status}"
-        fault = Fault(Kind.USER, Exit.NONZERO_EXIT, message, exit_code=status, output=output)
         if setup_line:
-            fault = setup_failed(setup_line, status, output)
-        asyncio.get_running_loop().call_soon(
-            self._gone, None if was_released else for_tenants(fault, was_up=self._was_up)
-        )
+            reason = Why.SETUP_FAILED(line=setup_line, status=status)
+            return m.Gone(Fault(Kind.USER, Exit.SETUP_FAILED, reason, output=output))
+        reason = Why.JOB_STEP_EXITED(status=status)
+        fault = Fault(Kind.USER, Exit.NONZERO_EXIT, reason, exit_code=status, output=output)
+        return m.Gone(fault, is_exit=True)

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 from shlex import join, quote
 
+from runward._backends.batch.settings import BatchSettings
 from runward._core.pool.faults import NEXT_LIFE, VACATED
 from runward._model.retry import RetryPolicy
-from runward._model.spec import BatchSpec, JobSpec
+from runward._model.spec import JobSpec
 from runward._os.processes import TOKEN_VARIABLE, python_command
 from runward._protocol.mailbox import AllocationConfig, Mailbox
 from runward._store.folder import Folder
@@ -39,18 +40,18 @@ _SIT_OUT_WARNINGS = "trap : USR1"
 """One that came during a set-up line would pass for that line's failure."""
 
 
-def agents_command(settings: BatchSpec, nodes: int | None) -> str:
+def agents_command(settings: BatchSettings, nodes: int | None) -> str:
     """It lacks the mailbox and the key. With no `nodes`, it starts one agent where it is run."""
     return _on_nodes(settings, nodes, "runward._agent.main")
 
 
-def _on_nodes(settings: BatchSpec, nodes: int | None, module: str) -> str:
+def _on_nodes(settings: BatchSettings, nodes: int | None, module: str) -> str:
     spread = allocations_of(settings.cluster.scheduler).on_each_node(nodes) if nodes else ""
     python = [*settings.launcher, settings.python, *python_command(module)[1:]]
     return f"{spread} {join(python)}".strip()
 
 
-def job_for(settings: BatchSpec, folder: Folder, brief: AllocationConfig, cwd: str) -> JobSpec:
+def job_for(settings: BatchSettings, folder: Folder, brief: AllocationConfig, cwd: str) -> JobSpec:
     """It is never submitted again: the run decides whether it wants another."""
     allocations, node = allocations_of(settings.cluster.scheduler), brief.node
     assert node is not None

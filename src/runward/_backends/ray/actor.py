@@ -26,6 +26,8 @@ MAX_RECEIVE_BYTES = 4 * 1024 * 1024
 
 
 class AgentActor:
+    """Starts a node's agent as a child process, and passes bytes to and from it."""
+
     def __init__(self, token: str) -> None:
         """`token` marks the processes that it starts."""
         self._token = token
@@ -41,40 +43,40 @@ class AgentActor:
         return Address(host, self._listener.getsockname()[1])
 
     def start(
-        self, version: str, charter: AgentConfig, code: bytes, env: dict[str, str]
+        self, version: str, config: AgentConfig, code: bytes, env: dict[str, str]
     ) -> str | None:
         """Returns why it could not. If several actors raised, Ray would print their errors."""
         try:
-            self._start(version, charter, code, env)
+            self._start(version, config, code, env)
         except (RunwardError, OSError) as error:
             return str(error)
         return None
 
-    def _start(self, version: str, charter: AgentConfig, code: bytes, env: dict[str, str]) -> None:
+    def _start(self, version: str, config: AgentConfig, code: bytes, env: dict[str, str]) -> None:
         """`code` is an archive of the run's code folder, for an agent that relays."""
         if version != __version__:
-            raise RunwardError(f"{charter.name} has runward {__version__}, and this is {version}")
-        if charter.relays:
+            raise RunwardError(f"{config.name} has runward {__version__}, and this is {version}")
+        if config.relays:
             self._scratch = _scratch_of(self._token)
             self._scratch.mkdir(0o700)
-            root = self._scratch / Path(charter.root).name
+            root = self._scratch / Path(config.root).name
             with tarfile.open(fileobj=io.BytesIO(code)) as archive:
                 archive.extractall(Folder(root).code, filter="fully_trusted")
-            charter = replace(charter, root=str(root))
-        elif not is_run(Path(charter.root)):
+            config = replace(config, root=str(root))
+        elif not is_run(Path(config.root)):
             raise RunwardError(
-                f"the Ray node {charter.name} doesn't see the run's folder, {charter.root}. "
+                f"the Ray node {config.name} doesn't see the run's folder, {config.root}. "
                 "Give storage_path a shared folder, or a URL such as s3://bucket/runs"
             )
         if self._listener:
-            charter = replace(charter, listener_fd=self._listener.fileno())
+            config = replace(config, listener_fd=self._listener.fileno())
         own = dict(os.environ)
         if "OMP_NUM_THREADS" not in _stated_variables():
             own.pop("OMP_NUM_THREADS", None)  # Ray has set it for this actor, which needs no CPU.
-        self._name, charter = charter.name, replace(charter, actor_pid=os.getpid())
+        self._name, config = config.name, replace(config, actor_pid=os.getpid())
         self._printed = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as we do.
         output = self._printed.fileno()
-        self._process, self._link = start_agent(charter, self._token, own | env, output)
+        self._process, self._link = start_agent(config, self._token, own | env, output)
         Watchdog(self._process.pid).start()
         if self._listener:
             self._listener.close()

@@ -1,33 +1,37 @@
-"""Allocations as placement groups. Ray's calls block, so each allocation has a thread."""
+"""Allocations as placement groups. Ray's calls block, so they are made on threads."""
 
 import asyncio
 import io
-import math
 import os
-import queue
 import tarfile
 import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from typing import Any
 
 import msgspec
 
-from runward._backends.base import Backend, Link, Owner
+from runward._agent.node import open_sink
+from runward._backends.base import AllocationError, Backend, NodeEvent, NodeRequest, Nodes
 from runward._backends.ray import session
-from runward._backends.ray.reservation import STOP_WAIT_S, UNEXPLAINED_WAIT_S, Reservation
-from runward._core.pool.pool import Allocation, PoolPolicy
-from runward._model.exit_codes import Exit
-from runward._model.faults import Fault, Kind
-from runward._model.records import ROOT
-from runward._model.spec import RaySpec, SweepSpec, training_of
-from runward._protocol.controller import AgentConfig, FromAgent, ToAgent
+from runward._backends.ray.reservation import (
+    PLACEMENT_LOST,
+    STOP_WAIT_S,
+    UNEXPLAINED_WAIT_S,
+    Reservation,
+    fault_of,
+)
+from runward._core.events import Awaiting
+from runward._core.pool import messages as m
+from runward._core.pool.policy import PoolPolicy
+from runward._model.faults import Fault
+from runward._model.spec import TrainSpec
+from runward._os.threads import DaemonThread, in_thread, on_loop
+from runward._protocol.controller import AgentConfig, AgentMessage, FromAgent, ToAgent, Written
 from runward._protocol.framing import Parser, frame
+from runward._store import files
+from runward._store.folder import Folder
 from runward._store.journal.lease import Lease
-from runward._values.words import one_line
 
 LINGER_S = 2.0
 _FROM_AGENT = msgspec.msgpack.Decoder(FromAgent)
@@ -41,121 +45,131 @@ _FOR_STORAGE = (
 
 
 class RayBackend(Backend):
-    def __init__(self, lease: Lease, settings: RaySpec) -> None:
-        spec = lease.histories[ROOT].spec
-        self.settings, self._folder = settings, lease.folder
-        relays = training_of(spec).storage_url is not None
-        self.charter = AgentConfig(str(lease.folder.root), str(lease.successor), relays)
+    def __init__(self, lease: Lease, training: TrainSpec) -> None:
+        super().__init__(lease, training)
+        self._per_node: int | None = training.backend.get("workers_per_node")
+        relays = training.storage_url is not None
+        self._config = AgentConfig(str(lease.folder.root), str(lease.successor), relays)
         passed = ("RUNWARD_", "OMP_NUM_THREADS", *(_FOR_STORAGE if relays else ()))
-        self.env = {name: value for name, value in os.environ.items() if name.startswith(passed)}
-        self.terms = PoolPolicy(
-            is_shared=isinstance(spec, SweepSpec),
-            has_guests=isinstance(spec, SweepSpec),
+        self._env = {name: value for name, value in os.environ.items() if name.startswith(passed)}
+        self.policy = PoolPolicy(
+            is_shared=self._has_many_groups,
+            colocates_validations=self._has_many_groups,
             grows_slowly=True,
             linger_s=LINGER_S,
-            per_node=settings.workers_per_node,
+            per_node=self._per_node,
         )
         self._lock, self._hush = threading.Lock(), ExitStack()
         self._joined: tuple[Any, Any] | None = None
 
-    def acquire(self, owner: Owner, allocation: Allocation, groups: int) -> Link:
-        return _RayLink(self, owner, allocation)
+    @classmethod
+    def controller_environment(cls) -> dict[str, str]:
+        return session.for_new_controller()
+
+    @asynccontextmanager
+    async def acquire(self, request: NodeRequest) -> AsyncIterator[Nodes]:
+        def say(reason: str) -> None:
+            request.report(Awaiting(reason))
+
+        slow = asyncio.get_running_loop().call_later(
+            UNEXPLAINED_WAIT_S, say, "waiting for Ray to answer"
+        )
+        try:
+            ray, code = await in_thread(self._join)
+        except Exception as error:
+            raise AllocationError(fault_of(error)) from None
+        finally:
+            slow.cancel()
+        nodes = RayNodes(Reservation(ray, request.need, self._per_node), self._lease.folder)
+        try:
+            try:
+                await nodes.thread.run(nodes.reservation.request)
+                request.report(m.Accepted())
+                await nodes.thread.run(nodes.reservation.wait, on_loop(say))
+                await nodes.thread.run(
+                    nodes.reservation.start_agents, self._config, code, self._env
+                )
+            except Exception as error:
+                raise AllocationError(await nodes.close(error)) from None
+            yield nodes
+        finally:
+            await nodes.close()
 
     def close(self) -> None:
         self._hush.close()
 
-    def join(self) -> tuple[Any, Any]:
+    def _join(self) -> tuple[Any, Any]:
         """The `ray` module, and what stands for the run's code in a call to an actor."""
         with self._lock:
             if self._joined is None:
                 self._hush.enter_context(session.hushed())
-                ray = session.join(self.settings.address)
-                self._joined = ray, ray.put(self._archive()) if self.charter.relays else b""
+                ray = session.join(self._training.backend.get("address"))
+                self._joined = ray, ray.put(self._archive()) if self._config.relays else b""
             return self._joined
 
     def _archive(self) -> bytes:
         data = io.BytesIO()
         with tarfile.open(fileobj=data, mode="w") as archive:
-            if self._folder.code.is_dir():
-                archive.add(self._folder.code, ".")
+            if self._lease.folder.code.is_dir():
+                archive.add(self._lease.folder.code, ".")
         return data.getvalue()
 
 
-class _RayLink(Link):
-    def __init__(self, backend: RayBackend, owner: Owner, allocation: Allocation) -> None:
-        self._backend, self._owner, self._allocation = backend, owner, allocation
-        self._loop = asyncio.get_running_loop()
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._released = threading.Event()
-        self._thread = threading.Thread(target=self._live, name="runward-ray", daemon=True)
-        self._thread.start()
+class RayNodes(Nodes):
+    """A placement group's agents, reached through the actor on the first node."""
+
+    def __init__(self, reservation: Reservation, folder: Folder) -> None:
+        self.reservation, self._folder = reservation, folder
+        self.thread = DaemonThread()
+        self._sender = DaemonThread()  # An actor with threads may take calls in any order.
+        self._fault: Fault | None = None
 
     def send(self, message: ToAgent) -> None:
-        self._outbox.put(frame(message))
+        self._sender.submit(self.reservation.send, frame(message))
+
+    async def events(self) -> AsyncIterator[Sequence[NodeEvent]]:
+        parser, received, error = Parser(_FROM_AGENT), self.reservation.receive(), None
+        while True:
+            try:
+                if (data := await self.thread.run(next, received, None)) is None:
+                    break
+            except Exception as raised:
+                error = raised
+                break
+            yield [item for item in parser.feed(data) if not self._write(item.message)]
+        was_released = self.reservation.released.is_set()
+        fault = await self.close(error)
+        yield [m.Gone(None if was_released else fault)]
 
     def release(self) -> None:
-        self._released.set()
-        self._outbox.put(None)
+        self.reservation.released.set()
+        self._sender.submit(self.reservation.hang_up)
 
-    def kill(self) -> None:
+    def cancel(self) -> None:
         self.release()
 
-    def close(self) -> None:
-        self.release()
-        self._thread.join(STOP_WAIT_S)
+    async def close(self, error: Exception | None = None) -> Fault:
+        """Give the placement group back. Returns what ended it, if that wasn't a release."""
+        if self._fault is None:
+            self._fault = PLACEMENT_LOST
+            self.release()
+            with self._sender, self.thread, suppress(TimeoutError):
+                closed = asyncio.shield(self.thread.run(self.reservation.close, error))
+                self._fault = await asyncio.wait_for(closed, 3 * STOP_WAIT_S)
+        return self._fault
 
-    def _tell(self, hook: Callable[..., None], *arguments: object) -> None:
-        with suppress(RuntimeError):  # The controller has left.
-            self._loop.call_soon_threadsafe(hook, self._allocation, *arguments)
-
-    def _live(self) -> None:
+    def _write(self, message: AgentMessage) -> bool:
+        """Write a log or metrics for a node that doesn't see the run's folder, if this is one."""
+        if not isinstance(message, Written):
+            return False
+        path = self._folder.root / message.path
         try:
-            joined = self._join()
-            fault = self._serve(*joined) if joined else None
-        except OSError as error:
-            message = f"can't reach Ray: {one_line(str(error), 400)}"
-            fault = Fault(Kind.LOST, Exit.WORKER_LOST, message)
-        except Exception as error:
-            message = f"can't use Ray: {one_line(str(error), 400) or type(error).__name__}"
-            fault = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, message)
-        self._outbox.put(None)
-        self._tell(self._owner.on_gone, fault)
-
-    def _join(self) -> tuple[Any, Any] | None:
-        """None if it is released first: `ray.init` can take minutes to give up."""
-        outcome: Future[tuple[Any, Any]] = Future()
-
-        def join() -> None:
-            try:
-                outcome.set_result(self._backend.join())
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=join, name="runward-ray-join", daemon=True).start()
-        slow_at = time.monotonic() + UNEXPLAINED_WAIT_S
-        while not wait([outcome], 0.25).done:
-            if self._released.is_set():
-                return None
-            if time.monotonic() >= slow_at:
-                slow_at = math.inf
-                self._tell(self._owner.on_waiting, "waiting for Ray to answer")
-        return outcome.result()
-
-    def _serve(self, ray: Any, code: Any) -> Fault | None:
-        backend, owner = self._backend, self._owner
-        need, per_node = self._allocation.need, backend.settings.workers_per_node
-        with Reservation(ray, need, per_node, self._released) as nodes:
-            self._tell(owner.on_asked)
-            if nodes.wait(partial(self._tell, owner.on_waiting)):
-                nodes.staff(backend.charter, code, backend.env)
-                threading.Thread(target=self._send_all, args=[nodes], daemon=True).start()
-                parser = Parser(_FROM_AGENT)
-                for data in nodes.receive():
-                    self._tell(owner.on_messages, parser.feed(data))
-        return None if self._released.is_set() else nodes.fault
-
-    def _send_all(self, nodes: Reservation) -> None:
-        """One call at a time, since an actor with threads may take calls in any order."""
-        while (data := self._outbox.get()) is not None:
-            nodes.send(data)
-        nodes.hang_up()
+            if message.opens:
+                with closing(open_sink(path, message.heading)) as sink:
+                    sink.write(message.data)
+            else:
+                files.append(path, message.data)
+        except OSError:
+            if message.heading is None:  # Training goes on without a log, but not without metrics.
+                raise
+        return True

@@ -5,8 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -30,96 +29,112 @@ UNEXPLAINED_WAIT_S = 15.0
 _LEAST = 0.001  # Ray takes no empty bundle.
 _SLACK = 1e-6
 
+PLACEMENT_LOST = Fault(Kind.LOST, Exit.WORKER_LOST, "Ray lost the placement group")
+
+
+def fault_of(error: Exception) -> Fault:
+    """For an error that is none of Ray's own, such as one from `ray.init`."""
+    said = one_line(str(error), 400) or type(error).__name__
+    if isinstance(error, OSError):
+        return Fault(Kind.LOST, Exit.WORKER_LOST, f"can't reach Ray: {said}")
+    return Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, f"can't use Ray: {said}")
+
 
 class Reservation:
-    """Use it in a `with` statement, which turns Ray's errors into `fault`."""
+    """One placement group and its actors. Every method blocks."""
 
-    def __init__(
-        self, ray: Any, need: Resources, per_node: int | None, released: threading.Event
-    ) -> None:
-        """Every wait for an actor ends soon after `released` is set."""
-        self._ray, self._need, self._per_node, self._released = ray, need, per_node, released
+    def __init__(self, ray: Any, need: Resources, per_node: int | None) -> None:
+        self._ray, self._need, self._per_node = ray, need, per_node
+        self.released = threading.Event()
+        """Every wait ends soon after this is set."""
+        self._group: Any = None
         self._cpus = 1.0 if need.cpus is None else need.cpus
         each = per_node or 1
         self._sizes = [min(each, need.workers - at) for at in range(0, need.workers, each)]
         self._actors: dict[str, Any] = {}
-        """By their nodes' ids."""
+        """The actors, by their nodes' ids."""
         self._names: dict[str, str] = {}
         self._marks: dict[str, tuple[Any, str]] = {}
         """What `kill_actor` needs: a call that gives the actor's pid, and its token."""
-        self.fault: Fault | None = None
 
-    def __enter__(self) -> Self:
+    def request(self) -> None:
         strategy = "STRICT_SPREAD" if self._per_node else "PACK"
         self._group = self._ray.util.placement_group(list(map(self._bundle, self._sizes)), strategy)
-        return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
-    ) -> bool:
+    def close(self, error: Exception | None) -> Fault:
+        """Stop the agents, and remove the group. Returns the fault that `error` or a loss means."""
         ray, errors = self._ray, self._ray.exceptions
+        try:
+            losses = self._stop_actors()
+            if self._group is not None:
+                ray.util.remove_placement_group(self._group)
+        except Exception as late:
+            return fault_of(error or late)
+        if getattr(error, "actor_init_failed", False):
+            said = str(error).strip().splitlines()[-1]
+            message = f"runward can't be loaded on Ray's nodes, which need it installed: {said}"
+            return Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, message)
+        if isinstance(error, errors.RayTaskError | RunwardError):
+            said = one_line(str(getattr(error, "cause", error)), 400)
+            return Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, said)
+        if error and not isinstance(error, errors.RayError):
+            return fault_of(error)
+        return min(losses, key=_is_an_echo, default=PLACEMENT_LOST)
+
+    def _stop_actors(self) -> list[Fault]:
+        """Returns the faults of the agents that had died."""
+        ray = self._ray
         stops = {node: actor.stop.remote() for node, actor in self._actors.items()}
         _, late = ray.wait(list(stops.values()), num_returns=len(stops), timeout=STOP_WAIT_S)
         losses = [fault for node, stop in stops.items() if (fault := self._loss(node, stop))]
         self._kill_actors([node for node, stop in stops.items() if stop in late])
         for actor in self._actors.values():
             ray.kill(actor)
-        ray.util.remove_placement_group(self._group)
-        if getattr(error, "actor_init_failed", False):
-            said = str(error).strip().splitlines()[-1]
-            message = f"runward can't be loaded on Ray's nodes, which need it installed: {said}"
-            self.fault = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, message)
-        elif isinstance(error, errors.RayTaskError | RunwardError):
-            said = one_line(str(getattr(error, "cause", error)), 400)
-            self.fault = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, said)
-        else:
-            ended = Fault(Kind.LOST, Exit.WORKER_LOST, "Ray lost the placement group")
-            self.fault = min(losses, key=_is_an_echo, default=ended)
-        return isinstance(error, errors.RayError | RunwardError)
+        return losses
 
-    def wait(self, say: Callable[[str], None]) -> bool:
-        """For as long as it takes, since the cluster may grow. False if it is released first."""
+    def wait(self, say: Callable[[str], None]) -> None:
+        """Wait for as long as it takes, since the cluster may grow. `say` is told why."""
         began = time.monotonic()
         look_at = began + QUIET_WAIT_S
         while not self._group.wait(QUIET_WAIT_S):
-            if self._released.is_set():
-                return False
+            self._check_wanted()
             if (now := time.monotonic()) >= look_at:
                 look_at, why = now + 5 * QUIET_WAIT_S, self._shortage()
                 is_due = why or now >= began + UNEXPLAINED_WAIT_S
                 if is_due and not self._group.wait(QUIET_WAIT_S):  # We may be what took them.
-                    say(f"waiting for Ray to place {self._wish()}: {why or 'no node has room'}")
+                    say(f"waiting for Ray to place {self._wanted()}: {why or 'no node has room'}")
         say("")
-        return True
 
-    def staff(self, charter: AgentConfig, code: Any, env: dict[str, str]) -> None:
+    def start_agents(self, config: AgentConfig, code: Any, env: dict[str, str]) -> None:
         ray, bundles = self._ray, dict[str, list[int]]()
         placed = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         for bundle in sorted(placed):
             bundles.setdefault(placed[bundle], []).append(bundle)
         known = {node["NodeID"]: node for node in ray.nodes()}
-        usher = ray.remote(num_cpus=0, max_concurrency=3)(AgentActor)
+        actor_class = ray.remote(num_cpus=0, max_concurrency=3)(AgentActor)
         for node, own in bundles.items():
             self._names[node] = _name_of(known[node])
             token = os.urandom(8).hex()
-            self._actors[node] = usher.options(scheduling_strategy=self._in(own[0])).remote(token)
+            self._actors[node] = actor_class.options(scheduling_strategy=self._in(own[0])).remote(
+                token
+            )
             self._marks[node] = self._actors[node].pid.remote(), token
         gpus = self._gpus()
-        charter = replace(charter, nodes=len(bundles), secret=new_secret())
+        config = replace(config, nodes=len(bundles), secret=new_secret())
         if len(bundles) > 1:
             first = next(iter(bundles))
             address = self._actors[first].listen.remote(known[first]["NodeManagerAddress"])
-            charter = replace(charter, lead=self._get(address))
+            config = replace(config, lead=self._get(address))
         started = []
         for number, (node, own) in enumerate(bundles.items()):
-            its = replace(
-                charter,
+            own_config = replace(
+                config,
                 node=number,
                 name=self._names[node],
                 cpus=self._cpus * sum(self._sizes[bundle] for bundle in own),
                 gpus=tuple(dict.fromkeys(str(gpu) for bundle in own for gpu in gpus[bundle])),
             )
-            started.append(self._actors[node].start.remote(__version__, its, code, env))
+            started.append(self._actors[node].start.remote(__version__, own_config, code, env))
         if problem := next(filter(None, map(self._get, started)), None):
             raise RunwardError(problem)
 
@@ -128,11 +143,11 @@ class Reservation:
         ray, (lead, *followers) = self._ray, self._actors.values()
         ends = [follower.receive.remote() for follower in followers]
         while True:
-            word = lead.receive.remote()
-            ready = self._first_of([word, *ends])
-            if ready != [word] or not (data := ray.get(word)):
+            call = lead.receive.remote()
+            ready = self._first_of([call, *ends])
+            if ready != [call] or not (data := ray.get(call)):
                 with suppress(ray.exceptions.RayError):  # It may have had time for last words.
-                    yield b"" if ready == [word] else ray.get(word, timeout=1)
+                    yield b"" if ready == [call] else ray.get(call, timeout=1)
                 return
             yield data
 
@@ -146,9 +161,12 @@ class Reservation:
 
     def _first_of(self, calls: list[Any]) -> list[Any]:
         while not (ready := self._ray.wait(calls, timeout=QUIET_WAIT_S)[0]):
-            if self._released.is_set():
-                raise RunwardError("the placement group was given back")
+            self._check_wanted()
         return list(ready)
+
+    def _check_wanted(self) -> None:
+        if self.released.is_set():
+            raise RunwardError("the placement group was given back")
 
     def _get(self, call: Any) -> Any:
         return self._ray.get(self._first_of([call])[0])
@@ -188,7 +206,7 @@ class Reservation:
         ]
         return [self._get(answer) for answer in [task.remote() for task in asked]]
 
-    def _wish(self) -> str:
+    def _wanted(self) -> str:
         """'4 processes with 1 CPU and 1 GPU each, 2 to a node'."""
         each = self._bundle(1).items()
         wants = " and ".join(_amount(name, amount) for name, amount in each if amount > _LEAST)
@@ -239,8 +257,8 @@ def _gpu_ids() -> list[Any]:
 
 
 def _is_an_echo(fault: Fault) -> bool:
-    """A lead that loses a follower exits with a code."""
-    return "exited with code" in fault.message and not fault.output
+    """A lead agent that loses another node's agent exits with a code, and prints nothing."""
+    return fault.exit_code is not None and not fault.output
 
 
 def _amount(name: str, amount: float) -> str:

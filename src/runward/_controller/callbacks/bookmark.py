@@ -1,13 +1,12 @@
 """How far a callback has been told, kept on disk so that the next controller can tell the rest."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from runward._controller.callbacks.reports import Place
-from runward._core.history import Histories, fold
+from runward._core.tree import RunTree
 from runward._model.data import Data
 from runward._model.records import Entry
 from runward._store import files
@@ -15,8 +14,6 @@ from runward._store.journal.segments import read_segments
 
 Position = tuple[int, int]
 """A segment's number, and a count of its entries."""
-
-_ENTRY = msgspec.json.Decoder(Entry)
 
 
 class Bookmark(Data, frozen=True):
@@ -40,19 +37,19 @@ def load(path: Path) -> Bookmark | None:
 
 def split(
     journal: Path, at: Position, segment: int
-) -> tuple[Histories, list[tuple[Position, Entry]]]:
-    """The histories as they were `at` a position, and the entries from there to `segment`."""
-    lines = list(_lines(journal, segment))
-    later = [(position, _ENTRY.decode(line)) for position, line in lines if position > at]
-    histories: Histories = {}
-    for position, line in lines if later else ():
-        if position <= at:
-            fold(histories, _ENTRY.decode(line))
-    return histories, later
-
-
-def _lines(journal: Path, before: int) -> Iterator[tuple[Position, bytes]]:
-    segments, _ = read_segments(journal, before)  # Its header says where the one before it ends.
-    for number, data in enumerate(segments[:-1], 1):
-        for count, line in enumerate(data.split(b"\n")[1:-1], 1):
-            yield (number, count), line
+) -> tuple[RunTree, list[tuple[Position, Entry]]]:
+    """The tree as it was `at` a position, and the entries from there to `segment`."""
+    segments, _ = read_segments(journal, segment)  # Its header says where the one before it ends.
+    lines = [
+        ((number, count), each, line)
+        for number, each in enumerate(segments[:-1], 1)
+        for count, line in enumerate(each.lines, 1)
+    ]
+    later = [
+        (place, entry) for place, each, line in lines if place > at for entry in each.decode(line)
+    ]
+    tree = RunTree()
+    for place, each, line in lines if later else ():
+        for entry in each.decode(line) if place <= at else ():
+            tree.apply(entry)
+    return tree, later

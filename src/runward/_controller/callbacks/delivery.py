@@ -11,9 +11,9 @@ from runward._controller.callbacks.feed import Feed, feeds_for
 from runward._controller.callbacks.news import Listener, News, Stored
 from runward._failures.capture import capture
 from runward._model.faults import Failure
-from runward._model.records import ROOT
-from runward._model.spec import JobSpec, TrainSpec, training_of
+from runward._model.spec import TrainSpec
 from runward._present import failures
+from runward._present.reasons import headline
 from runward._store import files
 from runward._store.code import pickles
 from runward._store.code.frozen.opening import note_writes
@@ -39,28 +39,28 @@ def calling_back(lease: Lease, warn: Warn, listeners: Sequence[Listener]) -> Ite
     if loaders:
         note_writes(_is_in_callback)
     feeds = feeds_for(lease, [name for name, _ in loaders])
-    couriers = [
-        _Courier(name, load, feed, lease, warn)
+    threads = [
+        _CallbackThread(name, load, feed, lease, warn)
         for (name, load), feed in zip(loaders, feeds, strict=True)
     ]
     try:
         yield
     finally:
         try:
-            for courier in couriers:
-                courier.finish()
-            for courier in couriers:
-                courier.wait()
+            for thread in threads:
+                thread.finish()
+            for thread in threads:
+                thread.wait()
         except KeyboardInterrupt:
             pass  # It is meant for the wait. The run's result is still the caller's to have.
         finally:
-            for courier in couriers:
-                courier.dismiss()
+            for thread in threads:
+                thread.dismiss()
 
 
 def _is_in_callback() -> bool:
     """What a callback writes is the run's own output, and no edit to keep from the workers."""
-    return isinstance(threading.current_thread(), _Courier)
+    return isinstance(threading.current_thread(), _CallbackThread)
 
 
 def _as_it_is(listener: Listener) -> Loader:
@@ -68,8 +68,7 @@ def _as_it_is(listener: Listener) -> Loader:
 
 
 def _stored(lease: Lease, warn: Warn) -> Iterator[Loader]:
-    spec = lease.histories[ROOT].spec
-    if isinstance(spec, JobSpec) or not (training := training_of(spec)).callbacks_code:
+    if not (training := lease.tree.root.spec.training) or not training.callbacks_code:
         return
     if training.origin.python != pickles.python_version():  # Any Python may abort a run.
         warn(f"the callbacks are left out, as Python {training.origin.python} pickled them")
@@ -92,7 +91,7 @@ def _unpickle(pickled: bytes, training: TrainSpec) -> Listener:
     return listener
 
 
-class _Courier(threading.Thread):
+class _CallbackThread(threading.Thread):
     def __init__(
         self, name: str, load: Callable[[], Listener], feed: Feed, lease: Lease, warn: Warn
     ) -> None:
@@ -104,7 +103,7 @@ class _Courier(threading.Thread):
         """After a `join()` that Ctrl-C cut short, `is_alive()` may be wrong."""
         self._dismissed = False
         self._progressed_at = 0.0
-        self._voice = threading.RLock()
+        self._warning_lock = threading.RLock()
         self._told: set[object] = set()
         self.start()
 
@@ -124,7 +123,7 @@ class _Courier(threading.Thread):
 
     def dismiss(self) -> None:
         """A call that is under way can't be stopped, but it is the last."""
-        with self._voice:
+        with self._warning_lock:
             if not self.done.is_set():
                 self._say(f"{self._subject} is still busy, and won't be called again")
             self._dismissed = True
@@ -173,9 +172,9 @@ class _Courier(threading.Thread):
             if failures.prints_errors():
                 self._say(f"{failures.told([fault], self._subject)}\n{_HARMLESS}")
             else:
-                self._say(f"{self._subject} {fault.headline} (see {self._errors})")
+                self._say(f"{self._subject} {headline(fault)} (see {self._errors})")
 
     def _say(self, text: str) -> None:
-        with self._voice:  # The narrator closes once all are dismissed.
+        with self._warning_lock:  # The reporter closes once all are dismissed.
             if not self._dismissed:
                 self._warn(text)

@@ -5,7 +5,6 @@ nothing, holds nobody up and piles nothing up in memory. The place is saved, for
 controller to go on from.
 """
 
-import copy
 import sys
 import time
 import zlib
@@ -23,16 +22,18 @@ from runward._controller.callbacks.news import (
 )
 from runward._controller.callbacks.reports import Place, Reports, place_of
 from runward._controller.callbacks.tail import Tail
-from runward._core.history import Histories, History, fold, holds_nodes, trials_of
+from runward._core.history import History
+from runward._core.tree import RunTree
 from runward._model import records as r
 from runward._model.checkpoints import CheckpointStatus, Manifest
-from runward._model.records import ROOT
+from runward._model.records import Role
 from runward._model.spec import TrainSpec, TrialSpec
 from runward._model.states import State
-from runward._present import detail
+from runward._present.views import view_of
 from runward._store.folder import Folder
 from runward._store.journal.lease import Lease
 from runward._store.journal.segments import segment_path
+from runward._store.snapshot import Snapshot
 
 SAVE_EVERY_S = 1.0
 """How often the bookmark moves between reports. It also moves after any other news."""
@@ -44,20 +45,19 @@ def feeds_for(lease: Lease, names: list[str]) -> list["Feed"]:
 
 
 class Feed:
+    """One callback's place in the journal and the metrics files."""
+
     def __init__(self, lease: Lease, reader: str) -> None:
         """Must be made before the controller starts, as it goes on from the same histories."""
         self.wants_reports = True
         self._folder = lease.folder
         self._bookmark = lease.folder.journal / f"callback-{zlib.crc32(reader.encode()):08x}.json"
         self._save_at = 0.0
-        histories = {
-            run: history if history.is_terminal else copy.deepcopy(history)
-            for run, history in lease.histories.items()
-        }
+        tree = lease.tree.detached()
         segment = segment_path(lease.folder.journal, lease.segment)
         written = segment.read_bytes()
         self._journal = Tail(segment, r.Entry, offset=len(written))
-        self._runs = _Runs(self, lease.folder, histories, (lease.segment, written.count(b"\n") - 1))
+        self._runs = _Runs(self, lease.folder, tree, (lease.segment, written.count(b"\n") - 1))
         self._openings = self._runs.follow_live({})
         self._has_begun = False
 
@@ -70,28 +70,28 @@ class Feed:
             self._save(runs)
             yield from self._openings
         cleared = {
-            story: place
-            for story in runs.stories.values()
-            if self.wants_reports and (place := story.clear_to())
+            run_feed: place
+            for run_feed in runs.run_feeds.values()
+            if self.wants_reports and (place := run_feed.clear_to())
         }
         while self._journal.peek():
             segment, count = runs.position
             yield from self._tell(runs, (segment, count + 1), self._journal.pop())
-        for story, place in cleared.items():
-            yield from self._saving(runs, story.reports_through(place))
+        for run_feed, place in cleared.items():
+            yield from self._saving(runs, run_feed.reports_through(place))
 
     def _missed(self) -> Iterator[News]:
         """What earlier controllers recorded, and had not told this reader when they ended."""
         if (saved := bookmark.load(self._bookmark)) is None:
             return
         segment, _ = self._runs.position
-        histories, entries = bookmark.split(self._folder.journal, saved.position, segment)
-        runs = _Runs(self, self._folder, histories, saved.position)
+        tree, entries = bookmark.split(self._folder.journal, saved.position, segment)
+        runs = _Runs(self, self._folder, tree, saved.position)
         runs.follow_live(saved.reports)
         for position, entry in entries:
             yield from self._tell(runs, position, entry)
-        for story in runs.stories.values():
-            yield from story.release()
+        for run_feed in runs.run_feeds.values():
+            yield from run_feed.release()
 
     def _tell(self, runs: "_Runs", position: Position, entry: r.Entry) -> Iterator[News]:
         has_told = False
@@ -109,8 +109,8 @@ class Feed:
                 self._save(runs)
 
     def _save(self, runs: "_Runs") -> None:
-        if not any(story.is_holding for story in runs.stories.values()):
-            reports = {run: story.told_to for run, story in runs.stories.items()}
+        if not any(run_feed.is_holding for run_feed in runs.run_feeds.values()):
+            reports = {run: run_feed.told_to for run, run_feed in runs.run_feeds.items()}
             bookmark.save(self._bookmark, Bookmark(runs.position, reports))
             self._save_at = time.monotonic() + SAVE_EVERY_S
 
@@ -118,45 +118,47 @@ class Feed:
 class _Runs:
     """A run and its trials, as they were at one position in the journal."""
 
-    def __init__(self, feed: Feed, folder: Folder, histories: Histories, at: Position) -> None:
-        self._feed, self._folder, self._histories = feed, folder, histories
+    def __init__(self, feed: Feed, folder: Folder, tree: RunTree, at: Position) -> None:
+        self._feed, self._folder, self._tree = feed, folder, tree
         self.position = at
-        self.stories: dict[str, _Story] = {}
+        self.run_feeds: dict[str, _RunFeed] = {}
 
     def follow_live(self, told_to: dict[str, Place]) -> list[News]:
         """Returns the status of each."""
         return [
             self._follow(run, told_to.get(run))
-            for run, history in self._histories.items()
-            if not (history.is_terminal or holds_nodes(self._histories, run))
+            for run, history in self._tree.items()
+            if not (history.is_terminal or history.role is Role.ALLOCATION)
         ]
 
     def _follow(self, run: str, told_to: Place | None = None) -> News:
-        history = self._histories[run]
-        story = self.stories[run] = _Story(self._feed, self._folder.of(run), history, told_to)
-        return story.news(self._status(run), history.updated_at)
+        history = self._tree[run]
+        run_feed = self.run_feeds[run] = _RunFeed(
+            self._feed, self._folder.of(run), history, told_to
+        )
+        return run_feed.news(self._status(run), history.updated_at)
 
     def digest(self, entry: r.Entry) -> Iterator[News]:
-        if (story := self.stories.get(entry.run)) is None:
-            fold(self._histories, entry)
-            if not holds_nodes(self._histories, entry.run):
+        if (run_feed := self.run_feeds.get(entry.run)) is None:
+            self._tree.apply(entry)
+            if self._tree[entry.run].role is not Role.ALLOCATION:
                 yield self._follow(entry.run)
             return
-        history = self._histories[entry.run]
+        history = self._tree[entry.run]
         status = history.status
-        fold(self._histories, entry)
-        yield from story.digest(entry.record, entry.time)
+        self._tree.apply(entry)
+        yield from run_feed.digest(entry.record, entry.time)
         if history.status is not status:
-            yield from story.in_turn(self._status(entry.run), entry.time)
+            yield from run_feed.in_turn(self._status(entry.run), entry.time)
         if history.is_terminal:
-            del self.stories[entry.run]
+            del self.run_feeds[entry.run]
 
     def _status(self, run: str) -> StatusChanged:
-        history, trials = self._histories[run], trials_of(self._histories) if run == ROOT else {}
-        return StatusChanged(history.status, detail.detail(history, trials))
+        snapshot = Snapshot.of_tree(self._folder.of(run), self._tree)
+        return StatusChanged(snapshot.run.status, view_of(snapshot).detail())
 
 
-class _Story:
+class _RunFeed:
     """The part of a feed that is about one run."""
 
     def __init__(self, feed: Feed, folder: Folder, history: History, told_to: Place | None) -> None:

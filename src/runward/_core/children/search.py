@@ -15,6 +15,17 @@ Config = dict[str, Any]
 Warn = Callable[[str], None]
 
 
+class Continue(Data, frozen=True):
+    pass
+
+
+class Stop(Data, frozen=True):
+    reason: str
+
+
+TrialVerdict = Continue | Stop
+
+
 class Searcher(Protocol):
     @property
     def _own_objective(self) -> Objective | None:

@@ -1,211 +1,235 @@
-"""The sweep machine: which trial starts next, and when the whole ends.
+"""The supervisor: which child run starts next, and when the parent ends.
 
-Each trial has a run machine of its own. This one reads their histories and never writes to them.
-A sweep's attempts are the spans of its controllers.
+Each child has a machine of its own. This one reads the children's histories and never writes to
+them. It asks for each new child's spec, and so doesn't know where the work comes from. The parent's
+attempts are the spans of its controllers.
 """
 
 import math
+from typing import Protocol
 
 from runward._core import events as e
-from runward._core.history import Histories, History, trials_of
-from runward._core.instructions import CreateTrial, TellTrial
+from runward._core import instructions as i
+from runward._core.history import History
 from runward._core.machine import Machine
+from runward._core.tree import Runs, RunTree
 from runward._model import records as r
-from runward._model.exit_codes import Exit, ExitCode
-from runward._model.spec import SweepSpec
+from runward._model.exit_codes import Exit, Outcome
+from runward._model.reasons import Reason, Text, Why
+from runward._model.spec import Spec
 from runward._model.states import State
-from runward._values.words import counted, duration
 
-_MANY = 1_000_000
-
-
-def trial_name(index: int) -> str:
-    return f"trial_{index:05d}"
+_UNLIMITED = 1_000_000
 
 
-class SweepMachine(Machine):
-    def __init__(self, histories: Histories, spec: SweepSpec) -> None:
-        super().__init__(histories[r.ROOT])
-        self._histories, self._spec = histories, spec
-        trials = trials_of(histories)
-        self._created = len(trials)
-        self._waiting = {name: None for name, trial in trials.items() if not trial.is_terminal}
+class Limits(Protocol):
+    """What a supervisor needs of its run's spec. None is no limit."""
+
+    @property
+    def planned(self) -> int | None: ...
+    @property
+    def max_concurrent(self) -> int | None: ...
+    @property
+    def time_budget_s(self) -> float | None: ...
+    @property
+    def give_up_after(self) -> int | None: ...
+    @property
+    def fail_fast(self) -> bool: ...
+
+
+class Supervisor(Machine):
+    """The machine of a run whose work is done by its children, as a sweep's is by its trials."""
+
+    def __init__(self, tree: RunTree, name: str, role: r.Role, limits: Limits) -> None:
+        super().__init__(tree[name])
+        self._tree, self._name, self._role, self._limits = tree, name, role, limits
+        children = self._children
+        self._created = len(children)
+        self._waiting = {name: None for name, child in children.items() if not child.is_terminal}
         self._active: dict[str, None] = {}
-        self._any_finished = any(trial.state is State.FINISHED for trial in trials.values())
+        self._any_finished = any(child.state is State.FINISHED for child in children.values())
         self._first: list[str] = []
-        """The first trials that this controller admitted, to see if they all fail alike."""
-        self._closed_because = ""
-        """Why no more trials will be created."""
+        """The first children that this controller admitted, to see if they all fail alike."""
+        self._is_proposing = False
+        self._results_untold = 0
+        self._closed_because: Text = ""
+        """Why no more children will be created."""
         self._is_stopped = False
-        self._outage = ""
+        self._outage: Text = ""
         """Why the backend can't be reached, once its backoff has run out."""
 
     @property
-    def appetite(self) -> int:
-        """How many trials could run at once from now on, if there were room."""
-        planned = self._spec.planned
-        to_come = 0 if not self._has_more else _MANY if planned is None else planned - self._created
-        return min(
-            len(self._active) + len(self._waiting) + to_come, self._spec.max_concurrent or _MANY
-        )
+    def demand(self) -> int:
+        to_come = (self._limits.planned or _UNLIMITED) - self._created if self._has_more else 0
+        unended = len(self._active) + len(self._waiting) + to_come
+        return min(unended, self._limits.max_concurrent or _UNLIMITED)
 
     @property
     def wants_room(self) -> bool:
-        """Whether `RoomFound` would start a trial."""
-        if self.history.state is not State.RUNNING or self.history.pause_wanted:
+        history = self.history
+        if history.state is not State.RUNNING or history.pause_wanted or self._is_proposing:
             return False
-        if len(self._active) >= (self._spec.max_concurrent or math.inf):
+        if len(self._active) >= (self._limits.max_concurrent or math.inf):
             return False
-        stalled = any(t.state in (State.RESCHEDULING, State.PAUSED) for t in self._active_trials)
+        stalled = any(run.state in (State.RESCHEDULING, State.PAUSED) for run in self._active_runs)
         return not stalled and bool(self._waiting or self._has_more)
 
     def _react(self, event: e.Event) -> None:
+        history = self.history
         match event:
-            case e.Surveyed() if self.history.open_attempt:
-                self._record(r.AttemptEnded())
-            case e.Admitted() if self.history.state is State.INITIALIZING:
-                self._record(r.AttemptStarted(self.history.next_attempt))
-                if self.history.outcome is None:
+            case e.Surveyed() if history.open_attempt:
+                self._emit(r.AttemptEnded())
+            case e.Admitted() if history.state is State.INITIALIZING:
+                self._emit(r.AttemptStarted(history.next_attempt))
+                if history.outcome is None:
                     self._run()
                 else:
-                    self._abandon(e.AbortRequested(self.history.outcome.message))
+                    self._shut_down(e.AbortRequested(history.outcome.message))
+            case e.RoomFound() if self.wants_room and self._waiting:
+                self._admit(next(iter(self._waiting)))
             case e.RoomFound() if self.wants_room:
-                self._admit()
-            case e.TrialAdopted(name) if name in self._waiting and self.history.outcome is None:
-                self._admit_again(name)
+                self._is_proposing = True
+                self._emit(i.ProposeChild(self._created))
+            case e.ChildProposed(spec):
+                self._is_proposing = False
+                if spec is None:
+                    self._closed_because = self._closed_because or Why.NO_MORE_WORK()
+                elif history.outcome is None and not self._is_stopped:
+                    self._create(spec)
+            case e.ChildAdopted(name) if name in self._waiting and history.outcome is None:
+                self._admit(name)
+            case e.ChildSettled(name) if name in self._children and self._tree[name].is_terminal:
+                self._end_child(name)
+            case e.ResultTold():
+                self._results_untold -= 1
             case e.Awaiting(reason, stalled):
                 self._outage = reason if stalled else ""
-            case e.SearchExhausted(name):
-                self._active.pop(name, None)
-                self._closed_because = self._closed_because or "the searcher has no more to try"
             case e.StopRequested(reason):
                 self._stop_early(reason)
-            case e.TrialSettled(name) if self._histories[name].is_terminal:
-                self._active.pop(name, None)
-                self._waiting.pop(name, None)
-                self._weigh(name)
             case e.AbortRequested(reason):
-                self._conclude(Exit.ABORTED.because(reason), overrule=True)
-                self._abandon(event)
+                self._abort(reason)
+                self._shut_down(event)
             case e.Signalled(signal, fatal=True):
-                self._conclude(Exit.ABORTED.because(f"the controller got {signal}"), overrule=True)
-                self._abandon(event)
+                self._abort(Why.CONTROLLER_SIGNALLED(signal=signal))
+                self._shut_down(event)
             case e.Signalled():
-                self._tell_trials(event)
-            case e.PauseRequested() | e.ResumeRequested() if self.history.outcome is None:
+                self._tell_children(event)
+            case e.PauseRequested() | e.ResumeRequested() if history.outcome is None:
                 self._want_pause(isinstance(event, e.PauseRequested))
-                self._tell_trials(event)
+                self._tell_children(event)
                 if isinstance(event, e.ResumeRequested):
-                    # The trials look paused until they have heard, so the review must wait.
-                    self._do(TellTrial(r.ROOT, e.Tick()))
+                    # The children look paused until they have heard, so the review must wait.
+                    self._emit(i.Post(self._name, e.Tick()))
                     return
             case e.FailedOutright(fault):
                 self._fail_outright(fault)
-                self._abandon(e.AbortRequested("the sweep failed"))
+                self._shut_down(e.AbortRequested(Why.PARENT_FAILED()))
         self._review()
 
     def _is_settled(self) -> bool:
         return not self._active and not self._waiting
 
     def _next_deadline(self) -> float:
-        budget_s = self._spec.time_budget_s
+        budget_s = self._limits.time_budget_s
         if budget_s is None or self._is_stopped or self.history.state is not State.RUNNING:
             return math.inf
         return self.history.updated_at + budget_s - self.history.attended_s
 
     @property
-    def _active_trials(self) -> list[History]:
-        return [self._histories[name] for name in self._active if name in self._histories]
+    def _children(self) -> Runs:
+        return self._tree.children(self._name, self._role)
+
+    @property
+    def _active_runs(self) -> list[History]:
+        return [self._tree[name] for name in self._active if name in self._tree]
 
     @property
     def _has_more(self) -> bool:
-        planned = self._spec.planned
+        planned = self._limits.planned
         return not self._closed_because and (planned is None or self._created < planned)
 
     def _run(self) -> None:
         self._move(State.SCHEDULING)
         self._move(State.RUNNING)
 
-    def _admit(self) -> None:
-        if self._waiting:
-            self._admit_again(next(iter(self._waiting)))
-        else:
-            name = trial_name(self._created)
-            self._do(CreateTrial(name, self._created))
-            self._created += 1
-            self._activate(name)
+    def _create(self, spec: Spec) -> None:
+        """A pause may have come while the spec was being proposed. The child then waits."""
+        name = f"{self._role}_{self._created:05d}"
+        self._created += 1
+        self._emit(i.OpenChild(name, self._role, spec))
+        self._waiting[name] = None
+        if not self.history.pause_wanted:
+            self._admit(name)
 
-    def _admit_again(self, name: str) -> None:
+    def _admit(self, name: str) -> None:
         del self._waiting[name]
-        self._do(TellTrial(name, e.Admitted()))
-        self._activate(name)
-
-    def _activate(self, name: str) -> None:
         self._active[name] = None
-        if len(self._first) < (self._spec.give_up_after or 0):
+        self._emit(i.Post(name, e.Admitted()))
+        if len(self._first) < (self._limits.give_up_after or 0):
             self._first.append(name)
 
-    def _tell_trials(self, event: e.Event) -> None:
+    def _tell_children(self, event: e.Event) -> None:
         for name in (*self._active, *self._waiting):
-            self._do(TellTrial(name, event))
+            self._emit(i.Post(name, event))
 
-    def _stop_early(self, reason: str) -> None:
+    def _stop_early(self, reason: Text) -> None:
         self._closed_because, self._is_stopped = reason, True
-        self._tell_trials(e.StopRequested(reason))
+        self._tell_children(e.StopRequested(reason))
 
-    def _abandon(self, event: e.Event) -> None:
+    def _shut_down(self, for_children: e.Event) -> None:
         self._move(State.SHUTTING_DOWN)
-        self._tell_trials(event)
+        self._tell_children(for_children)
 
-    def _weigh(self, name: str) -> None:
-        """See what a trial's end means for the rest."""
-        trial = self._histories[name]
-        self._any_finished |= trial.state is State.FINISHED
-        if trial.state is not State.ERRORED or self.history.outcome is not None:
+    def _end_child(self, name: str) -> None:
+        self._active.pop(name, None)
+        self._waiting.pop(name, None)
+        state = self._tree[name].state
+        self._any_finished |= state is State.FINISHED
+        if self.history.outcome is not None:
             return
-        if self._spec.fail_fast:
-            reason = f"{name} failed, and fail_fast is set"
-        elif name in self._first and self._looks_hopeless():
-            reason = f"the first {counted(len(self._first), 'trial')} all failed alike"
+        if state is State.ERRORED and self._limits.fail_fast:
+            self._give_up(Why.FAIL_FAST(child=name))
+        elif state is State.ERRORED and name in self._first and self._looks_hopeless():
+            self._give_up(Why.ALL_FAILED_ALIKE(count=len(self._first)))
         else:
-            return
-        self._conclude(Exit.TRIALS_FAILED.because(reason))
-        self._abandon(e.AbortRequested(reason))
+            self._results_untold += 1
+            self._emit(i.TellResult(name))
+
+    def _give_up(self, reason: Reason) -> None:
+        self._conclude(Outcome.of(Exit.TRIALS_FAILED, reason))
+        self._shut_down(e.AbortRequested(reason))
 
     def _looks_hopeless(self) -> bool:
-        if self._any_finished or len(self._first) != self._spec.give_up_after:
+        if self._any_finished or len(self._first) != self._limits.give_up_after:
             return False
-        first = [self._histories.get(name) for name in self._first]
-        signatures = {
-            trial.fatal.cause.signature if trial and trial.fatal else "" for trial in first
-        }
+        first = [self._tree.get(name) for name in self._first]
+        signatures = {run.fatal.cause.signature if run and run.fatal else "" for run in first}
         return len(signatures) == 1 and bool(self._active or self._waiting or self._has_more)
 
     def _review(self) -> None:
+        history = self.history
         if self._now >= self._next_deadline():
-            self._stop_early(
-                f"the time budget of {duration(self._spec.time_budget_s or 0)} is spent"
-            )
-        if self.history.state in (State.RUNNING, State.PAUSED):
-            paused = [trial for trial in self._active_trials if trial.state is State.PAUSED]
+            self._stop_early(Why.TIME_BUDGET_SPENT(budget_s=self._limits.time_budget_s))
+        if history.state in (State.RUNNING, State.PAUSED):
+            paused = [run for run in self._active_runs if run.state is State.PAUSED]
             if self._is_settled() and not self._has_more:
-                self._conclude(self._outcome())
-                self._move(State.SHUTTING_DOWN)
-            elif len(paused) == len(self._active) and (paused or self.history.pause_wanted):
-                self._move(State.PAUSED, paused[0].reason if paused else "paused on request")
-            elif self._outage and not any(trial.open_attempt for trial in self._active_trials):
+                if not self._results_untold:  # The searcher may yet raise, which fails the run.
+                    self._conclude(self._outcome())
+                    self._move(State.SHUTTING_DOWN)
+            elif len(paused) == len(self._active) and (paused or history.pause_wanted):
+                self._move(State.PAUSED, paused[0].reason if paused else Why.PAUSE_REQUESTED())
+            elif self._outage and not any(run.open_attempt for run in self._active_runs):
                 self._move(State.PAUSED, self._outage)
-            elif self.history.state is State.PAUSED:
+            elif history.state is State.PAUSED:
                 self._run()
-        if self.history.outcome and self.history.open_attempt and self._is_settled():
-            self._record(r.AttemptEnded(returned=self.history.outcome.status == Exit.SUCCESS))
+        if history.outcome and history.open_attempt and self._is_settled():
+            self._emit(r.AttemptEnded(returned=history.outcome.status == Exit.SUCCESS))
 
-    def _outcome(self) -> ExitCode:
-        trials = trials_of(self._histories).values()
-        states = [trial.state for trial in trials]
-        told = f"{states.count(State.FINISHED)} of {counted(len(states), 'trial')} finished"
-        if self._closed_because:
-            told += f"; {self._closed_because}"
-        if full := sum(bool(t.fatal and t.fatal.cause.exit is Exit.STORAGE_FULL) for t in trials):
-            return Exit.STORAGE_FULL.because(f"{told}; {full} found the disk full")
-        return (Exit.SUCCESS if self._any_finished else Exit.TRIALS_FAILED).because(told)
+    def _outcome(self) -> Outcome:
+        children = self._children.values()
+        finished = sum(child.state is State.FINISHED for child in children)
+        why = Why.CHILDREN_ENDED_EARLY if self._closed_because else Why.CHILDREN_ENDED
+        reason = why(self._closed_because, finished=finished, count=len(children))
+        if full := sum(bool(c.fatal and c.fatal.cause.exit is Exit.STORAGE_FULL) for c in children):
+            return Outcome.of(Exit.STORAGE_FULL, Why.CHILDREN_FOUND_DISK_FULL(reason, count=full))
+        return Outcome.of(Exit.SUCCESS if self._any_finished else Exit.TRIALS_FAILED, reason)

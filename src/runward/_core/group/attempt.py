@@ -1,65 +1,351 @@
-"""What the group machine knows of its present attempt. All of it is forgotten at a restart."""
+"""The attempt machine: one set of worker processes, from their start until all are gone.
 
-from runward._core.group.lockstep import Lockstep
-from runward._core.group.messages import Returned
+An attempt ends in two steps. First its fate is settled: the workers returned, a failure was
+concluded, or a stop was ordered. Then they are stopped, and only when every one is gone is the
+attempt over. Faults that come after the first step are of our own making.
+"""
+
+import math
+from collections.abc import Iterable
+from enum import Enum, auto
+from random import Random
+
+from runward._core import events as e
+from runward._core import instructions as i
+from runward._core import retry
+from runward._core.group import messages as m
+from runward._core.group.commits import CommitQueue
+from runward._core.group.lockstep import Disagreement, Lockstep
+from runward._core.group.outbox import Outbox
 from runward._core.group.root_cause import RootCause
-from runward._core.group.warning import Notice
-from runward._model.checkpoints import Manifest
-from runward._model.records import AttemptEnded, Worker
+from runward._core.group.warning import TIME_LIMIT, PreemptionWarning
+from runward._model import records as r
+from runward._model.exit_codes import Exit
+from runward._model.faults import OUT_OF_TIME, Failure, Fault, Kind
+from runward._model.reasons import Reason, Text, Why
+from runward._model.spec import Script
+
+SILENCE_WARNING_S = 600.0
+UNEVEN_WARNING_S = 20.0
+PREEMPTION_NOTICE_S = 60.0
+"""How long warned workers have to save. Once they have, only the grace period is left."""
 
 
-class LiveAttempt:
-    def __init__(self, size: int, latest: Manifest | None, now: float) -> None:
-        self._size, self.started_at = size, now
-        self.lockstep = Lockstep(size, latest.row.report if latest else 0)
-        self.inquiry = RootCause()
+class Timer(Enum):
+    ROOT_CAUSE = auto()
+    SILENCE = auto()
+    UNEVEN = auto()
+    PREEMPTION = auto()
+    EXIT = auto()
 
-        self.workers: dict[int, Worker] = {}
-        self.alive = set(range(size))
-        self.past_start = self.ready = self.has_reported = False
-        self.asking: dict[int, int] = {}
+
+class AttemptMachine:
+    """Keeps an attempt's ranks in step, and decides whether it has succeeded or failed."""
+
+    def __init__(self, outbox: Outbox, size: int, random: Random) -> None:
+        """Starts the attempt that the outbox's log has next."""
+        order = outbox.log.next
+        self._outbox, self._size, self._random = outbox, size, random
+        self._spec, self._number, self._started_at = order.spec, order.attempt, outbox.now
+        self._lockstep = Lockstep(size, order.latest.row.report if order.latest else 0)
+        self._commits = CommitQueue(outbox, self._lockstep)
+        self._root_cause, self._warning = RootCause(), PreemptionWarning()
+        self._timers: dict[Timer, float] = {}
+        self._workers: dict[int, r.Worker] = {}
+        self._alive = set(range(size))
+        self._has_met = self._is_ready = self._has_reported = self._is_settled = False
+        self._asking: dict[int, int] = {}
         """Ranks that wait for the controller, and so aren't hung, with their questions' numbers."""
-        self.wants_verdict = False
-        """What they wait for. The answer to an earlier attempt's question may still come."""
-        self.noted: set[str] = set()
-
-        self.committing = False
-        self.can_commit = True
-        self.contributors: set[int] | None = None
-
-        self.unread = latest
-        """The checkpoint that it is to go on from, until it reads that or makes one of its own."""
-        self.has_read = False
-
-        self.notice = Notice()
-        self.was_late = False
-        """Much of its job's time was gone when it started."""
-
-        self.settled = self.succeeded = False
-        self.returned = Returned(0)
-        """By rank 0."""
+        self._wants_verdict = False
+        """What those ranks wait for. The answer to an earlier attempt's question may still come."""
+        self._noted: set[Why] = set()
+        self._unread, self._has_read = order.latest, False
+        """The checkpoint to go on from, until the attempt reads it or makes one of its own."""
+        self._vacate: m.Vacate | None = None
+        self._was_late = self._has_succeeded = False
+        self._returned = m.Returned(0)
         self.restart_in_s: float | None = None
         self.start_error: str | None = None
         self.is_left_open = False
-        """It was cut short by the scheduler, and is judged once that has said why."""
+        """The scheduler cut the attempt short. It is judged once the scheduler has said why."""
+        outbox.tell(r.AttemptStarted(self._number))
+        outbox.do(m.SpawnWorkers(self._number, order.latest))
 
     @property
-    def has_assembled(self) -> bool:
-        return self.past_start and len(self.workers) == self._size
+    def deadline(self) -> float:
+        return min(self._timers.values(), default=math.inf)
 
     @property
-    def is_at_rest(self) -> bool:
-        """Every rank has failed, has returned or waits for others, so no more can be learned."""
-        lockstep = self.lockstep
-        at_rest = (self.inquiry.faults, lockstep.returned, lockstep.joined, lockstep.awaiting)
-        # The sum is cheap, and the union is not.
-        return sum(map(len, at_rest)) >= self._size == len(set().union(*at_rest))
+    def is_over(self) -> bool:
+        return self._is_settled and not self._alive and not self._commits.is_busy
 
-    def ending(self) -> AttemptEnded:
-        returned = self.returned if self.succeeded else Returned(0)
-        last = self.lockstep.last_row
-        return AttemptEnded(last, self.succeeded, returned.value, value_file=returned.file)
+    def handle(self, event: m.GroupEvent) -> None:
+        try:
+            self._react(event)
+            self._keep_step()
+        except Disagreement as disagreement:
+            self._commits.close()
+            warning = self._warning  # Ranks that hear a warning may leave at any step.
+            fault = Fault(Kind.USER, Exit.RANKS_DISAGREE, disagreement.reason)
+            self._fail_as_group(warning.fault(has_left=True) if warning.heard else fault)
+        if not self._is_settled:
+            self._review()
 
-    @property
-    def is_done(self) -> bool:
-        return len(self.lockstep.returned) == self._size and not self.committing
+    def end(self) -> None:
+        """Tell the controller that the attempt is over."""
+        if self._has_succeeded and self._has_reported:
+            self._note_unread()
+        returned, last = (
+            self._returned if self._has_succeeded else m.Returned(0),
+            self._lockstep.last_row,
+        )
+        self._outbox.tell(
+            r.AttemptEnded(last, self._has_succeeded, returned.value, value_file=returned.file)
+        )
+
+    def _react(self, event: m.GroupEvent) -> None:
+        lockstep, is_settled = self._lockstep, self._is_settled
+        match event:
+            case m.Report():
+                floor, self._has_reported = lockstep.floor, True
+                lockstep.report(event)
+                if event.shard:
+                    self._warning.note_checkpoint()
+                self._expect_life()
+                if lockstep.floor > floor:
+                    self._timers.pop(Timer.UNEVEN, None)
+            case m.Staged(rank, report):
+                lockstep.staged(rank, report)
+            case m.AwaitCommits(rank):
+                lockstep.await_commits(rank)
+            case m.Join(rank, op, value) if not is_settled:
+                if (values := lockstep.join(rank, op, value)) is not None:
+                    self._complete(op, values)
+            case m.AskCheckpoints(rank, validated, timeout_s):
+                self._ask_controller({rank}, e.CheckpointsWanted(rank, validated, timeout_s))
+            case i.ListCheckpoints(rank, checkpoints, asked) if self._asking.get(rank) == asked:
+                self._answer({rank}, m.Answer(checkpoints=checkpoints))
+            case i.Proceed(report) if self._wants_verdict and report == lockstep.floor:
+                self._answer(set(self._asking), m.Answer())
+            case m.Committed(manifest):
+                self._note_unread()
+                self._commits.finish(manifest)
+                self._expect_life()
+                if Timer.PREEMPTION in self._timers:
+                    soon = self._outbox.now + self._spec.grace_s
+                    self._timers[Timer.PREEMPTION] = min(self._timers[Timer.PREEMPTION], soon)
+            case m.WriteFailed(fault):
+                self._commits.close(has_failed=True)
+                self._fail_as_group(fault)
+            case m.Held(problem):
+                self._note(Why.STORAGE_DELAYED(problem))
+                self._expect_life()
+            case m.Spawned(rank, host, pid, gpus):
+                self._workers[rank] = r.Worker(rank, host, pid, gpus)
+                self._expect_life()
+            case m.Printed() if self._spec.is_script and not self._has_reported:
+                self._expect_life()  # A script that never reports has no other sign of life.
+            case m.Returned(rank):
+                lockstep.leave(rank)
+                self._returned = event if rank == 0 else self._returned
+            case m.Done() if not is_settled and not self._root_cause.faults:
+                self._has_succeeded = True
+                self._settle(self._spec.grace_s)
+            case m.Raised(rank, fault) | m.Exited(rank, fault):
+                self._note_end(rank, fault)
+            case m.Reads() if not self._has_read:
+                self._outbox.tell(r.CheckpointRead(self._unread.name if self._unread else None))
+                self._has_read, self._unread = True, None
+            case m.Handles():
+                self._note_handling()
+            case m.Heard(signal) if not is_settled:
+                self._warning.heard = signal
+            case m.Gone(rank):
+                self._alive.discard(rank)
+            case m.CannotStart(reason) if not is_settled:
+                self.start_error = reason
+                self._settle(grace_s=0.0)
+            case m.Warned(rank, signal) if not is_settled:
+                self._take_warning(signal, [rank])
+            case i.WarnGroup(signal) if not is_settled:
+                self._take_warning(signal, range(self._size))
+                self._outbox.do(m.SignalWorkers(signal))
+            case m.Vacate() if not is_settled and self._vacate is None:
+                self._begin_vacating(event)
+            case i.StopGroup(grace_s):
+                self._settle(grace_s)
+            case m.StacksDumped(number, text) if number == self._number and not is_settled:
+                self._judge_silence(text)
+            case e.Tick():
+                for timer in sorted(self._timers, key=self._timers.__getitem__):
+                    if self._timers.get(timer, math.inf) <= self._outbox.now:
+                        del self._timers[timer]
+                        self._expire(timer)
+
+    def _expire(self, timer: Timer) -> None:
+        match timer:
+            case Timer.ROOT_CAUSE:
+                self._conclude_root_cause()
+            case Timer.SILENCE:
+                self._outbox.do(m.DumpStacks(self._number))
+            case Timer.UNEVEN:
+                counts = self._lockstep.counts
+                self._note(Why.REPORTS_UNEVEN(counts=counts, waited_s=UNEVEN_WARNING_S))
+            case Timer.PREEMPTION:
+                self._preempt(self._warning.ranks, has_left=False)
+            case Timer.EXIT:
+                self._outbox.do(m.StopWorkers(self._spec.grace_s))
+
+    def _note(self, warning: Reason) -> None:
+        """Each kind of warning is given once in an attempt."""
+        if warning.why not in self._noted:
+            self._noted.add(warning.why)
+            self._outbox.tell(r.Noted(warning))
+
+    def _note_unread(self) -> None:
+        if unread := self._unread:
+            self._unread = None
+            self._note(Why.CHECKPOINT_UNREAD(attempt=self._number, checkpoint=unread.name))
+
+    # Keeping the ranks in step.
+
+    def _keep_step(self) -> None:
+        self._commits.advance()
+        if self._is_settled or self._root_cause.faults:
+            return
+        self._lockstep.check()
+        if not self._lockstep.looks_uneven:
+            self._timers.pop(Timer.UNEVEN, None)
+        elif Timer.UNEVEN not in self._timers and Why.REPORTS_UNEVEN not in self._noted:
+            self._timers[Timer.UNEVEN] = self._outbox.now + UNEVEN_WARNING_S
+
+    def _complete(self, op: m.Op, values: tuple[bytes, ...]) -> None:
+        self._has_met, everyone, preemption = True, range(self._size), None
+        if op is m.Op.VERDICT:
+            row = self._lockstep.last_row
+            assert row is not None
+            self._ask_controller(set(everyone), e.Reported(row))
+            return
+        if op is m.Op.PREEMPTION:
+            self._note_handling()
+            left_s = self._timers.get(Timer.PREEMPTION, 0) - self._outbox.now
+            preemption = self._warning.answer(left_s)
+        self._outbox.do(m.Reply(tuple(everyone), m.Answer(values, preemption=preemption)))
+
+    def _ask_controller(self, ranks: set[int], question: e.GroupNews) -> None:
+        self._outbox.tell(question)
+        self._asking |= dict.fromkeys(ranks, self._outbox.sent)
+        self._wants_verdict = isinstance(question, e.Reported)
+        self._timers.pop(Timer.SILENCE, None)
+
+    def _answer(self, ranks: set[int], answer: m.Answer) -> None:
+        if ranks := ranks & self._asking.keys():
+            for rank in ranks:
+                del self._asking[rank]
+            self._outbox.do(m.Reply(tuple(sorted(ranks)), answer))
+            self._expect_life()
+
+    # Silence and warnings.
+
+    def _expect_life(self) -> None:
+        if not self._is_settled and not self._asking:
+            wait_s = self._spec.hang_timeout_s or SILENCE_WARNING_S
+            self._timers[Timer.SILENCE] = self._outbox.now + wait_s
+
+    def _judge_silence(self, stacks: str) -> None:
+        if Timer.SILENCE in self._timers or self._asking:
+            return  # The workers woke while their stacks were taken.
+        if self._root_cause.faults or self._warning.signal:
+            return  # The silence has a cause, which has a deadline of its own.
+        if (timeout_s := self._spec.hang_timeout_s) is None:
+            self._note(Why.SILENT(stacks, waited_s=SILENCE_WARNING_S))
+        else:
+            hung = Why.HUNG(waited_s=timeout_s)
+            self._fail_as_group(Fault(Kind.LOST, Exit.WORKER_HUNG, hung, traceback=stacks))
+
+    def _begin_vacating(self, vacate: m.Vacate) -> None:
+        self._vacate, now = vacate, self._outbox.now
+        self._take_warning(vacate.signal or TIME_LIMIT, range(self._size))
+        self._timers[Timer.PREEMPTION] = now + vacate.notice_s
+        self._was_late = retry.is_late(now - self._started_at, vacate.held_s)
+        if vacate.signal is None:  # The scheduler's own signal goes to every process.
+            self._outbox.do(m.SignalWorkers("SIGUSR1"))
+
+    def _take_warning(self, signal: Text, ranks: Iterable[int]) -> None:
+        if self._warning.signal is None:
+            self._warning.signal = signal
+            self._timers[Timer.PREEMPTION] = self._outbox.now + PREEMPTION_NOTICE_S
+            if self._is_ready:
+                self._outbox.tell(e.Preempting(signal))
+        self._warning.ranks.update(ranks)
+
+    def _note_handling(self) -> None:
+        if self._spec.is_script and not self._outbox.log.next.can_resume:
+            self._outbox.tell(r.WarningHandled())
+
+    def _preempt(self, ranks: Iterable[int], *, has_left: bool) -> None:
+        for rank in ranks:
+            self._root_cause.add(rank, self._warning.fault(has_left=has_left), self._outbox.now)
+        self._conclude_root_cause()
+
+    # The attempt's fate.
+
+    def _note_end(self, rank: int, fault: Fault | None) -> None:
+        task, is_settled = self._spec.task, self._is_settled
+        is_program = isinstance(task, Script) and task.form == "program"
+        if is_program and not is_settled and self._warning.was_handled_by_program(fault):
+            self._warning.heard = self._warning.signal
+            self._note_handling()
+        if fault is None:
+            if rank not in self._root_cause.faults:
+                self._lockstep.leave(rank)
+        elif not is_settled and rank not in self._lockstep.returned:
+            self._root_cause.add(rank, fault, self._outbox.now)
+            self._timers[Timer.ROOT_CAUSE] = self._root_cause.deadline
+
+    def _review(self) -> None:
+        if not self._is_ready and self._has_met and len(self._workers) == self._size:
+            self._is_ready = True
+            self._outbox.tell(r.WorkersReady(tuple(w for _, w in sorted(self._workers.items()))))
+            if self._warning.signal:
+                self._outbox.tell(e.Preempting(self._warning.signal))
+        if faults := self._root_cause.faults:
+            if self._lockstep.is_at_rest(faults):
+                self._conclude_root_cause()
+        elif len(self._lockstep.returned) == self._size and not self._commits.is_busy:
+            if self._warning.heard:
+                self._preempt(range(self._size), has_left=True)
+            else:
+                self._is_settled = self._has_succeeded = True
+                self._timers = {Timer.EXIT: self._outbox.now + self._spec.grace_s}
+
+    def _conclude_root_cause(self) -> None:
+        self._fail(self._root_cause.conclude(warned=self._warning.has_come))
+
+    def _fail_as_group(self, fault: Fault) -> None:
+        if not self._is_settled:
+            self._conclude_root_cause() if self._root_cause.faults else self._fail(
+                Failure((fault,))
+            )
+
+    def _fail(self, failure: Failure) -> None:
+        if self._vacate and failure.cause.kind is Kind.PREEMPTED:
+            if self._vacate.signal:
+                self.is_left_open = True
+                self._settle(self._spec.grace_s)
+                return
+            failure = Failure((OUT_OF_TIME,))
+        failed = self._outbox.log.fail(
+            failure, self._outbox.now, self._random, was_late=self._was_late
+        )
+        self.restart_in_s = failed.decision.delay_s if failed.decision.restarts else None
+        self._outbox.tell(failed)
+        # Survivors of a loss are stuck in a collective, and would only use the grace period up.
+        cause = failure.cause
+        is_loss = cause.kind in (Kind.LOST, Kind.TRANSPORT) or cause.signal is not None
+        self._settle(grace_s=0.0 if is_loss else self._spec.grace_s)
+
+    def _settle(self, grace_s: float) -> None:
+        self._is_settled, self._timers = True, {}
+        if self._alive:
+            self._outbox.do(m.StopWorkers(grace_s))

@@ -7,20 +7,23 @@ and only those that carry a checkpoint are remembered. Whenever ranks can be pro
 
 import math
 from collections import Counter
+from collections.abc import Collection
+from typing import Any
 
 import msgspec
 
 from runward._core.group.messages import Commit, Op, Report, Shard
 from runward._core.group.rows import RowBuffer
 from runward._model.checkpoints import ValidationRequest
+from runward._model.reasons import Reason, Why
 from runward._model.reports import Row
-from runward._values.words import counted, name_ranks
-
-_RULE = "Every rank must call report() and the collectives equally often, in the same order."
 
 
 class Disagreement(Exception):
-    pass
+    """The ranks will never meet."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
 
 
 class Round(msgspec.Struct):
@@ -40,6 +43,8 @@ def decode_row(row: bytes) -> Row:
 
 
 class Lockstep:
+    """Counts each rank's reports, and holds a checkpoint or a collective until all reach it."""
+
     def __init__(self, size: int, start: int) -> None:
         self._size = size
         self._counts = [start] * size
@@ -103,17 +108,12 @@ class Lockstep:
         if round_.commit:  # It has passed these checks, and is asked for after every event.
             return round_
         if not round_.shards:
-            raise Disagreement(
-                f"report {number} asks for validation, but no rank gave a checkpoint"
-            )
+            raise Disagreement(Why.NOTHING_TO_VALIDATE(report=number))
         if len(set(round_.ordinals.values())) > 1:
-            counts = _by_count(round_.ordinals, "checkpoint")
-            raise Disagreement(f"the shards of report {number} don't match: {counts}. {_RULE}")
+            counts = [[rank, count] for rank, count in sorted(round_.ordinals.items())]
+            raise Disagreement(Why.SHARD_COUNTS_DIFFER(report=number, counts=counts))
         if len({shard.path if shard.external else "" for shard in round_.shards.values()}) > 1:
-            raise Disagreement(
-                f"the shards of report {number} can't be merged: with NO_UPLOAD, all ranks must "
-                "give the same folder, or folders inside the run"
-            )
+            raise Disagreement(Why.SHARD_PLACES_DIFFER(report=number))
         return round_
 
     def close_round(self) -> None:
@@ -140,8 +140,9 @@ class Lockstep:
     def join(self, rank: int, op: Op, value: bytes | None) -> tuple[bytes, ...] | None:
         """Once all ranks have joined, returns the values that they brought, in rank order."""
         if self.joined and op is not self._op:
-            waiting = f"{self._op} was called by {name_ranks(self.joined)}"
-            raise Disagreement(f"{waiting}, but {op} by rank {rank}. {_RULE}")
+            raise Disagreement(
+                Why.COLLECTIVES_DIFFER(**self._collective, other=op.value, rank=rank)
+            )
         self._op, self.joined[rank] = op, value
         if len(self.joined) < self._size:
             return None
@@ -153,32 +154,34 @@ class Lockstep:
         if self._least_returned < self.ceiling and any(
             self._counts[rank] < self.ceiling for rank in self.returned
         ):
-            raise Disagreement(f"the ranks disagree on the number of reports: {self}. {_RULE}")
+            raise Disagreement(Why.REPORTS_DIFFER(counts=self.counts))
         if self.returned and self.joined:
-            waiting = f"{self._op} was called by {name_ranks(self.joined)}"
-            raise Disagreement(f"{waiting}, but {name_ranks(self.returned)} returned. {_RULE}")
+            why = Why.RETURNED_BEFORE_COLLECTIVE
+            raise Disagreement(why(**self._collective, returned=sorted(self.returned)))
         if self.awaiting and self.joined:
             awaited = max(self._counts[rank] for rank in self.awaiting)
             joined = self.joined if awaited > self.floor else ()
             if behind := [rank for rank in joined if self._counts[rank] < awaited]:
-                raise Disagreement(
-                    f"the ranks disagree on the number of reports: {self}, and "
-                    f"{name_ranks(behind)} went on to {self._op}. {_RULE}"
-                )
+                why = Why.REPORTS_DIFFER_AT_COLLECTIVE
+                raise Disagreement(why(counts=self.counts, op=self._op.value, ranks=behind))
+
+    @property
+    def _collective(self) -> dict[str, Any]:
+        return {"op": self._op.value, "ranks": sorted(self.joined)}
+
+    def is_at_rest(self, failed: Collection[int]) -> bool:
+        """Whether every rank has failed, has returned or waits for others."""
+        at_rest = (failed, self.returned, self.joined, self.awaiting)
+        # The sum is cheap, and the union is not.
+        return sum(map(len, at_rest)) >= self._size == len(set().union(*at_rest))
 
     @property
     def looks_uneven(self) -> bool:
-        """Ranks are apart in a way that shouldn't last. One report, with nobody waiting, may."""
+        """Whether ranks are further apart than they should stay. One report may, if none waits."""
         lead = self.ceiling - self.floor
         return lead > 1 or (lead == 1 and bool(self.awaiting))
 
-    def __str__(self) -> str:
-        return _by_count(dict(enumerate(self._counts)), "report")
-
-
-def _by_count(counts: dict[int, int], noun: str) -> str:
-    """'rank 0 made 3 reports, ranks 1-3 made 2 reports'."""
-    ranks: dict[int, list[int]] = {}
-    for rank, count in sorted(counts.items()):
-        ranks.setdefault(count, []).append(rank)
-    return ", ".join(f"{name_ranks(ranks[n])} made {counted(n, noun)}" for n in ranks)
+    @property
+    def counts(self) -> list[list[int]]:
+        """Each rank, with how many reports it has made."""
+        return [[rank, count] for rank, count in enumerate(self._counts)]

@@ -3,10 +3,10 @@
 from enum import StrEnum
 from typing import Any
 
-from runward._core.events import FromGroup, Tick
+from runward._core.events import FromGroup, StoredState, Tick
 from runward._core.instructions import GroupOrder
 from runward._model.checkpoints import KeptCheckpoint, Manifest, ValidationRequest
-from runward._model.data import Data, Tagged
+from runward._model.data import Data
 from runward._model.faults import Fault
 from runward._model.reports import Row
 
@@ -38,7 +38,7 @@ class Shard(Data, frozen=True):
 # From a worker.
 
 
-class Report(Tagged, frozen=True):
+class Report(Data, frozen=True, tag="Report"):
     rank: int
     row: bytes
     """A `Row`, as the line that goes into the metrics file. It is rarely decoded."""
@@ -46,83 +46,83 @@ class Report(Tagged, frozen=True):
     validation: ValidationRequest | None = None
 
 
-class Staged(Tagged, frozen=True):
+class Staged(Data, frozen=True, tag="Staged"):
     rank: int
     report: int
 
 
-class AwaitCommits(Tagged, frozen=True):
+class AwaitCommits(Data, frozen=True, tag="AwaitCommits"):
     """Answer once this rank's reports so far are paired, and their checkpoints committed."""
 
     rank: int
 
 
-class Join(Tagged, frozen=True):
+class Join(Data, frozen=True, tag="Join"):
     rank: int
     op: Op
     value: bytes | None = None
 
 
-class AskCheckpoints(Tagged, frozen=True):
+class AskCheckpoints(Data, frozen=True, tag="AskCheckpoints"):
     rank: int
     validated: bool
     timeout_s: float | None = None
 
 
-class Warned(Tagged, frozen=True):
+class Warned(Data, frozen=True, tag="Warned"):
     rank: int
     signal: str
 
 
-class Heard(Tagged, frozen=True):
+class Heard(Data, frozen=True, tag="Heard"):
     """A handler of the user's has got one of the warning signals."""
 
     signal: str
 
 
-class Handles(Tagged, frozen=True):
-    """The user's code has set a handler for one."""
+class Handles(Data, frozen=True, tag="Handles"):
+    """The user's code has set a handler for a warning signal."""
 
 
-class Reads(Tagged, frozen=True):
+class Reads(Data, frozen=True, tag="Reads"):
     """The user's code asks for its checkpoint."""
 
 
-class Done(Tagged, frozen=True):
+class Done(Data, frozen=True, tag="Done"):
     """A trial has reported `done`, and all ranks have made that report."""
 
 
-class Held(Tagged, frozen=True):
+class Held(Data, frozen=True, tag="Held"):
     """The storage is out of reach, and is being tried again."""
 
     reason: str
 
 
-class Returning(Tagged, frozen=True):
+class Returning(Data, frozen=True, tag="Returning"):
     """Part of a return value that needs a file. The worker's own agent writes it."""
 
     file: str
     data: bytes
 
 
-class Returned(Tagged, frozen=True):
+class Returned(Data, frozen=True, tag="Returned"):
     rank: int
     value: Any = None
     file: str | None = None
 
 
-class Raised(Tagged, frozen=True):
+class Raised(Data, frozen=True, tag="Raised"):
     rank: int
     fault: Fault
 
 
-class Exiting(Tagged, frozen=True):
-    """It called `sys.exit` with an error code. Its threads or children may delay the exit."""
+class Exiting(Data, frozen=True, tag="Exiting"):
+    """The worker called `sys.exit` with an error code. Its threads may delay the exit."""
 
     code: int
 
 
-class CannotStart(Tagged, frozen=True):
+class CannotStart(Data, frozen=True, tag="CannotStart"):
     """Nothing is wrong with the user's code: a fork failed, or a port is taken."""
 
     reason: str
@@ -149,39 +149,39 @@ FromWorker = (
 # From the agent.
 
 
-class Spawned(Tagged, frozen=True):
+class Spawned(Data, frozen=True, tag="Spawned"):
     rank: int
     host: str
     pid: int
     gpus: tuple[str, ...] = ()
 
 
-class Printed(Tagged, frozen=True):
+class Printed(Data, frozen=True, tag="Printed"):
     pass
 
 
-class Exited(Tagged, frozen=True):
+class Exited(Data, frozen=True, tag="Exited"):
     """All that the worker sent has been heard. `fault` is None for a script that succeeded."""
 
     rank: int
     fault: Fault | None
 
 
-class Gone(Tagged, frozen=True):
-    """So are its descendants."""
+class Gone(Data, frozen=True, tag="Gone"):
+    """The worker has exited, and so have all its descendants."""
 
     rank: int
 
 
-class Committed(Tagged, frozen=True):
+class Committed(Data, frozen=True):
     manifest: Manifest
 
 
-class WriteFailed(Tagged, frozen=True):
+class WriteFailed(Data, frozen=True, tag="WriteFailed"):
     fault: Fault
 
 
-class Vacate(Tagged, frozen=True):
+class Vacate(Data, frozen=True):
     """The nodes are about to be taken away. The workers may save, and are not restarted here."""
 
     notice_s: float
@@ -191,13 +191,20 @@ class Vacate(Tagged, frozen=True):
     """How long the agents have had the nodes."""
 
 
-class StacksDumped(Tagged, frozen=True):
+class Surveyed(Data, frozen=True):
+    """The answer to `Survey`."""
+
+    found: StoredState | Fault | None
+    """A fault if the storage can't be used. None if there was no need to look through it."""
+
+
+class StacksDumped(Data, frozen=True):
     attempt: int
     text: str
 
 
 FromChild = FromWorker | Spawned | Printed | Exited | Gone | WriteFailed
-GroupEvent = FromChild | GroupOrder | Committed | Vacate | StacksDumped | Tick
+GroupEvent = FromChild | GroupOrder | Committed | Surveyed | Vacate | StacksDumped | Tick
 
 # Instructions.
 
@@ -208,7 +215,7 @@ class Preemption(Data, frozen=True):
     left_s: float
 
 
-class Answer(Tagged, frozen=True):
+class Answer(Data, frozen=True, tag="Answer"):
     """What a waiting worker is told. Which field is set depends on what it asked."""
 
     values: tuple[bytes, ...] = ()
@@ -217,25 +224,25 @@ class Answer(Tagged, frozen=True):
     preemption: Preemption | None = None
 
 
-class Reply(Tagged, frozen=True):
+class Reply(Data, frozen=True, tag="Reply"):
     ranks: tuple[int, ...]
     answer: Answer
 
 
-class SpawnWorkers(Tagged, frozen=True):
+class SpawnWorkers(Data, frozen=True):
     attempt: int
     latest: Manifest | None
 
 
-class StopWorkers(Tagged, frozen=True):
+class StopWorkers(Data, frozen=True, tag="StopWorkers"):
     grace_s: float
 
 
-class SignalWorkers(Tagged, frozen=True):
+class SignalWorkers(Data, frozen=True, tag="SignalWorkers"):
     signal: str
 
 
-class Commit(Tagged, frozen=True):
+class Commit(Data, frozen=True):
     """Merge the shards, lowest rank first, and answer `Committed` or `WriteFailed`."""
 
     index: int
@@ -248,19 +255,32 @@ class Commit(Tagged, frozen=True):
         return next(filter(None, (s.name for s in self.shards)), f"checkpoint_{self.index:06d}")
 
 
-class Draft(Tagged, frozen=True):
+class Draft(Data, frozen=True):
     """This commit will follow once its files are ready. Whatever can be done before saves time."""
 
     commit: Commit
 
 
-class DumpStacks(Tagged, frozen=True):
+class Survey(Data, frozen=True):
+    """Look at the storage before an attempt starts, and answer `Surveyed`."""
+
+    latest: Manifest | None
+    """If a person has deleted this checkpoint, the answer must list those that are left."""
+    is_first: bool
+    """This agent has not used the run's storage yet."""
+    after_loss: bool
+    """An earlier agent was lost, so the answer must list all that is stored."""
+
+
+class DumpStacks(Data, frozen=True):
     attempt: int
 
 
-class Suspend(Tagged, frozen=True):
+class Suspend(Data, frozen=True):
     """The group has vacated its nodes without ending. Whoever comes next decides how it goes on."""
 
 
 WorkerOrder = Reply | StopWorkers | SignalWorkers
-GroupInstruction = WorkerOrder | SpawnWorkers | Draft | Commit | DumpStacks | FromGroup | Suspend
+GroupInstruction = (
+    WorkerOrder | Survey | SpawnWorkers | Draft | Commit | DumpStacks | FromGroup | Suspend
+)

@@ -1,7 +1,7 @@
-"""Who is to blame when ranks fail.
+"""Which ranks are the root cause when several fail.
 
-When one rank dies its peers fail with connection errors, and theirs can arrive first: the
-culprit may still be busy in a `finally`. So the first fault opens an inquiry, whose length
+When one rank dies its peers fail with connection errors, and theirs can arrive first: the rank
+at fault may still be busy in a `finally`. So the first fault starts a wait for more, whose length
 depends on what is known so far.
 """
 
@@ -23,6 +23,8 @@ MAX_TRACES = 32
 
 
 class RootCause:
+    """Collects an attempt's faults until `deadline`, and then tells causes from echoes."""
+
     def __init__(self) -> None:
         self.faults: dict[int, Fault] = {}
         self.deadline = math.inf
@@ -41,7 +43,7 @@ class RootCause:
         self.deadline = min(self.deadline, now + wait_s)
 
     def conclude(self, *, warned: bool) -> Failure:
-        """Name the culprits. After a preemption warning, anything but a bug is the preemption."""
+        """Name the causes. After a preemption warning, anything but a bug is the preemption."""
         sharing: dict[Fault, list[int]] = {}
         for rank, fault in self.faults.items():
             sharing.setdefault(fault, []).append(rank)
@@ -52,10 +54,10 @@ class RootCause:
             }
         faults = [replace(fault, ranks=tuple(sorted(ranks))) for fault, ranks in sharing.items()]
         echoes = [fault for fault in faults if fault.kind is Kind.TRANSPORT]
-        culprits = [fault for fault in faults if fault.kind is not Kind.TRANSPORT]
-        if not culprits:
-            culprits, echoes = echoes, []
-        cause, *others = sorted(culprits, key=_could_be_an_echo)
+        causes = [fault for fault in faults if fault.kind is not Kind.TRANSPORT]
+        if not causes:
+            causes, echoes = echoes, []
+        cause, *others = sorted(causes, key=_could_be_an_echo)
         if warned and (
             cause.kind not in (Kind.USER, Kind.REFUSED) or cause.exit is Exit.NONZERO_EXIT
         ):

@@ -3,18 +3,21 @@
 from runward._core.group.messages import Preemption
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
+from runward._model.reasons import Text, Why
 
-TIME_LIMIT = "the time limit's warning"
+TIME_LIMIT = Why.TIME_LIMIT_WARNING()
 _KILLED_BY_IT = (138, 143)
 """A shell's exit codes for a command that SIGUSR1 or SIGTERM killed."""
 
 
-class Notice:
+class PreemptionWarning:
+    """The warning that an attempt has had, if any."""
+
     def __init__(self) -> None:
-        self.signal: str | None = None
+        self.signal: Text | None = None
         """Set once the workers have only a while left."""
         self.ranks: set[int] = set()
-        self.heard: str | None = None
+        self.heard: Text | None = None
         """Set once the code knows of a signal. If it then ends, it may not have done its work."""
         self._is_told = self._is_saved = False
 
@@ -27,18 +30,17 @@ class Notice:
         if self.signal is None or self._is_saved:
             return None
         self.heard, self._is_told = self.signal, True
-        signal = "SIGUSR1" if self.signal == TIME_LIMIT else self.signal
+        signal = self.signal if isinstance(self.signal, str) else "SIGUSR1"
         return Preemption(signal, tuple(sorted(self.ranks)), left_s)
 
     def note_checkpoint(self) -> None:
         self._is_saved = self._is_told
 
     def was_handled_by_program(self, fault: Fault | None) -> bool:
-        """Of a program that isn't Python and has ended. With no handler, the signal kills it."""
+        """For a program that isn't Python and has ended. With no handler, the signal kills it."""
         is_own_exit = fault is None or fault.exit_code not in (None, *_KILLED_BY_IT)
         return self.signal is not None and is_own_exit
 
     def fault(self, *, has_left: bool) -> Fault:
-        signal = self.signal or self.heard
-        message = f"ended after a warning ({signal})" if has_left else f"was preempted ({signal})"
-        return Fault(Kind.PREEMPTED, Exit.PREEMPTED, message)
+        why = Why.ENDED_AFTER_WARNING if has_left else Why.PREEMPTED
+        return Fault(Kind.PREEMPTED, Exit.PREEMPTED, why(self.signal or self.heard or ""))

@@ -11,6 +11,7 @@ from runward._core.job.steps import Seen
 from runward._model.exit_codes import Exit, ExitCode
 from runward._model.faults import Fault, Kind
 from runward._model.jobs import ScriptOutcome
+from runward._model.reasons import Text, Why
 
 RECORD_LAG_S = 3.0
 """How long a job that has told its own outcome waits for the scheduler's record."""
@@ -27,7 +28,7 @@ _SIGNALLED = 128
 
 
 def is_clean(seen: Seen) -> bool:
-    """It ended well, and nothing suggests that the scheduler has more to tell."""
+    """Whether the job ended well, and nothing suggests that the scheduler has more to tell."""
     cause = seen.status.cause if seen.status else None
     agreed = cause is None or cause.status == Exit.SUCCESS
     return agreed and seen.outcome == ScriptOutcome(0) and not seen.doubtful
@@ -78,28 +79,29 @@ class JobEnding:
     def fault(self, setup: Sequence[str]) -> Fault | None:
         """None for a success. If the scheduler ended the job, the script's exit is an effect."""
         cause, outcome, status = self._cause, self._seen.outcome, self._exit_status
-        if self._imposed:
-            code = self._imposed
+        reason: Text
+        if imposed := self._imposed:
+            exit_, reason = exit_of(imposed), imposed.message
         elif outcome is not None and outcome.setup_line is not None:
             line = setup[outcome.setup_line]
-            code = Exit.SETUP_FAILED.because(
-                f"the set-up line {line!r} failed with status {outcome.exit_status}"
+            exit_, reason = (
+                Exit.SETUP_FAILED,
+                Why.SETUP_FAILED(line=line, status=outcome.exit_status),
             )
         elif outcome is not None and outcome.warned and not outcome.exit_status:
-            code = Exit.OUT_OF_WALLTIME.because("the job stopped at the warning of its time limit")
+            exit_, reason = Exit.OUT_OF_WALLTIME, Why.JOB_STOPPED_AT_WARNING()
         elif outcome is not None and outcome.terminated and cause is None:
-            code = Exit.CANCELLED.because("the job got SIGTERM, and the scheduler doesn't say why")
+            exit_, reason = Exit.CANCELLED, Why.JOB_TERMINATED()
         elif outcome is not None and outcome.exit_status:
             status = outcome.exit_status
-            code = Exit.NONZERO_EXIT.because(f"the job exited with status {status}")
+            exit_, reason = Exit.NONZERO_EXIT, Why.JOB_EXITED(status=status)
         elif cause is not None and cause.status != Exit.SUCCESS:
-            code = cause
+            exit_, reason = exit_of(cause), cause.message
         else:
             return None
-        exit_ = exit_of(code)
         own_status = status if exit_ is Exit.NONZERO_EXIT else None
         kind = _KINDS.get(exit_, Kind.USER)
-        return Fault(kind, exit_, code.message, exit_code=own_status, output=self._seen.tail)
+        return Fault(kind, exit_, reason, exit_code=own_status, output=self._seen.tail)
 
     @property
     def _accounts(self) -> tuple[bool, bool]:

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from runward._core import events as e
 from runward._core import retry
-from runward._core.history import Attempt, History, may_have_run
+from runward._core.history import Attempt, History
 from runward._core.instructions import Leave
 from runward._core.job import ending
 from runward._core.job.backoff import StepBackoff
@@ -38,23 +38,22 @@ from runward._core.job.steps import (
 )
 from runward._core.machine import Machine
 from runward._model import records as r
-from runward._model.exit_codes import Exit, ExitCode
+from runward._model.exit_codes import Exit, ExitCode, Outcome
 from runward._model.faults import Failure, Fault, Kind
 from runward._model.jobs import JobStatus, Phase, Submission
+from runward._model.reasons import Text, Why
 from runward._model.spec import JobSpec
 from runward._model.states import State
 
 NODE_STRIKES = 2
 EXAMINE_AGAIN_S = 1.0
 
-_SUCCESS = Exit.SUCCESS.because("the job exited with status 0")
-_VANISHED = Failed(
-    Trouble.OUTAGE, "it is not in the queue, and has left no outcome. If it is lost, abort it"
-)
+_SUCCESS = Outcome.of(Exit.SUCCESS, Why.JOB_EXITED(status=0))
+_VANISHED = Failed(Trouble.OUTAGE, Why.JOB_VANISHED())
 
 
 class JobMachine(Machine):
-    _on_dismissal = e.Dismissed()
+    """Takes one batch job from its upload to its outputs, a step at a time."""
 
     def __init__(self, history: History, spec: JobSpec, random: Random) -> None:
         super().__init__(history)
@@ -62,14 +61,14 @@ class JobMachine(Machine):
         self._number = 0
         self._under_way: Step | None = None
         self._wake_at = math.inf
-        self._setbacks = StepBackoff(spec.cluster.backoff, random)
+        self._backoff = StepBackoff(spec.cluster.backoff, random)
         self._hurry = True
         self._done = False
-        self._turned_away = False
+        self._met_full_queue = False
         """The last submit met a full queue, so it left no job."""
         self._cancelled: set[str | None] = set()
         """The attempt's jobs that have been told to go. None stands for all that have its token."""
-        self._inquest: ending.JobEnding | None = None
+        self._ending: ending.JobEnding | None = None
 
     def _react(self, event: e.Event) -> None:
         step, history = self._under_way, self.history
@@ -80,18 +79,18 @@ class JobMachine(Machine):
                 self._go_on()
             case StepEnded(number, result) if step and number == step.number:
                 self._under_way = None
-                self._take(step, result)
+                self._take_result(step, result)
             case e.Tick() if self._now >= self._wake_at:
                 self._step(Verb.PROBE) if history.state is State.PAUSED else self._plan()
-            case e.Dismissed() | e.AbortRequested(force=True):
-                self._do(Leave())
+            case e.AbortRequested(force=True):
+                self._emit(Leave())
             case e.AbortRequested(reason) if not history.is_aborting:
-                self._conclude(Exit.ABORTED.because(reason), overrule=True)
+                self._abort(reason)
                 self._go_on()
             case e.PauseRequested() if history.outcome is None:
                 self._want_pause(True)
                 if step is None and history.state is not State.PAUSED:
-                    self._hold_back()
+                    self._pause_if_wanted()
             case e.ResumeRequested() | e.AbortRequested():
                 self._want_pause(False)
                 self._recover()
@@ -106,7 +105,7 @@ class JobMachine(Machine):
 
     @property
     def _job(self) -> Submission | None:
-        """That of the open attempt."""
+        """The open attempt's job."""
         return attempt.job if (attempt := self.history.open_attempt) else None
 
     @property
@@ -115,13 +114,13 @@ class JobMachine(Machine):
 
     @property
     def _is_over(self) -> bool:
-        """The fate of the attempt, or of the whole run, is known."""
+        """Whether the fate of the attempt, or of the whole run, is known."""
         return self._has_failed or self.history.outcome is not None
 
-    def _note(self, **changes: Any) -> None:
+    def _update_job(self, **changes: Any) -> None:
         assert self._job is not None
         if (changed := replace(self._job, **changes)) != self._job:
-            self._record(r.JobChanged(changed))
+            self._emit(r.JobChanged(changed))
 
     # What comes next.
 
@@ -135,32 +134,34 @@ class JobMachine(Machine):
             self._wind_down()
         elif job and job.sent:
             self._step(Verb.POLL if job.id else Verb.FIND)
-        elif not self._hold_back():
+        elif not self._pause_if_wanted():
             if job is None:
                 self._start_attempt()
             self._step(Verb.UPLOAD)
 
     def _step(self, verb: Verb, job: Submission | None = None) -> None:
         jobs = [attempt.job for attempt in self.history.attempts if attempt.job]
-        untouched = not may_have_run(self.history)
+        untouched = not self.history.job_may_have_run
         self._number, self._wake_at = self._number + 1, math.inf
         self._under_way = Step(self._number, verb, job or jobs[-1], self._hurry, untouched)
-        self._do(self._under_way)
+        self._emit(self._under_way)
 
     def _start_attempt(self) -> None:
         if self.history.open_attempt is None:
-            self._record(r.AttemptStarted(self.history.next_attempt))
+            self._emit(r.AttemptStarted(self.history.next_attempt))
         attempts, token = self.history.attempts, f"{self._random.getrandbits(40):010x}"
-        self._record(r.JobChanged(Submission(attempts[-1].number, token, _bad_nodes(attempts))))
-        self._cancelled, self._inquest = set(), None
-        self._stand()
+        self._emit(r.JobChanged(Submission(attempts[-1].number, token, _bad_nodes(attempts))))
+        self._cancelled, self._ending = set(), None
+        self._show_state()
 
     def _submit(self) -> None:
         job = self._job
         assert job is not None
-        if not self._hold_back():
-            self._note(sent=True, doubled=job.doubled or (job.sent and not self._turned_away))
-            self._turned_away = False
+        if not self._pause_if_wanted():
+            self._update_job(
+                sent=True, doubled=job.doubled or (job.sent and not self._met_full_queue)
+            )
+            self._met_full_queue = False
             self._step(Verb.SUBMIT)
 
     def _wind_down(self) -> None:
@@ -175,11 +176,11 @@ class JobMachine(Machine):
                 return
         history = self.history
         if history.open_attempt:
-            self._record(r.AttemptEnded(returned=history.success is not None))
+            self._emit(r.AttemptEnded(returned=history.success is not None))
         if history.outcome is None:
             assert history.attempts[-1].decision is not None
             self._wake_at = self._now + history.attempts[-1].decision.delay_s
-        elif self._spec.outputs and not history.is_aborting and may_have_run(history):
+        elif self._spec.outputs and not history.is_aborting and history.job_may_have_run:
             self._step(Verb.RETRIEVE)
         else:
             self._finish()
@@ -188,15 +189,15 @@ class JobMachine(Machine):
         self._under_way, self._wake_at, self._done = None, math.inf, True
         self._recover()
 
-    def _take(self, step: Step, result: StepResult) -> None:
+    def _take_result(self, step: Step, result: StepResult) -> None:
         match step.verb, result:
             case _, Failed() as failed:
-                self._turned_away |= failed.trouble is Trouble.QUEUE_FULL
+                self._met_full_queue |= failed.trouble is Trouble.QUEUE_FULL
                 self._back_off(step.verb, failed)
             case _, Refused(code):
                 self._refuse(code)
             case _, Seen() as seen:
-                self._see(seen, examined=step.verb is Verb.EXAMINE)
+                self._take_status(seen, examined=step.verb is Verb.EXAMINE)
             case Verb.PROBE, _:
                 self._plan()  # It stays PAUSED until the step itself has worked.
             case Verb.UPLOAD, _:
@@ -206,27 +207,27 @@ class JobMachine(Machine):
                 assert self._job is not None
                 self._cancelled |= {step.job.id, job_id}
                 self._hurry = True
-                self._note(id=self._job.id or job_id)
+                self._update_job(id=self._job.id or job_id)
                 self._go_on()
             case Verb.RETRIEVE, Done(missing=missing):
                 if missing:
-                    self._record(r.Noted(f"the job left no {', '.join(missing)}"))
+                    self._emit(r.Noted(Why.OUTPUTS_MISSING(names=list(missing))))
                 self._finish()
             case Verb.FIND, Done(None):
                 self._submit()  # With no recovery, or a submit could fail for ever unpaused.
             case Verb.FIND | Verb.SUBMIT, Done(job_id):
                 self._hurry = step.verb is Verb.FIND
-                self._note(id=job_id, submitted_at=self._now)
+                self._update_job(id=job_id, submitted_at=self._now)
                 self._go_on()
 
     # The state that is shown, and trouble.
 
-    def _stand(self) -> None:
+    def _show_state(self) -> None:
         """Move to the state that the job is in."""
         history, job = self.history, self._job
         if history.outcome is not None:
             if history.state is State.PAUSED:  # A hidden state would leave it showing.
-                last = history.attempts[-1].job if history.attempts else None
+                last = history.job
                 self._move(State.RUNNING if last and last.started_at else State.SCHEDULING)
             self._move(State.SHUTTING_DOWN)
         elif self._has_failed:
@@ -236,87 +237,92 @@ class JobMachine(Machine):
         else:
             self._move(State.RUNNING if job and job.phase is Phase.RUNNING else State.SCHEDULING)
 
-    def _explain(self, reason: str) -> None:
+    def _explain(self, reason: Text) -> None:
         if reason != self.history.reason:
-            self._record(r.Delayed(reason))
+            self._emit(r.Delayed(reason))
 
-    def _pause(self, reason: str) -> None:
+    def _pause(self, reason: Text) -> None:
         self._move(State.PAUSED, reason)
         self._explain(reason)
 
-    def _hold_back(self) -> bool:
+    def _pause_if_wanted(self) -> bool:
         """Pause, if that is wanted and the next thing to do is to submit."""
         if not self.history.pause_wanted or self._is_over or (self._job and self._job.id):
             return False
         self._wake_at = math.inf
-        self._pause("paused on request")
+        self._pause(Why.PAUSE_REQUESTED())
         return True
 
     def _recover(self) -> None:
-        self._setbacks = StepBackoff(self._spec.cluster.backoff, self._random)
-        self._stand()
+        self._backoff = StepBackoff(self._spec.cluster.backoff, self._random)
+        self._show_state()
         self._explain("")
 
     def _back_off(self, verb: Verb, failed: Failed) -> None:
-        wait = self._setbacks.add(verb, failed)
+        wait = self._backoff.add(verb, failed)
         self._hurry, self._wake_at = True, self._now + wait.delay_s
         if wait.pauses:
             self._pause(wait.reason)
-        elif not self._hold_back():
+        elif not self._pause_if_wanted():
             if failed.trouble is Trouble.QUEUE_FULL:
-                self._stand()
+                self._show_state()
             elif self.history.state is State.SCHEDULING and not (self._job and self._job.id):
                 self._move(State.RESCHEDULING)
             self._explain(wait.reason)
 
     # The job's life and end.
 
-    def _see(self, seen: Seen, *, examined: bool) -> None:
+    def _take_status(self, seen: Seen, *, examined: bool) -> None:
         job, status = self._job, seen.status
         assert job is not None
         if seen.claimed_by not in (None, job.id):  # Ours is a duplicate, so follow the other.
-            self._hurry, self._inquest = True, None
-            self._note(id=seen.claimed_by, doubled=True, phase=None, reason="", nodes=())
+            self._hurry, self._ending = True, None
+            self._update_job(id=seen.claimed_by, doubled=True, phase=None, reason="", nodes=())
             self._plan()
             return
         has_just_started = bool(seen.claimed_by or seen.outcome) and job.started_at is None
         if has_just_started:
-            self._note(started_at=self._now, phase=Phase.RUNNING, reason="")
+            self._update_job(started_at=self._now, phase=Phase.RUNNING, reason="")
         self._hurry = seen.outcome is not None or self._is_over
         if status is None:  # The scheduler has not answered, so an outage may not be over.
-            if not self._setbacks.failures:
-                self._stand()
+            if not self._backoff.failures:
+                self._show_state()
             self._plan()
         elif status.phase in (Phase.ENDED, Phase.ABSENT):
-            self._note(nodes=_nodes(job, status))
-            self._see_off(seen, status) if self._is_over else self._inquire(seen, examined)
+            self._update_job(nodes=_nodes(job, status))
+            self._confirm_cancelled(seen, status) if self._is_over else self._examine(
+                seen, examined
+            )
         elif status.phase is Phase.NEVER_RUNNABLE and status.cause and not self._is_over:
             self._refuse(status.cause)
         else:
-            self._inquest = None
+            self._ending = None
             if not (has_just_started and status.phase is Phase.WAITING):  # Files are read last.
                 nodes = _nodes(job, status) if status.phase is Phase.RUNNING else status.nodes
-                self._note(phase=status.phase, reason=status.reason, nodes=nodes)
+                self._update_job(phase=status.phase, reason=status.reason, nodes=nodes)
             self._go_on()
 
-    def _see_off(self, seen: Seen, status: JobStatus) -> None:
+    def _confirm_cancelled(self, seen: Seen, status: JobStatus) -> None:
         """The job has gone, as it was told to. If it succeeded first, it must not run again."""
         if ending.is_clean(seen) and (status.cause or not self._has_failed):
             self._succeed_all_the_same(_SUCCESS)
-        self._note(phase=Phase.ENDED, reason="")
+        self._update_job(phase=Phase.ENDED, reason="")
         self._go_on()
 
-    def _inquire(self, seen: Seen, examined: bool) -> None:
+    def _examine(self, seen: Seen, examined: bool) -> None:
         job = self._job
         assert job is not None
-        inquest = self._inquest = self._inquest or ending.JobEnding(self._now)
-        inquest.hear(seen, self._now)
-        waited_s, patience_s = inquest.waited_s(self._now), inquest.patience_s(doubled=job.doubled)
+        job_ending = self._ending = self._ending or ending.JobEnding(self._now)
+        job_ending.hear(seen, self._now)
+        waited_s, patience_s = (
+            job_ending.waited_s(self._now),
+            job_ending.patience_s(doubled=job.doubled),
+        )
         if not examined:
             is_plain = ending.is_clean(seen) and (seen.claimed_by or not job.doubled)
             self._end(None) if is_plain else self._step(Verb.EXAMINE)
         elif waited_s >= patience_s:
-            self._end(inquest.fault(self._spec.setup))
+            self._end(job_ending.fault(self._spec.setup))
         elif patience_s < math.inf or waited_s < ending.RECORD_LAG_S:
             self._hurry, self._wake_at = True, self._now + max(EXAMINE_AGAIN_S, waited_s / 4)
         else:
@@ -332,11 +338,11 @@ class JobMachine(Machine):
             decision = retry.decide_for_job(
                 self._spec.retry, spent, fault, self._random, ran_s=ran_s
             )
-            self._record(r.AttemptFailed(Failure((fault,)), decision))
+            self._emit(r.AttemptFailed(Failure((fault,)), decision))
             self._conclude_if_failed()
         # Before a restart even an ended job is cancelled, as its scheduler may yet requeue it.
         if self.history.outcome is not None and not job.doubled:
-            self._note(phase=Phase.ENDED, reason="")
+            self._update_job(phase=Phase.ENDED, reason="")
         self._go_on()
 
     def _refuse(self, code: ExitCode) -> None:
@@ -344,27 +350,27 @@ class JobMachine(Machine):
         assert job is not None
         left_nodes_out = job.sent and bool(job.avoid)
         if job.id is None and not job.doubled:
-            self._note(sent=False)
+            self._update_job(sent=False)
         fault = Fault(Kind.REFUSED, ending.exit_of(code), code.message)
         decision = retry.decide_for_refusal(self.history.spent, left_nodes_out=left_nodes_out)
-        self._record(r.AttemptFailed(Failure((fault,)), decision))
+        self._emit(r.AttemptFailed(Failure((fault,)), decision))
         if not decision.restarts:
-            self._conclude(code)
+            self._conclude(Outcome(code.status, code.name, code.message))
         self._go_on()
 
     def _conclude_if_failed(self) -> None:
         attempt = self.history.open_attempt
         if attempt and attempt.failure and attempt.decision and not attempt.decision.restarts:
-            self._conclude(attempt.failure.cause.exit.because(attempt.failure.cause.message))
+            self._conclude(Outcome.of(attempt.failure.cause.exit, attempt.failure.cause.message))
 
 
 def _nodes(job: Submission, status: JobStatus) -> tuple[str, ...]:
-    """Of a job that is on its way out, Slurm names only the nodes that it has yet to leave."""
+    """For a job that is on its way out, Slurm names only the nodes that it has yet to leave."""
     return job.nodes if set(status.nodes) <= set(job.nodes) else status.nodes
 
 
 def _bad_nodes(attempts: Sequence[Attempt]) -> tuple[str, ...]:
-    """Those to leave out, unless the scheduler has refused a job that did so."""
+    """The nodes to leave out, unless the scheduler has refused a job that did so."""
     failed = [(a.job, a.failure.cause) for a in attempts if a.job and a.failure]
     if any(job.avoid and fault.kind is Kind.REFUSED for job, fault in failed):
         return ()

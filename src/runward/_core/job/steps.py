@@ -1,27 +1,28 @@
 """The steps that a job machine asks for, one at a time, and what can come of them."""
 
-from enum import StrEnum
+from enum import StrEnum, auto
 
-from runward._model.data import Tagged
+from runward._model.data import Data
 from runward._model.exit_codes import ExitCode
 from runward._model.jobs import JobStatus, ScriptOutcome, Submission
+from runward._model.reasons import Text
 
 
 class Verb(StrEnum):
-    """Each can be cut short and done again. The values complete "could not ..."."""
+    """What a step does. Each can be cut short and done again."""
 
-    UPLOAD = "upload the job"
-    FIND = "look for the job"
-    SUBMIT = "submit the job"
-    POLL = "ask about the job"
-    EXAMINE = "learn how the job ended"
-    CANCEL = "cancel the job"
-    RETRIEVE = "retrieve the outputs"
-    PROBE = "reach the scheduler"
+    UPLOAD = auto()
+    FIND = auto()
+    SUBMIT = auto()
+    POLL = auto()
+    EXAMINE = auto()
+    CANCEL = auto()
+    RETRIEVE = auto()
+    PROBE = auto()
 
 
-class Step(Tagged, frozen=True):
-    """It replaces any step that is still under way."""
+class Step(Data, frozen=True):
+    """One thing to do about a job. It replaces any step that is still under way."""
 
     number: int
     verb: Verb
@@ -32,18 +33,18 @@ class Step(Tagged, frozen=True):
     """For an upload: no job has run yet, so there is no work that they would overwrite."""
 
 
-class Done(Tagged, frozen=True):
+class Done(Data, frozen=True):
     job_id: str | None = None
     """The job that was submitted, found or cancelled."""
     missing: tuple[str, ...] = ()
     """The outputs that the job didn't leave."""
 
 
-class Refused(Tagged, frozen=True):
+class Refused(Data, frozen=True):
     code: ExitCode
 
 
-class Seen(Tagged, frozen=True):
+class Seen(Data, frozen=True):
     """The result of a poll or of an examination."""
 
     status: JobStatus | None
@@ -63,14 +64,14 @@ class Trouble(StrEnum):
     """Trying again without a person could get the account locked."""
 
 
-class Failed(Tagged, frozen=True):
+class Failed(Data, frozen=True):
     trouble: Trouble
-    reason: str
+    reason: Text
 
 
 StepResult = Done | Refused | Seen | Failed
 
 
-class StepEnded(Tagged, frozen=True):
+class StepEnded(Data, frozen=True):
     number: int
     result: StepResult

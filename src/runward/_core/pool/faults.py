@@ -1,4 +1,4 @@
-"""What the end of a job that held nodes means for the workers that were on them."""
+"""What the loss of an allocation means for the workloads that were in it."""
 
 from collections.abc import Sequence
 
@@ -7,28 +7,22 @@ from msgspec.structs import replace
 from runward._core.pool.placement import Node, gpus_needed
 from runward._model.exit_codes import Exit
 from runward._model.faults import OUT_OF_TIME, Fault, Kind
-from runward._model.jobs import Phase, Submission
+from runward._model.reasons import Why
 from runward._model.spec import Resources
-from runward._present.detail import job_standing
-from runward._values.words import counted
 
 VACATED = 75
 """The exit status of agents that left a group unfinished because they were told to go."""
 
 NEXT_LIFE = "runward: the job has started again"
-"""In the log of a job that was requeued, this parts its lives."""
+"""In the log of a job that was requeued, this line separates one start from the next."""
 
-_EVICTED = Fault(Kind.PREEMPTED, Exit.PREEMPTED, "the job's agents were told to leave")
+_EVICTED = Fault(Kind.PREEMPTED, Exit.PREEMPTED, Why.AGENTS_EVICTED())
 
-NO_AGENTS = Fault(
-    Kind.REFUSED,
-    Exit.LAUNCH_FAILED,
-    "the job exited with status 0 and never started its agents: see 'launcher' and 'python'",
-)
+NO_AGENTS = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, Why.AGENTS_NEVER_RAN())
 
 
-def for_tenants(fault: Fault, *, was_up: bool) -> Fault:
-    """`fault` is the job's own. It `was_up` if its agents had got as far as saying so."""
+def for_workloads(fault: Fault, *, was_up: bool) -> Fault:
+    """`fault` is that of the job. The job `was_up` if its agents had got as far as saying so."""
     fault = replace(fault, output=fault.output.rpartition(NEXT_LIFE)[2].strip("\n"))
     if fault.exit is Exit.OUT_OF_WALLTIME:
         return OUT_OF_TIME if was_up else replace(fault, kind=Kind.REFUSED)
@@ -38,38 +32,27 @@ def for_tenants(fault: Fault, *, was_up: bool) -> Fault:
     if fault.exit_code == VACATED:
         return _EVICTED
     if was_up or (fault.exit_code or 0) > 128:
-        message = f"the agents were lost: {fault.message}"
-        return Fault(Kind.LOST, Exit.WORKER_LOST, message, output=fault.output)
-    message = f"the agents could not start: {fault.message}"
+        return Fault(
+            Kind.LOST, Exit.WORKER_LOST, Why.AGENTS_LOST(fault.message), output=fault.output
+        )
+    message = Why.AGENTS_NOT_STARTED(fault.message)
     return Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, message, output=fault.output)
 
 
-def awaited(job: Submission, *, is_ending: bool) -> str:
-    """Where a job stands that has no agents. It `is_ending` if they were there, and are lost."""
-    if job.phase is not Phase.RUNNING:
-        return job_standing(job)
-    return f"job {job.id} is {'ending' if is_ending or job.reason else 'setting up'}"
-
-
 def for_validation(fault: Fault) -> Fault:
-    """Its message follows the words "validation of checkpoint_000003"."""
-    verb = "could not run" if would_recur(fault) else "was cut short"
-    return replace(fault, message=f"{verb}: {fault.message}")
-
-
-def setup_failed(line: str, status: int, output: str) -> Fault:
-    message = f"the set-up line {line!r} failed with status {status}"
-    return Fault(Kind.USER, Exit.SETUP_FAILED, message, output=output)
+    why = Why.VALIDATION_REFUSED if would_recur(fault) else Why.VALIDATION_CUT_SHORT
+    return replace(fault, message=why(fault.message))
 
 
 def too_large(need: Resources, nodes: Sequence[Node]) -> Fault:
-    has = f"{counted(sum(n.gpus for n in nodes), 'GPU')} on {counted(len(nodes), 'node')}"
-    asked = f"{counted(need.workers, 'worker')} with {counted(gpus_needed(need), 'GPU')} in all"
-    message = f"{asked} can't be placed in this allocation, which has {has}"
-    return Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, message)
+    gpus = sum(node.gpus for node in nodes)
+    reason = Why.TOO_LARGE(
+        workers=need.workers, needed=gpus_needed(need), nodes=len(nodes), gpus=gpus
+    )
+    return Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, reason)
 
 
 def would_recur(fault: Fault) -> bool:
-    """Asking for another allocation is no use, or is not what the person who cancelled it wants."""
+    """Whether another allocation would fail alike, or is not wanted by whoever cancelled this."""
     final = (Exit.CANCELLED, Exit.SETUP_FAILED, Exit.LAUNCH_FAILED, Exit.LIMIT_EXCEEDED)
     return fault.kind is Kind.REFUSED or fault.exit in final

@@ -24,7 +24,7 @@ class Node(Data, frozen=True):
     memory_mb: int | None = None
 
     def holds(self, need: Resources) -> int:
-        """How many such processes."""
+        """How many processes with this need fit on the empty node."""
         counts = [MAX_PROCESSES, _by_cpus(self.cpus, need), _by_gpus([1.0] * self.gpus, need)]
         if need.memory_mb and self.memory_mb:
             counts.append(self.memory_mb // need.memory_mb)
@@ -44,8 +44,10 @@ def _by_gpus(free: Iterable[float], need: Resources) -> int:
 
 
 class Grant(Data, frozen=True):
+    """The part of one node that a group or a validation has been given."""
+
     threads: int
-    """For each process."""
+    """The threads of each process."""
     cpus: float
     gpus: tuple[tuple[int, ...], ...]
     """The GPUs of each process, counted among the node's."""
@@ -69,6 +71,8 @@ def gpus_needed(need: Resources) -> int:
 
 
 class NodeResources:
+    """The cores and GPUs of one node that are still free."""
+
     def __init__(self, node: Node) -> None:
         self.node, self._cores = node, max(1, int(node.cpus))
         self._free_cpus = float(node.cpus)
@@ -84,12 +88,12 @@ class NodeResources:
         return self._groups > 0
 
     def room_for(self, need: Resources) -> int:
-        """How many more such processes."""
+        """How many more processes with this need fit."""
         by_gpus = _by_gpus(self._free_gpus.values(), need)
         return min(MAX_PROCESSES - self._processes, _by_cpus(self._free_cpus, need), by_gpus)
 
     def take_for_group(self, need: Resources) -> Grant | None:
-        """None if it must wait. A group that is alone never does, however large it is."""
+        """None if the group must wait. One that is alone never does, however large it is."""
         grant = self._fit(need, threads_for(need, self._cores), squeeze=not self.has_group)
         self._groups += grant is not None
         return grant
@@ -105,7 +109,7 @@ class NodeResources:
         self._count(grant, group, -1)
 
     def take_again(self, grant: Grant, *, group: bool) -> None:
-        """What an earlier controller had granted."""
+        """Count a grant that an earlier controller made."""
         self._count(grant, group, 1)
 
     def _count(self, grant: Grant, group: bool, sign: int) -> None:
@@ -141,7 +145,7 @@ Grants = dict[int, Grant]
 """By node, in the order of the ranks."""
 
 
-def seat(
+def place_group(
     pools: Sequence[NodeResources], need: Resources, per_node: int | None, *, spread: bool
 ) -> Grants | None:
     """Place a group on some of the nodes. None if it must wait."""
@@ -150,7 +154,9 @@ def seat(
         most = per_node or MAX_PROCESSES
         counts = _share_out(need.workers, [min(p.room_for(need), most) for p in pools], spread)
         if counts is None and not any(pool.has_group for pool in pools):
-            counts = _share_out(need.workers, squeezed([p.node for p in pools], need, most), True)
+            counts = _share_out(
+                need.workers, most_processes([p.node for p in pools], need, most), True
+            )
     grants = {}
     for index, count in enumerate(counts or ()):
         if count and (grant := pools[index].take_for_group(replace(need, workers=count))):
@@ -158,7 +164,7 @@ def seat(
     return grants or None
 
 
-def squeezed(nodes: Iterable[Node], need: Resources, per_node: int | None) -> list[int]:
+def most_processes(nodes: Iterable[Node], need: Resources, per_node: int | None) -> list[int]:
     """How many such processes each node takes at most. Cores can be shared, and GPUs can't."""
     sharing = replace(need, cpus=0.0, memory_mb=None)
     return [min(node.holds(sharing), per_node or MAX_PROCESSES) for node in nodes]

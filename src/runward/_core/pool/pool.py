@@ -1,265 +1,241 @@
-"""The fleet: which allocations a controller asks for, who goes into which, and when one goes back.
+"""The allocation pool: which allocations a controller asks for, and what it places in each.
 
 An allocation is some nodes with an agent on each: this machine, a batch job or a placement group.
-Its tenants are groups and validations. They are seated in order, so that a stream of small ones
-can't starve a large one.
+Workloads are placed in order, so that a stream of small ones can't starve a large one.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-from runward._core.instructions import Start, StartGroup
-from runward._core.pool.placement import Grants, Node, NodeResources, seat, squeezed
-from runward._model.data import Data
+from msgspec.structs import replace
+
+from runward._core import events as e
+from runward._core import instructions as i
+from runward._core.job.steps import Failed, StepResult, Trouble
+from runward._core.pool import messages as m
+from runward._core.pool.adoption import still_owed
+from runward._core.pool.allocation import AllocationMachine, AllocationState
+from runward._core.pool.faults import for_validation, too_large, would_recur
+from runward._core.pool.policy import PoolPolicy
+from runward._core.tree import RunTree
+from runward._model.faults import Fault
+from runward._model.records import ROOT, AttemptStarted
 from runward._model.spec import Resources
 
-
-class PoolPolicy(Data, frozen=True):
-    """What sets the backends apart."""
-
-    is_given: bool = False
-    """There is one allocation, whose size we don't choose."""
-    is_shared: bool = False
-    """Groups follow each other, or run side by side. Else each has an allocation made for it."""
-    has_guests: bool = True
-    """Validations squeeze in beside the groups. Else they have allocations of their own."""
-    limit: float = math.inf
-    """On allocations at once."""
-    grows_slowly: bool = False
-    """No more allocations wait than are up, since asking for them can start machines."""
-    linger_s: float = 0.0
-    """How long an empty allocation is kept for the next tenant."""
-    per_node: int | None = None
-
-
-class Workload:
-    def __init__(self, ticket: int, run: str, order: Start) -> None:
-        self.ticket, self.run, self.order = ticket, run, order
-        self.index = None if isinstance(order, StartGroup) else order.manifest.index
-        """That of the checkpoint to validate. None for a group."""
-        self.need = order.spec.resources
-        if order.spec.validation and not self.is_group:
-            self.need = order.spec.validation.resources
-        self.allocation: Allocation | None = None
-        self.grants: Grants = {}
-
-    @property
-    def is_group(self) -> bool:
-        return self.index is None
-
-
-class Allocation:
-    def __init__(self, name: str, need: Resources, *, is_private: bool) -> None:
-        self.name, self.need = name, need
-        self.is_private = is_private
-        """It is for one group, which is seated before it is up, to start with no controller."""
-        self.is_taken = False
-        """It has had a tenant."""
-        self.pools: list[NodeResources] = []
-        """Empty until its size is known."""
-        self.is_asked = self.is_up = self.is_closing = self.is_released = False
-        self.is_surplus = False
-        """The queue has no room for it, and others will do."""
-        self.tenants: dict[int, Workload] = {}
-        self.empty_since = math.inf
-
-    def size(self, nodes: Sequence[Node]) -> None:
-        self.pools = self.pools or [NodeResources(node) for node in nodes]
-
-    def slots(self, need: Resources) -> int:
-        """How many such tenants it holds when it is empty."""
-        if not self.pools:
-            return int(need == self.need)
-        return sum(pool.node.holds(need) for pool in self.pools) // need.workers
-
-
-class Acquire(Data, frozen=True):
-    allocation: Allocation
-    groups: int
-    """How many such tenants there is work for."""
-
-
-class Seat(Data, frozen=True):
-    tenant: Workload
-
-
-class Release(Data, frozen=True):
-    allocation: Allocation
-
-
-class TurnAway(Data, frozen=True):
-    """It will never fit into the allocation that was given."""
-
-    tenant: Workload
-    nodes: tuple[Node, ...]
-
-
-Move = Acquire | Seat | Release | TurnAway
-
-
-def last_number(names: Iterable[str]) -> int:
-    """Allocations that were given up before they became jobs leave gaps in the numbers."""
-    return max((int(name.rpartition("_")[2]) for name in names), default=0)
+ABORT_WAIT_S = 15.0
+"""In an abort, an allocation is cancelled if a workload outlasts its grace period by this much."""
 
 
 class AllocationPool:
-    def __init__(self, terms: PoolPolicy, named: int = 0) -> None:
-        """`named` is the last number that earlier controllers gave an allocation."""
-        self._terms, self._limit, self._named = terms, terms.limit, named
-        self.allocations: dict[str, Allocation] = {}
-        self.waiting: dict[int, Workload] = {}
-        self.appetite = 0
+    """Takes the runs' orders and the backend's events. `plan` then gives what is to be done."""
+
+    def __init__(self, policy: PoolPolicy, tree: RunTree, last_ticket: int = 0) -> None:
+        self._policy, self._tree, self._last_ticket = policy, tree, last_ticket
+        self._limit = policy.max_allocations
+        # Allocations that were given up before they became jobs leave gaps in the numbers.
+        self._named = max((int(name.rpartition("_")[2]) for name in tree.allocations), default=0)
+        self.allocations: dict[str, AllocationMachine] = {}
+        self.workloads: dict[tuple[str, int | None], m.Workload] = {}
+        """By their run and their `index`."""
+        self._waiting: dict[int, m.Workload] = {}
+        self._awaiting = e.Awaiting("")
+        self._out: list[m.PoolInstruction] = []
+        self.demand = 0
         """How many groups could run at once, though they are not yet waiting."""
         self.is_winding_up = False
 
     @property
     def has_room(self) -> bool:
-        """Whether another trial could start, or could cause an allocation to be asked for."""
-        if self.waiting:
-            return False
-        if not self._terms.is_given:
-            return True
-        pools = [pool for allocation in self._open for pool in allocation.pools]
-        return not pools or any(pool.has_room for pool in pools)
+        """Whether another child run could start, or could cause an allocation to be asked for."""
+        if self._waiting or not self._policy.is_fixed:
+            return not self._waiting
+        nodes = [free for allocation in self._open for free in allocation.nodes]
+        return not nodes or any(free.has_room for free in nodes)
 
     @property
     def deadline(self) -> float:
+        """When `plan` is next due, if nothing else happens."""
         since = min((allocation.empty_since for allocation in self._open), default=math.inf)
-        return since + self._terms.linger_s
+        return min(
+            [since + self._policy.linger_s, *(a.deadline for a in self.allocations.values())]
+        )
 
-    def reseat(self, tenant: Workload, allocation: Allocation, grants: Grants) -> None:
-        """Where an earlier controller had put it."""
-        for node, grant in grants.items():
-            allocation.pools[node].take_again(grant, group=not self._is_guest(tenant))
-        self._move_in(tenant, allocation, grants)
+    def adopt(self, survivors: Iterable[m.Survivor]) -> dict[str, list[m.WorkloadNews]]:
+        """Take over what the last controller left. Returns each allocation's news to hear again."""
+        backlogs, placed = {}, []
+        for survivor in survivors:
+            allocation = self._add(survivor.name, survivor.need, survivor.is_dedicated)
+            for event in (m.Connected(survivor.nodes), m.Accepted(), *survivor.events):
+                allocation.handle(event, -math.inf)
+            allocation.was_used = bool(survivor.workloads)
+            unfinished, backlogs[survivor.name] = still_owed(self._tree, survivor)
+            placed += [(workload, allocation) for workload in unfinished]
+        for workload, allocation in sorted(placed, key=lambda pair: -pair[0].ticket):
+            if self.workloads.setdefault((workload.run, workload.index), workload) is workload:
+                for at, grant in workload.grants.items():
+                    is_colocated = self._policy.is_colocated(workload)
+                    allocation.nodes[at].take_again(grant, group=not is_colocated)
+                workload.allocation, allocation.workloads[workload.ticket] = (
+                    allocation.name,
+                    workload,
+                )
+        return backlogs
 
-    def remove(self, tenant: Workload) -> None:
-        self.waiting.pop(tenant.ticket, None)
-        if allocation := tenant.allocation:
-            del allocation.tenants[tenant.ticket]
-            for node, grant in tenant.grants.items():
-                allocation.pools[node].give_back(grant, group=not self._is_guest(tenant))
+    def order(self, run: str, order: i.Order, now: float) -> None:
+        if isinstance(order, i.Start):
+            self._last_ticket += 1
+            new = m.Workload(self._last_ticket, run, order)
+            self.workloads[run, new.index] = self._waiting[new.ticket] = new
+            return
+        index = order.index if isinstance(order, i.CancelValidation) else None
+        if (workload := self.workloads.get((run, index))) is None:
+            return  # The order has crossed the news that its workload has ended.
+        if workload.allocation is not None:
+            wait_s = math.inf
+            if isinstance(order, i.StopGroup | i.CancelValidation):
+                is_abort = self._tree.root.is_aborting
+                wait_s = order.grace_s + (ABORT_WAIT_S if is_abort else self._policy.stop_wait_s)
+            self.allocations[workload.allocation].send(workload, order, now + wait_s)
+        elif i.calls_off(order):
+            self._evict([workload], None)
 
-    def meet_full_queue(self, allocation: Allocation) -> bool:
-        """Whether to do without it, and with those that we have, and not keep asking."""
-        others = [other for other in self._open if other is not allocation and other.is_asked]
-        if not self._terms.is_shared or not any(o.slots(allocation.need) for o in others):
-            return False
-        self._limit = len(others)
-        allocation.is_surplus = True
-        return True
+    def handle(self, name: str, event: m.AllocationEvent, now: float) -> None:
+        allocation = self.allocations[name]
+        match event:
+            case m.WorkloadNews(ticket, news):
+                if workload := allocation.workloads.get(ticket):
+                    self._pass_on(workload, news)
+            case m.Gone():
+                self._lose(allocation, allocation.fault_of(event))
+            case _:
+                allocation.handle(event, now)
+        if isinstance(event, m.AgentsUp):  # Whatever made us do with fewer may have passed.
+            self._limit = min(self._policy.max_allocations, self._limit + 1)
+        elif isinstance(event, m.JobSeen) and any(map(_is_queue_full, event.results)):
+            self._meet_full_queue(allocation, now)
 
-    def meet_refusal(self) -> None:
-        """Do without what is gone. If each were replaced, there would always be one to hope for."""
-        if self._terms.is_shared:
-            self._limit = max(1, len(self._open))
-
-    def welcome(self, allocation: Allocation, nodes: Sequence[Node]) -> None:
-        """It is up, so whatever made us do with fewer may have passed."""
-        allocation.size(nodes)
-        allocation.is_asked = allocation.is_up = True
-        allocation.is_closing = False
-        self._limit = min(self._terms.limit, self._limit + 1)
-
-    def stranded(self, gone: Allocation) -> list[Workload]:
-        """Those that were waiting for this allocation, and have no other to hope for."""
-        return [
-            tenant
-            for tenant in self.waiting.values()
-            if (self._terms.is_given or gone.slots(tenant.need) or gone.need == tenant.need)
-            and not any(self._suits(other, tenant) for other in self._open)
-        ]
-
-    def plan(self, now: float) -> list[Move]:
-        moves: list[Move] = [*self._seat_waiting(), *self._release_empty(now)]
-        if acquire := self._acquire():
-            moves.append(acquire)
-        return moves
+    def plan(self, now: float) -> list[m.PoolInstruction]:
+        """The instructions that follow from all that has happened since the last call."""
+        self._place_waiting()
+        for allocation in self.allocations.values():
+            allocation.tick(now)
+            self._release_if_idle(allocation, now)
+        self._acquire()
+        waits = (wait for a in self.allocations.values() if (wait := a.awaiting).reason)
+        worst = max(waits, key=lambda wait: wait.stalled, default=e.Awaiting(""))
+        if worst != self._awaiting:
+            self._awaiting = worst
+            self._out.append(i.Post(ROOT, worst))
+        instructions, self._out[:] = self._out[:], []
+        return instructions
 
     @property
-    def _open(self) -> list[Allocation]:
-        return [a for a in self.allocations.values() if not (a.is_closing or a.is_released)]
+    def _open(self) -> list[AllocationMachine]:
+        return [allocation for allocation in self.allocations.values() if allocation.is_open]
 
-    def _is_guest(self, tenant: Workload) -> bool:
-        return self._terms.has_guests and not tenant.is_group
+    def _add(self, name: str, need: Resources, is_dedicated: bool) -> AllocationMachine:
+        self.allocations[name] = AllocationMachine(name, need, self._out, is_dedicated=is_dedicated)
+        return self.allocations[name]
 
-    def _suits(self, allocation: Allocation, tenant: Workload) -> bool:
-        need, nodes = tenant.need, [pool.node for pool in allocation.pools]
-        if self._terms.is_given or self._is_guest(tenant):
-            return not nodes or sum(squeezed(nodes, need, self._terms.per_node)) >= need.workers
-        if allocation.is_private:
-            return tenant.is_group and not allocation.is_taken
-        is_welcome = self._terms.is_shared or not tenant.is_group
-        return is_welcome and (need == allocation.need or allocation.slots(need) > 0)
-
-    def _seat_waiting(self) -> Iterator[Move]:
+    def _place_waiting(self) -> None:
         is_blocked = False
-        for tenant in list(self.waiting.values()):
-            suited = [allocation for allocation in self._open if self._suits(allocation, tenant)]
-            if self._terms.is_given and self._open and not suited:
-                del self.waiting[tenant.ticket]
-                yield TurnAway(tenant, tuple(pool.node for pool in self._open[0].pools))
-            elif not (is_blocked and tenant.is_group):
-                if any(self._try(allocation, tenant) for allocation in suited):
-                    yield Seat(tenant)
-                else:
-                    is_blocked |= tenant.is_group
+        for workload in list(self._waiting.values()):
+            suited = [each for each in self._open if self._policy.suits(each, workload)]
+            if self._policy.is_fixed and self._open and not suited:
+                nodes = [free.node for free in self._open[0].nodes]
+                self._evict([workload], too_large(workload.need, nodes))
+            elif not (is_blocked and workload.is_group):
+                is_placed = any(self._place(allocation, workload) for allocation in suited)
+                is_blocked |= workload.is_group and not is_placed
 
-    def _try(self, allocation: Allocation, tenant: Workload) -> bool:
-        pools, need, terms = allocation.pools, tenant.need, self._terms
-        if not pools or not (allocation.is_up or allocation.is_private):
-            return False
-        if self._is_guest(tenant):
-            able = [at for at, pool in enumerate(pools) if squeezed([pool.node], need, None)[0]]
-            at = max(able, key=lambda at: pools[at].room_for(need))
-            grants = {at: pools[at].take_for_validation(need, tenant.order.spec.resources)}
-        elif not (grants := seat(pools, need, terms.per_node, spread=not terms.is_shared) or {}):
-            return False
-        del self.waiting[tenant.ticket]
-        self._move_in(tenant, allocation, grants)
-        return True
+    def _place(self, allocation: AllocationMachine, workload: m.Workload) -> bool:
+        if grants := self._policy.take_room(allocation, workload):
+            del self._waiting[workload.ticket]
+            workload.allocation, workload.grants = allocation.name, grants
+            allocation.workloads[workload.ticket], allocation.was_used = workload, True
+            allocation.send(workload, workload.order)
+        return bool(grants)
 
-    def _move_in(self, tenant: Workload, allocation: Allocation, grants: Grants) -> None:
-        tenant.allocation, tenant.grants = allocation, grants
-        allocation.tenants[tenant.ticket], allocation.is_taken = tenant, True
+    def _release_if_idle(self, allocation: AllocationMachine, now: float) -> None:
+        is_awaited = any(self._policy.suits(allocation, each) for each in self._waiting.values())
+        if allocation.workloads or (is_awaited and allocation.is_open):
+            allocation.empty_since = math.inf
+            return
+        allocation.empty_since = min(allocation.empty_since, now)
+        is_kept = allocation.is_open and self._policy.keeps_empty(allocation, now)
+        if self.is_winding_up or not is_kept:
+            allocation.release(now)
 
-    def _release_empty(self, now: float) -> Iterator[Release]:
-        terms = self._terms
-        for allocation in self.allocations.values():
-            is_awaited = any(self._suits(allocation, t) for t in self.waiting.values())
-            is_spent = allocation.is_closing or allocation.is_surplus
-            if allocation.tenants or (is_awaited and not is_spent):
-                allocation.empty_since = math.inf
-                continue
-            allocation.empty_since = min(allocation.empty_since, now)
-            has_served = allocation.is_taken and not terms.has_guests
-            is_spent |= allocation.is_private and (has_served or not allocation.is_up)
-            has_lingered = now >= allocation.empty_since + terms.linger_s
-            if (is_spent or has_lingered or self.is_winding_up) and not allocation.is_released:
-                allocation.is_released = True
-                yield Release(allocation)
-
-    def _acquire(self) -> Acquire | None:
-        """One at a time, so that a refusal or a full queue is met once."""
-        if not self.waiting:
-            return None
-        terms, open_ = self._terms, self._open
-        if len(self.allocations) >= self._limit or not all(a.is_asked for a in open_):
-            return None
-        up = sum(allocation.is_up for allocation in open_)
-        for tenant in self.waiting.values():
-            suited = [allocation for allocation in open_ if self._suits(allocation, tenant)]
-            if suited and (self._is_guest(tenant) or suited[0].is_private):
-                continue
-            if suited and terms.grows_slowly and len(open_) - up >= max(1, up):
-                continue
-            seated = [t for allocation in suited for t in allocation.tenants.values()]
-            demand = sum(t.is_group == tenant.is_group for t in (*seated, *self.waiting.values()))
-            demand = max(demand, self.appetite if tenant.is_group else 0)
-            if (short := demand - sum(max(1, a.slots(tenant.need)) for a in suited)) > 0:
+    def _acquire(self) -> None:
+        """Ask for one allocation at a time, so that a refusal or a full queue is met once."""
+        policy, open_, waiting = self._policy, self._open, self._waiting.values()
+        is_asking = any(allocation.state is AllocationState.REQUESTED for allocation in open_)
+        if is_asking or len(self.allocations) >= self._limit:
+            return
+        for workload in waiting:
+            if (count := policy.shortfall(workload, open_, waiting, self.demand)) > 0:
                 self._named += 1
-                is_private = tenant.is_group and not (terms.is_shared or terms.is_given)
-                name = f"job_{self._named:03d}"
-                self.allocations[name] = Allocation(name, tenant.need, is_private=is_private)
-                return Acquire(self.allocations[name], short if tenant.is_group else 1)
-        return None
+                name, need, is_group = f"job_{self._named:03d}", workload.need, workload.is_group
+                is_dedicated = is_group and not (policy.is_shared or policy.is_fixed)
+                self._add(name, need, is_dedicated)
+                self._out.append(m.Acquire(name, need, count if is_group else 1, is_dedicated))
+                return
+
+    def _meet_full_queue(self, allocation: AllocationMachine, now: float) -> None:
+        """Make do with the allocations that the queue has taken, if they can do the work."""
+        others = [each for each in self._open if each.state is not AllocationState.REQUESTED]
+        if self._policy.is_shared and any(other.slots(allocation.need) for other in others):
+            self._limit = len(others)
+            allocation.release(now)
+
+    def _pass_on(self, workload: m.Workload, news: e.FromGroup | e.ValidationGone) -> None:
+        match news:
+            case e.FromGroup(news=AttemptStarted() as started) if workload.allocation in self._tree:
+                news = replace(news, news=replace(started, allocation=workload.allocation))
+            case e.FromGroup(news=e.GroupEnded()) | e.ValidationGone():
+                self._remove(workload)
+        self._out.append(i.Post(workload.run, news))
+
+    def _lose(self, gone: AllocationMachine, fault: Fault | None) -> None:
+        del self.allocations[gone.name]
+        workloads = list(gone.workloads.values())
+        if fault and not gone.is_released and (would_recur(fault) or not gone.has_started):
+            workloads += self._stranded(gone)
+            if would_recur(fault) and self._policy.is_shared:
+                # If each refused allocation were replaced, workloads would wait for ever.
+                self._limit = max(1, len(self._open))
+        self._evict(workloads, fault)
+
+    def _stranded(self, gone: AllocationMachine) -> list[m.Workload]:
+        """The workloads that waited for this allocation, and that no other suits."""
+        return [
+            workload
+            for workload in self._waiting.values()
+            if (self._policy.is_fixed or gone.slots(workload.need) or gone.need == workload.need)
+            and not any(self._policy.suits(other, workload) for other in self._open)
+        ]
+
+    def _evict(self, workloads: Sequence[m.Workload], fault: Fault | None) -> None:
+        groups = [workload.run for workload in workloads if workload.is_group]
+        if fault and would_recur(fault) and groups:
+            self._out.append(i.Post(ROOT, e.FailedOutright(fault)))
+            fault = fault if ROOT in groups else None
+        for workload in workloads:
+            self._remove(workload)
+            if workload.index is None:
+                self._out.append(i.Post(workload.run, e.GroupLost(fault)))
+            else:
+                gone = e.ValidationGone(workload.index, fault=fault and for_validation(fault))
+                self._out.append(i.Post(workload.run, gone))
+
+    def _remove(self, workload: m.Workload) -> None:
+        del self.workloads[workload.run, workload.index]
+        self._waiting.pop(workload.ticket, None)
+        if allocation := self.allocations.get(workload.allocation or ""):
+            allocation.remove(workload)
+            for at, grant in workload.grants.items():
+                allocation.nodes[at].give_back(grant, group=not self._policy.is_colocated(workload))
+
+
+def _is_queue_full(result: StepResult) -> bool:
+    return isinstance(result, Failed) and result.trouble is Trouble.QUEUE_FULL

@@ -1,6 +1,6 @@
-"""The run machine: the placement and the ending of one training run.
+"""The training machine: the placement and the ending of one training run or trial.
 
-While a group is alive, its own machine decides about restarts and this one only records them.
+While a group is alive, the group machine decides about restarts and this one only records them.
 This one decides, by the same policy, when the group's agent is lost along with its workers.
 
 A group in a batch job outlives its controller, and the next one hears all its news again. So news
@@ -9,20 +9,25 @@ is recorded only if the history lacks it, and is acted on only if it is about th
 
 import math
 from random import Random
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core import retry
+from runward._core.attempts import AttemptLog
+from runward._core.children.search import Stop
 from runward._core.history import ALL_RETURNED, Attempt, History
-from runward._core.training.validation import Asker, Keeping
+from runward._core.machine import Machine
+from runward._core.training.retention import Retention
+from runward._core.training.validation import ValidationQueue
 from runward._model import records as r
-from runward._model.exit_codes import Exit, ExitCode
-from runward._model.faults import Failure, Fault, Kind
+from runward._model.exit_codes import Exit, Outcome
+from runward._model.faults import Fault, Kind
+from runward._model.reasons import Reason, Text, Why
 from runward._model.spec import TrainSpec
 from runward._model.states import State
-from runward._values.words import duration
 
 LATE_S = 2.0
 """News that is older than this is recorded with its own time."""
@@ -31,34 +36,49 @@ PROBE_S = 30.0
 """How often a run that is paused for its storage asks whether that is back."""
 
 
-class TrainingMachine(Keeping):
+class _Question(NamedTuple):
+    """A rank's request for the list of checkpoints."""
+
+    number: int
+    until: float
+
+
+class TrainingMachine(Machine):
+    """Starts a run's group of workers, follows its attempts, and decides how the run ends."""
+
     def __init__(self, history: History, spec: TrainSpec, random: Random) -> None:
-        super().__init__(history, spec)
-        self._random = random
+        super().__init__(history)
+        self._spec, self._random = spec, random
+        self._validations = ValidationQueue(history, spec, self._emit)
+        self._retention = Retention(history, spec, self._emit)
         self._group_alive = False
-        self._heard = 0
-        self._hearing = 0
-        """The attempt that the group is telling of."""
-        self._to_judge = 0
+        self._last_news = self._news_attempt = self._report_to_judge = 0
+        """The group's last news, the attempt that it is about, and the last report to be judged."""
+        self._questions: dict[int, _Question] = {}
         self._start_failures = 0
         self._wake_at = math.inf
         """The end of a backoff, or of the time that workers have to save."""
+        self._outage: Text = ""
+        """Why the checkpoints' storage is out of reach. Meanwhile nothing starts."""
         self._probe_at, self._is_probing = math.inf, False
 
     def _react(self, event: e.Event) -> None:
         match event:
-            case e.FromGroup(number, news, at) if number > self._heard and self._group_alive:
-                self._heard = number
+            case e.FromGroup(number, news, at) if number > self._last_news and self._group_alive:
+                self._last_news = number
                 self._hear(news, at if at and at < self._now - LATE_S else None)
-            case e.Surveyed(found, has_group, validating):
-                self._take_stock(found, validating)
+            case e.Surveyed(stored, has_group, validating):
+                self._retention.reconcile(stored)
+                self._validations.adopt(validating)
                 self._group_alive = has_group
-                self._finish_deleting(found) if has_group else self._catch_up(found)
+                self._retention.finish_deleting(stored) if has_group else self._recover(
+                    stored, None
+                )
                 return  # A trial whose sweep was opened only to be aborted must start nothing.
             case e.Admitted() if self.history.state is State.INITIALIZING:
                 self._carry_on()
-            case e.GroupLost(fault, found) if self._group_alive:
-                self._lose_group(fault, found)
+            case e.GroupLost(fault, stored) if self._group_alive:
+                self._lose_group(fault, stored)
             case e.Requeued() if self._group_alive and self.history.outcome is None:
                 if self.history.state is not State.PAUSED:
                     self._move(State.SCHEDULING)
@@ -67,22 +87,25 @@ class TrainingMachine(Keeping):
                     self._move(State.PAUSED, reason)
                 elif not stalled and self.history.state is State.PAUSED:
                     self._move(State.SCHEDULING)
-            case e.ValidationGone(index) if index in self._validating:
-                self._end_validation(event)
+            case e.ValidationGone(index) if index in self._validations.in_flight:
+                if event.fault and event.fault.kind is Kind.OUTAGE:
+                    self._outage = event.fault.message
+                self._validations.end(event)
+                self._retention.check()
             case e.Tick() if self._now >= self._wake_at:
                 self._carry_on()
             case e.Tick() if self._now >= self._probe_at:
                 self._probe_at, self._is_probing = math.inf, True
-                self._do(i.ProbeStorage())
+                self._emit(i.ProbeStorage())
             case e.CheckpointsChecked(gone):
-                self._take_check(gone)
+                self._retention.prune(gone, self._validations.in_flight)
             case e.StorageProbed(is_back):
                 self._is_probing = False
                 if is_back and self._is_out_of_storage:
                     self._outage = ""
                     self._carry_on()
             case e.AbortRequested(reason, force):
-                self._conclude(Exit.ABORTED.because(reason), overrule=True)
+                self._abort(reason)
                 self._shut_down(force=force)
             case e.Signalled(signal, fatal):
                 self._warn(signal, fatal)
@@ -92,19 +115,26 @@ class TrainingMachine(Keeping):
                 self._outage = ""
                 if self.history.state is State.PAUSED:
                     self._shut_down()
-            case e.StopRequested(reason) if self.history.outcome is None:
+            case e.StopRequested(reason) | e.Judged(Stop(reason)) if self.history.outcome is None:
                 self._conclude(self._outcome_if_stopped(reason))
                 self._shut_down()
             case e.Judged() | e.StopRequested() if self._group_alive:
                 if self.history.state is not State.SHUTTING_DOWN:
-                    self._do(i.Proceed(self._to_judge))
+                    self._emit(i.Proceed(self._report_to_judge))
             case e.FailedOutright(fault):
                 self._fail_outright(fault)
                 self._shut_down()
-        self._start_validations()
-        self._answer_askers()
-        is_stuck = self._outage and not (self._group_alive or self._validating or self._is_checking)
-        if is_stuck and self.history.state is State.SHUTTING_DOWN and not self._is_settled():
+        self._review()
+
+    def _review(self) -> None:
+        """Do what any event may have made possible."""
+        state = self.history.state
+        may_start = not (self.history.is_aborting or state is State.INITIALIZING or self._outage)
+        if may_start and self._validations.start_next():
+            self._retention.check()
+        self._answer_questions()
+        is_stuck = self._outage and not (self._is_busy or self._is_settled())
+        if is_stuck and state is State.SHUTTING_DOWN:
             self._move(State.PAUSED, self._outage)
         if not self._is_out_of_storage or self._is_probing:
             self._probe_at = math.inf
@@ -113,17 +143,40 @@ class TrainingMachine(Keeping):
 
     @property
     def _is_out_of_storage(self) -> bool:
-        """That is why the run is PAUSED, and nobody has asked for it to be."""
+        """Whether the run is PAUSED for an outage alone, and not on request."""
         is_paused = self.history.state is State.PAUSED and not self._group_alive
         return bool(self._outage) and is_paused and not self.history.pause_wanted
 
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self._group_alive or self._validations.in_flight or self._retention.is_checking)
+
     def _is_settled(self) -> bool:
-        drained = self.history.is_aborting or not self._queued
-        return drained and not (self._group_alive or self._validating or self._is_checking)
+        return not self._is_busy and (self.history.is_aborting or not self._validations.has_queued)
 
     def _next_deadline(self) -> float:
-        askers = () if self._is_checking else self._askers.values()
-        return min([self._wake_at, self._probe_at, *(asker.until for asker in askers)])
+        questions = () if self._retention.is_checking else self._questions.values()
+        return min([self._wake_at, self._probe_at, *(question.until for question in questions)])
+
+    def _finalize_outcome(self) -> None:
+        """A list of runs shows only the outcome, where a plain success would hide these."""
+        outcome, failed = self.history.outcome, sum(bool(v.fault) for v in self.history.validations)
+        if outcome and outcome.status == Exit.SUCCESS:
+            reason = outcome.message
+            if isinstance(reason, Reason) and reason.why is Why.VALIDATIONS_FAILED:
+                reason = reason.cause
+            reason = Why.VALIDATIONS_FAILED(reason, count=failed) if failed else reason
+            if reason != outcome.message:
+                self._emit(r.Concluded(Outcome.of(Exit.SUCCESS, reason)))
+
+    def _answer_questions(self) -> None:
+        queue = self._validations
+        settled = not queue.in_flight and bool(self._outage or not queue.has_queued)
+        for rank, question in [] if self._retention.is_checking else list(self._questions.items()):
+            if settled or self._now >= question.until:
+                del self._questions[rank]
+                kept = tuple(self.history.checkpoints.values())
+                self._emit(i.ListCheckpoints(rank, kept, question.number))
 
     # Placement and endings.
 
@@ -134,59 +187,49 @@ class TrainingMachine(Keeping):
             self._shut_down()
         elif self._group_alive:  # It is adopted, and may still be holding for the last controller.
             self._move(State.SCHEDULING)
-            self._do(i.HoldRestarts(history.pause_wanted))
+            self._emit(i.HoldRestarts(history.pause_wanted))
         elif history.pause_wanted or self._outage:
             if history.state in (State.INITIALIZING, State.PREEMPTING):
                 self._move(State.SCHEDULING)
-            self._move(State.PAUSED, self._outage or "paused on request")
+            self._move(State.PAUSED, self._outage or Why.PAUSE_REQUESTED())
         else:
             self._move(State.SCHEDULING)
-            self._group_alive, self._heard, self._hearing = True, 0, 0
-            self._do(
-                i.StartGroup(
-                    self._spec,
-                    history.next_attempt,
-                    history.spent,
-                    history.latest,
-                    history.next_index,
-                    history.can_resume,
-                )
-            )
+            self._group_alive, self._last_news, self._news_attempt = True, 0, 0
+            self._emit(AttemptLog.of(history, self._spec, self._now).next)
 
-    def _outcome_if_stopped(self, reason: str) -> ExitCode:
+    def _outcome_if_stopped(self, reason: Text) -> Outcome:
         """Only work that was under way is a success. A trial that was to be redone stays failed."""
         last = self.history.attempts[-1] if self.history.attempts else None
         if last is None:
-            return Exit.ABORTED.because(f"never started: {reason}")
+            return Outcome.of(Exit.ABORTED, Why.NEVER_STARTED(reason))
         if last.failure and last.decision and last.decision.gives_up:
-            return last.failure.exit_code
-        return Exit.SUCCESS.because(f"stopped early: {reason}")
+            return last.failure.outcome
+        return Outcome.of(Exit.SUCCESS, Why.STOPPED_EARLY(reason))
 
     def _shut_down(self, *, force: bool = False) -> None:
         if self.history.state is State.PAUSED and not self.history.is_aborting:
             self._move(State.SCHEDULING)  # A hidden state would leave PAUSED showing.
         self._move(State.SHUTTING_DOWN)
         self._wake_at = math.inf
-        grace_s = 0.0 if force else self._spec.backend.grace_period_s
+        grace_s = 0.0 if force else self._spec.grace_s
         if self._group_alive:
-            self._do(i.StopGroup(grace_s))
+            self._emit(i.StopGroup(grace_s))
         elif self.history.open_attempt:  # Opened by `_fail_outright`, and no group took it up.
-            self._record(r.AttemptEnded())
+            self._emit(r.AttemptEnded())
         if self.history.is_aborting:
-            for index in sorted(self._validating):
-                self._do(i.CancelValidation(index, grace_s))
+            self._validations.cancel(grace_s)
 
     def _warn(self, signal: str, fatal: bool) -> None:
         can_save = self.history.state in (State.RUNNING, State.PREEMPTING)
         if can_save:
-            self._do(i.WarnGroup(signal))
+            self._emit(i.WarnGroup(signal))
         if not fatal or self.history.is_aborting:
             return
-        self._conclude(Exit.ABORTED.because(f"the controller got {signal}"), overrule=True)
+        self._abort(Why.CONTROLLER_SIGNALLED(signal=signal))
         if can_save:
             self._move(State.PREEMPTING, signal)
-            self._do(i.HoldRestarts(True))
-            self._wake_at = self._now + self._spec.backend.grace_period_s
+            self._emit(i.HoldRestarts(True))
+            self._wake_at = self._now + self._spec.grace_s
         else:
             self._shut_down()
 
@@ -194,22 +237,22 @@ class TrainingMachine(Keeping):
         self._want_pause(wanted)
         self._outage = self._outage if wanted else ""
         if self._group_alive:
-            self._do(i.HoldRestarts(wanted))
+            self._emit(i.HoldRestarts(wanted))
         elif self.history.state is not State.INITIALIZING:
             if wanted and self.history.state is State.PAUSED:
                 return
             self._start_failures = 0
             self._carry_on()
 
-    def _reschedule(self, error: str) -> None:
+    def _reschedule(self, error: Text) -> None:
         self._start_failures += 1
         self._move(State.SCHEDULING)
         if retry.PLACEMENT_BACKOFF.is_spent(self._start_failures):
             self._move(State.RESCHEDULING, error)
-            self._move(State.PAUSED, f"could not start in {self._start_failures} tries: {error}")
+            self._move(State.PAUSED, Why.START_GIVEN_UP(error, tries=self._start_failures))
         else:
             delay_s = retry.PLACEMENT_BACKOFF.delay_s(self._start_failures, self._random)
-            self._move(State.RESCHEDULING, f"{error}; trying again in {duration(delay_s)}")
+            self._move(State.RESCHEDULING, Why.START_DELAYED(error, delay_s=delay_s))
             self._wake_at = self._now + delay_s
 
     # The group.
@@ -218,15 +261,16 @@ class TrainingMachine(Keeping):
         history = self.history
         match news:
             case r.AttemptStarted(attempt):
-                self._hearing = attempt
+                self._news_attempt = attempt
                 if attempt >= history.next_attempt:
-                    self._record(replace(news, at=at))
+                    self._emit(replace(news, at=at))
             case r.CheckpointCommitted(manifest) if manifest.index >= history.next_index:
                 self._outage = ""
-                self._keep(news)
-                self._prune()
+                self._emit(news)
+                self._validations.add(manifest)
+                self._retention.check()
             case r.Noted(warning) if not (at and warning in history.warnings):
-                self._record(news)
+                self._emit(news)
             case e.GroupEnded(start_error):
                 self._group_alive = False
                 if start_error and history.outcome is None and not history.pause_wanted:
@@ -234,7 +278,7 @@ class TrainingMachine(Keeping):
                 else:
                     self._carry_on()
                 return
-        if self._hearing and self._hearing == history.attempts[-1].number:
+        if self._news_attempt and self._news_attempt == history.attempts[-1].number:
             self._follow_attempt(history.attempts[-1], news, at)
 
     def _follow_attempt(self, attempt: Attempt, news: e.GroupNews, at: float | None) -> None:
@@ -247,24 +291,24 @@ class TrainingMachine(Keeping):
                 self._move(State.SCHEDULING)
             case r.WorkersReady():
                 if not attempt.workers:
-                    self._record(news)
+                    self._emit(news)
                 self._start_failures = 0
                 if undecided:
                     self._move(State.RUNNING)
             case r.CheckpointRead(name) if (
                 name != attempt.checkpoint or not history.reads_checkpoints
             ):
-                self._record(news)
+                self._emit(news)
             case r.WarningHandled() if not history.handles_warnings:
-                self._record(news)
+                self._emit(news)
             case r.AttemptFailed() if undecided:
                 if attempt.failure is None:
-                    self._record(news)
+                    self._emit(news)
                 self._act_on(news)
             case r.AttemptEnded(returned=returned):
                 if attempt.ended_at is None:
-                    self._record(replace(news, at=at))
-                self._askers.clear()
+                    self._emit(replace(news, at=at))
+                self._questions.clear()
                 if returned and undecided:
                     self._conclude(ALL_RETURNED)
                     self._move(State.SHUTTING_DOWN)
@@ -273,56 +317,49 @@ class TrainingMachine(Keeping):
             case e.Preempting(signal) if self.history.state is State.RUNNING:
                 self._move(State.PREEMPTING, signal)
             case e.Reported(row):
-                self._to_judge = row.report
+                self._report_to_judge = row.report
+                self._emit(i.Judge(row))
             case e.CheckpointsWanted(rank, validated, timeout_s):
                 wait_s = (math.inf if timeout_s is None else timeout_s) if validated else 0.0
-                self._askers[rank] = Asker(self._heard, self._now + wait_s)
+                self._questions[rank] = _Question(self._last_news, self._now + wait_s)
 
     def _act_on(self, failed: r.AttemptFailed) -> None:
         if failed.decision.gives_up:
-            self._conclude(failed.failure.exit_code)
+            self._conclude(failed.failure.outcome)
             self._move(State.SHUTTING_DOWN)
             return
         self._move(State.RESTARTING)
         if not failed.decision.restarts:
             self._outage = failed.failure.cause.message
 
-    def _lose_group(self, fault: Fault | None, found: e.StoredState) -> None:
+    def _lose_group(self, fault: Fault | None, stored: e.StoredState) -> None:
         history, self._group_alive = self.history, False
-        self._askers.clear()
-        attempt = history.open_attempt
-        self._catch_up(found)
-        is_decided = self._hearing and history.attempts[-1].decision is not None
-        if fault is None or history.outcome is not None or is_decided:
-            self._carry_on()
-        elif attempt is None:
-            self._reschedule(fault.headline)
-        else:
-            if history.state is State.PREEMPTING and fault.exit is Exit.WORKER_LOST:
-                fault = replace(fault, kind=Kind.PREEMPTED, exit=Exit.PREEMPTED)
-            elif history.state in (State.INITIALIZING, State.PAUSED):
+        self._questions.clear()
+        if history.outcome is not None:
+            fault = None
+        elif fault and fault.exit is Exit.WORKER_LOST and history.state is State.PREEMPTING:
+            fault = replace(fault, kind=Kind.PREEMPTED, exit=Exit.PREEMPTED)
+        had_begun = history.open_attempt or (self._news_attempt and history.attempts[-1].decision)
+        if failed := self._recover(stored, fault):
+            if history.state in (State.INITIALIZING, State.PAUSED):
                 self._move(State.SCHEDULING)
-            decision = retry.decide_for_workers(
-                self._spec.retry,
-                history.spent,
-                fault,
-                self._random,
-                unsaved_s=None if history.latest else self._now - history.attempts[-1].started_at,
-                is_script=self._spec.is_script,
-                may_overwrite=bool(attempt.workers) and not history.can_resume,
-            )
-            failed = r.AttemptFailed(Failure((fault,)), decision)
-            self._record(failed)
             self._act_on(failed)
-            self._wake_at = math.inf if decision.gives_up else self._now + decision.delay_s
+            if not failed.decision.gives_up:
+                self._wake_at = self._now + failed.decision.delay_s
+        elif fault and not had_begun:
+            self._reschedule(fault.summary)
+        else:
+            self._carry_on()
 
-    def _catch_up(self, found: e.StoredState) -> None:
-        """Record what a dead agent did and never told, and close its attempt."""
-        self._adopt(found)
-        history, last = self.history, found.last
-        if last is not None and last.attempt >= history.next_attempt:
-            if history.open_attempt:
-                self._record(r.AttemptEnded())
-            self._record(r.AttemptStarted(last.attempt))
-        if attempt := history.open_attempt:
-            self._record(r.AttemptEnded(last if last and last.attempt == attempt.number else None))
+    def _recover(self, stored: e.StoredState, cause: Fault | None) -> r.AttemptFailed | None:
+        """Record what a lost agent did and never told. Returns its attempt's failure, if new."""
+        self._retention.finish_deleting(stored)
+        log = AttemptLog.of(self.history, self._spec, self._now)
+        records = log.recover(stored, cause, self._random)
+        for record in records:
+            self._emit(record)
+            if isinstance(record, r.CheckpointCommitted):
+                self._validations.add(record.manifest)
+        if self.history.checkpoints:
+            self._retention.check()
+        return next((record for record in records if isinstance(record, r.AttemptFailed)), None)

@@ -1,9 +1,15 @@
-"""What is known of a checkpoint, and which checkpoints are kept."""
+"""Which checkpoints are the best, and which are deleted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
+from runward._core import instructions as i
+from runward._core.events import StoredState
+from runward._core.history import History
+from runward._core.machine import Emit
+from runward._model import records as r
 from runward._model.checkpoints import KeptCheckpoint
-from runward._model.spec import Objective, RetentionPolicy
+from runward._model.reasons import Why
+from runward._model.spec import Objective, RetentionPolicy, TrainSpec
 from runward._values.metrics import number, score
 
 
@@ -50,7 +56,7 @@ def best(
 def surplus(
     checkpoints: Iterable[KeptCheckpoint], retention: RetentionPolicy
 ) -> list[KeptCheckpoint]:
-    """Those to delete: all but the best k, the latest, and any that await validation.
+    """The checkpoints to delete: all but the best k, the latest, and any that await validation.
 
     An earlier line keeps its own latest and best, since no later checkpoint follows from them.
     One that awaits validation doesn't count among the k, so it never displaces a known good one,
@@ -67,3 +73,61 @@ def surplus(
         if line != in_order[-1].line:
             spared.append(best(own, retention.objective))
     return [kept for kept in ranked[: -retention.keep] if kept not in spared]
+
+
+class Retention:
+    """Deletes a run's surplus checkpoints, and forgets those that a person has deleted."""
+
+    def __init__(self, history: History, spec: TrainSpec, emit: Emit) -> None:
+        self._history, self._spec, self._emit = history, spec, emit
+        self.is_checking = False
+        """The store has been asked which checkpoints are still there, and has not answered."""
+        self._gone: set[int] = set()
+        self._has_deleted = False
+
+    def reconcile(self, stored: StoredState) -> None:
+        """Square the history with the run's folder, when a new controller has looked into it."""
+        if self._spec.storage_url is None:
+            present = {manifest.index for manifest in stored.manifests}
+            for index in sorted(self._history.checkpoints.keys() - present):
+                self._forget(index)
+
+    def finish_deleting(self, stored: StoredState) -> None:
+        """Delete again what the history has dropped, and a crash has left in the folder."""
+        history = self._history
+        for manifest in stored.manifests:
+            if manifest.index < history.next_index and manifest.index not in history.checkpoints:
+                self._emit(i.DeleteCheckpoint(manifest))
+
+    def check(self) -> None:
+        """Ask the store first, or a checkpoint that a person deleted would count among the best."""
+        if self._spec.retention.keep is not None and not self.is_checking:
+            self.is_checking = True
+            self._emit(i.CheckCheckpoints())
+
+    def prune(self, gone: Iterable[int], validating: Set[int]) -> None:
+        """Take the store's answer. A checkpoint is not forgotten while a validation has it."""
+        self.is_checking = False
+        self._gone.update(gone)
+        checkpoints, policy = self._history.checkpoints, self._spec.retention
+        for index in sorted(self._gone & checkpoints.keys() - validating):
+            self._forget(index)
+        for kept in surplus(checkpoints.values(), policy):
+            if policy.objective and not self._has_deleted:
+                self._warn_if_unscored(policy.objective.metric)
+            self._has_deleted = True
+            self._emit(r.CheckpointDropped(kept.manifest.index))
+            self._emit(i.DeleteCheckpoint(kept.manifest))
+
+    def _forget(self, index: int) -> None:
+        manifest = self._history.checkpoints[index].manifest
+        why = Why.GONE_FROM_STORAGE if self._spec.storage_url else Why.GONE_FROM_FOLDER
+        self._emit(r.Noted(why(checkpoint=manifest.name)))
+        self._emit(r.CheckpointDropped(index))
+        self._emit(i.ForgetCheckpoint(manifest))
+
+    def _warn_if_unscored(self, metric: str) -> None:
+        """A mistyped name would otherwise show only after the best checkpoints were gone."""
+        known = [kept.metrics for kept in self._history.checkpoints.values()]
+        if not self._history.pending and all(number(each, metric) is None for each in known):
+            self._emit(r.Noted(Why.CHECKPOINTS_UNSCORED(metric=metric, last=known[-1])))

@@ -4,12 +4,12 @@ from typing import Any
 
 import msgspec
 
-from runward._core.history import Attempt, History, jobs_of
+from runward._core.history import Attempt
 from runward._model.checkpoints import KeptCheckpoint
 from runward._model.faults import Fault
 from runward._model.jobs import Submission
-from runward._model.spec import JobSpec, SweepSpec, TrainSpec, TrialSpec, inputs
-from runward._store.ranking import Ranking
+from runward._present.reasons import exit_code_of, headline, say
+from runward._present.views import view_of
 from runward._store.snapshot import Snapshot
 from runward._values.metrics import thaw
 
@@ -18,7 +18,7 @@ SCHEMA = 1
 
 def export(snapshot: Snapshot) -> dict[str, Any]:
     exported = export_without_trials(snapshot)
-    if isinstance(snapshot.run.spec, SweepSpec):
+    if snapshot.kind == "sweep":
         exported["trials"] = [_outline(snapshot.of(name)) for name in snapshot.trials]
     return exported
 
@@ -42,53 +42,44 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
             for done in run.validations
             if done.fault
         ],
-        "warnings": list(run.warnings),
+        "warnings": list(map(say, run.warnings)),
     }
-    if isinstance(run.spec, SweepSpec):
-        ranked = Ranking(snapshot).best_first(snapshot.trials)
-        exported["planned_trials"] = run.spec.planned
-        exported["best_trial"] = snapshot.folder.of(ranked[0][0]).name if ranked else None
-    if isinstance(run.spec, TrainSpec | SweepSpec):
+    if run.spec.training:
         exported["jobs"] = [
-            {"name": snapshot.folder.of(name).name, **_job(job)}
-            for name, held in jobs_of(snapshot.journal.histories).items()
-            if (job := _submission(held))
+            {"name": snapshot.folder.of(name).name, **_job(held.job)}
+            for name, held in snapshot.allocations.items()
+            if held.job
         ]
-    if isinstance(run.spec, TrialSpec):
-        exported["sweep"] = snapshot.folder.root.name
-    if isinstance(run.spec, JobSpec):
-        exported["scheduler"], exported["host"] = run.spec.cluster.scheduler, run.spec.cluster.host
-        exported["polled_at"] = snapshot.polled_at
-    return exported
+    return exported | view_of(snapshot).export_fields()
 
 
 def _outline(snapshot: Snapshot) -> dict[str, Any]:
-    run, last = snapshot.run, snapshot.last
+    run, view = snapshot.run, view_of(snapshot)
     return {
         "name": snapshot.folder.name,
         "status": snapshot.status,
-        "detail": snapshot.detail,
-        "exit_code": msgspec.to_builtins(run.exit_code),
+        "detail": view.detail(),
+        "exit_code": msgspec.to_builtins(exit_code_of(run)),
         "config": thaw(snapshot.config, str),
-        "metrics": thaw(last.metrics, str) if last else None,
+        "metrics": thaw(view.metrics(), str),
     }
 
 
 def _attempt(snapshot: Snapshot, attempt: Attempt) -> dict[str, Any]:
-    failure, held = None, snapshot.journal.histories.get(attempt.allocation or "")
-    job = attempt.job or (held and _submission(held))
+    failure, held = None, snapshot.tree.get(attempt.allocation or "")
+    job = attempt.job or (held and held.job)
     if attempt.failure and attempt.decision:
         failure = {
             **_fault(attempt.failure.cause),
-            "message": attempt.failure.headline,
+            "message": headline(attempt.failure),
             "ranks": sorted(rank for fault in attempt.failure.faults for rank in fault.ranks),
             "decision": attempt.decision.verdict.value,
         }
-    config, command = inputs(attempt.ran_with or snapshot.run.spec)
+    spec = attempt.ran_with or snapshot.run.spec
     return {
         "number": attempt.number,
-        "config": thaw(config, str),
-        "command": command and list(command),
+        "config": thaw(spec.config, str),
+        "command": spec.command and list(spec.command),
         "started_at": attempt.started_at,
         "ended_at": attempt.ended_at,
         "checkpoint": attempt.checkpoint,
@@ -99,11 +90,6 @@ def _attempt(snapshot: Snapshot, attempt: Attempt) -> dict[str, Any]:
         "job": job and _job(job),
         "failure": failure,
     }
-
-
-def _submission(held: History) -> Submission | None:
-    """A job that holds nodes is submitted only once."""
-    return held.attempts[-1].job if held.attempts else None
 
 
 def _job(job: Submission) -> dict[str, Any]:
@@ -130,4 +116,4 @@ def _checkpoint(snapshot: Snapshot, kept: KeptCheckpoint) -> dict[str, Any]:
 
 
 def _fault(fault: Fault) -> dict[str, Any]:
-    return {"kind": fault.kind.value, "name": fault.exit.name, "message": fault.headline}
+    return {"kind": fault.kind.value, "name": fault.exit.name, "message": headline(fault)}

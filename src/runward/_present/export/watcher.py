@@ -6,8 +6,8 @@ two looks.
 
 from collections.abc import Generator, Iterator
 
-from runward._core.history import Histories, holds_nodes, jobs_of
-from runward._model.records import ROOT, AttemptEnded, Entry, JobChanged, Moved, Opened
+from runward._core.tree import RunTree
+from runward._model.records import ROOT, AttemptEnded, Entry, JobChanged, Moved, Opened, Role
 from runward._present.export.lines import Line, state_lines, subject
 from runward._store.folder import Folder
 from runward._store.journal.lease import is_held
@@ -21,7 +21,7 @@ class Watcher:
     def __init__(self, folder: Folder, *, from_birth: bool = False) -> None:
         """By default, the first look tells only how things stand by then."""
         self.folder, self.attended = folder, False
-        self._journal = Journal({}) if from_birth else None
+        self._journal = Journal(RunTree()) if from_birth else None
         self._stamp: Stamp = ()
         self._is_astir = False
         """Its lines may change while its journal doesn't."""
@@ -49,14 +49,14 @@ class Watcher:
             if earlier is None or not trial.is_terminal:
                 yield from self._news(now.of(name))
         self._journal, self.attended = journal, now.attended
-        jobs = jobs_of(journal.histories).values()
+        jobs = journal.tree.allocations.values()
         self._is_astir = now.attended or not all(job.is_terminal for job in jobs)
 
     def _replay(self, earlier: Journal) -> Generator[Line, None, Journal]:
         journal, entries = read_on(self.folder.journal, earlier)
         for entry in entries:
-            for run in _changed_by(entry, journal.histories):
-                is_owned = self.folder.run == ROOT and not holds_nodes(journal.histories, run)
+            for run in _changed_by(entry, journal.tree):
+                is_owned = self.folder.run == ROOT and journal.tree[run].role is not Role.ALLOCATION
                 if is_owned or self.folder.run == run:
                     then = Snapshot(self.folder.of(run), journal, held=True)
                     # Between an attempt's end and the move that follows, the detail is nonsense.
@@ -73,12 +73,12 @@ class Watcher:
                 yield line
 
 
-def _changed_by(entry: Entry, histories: Histories) -> Iterator[str]:
+def _changed_by(entry: Entry, tree: RunTree) -> Iterator[str]:
     """The runs whose lines can't wait for the end of the look. An attempt's line has its job."""
     if isinstance(entry.record, Opened | Moved | AttemptEnded):
         yield entry.run
-    elif isinstance(entry.record, JobChanged) and holds_nodes(histories, entry.run):
-        for name, run in histories.items():
+    elif isinstance(entry.record, JobChanged) and tree[entry.run].role is Role.ALLOCATION:
+        for name, run in tree.items():
             if any(attempt.allocation == entry.run for attempt in run.attempts):
                 yield name
 

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from runward._core import ownership
 from runward._core.experiment import Part, described, setting_of
-from runward._core.ownership import FRESH, Owner, Refusal, Why
+from runward._core.ownership import FRESH, Conflict, Owner, Refusal
 from runward._model.errors import RunwardError, StorageError
 from runward._model.records import ROOT
-from runward._model.spec import JobSpec, TrainSpec, training_of
+from runward._model.spec import TrainSpec
 from runward._store.checkpoints.bucket import Bucket
 from runward._store.folder import Folder, is_run
 from runward._store.journal.segments import read_journal
@@ -55,13 +55,13 @@ def refusal(bucket: Bucket, owner: Owner | None, mine: Owner) -> Refusal | None:
         return None
     lives_in = _other_folder(owner, mine)
     found = ownership.refusal(owner, mine, lives_in=lives_in)
-    if found and found.why is Why.OTHER_EXPERIMENT and not lives_in:
+    if found and found.why is Conflict.OTHER_EXPERIMENT and not lives_in:
         return found if has_checkpoints(bucket) else None
     return found
 
 
 def has_checkpoints(bucket: Bucket) -> bool:
-    return any(re.match(r"(trial_\d+/)?manifests/", name) for name in bucket.files())
+    return any(re.match(r"([^/]+/)?manifests/", name) for name in bucket.files())
 
 
 def _other_folder(owner: Owner, mine: Owner) -> str | None:
@@ -69,8 +69,8 @@ def _other_folder(owner: Owner, mine: Owner) -> str | None:
     for path in (owner.folder, *glob.glob(f"{glob.escape(owner.folder)}.[0-9]*")):
         with suppress(OSError, RunwardError):
             if is_run(Path(path)) and os.path.realpath(path) != os.path.realpath(mine.folder):
-                spec = read_journal(Folder(Path(path)).journal).histories[ROOT].spec
-                if not isinstance(spec, JobSpec) and training_of(spec).token == owner.token:
+                spec = read_journal(Folder(Path(path)).journal).tree.root.spec.training
+                if spec and spec.token == owner.token:
                     return path
     return None
 
@@ -79,9 +79,9 @@ def told(url: str, refused: Refusal, changes: str) -> str:
     """Whose the URL is, and why it is refused."""
     whose = f"the run {refused.owner.folder} on {refused.owner.host}"
     return {
-        Why.OTHER_EXPERIMENT: f"{url} belongs to another experiment, {whose}: {changes}",
-        Why.OTHER_FOLDER: f"{url} belongs to {whose}, which still exists",
-        Why.TAKEN_OVER: f"{url} has been taken over by {whose}",
+        Conflict.OTHER_EXPERIMENT: f"{url} belongs to another experiment, {whose}: {changes}",
+        Conflict.OTHER_FOLDER: f"{url} belongs to {whose}, which still exists",
+        Conflict.TAKEN_OVER: f"{url} has been taken over by {whose}",
     }[refused.why]
 
 
@@ -125,12 +125,12 @@ def _claim_for_trial(bucket: Bucket, sweep: Owner, spec: TrainSpec) -> None:
     owner, mine = read(bucket), replace(sweep, experiment=config, former=())
     changes = ownership.unallowed(owner, mine) if owner and owner.token != mine.token else ()
     if owner and changes and has_checkpoints(bucket):
-        raise _error(bucket.url, Refusal(Why.OTHER_EXPERIMENT, owner, changes))
+        raise _error(bucket.url, Refusal(Conflict.OTHER_EXPERIMENT, owner, changes))
     write(bucket, mine)
 
 
 def if_owned(root: Bucket, token: str, work: Callable[[], T]) -> T:
     """A run that has lost its URL commits and deletes nothing more there."""
     if (owner := read(root)) and owner.token != token:
-        raise _error(root.url, Refusal(Why.TAKEN_OVER, owner))
+        raise _error(root.url, Refusal(Conflict.TAKEN_OVER, owner))
     return work()

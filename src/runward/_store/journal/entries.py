@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from runward._model.records import Entry
 from runward._store.journal.segments import read_segments
 from runward._store.snapshot import Snapshot
-
-_ENTRY = msgspec.json.Decoder(Entry)
 
 
 def entries_of(snapshot: Snapshot, *, all_attempts: bool = False) -> Iterator[Entry]:
@@ -18,13 +17,13 @@ def entries_of(snapshot: Snapshot, *, all_attempts: bool = False) -> Iterator[En
     """
     journal, run = snapshot.journal, snapshot.folder.run
     segments, _ = read_segments(snapshot.folder.journal, journal.segments)
-    segments[-1] = segments[-1][: journal.end]
+    segments[-1] = replace(segments[-1], data=segments[-1].data[: journal.end])
     name = msgspec.json.encode(run)  # Looking for it saves decoding the rest of a large sweep.
     for segment in segments:
-        lines = segment.split(b"\n")[1:-1]
+        lines = segment.lines
         for line in lines[:-1]:
             if all_attempts and b'"Attempt' in line:
-                yield _ENTRY.decode(line)
-            elif name in line and (entry := _ENTRY.decode(line)).run == run:
-                yield entry
-        yield from map(_ENTRY.decode, lines[-1:])
+                yield from segment.decode(line)
+            elif name in line:
+                yield from (entry for entry in segment.decode(line) if entry.run == run)
+        yield from segment.decode(lines[-1]) if lines else ()

@@ -15,9 +15,8 @@ from pathlib import Path
 import msgspec
 
 from runward import __version__
-from runward._core.history import Histories, fold
 from runward._model.errors import RunBusyError, RunwardError
-from runward._model.records import ROOT, Entry
+from runward._model.records import Entry
 from runward._store import files, requests
 from runward._store.folder import Folder
 from runward._store.holder import Holder
@@ -58,10 +57,12 @@ def read_when_vacant(folder: Folder) -> Journal:
 
 
 class Lease:
+    """A controller's hold on a run: it appends to the journal, and keeps a heartbeat."""
+
     def __init__(self, folder: Folder, journal: Journal, opening: Sequence[Entry]) -> None:
         """Take the run over from what `read_when_vacant` gave, or raise `RunBusyError`."""
         self.folder, self.holder = folder, Holder.here()
-        self.histories: Histories = journal.histories
+        self.tree = journal.tree
         self.segment = journal.segments + 1
         self.successor = segment_path(folder.journal, self.segment + 1)
         self._beat = _beat_path(folder, self.holder)
@@ -72,7 +73,7 @@ class Lease:
         """The runs whose abort the last controller left undone, and somebody still waits for."""
         self._fd = self._create_segment(journal, opening)
         for entry in opening:
-            fold(self.histories, entry)
+            self.tree.apply(entry)
         self._released = threading.Event()
         threading.Thread(target=self._keep_beating, name="runward-heartbeat", daemon=True).start()
 
@@ -81,7 +82,7 @@ class Lease:
             raise RunwardError(f"another controller has taken over {self.folder.name}")
 
     def append(self, entries: Sequence[Entry]) -> None:
-        """Write entries that `histories` already reflects. After an error, nothing more may be."""
+        """Write entries that `tree` already reflects. After an error, nothing more may be."""
         if not entries:
             return
         self.check()
@@ -89,7 +90,7 @@ class Lease:
         files.write_all(self._fd, data)
         self._count(data)
         self._flushed = False
-        if not self.histories[ROOT].is_terminal:
+        if not self.tree.root.is_terminal:
             self.check()  # A successor that read the journal just before would not know of these.
             if self._length >= self._next_summary:
                 self._summarise()
@@ -142,7 +143,7 @@ class Lease:
         self._checksum = zlib.crc32(data, self._checksum)
 
     def _summarise(self) -> None:
-        data = _ENCODER.encode(Summary(__version__, self._length, self._checksum, self.histories))
+        data = _ENCODER.encode(Summary(__version__, self._length, self._checksum, dict(self.tree)))
         # The larger the summary, the rarer, so that the cost for each record stays constant.
         self._next_summary = self._length + max(SUMMARY_EVERY_BYTES, len(data) // 4)
         with suppress(OSError):
@@ -161,7 +162,7 @@ def _beat_path(folder: Folder, holder: Holder) -> Path:
 def _last_beat(folder: Folder, journal: Journal) -> float | None:
     """None if the holder is known to be gone."""
     holder = journal.holder
-    if holder is None or journal.histories[ROOT].is_terminal or holder.is_dead:
+    if holder is None or journal.tree.root.is_terminal or holder.is_dead:
         return None
     try:
         with _beat_path(folder, holder).open("rb") as file:  # Opening gets past NFS's cache.

@@ -7,32 +7,30 @@ after losing the run is ignored. Readers never write, and never repair.
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from runward import __version__
-from runward._core.history import Histories, fold
+from runward._core.history import History
+from runward._core.tree import RunTree
 from runward._model.data import Data
 from runward._model.errors import JournalError
-from runward._model.exit_codes import ExitCode
-from runward._model.records import ROOT, AttemptEnded, Concluded, Entry, Moved, Opened
-from runward._model.reports import Row
-from runward._model.spec import Spec, TrainSpec
-from runward._model.states import TERMINAL, State
+from runward._model.records import ROOT, Entry
+from runward._store import format_1
 from runward._store.files import names_in
 from runward._store.holder import Holder
 
-FORMAT = 1
+FORMAT = 2
 _SEGMENT = re.compile(r"\d{6}\.jsonl")
 _ENTRY = msgspec.json.Decoder(Entry)
-_LINES = msgspec.json.Decoder(msgspec.Raw)
 _UNREADABLE = (msgspec.DecodeError, ValueError)  # In older msgspec, the one is not the other.
 
 Stamp = tuple[tuple[int, int, int], ...]
-"""Each segment's number, size and time."""
+"""Each segment's number, size and time. It differs whenever the journal does."""
 
 
 class Versioned(Data, frozen=True):
@@ -44,36 +42,40 @@ class Header(Versioned, frozen=True):
     previous_end: int
 
 
+class Segment(Data, frozen=True):
+    """The bytes of one segment that count: its header, and whole lines."""
+
+    format: int
+    data: bytes
+
+    @property
+    def lines(self) -> list[bytes]:
+        return self.data.split(b"\n")[1:-1]
+
+    def decode(self, line: bytes) -> Sequence[Entry]:
+        """The entries that one line stands for in today's format."""
+        return (_ENTRY.decode(line),) if self.format == FORMAT else format_1.entries(line)
+
+
 class Summary(Data, frozen=True):
     """The fold of a journal's first `length` bytes. It only saves time, and can be deleted."""
 
     version: str
     length: int
     checksum: int
-    histories: Histories
+    histories: dict[str, History]
 
 
 class Journal(Data, frozen=True):
     """A journal as it was when it was read."""
 
-    histories: Histories
+    tree: RunTree
     segments: int = 0
     holder: Holder | None = None
     end: int = 0
     """Where the last whole line of the last segment ends."""
     length: int = 0
     checksum: int = 0
-
-
-class Ending(Data, frozen=True):
-    """What the first and last few records say of a run that has ended."""
-
-    spec: Spec
-    created_at: float
-    ended_at: float
-    state: State
-    exit_code: ExitCode
-    last: Row | None
 
 
 def segment_path(folder: Path, number: int) -> Path:
@@ -91,12 +93,12 @@ def summary_path(folder: Path) -> Path:
 
 def read_journal(folder: Path) -> Journal:
     segments, holder = read_segments(folder, count=max(_numbers(folder), default=0))
-    whole = memoryview(b"".join(segments))
-    histories, skip = _read_summary(folder, whole)
-    for _ in _folding(folder, segments, histories, skip):
+    whole = memoryview(b"".join(segment.data for segment in segments))
+    tree, skip = _read_summary(folder, whole)
+    for _ in _folding(folder, segments, tree, skip):
         pass
-    end = len(segments[-1]) if segments else 0
-    return Journal(histories, len(segments), holder, end, len(whole), zlib.crc32(whole))
+    end = len(segments[-1].data) if segments else 0
+    return Journal(tree, len(segments), holder, end, len(whole), zlib.crc32(whole))
 
 
 def read_on(folder: Path, earlier: Journal) -> tuple[Journal, Iterator[Entry]]:
@@ -106,31 +108,31 @@ def read_on(folder: Path, earlier: Journal) -> tuple[Journal, Iterator[Entry]]:
     If it doesn't begin as the earlier one did, they start afresh.
     """
     segments, holder = read_segments(folder, count=max(_numbers(folder), default=1))
-    whole = memoryview(b"".join(segments))
+    whole = memoryview(b"".join(segment.data for segment in segments))
     if zlib.crc32(whole[: earlier.length]) != earlier.checksum:
-        earlier = Journal({})
-    histories, end = earlier.histories, len(segments[-1])
-    journal = Journal(histories, len(segments), holder, end, len(whole), zlib.crc32(whole))
-    return journal, _folding(folder, segments, histories, earlier.length)
+        earlier = Journal(RunTree())
+    tree, end = earlier.tree, len(segments[-1].data)
+    journal = Journal(tree, len(segments), holder, end, len(whole), zlib.crc32(whole))
+    return journal, _folding(folder, segments, tree, earlier.length)
 
 
-def _folding(
-    folder: Path, segments: list[bytes], histories: Histories, skip: int
-) -> Iterator[Entry]:
+def _folding(folder: Path, segments: list[Segment], tree: RunTree, skip: int) -> Iterator[Entry]:
     """Fold in each entry beyond the first `skip` bytes, and then yield it."""
-    for number, data in enumerate(segments, 1):
+    for number, segment in enumerate(segments, 1):
+        data = segment.data
         start = max(skip, data.index(b"\n") + 1)
         skip -= len(data)
         for offset, line in enumerate(data[start:].split(b"\n")[:-1], 1):
             try:
-                fold(histories, entry := _ENTRY.decode(line))
+                for entry in (entries := segment.decode(line)):
+                    tree.apply(entry)
             except (*_UNREADABLE, LookupError) as error:
                 missing = isinstance(error, LookupError)
                 why = "an earlier record is missing" if missing else str(error)
                 at = data.count(b"\n", 0, start) + offset
                 raise _damaged(segment_path(folder, number), at, why) from None
-            yield entry
-    if segments and ROOT not in histories:
+            yield from entries
+    if segments and ROOT not in tree:
         raise _damaged(segment_path(folder, 1), 2, "the run's first record is missing")
 
 
@@ -141,42 +143,6 @@ def stamp(folder: str) -> Stamp:
     except OSError:
         return ()
     return tuple((number, file.st_size, file.st_mtime_ns) for number, file in found.items())
-
-
-def read_ending(folder: str, as_of: Stamp) -> Ending | None:
-    """A shortcut for lists of runs, which only checks that the records in between are JSON.
-
-    None if the run goes on, or if a record is amiss. `read_journal` then says which.
-    """
-    segments, _ = read_segments(folder, count=as_of[-1][0])
-    try:
-        lines = [line for data in segments for line in _LINES.decode_lines(data)[1:]]
-        first, final = _ENTRY.decode(lines[0]), _ENTRY.decode(lines.pop())
-        opened, moved = first.record, final.record
-        if not (isinstance(opened, Opened) and isinstance(moved, Moved)):
-            return None
-        if final.run != ROOT or moved.state not in TERMINAL:
-            return None
-        code, last = _look_back(lines, for_report=isinstance(opened.spec, TrainSpec))
-    except (*_UNREADABLE, LookupError):
-        return None
-    return Ending(opened.spec, first.time, final.time, moved.state, code, last) if code else None
-
-
-def _look_back(lines: list[msgspec.Raw], *, for_report: bool) -> tuple[ExitCode | None, Row | None]:
-    """The run's outcome and last report, decoding no further back than they lie."""
-    outcome, last = None, None
-    for entry in map(_ENTRY.decode, reversed(lines)):
-        record = entry.record if entry.run == ROOT else None
-        if isinstance(record, Concluded):
-            outcome = outcome or record.outcome
-        elif isinstance(record, AttemptEnded) and for_report:
-            last, for_report = record.last, record.last is None
-        elif isinstance(record, Opened):
-            outcome, for_report = outcome or record.outcome, for_report and not record.from_scratch
-        if outcome and not for_report:
-            break
-    return outcome, last
 
 
 def has_grown(folder: Path, journal: Journal) -> bool:
@@ -190,9 +156,9 @@ def _numbers(folder: Path | str) -> list[int]:
     return [int(name[:6]) for name in names_in(folder) if _SEGMENT.fullmatch(name)]
 
 
-def read_segments(folder: Path | str, count: int) -> tuple[list[bytes], Holder | None]:
+def read_segments(folder: Path | str, count: int) -> tuple[list[Segment], Holder | None]:
     """The lines that count of each segment, and who made the last."""
-    segments: list[bytes] = []
+    segments: list[Segment] = []
     header = None
     for number in range(1, count + 1):
         path = _segment_file(folder, number)
@@ -203,12 +169,12 @@ def read_segments(folder: Path | str, count: int) -> tuple[list[bytes], Holder |
             raise _damaged(path, 1, "the file is missing") from None
         header = _read_header(path, data)
         if segments:
-            before = segments[-1][: header.previous_end]
+            before = segments[-1].data[: header.previous_end]
             if len(before) != header.previous_end or not before.endswith(b"\n"):
                 line = before.count(b"\n") + 1
                 raise _damaged(_segment_file(folder, number - 1), line, "its length has changed")
-            segments[-1] = before
-        segments.append(data[: data.rindex(b"\n") + 1])
+            segments[-1] = replace(segments[-1], data=before)
+        segments.append(Segment(header.format, data[: data.rindex(b"\n") + 1]))
     return segments, header.holder if header else None
 
 
@@ -226,14 +192,14 @@ def _read_header(path: str, data: bytes) -> Header:
         raise _damaged(path, 1, f"the header can't be read: {error}") from None
 
 
-def _read_summary(folder: Path, whole: memoryview) -> tuple[Histories, int]:
+def _read_summary(folder: Path, whole: memoryview) -> tuple[RunTree, int]:
     with suppress(OSError, *_UNREADABLE):
         summary = msgspec.json.decode(summary_path(folder).read_bytes(), type=Summary)
         covered = whole[: summary.length]
         claimed = (summary.version, summary.length, summary.checksum)
         if claimed == (__version__, len(covered), zlib.crc32(covered)):
-            return summary.histories, summary.length
-    return {}, 0
+            return RunTree(summary.histories), summary.length
+    return RunTree(), 0
 
 
 def _damaged(path: Path | str, line: int, why: str) -> JournalError:

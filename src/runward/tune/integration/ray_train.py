@@ -7,7 +7,7 @@ checkpoints, and stops it at the very report that was judged.
 from typing import Any
 
 from runward._store import requests
-from runward._store.folder import find_run
+from runward._store.finding import find_run
 from runward._store.snapshot import Snapshot
 from runward._worker.session import current
 from runward.train import Checkpoint, RunContext, UserCallback, report

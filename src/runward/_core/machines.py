@@ -1,0 +1,24 @@
+"""Which machine drives which kind of run."""
+
+from random import Random
+
+from runward._core.children.supervisor import Supervisor
+from runward._core.job.machine import JobMachine
+from runward._core.machine import Machine
+from runward._core.training.machine import TrainingMachine
+from runward._core.tree import RunTree
+from runward._model.records import Role
+from runward._model.spec import JobSpec, SweepSpec, TrainSpec, TrialSpec
+
+
+def machine_for(tree: RunTree, name: str, random: Random) -> Machine:
+    run = tree[name]
+    match run.spec:
+        case SweepSpec():
+            return Supervisor(tree, name, Role.TRIAL, run.spec)
+        case JobSpec():
+            return JobMachine(run, run.spec, random)
+        case TrainSpec() | TrialSpec():
+            training = tree.training_of(name)
+            assert training is not None
+            return TrainingMachine(run, training, random)

@@ -1,0 +1,87 @@
+"""The records with which a new controller starts a tree of runs, or carries it on."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from msgspec.structs import replace
+
+from runward._core.history import History
+from runward._core.tree import RunTree
+from runward._model.exit_codes import Exit, Outcome
+from runward._model.reasons import Why
+from runward._model.records import ROOT, Opened
+from runward._model.spec import JobSpec, Spec, SweepSpec, TrialSpec
+from runward._model.states import State
+
+Errored = Literal["keep", "resume", "restart"]
+"""What becomes of children that are ERRORED."""
+
+
+def open_tree(
+    tree: RunTree,
+    spec: Spec,
+    *,
+    has_new_code: bool = False,
+    is_changed: bool = False,
+    errored: Errored = "keep",
+    new_specs: Mapping[str, TrialSpec] | None = None,
+) -> Iterator[tuple[str, Opened]]:
+    """`is_changed` says that `spec` is another experiment. `new_specs` are for unended trials."""
+
+    def openings() -> Iterator[tuple[str, Opened]]:
+        root = tree.get(ROOT)
+        yield (
+            ROOT,
+            _changed(root, spec) if root and is_changed else open_run(root, spec, has_new_code),
+        )
+        yield from _adopt_jobs(tree)
+        for name, trial in tree.trials.items():
+            own, has_errored = (new_specs or {}).get(name, trial.spec), trial.state is State.ERRORED
+            if has_errored and errored == "restart":
+                yield name, Opened(own, from_scratch=True)
+            elif trial.is_blameless or (has_errored and errored == "resume"):
+                yield name, _changed(trial, own) if is_changed else Opened(own)
+            elif is_changed and not has_errored and trial.success is None:
+                yield name, _changed(trial, own)
+            elif trial.state not in (State.ERRORED, State.FINISHED):
+                yield name, open_run(trial, trial.spec, has_new_code)
+
+    # New code redoes failed validations, unless a live job would tell of the old failures again.
+    revalidates = has_new_code and not tree.live_allocations
+    for name, opened in openings():
+        has_failed = name in tree and bool(tree[name].failed_checkpoints)
+        yield name, replace(opened, revalidate=revalidates and has_failed)
+
+
+def open_to_abort(tree: RunTree) -> Iterator[tuple[str, Opened]]:
+    aborted = Outcome.of(Exit.ABORTED, Why.ABORT_REQUESTED())
+    yield ROOT, Opened(tree.root.spec, tree.root.spent, aborted)
+    yield from _adopt_jobs(tree)
+
+
+def is_done(tree: RunTree) -> bool:
+    """Whether the same code would find nothing left to do."""
+    has_finished = tree.root.state is State.FINISHED
+    return has_finished and not any(trial.is_blameless for trial in tree.trials.values())
+
+
+def open_run(history: History | None, spec: Spec, has_new_code: bool = False) -> Opened:
+    if history is None or history.state is State.FINISHED or isinstance(spec, SweepSpec):
+        return Opened(spec)
+    if isinstance(spec, JobSpec) and not history.is_terminal:
+        return Opened(spec, history.spent, history.outcome)  # A cancel may have gone out.
+    if history.success is not None:
+        return Opened(spec, outcome=history.success)
+    if history.is_terminal or has_new_code:
+        return Opened(spec)
+    # Only the controller was lost, which changes neither the budget nor a failure's verdict.
+    return Opened(spec, history.spent, None if history.is_aborting else history.outcome)
+
+
+def _changed(history: History, spec: Spec) -> Opened:
+    """With no checkpoint to go on from, another experiment keeps none of the earlier results."""
+    return Opened(spec, from_scratch=not (isinstance(spec, SweepSpec) or history.checkpoints))
+
+
+def _adopt_jobs(tree: RunTree) -> Iterator[tuple[str, Opened]]:
+    return ((name, open_run(job, job.spec)) for name, job in tree.live_allocations.items())

@@ -1,0 +1,79 @@
+"""The rules by which a backend's allocations are filled, kept and added to."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from runward._core.pool import messages as m
+from runward._core.pool.allocation import AllocationMachine, AllocationState
+from runward._core.pool.placement import Grants, most_processes, place_group
+from runward._model.data import Data
+
+
+class PoolPolicy(Data, frozen=True):
+    """How a backend's allocations may be used."""
+
+    is_fixed: bool = False
+    """There is one allocation, whose size we don't choose."""
+    is_shared: bool = False
+    """Groups follow each other, or run side by side. Else each has an allocation made for it."""
+    colocates_validations: bool = True
+    """Validations run beside the groups, room or not. Else they have allocations of their own."""
+    max_allocations: float = math.inf
+    grows_slowly: bool = False
+    """No more allocations wait than are up, since asking for them can start machines."""
+    linger_s: float = 0.0
+    """How long an empty allocation is kept for the next workload."""
+    stop_wait_s: float = math.inf
+    """An allocation is cancelled if a workload outlasts its grace period by this much."""
+    per_node: int | None = None
+
+    def is_colocated(self, workload: m.Workload) -> bool:
+        return self.colocates_validations and not workload.is_group
+
+    def suits(self, allocation: AllocationMachine, workload: m.Workload) -> bool:
+        """Whether the allocation could hold the workload, if it were empty."""
+        need, nodes = workload.need, [free.node for free in allocation.nodes]
+        if self.is_fixed or self.is_colocated(workload):
+            return not nodes or sum(most_processes(nodes, need, self.per_node)) >= need.workers
+        if allocation.is_dedicated:
+            return workload.is_group and not allocation.was_used
+        is_welcome = self.is_shared or not workload.is_group
+        return is_welcome and (need == allocation.need or allocation.slots(need) > 0)
+
+    def take_room(self, allocation: AllocationMachine, workload: m.Workload) -> Grants | None:
+        """The workload's part of the allocation's nodes, or None if it must wait."""
+        nodes, need = allocation.nodes, workload.need
+        takes_early_orders = allocation.is_dedicated or self.is_fixed
+        if not nodes or not (allocation.state is AllocationState.UP or takes_early_orders):
+            return None
+        if not self.is_colocated(workload):
+            return place_group(nodes, need, self.per_node, spread=not self.is_shared)
+        able = [at for at, free in enumerate(nodes) if most_processes([free.node], need, None)[0]]
+        at = max(able, key=lambda at: nodes[at].room_for(need))
+        return {at: nodes[at].take_for_validation(need, workload.order.spec.resources)}
+
+    def keeps_empty(self, allocation: AllocationMachine, now: float) -> bool:
+        """Whether an allocation that nothing waits for is worth keeping a while."""
+        has_served = allocation.was_used and not self.colocates_validations
+        if allocation.is_dedicated and (has_served or allocation.state is not AllocationState.UP):
+            return False
+        return now < allocation.empty_since + self.linger_s
+
+    def shortfall(
+        self,
+        workload: m.Workload,
+        allocations: Sequence[AllocationMachine],
+        waiting: Collection[m.Workload],
+        demand: int,
+    ) -> int:
+        """How many workloads like this waiting one the open allocations have no room for."""
+        suited = [allocation for allocation in allocations if self.suits(allocation, workload)]
+        if suited and (self.is_colocated(workload) or suited[0].is_dedicated):
+            return 0
+        up = sum(allocation.state is AllocationState.UP for allocation in allocations)
+        if suited and self.grows_slowly and len(allocations) - up >= max(1, up):
+            return 0
+        placed = [other for allocation in suited for other in allocation.workloads.values()]
+        alike = sum(other.is_group == workload.is_group for other in (*placed, *waiting))
+        room = sum(max(1, allocation.slots(workload.need)) for allocation in suited)
+        return max(alike, demand if workload.is_group else 0) - room

@@ -1,0 +1,114 @@
+"""Why something happened to a run, as data. `_present.reasons` has the sentence for each code."""
+
+from enum import StrEnum, auto
+from typing import Any
+
+from runward._model.data import Data
+
+
+class Why(StrEnum):
+    """The code of a `Reason`. Journals store its value, so a renamed member must keep that."""
+
+    def __call__(self, cause: "Text" = "", **facts: Any) -> "Reason":
+        return Reason(self, facts, cause)
+
+    # Any run.
+    FAULT = auto()
+    ABORT_REQUESTED = auto()
+    PAUSE_REQUESTED = auto()
+    INTERRUPTED = auto()
+    CALLER_LEFT = auto()
+    CONTROLLER_SIGNALLED = auto()
+
+    # A training run or a trial.
+    ALL_RETURNED = auto()
+    STOPPED_EARLY = auto()
+    NEVER_STARTED = auto()
+    START_DELAYED = auto()
+    START_GIVEN_UP = auto()
+    GONE_FROM_FOLDER = auto()
+    GONE_FROM_STORAGE = auto()
+    CHECKPOINT_UNREAD = auto()
+    CHECKPOINTS_UNSCORED = auto()
+    STORAGE_DELAYED = auto()
+    DEBRIS_LEFT = auto()
+    WORKING_IN_JOB = auto()
+    NO_WORKERS_KNOWN = auto()
+
+    # Validations.
+    VALIDATIONS_FAILED = auto()
+    VALIDATION_NOT_CONFIGURED = auto()
+    VALIDATION_REFUSED = auto()
+    VALIDATION_CUT_SHORT = auto()
+    VALIDATION_NOT_STARTED = auto()
+    VALIDATION_TIMED_OUT = auto()
+    VALIDATION_OUT_OF_TIME = auto()
+
+    # The workers of a group.
+    SILENT = auto()
+    HUNG = auto()
+    PREEMPTED = auto()
+    ENDED_AFTER_WARNING = auto()
+    TIME_LIMIT_WARNING = auto()
+    TIME_LIMIT_REACHED = auto()
+    REPORTS_UNEVEN = auto()
+    REPORTS_DIFFER = auto()
+    REPORTS_DIFFER_AT_COLLECTIVE = auto()
+    COLLECTIVES_DIFFER = auto()
+    RETURNED_BEFORE_COLLECTIVE = auto()
+    NOTHING_TO_VALIDATE = auto()
+    SHARD_COUNTS_DIFFER = auto()
+    SHARD_PLACES_DIFFER = auto()
+    SHARD_RANKS_CHANGED = auto()
+
+    # A batch job.
+    JOB_STATUS = auto()
+    JOB_EXITED = auto()
+    JOB_TERMINATED = auto()
+    JOB_STOPPED_AT_WARNING = auto()
+    JOB_VANISHED = auto()
+    SETUP_FAILED = auto()
+    OUTPUTS_MISSING = auto()
+    QUEUE_FULL = auto()
+    STEP_FAILED = auto()
+    STEP_DELAYED = auto()
+
+    # An allocation.
+    JOB_SETTING_UP = auto()
+    JOB_ENDING = auto()
+    JOB_NOT_NEEDED = auto()
+    AGENTS_NEVER_RAN = auto()
+    AGENTS_NOT_STARTED = auto()
+    AGENTS_EVICTED = auto()
+    AGENTS_LOST = auto()
+    TOO_LARGE = auto()
+    ONE_NODE_ONLY = auto()
+    JOB_STEP_EXITED = auto()
+
+    # A run that supervises children.
+    NO_MORE_WORK = auto()
+    TIME_BUDGET_SPENT = auto()
+    FAIL_FAST = auto()
+    ALL_FAILED_ALIKE = auto()
+    PARENT_FAILED = auto()
+    CHILDREN_ENDED = auto()
+    CHILDREN_ENDED_EARLY = auto()
+    CHILDREN_FOUND_DISK_FULL = auto()
+
+
+class Reason(Data, frozen=True):
+    why: Why
+    facts: dict[str, Any] = {}
+    """The values that its sentence needs, as JSON has them: lists, and no tuples."""
+    cause: "Text" = ""
+
+    def __hash__(self) -> int:
+        return hash(self.why)
+
+
+Text = Reason | str
+"""A string is someone else's words: a scheduler's, an exception's, or the operating system's."""
+
+
+def is_for(text: Text, why: Why) -> bool:
+    return isinstance(text, Reason) and text.why is why

@@ -1,0 +1,174 @@
+"""The sentence for each `Reason`.
+
+A template names the reason's facts, and its `cause`. What follows a colon says how the value is
+spelled: one of `_SPELLINGS`, or else a noun to count it with.
+"""
+
+from collections.abc import Callable, Iterable
+from string import Formatter
+from typing import Any
+
+from runward._core.history import History
+from runward._core.job.steps import Verb
+from runward._model.exit_codes import ExitCode
+from runward._model.faults import Failure, Fault
+from runward._model.reasons import Text, Why
+from runward._values.metrics import kinds
+from runward._values.words import counted, duration, name_ranks, one_line
+
+_RULE = "Every rank must call report() and the collectives equally often, in the same order."
+_DIFFER = "the ranks disagree on the number of reports: {counts:reports}"
+_CALLED = "{op} was called by {ranks:ranks}"
+_ENDED = "{finished} of {count:trial} finished"
+
+
+def _fault(
+    cause: str, exception: str, in_setup: bool, ranks: Iterable[int] = (), limit: int = 200
+) -> str:
+    text, ranks = one_line(cause, limit), list(ranks)
+    if exception:
+        how = "could not be set up by runward:" if in_setup else "raised"
+        text = f"{how} {exception}: {text}" if text else f"{how} {exception}"
+    if len(ranks) > 1 and text.startswith("was "):
+        text = "were " + text.removeprefix("was ")
+    return f"{name_ranks(ranks)} {text}" if ranks else text
+
+
+def _job_status(cause: str, id: str, phase: str | None, nodes: list[str]) -> str:
+    where = f" on {one_line(', '.join(nodes), 60)}" if nodes else ""
+    why = f" ({cause})" if cause else ""
+    return f"job {id} is {phase}{where}{why}" if phase else f"submitted job {id}"
+
+
+SENTENCES: dict[Why, str | Callable[..., str]] = {
+    Why.FAULT: _fault,
+    Why.ABORT_REQUESTED: "aborted on request",
+    Why.PAUSE_REQUESTED: "paused on request",
+    Why.INTERRUPTED: "interrupted by Ctrl-C",
+    Why.CALLER_LEFT: "the caller gave up",
+    Why.CONTROLLER_SIGNALLED: "the controller got {signal}",
+    Why.ALL_RETURNED: "all workers returned",
+    Why.STOPPED_EARLY: "stopped early: {cause}",
+    Why.NEVER_STARTED: "never started: {cause}",
+    Why.START_DELAYED: "{cause}; trying again in {delay_s:time}",
+    Why.START_GIVEN_UP: "could not start in {tries} tries: {cause}",
+    Why.GONE_FROM_FOLDER: "{checkpoint} is gone from the run's folder",
+    Why.GONE_FROM_STORAGE: "{checkpoint} is gone from the run's storage",
+    Why.CHECKPOINT_UNREAD: "attempt {attempt} did not call get_checkpoint(), so it has not "
+    "continued from {checkpoint}, which is kept",
+    Why.CHECKPOINTS_UNSCORED: "no checkpoint has a number for {metric!r}, so the newest are kept; "
+    "the last has {last:metrics}",
+    Why.STORAGE_DELAYED: "{cause}; trying again",
+    Why.DEBRIS_LEFT: "files that are no longer needed may be left at {cause}",
+    Why.WORKING_IN_JOB: "in its batch job",
+    Why.NO_WORKERS_KNOWN: "no workers are known to run",
+    Why.VALIDATIONS_FAILED: "{cause}, but {count:validation} failed",
+    Why.VALIDATION_NOT_CONFIGURED: "can't run: the run has no validation_config now",
+    Why.VALIDATION_REFUSED: "could not run: {cause}",
+    Why.VALIDATION_CUT_SHORT: "was cut short: {cause}",
+    Why.VALIDATION_NOT_STARTED: "could not start: {cause}",
+    Why.VALIDATION_TIMED_OUT: "timed out after {timeout_s:time}",
+    Why.VALIDATION_OUT_OF_TIME: "was stopped, as the job reached its time limit",
+    Why.SILENT: "no report for {waited_s:time}: {cause}",
+    Why.HUNG: "the workers hung, with no report for {waited_s:time}",
+    Why.PREEMPTED: "was preempted ({cause})",
+    Why.ENDED_AFTER_WARNING: "ended after a warning ({cause})",
+    Why.TIME_LIMIT_WARNING: "the time limit's warning",
+    Why.TIME_LIMIT_REACHED: "the job reached its time limit",
+    Why.REPORTS_UNEVEN: "{counts:reports}, and those behind have made none for {waited_s:time}. "
+    "Every rank must call report() equally often.",
+    Why.REPORTS_DIFFER: f"{_DIFFER}. {_RULE}",
+    Why.REPORTS_DIFFER_AT_COLLECTIVE: f"{_DIFFER}, and {{ranks:ranks}} went on to {{op}}. {_RULE}",
+    Why.COLLECTIVES_DIFFER: f"{_CALLED}, but {{other}} by rank {{rank}}. {_RULE}",
+    Why.RETURNED_BEFORE_COLLECTIVE: f"{_CALLED}, but {{returned:ranks}} returned. {_RULE}",
+    Why.NOTHING_TO_VALIDATE: "report {report} asks for validation, but no rank gave a checkpoint",
+    Why.SHARD_COUNTS_DIFFER: "the shards of report {report} don't match: {counts:checkpoints}. "
+    + _RULE,
+    Why.SHARD_PLACES_DIFFER: "the shards of report {report} can't be merged: with NO_UPLOAD, all "
+    "ranks must give the same folder, or folders inside the run",
+    Why.SHARD_RANKS_CHANGED: "this checkpoint has files from {now:ranks}, but the last had them "
+    "from {before:ranks}. If that isn't meant, some rank has made an extra report().",
+    Why.JOB_STATUS: _job_status,
+    Why.JOB_EXITED: "the job exited with status {status}",
+    Why.JOB_TERMINATED: "the job got SIGTERM, and the scheduler doesn't say why",
+    Why.JOB_STOPPED_AT_WARNING: "the job stopped at the warning of its time limit",
+    Why.JOB_VANISHED: "it is not in the queue, and has left no outcome. If it is lost, abort it",
+    Why.SETUP_FAILED: "the set-up line {line!r} failed with status {status}",
+    Why.OUTPUTS_MISSING: "the job left no {names:list}",
+    Why.QUEUE_FULL: "waiting for room in the queue: {cause}",
+    Why.STEP_FAILED: "could not {verb:step}: {cause}",
+    Why.STEP_DELAYED: "{cause} (try {tried} of {tries}, the next in {delay_s:time})",
+    Why.JOB_SETTING_UP: "job {id} is setting up",
+    Why.JOB_ENDING: "job {id} is ending",
+    Why.JOB_NOT_NEEDED: "it is no longer needed",
+    Why.JOB_STEP_EXITED: "their job step exited with status {status}",
+    Why.AGENTS_NEVER_RAN: "the job exited with status 0 and never started its agents: "
+    "see 'launcher' and 'python'",
+    Why.AGENTS_NOT_STARTED: "the agents could not start: {cause}",
+    Why.AGENTS_EVICTED: "the job's agents were told to leave",
+    Why.AGENTS_LOST: "the agents were lost: {cause}",
+    Why.TOO_LARGE: "{workers:worker} with {needed:GPU} in all can't be placed in this allocation, "
+    "which has {gpus:GPU} on {nodes:node}",
+    Why.ONE_NODE_ONLY: "only Slurm can give a group {nodes} nodes: put all its workers on one",
+    Why.NO_MORE_WORK: "the searcher has no more to try",
+    Why.TIME_BUDGET_SPENT: "the time budget of {budget_s:time} is spent",
+    Why.FAIL_FAST: "{child} failed, and fail_fast is set",
+    Why.ALL_FAILED_ALIKE: "the first {count:trial} all failed alike",
+    Why.PARENT_FAILED: "the sweep failed",
+    Why.CHILDREN_ENDED: _ENDED,
+    Why.CHILDREN_ENDED_EARLY: _ENDED + "; {cause}",
+    Why.CHILDREN_FOUND_DISK_FULL: "{cause}; {count} found the disk full",
+}
+_STEPS = {
+    Verb.UPLOAD: "upload the job",
+    Verb.FIND: "look for the job",
+    Verb.SUBMIT: "submit the job",
+    Verb.POLL: "ask about the job",
+    Verb.EXAMINE: "learn how the job ended",
+    Verb.CANCEL: "cancel the job",
+    Verb.RETRIEVE: "retrieve the outputs",
+    Verb.PROBE: "reach the scheduler",
+}
+
+
+def _by_count(counts: Iterable[list[int]], noun: str) -> str:
+    """'rank 0 made 3 reports, ranks 1-3 made 2 reports'."""
+    ranks: dict[int, list[int]] = {}
+    for rank, count in counts:
+        ranks.setdefault(count, []).append(rank)
+    return ", ".join(f"{name_ranks(ranks[n])} made {counted(n, noun)}" for n in ranks)
+
+
+_SPELLINGS: dict[str, Callable[[Any], str]] = {
+    "": str,
+    "time": duration,
+    "ranks": name_ranks,
+    "list": ", ".join,
+    "step": _STEPS.__getitem__,
+    "metrics": lambda metrics: kinds(metrics) or "none",
+    "reports": lambda counts: _by_count(counts, "report"),
+    "checkpoints": lambda counts: _by_count(counts, "checkpoint"),
+}
+
+
+class _Speller(Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        spell = _SPELLINGS.get(format_spec)
+        return spell(value) if spell else counted(value, format_spec)
+
+
+def say(text: Text, **options: Any) -> str:
+    if isinstance(text, str):
+        return text
+    sentence, facts = SENTENCES[text.why], {"cause": say(text.cause), **text.facts, **options}
+    return sentence(**facts) if callable(sentence) else _Speller().format(sentence, **facts)
+
+
+def headline(failure: Fault | Failure) -> str:
+    """One line: 'ranks 0-3 raised ValueError: bad shape'. A single fault's has no ranks."""
+    return say(failure.summary)
+
+
+def exit_code_of(run: History) -> ExitCode | None:
+    outcome = run.final_outcome
+    return ExitCode(outcome.status, outcome.name, say(outcome.message)) if outcome else None

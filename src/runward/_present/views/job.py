@@ -1,0 +1,55 @@
+"""The view of a batch job."""
+
+from typing import Any
+
+from runward._model.jobs import status_of
+from runward._model.spec import ClusterSpec, JobSpec
+from runward._model.states import State
+from runward._present.reasons import headline, say
+from runward._present.views.base import Fact, View
+
+
+class JobView(View):
+    noun = "a batch job"
+
+    def export_fields(self) -> dict[str, Any]:
+        cluster, polled_at = self._cluster, self.snapshot.polled_at
+        return {"scheduler": cluster.scheduler, "host": cluster.host, "polled_at": polled_at}
+
+    @property
+    def _cluster(self) -> ClusterSpec:
+        assert isinstance(self.run.spec, JobSpec)
+        return self.run.spec.cluster
+
+    def _activity(self) -> str:
+        return "; ".join(filter(None, [self._job_activity(), say(self.run.reason)]))
+
+    def _job_activity(self) -> str:
+        run = self.run
+        attempt, failed = run.open_attempt, run.last_failed
+        job = attempt.job if attempt else None
+        if run.outcome is not None:
+            if job and run.success:
+                return f"job {job.id} succeeded, cancelling any duplicates"
+            return (
+                f"cancelling job {job.id or ''}".strip() if job else "job ended, retrieving outputs"
+            )
+        if failed and failed.failure and (failed is attempt or run.state is State.RESTARTING):
+            return f"submitting it again: {headline(failed.failure)}"
+        if job is None or job.id is None:
+            return "being submitted" if job and job.sent else "not yet submitted"
+        return say(status_of(job))
+
+    def _starting(self) -> str:
+        cluster, job = self._cluster, self.run.open_attempt and self.run.job
+        where = cluster.scheduler + (f" on {cluster.host}" if cluster.host else "")
+        if job and job.sent:
+            return f"adopting {self.folder.name}, which was submitted to {where} before"
+        return f"submitting {self.folder.name} to {where}"
+
+    def _own_facts(self) -> list[Fact]:
+        folder, found = self.folder, self._restarts()
+        ids = [attempt.job.id for attempt in self.run.attempts if attempt.job and attempt.job.id]
+        found += [("job", ", ".join(ids[-5:]))] if ids else []
+        found += [("outputs", str(folder.outputs))] if folder.outputs.exists() else []
+        return found + ([("log", f"runward logs {folder.handle}")] if folder.logs.exists() else [])

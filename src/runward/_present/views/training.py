@@ -1,0 +1,79 @@
+"""The views of a training run and of a trial."""
+
+from typing import Any
+
+from runward._core.training.retention import best
+from runward._model.checkpoints import KeptCheckpoint
+from runward._model.exit_codes import Exit
+from runward._model.reports import Metrics
+from runward._model.states import State
+from runward._present.failures import prints_errors
+from runward._present.reasons import headline, say
+from runward._present.views.base import Fact, View, progress_of, validation_facts
+from runward._store.ranking import Ranking
+from runward._values.metrics import brief
+from runward._values.words import counted
+
+
+class TrainingView(View):
+    noun = "a training run"
+
+    def _activity(self) -> str:
+        run = self.run
+        attempt, failed = run.open_attempt, run.last_failed
+        if interruption := self._interruption():
+            return interruption
+        if run.outcome is not None:
+            how = "done" if run.outcome.status == Exit.SUCCESS else "failed"
+            return "stopping workers" if attempt else f"workers {how}"
+        if run.state is State.PREEMPTING:
+            return f"warned by {say(run.reason)}, workers may save"
+        if run.state is State.RESTARTING and failed and failed.failure:
+            return f"restarting after {headline(failed.failure)}"
+        if run.state is State.RUNNING and attempt:
+            return f"attempt {attempt.number}, {counted(len(attempt.workers), 'worker')}"
+        return "starting workers" if attempt and not run.waiting else "waiting to start"
+
+    def _starting(self) -> str:
+        name, workers = (
+            self.folder.name,
+            counted(self.snapshot.training.resources.workers, "worker"),
+        )
+        if self.run.latest:
+            return f"starting {name} again, on {workers}"
+        if self.run.attempts:
+            return (
+                f"starting {name} again from the beginning, as it has no checkpoint, on {workers}"
+            )
+        return f"starting {name} on {workers}"
+
+    def _own_facts(self) -> list[Fact]:
+        snapshot = self.snapshot
+        run, objective = snapshot.present(), snapshot.retention.objective
+        found = [("metrics", progress_of(snapshot.last))] if snapshot.last else []
+        if top := best(run.checkpoints.values(), objective):
+            found.append(("best checkpoint", self._checkpoint(top)))
+        if run.latest and (top is None or top.manifest is not run.latest):
+            found.append(("last checkpoint", self._checkpoint(run.checkpoints[run.latest.index])))
+        if objective and top is None and run.checkpoints and not run.pending:
+            found.append(("warning", f"no checkpoint has a number for {objective.metric!r}"))
+        found += validation_facts([run]) + self._restarts()
+        if run.fatal and prints_errors():
+            found.append(("full trace", str(self.folder.errors)))
+        return found
+
+    def _checkpoint(self, kept: KeptCheckpoint) -> str:
+        metrics = brief(kept.validated | kept.metrics, limit=4)
+        return f"{self.folder.locate(kept.manifest.location)}  {metrics}".rstrip()
+
+
+class TrialView(TrainingView):
+    noun = "a trial"
+
+    def metrics(self) -> Metrics | None:
+        """Those that the trial is ranked on."""
+        row = Ranking(self.snapshot).row(self.folder.run)
+        return row.metrics if row else None
+
+    def export_fields(self) -> dict[str, Any]:
+        return {"sweep": self.folder.root.name}
