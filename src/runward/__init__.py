@@ -5,6 +5,13 @@ __version__ = "0.2.0"
 _PACKAGES = ("backends", "jobs", "runs", "schedulers", "train", "tune")
 
 
+def _stored(name: str) -> object:
+    """Stored pickles call this function to find runward's code, so it is never renamed or moved."""
+    from runward._store.code.names import find
+
+    return find(name)
+
+
 def __getattr__(name: str) -> object:
     """After `import runward`, each public package is imported when it is first used."""
     if name in _PACKAGES:

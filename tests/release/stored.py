@@ -6,19 +6,22 @@ unless a migration, or an alias under the old name, takes its place.
 """
 
 import enum
-import importlib
+import inspect
 
 import msgspec.inspect as types
 
+import runward
 from runward._agent import main, strays
 from runward._model.checkpoints import Manifest
 from runward._model.records import Entry
 from runward._protocol.controller import FromAgent, ToAgent
 from runward._protocol.mailbox import AllocationConfig
+from runward._store.code.names import TAGS, find, name_of, stored_fields, tag_of
 from runward._store.journal.segments import Header
-
-PICKLED = ("backends", "train", "train.collective", "train.torch", "tune", "tune.search")
-"""A script's function, callbacks and rules are pickled whole, with the names that they use."""
+from runward.train import TensorBoardCallback
+from runward.tune.schedulers import ASHAScheduler, MedianStoppingRule
+from runward.tune.search import BasicVariantGenerator, ConcurrencyLimiter
+from runward.tune.search.optuna import OptunaSearch
 
 
 def spell(info, lines):
@@ -59,9 +62,21 @@ def records():
 
 
 def names():
-    modules = [importlib.import_module(f"runward.{name}") for name in PICKLED]
-    values = [getattr(module, key) for module in modules for key in module.__all__]
-    return sorted({f"{x.__module__}.{x.__qualname__}" for x in (*values, main.main, strays.main)})
+    """Public names are in `surface.txt`. Here are the tags, and what is stored under each name."""
+    lines = [f"{x.__module__}.{x.__qualname__}" for x in (main.main, strays.main, runward._stored)]
+    for tag in sorted(TAGS):
+        found = find(tag)
+        assert tag_of(found) == tag
+        if inspect.isfunction(found):
+            fields = inspect.signature(found).parameters
+        else:
+            fields = stored_fields(found) or ()
+        lines += [f"pickles have the tag {tag}", *(f"{tag} stores {field}" for field in fields)]
+    searcher = BasicVariantGenerator()
+    searchers = (searcher, ConcurrencyLimiter(searcher, 1), OptunaSearch())
+    for value in (*searchers, ASHAScheduler(), MedianStoppingRule(), TensorBoardCallback()):
+        lines += [f"{name_of(type(value))} stores {key}" for key in sorted(value.__getstate__())]
+    return lines
 
 
 if __name__ == "__main__":

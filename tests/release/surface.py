@@ -26,7 +26,7 @@ from runward._dashboard.storage import Storage
 from runward._model.faults import Frame
 from runward._model.states import STATUSES
 from runward.runs._result import ReportedCheckpoint, WorkerFailure
-from runward.train._callbacks import WorkerError
+from runward.train._listeners import WorkerError
 from runward.train._worker import PreemptionInfo, TrainContext
 
 FOR_THE_PAGES = "/plots"

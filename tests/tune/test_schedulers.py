@@ -4,6 +4,7 @@ import random
 import cloudpickle
 import pytest
 
+from runward._core.children.search import Continue
 from runward._model.errors import UsageError
 from runward._model.spec import Objective
 from runward.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule
@@ -17,7 +18,8 @@ def judge_of(scheduler, objective=ACC):
 
     def judge(trial, time, acc=None):
         metrics = {"training_iteration": time, "time_total_s": float(time)}
-        return scheduler._judge(str(trial), metrics if acc is None else metrics | {"acc": acc})
+        verdict = scheduler._judge(str(trial), metrics if acc is None else metrics | {"acc": acc})
+        return None if verdict == Continue() else verdict.reason
 
     return judge
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from runward._controller.capacity import check_fits
 from runward._controller.judging import Judging
-from runward._core.children.search import Plan, StopRule, Warn
+from runward._core.children.search import Plan, Stop, StopRule, TrialVerdict, Warn
 from runward._core.history import Histories, Validation, trials_of
 from runward._model.errors import UsageError
 from runward._model.records import ROOT
@@ -27,6 +27,10 @@ MAX_CONFIG_BYTES = 1024 * 1024
 
 def has_advice(spec: Spec) -> bool:
     return isinstance(spec, SweepSpec) or (isinstance(spec, TrainSpec) and bool(spec.stop_code))
+
+
+def _reason(verdict: TrialVerdict) -> str | None:
+    return verdict.reason if isinstance(verdict, Stop) else None
 
 
 class SearchDriver:
@@ -79,14 +83,14 @@ class SearchDriver:
         verdict = judging.judge(name, row)
         if is_replay and not self._stop.has_memory:
             return verdict
-        return self._stop.judge(name, thaw(row.trial_metrics), self._warn) or verdict
+        return _reason(self._stop.judge(name, thaw(row.trial_metrics), self._warn)) or verdict
 
     def _schedule(self, name: str, row: Row) -> str | None:
         scheduler = self._plan.scheduler if self._plan else None
-        return scheduler._judge(name, thaw(row.trial_metrics)) if scheduler else None
+        return _reason(scheduler._judge(name, thaw(row.trial_metrics))) if scheduler else None
 
     def why_end_all(self) -> str | None:
-        return self._stop.why_end_all()
+        return _reason(self._stop.judge_sweep())
 
     def tell(self, name: str) -> None:
         """Of a trial that has ended."""

@@ -6,15 +6,14 @@ from runward._model.checkpoints import CheckpointStatus as ReportedCheckpointSta
 from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._values.unsupported import unsupported_names
 from runward.runs._result import Result, TrainingFailedError
-from runward.train._callbacks import RunContext, UserCallback
 from runward.train._config import (
     CheckpointConfig,
     FailureConfig,
-    RunConfig,
     ScalingConfig,
     ValidationConfig,
     ValidationTaskConfig,
 )
+from runward.train._run_config import RunConfig, RunContext, UserCallback
 from runward.train._tensorboard import TensorBoardCallback
 from runward.train._trainer import LOAD_DATA as _LOAD_DATA
 from runward.train._trainer import DataParallelTrainer

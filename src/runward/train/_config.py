@@ -1,20 +1,14 @@
-"""The settings of a run. Each checks itself when it is made."""
+"""The settings of scaling, failures, checkpoints and validation. Each checks its arguments."""
 
 import inspect
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from runward._model.errors import UsageError
 from runward._model.spec import Resources
-from runward._store.checkpoints.remote import check_url
-from runward._store.folder import StrPath, check_name, is_url
-from runward._values.arguments import amount, cpus_and_gpus, instance, needs, one_of, texts, whole
+from runward._values.arguments import amount, cpus_and_gpus, instance, needs, one_of, whole
 from runward._values.unsupported import unsupported
-from runward.backends import Cluster, Local, Ray
-from runward.train._callbacks import UserCallback, check_callbacks
-from runward.train._stopping import Stop, check_stop
 
 RetryRule = type[BaseException] | int | Callable[[BaseException], bool]
 _FIXED_SIZE = "groups have a fixed size; resume with another num_workers"
@@ -48,7 +42,7 @@ class ScalingConfig:
 
     def __post_init__(self) -> None:
         fields = (self.num_workers, self.use_gpu, self.resources_per_worker)
-        if not any(map(_is_searched, fields)):  # Else each trial's own copy is checked.
+        if not any(map(_is_searched, fields)):  # A searched one is checked for each trial.
             resources_of(self)
 
 
@@ -192,7 +186,7 @@ class ValidationConfig:
 
 
 def _check_call(fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
-    """Or the mistake would show only at the first checkpoint. Reports may bring more keywords."""
+    """A wrong signature is refused before the first checkpoint. Reports may add more keywords."""
     if inspect.iscoroutinefunction(fn):
         raise UsageError("the validation function can't be async: use asyncio.run() inside it")
     try:
@@ -201,73 +195,3 @@ def _check_call(fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
         raise UsageError(f"fn is called as fn(checkpoint, **fn_kwargs), but: {error}") from None
     except ValueError:
         pass  # Native code has no signature.
-
-
-_NO_VERBOSITY = "there is one level of output; RUNWARD_PRINT_ERRORS=0 hides tracebacks"
-
-
-@unsupported(
-    storage_filesystem="give storage_path a folder or a URL",
-    local_dir="it is called 'storage_path'",
-    worker_runtime_env="set os.environ before fit() or, on Ray, give ray.init a runtime_env",
-    sync_config="there is nothing to sync, as workers write to the run's folder",
-    log_to_file="each rank's output always goes to the run's logs folder",
-    health_config="use FailureConfig(hang_timeout_s=...)",
-    verbose=_NO_VERBOSITY,
-    logging_config=_NO_VERBOSITY,
-    progress_reporter=_NO_VERBOSITY,
-)
-@dataclass(frozen=True)
-class RunConfig:
-    """Where a run lives, and how it is looked after.
-
-    Args:
-        name: One path component. Under the name of an earlier run, that run is carried on.
-        storage_path: The folder of runs: by default `RUNWARD_STORAGE`, or `~/runward_results`.
-            With a URL, checkpoints go there and the run's folder is in that default.
-        failure_config: What is tried again.
-        checkpoint_config: Which checkpoints are kept.
-        backend: Where attempts execute: "local", "ray", a scheduler's name, the name of a cluster
-            in `runward.toml`, or one of `runward.backends`.
-        stop: End a run or trial early, as FINISHED: a dict such as `{"accuracy": 0.95}`, met when
-            any metric reaches its value, a function of the run's name and its metrics, or a
-            `tune.Stopper`.
-        callbacks: Told of reports, validations, failures and changes of status.
-        allow_changes: The keys of the config or the search space that may differ from those of
-            the earlier run of this name, or True for any change.
-        fresh: Move the earlier run of this name aside, under a numbered name, and start anew.
-    """
-
-    name: str | None = None
-    storage_path: StrPath | None = None
-    _: KW_ONLY
-    failure_config: FailureConfig | None = None
-    checkpoint_config: CheckpointConfig | None = None
-    backend: Local | Cluster | Ray | str | None = None
-    stop: Stop | None = None
-    callbacks: Sequence[UserCallback] | None = None
-    allow_changes: Sequence[str] | bool = False
-    fresh: bool = False
-
-    def __post_init__(self) -> None:
-        if self.name is not None:
-            check_name("a run's name", self.name)
-        if not isinstance(self.storage_path, str | os.PathLike | None):
-            raise UsageError(f"storage_path must be a path, not {self.storage_path!r}")
-        if is_url(self.storage_path):
-            check_url(str(self.storage_path))
-        if self.failure_config is not None:
-            instance("failure_config", self.failure_config, FailureConfig)
-        if self.checkpoint_config is not None:
-            instance("checkpoint_config", self.checkpoint_config, CheckpointConfig)
-        if self.callbacks is not None:
-            check_callbacks(self.callbacks)
-        if not isinstance(self.backend, Local | Cluster | Ray | str | None):
-            raise UsageError(
-                f"backend must be a name, or one of runward.backends, not {self.backend!r}"
-            )
-        if self.stop is not None:
-            check_stop(self.stop)
-        if not isinstance(self.allow_changes, bool):
-            texts("a key in allow_changes", self.allow_changes)
-        instance("fresh", self.fresh, bool)

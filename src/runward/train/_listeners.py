@@ -1,4 +1,4 @@
-"""Callbacks as the controller knows them: alive under `fit()`, and otherwise from a code file."""
+"""Adapting the user's callbacks to the controller's listeners, and storing them for a resume."""
 
 import dataclasses
 import zlib
@@ -15,24 +15,37 @@ from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.code.pickles import Pickled
 from runward._store.code.pickling import dumps
 from runward._values.metrics import thaw
-from runward.runs._result import plain
-from runward.train._callbacks import RunContext, UserCallback, WorkerError
-from runward.train._config import RunConfig, ScalingConfig
+from runward.runs._result import WorkerFailure, plain
+from runward.train._config import ScalingConfig
+from runward.train._run_config import RunConfig, RunContext, UserCallback
 
 
-class Hooks:
-    """Turns news into calls of one callback's hooks, with arguments that are its own to change."""
+class WorkerError(Exception):
+    """The error that a hook is given for a failed worker or validation. See its `failure`."""
 
-    def __init__(self, callback: UserCallback, run_config: RunConfig) -> None:
-        self._callback = callback
-        self._run_config = dataclasses.replace(run_config, callbacks=None)
+    failure: WorkerFailure
+
+    def __init__(self, failure: WorkerFailure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+@dataclasses.dataclass(eq=False)
+class CallbackListener:
+    """Turns the controller's news into calls of one callback's hooks, each with fresh arguments."""
+
+    callback: UserCallback
+    run_config: RunConfig
+    """The run's config without its callbacks, so that each can be pickled alone."""
+
+    def __post_init__(self) -> None:
         self._root: Path | None = None
-        self.name = type(callback).__name__
-        hook = getattr(callback.after_report, "__func__", None)
+        self.name = type(self.callback).__name__
+        hook = getattr(self.callback.after_report, "__func__", None)
         self.wants_reports = hook is not UserCallback.after_report
 
     def hear(self, news: n.News) -> None:
-        callback, context = self._callback, self._context(news)
+        callback, context = self.callback, self._context(news)
         match news.what:
             case n.Reported(rows, manifest):
                 callback.after_report(
@@ -60,7 +73,7 @@ class Hooks:
         spec = news.spec if isinstance(news.spec, TrainSpec | TrialSpec) else None
         if folder.root != self._root:
             name, home = folder.root.name, str(folder.root.parent)
-            self._run_config = dataclasses.replace(self._run_config, name=name, storage_path=home)
+            self.run_config = dataclasses.replace(self.run_config, name=name, storage_path=home)
             self._root = folder.root
         return RunContext(
             name=folder.name,
@@ -72,7 +85,7 @@ class Hooks:
             run_id=f"{int(news.created_at * 1e6):x}{zlib.crc32(folder.run.encode()):08x}",
             train_loop_config=thaw(spec.config) if spec else None,
             scaling_config=_scaling(spec.resources) if spec else None,
-            run_config=self._run_config,
+            run_config=self.run_config,
         )
 
 
@@ -92,19 +105,20 @@ def _scaling(resources: Resources) -> ScalingConfig:
     return ScalingConfig(resources.workers, bool(resources.gpus), each or None)
 
 
-def listeners(run_config: RunConfig) -> list[Hooks]:
-    return [Hooks(callback, run_config) for callback in run_config.callbacks or ()]
+def listeners(run_config: RunConfig) -> list[CallbackListener]:
+    alone = dataclasses.replace(run_config, callbacks=None)
+    return [CallbackListener(callback, alone) for callback in run_config.callbacks or ()]
 
 
 def callbacks_code(run_config: RunConfig) -> Pickled | None:
-    """One that can't be pickled leaves only its name, for a later controller to warn of."""
-    stored = [n.Stored(hooks.name, _pickled(hooks)) for hooks in listeners(run_config)]
+    """A callback that can't be pickled leaves only its name, for a later controller to warn of."""
+    stored = [n.Stored(listener.name, _pickled(listener)) for listener in listeners(run_config)]
     return Pickled(stored) if stored else None
 
 
-def _pickled(hooks: Hooks) -> bytes | None:
+def _pickled(listener: CallbackListener) -> bytes | None:
     with suppress(Exception):
-        return dumps(hooks)
+        return dumps(listener)
     return None
 
 

@@ -15,7 +15,7 @@ from runward._store.code.pickles import Pickled, pack_sources
 _MAX_DEPTH = 12
 
 _HEAVY = {"numpy": ("numpy", "numpy.random"), "torch": ("torch", "torch._dynamo")}
-"""What is worth importing before the fork. An optimizer's first step imports `torch._dynamo`."""
+"""The modules to import before workers fork. An optimizer's first step imports `torch._dynamo`."""
 
 
 def ship(value: object, parts: Mapping[str, object]) -> Pickled:
@@ -23,14 +23,17 @@ def ship(value: object, parts: Mapping[str, object]) -> Pickled:
     try:
         return Pickled(value)
     except Exception as error:
-        name, culprit = _blame(iter(parts.items()), set(), _MAX_DEPTH) or ("the code", value)
+        name, culprit = _find_unpicklable(iter(parts.items()), set(), _MAX_DEPTH) or (
+            "the code",
+            value,
+        )
         raise UsageError(
             f"{name} is a {type(culprit).__name__}, which can't be pickled for the workers "
             f"({error}). Create it inside the function that uses it."
         ) from None
 
 
-def _blame(
+def _find_unpicklable(
     parts: Iterator[tuple[str, object]], seen: set[int], depth: int
 ) -> tuple[str, object] | None:
     """The innermost part that can't be pickled."""
@@ -41,10 +44,8 @@ def _blame(
         try:
             Pickled(value)
         except Exception:
-            return (_blame(_parts(name, value), seen, depth - 1) if depth else None) or (
-                name,
-                value,
-            )
+            inner = _find_unpicklable(_parts(name, value), seen, depth - 1) if depth else None
+            return inner or (name, value)
     return None
 
 
@@ -91,7 +92,7 @@ def _names(function: Any) -> list[str]:
 
 
 def main_sources() -> bytes:
-    """For tracebacks: a notebook's cells, which only this process has, or the script as it is now.
+    """The text for tracebacks: a notebook's cells, which only this process has, or the script.
 
     Their functions are pickled whole, so a later edit changes the file and not what runs.
     """

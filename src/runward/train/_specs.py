@@ -32,13 +32,13 @@ from runward.train._backends import backend_spec, find_backend, origin_of
 from runward.train._config import (
     CheckpointConfig,
     FailureConfig,
-    RunConfig,
     ValidationConfig,
     ValidationTaskConfig,
     retry_rules,
 )
 from runward.train._experiment import of_function
 from runward.train._listeners import callbacks_code
+from runward.train._run_config import RunConfig
 from runward.train._shipping import main_sources, preloads, ship
 from runward.train._stopping import rule_for
 

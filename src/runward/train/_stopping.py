@@ -1,9 +1,10 @@
 """`RunConfig.stop`, turned into the rule that the controller asks after each result."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from runward._core.children.search import StopRule, Warn
+from runward._core.children.search import Continue, Stop, StopRule, TrialVerdict, Warn
 from runward._model.errors import UsageError
 from runward._values.arguments import closest
 from runward._values.metrics import brief_value, flatten, number
@@ -24,7 +25,7 @@ class Stopper:
         return False
 
 
-Stop = Mapping[str, float] | Callable[[str, dict[str, Any]], bool]
+StopCondition = Mapping[str, float] | Callable[[str, dict[str, Any]], bool]
 
 
 def check_stop(stop: object) -> None:
@@ -44,55 +45,64 @@ def check_stop(stop: object) -> None:
         )
 
 
-def rule_for(stop: Stop, *, validates: bool) -> StopRule:
+def rule_for(stop: StopCondition, *, validates: bool) -> StopRule:
     if isinstance(stop, Mapping):
-        return _Goals(stop, validates)
-    return _OfStopper(stop) if isinstance(stop, Stopper) else _OfFunction(stop)
+        return GoalRule(dict(stop), validates)
+    return StopperRule(stop) if isinstance(stop, Stopper) else FunctionRule(stop)
 
 
-class _OfFunction(StopRule):
-    def __init__(self, function: Callable[[str, dict[str, Any]], bool]) -> None:
-        self._function = function
+@dataclass
+class FunctionRule(StopRule):
+    """Stops a run when the user's function of its name and metrics returns True."""
 
-    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> str | None:
-        return "the stop function said so" if self._function(run, dict(metrics)) else None
+    function: Callable[[str, dict[str, Any]], bool]
+
+    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> TrialVerdict:
+        stops = self.function(run, dict(metrics))
+        return Stop("the stop function said so") if stops else Continue()
 
 
-class _OfStopper(StopRule):
+@dataclass
+class StopperRule(StopRule):
+    """Stops a run, or the whole sweep, when the user's `Stopper` says so."""
+
+    stopper: Stopper
     has_memory = True
 
-    def __init__(self, stopper: Stopper) -> None:
-        self._stopper, self._name = stopper, type(stopper).__name__
+    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> TrialVerdict:
+        stops = self.stopper(run, dict(metrics))
+        return Stop(f"{type(self.stopper).__name__} said so") if stops else Continue()
 
-    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> str | None:
-        return f"{self._name} said so" if self._stopper(run, dict(metrics)) else None
-
-    def why_end_all(self) -> str | None:
-        return f"{self._name}.stop_all() said so" if self._stopper.stop_all() else None
+    def judge_sweep(self) -> TrialVerdict:
+        stops = self.stopper.stop_all()
+        return Stop(f"{type(self.stopper).__name__}.stop_all() said so") if stops else Continue()
 
 
-class _Goals(StopRule):
-    """Met when any metric reaches its goal. A mistyped name never would, so it gets a warning."""
+@dataclass
+class GoalRule(StopRule):
+    """Stops a run when any metric reaches its goal, and warns of a metric that no result has."""
 
-    def __init__(self, goals: Mapping[str, float], validates: bool) -> None:
-        self._goals, self._validates = dict(goals), validates
-        self._unseen = list(goals)
+    goals: dict[str, float]
+    validates: bool
+
+    def __post_init__(self) -> None:
+        self._unseen = list(self.goals)
         self._iterations: dict[str, int] = {}
 
-    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> str | None:
+    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> TrialVerdict:
         metrics = dict(metrics)
         if self._unseen:
-            self._look_for_mistakes(run, metrics, warn)
-        for metric, goal in self._goals.items():
+            self._warn_of_unseen(run, metrics, warn)
+        for metric, goal in self.goals.items():
             if (value := number(metrics, metric)) is not None and value >= goal:
-                return f"{metric} reached {brief_value(goal)}"
-        return None
+                return Stop(f"{metric} reached {brief_value(goal)}")
+        return Continue()
 
-    def _look_for_mistakes(self, run: str, metrics: dict[str, Any], warn: Warn) -> None:
+    def _warn_of_unseen(self, run: str, metrics: dict[str, Any], warn: Warn) -> None:
         self._unseen = [metric for metric in self._unseen if number(metrics, metric) is None]
         # A validation's result is told apart by coming after the report of its iteration.
         iteration = metrics["training_iteration"]
-        if self._validates and iteration > self._iterations.get(run, -1):
+        if self.validates and iteration > self._iterations.get(run, -1):
             self._iterations[run] = iteration
             return
         known = [key for key in flatten(metrics) if number(metrics, key) is not None]

@@ -18,7 +18,7 @@ from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.folder import StrPath, absolute
 from runward._values.metrics import flatten, number
 from runward._values.words import needs_extra
-from runward.train._callbacks import RunContext, UserCallback
+from runward.train._run_config import RunContext, UserCallback
 
 
 class TensorBoardCallback(UserCallback):
@@ -34,6 +34,13 @@ class TensorBoardCallback(UserCallback):
             raise UsageError(needs_extra("TensorBoardCallback", "tensorboard"))
         self._log_dir = None if log_dir is None else Path(absolute(log_dir))
         self._runs: dict[str, _Curves] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        added = {key: item for key, item in vars(self).items() if key not in ("_log_dir", "_runs")}
+        return {"log_dir": self._log_dir, "subclass_attributes": added}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["subclass_attributes"], _log_dir=state["log_dir"], _runs={})
 
     def after_report(
         self, run_context: RunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None

@@ -12,8 +12,9 @@ from runward._values.arguments import instance, mapping
 from runward._values.unsupported import unsupported, unsupported_members
 from runward.runs import Run
 from runward.runs._result import Result, result_of
-from runward.train._config import RunConfig, ScalingConfig, ValidationConfig, resources_of
+from runward.train._config import ScalingConfig, ValidationConfig, resources_of
 from runward.train._listeners import check_detachable, listeners
+from runward.train._run_config import RunConfig
 from runward.train._specs import Training, build, intent_of, takes_config
 
 LOAD_DATA = "load the data in the training function, and shard it by get_world_rank()"

@@ -12,7 +12,8 @@ from runward._model.spec import Torch
 from runward._values.arguments import amount, instance, one_of
 from runward._values.unsupported import unsupported, unsupported_names
 from runward._worker.session import current
-from runward.train._config import RunConfig, ScalingConfig, ValidationConfig
+from runward.train._config import ScalingConfig, ValidationConfig
+from runward.train._run_config import RunConfig
 from runward.train._trainer import NOT_IN_TRAINERS, DataParallelTrainer
 
 if TYPE_CHECKING:

@@ -25,12 +25,12 @@ class OwnObjective:
             raise UsageError(f'{self.owner} needs mode to be "max" or "min", not {self.mode!r}')
 
     @property
-    def whole(self) -> Objective | None:
+    def complete(self) -> Objective | None:
         return Objective(self.metric, self.mode) if self.metric and self.mode else None
 
     def resolve(self, sweep: Objective | None, *, may_differ: bool = False) -> Objective:
         """What to rank on. `may_differ` allows another metric than the sweep's, with its mode."""
-        own = self.whole
+        own = self.complete
         if sweep is None:
             if own is None:
                 raise UsageError(

@@ -1,4 +1,4 @@
-"""Carrying a sweep on with other code, or another space, than it was started with."""
+"""Resuming a sweep with other code, or another space, than it was started with."""
 
 import random
 from typing import Any, Literal
@@ -22,7 +22,7 @@ from runward.train._shipping import ship
 from runward.train._specs import build_code
 from runward.tune._space.containers import contents, is_section, rebuild
 from runward.tune._space.description import of_space
-from runward.tune._space.domains import Nest, parse_space, pick
+from runward.tune._space.domains import Subspace, parse_space, pick
 from runward.tune._trainables import Trainable, shared_training
 from runward.tune.search import BasicVariantGenerator
 
@@ -44,7 +44,7 @@ def revised(
     if trainable is not None:
         training, resources_for = shared_training(trainable, space or {})
         trial, files = build_code(training, spec.trial, snapshot=bool(spec.trial.origin.source))
-        # Without the space, a run of format 1 goes on without an experiment.
+        # A sweep with no recorded experiment gets one only when its space is given too.
         experiment = trial.experiment | _of_space_in(stored) if stored or space is not None else {}
         spec = replace(spec, trial=replace(trial, experiment=experiment))
         plan = replace(plan, resources_for=resources_for)
@@ -67,7 +67,7 @@ def with_plan(intent: Intent, plan: Code) -> Intent:
 
 
 def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
-    """Make the space part of the experiment, and fit the plan to the trials that the name has."""
+    """Make the space part of the experiment, and fit the plan to the earlier run's trials."""
     spec, searcher = intent.spec, plan.searcher
     assert isinstance(spec, SweepSpec)
     if own := spec.trial.experiment:
@@ -87,7 +87,7 @@ def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
         return replace(intent, fresh=bool(earlier.trials) and not earlier.has_live_job)
     if isinstance(searcher, BasicVariantGenerator):
         configs = [earlier.of(name).config or {} for name in earlier.trials]
-        spec = replace(spec, planned=searcher._follow(configs))
+        spec = replace(spec, planned=searcher._skip_covered(configs))
     trials = _updated(earlier.trials, plan, space, intent.allowed) if is_changed else {}
     return replace(intent, spec=spec, trials=trials)
 
@@ -108,11 +108,11 @@ def _updated(
     return updated
 
 
-def _with_drawn(tree: Nest, old: Any, rng: random.Random) -> Any:
+def _with_drawn(tree: Subspace, old: Any, rng: random.Random) -> Any:
     """The space, with what an earlier trial drew for each of its domains."""
     had, drawn = contents(old), {}
     for key, part in tree.parts.items():
-        if isinstance(part, Nest):
+        if isinstance(part, Subspace):
             drawn[key] = _with_drawn(part, had.get(key), rng)
         else:
             drawn[key] = (

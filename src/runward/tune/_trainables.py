@@ -19,18 +19,18 @@ from runward.train._specs import Training, takes_config
 from runward.tune._space.hidden import domains_in
 
 Trainable = Callable[..., Any] | DataParallelTrainer
-Asked = dict[str, float] | Callable[[Config], dict[str, float]]
+ResourceRequest = dict[str, float] | Callable[[Config], dict[str, float]]
 
 _TRAINER_KEYS = ("train_loop_config", "scaling_config")
 
 
-class _Dressed(partial[Any]):
-    """A function with its parameters bound, and what its trials ask for."""
+class BoundFunction(partial[Any]):
+    """What `with_parameters` and `with_resources` return: a function with both bound to it."""
 
-    asked: Asked | None = None
+    resources: ResourceRequest | None = None
 
 
-class _Reporting(partial[Any]):
+class ReportingFunction(partial[Any]):
     """A function whose returned dict is its last report. As a partial, it keeps its signature."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,43 +45,47 @@ def with_parameters(trainable: Callable[..., Any], **parameters: Any) -> Callabl
 
     numpy arrays among them are mapped into each trial, and not even copied.
     """
-    return _dress("with_parameters", trainable, None, parameters)
+    return _bind("with_parameters", trainable, None, parameters)
 
 
-def with_resources(trainable: Callable[..., Any], resources: Asked) -> Callable[..., Any]:
+def with_resources(trainable: Callable[..., Any], resources: ResourceRequest) -> Callable[..., Any]:
     """Say what a trial needs, such as `{"cpu": 2, "gpu": 0.5}`, or a function of its config."""
     if not callable(resources):
         cpus_and_gpus("resources", resources)
-    return _dress("with_resources", trainable, resources, {})
+    return _bind("with_resources", trainable, resources, {})
 
 
-def _dress(
-    caller: str, function: Callable[..., Any], asked: Asked | None, parameters: dict[str, Any]
-) -> _Dressed:
+def _bind(
+    caller: str,
+    function: Callable[..., Any],
+    resources: ResourceRequest | None,
+    parameters: dict[str, Any],
+) -> BoundFunction:
     if not callable(function):
         raise UsageError(
             f"{caller} takes a function: a trainer has scaling_config and train_loop_config"
         )
-    if isinstance(function, _Dressed):
-        asked = function.asked if asked is None else asked
+    if isinstance(function, BoundFunction):
+        resources = function.resources if resources is None else resources
         parameters, function = function.keywords | parameters, function.func
-    dressed = _Dressed(function, **parameters)
-    dressed.asked = asked
-    return dressed
+    bound = BoundFunction(function, **parameters)
+    bound.resources = resources
+    return bound
 
 
 def shared_training(
     trainable: Trainable, space: Config
 ) -> tuple[Training, Callable[[Config], Resources]]:
-    """What all trials share, and how to tell what one needs from its config."""
+    """The training that all trials share, and a function from a trial's config to its resources."""
     if not isinstance(trainable, DataParallelTrainer):
         if not takes_config(trainable) and space:
             raise UsageError("the function must take the trial's config as its first argument")
-        asked, function = None, _Reporting(trainable)
-        if isinstance(trainable, _Dressed):
-            asked, function = trainable.asked, _Reporting(trainable.func, **trainable.keywords)
-        fixed = Resources() if callable(asked) else _function_needs(asked, {})
-        return Training(function, None, fixed), partial(_function_needs, asked)
+        resources, function = None, ReportingFunction(trainable)
+        if isinstance(trainable, BoundFunction):
+            resources = trainable.resources
+            function = ReportingFunction(trainable.func, **trainable.keywords)
+        fixed = Resources() if callable(resources) else function_resources(resources, {})
+        return Training(function, None, fixed), partial(function_resources, resources)
     training = replace(trainable._training(), trial_key="train_loop_config")
     if stray := [key for key in space if key not in _TRAINER_KEYS]:
         raise UsageError(
@@ -95,15 +99,15 @@ def shared_training(
         )
     if "train_loop_config" in space and not takes_config(training.function):
         raise UsageError("param_space sets train_loop_config, but the function takes no config")
-    return training, partial(_trainer_needs, trainable._scaling)
+    return training, partial(trainer_resources, trainable._scaling)
 
 
-def _function_needs(asked: Asked | None, config: Config) -> Resources:
-    found = cpus_and_gpus("resources", asked(config) if callable(asked) else asked)
+def function_resources(resources: ResourceRequest | None, config: Config) -> Resources:
+    found = cpus_and_gpus("resources", resources(config) if callable(resources) else resources)
     return needs(1, {"CPU": 1.0} | found)
 
 
-def _trainer_needs(base: ScalingConfig, config: Config) -> Resources:
+def trainer_resources(base: ScalingConfig, config: Config) -> Resources:
     if stray := config.keys() - _TRAINER_KEYS:  # A define-by-run space is known only now.
         raise UsageError(f"with a trainer, name the parameter 'train_loop_config/{min(stray)}'")
     scaling = config.get("scaling_config", base)

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from runward._core.children.search import Continue, Stop, TrialVerdict
 from runward._model.errors import UsageError
 from runward._model.reports import Mode
 from runward._model.spec import Objective
@@ -43,16 +44,27 @@ class FIFOScheduler:
     def _plan(self, objective: Objective | None) -> Objective | None:
         return None
 
-    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
-        return None
+    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> TrialVerdict:
+        return Continue()
 
 
 class _RankingScheduler:
-    """Compares trials on one metric, at like values of `time_attr`."""
+    """The base of the schedulers that compare trials on one metric, at like `time_attr`."""
 
-    def __init__(self, time_attr: str, metric: str | None, mode: Mode | None) -> None:
+    def __init__(self, time_attr: str, metric: str | None, mode: Mode | None, **rest: Any) -> None:
+        self._arguments = {"time_attr": time_attr, "metric": metric, "mode": mode, **rest}
         self._time_attr = time_attr
         self._own = OwnObjective(type(self).__name__, metric, mode)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self._arguments, "objective": getattr(self, "_objective", None)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arguments = dict(state)
+        self._objective: Objective = arguments.pop("objective")
+        # The constructor of a user's subclass may take other arguments.
+        ours: Any = next(cls for cls in type(self).__mro__ if cls.__module__ == __name__)
+        ours.__init__(self, **arguments)
 
     def _plan(self, objective: Objective | None) -> Objective | None:
         self._objective = self._own.resolve(objective, may_differ=True)
@@ -101,7 +113,16 @@ class ASHAScheduler(_RankingScheduler):
         brackets: int = 1,
         stop_last_trials: bool = True,
     ) -> None:
-        super().__init__(time_attr, metric, mode)
+        super().__init__(
+            time_attr,
+            metric,
+            mode,
+            max_t=max_t,
+            grace_period=grace_period,
+            reduction_factor=reduction_factor,
+            brackets=brackets,
+            stop_last_trials=stop_last_trials,
+        )
         self._require(0 < max_t < math.inf, "max_t to be finite and above 0", max_t)
         self._require(grace_period > 0, "grace_period to be above 0", grace_period)
         self._require(grace_period <= max_t, f"grace_period to be at most {max_t=}", grace_period)
@@ -115,31 +136,31 @@ class ASHAScheduler(_RankingScheduler):
             times.append(times[-1] * reduction_factor)
         self._brackets = [[_Rung(time) for time in times[skip:]] for skip in range(brackets)]
 
-    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> TrialVerdict:
         time, value = self._read(metrics)
         if time is None:
-            return None
-        reason = None if value is None else self._rank(trial, time, value)
+            return Continue()
+        verdict = Continue() if value is None else self._rank(trial, time, value)
         if self._stop_last_trials and time >= self._max_t:
-            return f"{self._time_attr} reached max_t={brief_value(self._max_t)}"
-        return reason
+            return Stop(f"{self._time_attr} reached max_t={brief_value(self._max_t)}")
+        return verdict
 
-    def _rank(self, trial: str, time: float, value: float) -> str | None:
+    def _rank(self, trial: str, time: float, value: float) -> TrialVerdict:
         rungs = self._bracket_of(trial)
         reached = bisect_right(rungs, time, key=lambda rung: rung.time)
         if not reached:
-            return None
+            return Continue()
         rung, score = rungs[reached - 1], self._score(value)
         if not rung.enter(trial, time, score):
-            return None
+            return Continue()
         if any(trial in later.entries for later in rungs[reached:]):
-            return None  # a late result, from a trial that has since been judged on a newer one
+            return Continue()  # The result is late: the trial has been judged on a newer one.
         total = len(rung.scores)
         ahead = total - bisect_right(rung.scores, score)
         if ahead < (1 if math.isnan(value) else total / self._reduction_factor):
-            return None
+            return Continue()
         share = f"{100 / self._reduction_factor:.3g}%"
-        return f"{self._describe(value, time)} is not in the best {share} of {total} trials"
+        return Stop(f"{self._describe(value, time)} is not in the best {share} of {total} trials")
 
     def _bracket_of(self, trial: str) -> list["_Rung"]:
         if len(self._brackets) == 1:
@@ -192,7 +213,13 @@ class MedianStoppingRule(_RankingScheduler):
         grace_period: float = 60.0,
         min_samples_required: int = 3,
     ) -> None:
-        super().__init__(time_attr, metric, mode)
+        super().__init__(
+            time_attr,
+            metric,
+            mode,
+            grace_period=grace_period,
+            min_samples_required=min_samples_required,
+        )
         self._require(grace_period >= 0, "grace_period to be 0 or more", grace_period)
         self._require(
             min_samples_required >= 1, "min_samples_required to be 1 or more", min_samples_required
@@ -203,23 +230,23 @@ class MedianStoppingRule(_RankingScheduler):
         self._curves: defaultdict[str, _Curve] = defaultdict(_Curve)
         self._progress: list[tuple[float, str]] = []  # each curve's last time, ascending
 
-    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
+    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> TrialVerdict:
         time, value = self._read(metrics)
         if time is None or value is None:
-            return None
+            return Continue()
         score = self._score(value)
         best = self._best[trial] = max(score, self._best.get(trial, -math.inf))
         if time < self._grace_period:
-            return None
+            return Continue()
         self._record(trial, time, score)
         means = self._others_means(trial, time)
         if len(means) < self._min_samples:
-            return None
+            return Continue()
         median = statistics.median(means)
         # An average of equal numbers can come out a hair above them.
         if best >= median or math.isclose(best, median, rel_tol=1e-12):
-            return None
-        return (
+            return Continue()
+        return Stop(
             f"{self._describe(value, time)}, and its best so far is worse than "
             f"the other trials' median of {brief_value(self._signed(median))}"
         )

@@ -1,7 +1,7 @@
-"""What a sweep asks of its searcher and its scheduler.
+"""The interfaces of a sweep's searcher, its scheduler and a run's stop rule.
 
-Neither is ever saved in mid-sweep. Each is pickled once, unused; a controller that carries a sweep
-on loads that copy and replays the history into it. The classes that users pick among are public and
+Only their settings are stored, never what they have learned. A controller that resumes a sweep
+rebuilds them and replays the history into them. The classes that users pick among are public and
 these protocols are not, which is why their methods have private names.
 """
 
@@ -15,17 +15,32 @@ Config = dict[str, Any]
 Warn = Callable[[str], None]
 
 
+class Continue(Data, frozen=True):
+    """The verdict that a trial goes on."""
+
+
+class Stop(Data, frozen=True):
+    """The verdict that a trial, or a whole sweep, ends early."""
+
+    reason: str
+
+
+TrialVerdict = Continue | Stop
+
+
 class Searcher(Protocol):
+    """Chooses the config of each trial."""
+
     @property
     def _own_objective(self) -> Objective | None:
-        """What it was told to look for, if it was."""
+        """The metric and mode that the searcher itself was given, if it was given both."""
 
     @property
     def _own_settings(self) -> Config:
-        """What it was told of where to search, which is as much the experiment as the space."""
+        """The searcher's arguments that say where to search, and so are part of the experiment."""
 
     def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
-        """Take the search space, or refuse it with `UsageError`. Called before pickling.
+        """Take the search space, or refuse it with `UsageError`. Called before storing.
 
         Returns the number of trials, or None if `num_samples` is -1.
         """
@@ -44,11 +59,13 @@ class Searcher(Protocol):
 
 
 class TrialScheduler(Protocol):
+    """Compares trials by their results, and stops the unpromising ones."""
+
     def _plan(self, objective: Objective | None) -> Objective | None:
         """Take the sweep's objective, or refuse with `UsageError`. Returns the one it ranks on."""
 
-    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> str | None:
-        """Learn of a report or a validation's result. Returns why the trial should stop, or None.
+    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> TrialVerdict:
+        """Learn of a report or a validation's result, and say whether the trial goes on.
 
         `metrics` has `training_iteration` and `time_total_s`, and may lack the objective's metric.
         The same iteration can come twice, and validations can come late and out of order.
@@ -56,21 +73,22 @@ class TrialScheduler(Protocol):
 
 
 class StopRule:
-    """`RunConfig.stop`. This one never stops anything."""
+    """The controller's form of `RunConfig.stop`. This base class never stops anything."""
 
     has_memory = False
-    """Whether a controller that carries a sweep on must replay the history into it."""
+    """Whether a controller that resumes a sweep must replay the history into the rule."""
 
-    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> str | None:
-        """Like a scheduler's."""
-        return None
+    def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> TrialVerdict:
+        """Say whether a run goes on after this result. `metrics` is as a scheduler gets it."""
+        return Continue()
 
-    def why_end_all(self) -> str | None:
-        return None
+    def judge_sweep(self) -> TrialVerdict:
+        """Say whether the whole sweep goes on."""
+        return Continue()
 
 
 class Plan(Data, frozen=True):
-    """What a sweep's code file holds."""
+    """The contents of a sweep's code file: how its trials are chosen, judged and sized."""
 
     searcher: Searcher
     scheduler: TrialScheduler | None

@@ -23,7 +23,7 @@ _ALIGNMENT = 64
 
 
 class Call(Data, frozen=True):
-    """What a code file holds for a worker."""
+    """The contents of a worker's code file: the user's function, and how to call it."""
 
     function: Callable[..., Any]
     arguments: dict[str, Any]
@@ -37,7 +37,7 @@ class Call(Data, frozen=True):
 
 
 class Code(Protocol):
-    """Something for the run's `code` folder."""
+    """A file that is yet to be saved in the run's `code` folder."""
 
     name: str
 
@@ -83,7 +83,7 @@ def load(folder: Folder, name: str) -> Any:
 
 
 def pack_sources(lines_by_file: dict[str, list[str]]) -> bytes:
-    """Compressed, so that a comment can't be taken for the use of a library."""
+    """The text is compressed, so that a comment can't be taken for the use of a library."""
     return zlib.compress(json.dumps(lines_by_file).encode())
 
 

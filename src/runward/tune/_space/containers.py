@@ -12,8 +12,8 @@ TAG = "runward_domain"
 fields, as OmegaConf and `dataclasses.asdict` do."""
 
 
-class Opaque:
-    """Never a container, even if it is a dataclass."""
+class Leaf:
+    """The base class of domains, which are never searched as containers, though dataclasses."""
 
 
 def join(name: str, key: object) -> str:
@@ -22,7 +22,7 @@ def join(name: str, key: object) -> str:
 
 
 def is_domain(value: object) -> bool:
-    return isinstance(value, Opaque) or (isinstance(value, Mapping) and TAG in value)
+    return isinstance(value, Leaf) or (isinstance(value, Mapping) and TAG in value)
 
 
 def is_section(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Telling search spaces apart, and the cells of a grid."""
+"""Describing a search space as text, and finding the grid cell that a trial's config is in."""
 
 import re
 from collections.abc import Hashable, Iterator
@@ -10,12 +10,12 @@ from runward.tune._space.containers import contents, join
 from runward.tune._space.domains import (
     Domain,
     Float,
-    Function,
     Grid,
     Integer,
-    Nest,
     Normal,
     Options,
+    SampleFrom,
+    Subspace,
     parse_space,
 )
 
@@ -26,21 +26,21 @@ def of_space(space: dict[str, Any]) -> Experiment:
     return {Part.SPACE.key(name): text for name, text in _parameters(parse_space(space), "")}
 
 
-def _parameters(nest: Nest, prefix: str) -> Iterator[tuple[str, str]]:
-    for key, value in contents(nest.container).items():
-        name, part = join(prefix, key) or "''", nest.parts.get(key)
+def _parameters(subspace: Subspace, prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in contents(subspace.container).items():
+        name, part = join(prefix, key) or "''", subspace.parts.get(key)
         if part is None:
             yield from ((inner, fingerprint(item)) for inner, item in settings(value, name))
-        elif isinstance(part, Nest):
+        elif isinstance(part, Subspace):
             yield from _parameters(part, name)
         else:
             yield name, _text(part)
 
 
 def _text(domain: Domain) -> str:
-    if isinstance(domain, Nest):
+    if isinstance(domain, Subspace):
         return fingerprint(dict(_parameters(domain, "")))
-    if isinstance(domain, Function):
+    if isinstance(domain, SampleFrom):
         return f"sample_from({fingerprint(domain.func)})"
     if isinstance(domain, Float | Integer | Normal):
         return _as_written(domain)
@@ -53,7 +53,7 @@ def _text(domain: Domain) -> str:
         for at, value in enumerate(domain.values)
     ]
     # A value that was drawn doesn't show which cell it came from, so such a grid can't grow.
-    if is_grid and all(isinstance(part, Nest) for part in parts.values()):
+    if is_grid and all(isinstance(part, Subspace) for part in parts.values()):
         return "\n".join([GRID, *values])
     return f"{GRID if is_grid else 'choice'}({', '.join(values)})"
 
@@ -72,7 +72,7 @@ def _as_written(domain: Float | Integer | Normal) -> str:
 
 def cell_of(tree: Domain, shown: Any) -> Hashable:
     """What the grids gave a config, from its view. Values drawn at random are left out."""
-    if isinstance(tree, Nest):
+    if isinstance(tree, Subspace):
         items = {str(key): item for key, item in contents(shown).items()}
         return tuple(cell_of(part, items.get(str(key))) for key, part in tree.parts.items())
     if not isinstance(tree, Grid):
@@ -81,7 +81,7 @@ def cell_of(tree: Domain, shown: Any) -> Hashable:
 
 
 def _drawn(domain: Domain) -> Iterator[str]:
-    return (name for name, each in domain.walk() if not isinstance(each, Nest | Grid))
+    return (name for name, each in domain.walk() if not isinstance(each, Subspace | Grid))
 
 
 def _without(shown: Any, name: str, drawn: set[str]) -> str:

@@ -15,8 +15,15 @@ from typing import Any
 
 from runward._model.errors import UsageError
 from runward._values import omega
-from runward.tune._space.containers import TAG, Opaque, contents, items_of, join
-from runward.tune._space.drafts import Call, Draft, Drawing, Spec, View, settle
+from runward.tune._space.containers import TAG, Leaf, contents, items_of, join
+from runward.tune._space.drafts import (
+    ConfigView,
+    DeferredCall,
+    Draft,
+    DrawContext,
+    LazyView,
+    resolve,
+)
 
 MAX_NESTING = 32
 """How many containers, choices and grids may enclose a value."""
@@ -28,15 +35,15 @@ def _tag(name: str) -> str:
     return dataclasses.field(default=name, kw_only=True, repr=False)
 
 
-class Domain(Opaque):
+class Domain(Leaf):
     """The values that a parameter may take.
 
-    Those that users write are dataclasses, whose fields have types that OmegaConf accepts. It turns
-    each into a config of its fields, and `as_domain` turns that back.
+    The domains that users write are dataclasses, whose fields have types that OmegaConf accepts.
+    OmegaConf turns each into a config of its fields, and `as_domain` turns that back.
     """
 
     cells = 1
-    """How many combinations its grids have."""
+    """The number of combinations of the grids in this domain."""
 
     def sample(
         self,
@@ -52,7 +59,7 @@ class Domain(Opaque):
         values = [pick(tree, rng, rng.randrange(tree.cells), config) for _ in range(size)]
         return values[0] if size == 1 else values
 
-    def draw(self, drawing: Drawing, cell: int, name: str) -> Any:
+    def draw(self, context: DrawContext, cell: int, name: str) -> Any:
         raise NotImplementedError
 
     def walk(self, name: str = "") -> Iterator[tuple[str, "Domain"]]:
@@ -62,16 +69,18 @@ class Domain(Opaque):
 
 @dataclass(frozen=True)
 class Float(Domain):
+    """Floats between two bounds, on a linear or a log scale, and multiples of `q` if given."""
+
     lower: float
     upper: float
     log: bool = False
     q: float | None = None
     runward_domain: str = _tag("Float")
 
-    def draw(self, drawing: Drawing, cell: int, name: str) -> float:
+    def draw(self, context: DrawContext, cell: int, name: str) -> float:
         if self.log:
-            return self.snap(_log_uniform(drawing.rng, self.lower, self.upper))
-        return self.snap(drawing.rng.uniform(self.lower, self.upper))
+            return self.snap(_log_uniform(context.rng, self.lower, self.upper))
+        return self.snap(context.rng.uniform(self.lower, self.upper))
 
     def snap(self, value: float) -> float:
         """The nearest value in the domain."""
@@ -80,7 +89,7 @@ class Float(Domain):
 
 @dataclass(frozen=True)
 class Integer(Domain):
-    """Both bounds are included, and are multiples of `q`."""
+    """The multiples of `q` between two bounds, which are included and are such multiples."""
 
     lower: int
     upper: int
@@ -88,11 +97,11 @@ class Integer(Domain):
     q: int = 1
     runward_domain: str = _tag("Integer")
 
-    def draw(self, drawing: Drawing, cell: int, name: str) -> int:
+    def draw(self, context: DrawContext, cell: int, name: str) -> int:
         first, last = self.lower // self.q, self.upper // self.q
         if self.log:
-            return self.snap(int(_log_uniform(drawing.rng, first, last + 1)) * self.q)
-        return drawing.rng.randint(first, last) * self.q
+            return self.snap(int(_log_uniform(context.rng, first, last + 1)) * self.q)
+        return context.rng.randint(first, last) * self.q
 
     def snap(self, value: int) -> int:
         """The nearest value in the domain."""
@@ -101,36 +110,42 @@ class Integer(Domain):
 
 @dataclass(frozen=True)
 class Normal(Domain):
+    """Floats from a normal distribution, rounded to multiples of `q` if given."""
+
     mean: float
     sd: float
     q: float | None = None
     runward_domain: str = _tag("Normal")
 
-    def draw(self, drawing: Drawing, cell: int, name: str) -> float:
-        return quantise(drawing.rng.normalvariate(self.mean, self.sd), self.q)
+    def draw(self, context: DrawContext, cell: int, name: str) -> float:
+        return quantise(context.rng.normalvariate(self.mean, self.sd), self.q)
 
 
 @dataclass(frozen=True)
-class Function(Domain):
+class SampleFrom(Domain):
+    """The values that a function given to `tune.sample_from` returns."""
+
     func: Any
     takes_config: bool
     runward_domain: str = _tag("Function")
 
-    def draw(self, drawing: Drawing, cell: int, name: str) -> Call:
-        return Call(partial(self._evaluate, drawing, name), drawing, name)
+    def draw(self, context: DrawContext, cell: int, name: str) -> DeferredCall:
+        return DeferredCall(partial(self._evaluate, context, name), context, name)
 
-    def _evaluate(self, drawing: Drawing, name: str) -> Any:
-        value = self.func(Spec(drawing.config)) if self.takes_config else self.func()
+    def _evaluate(self, context: DrawContext, name: str) -> Any:
+        value = self.func(ConfigView(context.config)) if self.takes_config else self.func()
         # The function may return domains, or parts of the config that it was shown.
         domain = parse(value, name)
         if domain is None:
             return value
         _refuse_grids(domain, name, "sample_from")
-        return settle(domain.draw(drawing, 0, name))
+        return resolve(domain.draw(context, 0, name))
 
 
 @dataclass(eq=False)
 class Options(Domain):
+    """The base of the domains that list their values."""
+
     values: Any
     """A list or a range."""
     parts: dict[int, Any] = dataclasses.field(default_factory=dict, repr=False)
@@ -141,38 +156,42 @@ class Options(Domain):
         for part in self.parts.values():
             yield from part.walk(name)
 
-    def _option(self, position: int, drawing: Drawing, cell: int, name: str) -> Any:
+    def _option(self, position: int, context: DrawContext, cell: int, name: str) -> Any:
         part = self.parts.get(position)
-        return self.values[position] if part is None else part.draw(drawing, cell, name)
+        return self.values[position] if part is None else part.draw(context, cell, name)
 
 
 @dataclass(eq=False)
 class Choice(Options):
+    """Listed values, of which each trial gets one at random."""
+
     runward_domain: str = _tag("Choice")
 
-    def draw(self, drawing: Drawing, cell: int, name: str) -> Any:
-        return self._option(drawing.rng.randrange(len(self.values)), drawing, 0, name)
+    def draw(self, context: DrawContext, cell: int, name: str) -> Any:
+        return self._option(context.rng.randrange(len(self.values)), context, 0, name)
 
 
 @dataclass(eq=False)
 class Grid(Options):
+    """Listed values, each of which is tried."""
+
     runward_domain: str = _tag("Grid")
 
     def __post_init__(self) -> None:
         self.cells = len(self.values) + sum(part.cells - 1 for part in self.parts.values())
 
-    def draw(self, drawing: Drawing, cell: int, name: str) -> Any:
+    def draw(self, context: DrawContext, cell: int, name: str) -> Any:
         # A value takes one cell, unless it has grids of its own.
         for position, part in self.parts.items():
             if cell < position:
                 break
             if cell < position + part.cells:
-                return self._option(position, drawing, cell - position, name)
+                return self._option(position, context, cell - position, name)
             cell -= part.cells - 1
         return self.values[cell]
 
 
-class Nest(Domain):
+class Subspace(Domain):
     """A mapping, list, tuple, dataclass or OmegaConf config with domains in it."""
 
     def __init__(self, container: Any, parts: Mapping[Any, Domain]) -> None:
@@ -180,11 +199,11 @@ class Nest(Domain):
         self.parts = parts
         self.cells = math.prod(part.cells for part in parts.values())
 
-    def draw(self, drawing: Drawing, cell: int, name: str) -> Draft:
+    def draw(self, context: DrawContext, cell: int, name: str) -> Draft:
         drawn = {}
         for key, part in self.parts.items():
             cell, own = divmod(cell, part.cells)
-            drawn[key] = part.draw(drawing, own, join(name, key))
+            drawn[key] = part.draw(context, own, join(name, key))
         return Draft(self.container, drawn)
 
     def walk(self, name: str = "") -> Iterator[tuple[str, Domain]]:
@@ -194,23 +213,23 @@ class Nest(Domain):
 
 
 @dataclass
-class _Viewed(Domain):
-    """A view that a function returned, to be replaced by what it shows."""
+class _ReturnedView(Domain):
+    """A part of the config that a `sample_from` function was shown, and returned as its value."""
 
     draft: Draft
 
-    def draw(self, drawing: Drawing, cell: int, name: str) -> Draft:
+    def draw(self, context: DrawContext, cell: int, name: str) -> Draft:
         return self.draft
 
 
-_BY_TAG = {cls.__name__: cls for cls in (Float, Integer, Normal, Function, Choice, Grid)}
+_BY_TAG = {cls.runward_domain: cls for cls in (Float, Integer, Normal, SampleFrom, Choice, Grid)}
 
 
 def as_domain(value: Any) -> Domain | None:
     """The domain that `value` is, or that it spells as a mapping."""
     if isinstance(value, Domain):
         return value
-    if not isinstance(value, Mapping) or isinstance(value, View):
+    if not isinstance(value, Mapping) or isinstance(value, LazyView):
         return None
     if TAG in value:
         fields = dict(items_of(value))
@@ -224,9 +243,9 @@ def as_domain(value: Any) -> Domain | None:
     return None
 
 
-def parse_space(space: Mapping[str, Any]) -> Nest:
+def parse_space(space: Mapping[str, Any]) -> Subspace:
     """The tree of a whole search space, even one that has only constants."""
-    return Nest(space, _parse_each(items_of(space), "", 0))
+    return Subspace(space, _parse_each(items_of(space), "", 0))
 
 
 def parse(value: Any, name: str = "", depth: int = 0) -> Domain | None:
@@ -243,10 +262,10 @@ def parse(value: Any, name: str = "", depth: int = 0) -> Domain | None:
         return Choice(value.values, parts)
     if isinstance(value, Domain):
         return value
-    if isinstance(value, View):
-        return _Viewed(value._draft)
+    if isinstance(value, LazyView):
+        return _ReturnedView(value._draft)
     parts = _parse_each(contents(value), name, depth)
-    return Nest(value, parts) if parts else None
+    return Subspace(value, parts) if parts else None
 
 
 def check_depth(name: str, depth: int) -> None:
@@ -274,13 +293,13 @@ def pick(
     domain: Domain, rng: random.Random, cell: int, config: Mapping[str, Any] | None = None
 ) -> Any:
     """The value in one cell of a tree. Functions read that value, unless given a `config`."""
-    drawing = Drawing(rng)
-    drawn = domain.draw(drawing, cell, "")
+    context = DrawContext(rng)
+    drawn = domain.draw(context, cell, "")
     if config is not None:
-        drawing.config = Draft(dict(config), {})
+        context.config = Draft(dict(config), {})
     elif isinstance(drawn, Draft):
-        drawing.config = drawn
-    return settle(drawn)
+        context.config = drawn
+    return resolve(drawn)
 
 
 def listed(function: str, values: Iterable[Any]) -> Sequence[Any]:

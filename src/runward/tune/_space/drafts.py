@@ -1,7 +1,7 @@
 """A config that is half drawn, and what a `sample_from` function sees of it.
 
-Such a function may read any other value. So every random choice is made first, leaving a `Call` for
-each function, and `settle` then makes the calls, in the order that their reads demand.
+Such a function may read any other value. So every random choice is made first, leaving a
+`DeferredCall` for each function, and `resolve` then makes the calls in the order of their reads.
 """
 
 import dataclasses
@@ -26,25 +26,25 @@ class Draft:
 
 
 @dataclass
-class Drawing:
+class DrawContext:
     """What the domains share while one config is drawn."""
 
     rng: random.Random
     config: Draft = dataclasses.field(default_factory=lambda: Draft({}, {}))
-    calling: list["Call"] = dataclasses.field(default_factory=list)
-    results: dict["Call", Any] = dataclasses.field(default_factory=dict)
+    calling: list["DeferredCall"] = dataclasses.field(default_factory=list)
+    results: dict["DeferredCall", Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class Call:
+class DeferredCall:
     """A `sample_from` function, which runs when its value is first needed."""
 
     evaluate: Callable[[], Any]
-    drawing: Drawing
+    context: DrawContext
     name: str
 
     def result(self) -> Any:
-        calling, results = self.drawing.calling, self.drawing.results
+        calling, results = self.context.calling, self.context.results
         if self in calling:
             cycle = " -> ".join(call.name for call in [*calling[calling.index(self) :], self])
             raise UsageError(f"sample_from values depend on each other in a cycle: {cycle}")
@@ -57,22 +57,22 @@ class Call:
         return results[self]
 
 
-def settle(value: Any) -> Any:
-    if isinstance(value, Call):
+def resolve(value: Any) -> Any:
+    if isinstance(value, DeferredCall):
         return value.result()
     if isinstance(value, Draft):
-        return rebuild(value.container, {key: settle(item) for key, item in value.drawn.items()})
+        return rebuild(value.container, {key: resolve(item) for key, item in value.drawn.items()})
     return value
 
 
 def _has_calls(value: Any) -> bool:
     if isinstance(value, Draft):
         return any(_has_calls(item) for item in value.drawn.values())
-    return isinstance(value, Call)
+    return isinstance(value, DeferredCall)
 
 
 @dataclass(frozen=True)
-class _Place:
+class _OmegaPath:
     """Where a value is in an OmegaConf config that is half drawn."""
 
     config: Draft
@@ -85,9 +85,9 @@ class _Place:
         value depends on that function, OmegaConf's error names the key.
         """
         while True:
-            waiting: dict[str, Call] = {}
+            waiting: dict[str, DeferredCall] = {}
             try:
-                return reduce(getitem, self.path, _so_far(self.config, waiting))
+                return reduce(getitem, self.path, _resolved_so_far(self.config, waiting))
             except Exception as error:
                 needed = [call for key, call in waiting.items() if key in str(error)]
                 if not needed:
@@ -95,25 +95,26 @@ class _Place:
             needed[0].result()
 
 
-def _so_far(value: Any, waiting: dict[str, Call]) -> Any:
+def _resolved_so_far(value: Any, waiting: dict[str, DeferredCall]) -> Any:
     if isinstance(value, Draft):
-        drawn = {key: _so_far(item, waiting) for key, item in value.drawn.items()}
+        drawn = {key: _resolved_so_far(item, waiting) for key, item in value.drawn.items()}
         return rebuild(value.container, drawn)
-    if isinstance(value, Call) and value not in value.drawing.results:
+    if isinstance(value, DeferredCall) and value not in value.context.results:
         waiting[key := f"sample_from_{len(waiting)}_has_not_run"] = value
         return f"${{{key}}}"
-    return settle(value)
+    return resolve(value)
 
 
-class View:
-    """A container as a function sees it, when other functions' values are among its contents.
+class LazyView:
+    """A container as a `sample_from` function sees it, when it holds other functions' values.
 
-    Settling all of it at once could call a function that is waiting for the one that reads.
+    Each value is resolved when it is read. Resolving all at once could call a function that is
+    waiting for the one that reads.
     """
 
-    def __init__(self, draft: Draft, place: _Place | None = None) -> None:
+    def __init__(self, draft: Draft, place: _OmegaPath | None = None) -> None:
         self._draft = draft
-        self._place = place or (_Place(draft) if omega.is_config(draft.container) else None)
+        self._place = place or (_OmegaPath(draft) if omega.is_config(draft.container) else None)
         self._items = {**contents(draft.container), **draft.drawn}
 
     def __getattr__(self, name: str) -> Any:
@@ -127,22 +128,26 @@ class View:
 
     def _read(self, key: Any) -> Any:
         value = self._items[key]
-        place = self._place and _Place(self._place.config, (*self._place.path, key))
+        place = self._place and _OmegaPath(self._place.config, (*self._place.path, key))
         if isinstance(value, Draft) and _has_calls(value):
             if isinstance(value.container, Mapping):
                 return _DictView(value, place)
-            return (_ListView if isinstance(value.container, Sequence) else View)(value, place)
+            return (_ListView if isinstance(value.container, Sequence) else LazyView)(value, place)
         may_refer = isinstance(value, Draft | str) or omega.is_config(value)
-        return place.read() if place and may_refer else settle(value)
+        return place.read() if place and may_refer else resolve(value)
 
 
-class _ListView(View, Sequence[Any]):
+class _ListView(LazyView, Sequence[Any]):
+    """The view of a list or a tuple."""
+
     def __getitem__(self, index: Any) -> Any:
         found = range(len(self))[index]
         return [self._read(i) for i in found] if isinstance(found, range) else self._read(found)
 
 
-class _DictView(View, Mapping[Any, Any]):
+class _DictView(LazyView, Mapping[Any, Any]):
+    """The view of a mapping."""
+
     def __getitem__(self, key: Any) -> Any:
         return self._read(key)
 
@@ -153,7 +158,7 @@ class _DictView(View, Mapping[Any, Any]):
         return key in self._items
 
 
-class Spec(_DictView):
+class ConfigView(_DictView):
     """The whole config, which older functions reach as `spec.config` or `spec["config"]`."""
 
     @property

@@ -11,10 +11,10 @@ from runward.tune._space.domains import (
     Choice,
     Domain,
     Float,
-    Function,
     Grid,
     Integer,
     Normal,
+    SampleFrom,
     listed,
     quantise,
 )
@@ -89,9 +89,9 @@ def sample_from(func: Callable[..., Any]) -> Domain:
     if not callable(func):
         raise UsageError(f"sample_from needs a function, not {func!r}")
     if _accepts(func, {}):
-        return Function(func, takes_config=True)
+        return SampleFrom(func, takes_config=True)
     if _accepts(func):
-        return Function(func, takes_config=False)
+        return SampleFrom(func, takes_config=False)
     raise UsageError("sample_from needs a function that takes the config, or no arguments")
 
 

@@ -43,7 +43,7 @@ def domains_in(value: Any, name: str = "") -> Iterator[str]:
 
 
 def refuse_hidden(space: Any) -> None:
-    """Call this on a space that has been parsed, which shows that it doesn't hold itself."""
+    """Refuse the domains that can't be drawn. Parse the space first, which refuses a cycle."""
     list(domains_in(space))
     _refuse_references(space, "")
 
@@ -77,6 +77,8 @@ def _mentions(value: Any, *words: str) -> bool:
 
 
 class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles only the data of a config, so that it can be searched for domains."""
+
     def reducer_override(self, obj: Any) -> Any:
         """A function's globals and a dataclass's defaults are no part of a config."""
         if omega.is_config(obj):  # Nor is the rest of the config that this one is a part of.

@@ -1,1 +1,1 @@
-"""Ways into a sweep from other parts of runward."""
+"""Callbacks that pass a nested run's results on to the trial that started it."""

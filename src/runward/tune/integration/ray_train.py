@@ -18,9 +18,10 @@ __all__ = ["TuneReportCallback"]
 class TuneReportCallback(UserCallback):
     """Makes each of rank 0's reports the trial's, with `checkpoint_path` if it has a checkpoint."""
 
+    _stopped = False
+
     def __init__(self) -> None:
         current("TuneReportCallback()")
-        self._stopped = False
 
     def after_report(
         self, run_context: RunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None

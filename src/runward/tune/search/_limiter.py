@@ -1,5 +1,7 @@
 """Ray Tune's other way of saying `max_concurrent_trials`."""
 
+from typing import Any
+
 from runward._core.children.search import Searcher
 from runward._model.errors import UsageError
 from runward._values.arguments import whole
@@ -15,6 +17,12 @@ class ConcurrencyLimiter:
             raise UsageError("trials aren't batched: leave batch out, or use max_concurrent=1")
         self._searcher = check_searcher("searcher", searcher)
         self._limit = whole("max_concurrent", max_concurrent, 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"searcher": self._searcher, "max_concurrent": self._limit}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._searcher, self._limit = state["searcher"], state["max_concurrent"]
 
 
 def check_searcher(name: str, searcher: Searcher) -> Searcher:

@@ -13,11 +13,11 @@ from runward.tune._space.domains import (
     Choice,
     Domain,
     Float,
-    Function,
     Grid,
     Integer,
-    Nest,
     Normal,
+    SampleFrom,
+    Subspace,
     check_depth,
     parse_space,
 )
@@ -34,7 +34,7 @@ Params = dict[str, Any]
 
 _INEXPRESSIBLE = {
     Grid: "grid_search. Use choice, with sampler=optuna.samplers.GridSampler(...) to try them all",
-    Function: "sample_from. Work the value out in the trainable, or give `space` a function",
+    SampleFrom: "sample_from. Work the value out in the trainable, or give `space` a function",
     Normal: "randn or qrandn. Use uniform or quniform, with bounds",
 }
 
@@ -65,7 +65,7 @@ class DeclaredSpace:
         return self.params_of(pin(self._tree.container, point))
 
 
-class DefinedSpace:
+class DefineByRunSpace:
     """A space that a function defines as it runs."""
 
     def __init__(self, define: Callable[["Trial"], Config | None], constants: Config) -> None:
@@ -157,7 +157,7 @@ def _suggest(domain: Domain, trial: "Trial", name: str) -> Any:
             if position in domain.parts:
                 return _suggest(domain.parts[position], trial, join(name, position))
             return domain.values[position]
-        case Nest(container=container, parts=parts):
+        case Subspace(container=container, parts=parts):
             drawn = {key: _suggest(part, trial, join(name, key)) for key, part in parts.items()}
             return rebuild(container, drawn)
     raise AssertionError(domain)
@@ -167,7 +167,7 @@ def _params(domain: Domain, value: Any, name: str) -> Params:
     """The reverse of `_suggest`. What is still a domain in `value` is left to the sampler."""
     if is_domain(value):
         return {}
-    if isinstance(domain, Nest):
+    if isinstance(domain, Subspace):
         items = contents(value)
         params: Params = {}
         for key in domain.parts.keys() & items.keys():
@@ -210,7 +210,7 @@ def _fits(domain: Domain, value: Any) -> bool:
         return _position(domain, value) is not None
     if isinstance(domain, Float | Integer):
         return isinstance(value, int | float) and domain.lower <= value <= domain.upper
-    assert isinstance(domain, Nest)
+    assert isinstance(domain, Subspace)
     expected, items = contents(domain.container), contents(value)
     return expected.keys() == items.keys() and all(
         _fits(domain.parts[key], item) if key in domain.parts else _same(expected[key], item)

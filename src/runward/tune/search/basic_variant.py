@@ -15,7 +15,7 @@ from runward._model.spec import Objective
 from runward._values.metrics import view
 from runward._values.unsupported import unsupported
 from runward.tune._space.description import cell_of
-from runward.tune._space.domains import Function, Grid, as_seed, parse_space, pick
+from runward.tune._space.domains import Grid, SampleFrom, as_seed, parse_space, pick
 from runward.tune._space.hidden import refuse_hidden
 from runward.tune._space.points import as_points, pin
 
@@ -37,10 +37,6 @@ class BasicVariantGenerator:
     """
 
     _own_objective: Objective | None = None
-    _existing = 0
-    _taken: Sequence[int] = ()
-    """The number of trials that the sweep had when this was planned, and their positions in the
-    search. Without these, a trial's index is its position."""
 
     def __init__(
         self,
@@ -50,56 +46,87 @@ class BasicVariantGenerator:
     ) -> None:
         self._points = as_points(points_to_evaluate)
         self._random_state = None if random_state is None else as_seed(random_state)
+        self._space: Config = {}
+        self._num_samples = 1
+        self._earlier_trials = 0
+        """The number of trials that the sweep had when its grid last changed."""
+        self._covered: Sequence[int] = ()
+        """Those trials' positions in the search. Without any, a trial's index is its position."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "points_to_evaluate": self._points,
+            "random_state": self._random_state,
+            "param_space": self._space,
+            "num_samples": self._num_samples,
+            "earlier_trials": self._earlier_trials,
+            "covered": self._covered,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._points, self._random_state = state["points_to_evaluate"], state["random_state"]
+        self._space, self._num_samples = state["param_space"], state["num_samples"]
+        self._earlier_trials, self._covered = state["earlier_trials"], state["covered"]
 
     @property
     def _own_settings(self) -> Config:
         return {"points_to_evaluate": self._points} if self._points else {}
 
     def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
-        self._existing, self._taken = 0, ()
-        whole = parse_space(space)
-        pinned = [parse_space(pin(space, point)) for point in self._points]
-        self._passes = [*pinned, whole]  # the last one repeats
+        self._space, self._num_samples = space, num_samples
+        self._earlier_trials, self._covered = 0, ()
+        self._parse()
         for tree in self._passes:
             refuse_hidden(tree.container)
-        self._starts = [0, *accumulate(tree.cells for tree in pinned)]
-        self._has_functions = any(
-            isinstance(domain, Function) for tree in self._passes for _, domain in tree.walk()
-        )
-        repeats = max(num_samples - len(pinned), 0)
-        self._planned = None if num_samples == -1 else self._starts[-1] + repeats * whole.cells
         return self._planned
 
-    def _follow(self, configs: Sequence[Metrics]) -> int | None:
-        """Leave out the cells that trials with these configs cover. Returns the new `_plan`."""
+    def _parse(self) -> None:
+        whole = parse_space(self._space)
+        pinned = [parse_space(pin(self._space, point)) for point in self._points]
+        self._passes = [*pinned, whole]  # The last one repeats.
+        self._starts = [0, *accumulate(tree.cells for tree in pinned)]
+        self._has_functions = any(
+            isinstance(domain, SampleFrom) for tree in self._passes for _, domain in tree.walk()
+        )
+
+    @property
+    def _planned(self) -> int | None:
+        if self._num_samples == -1:
+            return None
+        repeats = max(self._num_samples - len(self._points), 0)
+        positions = self._starts[-1] + repeats * self._passes[-1].cells
+        return positions - len(self._covered) + self._earlier_trials
+
+    def _skip_covered(self, configs: Sequence[Metrics]) -> int | None:
+        """Leave out the cells that trials with these configs cover. Returns the new total."""
         tree = self._passes[-1]
         if not any(isinstance(domain, Grid) for _, domain in tree.walk()):
             return self._planned
-        self._start(0)  # No seed moves a grid.
+        self._start(0)  # A grid is the same under any seed.
         left = Counter(cell_of(tree, config) for config in configs)
-        taken: list[int] = []
+        covered: list[int] = []
         end = self._starts[-1] + tree.cells * len(configs)
         for position in range(min(self._planned or end, end, MAX_COMPARED + len(configs))):
-            if len(taken) == len(configs):
+            if len(covered) == len(configs):
                 break
             cell = cell_of(tree, view(self._draw(position, position)))
             if left[cell]:
                 left[cell] -= 1
-                taken.append(position)
-        if taken != list(range(len(configs))):
-            self._existing, self._taken = len(configs), taken
-            self._planned = self._planned and self._planned - len(taken) + len(configs)
+                covered.append(position)
+        if covered != list(range(len(configs))):
+            self._earlier_trials, self._covered = len(configs), covered
         return self._planned
 
     def _start(self, seed: int) -> None:
+        self._parse()
         self._seed = seed if self._random_state is None else self._random_state
 
     def _suggest(self, index: int) -> Config | None:
         if self._planned is not None and index >= self._planned:
             return None
-        free, taken = index - self._existing, self._taken
+        free, covered = index - self._earlier_trials, self._covered
         return self._draw(
-            free + bisect_right(range(len(taken)), free, key=lambda at: taken[at] - at), index
+            free + bisect_right(range(len(covered)), free, key=lambda at: covered[at] - at), index
         )
 
     def _draw(self, position: int, index: int) -> Config:

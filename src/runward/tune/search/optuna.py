@@ -13,21 +13,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
-
 from runward._core.children.search import Config
 from runward._model.errors import UsageError
 from runward._model.reports import Mode
 from runward._model.spec import Objective
+from runward._store.code.pickling import Pickler, loads
 from runward._values.metrics import number
 from runward._values.unsupported import unsupported
 from runward._values.words import needs_extra
 from runward.tune._objective import OwnObjective
-from runward.tune._space.domains import (
-    as_seed,
-)
+from runward.tune._space.domains import as_seed
 from runward.tune._space.points import as_points, pin
-from runward.tune.search._optuna_space import DeclaredSpace, DefinedSpace, merge
+from runward.tune.search._optuna_space import DeclaredSpace, DefineByRunSpace, merge
 
 if TYPE_CHECKING:
     from optuna import Trial
@@ -74,10 +71,32 @@ class OptunaSearch:
         self._points = as_points(points_to_evaluate)
         self._pickled_sampler = _pickle_with_locks(sampler)
         self._seed = None if seed is None else as_seed(seed, "seed")
+        self._param_space: Config = {}
+        self._planned: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "space": self._own_space,
+            "metric": self._own.metric,
+            "mode": self._own.mode,
+            "points_to_evaluate": self._points,
+            "pickled_sampler": self._pickled_sampler,
+            "seed": self._seed,
+            "param_space": self._param_space,
+            "max_trials": self._planned,
+            "objective": getattr(self, "_objective", None),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._own = OwnObjective("OptunaSearch", state["metric"], state["mode"])
+        self._own_space, self._points = state["space"], state["points_to_evaluate"]
+        self._pickled_sampler, self._seed = state["pickled_sampler"], state["seed"]
+        self._param_space, self._planned = state["param_space"], state["max_trials"]
+        self._objective: Objective = state["objective"]
 
     @property
     def _own_objective(self) -> Objective | None:
-        return self._own.whole
+        return self._own.complete
 
     @property
     def _own_settings(self) -> Config:
@@ -86,20 +105,24 @@ class OptunaSearch:
 
     def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
         self._objective = self._own.resolve(objective)
-        self._space: DeclaredSpace | DefinedSpace
-        if callable(self._own_space):
-            self._space = DefinedSpace(self._own_space, space)
-        else:
-            self._space = DeclaredSpace(merge(space, self._own_space or {}))
-        self._queue = [self._space.params_of_point(point) for point in self._points]
-        self._planned = None if num_samples == -1 else num_samples
+        self._param_space, self._planned = space, None if num_samples == -1 else num_samples
+        self._parse()
         return self._planned
+
+    def _parse(self) -> None:
+        self._space: DeclaredSpace | DefineByRunSpace
+        if callable(self._own_space):
+            self._space = DefineByRunSpace(self._own_space, self._param_space)
+        else:
+            self._space = DeclaredSpace(merge(self._param_space, self._own_space or {}))
+        self._queue = [self._space.params_of_point(point) for point in self._points]
 
     def _start(self, seed: int) -> None:
         import optuna
 
+        self._parse()
         seed = seed if self._seed is None else self._seed
-        sampler = cloudpickle.loads(self._pickled_sampler)
+        sampler = loads(self._pickled_sampler)
         with _quiet():
             self._study = optuna.create_study(
                 sampler=sampler or optuna.samplers.TPESampler(seed=seed % 2**32),
@@ -197,7 +220,9 @@ def _pickle_with_locks(sampler: object) -> bytes:
     return file.getvalue()
 
 
-class _LockPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _LockPickler(Pickler):
+    """Pickles a lock as a new lock."""
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type(threading.Lock())):
             return threading.Lock, ()

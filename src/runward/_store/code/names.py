@@ -1,0 +1,80 @@
+"""The names under which pickles refer to runward's classes and functions.
+
+A public object is stored under its public name, such as "runward.train:report", and a private one
+under a tag from `TAGS`. So moving or renaming a tagged object changes only its line here.
+
+An instance of a tagged dataclass or struct is stored as its constructor's keywords. To rename or
+drop such a field, give the class the tag's next version, and point the old tag at a function that
+takes the old keywords. Public classes with private attributes define `__getstate__` instead.
+"""
+
+import dataclasses
+import importlib
+from pkgutil import resolve_name
+from typing import Any
+
+TAGS = {
+    "call/1": "runward._store.code.pickles:Call",
+    "plan/1": "runward._core.children.search:Plan",
+    "stored_callback/1": "runward._controller.callbacks.news:Stored",
+    "callback_listener/1": "runward.train._listeners:CallbackListener",
+    "stop_goals/1": "runward.train._stopping:GoalRule",
+    "stop_function/1": "runward.train._stopping:FunctionRule",
+    "stop_stopper/1": "runward.train._stopping:StopperRule",
+    "bound_function/1": "runward.tune._trainables:BoundFunction",
+    "reporting_function/1": "runward.tune._trainables:ReportingFunction",
+    "function_resources/1": "runward.tune._trainables:function_resources",
+    "trainer_resources/1": "runward.tune._trainables:trainer_resources",
+    "float/1": "runward.tune._space.domains:Float",
+    "integer/1": "runward.tune._space.domains:Integer",
+    "normal/1": "runward.tune._space.domains:Normal",
+    "sample_from/1": "runward.tune._space.domains:SampleFrom",
+    "choice/1": "runward.tune._space.domains:Choice",
+    "grid/1": "runward.tune._space.domains:Grid",
+    "objective/1": "runward._model.spec:Objective",
+    "resources/1": "runward._model.spec:Resources",
+    # Users are handed the rest, or objects that hold them, and their code may keep them.
+    "torch/1": "runward._model.spec:Torch",
+    "folder/1": "runward._store.folder:Folder",
+    "frame/1": "runward._model.faults:Frame",
+    "worker_failure/1": "runward.runs._result:WorkerFailure",
+    "worker_error/1": "runward.train._listeners:WorkerError",
+}
+_TAG_OF = {place: tag for tag, place in TAGS.items()}
+
+_EXPORTERS = ("runward.train", "runward.runs", "runward.schedulers", "runward.tune")
+"""The public packages that export objects from other packages."""
+
+
+def find(name: str) -> Any:
+    """The class or function that has this public name or tag."""
+    return resolve_name(TAGS.get(name, name))
+
+
+def is_ours(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("runward.")
+
+
+def tag_of(code: Any) -> str | None:
+    return _TAG_OF.get(f"{code.__module__}:{code.__qualname__}")
+
+
+def name_of(code: Any) -> str | None:
+    """The tag or the public name of one of runward's classes, functions or methods, if any."""
+    if tag := tag_of(code):
+        return tag
+    outer, dot, inner = code.__qualname__.partition(".")
+    value = vars(importlib.import_module(code.__module__)).get(outer) if dot else code
+    for name in (code.__module__.partition("._")[0], *_EXPORTERS):
+        exports = vars(importlib.import_module(name))
+        for key in exports.get("__all__", ()):
+            if exports.get(key) is value:
+                return f"{name}:{key}{dot}{inner}"
+    return None
+
+
+def stored_fields(cls: type) -> tuple[str, ...] | None:
+    """The constructor's keywords if the class is a dataclass or a struct."""
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls) if field.init)
+    return getattr(cls, "__struct_fields__", None)
