@@ -38,7 +38,7 @@ from runward._protocol.controller import (
 from runward._protocol.mailbox import FORMAT, Mailbox, Meeting, poll_gap_s
 from runward._protocol.worker import WARNINGS
 from runward._store.journal.lease import STALE_S
-from runward.schedulers._allocations import allocations_of
+from runward.schedulers._registry import allocations_of
 
 
 async def serve(servers: Servers, *arguments: str) -> None:

@@ -52,7 +52,7 @@ def given_nodes(histories: Histories) -> int:
         return 0
     if live_jobs(histories):
         return 0
-    from runward.schedulers._allocations import allocations_of
+    from runward.schedulers._registry import allocations_of
 
     return allocations_of(backend.cluster.scheduler).given_nodes(os.environ)
 

@@ -6,6 +6,7 @@ import os
 import re
 import tarfile
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -27,23 +28,27 @@ from runward.schedulers import SchedulerError
 STREAMS = ("out", "err", "log")
 """The job's output, its errors if it keeps them apart, and the scheduler's own messages."""
 
-FENCE = "nobody"
-_HOPELESS = re.compile(r"Permission denied|Read-only file system|Not a directory")
+_NOBODY = "nobody"
+_NOT_WRITABLE = re.compile(r"Permission denied|Read-only file system|Not a directory")
 _DANGLING_LINK = re.compile(r"File removed before we read it|Cannot stat: No such|previous errors")
 
 
-class Traces(NamedTuple):
+class JobProgress(NamedTuple):
+    """What the wrapper has written: which job claimed the attempt, and how the script ended."""
+
     claimed_by: str | None = None
     outcome: ScriptOutcome | None = None
 
 
 class JobFolder:
+    """The folder on the cluster that holds a job's scripts, logs, inputs and outputs."""
+
     def __init__(
         self, folder: Folder, spec: JobSpec, transport: Transport, show: Callable[[Lines], None]
     ) -> None:
-        self._folder, self._spec, self._transport, self._show = folder, spec, transport, show
+        self._folder, self._spec, self._transport = folder, spec, transport
         self.path = spec.folder or str(folder.job)
-        self._mirrors: dict[Path, Output] = {}
+        self._consoles: dict[Path, Output] = defaultdict(lambda: Output(None, "", show))
         self._starts: dict[str, int] = {}
 
     async def upload(self, job: Submission, script: str, with_inputs: bool) -> Done | Refused:
@@ -56,17 +61,17 @@ class JobFolder:
             path = quote(self.path)
             command = f"umask go-w; mkdir -p -- {path} && cd -- {path} && tar -xmof -"
             reply = await self._transport.run(command, stdin=archive, timeout_s=None)
-        if reply.returncode and _HOPELESS.search(reply.stderr):
+        if reply.returncode and _NOT_WRITABLE.search(reply.stderr):
             words = reply.stderr.strip().splitlines()[0]
             return Refused(Exit.NOT_PERMITTED.because(f"the job's folder can't be made: {words}"))
         reply.check()
         return Done()
 
-    async def look(self, job: Submission) -> Traces:
-        """Copy new output to the run's logs.
+    async def fetch_progress(self, job: Submission) -> JobProgress:
+        """Copy new output to the run's logs, and return what the wrapper has written.
 
-        The outcome is read first, so no output can be missed. The starts are read last, so that
-        what an earlier job left in a file is never taken for this one's.
+        The outcome is read first, so no output can be missed. The start offsets are read last, so
+        that what an earlier job left in a file is never taken for this one's.
         """
         stem, logs = wrapper.stem(job), [self._folder.job_log(job.attempt, s) for s in STREAMS]
         while True:
@@ -81,15 +86,15 @@ class JobFolder:
             for stream, log, chunk in zip(STREAMS, logs, chunks, strict=True):
                 if chunk:
                     files.append(log, chunk)
-                    self._console(log).take(stream != "out", chunk)
+                    self._consoles[log].take(stream != "out", chunk)
             if max(map(len, chunks)) < MAX_READ_BYTES:
                 break
             await asyncio.sleep(0)
         owner = claim.decode(errors="replace").strip()
-        return Traces(None if owner in ("", FENCE) else owner, wrapper.read_outcome(outcome))
+        return JobProgress(None if owner in ("", _NOBODY) else owner, wrapper.read_outcome(outcome))
 
     def tail(self, job: Submission, size: int) -> str:
-        """The ends of the attempt's logs."""
+        """Return the last `size` bytes of each of the attempt's logs."""
         ends = []
         for log in (self._folder.job_log(job.attempt, stream) for stream in STREAMS):
             with suppress(FileNotFoundError), log.open("rb") as file:
@@ -97,16 +102,16 @@ class JobFolder:
                 ends.append(file.read().decode(errors="replace").rstrip())
         return "\n".join(ends)
 
-    async def fence(self, job: Submission) -> None:
+    async def block_claim(self, job: Submission) -> None:
         """Claim the attempt, so that a job which we never learned of can't run it later."""
         claim = quote(f"{wrapper.stem(job)}.claim")
-        command = f"umask go-w; [ -e {claim} ] || (set -C; echo {FENCE} >{claim}) || [ -e {claim} ]"
-        folder = quote(self.path)
-        (
-            await self._transport.run(f"[ -d {folder} ] || exit 0; cd -- {folder} && {command}")
-        ).check()
+        taken = f"[ -e {claim} ]"
+        command = f"umask go-w; {taken} || (set -C; echo {_NOBODY} >{claim}) || {taken}"
+        enter = f"[ -d {quote(self.path)} ] || exit 0; cd -- {quote(self.path)}"
+        (await self._transport.run(f"{enter} && {command}")).check()
 
     async def retrieve(self, workdir: str | None) -> Done:
+        """Copy the job's outputs into the run's folder, and say which patterns matched nothing."""
         mark = os.urandom(16).hex()
         # A job whose directory is missing has failed for that reason, and has left nothing.
         folders = filter(None, (self._spec.cwd or wrapper.WORK, workdir))
@@ -137,13 +142,8 @@ class JobFolder:
         return Done(missing=tuple(self._spec.outputs[int(index)] for index in missing))
 
     def close(self) -> None:
-        for mirror in self._mirrors.values():
-            mirror.close()
-
-    def _console(self, log: Path) -> Output:
-        if log not in self._mirrors:
-            self._mirrors[log] = Output(None, "", self._show)
-        return self._mirrors[log]
+        for console in self._consoles.values():
+            console.close()
 
     def _pack(self, archive: IO[bytes], job: Submission, script: str, with_inputs: bool) -> None:
         stem = wrapper.stem(job)
@@ -161,7 +161,7 @@ class JobFolder:
                 info.type, info.mode = tarfile.DIRTYPE, 0o755
                 tar.addfile(info)
             for name, source in self._spec.inputs.items() if with_inputs else ():
-                tar.add(source, f"{wrapper.WORK}/{name}", filter=_ours_alone)
+                tar.add(source, f"{wrapper.WORK}/{name}", filter=_owner_writes_only)
 
     async def _unpack(self, archive: IO[bytes]) -> None:
         """The outputs appear all at once, or not at all."""
@@ -178,12 +178,12 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _ours_alone(info: tarfile.TarInfo) -> tarfile.TarInfo:
+def _owner_writes_only(info: tarfile.TarInfo) -> tarfile.TarInfo:
     info.mode &= ~0o022
     return info
 
 
 def _glob(pattern: str) -> str:
-    """Quoted for the shell, but for its wildcards."""
+    """Quote a pattern for the shell, except for its wildcards."""
     parts = re.split(r"([*?]|\[!?[\w.-]+\])", pattern)
     return "".join(part if at % 2 else quote(part) for at, part in enumerate(parts) if part)

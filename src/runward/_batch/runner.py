@@ -1,4 +1,4 @@
-"""Performs a job machine's steps."""
+"""Performing a job machine's steps with a scheduler's commands."""
 
 import asyncio
 import re
@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from runward import schedulers
 from runward._agent.output import TAIL_LINES
 from runward._batch import wrapper
-from runward._batch.job_folder import JobFolder, Traces
+from runward._batch.job_folder import JobFolder, JobProgress
 from runward._batch.ssh import transport_for
 from runward._batch.status_cache import StatusCache
-from runward._batch.transport import LockedOutError, Reply
+from runward._batch.transport import LockedOutError
 from runward._core import events as e
 from runward._core.instructions import Order
 from runward._core.job import pace
@@ -38,6 +38,7 @@ from runward._protocol.controller import Display, Stacks
 from runward._store import files
 from runward._store.journal.lease import Lease
 from runward.schedulers import QueueFull, Request, Scheduler, SchedulerError
+from runward.schedulers._replies import Reply
 
 
 def scheduler_for(cluster: ClusterSpec) -> Scheduler:
@@ -64,7 +65,7 @@ class JobLauncher:
         self._site = JobFolder(self._folder, spec, self._transport, partial(show, run))
         self._task: asyncio.Task[None] | None = None
         self._board: StatusCache | None = None
-        self._traces = Traces()
+        self._traces = JobProgress()
         self._hurried_at: float | None = None
 
     def has_room(self, appetite: int) -> bool:
@@ -90,7 +91,7 @@ class JobLauncher:
         self._site.close()
         if self._board is not None:
             with suppress(OSError):
-                self._board.unpin()
+                self._board.remove_job()
 
     async def _take(self, step: Step) -> None:
         try:
@@ -103,7 +104,7 @@ class JobLauncher:
         scheduler, job = self._scheduler, step.job
         match step.verb:
             case Verb.UPLOAD:
-                self._traces = Traces()
+                self._traces = JobProgress()
                 script = wrapper.write(scheduler, self._spec, job, has_agents=self._run != ROOT)
                 return await self._site.upload(job, script, step.with_inputs)
             case Verb.FIND:
@@ -143,15 +144,15 @@ class JobLauncher:
         return Refused(answer)
 
     async def _find(self, job: Submission) -> list[str]:
-        """The jobs with the attempt's token. The claim knows of one that the scheduler forgot."""
+        """Find the jobs with the attempt's token. The claim may name one the scheduler forgot."""
         request = self._request(job)
         reply = await self._ask(self._scheduler.find_command(request))
         found = self._scheduler.parse_find_output(*reply, request=request)
-        owner = (await self._site.look(job)).claimed_by
-        return list(dict.fromkeys([_as_known(owner, found), *found] if owner else found))
+        owner = (await self._site.fetch_progress(job)).claimed_by
+        return list(dict.fromkeys([_full_id(owner, found), *found] if owner else found))
 
     async def _cancel(self, job: Submission) -> Done:
-        await self._site.fence(job)
+        await self._site.block_claim(job)
         if ids := [job.id] if job.id else await self._find(job):
             reply = await self._transport.run(self._scheduler.cancel_command(ids))
             self._scheduler.parse_cancel_output(*reply)
@@ -160,33 +161,33 @@ class JobLauncher:
     async def _poll(self, job: Submission, hurry: bool) -> Seen | Failed:
         """Wait for a status that was asked for from now on, or for a change in the job's files."""
         assert job.id is not None
-        board = self._board = StatusCache(self._spec.cluster, self._lease.holder, self._run, job.id)
+        cache = self._board = StatusCache(self._spec.cluster, self._lease.holder, self._run, job.id)
         began = time.monotonic()
         self._hurried_at = (self._hurried_at or began) if hurry else None
         settled_at = began + pace.FIRST_QUERY_S - (time.time() - (job.submitted_at or 0.0))
         while True:
-            answer, now = board.latest, time.monotonic()
-            is_news = answer.asked_at >= began
-            if is_news and answer.failed:
+            answer, now = cache.latest, time.monotonic()
+            is_fresh = answer.asked_at >= began
+            if is_fresh and answer.failed:
                 self._hurried_at = None  # The backoff sets the pace of the next tries.
                 return answer.failed
-            status = answer.statuses.get(job.id) if is_news else None
+            status = answer.statuses.get(job.id) if is_fresh else None
             if status and status.phase is Phase.NEVER_RUNNABLE and answer.asked_at < settled_at:
                 status = None  # Another job's query came too soon for this one's reason.
-            before, self._traces = self._traces, await self._site.look(job)
+            before, self._traces = self._traces, await self._site.fetch_progress(job)
             if status or self._traces != before:
                 return self._seen(job, status)
             age_s = time.time() - (job.submitted_at or 0.0)
             hurried_s = None if self._hurried_at is None else now - self._hurried_at
-            least_s, jobs = self._spec.cluster.poll_interval_s, board.size
+            least_s, jobs = self._spec.cluster.poll_interval_s, cache.size
             due_at = answer.answered_at + pace.query_gap_s(
                 least_s, age_s, hurried_s, alone=jobs < 2
             )
             if not hurry:
                 due_at = max(due_at, settled_at)
             if now >= due_at:
-                await board.refresh(answer, self._query, now - max(due_at, began))
-                if board.latest != answer:
+                await cache.refresh(answer, self._query, now - max(due_at, began))
+                if cache.latest != answer:
                     continue
             look_s = pace.look_gap_s(age_s, jobs, remote=self._transport.is_remote)
             await asyncio.sleep(min(look_s, due_at - now) if due_at > now else look_s)
@@ -205,12 +206,12 @@ class JobLauncher:
         request = replace(self._request(job), stderr=f"{wrapper.stem(job)}.{errors}")
         reply = await self._ask(self._scheduler.post_mortem_command(job.id, request))
         status = self._scheduler.parse_post_mortem_output(*reply, job_id=job.id, request=request)
-        self._traces = await self._site.look(job)
+        self._traces = await self._site.fetch_progress(job)
         return self._seen(job, status)
 
     def _seen(self, job: Submission, status: JobStatus | None) -> Seen:
         owner, outcome = self._traces
-        seen = Seen(status, owner and _as_known(owner, [job.id or ""]), outcome)
+        seen = Seen(status, owner and _full_id(owner, [job.id or ""]), outcome)
         if status is None:
             return seen
         files.replace(self._folder.polled, b"")
@@ -229,8 +230,8 @@ class JobLauncher:
         )
 
 
-def _as_known(claimed: str, ids: list[str]) -> str:
-    """The id from a claim, as the scheduler spells it: a job doesn't see its own `;cluster`."""
+def _full_id(claimed: str, ids: list[str]) -> str:
+    """Spell a claim's id as the scheduler does, since a job doesn't see its own `;cluster`."""
     number = re.split(r"[.;\[]", claimed)[0]
     same = (id_ for id_ in ids if re.split(r"[.;\[]", id_)[0] == number)
     _, semicolon, cluster = next(iter(ids), "").partition(";")

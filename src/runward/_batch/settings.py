@@ -1,6 +1,5 @@
 """Finding a cluster by its name, and reading the settings that jobs and training share."""
 
-import difflib
 import os
 import re
 from collections.abc import Sequence
@@ -8,11 +7,12 @@ from typing import Any
 
 from runward._batch.runner import scheduler_for
 from runward._model.errors import UsageError
-from runward._values.arguments import texts
+from runward._values.arguments import closest, texts
 from runward.backends import Cluster, Local
 from runward.backends._cluster import cluster_spec, seconds
 from runward.backends._named import named_clusters, where_named
 from runward.schedulers import Request
+from runward.schedulers._registry import UnknownSchedulerError
 
 _OPENS = re.compile(r"(?:^|[;&|])\s*(?:if|for|while|until|case)\s|\{$|<<-? *['\"]?\w", re.MULTILINE)
 _CLOSES = re.compile(r"(?:^|;)\s*(?:(?:fi|done|esac)\b|\})", re.MULTILINE)
@@ -31,25 +31,25 @@ def find_cluster(backend: Cluster | Local | str) -> Cluster:
         scheduler_for(cluster_spec(cluster))
     except UsageError as error:
         if name in named:
-            is_unset = str(error).startswith(f"there is no scheduler {name!r}")
+            is_unset = isinstance(error, UnknownSchedulerError) and cluster.scheduler == name
             advice = '. Set one, as in scheduler = "slurm"' if is_unset else ""
             raise UsageError(f"runward.toml, [clusters.{name}]: {error}{advice}") from None
-        close = difflib.get_close_matches(name, named, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else ", ".join(named)
+        close = closest(name, list(named))
+        hint = f"did you mean {close!r}?" if close else ", ".join(named)
         where = where_named() + (f" ({hint})" if hint else "")
         raise UsageError(f"{name!r} is no cluster in {where}, and {error}") from None
     return cluster
 
 
 def lines_of(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
-    """One string is taken line by line. The items of a list stay whole."""
+    """Split one string into its lines. The items of a list stay whole."""
     items = value.split("\n") if isinstance(value, str) else value
     lines = (line.replace("\r\n", "\n").strip() for line in texts(name, items))
     return tuple(line for line in lines if line)
 
 
 def setup_lines(value: str | Sequence[str]) -> tuple[str, ...]:
-    """Each is run and checked by itself, so a command that spans lines has to stay together."""
+    """Split set-up text into commands. Each is run by itself, so its lines must stay together."""
     if not isinstance(value, str):
         return lines_of("setup", value)
     commands = [""]
@@ -62,14 +62,14 @@ def setup_lines(value: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def stated(cluster: Cluster, script: bytes | None, raw: tuple[str, ...]) -> Request:
-    """What the script's directives and the raw ones say."""
+    """Return the settings that the script's directives and the raw ones state."""
     scheduler = scheduler_for(cluster_spec(cluster))
     header = scheduler.header(Request(directives=raw), os.fsdecode(script or b""))
     return scheduler.read_request(header)
 
 
 def defaults(cluster: Cluster, own: Request) -> dict[str, Any]:
-    """The cluster's settings, where the job's own directives leave them open."""
+    """Return the cluster's settings, where the job's own directives leave them open."""
     given = {
         "queue": cluster.queue,
         "account": cluster.account,

@@ -12,18 +12,11 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import IO
 
-from runward._batch.transport import (
-    MAX_READ_BYTES,
-    LockedOutError,
-    Reply,
-    Transport,
-    execute,
-    private_folder,
-)
+from runward._batch.transport import MAX_READ_BYTES, LockedOutError, Transport, private_folder
 from runward._model.spec import ClusterSpec
 from runward.schedulers import SchedulerError
+from runward.schedulers._replies import Reply
 
 _SSH_FAILED = 255
 _NEEDS_A_PERSON = re.compile(
@@ -42,6 +35,8 @@ def transport_for(cluster: ClusterSpec) -> Transport:
 
 
 class Ssh(Transport):
+    """Runs commands and reads files on a login node."""
+
     is_remote = True
 
     def __init__(self, host: str, options: Sequence[str]) -> None:
@@ -65,24 +60,19 @@ class Ssh(Transport):
             file.seek(0)
             return file.read().split(mark.encode())[1:-1]
 
-    async def _run(
-        self,
-        command: str,
-        stdin: IO[bytes] | None,
-        stdout: IO[bytes] | None,
-        timeout_s: float | None,
-    ) -> Reply:
+    def _argv(self, command: str) -> list[str]:
         # sbatch exits 255 as ssh does, so on the way a command's own 255 is called 254.
         command = f"(\n{command}\n); status=$?; exit $((status == {_SSH_FAILED} ? 254 : status))"
-        argv = [*self._ssh, "-oBatchMode=yes", "--", self._host, _for_any_shell(command)]
-        reply = await execute(argv, stdin, stdout, timeout_s)
+        return [*self._ssh, "-oBatchMode=yes", "--", self._host, _for_any_shell(command)]
+
+    def _interpret(self, reply: Reply) -> Reply:
         if reply.returncode == 254:
             return reply._replace(returncode=_SSH_FAILED)
         if reply.returncode != _SSH_FAILED:
             return reply
         lines = [line for line in reply.stderr.splitlines() if line.strip()]
-        if telling := [line for line in lines if _NEEDS_A_PERSON.search(line)]:
-            raise LockedOutError(f"ssh {self._host}: {telling[-1].strip()}")
+        if refusals := [line for line in lines if _NEEDS_A_PERSON.search(line)]:
+            raise LockedOutError(f"ssh {self._host}: {refusals[-1].strip()}")
         raise SchedulerError(lines[-1].strip() if lines else f"lost the connection to {self._host}")
 
     @cached_property
@@ -108,7 +98,7 @@ class Ssh(Transport):
 
 
 def _for_any_shell(command: str) -> str:
-    """The user's login shell reads this first, and csh and fish quote unlike sh.
+    """Encode a command for the user's login shell, since csh and fish quote unlike sh.
 
     It starts bash: dash would drop the exported functions, such as `module`, that jobs inherit.
     """

@@ -1,8 +1,7 @@
 """One status query for all of a user's jobs on a cluster, whichever controllers watch them.
 
-Controllers on one host pin their jobs to a board, a folder under /tmp. Whoever finds a query due
-makes it for every job there, and pins the answer for the rest. Nothing here outlives its use:
-losing the board only costs a query.
+Controllers on one host list their jobs in a folder under /tmp. The first to find a query due makes
+it for every job there, and stores the answer for the rest. Losing the folder only costs a query.
 """
 
 import fcntl
@@ -35,7 +34,7 @@ class WatchedJob(Data, frozen=True):
 
 
 class Answer(Data, frozen=True):
-    """Times are by the monotonic clock, which all the processes of a host share."""
+    """A query's result. Its times are by the monotonic clock, which a host's processes share."""
 
     asked_at: float = 0.0
     answered_at: float = 0.0
@@ -44,27 +43,26 @@ class Answer(Data, frozen=True):
 
 
 class StatusCache:
+    """A cluster's shared status query. Creating the object adds one job to those asked about."""
+
     def __init__(self, cluster: ClusterSpec, holder: Holder, run: str, job_id: str) -> None:
-        """WatchedJob a job to its cluster's board."""
         # An id may name a host or a cluster, whose outage must not hold up jobs elsewhere.
         where = re.findall(r"[@;].*", job_id)
         env = sorted(
             item for item in os.environ.items() if item[0].startswith(_CHOOSES_THE_CLUSTER)
         )
         identity = (holder.host, cluster.scheduler, cluster.host, cluster.ssh_options, where, env)
-        self._holder = holder
         self._folder = private_folder() / hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
-        self._pins = self._folder / "jobs"
-        pin = msgspec.json.encode(WatchedJob(self._holder, job_id))
-        self._pin = files.make_folder(self._pins) / f"{holder.token}-{run}"
-        files.replace(self._pin, pin)
+        self._jobs = self._folder / "jobs"
+        self._entry = files.make_folder(self._jobs) / f"{holder.token}-{run}"
+        files.replace(self._entry, msgspec.json.encode(WatchedJob(holder, job_id)))
 
-    def unpin(self) -> None:
-        self._pin.unlink(missing_ok=True)
+    def remove_job(self) -> None:
+        self._entry.unlink(missing_ok=True)
 
     @property
     def size(self) -> int:
-        return len(files.names_in(self._pins))
+        return len(files.names_in(self._jobs))
 
     @property
     def latest(self) -> Answer:
@@ -80,24 +78,24 @@ class StatusCache:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                may_be_stuck = any(is_suspended(pin.holder.pid) for pin in self._live_pins())
+                may_be_stuck = any(is_suspended(job.holder.pid) for job in self._live_jobs())
                 if overdue_s < TIMEOUT_S and not may_be_stuck:
                     return
             if self.latest != stale:
                 return
-            ids = [pin.job_id for pin in self._live_pins()]
+            ids = [job.job_id for job in self._live_jobs()]
             asked_at, found = time.monotonic(), await query(ids)
             statuses, failed = ({}, found) if isinstance(found, Failed) else (found, None)
             answer = Answer(asked_at, time.monotonic(), statuses, failed)
             files.replace(self._folder / "answer", msgspec.json.encode(answer))
 
-    def _live_pins(self) -> list[WatchedJob]:
-        pins = []
-        for name in files.names_in(self._pins):
+    def _live_jobs(self) -> list[WatchedJob]:
+        jobs = []
+        for name in files.names_in(self._jobs):
             with suppress(OSError, msgspec.DecodeError):
-                pin = msgspec.json.decode((self._pins / name).read_bytes(), type=WatchedJob)
-                if pin.holder.is_dead:
-                    (self._pins / name).unlink()
+                job = msgspec.json.decode((self._jobs / name).read_bytes(), type=WatchedJob)
+                if job.holder.is_dead:
+                    (self._jobs / name).unlink()
                 else:
-                    pins.append(pin)
-        return pins
+                    jobs.append(job)
+        return jobs

@@ -1,4 +1,4 @@
-"""Running shell commands where the scheduler is. This module has the local way."""
+"""Running shell commands on the scheduler's host, when that is this one."""
 
 import asyncio
 import os
@@ -9,34 +9,24 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from runward._os.processes import send_signal
-from runward.schedulers import SchedulerError
+from runward.schedulers._replies import Reply, SchedulerError
 
 TIMEOUT_S = 180.0
-"""More than the two minutes for which sbatch waits when Slurm's job table is full."""
+"""This is more than the two minutes for which sbatch waits when Slurm's job table is full."""
 
 MAX_READ_BYTES = 4 * 1024 * 1024
 
 
 class LockedOutError(SchedulerError):
-    """Only a person can mend this, and more tries may get the account locked."""
-
-
-class Reply(NamedTuple):
-    returncode: int
-    stdout: str
-    stderr: str
-
-    def check(self) -> "Reply":
-        if self.returncode:
-            words = " ".join(self.stderr.split())[-400:]
-            raise SchedulerError(words or f"a command exited with status {self.returncode}")
-        return self
+    """Logging in has failed in a way that needs a person. More tries may lock the account."""
 
 
 class Transport:
+    """Runs commands and reads files on this host. `Ssh` does the same on another."""
+
     is_remote = False
 
     def log_in(self) -> None:
@@ -54,23 +44,19 @@ class Transport:
         """Run a POSIX shell command."""
         if folder is not None:
             command = f"cd -- {shlex.quote(folder)} || exit 1\n{command}"
-        return await self._run(command, stdin, stdout, timeout_s)
+        return self._interpret(await execute(self._argv(command), stdin, stdout, timeout_s))
 
     async def read(self, folder: str, files: Sequence[tuple[str, int]]) -> list[bytes]:
-        """Up to `MAX_READ_BYTES` of each file, from its offset. A missing file is empty."""
+        """Read up to `MAX_READ_BYTES` of each file, from its offset. A missing file is empty."""
         return [_read(Path(folder, name), offset) for name, offset in files]
 
-    async def _run(
-        self,
-        command: str,
-        stdin: IO[bytes] | None,
-        stdout: IO[bytes] | None,
-        timeout_s: float | None,
-    ) -> Reply:
+    def _argv(self, command: str) -> list[str]:
         # dash would drop the exported functions, such as `module`, that jobs inherit.
-        return await execute(
-            [shutil.which("bash") or "sh", "-c", command], stdin, stdout, timeout_s
-        )
+        return [shutil.which("bash") or "sh", "-c", command]
+
+    def _interpret(self, reply: Reply) -> Reply:
+        """Return the command's own reply, or raise if the connection failed."""
+        return reply
 
 
 def _read(path: Path, offset: int) -> bytes:
@@ -83,7 +69,7 @@ def _read(path: Path, offset: int) -> bytes:
 async def execute(
     argv: list[str], stdin: IO[bytes] | None, stdout: IO[bytes] | None, timeout_s: float | None
 ) -> Reply:
-    """Output goes to files, since a process that stays behind would hold a pipe open."""
+    """Run a program. Output goes to files, since a leftover process would hold a pipe open."""
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         process = await asyncio.create_subprocess_exec(
             *argv,
@@ -109,7 +95,7 @@ def _text(file: IO[bytes]) -> str:
 
 
 def private_folder() -> Path:
-    """This user's, on this host. It is under /tmp because a socket's path must be short."""
+    """Return this user's folder on this host. It is in /tmp, as a socket's path must be short."""
     path = Path(f"/tmp/runward-{os.getuid()}")
     path.mkdir(0o700, exist_ok=True)
     found = path.lstat()

@@ -16,7 +16,6 @@ from typing import Any
 from runward._model.jobs import ScriptOutcome, Submission
 from runward._model.spec import JobSpec
 from runward.schedulers import Request, Scheduler
-from runward.schedulers._allocations import allocations_of
 
 SCRIPT = "script"
 WORK = "work"
@@ -93,7 +92,7 @@ rw_redirect() {{
 }}
 """
 
-_TOLD = re.compile(r"\w+ (started|setup \d+|script|terminated|warned|exited \d+)")
+_OUTCOME_LINE = re.compile(r"\w+ (started|setup \d+|script|terminated|warned|exited \d+)")
 _HOST = re.compile(r"^[\w.-]*:(?=/)")
 _PLACEHOLDER = re.compile(r"(%\d*[%AaIJjNux]|\$(?:JOB_ID|JOB_NAME|TASK_ID|USER|HOME|HOSTNAME)\b)")
 _NUMBERS = {
@@ -132,26 +131,26 @@ def header(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
 
 
 def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: bool = False) -> str:
-    """Agents tell for themselves whether a warning left work undone."""
+    """Return the script. With agents it records no warning, since they report unfinished work."""
     own = own_request(scheduler, spec)
     name, lines = own.name or spec.name, []
     if variable := scheduler.job_name_variable:  # Scripts build paths from it, so no token.
-        lines.append(f"export {variable}={_text(name)}")
+        lines.append(f"export {variable}={_quoted(name)}")
     if own.workdir not in (None, "."):
-        lines.append(f"cd -- {_text(own.workdir)} || exit")
+        lines.append(f"cd -- {_quoted(own.workdir)} || exit")
     if own.stdout:
-        lines.append(f'rw_redirect {_path(own.stdout, name)} out; exec >>"$rw_file" 2>&1')
+        lines.append(f'rw_redirect {_quoted_path(own.stdout, name)} out; exec >>"$rw_file" 2>&1')
     if own.stderr and own.stderr != own.stdout:
-        lines.append(f'rw_redirect {_path(own.stderr, name)} err; exec 2>>"$rw_file"')
+        lines.append(f'rw_redirect {_quoted_path(own.stderr, name)} err; exec 2>>"$rw_file"')
     for index, line in enumerate(spec.setup):
-        lines += [f"rw_tell setup {index}", f"eval {_text(line)} || exit"]
+        lines += [f"rw_tell setup {index}", f"eval {_quoted(line)} || exit"]
     program = [] if spec.script is None else [f'"$rw_job"/{SCRIPT}']
     if spec.script is not None and not spec.script.startswith(b"#!"):
-        program.insert(0, _text(own.shell or "/bin/bash"))
-    lines += ["rw_tell script", " ".join(["exec --", *program, *map(_text, spec.argv)])]
-    redirect = _REDIRECT.format(name=_text(name), opening=">>" if own.appends else ">")
+        program.insert(0, _quoted(own.shell or "/bin/bash"))
+    lines += ["rw_tell script", " ".join(["exec --", *program, *map(_quoted, spec.argv)])]
+    redirect = _REDIRECT.format(name=_quoted(name), opening=">>" if own.appends else ">")
     head = header(scheduler, spec, job)
-    warning_test = allocations_of(spec.cluster.scheduler).warning_test(
+    warning_test = scheduler._allocations.warning_test(
         () if has_agents else scheduler.read_request(head).directives
     )
     return head + _BODY.format(
@@ -161,7 +160,7 @@ def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: b
         task=_first_set(scheduler.task_variables, "0"),
         redirect=redirect if own.stdout or own.stderr else "",
         number=job.attempt,
-        base=_text(spec.cwd or WORK),
+        base=_quoted(spec.cwd or WORK),
         lines="\n".join(f"    {line}" for line in lines),
     )
 
@@ -184,17 +183,17 @@ def own_request(scheduler: Scheduler, spec: JobSpec) -> Request:
 
 
 def read_outcome(data: bytes) -> ScriptOutcome | None:
-    """None while some task that has started has not exited. Of several, the worst counts."""
+    """Return the worst outcome among the tasks, or None while one has started and not exited."""
     tasks: dict[str, list[list[str]]] = {}
     for line in data.decode(errors="replace").split("\n")[:-1]:
-        if not _TOLD.fullmatch(line):  # NFS mangles what two nodes append at once.
+        if not _OUTCOME_LINE.fullmatch(line):  # NFS mangles what two nodes append at once.
             continue
         task, *words = line.split(" ")
         tasks[task] = [words] if words == ["started"] else [*tasks.get(task, []), words]
     outcomes = []
-    for told in tasks.values():
-        signals = ["terminated"] in told, ["warned"] in told
-        match [words for words in told if words not in (["terminated"], ["warned"])]:
+    for events in tasks.values():
+        signals = ["terminated"] in events, ["warned"] in events
+        match [words for words in events if words not in (["terminated"], ["warned"])]:
             case [*_, ["setup", line], ["exited", status]]:
                 outcomes.append(ScriptOutcome(int(status), int(line), *signals))
             case [*_, ["exited", status]]:
@@ -205,7 +204,7 @@ def read_outcome(data: bytes) -> ScriptOutcome | None:
 
 
 def read_starts(data: bytes) -> dict[str, int]:
-    """By stream, where this attempt's output begins."""
+    """Return the offset at which this attempt's output begins, for each stream."""
     return {s.decode(): int(at) for s, at in re.findall(rb"(out|err) (\d+)\n", data)}
 
 
@@ -213,16 +212,16 @@ def _first_set(variables: Sequence[str], otherwise: str) -> str:
     return "".join(f"${{{name}:-" for name in variables) + otherwise + "}" * len(variables)
 
 
-def _text(text: str) -> str:
-    """A word for bash, on one line: Grid Engine would obey a line of it that starts with `#$`."""
+def _quoted(text: str) -> str:
+    """Quote text for bash on one line, since Grid Engine obeys any line that starts with `#$`."""
     if text.isprintable():
         return quote(text)
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
 
 
-def _path(pattern: str, name: str) -> str:
-    """An output path of the user's, with the schedulers' usual placeholders filled in."""
-    meanings = _NUMBERS | _WORDS | dict.fromkeys(("x", "JOB_NAME"), _text(name))
+def _quoted_path(pattern: str, name: str) -> str:
+    """Quote an output path of the user's, filling in the schedulers' usual placeholders."""
+    meanings = _NUMBERS | _WORDS | dict.fromkeys(("x", "JOB_NAME"), _quoted(name))
 
     def fill(placeholder: str) -> str:
         key = placeholder[1:].lstrip("0123456789")
@@ -231,4 +230,4 @@ def _path(pattern: str, name: str) -> str:
         return f'"$(printf %0{width}d {meanings[key]})"' if is_padded else meanings[key]
 
     parts = _PLACEHOLDER.split(_HOST.sub("", pattern))
-    return "".join(fill(part) if at % 2 else _text(part) for at, part in enumerate(parts) if part)
+    return "".join(fill(part) if at % 2 else _quoted(part) for at, part in enumerate(parts) if part)

@@ -1,4 +1,4 @@
-"""What Tab offers. It is asked at every press, so it reads names and never a journal."""
+"""The candidates for shell completion. They are asked for at every Tab, so no journal is read."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -49,5 +49,5 @@ def _cluster_names() -> set[str]:
 
 
 def _starting(typed: str, names: Iterable[str]) -> list[str]:
-    """A line break in a name would pass for the start of another offer."""
+    """Filter names by prefix. One with a line break would pass for two, so it is left out."""
     return [name for name in names if name.startswith(typed) and name.isprintable()]

@@ -3,24 +3,19 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable
 from shlex import quote
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import click
 
 from runward._cli import completion
+from runward._model.errors import RunwardError
 from runward._store import files
 from runward._store.folder import storage
 
 if TYPE_CHECKING:
     from runward.backends import Cluster
-
-
-class _Check(NamedTuple):
-    subject: str
-    problem: str = ""
-    fix: str = ""
 
 
 @click.command()
@@ -34,75 +29,63 @@ def doctor(cluster: str | None) -> None:
     from runward.backends._named import config_files, named_clusters, where_named
 
     clusters = {name: find_cluster(name) for name in ([cluster] if cluster else named_clusters())}
-    sound = _show(_storage())
+    is_sound = _check(
+        f"storage in {storage()}",
+        lambda: tempfile.TemporaryFile(dir=files.make_folder(storage())).close(),
+        "Set RUNWARD_STORAGE to a folder that you can write.",
+    )
     for path in config_files():
-        _show(_Check(f"settings in {path}"))
+        click.echo(f"ok      settings in {path}")
     for name, found in clusters.items():
         click.echo(f"{name}:")
-        sound &= all([_show(check) for check in _examine(found)])  # noqa: C419 - show them all
+        is_sound &= _check_cluster(found)
     if not clusters:
         click.echo(f"No cluster is named in {where_named()}.")
         click.echo("To check a scheduler: runward doctor slurm")
-    sys.exit(0 if sound else 1)
+    sys.exit(0 if is_sound else 1)
 
 
-def _show(check: _Check) -> bool:
-    if check.problem:
-        click.echo(f"FAILED  {check.subject}: {check.problem}\n        {check.fix}")
-    else:
-        click.echo(f"ok      {check.subject}")
-    return not check.problem
-
-
-def _storage() -> _Check:
-    subject = f"storage in {storage()}"
+def _check(subject: str, action: Callable[[], object], fix: str) -> bool:
+    """Try an action, print how it went, and return whether it succeeded."""
     try:
-        tempfile.TemporaryFile(dir=files.make_folder(storage())).close()
-    except OSError as error:
-        return _Check(subject, str(error), "Set RUNWARD_STORAGE to a folder that you can write.")
-    return _Check(subject)
+        action()
+    except (RunwardError, OSError) as error:
+        click.echo(f"FAILED  {subject}: {error}\n        {fix}")
+        return False
+    click.echo(f"ok      {subject}")
+    return True
 
 
-def _examine(cluster: "Cluster") -> Iterator[_Check]:
+def _check_cluster(cluster: "Cluster") -> bool:
     import asyncio
-    from collections.abc import Callable
 
     from runward._batch.runner import scheduler_for
     from runward._batch.ssh import transport_for
-    from runward._batch.transport import Reply
     from runward.backends._cluster import cluster_spec
     from runward.jobs._job import jobs_folder
-    from runward.schedulers import SchedulerError
 
     spec = cluster_spec(cluster)
     scheduler, transport = scheduler_for(spec), transport_for(spec)
 
-    def check(subject: str, command: str, fix: str, judge: Callable[[Reply], object]) -> _Check:
-        try:
-            judge(asyncio.run(transport.run(command)))
-        except (SchedulerError, OSError) as error:
-            return _Check(subject, str(error), fix)
-        return _Check(subject)
+    def check(subject: str, command: str, fix: str) -> bool:
+        return _check(subject, lambda: asyncio.run(transport.run(command)).check(), fix)
 
     if cluster.host:
         transport.log_in()
         fix = f"Make `ssh {cluster.host}` work: its entry in ~/.ssh/config, your key, its host key."
-        yield (connection := check(f"connection to {cluster.host}", "true", fix, Reply.check))
-        if connection.problem:
-            return
+        if not check(f"connection to {cluster.host}", "true", fix):
+            return False
     where = f"`ssh {cluster.host} COMMAND`" if cluster.host else "this shell (or set `host`)"
-    yield check(
+    answers = _check(
         f"scheduler {cluster.scheduler}",
-        scheduler.probe_command(),
+        lambda: scheduler.parse_probe_output(
+            *asyncio.run(transport.run(scheduler.probe_command()))
+        ),
         f"Its commands must be on the PATH of {where}. If they are, it may be down.",
-        lambda reply: scheduler.parse_probe_output(*reply),
     )
-    yield check("bash and tar", "/bin/bash -c 'tar --version'", "Jobs need both.", Reply.check)
+    has_tools = check("bash and tar", "/bin/bash -c 'tar --version'", "Jobs need both.")
     folder = jobs_folder(cluster) or str(storage())
     probe = quote(f"{folder}/.doctor-{os.urandom(4).hex()}")
-    yield check(
-        f"job folders in {folder}",
-        f"mkdir -p {probe} && rmdir {probe}",
-        "Set `workdir` to a folder that you can write, and which the nodes share.",
-        Reply.check,
-    )
+    fix = "Set `workdir` to a folder that you can write, and which the nodes share."
+    is_writable = check(f"job folders in {folder}", f"mkdir -p {probe} && rmdir {probe}", fix)
+    return answers and has_tools and is_writable

@@ -23,7 +23,7 @@ from runward.backends import Cluster, Local
 _ANYTHING = "*"
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "[::1]")
 _LOGS = "each rank's output goes to the console and to its own log: see `runward logs --rank`"
-_LEFT_OUT = {
+_UNSUPPORTED = {
     **dict.fromkeys(("r", "redirects", "t", "tee", "log-dir", "logs-specs"), _LOGS),
     **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), _LOGS),
     **dict.fromkeys(("rdzv-conf", "local-addr"), "runward arranges where the workers meet"),
@@ -40,15 +40,17 @@ _LEFT_OUT = {
 
 
 class _Command(click.Command):
+    """A command that takes a bare `--allow-change`, and advises on torchrun's other options."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
-            return super().parse_args(ctx, self._with_bare_allowance(args))
+            return super().parse_args(ctx, self._fill_allow_change(args))
         except click.NoSuchOption as error:
-            if advice := _LEFT_OUT.get(error.option_name.lstrip("-").replace("_", "-")):
+            if advice := _UNSUPPORTED.get(error.option_name.lstrip("-").replace("_", "-")):
                 raise UsageError(f"leave torchrun's {error.option_name} out: {advice}") from None
             raise
 
-    def _with_bare_allowance(self, args: list[str]) -> list[str]:
+    def _fill_allow_change(self, args: list[str]) -> list[str]:
         """`--allow-change` may have no key, so the word after it may be the script."""
         options = [each for each in self.params if isinstance(each, click.Option)]
         with_value = {name for each in options if not each.is_flag for name in each.opts}
@@ -63,19 +65,21 @@ class _Command(click.Command):
 
 
 def _option(name: str, **settings: Any) -> Callable[[Any], Any]:
-    """An option of torchrun's, which also spells it with underscores."""
+    """Declare an option, and a hidden twin with underscores, since torchrun takes both."""
 
     def decorate(command: Any) -> Any:
         key = name.replace("-", "_")
         if key != name:
             hidden: Any = settings | {"hidden": True, "default": None, "expose_value": False}
-            click.option(f"--{key}", f"_{key}", callback=_respell, is_eager=True, **hidden)(command)
+            click.option(f"--{key}", f"_{key}", callback=_pass_to_dashed, is_eager=True, **hidden)(
+                command
+            )
         return click.option(f"--{name}", key, **settings)(command)
 
     return decorate
 
 
-def _respell(ctx: click.Context, option: click.Parameter, value: object) -> None:
+def _pass_to_dashed(ctx: click.Context, option: click.Parameter, value: object) -> None:
     if value is not None and option.name:
         ctx.default_map = {**(ctx.default_map or {}), option.name[1:]: value}
 
@@ -163,7 +167,7 @@ def run(
 
     backend = find_backend(on)
     is_local, nodes = isinstance(backend, Local), _nodes(nnodes)
-    _check_meeting(master_addr, rdzv_endpoint)
+    _check_rendezvous(master_addr, rdzv_endpoint)
     if is_local and nodes > 1:
         raise UsageError(f"--nnodes {nnodes} needs a cluster: add --on slurm, or --on ray")
     per_node = _workers(nproc_per_node, is_local)
@@ -218,7 +222,7 @@ def _nodes(asked: str) -> int:
     return int(least)
 
 
-def _check_meeting(master_addr: str | None, rdzv_endpoint: str | None) -> None:
+def _check_rendezvous(master_addr: str | None, rdzv_endpoint: str | None) -> None:
     here = (*_THIS_HOST, os.uname().nodename)
     for address in filter(None, (master_addr, rdzv_endpoint)):
         if address not in here and address.rpartition(":")[0] not in here:

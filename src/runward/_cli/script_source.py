@@ -13,7 +13,7 @@ from runward._model.errors import UsageError
 
 
 def source_of(script: str, form: str, sys_path: list[str]) -> str | None:
-    """The file of the script or module, if it has one. Refuses one that isn't there."""
+    """Return the file of the script or module, if it has one. Raises if it doesn't exist."""
     if form == "program":
         if shutil.which(script) is None:
             raise UsageError(f"there is no program {script!r}, or it isn't executable")
@@ -30,7 +30,7 @@ def source_of(script: str, form: str, sys_path: list[str]) -> str | None:
 
 
 def preloads(source: str | None) -> tuple[str, ...]:
-    """Any import beyond the standard library and numpy may well lead to torch."""
+    """Choose modules to preload. Any import but the standard library and numpy may load torch."""
     from runward.train._shipping import heavy_modules
 
     if source is None:

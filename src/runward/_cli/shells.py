@@ -1,7 +1,6 @@
-"""Click's completion, mended for each shell.
+"""Click's completion classes, with a fault of each corrected.
 
-In bash it would expand wildcards, and leave names unquoted on the line, so that Enter ran a
-`$(...)` in one. In fish it would cut a name at a comma. In zsh it would drop an `--option=`.
+Its own class for bash expands wildcards and leaves names unquoted, so Enter runs a `$(...)` in one.
 """
 
 import os
@@ -52,6 +51,8 @@ complete --no-files --command %(prog_name)s --arguments '(%(complete_func)s)'
 
 
 class _Bash(BashComplete):
+    """Completion for bash, which escapes what it puts on the line."""
+
     source_template = _BASH
 
     def get_completion_args(self) -> tuple[list[str], str]:
@@ -65,6 +66,8 @@ class _Bash(BashComplete):
 
 
 class _Fish(FishComplete):
+    """Completion for fish, which keeps a name with a comma whole."""
+
     source_template = _FISH
 
     def get_completion_args(self) -> tuple[list[str], str]:
@@ -76,15 +79,16 @@ class _Fish(FishComplete):
 
 
 class _Zsh(ZshComplete):
+    """Completion for zsh, which keeps the `--option=` before a value."""
+
     def format_completion(self, item: CompletionItem) -> str:
         word = _whole_word(self, item)
         return super().format_completion(CompletionItem(word, item.type, item.help))
 
 
 def register() -> None:
-    add_completion_class(_Bash)
-    add_completion_class(_Fish)
-    add_completion_class(_Zsh)
+    for shell in (_Bash, _Fish, _Zsh):
+        add_completion_class(shell)
 
 
 def _parse(line: str) -> tuple[list[str], str]:

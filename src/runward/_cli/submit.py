@@ -28,8 +28,9 @@ _OTHER_SPELLINGS = {
 
 
 class _Submit(click.Command):
+    """A command that notes a `--` before the words, and gives advice on sbatch's options."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Only a `--` before them tells a command's words from a script and its arguments."""
         typed = list(args)
         try:
             rest = super().parse_args(ctx, args)
@@ -127,7 +128,7 @@ def submit(
 
 
 def _misplaced(args: tuple[str, ...]) -> list[str]:
-    """The script may well have options of the same names as ours, so this is no error."""
+    """Warn of our options after the script. It is no error, as the script may have them too."""
     ours = {name for param in submit.params for name in param.opts if name.startswith("--")}
     found = ", ".join(name for arg in args if (name := arg.partition("=")[0]) in ours)
     return [f"the script is given {found}. Options for runward go before it"] if found else []

@@ -28,75 +28,70 @@ from runward._store.snapshot import Snapshot
 
 
 def create_app(storage: Storage, token: str, metrics_token: str | None = None) -> Starlette:
-    site = _Site(storage, token)
-    return Starlette(
-        routes=[
-            Route("/", site.list_page),
-            Route("/runs/{name:path}", site.run_page),
-            Route("/api/runs", site.runs),
-            Route("/api/runs/{name:path}/plots", site.plots),
-            Route("/api/runs/{name:path}/log", site.log),
-            Route("/api/runs/{name:path}/{verb}", site.steer, methods=["POST"]),
-            Route("/api/runs/{name:path}", site.run),
-            Route("/metrics", site.metrics),
-            Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
-        ],
-        middleware=[Middleware(Guard, token, metrics_token)],
-        exception_handlers=dict.fromkeys((RunwardError, OSError, HTTPException), _explain),
-    )
+    steering, sign = Steering(), partial(signed, token)
 
+    def open_run(request: Request) -> Snapshot:
+        return storage.open(request.path_params["name"])
 
-class _Site:
-    def __init__(self, storage: Storage, token: str) -> None:
-        self._storage, self._steering = storage, Steering()
-        self._signed = partial(signed, token)
-
-    def list_page(self, request: Request) -> Response:
+    def list_page(request: Request) -> Response:
         query = Query.parse(request.query_params)
-        context = pages.list_page(self._storage, query)
+        context = pages.list_page(storage, query)
         return HTMLResponse(render("runs.html", query=query, **context))
 
-    def run_page(self, request: Request) -> Response:
-        snapshot, query = self._open(request), Query.parse(request.query_params)
-        context = pages.run_page(self._storage, self._steering, snapshot, query)
+    def run_page(request: Request) -> Response:
+        snapshot, query = open_run(request), Query.parse(request.query_params)
+        context = pages.run_page(storage, steering, snapshot, query)
         template = "sweep.html" if snapshot.kind == "sweep" else "run.html"
-        return HTMLResponse(render(template, query=query, signed=self._signed, **context))
+        return HTMLResponse(render(template, query=query, signed=sign, **context))
 
-    def runs(self, request: Request) -> Response:
+    def runs(request: Request) -> Response:
         query = Query.parse(request.query_params)
-        chosen = listing.select(self._storage.listings(), query, time.time())
+        chosen = listing.select(storage.listings(), query, time.time())
         return _json([listing.as_json(group, run) for group, run in chosen])
 
-    def run(self, request: Request) -> Response:
-        return _json(export(self._open(request)))
+    def run(request: Request) -> Response:
+        return _json(export(open_run(request)))
 
-    def plots(self, request: Request) -> Response:
-        plots = plots_of(self._storage, self._open(request), Query.parse(request.query_params))
+    def plots(request: Request) -> Response:
+        plots = plots_of(storage, open_run(request), Query.parse(request.query_params))
         return Response(msgspec.json.encode(plots), media_type="application/json")
 
-    def log(self, request: Request) -> Response:
-        found = logs.logs_in(self._storage, self._open(request).folder)
+    def log(request: Request) -> Response:
+        found = logs.logs_in(storage, open_run(request).folder)
         name = Query.parse(request.query_params).log
         if name not in found:
             raise HTTPException(404, f"the run has no log {name!r}")
         return StreamingResponse(logs.whole(found[name]), media_type="text/plain")
 
-    def steer(self, request: Request) -> Response:
-        snapshot, verb = self._open(request), request.path_params["verb"]
+    def steer(request: Request) -> Response:
+        snapshot, verb = open_run(request), request.path_params["verb"]
         if verb not in COMMANDS:
             raise HTTPException(404, f"{verb!r} is none of {', '.join(COMMANDS)}")
         if verb not in verbs_for(snapshot):
             raise HTTPException(
                 409, f"can't {verb} {snapshot.folder.name}: it is {snapshot.status}"
             )
-        self._steering.start(snapshot, verb)
+        steering.start(snapshot, verb)
         return _json({"accepted": verb}, 202)
 
-    def metrics(self, request: Request) -> Response:
-        return Response(prometheus.exposition(self._storage), media_type=prometheus.CONTENT_TYPE)
+    def metrics(request: Request) -> Response:
+        return Response(prometheus.exposition(storage), media_type=prometheus.CONTENT_TYPE)
 
-    def _open(self, request: Request) -> Snapshot:
-        return self._storage.open(request.path_params["name"])
+    return Starlette(
+        routes=[
+            Route("/", list_page),
+            Route("/runs/{name:path}", run_page),
+            Route("/api/runs", runs),
+            Route("/api/runs/{name:path}/plots", plots),
+            Route("/api/runs/{name:path}/log", log),
+            Route("/api/runs/{name:path}/{verb}", steer, methods=["POST"]),
+            Route("/api/runs/{name:path}", run),
+            Route("/metrics", metrics),
+            Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
+        ],
+        middleware=[Middleware(Guard, token, metrics_token)],
+        exception_handlers=dict.fromkeys((RunwardError, OSError, HTTPException), _explain),
+    )
 
 
 def _explain(request: Request, error: Exception) -> Response:

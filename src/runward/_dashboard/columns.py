@@ -19,6 +19,8 @@ _Shape = TypeVar("_Shape")
 
 
 class Column(NamedTuple):
+    """One metric's values in some reports of one attempt."""
+
     attempt: int
     metric: str
     reports: Sequence[int]
@@ -38,7 +40,7 @@ _ANY_SHAPE = msgspec.json.Decoder(_Row[Metrics])
 
 
 def columns(block: bytes) -> list[Column]:
-    """`block` is whole lines. One that a crash left torn is passed over."""
+    """Parse a block of whole lines. A line that a crash left torn is skipped."""
     with suppress(msgspec.DecodeError, ValueError):
         return list(_of_one_shape(block))
     return [
@@ -49,7 +51,7 @@ def columns(block: bytes) -> list[Column]:
 
 
 def _of_one_shape(block: bytes) -> Iterator[Column]:
-    """Raises unless every row has the first one's metrics, with numbers in the same places."""
+    """This fast path raises unless every row has the first one's metrics and types."""
     first = _ANY_SHAPE.decode(block[: block.index(b"\n")]).metrics
     numeric = tuple(name for name, value in first.items() if type(value) in _NUMBERS)
     decoder = _decoder(numeric, tuple(name for name in first if name not in numeric))

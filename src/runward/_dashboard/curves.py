@@ -22,7 +22,7 @@ from runward._store.metrics import last_row
 BLOCK_BYTES = 1 << 17
 MAX_LINE_BYTES = 1 << 22
 SHARE_BYTES = 1 << 25
-"""This much to parse is worth a process of its own."""
+"""A backlog gets one process for each share of this size, up to `MAX_SHARES`."""
 MAX_SHARES = 4
 
 Window = tuple[int, int]
@@ -30,6 +30,8 @@ Window = tuple[int, int]
 
 
 class Curves(NamedTuple):
+    """The curves of one rank's metrics."""
+
     by_metric: dict[str, Curve]
     starts: dict[int, int]
     """Each attempt's first report."""
@@ -38,43 +40,45 @@ class Curves(NamedTuple):
 
 
 class _Block(NamedTuple):
+    """Where in the file some reports are, so that zooming can read just those."""
+
     offset: int
     length: int
     reports: Window
 
 
-class _Stretch:
-    """What has been read of a file, from one line's start up to `end`."""
+class _ParsedRange:
+    """The sketch and the index of a part of the file, from one line's start up to `end`."""
 
     def __init__(self, start: int, buckets: int) -> None:
         self.end, self.sketch = start, Sketch(buckets)
         self.starts: dict[int, int] = {}
         self.index: list[_Block] = []
 
-    def read_on(self, path: Path, until: int) -> None:
-        """A line that is still being written can wait."""
+    def read_until(self, path: Path, until: int) -> None:
+        """Parse whole lines up to an offset. One that is still being written is left for later."""
         if last := last_row(path):  # Saves filling narrow buckets only to merge them.
-            self.sketch.make_room(last.report)
+            self.sketch.widen_for(last.report)
         with path.open("rb") as file:
             while (left := until - file.seek(self.end)) > 0:
                 block = file.read(min(BLOCK_BYTES, left - 1)) + file.readline(MAX_LINE_BYTES)
                 if not (whole := block[: block.rfind(b"\n") + 1]):
                     return
-                self._take(whole)
+                self._add_block(whole)
 
-    def extend(self, later: "_Stretch") -> None:
+    def extend(self, later: "_ParsedRange") -> None:
         self.sketch.extend(later.sketch)
         for attempt, start in later.starts.items():
             self.starts.setdefault(attempt, start)
         self.index += later.index
         self.end = later.end
 
-    def _take(self, block: bytes) -> None:
+    def _add_block(self, block: bytes) -> None:
         if found := columns(block):
             first = min(column.reports[0] for column in found)
             last = max(column.reports[-1] for column in found)
             self.index.append(_Block(self.end, len(block), (first, last)))
-            self.sketch.make_room(last)
+            self.sketch.widen_for(last)
         for column in found:
             start = column.reports[0]
             self.starts[column.attempt] = min(start, self.starts.get(column.attempt, start))
@@ -83,48 +87,52 @@ class _Stretch:
 
 
 class CurveReader:
-    """Keeps up with one metrics file, for any number of threads."""
+    """Gives the curves of one growing metrics file. Threads may share it."""
 
     def __init__(self, path: Path, buckets: int) -> None:
         self._path, self._buckets = path, buckets
         self._lock = threading.Lock()
-        self._read = _Stretch(0, buckets)
+        self._parsed = _ParsedRange(0, buckets)
 
     def curves(self, window: Window | None = None, first_attempt: int = 0) -> Curves:
         """With a window, those reports are read again, to show them in more detail."""
         with self._lock:
             if self._path.is_file():
                 self._catch_up()
-            read = self._read
+            read = self._parsed
             sketch = self._zoom(*window) if window and read.index else read.sketch
             starts = {at: start for at, start in read.starts.items() if at >= first_attempt}
             return Curves(dict(sketch.curves(starts)), starts, read.sketch.is_complete)
 
     def _catch_up(self) -> None:
-        """Parsing holds the GIL, so a long backlog is shared with other processes."""
+        """Parse what is new. Parsing holds the GIL, so a long backlog is shared among processes.
+
+        A million reports take 0.57 s on two cores, and 1.1 s in one process, which misses the
+        target of 1 s in `bench/suites/dashboard.py`.
+        """
         ends = self._share_ends()
         with ExitStack() as stack:
-            helpers = [stack.enter_context(self._delegate(*share)) for share in pairwise(ends)]
-            self._read.read_on(self._path, ends[0])
+            helpers = [stack.enter_context(self._start_helper(*share)) for share in pairwise(ends)]
+            self._parsed.read_until(self._path, ends[0])
             for helper in helpers:
-                self._read.extend(pickle.loads(helper.communicate()[0]))
+                self._parsed.extend(pickle.loads(helper.communicate()[0]))
 
-    def _delegate(self, start: int, end: int) -> subprocess.Popen[bytes]:
+    def _start_helper(self, start: int, end: int) -> subprocess.Popen[bytes]:
         command = python_command(__name__, self._path, self._buckets, start, end)
         return subprocess.Popen(command, stdout=subprocess.PIPE)
 
     def _share_ends(self) -> list[int]:
-        start, size = self._read.end, self._path.stat().st_size
+        start, size = self._parsed.end, self._path.stat().st_size
         shares = min((size - start) // SHARE_BYTES, cores(), MAX_SHARES)
         with self._path.open("rb") as file:
             cuts = (start + (size - start) * share // shares for share in range(1, shares))
             return [*(file.seek(cut) + len(file.readline(MAX_LINE_BYTES)) for cut in cuts), size]
 
     def _zoom(self, first: int, last: int) -> Sketch:
-        sketch = self._read.sketch.emptied()
-        sketch.make_room(last - first)
+        sketch = self._parsed.sketch.empty_copy()
+        sketch.widen_for(last - first)
         with self._path.open("rb") as file:
-            for block in self._read.index:
+            for block in self._parsed.index:
                 if block.reports[1] < first or block.reports[0] > last:
                     continue
                 file.seek(block.offset)
@@ -137,6 +145,6 @@ class CurveReader:
 
 def main(path: str, buckets: str, start: str, end: str) -> None:
     """Read one share of a file, for `CurveReader`."""
-    stretch = _Stretch(int(start), int(buckets))
-    stretch.read_on(Path(path), int(end))
-    sys.stdout.buffer.write(pickle.dumps(stretch))
+    parsed = _ParsedRange(int(start), int(buckets))
+    parsed.read_until(Path(path), int(end))
+    sys.stdout.buffer.write(pickle.dumps(parsed))

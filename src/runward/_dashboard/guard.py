@@ -34,7 +34,7 @@ _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
 def signed(token: str, path: str, **query: str) -> str:
-    """A link that reads this, and nothing else, without the token. `path` is quoted already."""
+    """Return a link that reads only this address without the token. `path` is quoted already."""
     signature = _signature(token, unquote(path), list(query.items()))
     return f"{path}?{urlencode(query | {'signature': signature})}"
 
@@ -44,7 +44,7 @@ def _signature(token: str, path: str, query: list[tuple[str, str]]) -> str:
 
 
 class Guard:
-    """ASGI middleware. Without the token it serves only what is the same for any storage folder."""
+    """ASGI middleware that checks the host, the origin and the token, and adds security headers."""
 
     def __init__(self, app: ASGIApp, token: str, metrics_token: str | None) -> None:
         self._app, self._token, self._metrics_token = app, token, metrics_token

@@ -12,8 +12,9 @@ _Item = TypeVar("_Item")
 class Page(Generic[_Item]):
     rows: Sequence[_Item]
     number: int
-    """From 1."""
+    """The first page is number 1."""
     before: int
+    """The number of rows on earlier pages."""
     total: int
 
     @property

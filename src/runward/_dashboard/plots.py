@@ -25,10 +25,10 @@ MAX_LABELS = 12
 LOG_SPREAD = 30
 """A parameter whose values span this factor gets a logarithmic axis."""
 
-_NOTHING = Curves({}, {}, is_complete=True)
-
 
 class Trace(msgspec.Struct, omit_defaults=True):
+    """A line or a set of dots. Its role chooses how it is drawn."""
+
     role: Literal["kept", "lost", "validation", "trial", "best", "dot", "best-dot", "failed-dot"]
     x: list[float]
     y: list[float]
@@ -37,6 +37,8 @@ class Trace(msgspec.Struct, omit_defaults=True):
 
 
 class Mark(msgspec.Struct):
+    """An event at one place on the x axis."""
+
     role: Literal["restart", "not-finite", "failed"]
     x: float
 
@@ -61,16 +63,12 @@ def plots_of(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
     if isinstance(snapshot.run.spec, JobSpec):
         return Plots([], "A batch job reports no metrics.")
     if isinstance(snapshot.run.spec, SweepSpec):
-        return _of_sweep(storage, TrialTable(snapshot, query), _window(query))
-    return _of_run(storage, snapshot, query)
+        return _sweep_plots(storage, TrialTable(snapshot, query), query.window)
+    return _run_plots(storage, snapshot, query)
 
 
-def _window(query: Query) -> Window | None:
-    return None if query.first is None or query.last is None else (query.first, query.last)
-
-
-def _of_run(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
-    curves = _curves(storage, snapshot, query.rank, RUN_BUCKETS, _window(query))
+def _run_plots(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
+    curves = _curves(storage, snapshot, query.rank, RUN_BUCKETS, query.window)
     validated = _validated(snapshot.run) if query.rank == 0 else {}
     restarts = [Mark("restart", report - 0.5) for report in list(curves.starts.values())[1:]]
     plots = []
@@ -92,7 +90,7 @@ def _of_run(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
 
 
 def _validated(run: History) -> dict[str, list[Point]]:
-    """A validation's row has its report's metrics too, which are plotted already."""
+    """Collect what validations returned. The rest of their rows is plotted already."""
     found: dict[str, list[Point]] = {}
     for validation in sorted(run.validations, key=lambda validation: validation.row.report):
         for name in validation.returned:
@@ -101,10 +99,10 @@ def _validated(run: History) -> dict[str, list[Point]]:
     return found
 
 
-def _of_sweep(storage: Storage, table: TrialTable, window: Window | None) -> Plots:
+def _sweep_plots(storage: Storage, table: TrialTable, window: Window | None) -> Plots:
     if (metric := table.metric) is None:
         return Plots([], "No trial has reported a number.")
-    # Those under way are what a person is watching, however they rank so far.
+    # The trials under way are what a person is watching, however they rank so far.
     ranked = sorted(table.in_order(), key=lambda trial: not trial.snapshot.run.open_attempt)
     traces = []
     for trial in sorted(ranked[:MAX_OVERLAID], key=lambda trial: trial.name == table.best):
@@ -116,13 +114,13 @@ def _of_sweep(storage: Storage, table: TrialTable, window: Window | None) -> Plo
         traces.append(_trace(role, points or [], [trial.name]))
     plots = [
         Plot(f"{metric} of each trial", [trace for trace in traces if trace.x]),
-        *(_against(table, metric, parameter) for parameter in table.searched),
+        *(_parameter_plot(table, metric, parameter) for parameter in table.searched),
     ]
     note = f"Curves are drawn for {MAX_OVERLAID} trials: those under way, then the table's first."
     return Plots(plots, note if len(ranked) > MAX_OVERLAID else "")
 
 
-def _against(table: TrialTable, metric: str, parameter: str) -> Plot:
+def _parameter_plot(table: TrialTable, metric: str, parameter: str) -> Plot:
     trials = [trial for trial in table.trials if parameter in trial.parameters]
     values = [trial.parameters[parameter] for trial in trials]
     plot = Plot(f"{metric} against {parameter}", [], parameter=parameter)
@@ -169,13 +167,12 @@ def _curves(
 ) -> Curves:
     path = snapshot.folder.metrics(rank)
     if not storage.has_file(path):
-        return _NOTHING
-    return _reader(path, snapshot.run.created_at, buckets).curves(
-        window, snapshot.run.first_attempt
-    )
+        return Curves({}, {}, is_complete=True)
+    reader = _reader(path, snapshot.run.created_at, buckets)
+    return reader.curves(window, snapshot.run.first_attempt)
 
 
 @lru_cache(maxsize=4 * MAX_OVERLAID)
 def _reader(path: Path, created_at: float, buckets: int) -> CurveReader:
-    """`created_at` tells a run from an earlier one that had its folder."""
+    """Cache the readers. `created_at` tells a run from an earlier one that had its folder."""
     return CurveReader(path, buckets)

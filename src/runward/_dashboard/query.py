@@ -14,6 +14,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=10**15)]
 
 
 class Query(Data, frozen=True):
+    """The checked parameters of a request's query string."""
+
     q: _Text = ""
     """Words that a run's name or detail must have."""
     status: _Text = ""
@@ -35,6 +37,10 @@ class Query(Data, frozen=True):
         except msgspec.ValidationError as error:
             raise UsageError(f"the query is wrong: {error}") from None
 
+    @property
+    def window(self) -> tuple[int, int] | None:
+        return None if self.first is None or self.last is None else (self.first, self.last)
+
     def link(self, **changes: object) -> str:
-        """To the same page, with some fields changed."""
+        """Return a link to the same page, with some fields changed."""
         return "?" + urlencode(msgspec.to_builtins(msgspec.structs.replace(self, **changes)))

@@ -1,4 +1,4 @@
-"""The templates, and the words and links that they use. Whatever they are given is escaped."""
+"""Rendering the Jinja templates, and their filters. Every value is escaped."""
 
 import time
 from pathlib import Path

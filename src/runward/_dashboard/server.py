@@ -30,7 +30,7 @@ def serve(home: Path, port: int, token: str | None, metrics_token: str | None) -
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     print(f"Reading the runs in {home}", flush=True)
     storage = Storage(home)
-    storage.listings()  # The first look is the slow one. Later ones read only what has changed.
+    storage.listings()  # The first listing is slow. Later ones read only what has changed.
     config = uvicorn.Config(
         create_app(storage, token, metrics_token),
         lifespan="off",

@@ -16,6 +16,8 @@ Point = tuple[int, float]
 
 
 class Curve(NamedTuple):
+    """One metric's points to draw, and the reports at which it was NaN or infinite."""
+
     kept: list[Point]
     lost: list[list[Point]]
     """The stretches that a restart went back over."""
@@ -64,20 +66,21 @@ class _Envelope:
 
 
 class Sketch:
-    """The envelopes of every attempt and metric, in buckets of one width."""
+    """A summary of bounded size of every metric in every attempt, in buckets of one width."""
 
     def __init__(self, buckets: int) -> None:
         self._buckets, self._width = buckets, 1
         self._metrics: dict[str, dict[tuple[int, bool], _Envelope]] = {}
         self.is_complete = True
 
-    def emptied(self) -> "Sketch":
-        """With the same metrics, in the same order."""
+    def empty_copy(self) -> "Sketch":
+        """Return a sketch with no points, but with the same metrics in the same order."""
         sketch = Sketch(self._buckets)
         sketch._metrics = {metric: {} for metric in self._metrics}
         return sketch
 
-    def make_room(self, reports: int) -> None:
+    def widen_for(self, reports: int) -> None:
+        """Widen the buckets until they cover this many reports."""
         factor = 1 << (max(0, reports - 1) // (self._buckets * self._width)).bit_length()
         if factor > 1:
             self._width *= factor
@@ -93,7 +96,7 @@ class Sketch:
 
     def extend(self, later: "Sketch") -> None:
         for sketch in (self, later):
-            sketch.make_room(self._buckets * max(self._width, later._width))
+            sketch.widen_for(self._buckets * max(self._width, later._width))
         self.is_complete &= later.is_complete
         for metric, envelopes in later._metrics.items():
             own = self._envelopes_of(metric)
@@ -102,7 +105,7 @@ class Sketch:
                     own[key].extend(envelope)
 
     def curves(self, starts: dict[int, int]) -> Iterator[tuple[str, Curve]]:
-        """Of the attempts in `starts`, which gives the first report of each."""
+        """Yield each metric's curve over the attempts whose first reports are in `starts`."""
         redone_from: dict[int, float] = {}
         earliest = float("inf")
         for attempt in sorted(starts, reverse=True):
@@ -124,7 +127,7 @@ class Sketch:
                 yield metric, curve
 
     def _envelopes_of(self, metric: str) -> dict[tuple[int, bool], _Envelope]:
-        """Those of a metric that there is no room for are not kept."""
+        """Return a metric's envelopes. Past `MAX_METRICS`, the dict is a throwaway."""
         if metric not in self._metrics and len(self._metrics) == MAX_METRICS:
             self.is_complete = False
             return {}

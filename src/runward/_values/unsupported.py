@@ -11,6 +11,13 @@ from runward._values.arguments import nearest
 T = TypeVar("T")
 
 
+class UnknownArgumentError(UsageError):
+    """A class was given an argument that it lacks. `args` has the class, the name and advice."""
+
+    def __str__(self) -> str:
+        return "{} has no argument {!r}: {}".format(*self.args)
+
+
 def unsupported(**alternatives: str) -> Callable[[type[T]], type[T]]:
     """Make a class refuse arguments that Ray has and we lack, saying what to do instead.
 
@@ -25,7 +32,7 @@ def unsupported(**alternatives: str) -> Callable[[type[T]], type[T]]:
             known = list(inspect.signature(init).parameters)[1:]
             for name in kwargs.keys() - known:
                 advice = alternatives.get(name) or nearest(name, known)
-                raise UsageError(f"{cls.__name__} has no argument {name!r}: {advice}")
+                raise UnknownArgumentError(cls.__name__, name, advice)
             init(self, *args, **kwargs)
 
         cls.__init__ = checked  # type: ignore[method-assign,assignment]

@@ -22,8 +22,12 @@ _DEVICE_PLUGINS = ("torch_xla", "habana_frameworks", "torch_npu", "torch_mlu", "
 
 
 def watch_imports(session: Session) -> None:
-    """Acting any earlier would load torch before a script has set the variables that it reads."""
-    sys.meta_path.insert(0, _Watcher(session))
+    """Adapt each framework when it is imported. `tests/frameworks/test_scripts.py` needs this.
+
+    Without the hook, each worker on CPUs trains alone, and SIGTERM can hang Lightning. Acting any
+    earlier would load torch before a script has set the variables that it reads.
+    """
+    sys.meta_path.insert(0, _ImportHook(session))
 
 
 def is_interruption(exit_: SystemExit) -> bool:
@@ -31,57 +35,49 @@ def is_interruption(exit_: SystemExit) -> bool:
     return type(exit_).__name__ == "SIGTERMException"
 
 
-class _Watcher:
+class _ImportHook:
+    """An import finder that sets a framework's defaults, and patches Lightning, as they load."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None, *_: object) -> ModuleSpec | None:
         if name != _ACCELERATE and name not in _SIGNALS | _CPUS:
             return None
         keep_off_dns()
-        launch = self._session.launch
+        launch, is_group = self._session.launch, self._session.size > 1
         # Without GPUs, both would let each worker train alone, and say nothing.
-        if self._session.size > 1 and _has_only_cpus():
+        if is_group and _has_only_cpus():
             if name == _ACCELERATE:
                 os.environ.setdefault("ACCELERATE_USE_CPU", "true")
             elif launch.spec.is_script:
                 os.environ.setdefault("PL_TRAINER_DEVICES", str(launch.local_size))
-        in_group = self._session.size > 1 and launch.spec.is_script
-        if name == _ACCELERATE or (name in _CPUS and not in_group):
+        if name not in _SIGNALS and not (name in _CPUS and is_group and launch.spec.is_script):
             return None
         spec = PathFinder.find_spec(name, path)
         if spec and isinstance(spec.loader, SourceFileLoader):
-            loader = _SignalsLoader if name in _SIGNALS else _CpuLoader
-            spec.loader = loader(name, spec.loader.path)
+            spec.loader = _PatchingLoader(name, spec.loader.path)
         return spec
 
 
-class _CpuLoader(SourceFileLoader):
-    """On CPUs, Lightning takes `devices="auto"` for 1, with which each worker would train alone."""
-
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        workers = int(os.environ["LOCAL_WORLD_SIZE"])
-        module.CPUAccelerator.auto_device_count = staticmethod(lambda: workers)
-
-
-class _SignalsLoader(SourceFileLoader):
-    """Lightning 2.6 starts a collective inside its handler of SIGTERM.
-
-    Unless all ranks are signalled at one point of a step, they then hang, before runward's own
-    handler has had its turn. Noting the signal is enough for Lightning to stop after the step.
-    """
+class _PatchingLoader(SourceFileLoader):
+    """Loads Lightning's CPU accelerator or its signal connector, and then patches it."""
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         connector: Any = getattr(module, "_SignalConnector", None)
-        if hasattr(connector, "_sigterm_notifier_fn"):
+        if self.name in _CPUS:  # Lightning takes `devices="auto"` for 1 on CPUs.
+            workers = int(os.environ["LOCAL_WORLD_SIZE"])
+            module.CPUAccelerator.auto_device_count = staticmethod(lambda: workers)
+        elif hasattr(connector, "_sigterm_notifier_fn"):
             connector._sigterm_notifier_fn = _note_sigterm
 
 
 def _note_sigterm(connector: Any, *_: object) -> None:
+    """Replace Lightning 2.6's handler, whose collective hangs ranks signalled at different points.
+
+    Noting the signal is enough for Lightning to stop after the step.
+    """
     connector.received_sigterm = True
 
 

@@ -19,7 +19,7 @@ _arbitrary_seed: int | None = None
 
 
 def open_store() -> Any:
-    """Rank 0 opens the store before the others are let go, as a refused client backs off.
+    """Open the store on rank 0 before the other ranks start, since a refused client backs off.
 
     Being `multi_tenant`, it is the one that `init_process_group` then finds for this port.
     """
@@ -29,10 +29,11 @@ def open_store() -> Any:
 
 @cache
 def keep_off_dns() -> None:
-    """Spare this process the query that torch's store would send, and the wait for its answer.
+    """Keep torch's store from asking DNS for the name of 127.0.0.1.
 
-    Only to label its socket, torch 2.13 looks up the name of ::ffff:127.0.0.1, which is in no hosts
-    file. After one failure it stops asking, so it is given one: with glibc allowed no tries.
+    torch 2.13 looks up ::ffff:127.0.0.1, which is in no hosts file, only to label a socket. After
+    one failure it stops asking, so this causes one by allowing glibc no tries. Without it, two
+    workers send three queries at every start, and wait out the resolver's timeout if DNS is silent.
     """
     libc = processes.libc()
     if not hasattr(libc, "gnu_get_libc_version") or libc.__res_init() != 0:
@@ -85,7 +86,7 @@ def form_group(session: Session, settings: Torch) -> None:
 
 
 def reseed() -> None:
-    """A fork would leave every worker with the same "random" numbers."""
+    """Seed numpy and torch afresh, since a fork leaves every worker with the same state."""
     global _arbitrary_seed
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()

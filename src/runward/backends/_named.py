@@ -8,13 +8,14 @@ from typing import Any
 
 from runward._model.errors import UsageError
 from runward._values.arguments import nearest
+from runward._values.unsupported import UnknownArgumentError
 from runward.backends._cluster import Cluster
 
 FILE_NAME = "runward.toml"
 MAX_FILE_BYTES = 1024 * 1024
 
-_NAMES = {"scheduler", "host", "queue", "account", "qos"}
-_SLIPS = (
+_NAME_KEYS = {"scheduler", "host", "queue", "account", "qos"}
+_SYNTAX_HINTS = (
     (r"[\xa0\u2000-\u200f\u202f\u2060\ufeff]", "It has an invisible character: type it again"),
     (r"^\s*[\w-]+\s*:", "A key and its value have = between them"),
     (r"=\s*(True|False|yes|no)\b", "Write true or false"),
@@ -25,7 +26,7 @@ _SLIPS = (
 
 
 def config_files() -> list[Path]:
-    """The user's, and then the project's: the nearest one, from the working directory up."""
+    """Return the user's file, then the project's: the nearest from the working directory up."""
     nearby = (folder / FILE_NAME for folder in (Path.cwd(), *Path.cwd().parents))
     project = next((path for path in nearby if os.path.isfile(path) and _is_trusted(path)), None)
     found = (_users_file(), project)
@@ -33,7 +34,7 @@ def config_files() -> list[Path]:
 
 
 def where_named() -> str:
-    """The files that were read or, if there are none, where they were looked for."""
+    """Name the files that were read or, if there are none, where they were looked for."""
     if found := config_files():
         return " or ".join(map(str, found))
     return f"a {FILE_NAME} (you have none in {Path.cwd()} or above it, nor at {_users_file()})"
@@ -45,12 +46,12 @@ def _users_file() -> Path:
 
 
 def _is_trusted(path: Path) -> bool:
-    """It holds commands, and anyone can leave a file in a folder such as /tmp."""
+    """The file holds commands, so another user's in a folder such as /tmp is passed over."""
     return path.stat().st_uid in (0, os.getuid()) or not path.parent.stat().st_mode & 0o002
 
 
 def named_clusters() -> dict[str, Cluster]:
-    """Where both files set a key of one cluster, the project's wins."""
+    """Read the clusters. Where both files set a key of one cluster, the project's wins."""
     tables: dict[str, dict[str, Any]] = {}
     sources: dict[str, list[str]] = {}
     for path in config_files():
@@ -62,25 +63,26 @@ def named_clusters() -> dict[str, Cluster]:
         try:
             clusters[name] = Cluster(**table)
         except UsageError as error:
-            problem = str(error).replace("Cluster has no argument", "there is no key")
-            raise UsageError(
-                f"{' or '.join(sources[name])}, [clusters.{name}]: {problem}"
-            ) from None
+            where, problem = " or ".join(sources[name]), str(error)
+            if isinstance(error, UnknownArgumentError):
+                _, key, advice = error.args
+                problem = f"there is no key {key!r}: {advice}"
+            raise UsageError(f"{where}, [clusters.{name}]: {problem}") from None
     return clusters
 
 
 def _trimmed(table: dict[str, Any]) -> dict[str, Any]:
-    """A name is the same with a space after it, or without quotes if it is all digits."""
-    names = {key: table[key] for key in _NAMES & table.keys() if type(table[key]) in (str, int)}
+    """Strip spaces from names, and take a number, such as an account's, as its text."""
+    names = {key: table[key] for key in _NAME_KEYS & table.keys() if type(table[key]) in (str, int)}
     return table | {key: str(value).strip() for key, value in names.items()}
 
 
 def _quoted(source: str, error: Exception) -> str:
-    """The line at fault, with curly quotes and invisible characters spelled out."""
+    """Quote the line at fault, with curly quotes and invisible characters spelled out."""
     if not (place := re.search(r"at line (\d+)", str(error))):
         return ""
     line = source.split("\n")[int(place[1]) - 1]
-    hint = next((hint for pattern, hint in _SLIPS if re.search(pattern, line)), "")
+    hint = next((hint for pattern, hint in _SYNTAX_HINTS if re.search(pattern, line)), "")
     return f": {line!a:.120}" + (hint and f". {hint}")
 
 

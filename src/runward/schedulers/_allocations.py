@@ -1,7 +1,4 @@
-"""What a scheduler offers a job that holds nodes for workers. This is no part of the plugin API.
-
-With any scheduler, a group can have a single node. The base class says how.
-"""
+"""What a scheduler can do for a job that holds nodes for workers. It is not in the plugin API."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,46 +9,41 @@ from runward.schedulers._jobs import Request
 from runward.schedulers._replies import Reply
 
 
-class Allocations:
+class AllocationSupport:
+    """A scheduler's commands for allocations. These defaults give one node, and never requeue."""
+
     spans_nodes = False
     warns = False
-    """The job's script gets SIGUSR1 before its time limit."""
+    """True if the job's script gets SIGUSR1 before its time limit."""
     requeue_command = "false"
-    """Run inside a job, this puts it back into the queue."""
+    """Run inside a job, this puts the job back into the queue."""
     requeued_command = "true"
     """Run at the start of a job, this prints what `parse_requeued` reads."""
     nodes_command: str | None = None
+    """This lists the cluster's nodes, for `parse_nodes`."""
 
     def parse_nodes(self, reply: Reply, request: Request) -> list[Node]:
-        """Those that the request could get. Raises `SchedulerError` for an outage."""
+        """Return the nodes that the request could get. Raises `SchedulerError` for an outage."""
         return []
 
     def directives(self, warning_s: int, *, requeue: bool) -> tuple[str, ...]:
         return ()
 
     def warning_test(self, directives: Sequence[str]) -> str | None:
-        """If these ask for a signal before the time limit, a bash test of whether $1 is that."""
+        """Return a bash test of whether signal $1 is the time limit's warning, if one is due."""
         return None
 
     def on_each_node(self, nodes: int) -> str:
-        """What to put before a command, inside a job, for it to run once on each node."""
+        """Return the prefix that makes a command, inside a job, run once on each node."""
         return ""
 
     def given_nodes(self, environment: Mapping[str, str]) -> int:
-        """How many nodes the job has in which this environment is found, if it is a job's."""
+        """Return the number of nodes of the job that this environment is in, or 0 outside a job."""
         return 0
 
     def place(self, environment: Mapping[str, str]) -> tuple[int, str | None, float | None]:
-        """For a process on one of a job's nodes: the node's number, its name and its CPUs."""
+        """Return the index, the name and the CPUs of the job's node that has this environment."""
         return 0, None, None
 
     def parse_requeued(self, text: str) -> Fault:
         return Fault(Kind.LOST, Exit.NODE_FAILURE, "the job lost a node, and was requeued")
-
-
-def allocations_of(scheduler: str) -> Allocations:
-    if scheduler != "slurm":
-        return Allocations()
-    from runward.schedulers._slurm.allocations import SlurmAllocations
-
-    return SlurmAllocations()

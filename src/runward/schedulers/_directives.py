@@ -20,18 +20,21 @@ from runward.schedulers._jobs import Request
 _WORD = re.compile(r"""#.*|(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|[^\s#])+""")
 _TEXT_SETTINGS = ("name", "queue", "account", "qos", "stdout", "stderr", "workdir", "shell")
 
-Numbers = Mapping[str, Callable[[str], int]]
+
+FLAG = object()
 
 
 class Option(Data, frozen=True):
+    """One option of a directive line."""
+
     key: str
-    """Such as `--time`, `-q` or `-l h_rt`."""
+    """The option's name, such as `--time`, `-q` or `-l h_rt`."""
     value: str
     text: str
-    """As it is written after the prefix."""
+    """The whole option, as it is written after the prefix."""
 
 
-class Given(tuple[Option, ...]):
+class UserOptions(tuple[Option, ...]):
     """The options that the user wrote."""
 
     def last(self, *keys: str) -> Option | None:
@@ -42,21 +45,25 @@ class Given(tuple[Option, ...]):
 
 
 class Dialect(ABC):
+    """One scheduler's syntax for directives, and their mapping to and from a `Request`."""
+
     prefix: ClassVar[str]
     settings: ClassVar[Mapping[str, str]]
     """The field of `Request` that each key sets. Keys with the same one replace each other."""
-    numbers: ClassVar[Numbers] = {}
-    """How to read the keys whose value is just what the field holds."""
+    numbers: ClassVar[Mapping[str, Callable[[str], int]]] = {}
+    """The parser of each key whose value is its field's number."""
     additive: ClassVar[frozenset[str]] = frozenset()
     """Keys that, among the user's own directives, add to the others and replace none."""
     unsupported: ClassVar[frozenset[str]] = frozenset()
     """Keys that make the submission block, queue nothing or hide the job's id."""
     reads_whole_script: ClassVar[bool] = False
+    start_lines: ClassVar[tuple[str, ...]] = ()
+    """Shell lines that end every header."""
     requeueing: ClassVar[str] = "-r y"
     """The option that lets the scheduler run a job again."""
 
     @abstractmethod
-    def write(self, request: Request, given: Given) -> Iterator[Option]:
+    def write(self, request: Request, given: UserOptions) -> Iterator[Option]:
         """The options for a request. Each replaces the given ones, and may build on them."""
 
     def header(self, request: Request, script: str) -> str:
@@ -66,31 +73,35 @@ class Dialect(ABC):
                 raise UsageError(
                     f"runward can't follow a job that has `{self.line(option)}`: remove it"
                 )
-        first = f"#!{_one_line(request.shell or '/bin/sh')}"
-        return "".join(f"{line}\n" for line in (first, *map(self.line, options)))
+        lines = [f"#!{_one_line(request.shell or '/bin/sh')}", *map(self.line, options)]
+        lines += self.start_lines
+        if request.workdir not in (None, ".") and "workdir" not in self.settings.values():
+            lines.append(f"cd -- {shlex.quote(request.workdir or '')} || exit 1")
+        return "".join(f"{line}\n" for line in lines)
 
     def read(self, script: str) -> Request:
-        return self._request(Given(self._scan(script)))
+        return self._request(UserOptions(self._parse_script(script)))
 
     def read_directives(self, directives: Sequence[str]) -> Request:
-        return self._request(Given(self._raw(directives)))
+        return self._request(UserOptions(self._parse_directives(directives)))
 
-    def appends(self, given: Given) -> bool:
+    def appends(self, given: UserOptions) -> bool:
         """Whether the scheduler would add to an output file that exists."""
         return False
 
     def merge(self, request: Request, script: str = "") -> list[Option]:
-        raw = list(self._raw(request.directives))
+        """The request's settings win over its directives, which win over the script's."""
+        raw = list(self._parse_directives(request.directives))
         replacing = (option for option in raw if option.key not in self.additive)
-        given = Given([*self._outlasting(replacing, self._scan(script)), *raw])
+        given = UserOptions([*self._not_replaced_by(replacing, self._parse_script(script)), *raw])
         # Where the user has said the same already, their spelling stands.
         same = {
             setting: None
-            for setting, value in self._stated(given).items()
+            for setting, value in self._settings_in(given).items()
             if getattr(request, setting) == value and not (setting == "name" and request.token)
         }
         ours = list(self.write(replace(request, **same), given))
-        return [*ours, *self._outlasting(ours, given)]
+        return [*ours, *self._not_replaced_by(ours, given)]
 
     def is_unsupported(self, option: Option) -> bool:
         return option.key in self.unsupported
@@ -116,7 +127,7 @@ class Dialect(ABC):
         yield option
 
     def quote(self, value: str) -> str:
-        """Only Slurm has escapes. The others' rules for quotes differ by version, so use few."""
+        """Quote a value. Only Slurm has escapes, and the others' rules differ by version."""
         if re.search(r"""["'#\\]""", value):
             raise UsageError(
                 f"a {self.prefix} line can't hold a quote, a # or a \\, as in {value!r}"
@@ -131,41 +142,46 @@ class Dialect(ABC):
         return Option(key, str(value), f"{key}{joint}{self.quote(str(value))}")
 
     def options(self, values: Mapping[str, object]) -> Iterator[Option]:
-        return (self.option(key, value) for key, value in values.items() if value is not None)
+        """Yield an option for each key. One that is None is left out, and `FLAG` has no value."""
+        for key, value in values.items():
+            if value is not None:
+                yield Option(key, "", key) if value is FLAG else self.option(key, value)
 
     def resources(self, option: Option) -> Iterator[Option]:
-        """`-l a=1,b=2` as two options, so that one can be replaced without the other."""
+        """Split `-l a=1,b=2` into two options, so that one can be replaced without the other."""
         items = re.split(r",(?=[A-Za-z_][\w.-]*(?:=|,|$))", option.value)
         for item in items:
             name, _, value = item.partition("=")
             text = option.text if len(items) == 1 else f"-l {self.quote(item)}"
             yield Option(f"-l {name}", value, text)
 
-    def _request(self, given: Given) -> Request:
+    def _request(self, given: UserOptions) -> Request:
         said = given.last(*(key for key, setting in self.settings.items() if setting == "requeue"))
         return Request(
-            **self._stated(given),
+            **self._settings_in(given),
             requeue=said is not None and f"{said.key} {said.value[:1]}".strip() == self.requeueing,
             appends=self.appends(given),
             directives=tuple(option.text for option in given),
         )
 
-    def _raw(self, directives: Sequence[str]) -> Iterator[Option]:
+    def _parse_directives(self, directives: Sequence[str]) -> Iterator[Option]:
         for line in directives:
             yield from self.split(_one_line(line).strip().removeprefix(self.prefix))
 
-    def _scan(self, script: str) -> Iterator[Option]:
+    def _parse_script(self, script: str) -> Iterator[Option]:
         for line in re.split(r"\r?\n", script.removeprefix("\ufeff")):
             if line.startswith(self.prefix):
                 yield from self.split(line.removeprefix(self.prefix))
             elif line.strip()[:1] not in ("", "#") and not self.reads_whole_script:
                 return
 
-    def _outlasting(self, winners: Iterable[Option], options: Iterable[Option]) -> list[Option]:
+    def _not_replaced_by(
+        self, winners: Iterable[Option], options: Iterable[Option]
+    ) -> list[Option]:
         taken = {self.settings[o.key] for o in winners if o.key in self.settings}
         return [option for option in options if self.settings.get(option.key) not in taken]
 
-    def _stated(self, options: Iterable[Option]) -> dict[str, Any]:
+    def _settings_in(self, options: Iterable[Option]) -> dict[str, Any]:
         stated: dict[str, Any] = {}
         for option in options:
             setting = self.settings.get(option.key, "")
@@ -179,28 +195,12 @@ class Dialect(ABC):
         return stated
 
 
-def flag(key: str) -> Option:
-    return Option(key, "", key)
-
-
-def change_folder(request: Request) -> str:
-    """A line of shell, for schedulers that have no directive for `workdir`."""
-    if request.workdir is None or request.workdir == ".":
-        return ""
-    return f"cd -- {shlex.quote(request.workdir)} || exit 1\n"
-
-
-def job_name(request: Request) -> str | None:
-    return request.job_name if request.name or request.token else None
-
-
-def share(total: int, parts: int) -> int:
-    """Rounded up."""
+def divide_up(total: int, parts: int) -> int:
     return -(-total // parts)
 
 
-def sexagesimal(text: str) -> int:
-    """'1:30' is 90."""
+def base_60(text: str) -> int:
+    """Read '1:30' as 90."""
     total = 0
     for part in text.split(":"):
         total = total * 60 + int(part or 0)

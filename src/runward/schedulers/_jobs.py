@@ -1,4 +1,4 @@
-"""What a job asks for, and where it stands."""
+"""A job's request, and helpers that build its status."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from runward._model.data import Data
 from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit
-from runward._model.jobs import JobStatus as JobStatus
-from runward._model.jobs import Phase as Phase
+from runward._model.jobs import JobStatus, Phase
 
 
 class Request(Data, frozen=True, kw_only=True):
@@ -18,13 +17,13 @@ class Request(Data, frozen=True, kw_only=True):
     """Letters and digits, new for each attempt, by which the job can be found again."""
     nodes: int | None = None
     tasks: int | None = None
-    """In all."""
+    """The number of tasks on all nodes together."""
     cpus: int | None = None
-    """For each task."""
+    """The CPUs of each task."""
     gpus: int | None = None
-    """On each node."""
+    """The GPUs on each node."""
     memory_mb: int | None = None
-    """On each node."""
+    """The memory on each node."""
     time_limit_s: int | None = None
     queue: str | None = None
     account: str | None = None
@@ -42,7 +41,7 @@ class Request(Data, frozen=True, kw_only=True):
     appends: bool = False
     """Whether output is added to a file that exists. It is read from directives, not written."""
     avoid_nodes: tuple[str, ...] = ()
-    """A wish, which PBS and `direct` can't grant."""
+    """Nodes that the job should not run on. PBS and `direct` ignore this."""
     directives: tuple[str, ...] = ()
     """Further options in the scheduler's own words, with or without a prefix such as `#SBATCH`."""
 
@@ -53,6 +52,18 @@ class Request(Data, frozen=True, kw_only=True):
             least = 0 if setting == "gpus" else 1
             if (number := getattr(self, setting)) is not None and number < least:
                 raise UsageError(f"{setting} must be at least {least}, not {number}")
+
+    @property
+    def _given_name(self) -> str | None:
+        """The `job_name`, unless the request leaves the name to the script."""
+        return self.job_name if self.name or self.token else None
+
+    @property
+    def _slots(self) -> int | None:
+        """The CPUs of all tasks together, unless the request leaves its size to the script."""
+        if not (self.nodes or self.tasks or self.cpus):
+            return None
+        return (self.tasks or self.nodes or 1) * (self.cpus or 1)
 
     @property
     def job_name(self) -> str:
@@ -71,14 +82,14 @@ ABSENT = JobStatus(Phase.ABSENT)
 
 
 def exited(status: int, nodes: tuple[str, ...] = ()) -> JobStatus:
-    """A job whose script ended, with no word of the scheduler having ended it."""
+    """Return the status of a job whose script exited, and which the scheduler did not end."""
     code = Exit.NONZERO_EXIT if status else Exit.SUCCESS
     cause = code.because(f"the job exited with status {status}")
     return JobStatus(Phase.ENDED, nodes=nodes, cause=cause, exit_status=status)
 
 
 def by_job(job_ids: Sequence[str], rows: Iterable[tuple[str, JobStatus]]) -> dict[str, JobStatus]:
-    """One status for each job. An array has a row for each task, and lives while one does."""
+    """Give each job one status. An array has a row for each task, and lives while one does."""
     statuses = dict.fromkeys(job_ids, ABSENT)
     for job_id, status in rows:
         if job_id in statuses:

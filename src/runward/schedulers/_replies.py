@@ -1,27 +1,30 @@
-"""Replies, and making sure that we have the whole of one.
+"""A command's reply, and the markers that show whether all of it arrived.
 
 An empty list of jobs looks just like a connection cut short, and a login script may print
 anything. So a query marks where each of its commands starts and ends, and with which status.
 """
 
 import re
+from typing import NamedTuple
 
-from runward._model.data import Data
 from runward._model.errors import RunwardError
 
+_MAX_SUMMARY = 1000
 _MARK = "--runward--"
 _FRAME = re.compile(rf"{_MARK}begin\n(.*?){_MARK}end (\d+)$", re.DOTALL | re.MULTILINE)
 
 
 class SchedulerError(RunwardError):
-    """No answer, or none that we understand. It may pass, and a job may have been accepted."""
+    """The scheduler gave no usable answer. That may pass, and a job may have been accepted."""
 
 
 class QueueFull(SchedulerError):
     """The job was not accepted, but will be when others have left the queue."""
 
 
-class Reply(Data, frozen=True):
+class Reply(NamedTuple):
+    """A command's exit status and output, in the order that the `parse_` methods take them."""
+
     returncode: int
     stdout: str
     stderr: str
@@ -40,13 +43,8 @@ class Reply(Data, frozen=True):
             pattern = re.compile(pattern, re.IGNORECASE | re.MULTILINE)
         return bool(pattern.search(self.text))
 
-    def says_only(self, pattern: str) -> bool:
-        """Whether there is a line at all, and every line has the pattern."""
-        lines = [line for line in self.text.splitlines() if line.strip()]
-        return bool(lines) and all(re.search(pattern, line) for line in lines)
-
     def error(self) -> SchedulerError:
-        words = gist(self.stderr) or gist(self.stdout)
+        words = summary(self.stderr) or summary(self.stdout)
         return SchedulerError(words or f"no reply, and exit status {self.returncode}")
 
     def check(self) -> "Reply":
@@ -55,13 +53,13 @@ class Reply(Data, frozen=True):
         return self
 
 
-def announce(command: str) -> str:
+def mark_start(command: str) -> str:
     """Mark where a command's own output starts."""
     return f"echo {_MARK}begin; echo {_MARK}begin >&2; {command}"
 
 
-def since_announced(text: str) -> str:
-    """Without what a login script printed. Text with no mark stays whole."""
+def after_start(text: str) -> str:
+    """Drop what a login script printed before the mark. Text with no mark stays whole."""
     return text.rpartition(f"{_MARK}begin\n")[2]
 
 
@@ -69,7 +67,7 @@ def frame(*commands: str) -> str:
     """Run every command, whether or not the others fail, so that `unframe` can tell them apart."""
     end = f"status=$?; echo {_MARK}end $status; echo {_MARK}end $status >&2"
     # The space matters: to bash, "((" begins arithmetic.
-    return "; ".join(announce(f"( {command}) </dev/null; {end}") for command in commands)
+    return "; ".join(mark_start(f"( {command}) </dev/null; {end}") for command in commands)
 
 
 def unframe(returncode: int, stdout: str, stderr: str, count: int = 1) -> list[Reply]:
@@ -84,12 +82,12 @@ def unframe(returncode: int, stdout: str, stderr: str, count: int = 1) -> list[R
 
 
 def unframed(returncode: int, stdout: str, stderr: str) -> Reply:
-    """All that was printed, inside the frames or not."""
+    """Return all that was printed as one reply, without the markers."""
     return Reply(returncode, *(re.sub(rf"{_MARK}.*", "", text) for text in (stdout, stderr)))
 
 
 def unexpected(line: str) -> SchedulerError:
-    return SchedulerError(f"a reply that runward doesn't understand: {gist(line)}")
+    return SchedulerError(f"a reply that runward doesn't understand: {summary(line)}")
 
 
 _PREAMBLE = re.compile(
@@ -98,8 +96,8 @@ _PREAMBLE = re.compile(
 _NOISE = re.compile(r'[\W_]*|Exiting\.|Try "sbatch --help".*')
 
 
-def gist(text: str, limit: int = 1000) -> str:
-    """The scheduler's own words on one line. If they run long, the end: banners come first."""
+def summary(text: str) -> str:
+    """Put the scheduler's words on one line. Long text loses its start, where banners are."""
     lines = (_PREAMBLE.sub("", line.strip()) for line in text.splitlines())
     words = "; ".join(dict.fromkeys(line for line in lines if not _NOISE.fullmatch(line)))
-    return words if len(words) <= limit else f"... {words[-limit:]}"
+    return words if len(words) <= _MAX_SUMMARY else f"... {words[-_MAX_SUMMARY:]}"

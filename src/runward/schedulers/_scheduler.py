@@ -8,12 +8,13 @@ from typing import ClassVar
 from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit, ExitCode
 from runward._model.jobs import JobStatus
+from runward.schedulers._allocations import AllocationSupport
 from runward.schedulers._jobs import ABSENT, Request
-from runward.schedulers._replies import QueueFull, Reply, gist, since_announced
+from runward.schedulers._replies import QueueFull, Reply, after_start, summary
 
 
 class Scheduler(ABC):
-    """Text in, text out. Somebody else runs the commands, here or over SSH.
+    """Builds a batch scheduler's commands and parses their replies. It never runs them itself.
 
     Methods come in pairs. `x_command` returns a command for `sh -c`, to be run in the job's folder;
     those about several jobs, and the probe, run anywhere. `parse_x_output` takes its exit status
@@ -26,7 +27,7 @@ class Scheduler(ABC):
     """The environment variable in which a job finds its id, less any `;cluster`."""
 
     job_name_variable: ClassVar[str] = ""
-    """The one in which it finds its name."""
+    """The environment variable in which a job finds its name."""
 
     array_id_variables: ClassVar[tuple[str, ...]] = ()
     """Where an array's tasks find the array's id, if each task has an id of its own."""
@@ -35,10 +36,9 @@ class Scheduler(ABC):
     """Where an array's task finds its index. The first that is set counts."""
 
     step_pattern: ClassVar[str] = ""
-    """Found in a script or its output, this shows that a part of the job can fail unnoticed.
+    """A job whose script or output matches can fail in part, so it always gets a post-mortem."""
 
-    Such a job gets a post-mortem even if it exits 0.
-    """
+    _allocations: ClassVar[AllocationSupport] = AllocationSupport()
 
     def __init__(self, *, refusals: Iterable[str] = (), queue_full: Iterable[str] = ()) -> None:
         self._site_refusals = _compile(refusals)
@@ -57,7 +57,7 @@ class Scheduler(ABC):
         """A script's directives as written, and the settings that they plainly state."""
 
     def read_directives(self, directives: Sequence[str]) -> Request:
-        """The same, for directives that stand alone, with or without their prefix."""
+        """Like `read_request`, for directives that stand alone, with or without their prefix."""
         return self.read_request(self.header(Request(directives=tuple(directives))))
 
     @abstractmethod
@@ -67,18 +67,18 @@ class Scheduler(ABC):
     def parse_submit_output(
         self, returncode: int, stdout: str, stderr: str, *, request: Request | None = None
     ) -> str | ExitCode:
-        """The job's id, or why it is no use asking again.
+        """Return the job's id, or the refusal if it is no use submitting again.
 
-        Raises `QueueFull`, or its base `SchedulerError`: may pass, and may have been accepted.
+        Raises `QueueFull`, or else `SchedulerError`, after which the job may have been accepted.
         """
-        reply = Reply(returncode, since_announced(stdout), since_announced(stderr))
+        reply = Reply(returncode, after_start(stdout), after_start(stderr))
         # An accepted job may come with banners, warnings and even "error".
         if job_id := self.read_job_id(reply.stdout):
             return job_id
-        if returncode < 0:  # killed halfway, so whatever it said was not its last word
+        if returncode < 0:  # The command was killed, so its output may be incomplete.
             raise reply.error()
         if any(map(reply.says, self._site_queue_full)):
-            raise QueueFull(gist(reply.text))
+            raise QueueFull(summary(reply.text))
         refusal: Exit | None
         if any(map(reply.says, self._site_refusals)):
             refusal = Exit.REFUSED_BY_SITE
@@ -88,7 +88,7 @@ class Scheduler(ABC):
             refusal = self.read_refusal(reply.text)
         if refusal is None:
             raise reply.error()
-        code = refusal.because(gist(reply.text))
+        code = refusal.because(summary(reply.text))
         return self.blame(code, request) if request else code
 
     @abstractmethod
@@ -110,7 +110,7 @@ class Scheduler(ABC):
     def parse_choices_output(
         self, returncode: int, stdout: str, stderr: str, *, refusal: ExitCode, request: Request
     ) -> ExitCode:
-        """The refusal with the valid choices added. Never raises: it stands without them."""
+        """Return the refusal with the valid choices added, or as it is. This never raises."""
         return refusal
 
     @abstractmethod
@@ -121,7 +121,7 @@ class Scheduler(ABC):
     def parse_find_output(
         self, returncode: int, stdout: str, stderr: str, *, request: Request
     ) -> list[str]:
-        """Their ids, oldest first."""
+        """Return the ids of the jobs that were found, oldest first."""
 
     @abstractmethod
     def status_command(self, job_ids: Sequence[str]) -> str:

@@ -7,15 +7,15 @@ from typing import ClassVar, NamedTuple, TypeVar
 from runward._model.exit_codes import Exit, ExitCode
 from runward.schedulers._directives import Dialect, Option
 from runward.schedulers._jobs import Request
-from runward.schedulers._replies import QueueFull, SchedulerError, frame, gist, unframe
+from runward.schedulers._replies import QueueFull, SchedulerError, frame, summary, unframe
 from runward.schedulers._scheduler import Scheduler
 
 T = TypeVar("T")
 
 Rules = Sequence[tuple[Exit | type[QueueFull] | None, str]]
-"""Verdicts and their patterns. The first that matches decides, and None decides on doubt.
+"""Patterns for a failed submission's reply. The first match decides, and None means "try again".
 
-Doubt goes first: whatever else a reply says, if the connection failed the job may have got through.
+Outages come first: whatever else a reply says, if the connection failed the job may have got in.
 """
 
 OUTAGE = (
@@ -24,7 +24,7 @@ OUTAGE = (
     r"|temporar(y failure|ily)|no route to host|stale (nfs )?file handle|input/output error"
     r"|try again (later|in a)"
 )
-"""What the operating system, or anybody, says of a passing fault."""
+"""This matches the usual messages of a temporary fault, whichever program prints them."""
 
 _SIZE = "nodes tasks cpus gpus memory_mb"
 _TOPICS: Sequence[tuple[str, str]] = (
@@ -48,20 +48,27 @@ _SUSPECTS: Mapping[int, str] = {
     Exit.INVALID_RESOURCES: f"{_SIZE} --constraint --nodelist",
     Exit.INVALID_DEPENDENCY: "--dependency -hold_jid -w",
 }
+"""The settings and keys to blame for each refusal. `_TOPICS` narrows them by its message."""
 
 
 class Choices(NamedTuple):
+    """How to list the valid queues, accounts or QOS, for a refusal that names a wrong one."""
+
     noun: str
     command: str
-    """Prints the valid names, apart by commas or white space."""
+    """This prints the valid names, with commas or white space between them."""
     complete: bool = True
     """False if it lists only those that this user may use."""
 
 
 class TabularScheduler(Scheduler):
+    """The base of the built-in schedulers, which describe their replies in tables."""
+
     _dialect: ClassVar[Dialect]
     _rules: ClassVar[Rules]
     _choices: ClassVar[Mapping[int, Choices]] = {}
+    _cancel_is_done: ClassVar[str] = "(?!)"
+    """A cancel that exits nonzero has still succeeded if every line of its reply matches this."""
 
     def header(self, request: Request, script: str = "") -> str:
         return self._dialect.header(request, script)
@@ -75,7 +82,7 @@ class TabularScheduler(Scheduler):
     def read_refusal(self, text: str) -> Exit | None:
         verdict = first_match(self._rules, text)
         if isinstance(verdict, type):
-            raise verdict(gist(text))
+            raise verdict(summary(text))
         return verdict
 
     def blame(self, refusal: ExitCode, request: Request) -> ExitCode:
@@ -90,7 +97,7 @@ class TabularScheduler(Scheduler):
             ]
         if not culprits:
             return refusal
-        return _adding(refusal, f" (see {', '.join(map(self._dialect.line, culprits))})")
+        return _with_suffix(refusal, f" (see {', '.join(map(self._dialect.line, culprits))})")
 
     def _suspects(self, refusal: ExitCode) -> str:
         """The settings, and the keys that have none, that a refusal may be about."""
@@ -115,10 +122,16 @@ class TabularScheduler(Scheduler):
         asked = getattr(request, _SUSPECTS[refusal.status]) or ""
         unknown = [name for name in re.findall(r"[^,]+", asked) if name.split("@")[0] not in names]
         if not unknown:
-            return _adding(refusal, f". To choose another {noun}: {', '.join(names)}")
+            return _with_suffix(refusal, f". To choose another {noun}: {', '.join(names)}")
         fault = "does not exist; there are" if complete else "is not one of yours, which are"
         told = f"the {noun} {unknown[0]!r} {fault}: {', '.join(names)}"
         return ExitCode(refusal.status, refusal.name, f"{told}. The reply was: {refusal.message}")
+
+    def parse_cancel_output(self, returncode: int, stdout: str, stderr: str) -> None:
+        (reply,) = unframe(returncode, stdout, stderr)
+        lines = [line for line in reply.text.splitlines() if line.strip()]
+        if not (lines and all(re.search(self._cancel_is_done, line) for line in lines)):
+            reply.check()
 
 
 def first_match(table: Sequence[tuple[T, str]], text: str) -> T | None:
@@ -133,5 +146,5 @@ def _is_named(option: Option, message: str) -> bool:
     return bool(named or (option.value and f'"{option.value}"' in message))
 
 
-def _adding(code: ExitCode, text: str) -> ExitCode:
+def _with_suffix(code: ExitCode, text: str) -> ExitCode:
     return ExitCode(code.status, code.name, code.message.rstrip(".") + text)

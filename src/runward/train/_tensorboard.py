@@ -33,12 +33,12 @@ class TensorBoardCallback(UserCallback):
         if importlib.util.find_spec("tensorboard") is None:
             raise UsageError(needs_extra("TensorBoardCallback", "tensorboard"))
         self._log_dir = None if log_dir is None else Path(absolute(log_dir))
-        self._runs: dict[str, _Curves] = {}
+        self._runs: dict[str, _RunLogs] = {}
 
     def after_report(
         self, run_context: RunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
     ) -> None:
-        self._curves(run_context).add_report(run_context.attempt, _point(run_context, metrics[0]))
+        self._logs(run_context).add_report(run_context.attempt, _point(run_context, metrics[0]))
 
     def after_validation(
         self,
@@ -48,16 +48,16 @@ class TensorBoardCallback(UserCallback):
         error: Exception | None,
     ) -> None:
         if error is None:
-            self._curves(run_context).add_validation(_point(run_context, metrics))
+            self._logs(run_context).add_validation(_point(run_context, metrics))
 
     def after_status_change(self, run_context: RunContext, status: str, detail: str) -> None:
         if status == State.INITIALIZING or status in TERMINAL:
             self._runs.pop(run_context.path, None)
 
-    def _curves(self, run: RunContext) -> "_Curves":
+    def _logs(self, run: RunContext) -> "_RunLogs":
         if run.path not in self._runs:
             folder = self._log_dir / run.name if self._log_dir else Path(run.path, "tensorboard")
-            self._runs[run.path] = _Curves(folder, run.run_id)
+            self._runs[run.path] = _RunLogs(folder, run.run_id)
         return self._runs[run.path]
 
 
@@ -74,7 +74,7 @@ def _point(run: RunContext, metrics: dict[str, Any]) -> _Point:
     return _Point(run.report, run.time, scalars)
 
 
-class _Curves:
+class _RunLogs:
     """One run's two logs. No file is kept open, since a sweep may have thousands of trials."""
 
     def __init__(self, folder: Path, run_id: str) -> None:
@@ -90,7 +90,7 @@ class _Curves:
         self._attempt = attempt
 
     def add_validation(self, point: _Point) -> None:
-        """Those that overtook it are written again behind it."""
+        """Write a result, and then again the results of later steps that came before it."""
         later = [other for other in self._validated if other.step > point.step]
         self._validated.insert(len(self._validated) - len(later), point)
         _append(self._validation, [point, *later], new_session=True)

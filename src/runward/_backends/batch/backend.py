@@ -30,7 +30,7 @@ from runward._model.spec import BatchSpec, JobSpec, SweepSpec, training_of
 from runward._protocol.mailbox import FORMAT, AllocationConfig, Mailbox
 from runward._store.journal.lease import Lease
 from runward.schedulers import Request, SchedulerError
-from runward.schedulers._allocations import allocations_of
+from runward.schedulers._registry import allocations_of
 from runward.schedulers._replies import Reply
 
 LINGER_S = 30.0

@@ -10,7 +10,7 @@ from runward._model.spec import BatchSpec, JobSpec
 from runward._os.processes import TOKEN_VARIABLE, python_command
 from runward._protocol.mailbox import AllocationConfig, Mailbox
 from runward._store.folder import Folder
-from runward.schedulers._allocations import allocations_of
+from runward.schedulers._registry import allocations_of
 
 # The script stays outside any container, since only there are the scheduler's commands at hand.
 _SCRIPT = """\

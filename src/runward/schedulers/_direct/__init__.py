@@ -11,7 +11,7 @@ from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit
 from runward._model.jobs import JobStatus, Phase
 from runward.schedulers._direct import shell
-from runward.schedulers._directives import Dialect, Given, Option, change_folder, job_name
+from runward.schedulers._directives import Dialect, Option, UserOptions
 from runward.schedulers._jobs import ABSENT, Request, exited
 from runward.schedulers._replies import SchedulerError, frame, unexpected, unframe
 from runward.schedulers._tabular import TabularScheduler
@@ -21,33 +21,30 @@ _ENDINGS = {
     "cancelled": Exit.CANCELLED.because("the job was cancelled"),
     "timeout": Exit.OUT_OF_WALLTIME.because("the job reached its time limit"),
 }
-_SETTINGS = {"-name": "name", "-seconds": "time_limit_s", "-o": "stdout", "-e": "stderr"}
-_NUMBERS = {"-seconds": int}
 
 
-class Notes(Dialect):
-    """Nobody reads these directives but `read_request`."""
+class Directives(Dialect):
+    """`#DIRECT` lines, which only carry a request from `header` to `read_request`."""
 
     prefix = "#DIRECT"
-    settings = _SETTINGS
-    numbers = _NUMBERS
-
-    def header(self, request: Request, script: str) -> str:
-        return super().header(request, script) + change_folder(request)
+    settings = {"-name": "name", "-seconds": "time_limit_s", "-o": "stdout", "-e": "stderr"}
+    numbers = {"-seconds": int}
 
     def is_unsupported(self, option: Option) -> bool:
-        return option.key not in _SETTINGS
+        return option.key not in self.settings
 
-    def write(self, request: Request, given: Given) -> Iterator[Option]:
+    def write(self, request: Request, given: UserOptions) -> Iterator[Option]:
         if (request.nodes or 1) > 1:
             raise UsageError(f"`direct` runs a job on one machine, not on {request.nodes} nodes")
-        values = (job_name(request), request.time_limit_s, request.stdout, request.stderr)
-        return self.options(dict(zip(_SETTINGS, values, strict=True)))
+        values = (request._given_name, request.time_limit_s, request.stdout, request.stderr)
+        return self.options(dict(zip(self.settings, values, strict=True)))
 
 
 class Direct(TabularScheduler):
+    """Runs each job as a background process, under a supervisor that is written in shell."""
+
     job_id_variable = shell.VARIABLE
-    _dialect = Notes()
+    _dialect = Directives()
     _rules = (
         (Exit.INVALID_SCRIPT, r"^cp: .*No such file"),
         (Exit.LAUNCH_FAILED, r"^can't write the output"),
@@ -60,14 +57,14 @@ class Direct(TabularScheduler):
         stderr = request.stderr or stdout
         limit = str(request.time_limit_s or "")
         arguments = [request.job_name, _record(request), script, stdout, stderr, limit]
-        # The substitution ends when the keeper, having recorded its id, lets go of the pipe.
+        # The substitution ends when the supervisor has recorded its id and closed the pipe.
         return (
             "ps -o pid= -p $$ >/dev/null || exit\n"
             f"cp -- {quote(path)} {script} && chmod u+x {script} || exit\n"
             f"true >>{quote(stdout)} 2>>{quote(stderr)} ||"
             ' { echo "can\'t write the output" >&2; exit 1; }'
             f"{shell.DETACH}"
-            f'echo "$(detach sh -c {quote(shell.KEEPER)} runward-keeper {join(arguments)}'
+            f'echo "$(detach sh -c {quote(shell.SUPERVISOR)} runward-keeper {join(arguments)}'
             ' </dev/null 2>&1 &)"'
         )
 
@@ -86,14 +83,14 @@ class Direct(TabularScheduler):
         return found
 
     def status_command(self, job_ids: Sequence[str]) -> str:
-        return frame(f"echo {shell.HOST}", shell.KEEPERS, shell.MARKED)
+        return frame(f"echo {shell.HOST}", shell.LIST_SUPERVISORS, shell.LIST_LIVE_JOBS)
 
     def parse_status_output(
         self, returncode: int, stdout: str, stderr: str, *, job_ids: Sequence[str]
     ) -> dict[str, JobStatus]:
-        host, keepers, marked = (r.check() for r in unframe(returncode, stdout, stderr, 3))
+        host, supervisors, jobs = (r.check() for r in unframe(returncode, stdout, stderr, 3))
         here = host.stdout.strip()
-        live = {*(f"{keeper}@{here}" for keeper in keepers.lines), *marked.lines}
+        live = {*(f"{each}@{here}" for each in supervisors.lines), *jobs.lines}
         for job_id in job_ids:
             if (there := job_id.partition("@")[2]) != here:
                 raise SchedulerError(f"the job runs on {there}, which can't be seen from {here}")
@@ -116,19 +113,16 @@ class Direct(TabularScheduler):
 
     def cancel_command(self, job_ids: Sequence[str]) -> str:
         return frame(f"""
-            keepers=$({shell.KEEPERS}) || exit
+            keepers=$({shell.LIST_SUPERVISORS}) || exit
             for id in {join(job_ids)}; do
                 [ "${{id#*@}}" = "{shell.HOST}" ] || {{ echo "$id is elsewhere" >&2; exit 1; }}
                 if printf '%s\\n' "$keepers" | grep -qxF "${{id%@*}}"
                 then kill -TERM "${{id%%-*}}"; kill -CONT "${{id%%-*}}"
-                else for pid in $({shell.MARKED_PIDS}); do kill -KILL "$pid"; done
+                else for pid in $({shell.LIST_JOB_PIDS}); do kill -KILL "$pid"; done
                 fi 2>/dev/null
             done
             true
         """)
-
-    def parse_cancel_output(self, returncode: int, stdout: str, stderr: str) -> None:
-        unframe(returncode, stdout, stderr)[0].check()
 
     def probe_command(self) -> str:
         return "ps -o pid= -p $$"

@@ -1,9 +1,9 @@
 """The shell programs behind `direct`: POSIX sh, ps and awk, on Linux and macOS.
 
-A job is watched by a *keeper*, the leader of a new session. The keeper's arguments hold the job's
-name, so a process that has merely inherited its pid is never taken for it. It leaves only after
-the job's other processes, which it knows by descent, by process group and, on Linux, by a variable
-in their environment.
+Each job has a supervisor, which leads a new session and which ps shows as `runward-keeper`. Its
+arguments hold the job's name, so a process that has merely inherited its pid is never taken for it.
+It exits only after the job's other processes, which it knows by descent, by process group and, on
+Linux, by a variable in their environment.
 
 A job's record is a file in its folder: the id, and then how it ended.
 """
@@ -14,25 +14,27 @@ GRACE_S = 5
 # A Mac's name changes with its network, and no Mac is one of several login nodes.
 HOST = """$([ "$(uname)" = Darwin ] && echo mac || uname -n)"""
 
-KEEPERS = r"""
+LIST_SUPERVISORS = r"""
 processes=$(ps -A -ww -o pid= -o args=) || exit
 printf '%s\n' "$processes" | sed -n 's/^ *\([0-9]*\) .* runward-keeper \([^ ]*\) .*/\1-\2/p'
 """
-"""Prints PID-NAME for each live keeper."""
+"""Prints PID-NAME for each live supervisor."""
 
-MARKED = f"grep -ahos '{VARIABLE}=[[:graph:]]*' /proc/[0-9]*/environ | sed 's/.*=//' | sort -u"
-"""Prints the id of each job that has processes, even if somebody has killed its keeper."""
+LIST_LIVE_JOBS = (
+    f"grep -ahos '{VARIABLE}=[[:graph:]]*' /proc/[0-9]*/environ | sed 's/.*=//' | sort -u"
+)
+"""Prints the id of each job that has processes, even if somebody has killed its supervisor."""
 
-MARKED_PIDS = f"""grep -lsF "{VARIABLE}=$id" /proc/[0-9]*/environ | cut -d/ -f3"""
+LIST_JOB_PIDS = f"""grep -lsF "{VARIABLE}=$id" /proc/[0-9]*/environ | cut -d/ -f3"""
 
 # Arguments: the job's name, its record, the script, stdout, stderr and the time limit. It is joined
 # into one line, which is how ps must show it.
-_KEEPER = rf"""
+_SUPERVISOR = rf"""
 record=$2 id=$$-$1@{HOST} ending= known=;
 
 members() {{
     known=$(ps -A -o pid= -o ppid= -o pgid= -o stat= | awk -v keeper=$$ -v seeds="$known $(
-        {MARKED_PIDS} | tr '\n' ' ')" '
+        {LIST_JOB_PIDS} | tr '\n' ' ')" '
         BEGIN {{ n = split(seeds, list); for (i = 1; i <= n; i++) ours[list[i]]; ours[keeper] }};
         $4 !~ /^Z/ {{ parent[$1] = $2; if ($3 == keeper) ours[$1] }};
         END {{
@@ -74,7 +76,7 @@ if members; then
 fi;
 echo "$ending" >>"$record"
 """
-KEEPER = " ".join(_KEEPER.split())
+SUPERVISOR = " ".join(_SUPERVISOR.split())
 
 # macOS has no setsid command, but it has Perl.
 DETACH = """

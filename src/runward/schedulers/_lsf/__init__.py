@@ -10,29 +10,30 @@ from runward.schedulers._jobs import Request, by_job
 from runward.schedulers._lsf.directives import Bsub
 from runward.schedulers._lsf.refusals import REFUSALS
 from runward.schedulers._lsf.states import FIELDS, read_history, read_row
-from runward.schedulers._replies import Reply, announce, frame, unexpected, unframe
+from runward.schedulers._replies import Reply, frame, mark_start, unexpected, unframe
 from runward.schedulers._tabular import Choices, TabularScheduler
 
 # Left alone, LSF's commands try for ever while the master is down or the queue is full.
 _ONCE = "LSB_NTRIES=1"
 _NOT_FOUND = r"is not found|No (\w+ )?job found"
 
-_CHOICES: dict[int, Choices] = {
-    Exit.INVALID_QUEUE: Choices("queue", f"{_ONCE} bqueues -w | awk 'NR > 1 {{ print $1 }}'")
-}
-
 
 class Lsf(TabularScheduler):
+    """Drives bsub, bjobs, bhist and bkill."""
+
     job_id_variable = "LSB_JOBID"
     job_name_variable = "LSB_JOBNAME"
     task_variables = ("LSB_JOBINDEX",)
     _dialect = Bsub()
     _rules = REFUSALS
-    _choices = _CHOICES
+    _choices = {
+        Exit.INVALID_QUEUE: Choices("queue", f"{_ONCE} bqueues -w | awk 'NR > 1 {{ print $1 }}'")
+    }
+    _cancel_is_done = r"being terminated|already finished|No matching job|in progress"
 
     def submit_command(self, path: str, request: Request) -> str:
         # bsub reads directives only from its standard input. BSUB_QUIET would hide the id.
-        return announce(f"unset BSUB_QUIET BSUB_STDERR; {_ONCE} bsub <{quote(path)}")
+        return mark_start(f"unset BSUB_QUIET BSUB_STDERR; {_ONCE} bsub <{quote(path)}")
 
     def read_job_id(self, stdout: str) -> str | None:
         return match[1] if (match := re.search(r"Job <(\d+)> is submitted", stdout)) else None
@@ -86,18 +87,13 @@ class Lsf(TabularScheduler):
     def cancel_command(self, job_ids: Sequence[str]) -> str:
         return frame(f"{_ONCE} bkill {join(job_ids)}")
 
-    def parse_cancel_output(self, returncode: int, stdout: str, stderr: str) -> None:
-        (reply,) = unframe(returncode, stdout, stderr)
-        if not reply.says_only(r"being terminated|already finished|No matching job|in progress"):
-            reply.check()
-
     def probe_command(self) -> str:
         # Not lsid, which asks another daemon than the one that takes jobs.
         return f"{_ONCE} bparams"
 
 
 def _name(request: Request) -> str:
-    """Without the indices that make a job an array."""
+    """Return the job's name without the indices that make it an array."""
     return Request(name=(request.name or "").partition("[")[0], token=request.token).job_name
 
 

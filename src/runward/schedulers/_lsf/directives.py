@@ -3,61 +3,51 @@
 import re
 from collections.abc import Iterator
 
-from runward.schedulers._directives import (
-    Dialect,
-    Given,
-    Option,
-    flag,
-    job_name,
-    sexagesimal,
-    share,
-)
+from runward.schedulers._directives import FLAG, Dialect, Option, UserOptions, base_60, divide_up
 from runward.schedulers._jobs import Request
-
-_SETTINGS = {
-    "-J": "name",
-    "-n": "cpus",
-    "-gpu": "gpus",
-    "-M": "memory_mb",
-    "-W": "time_limit_s",
-    "-q": "queue",
-    "-P": "account",
-    "-sla": "qos",
-    "-o": "stdout",
-    "-oo": "stdout",
-    "-e": "stderr",
-    "-eo": "stderr",
-    "-cwd": "workdir",
-    "-r": "requeue",
-    "-rn": "requeue",
-    "-R": "requirements",
-}
-_NUMBERS = {"-W": lambda text: sexagesimal(text) * 60}
 
 
 class Bsub(Dialect):
+    """LSF's directives."""
+
     prefix = "#BSUB"
-    settings = _SETTINGS
-    numbers = _NUMBERS
+    settings = {
+        "-J": "name",
+        "-n": "cpus",
+        "-gpu": "gpus",
+        "-M": "memory_mb",
+        "-W": "time_limit_s",
+        "-q": "queue",
+        "-P": "account",
+        "-sla": "qos",
+        "-o": "stdout",
+        "-oo": "stdout",
+        "-e": "stderr",
+        "-eo": "stderr",
+        "-cwd": "workdir",
+        "-r": "requeue",
+        "-rn": "requeue",
+        "-R": "requirements",
+    }
+    numbers = {"-W": lambda text: base_60(text) * 60}
     additive = frozenset({"-R"})
     requeueing = "-r"
 
-    def appends(self, given: Given) -> bool:
+    def appends(self, given: UserOptions) -> bool:
         return not given.last("-oo", "-eo")
 
     def is_unsupported(self, option: Option) -> bool:
         return option.key == "-K" or option.key.startswith("-I")
 
-    def write(self, request: Request, given: Given) -> Iterator[Option]:
-        name = job_name(request)
+    def write(self, request: Request, given: UserOptions) -> Iterator[Option]:
+        name = request._given_name
         array = re.search(r"\[.*", given.value("-J"))
-        minutes = share(request.time_limit_s or 0, 60)
-        sized = request.nodes or request.tasks or request.cpus
-        slots = (request.tasks or request.nodes or 1) * (request.cpus or 1) if sized else None
+        minutes = divide_up(request.time_limit_s or 0, 60)
+        keeps_folder = request.workdir == "." and not given.last("-cwd")
         yield from self.options(
             {
                 "-J": name and name + (array[0] if array else ""),
-                "-n": slots,
+                "-n": request._slots,
                 "-gpu": _gpus(request.gpus, given),
                 # With no unit, a size means what the site's LSF_UNIT_FOR_LIMITS says.
                 "-M": request.memory_mb and f"{request.memory_mb}MB",
@@ -67,23 +57,21 @@ class Bsub(Dialect):
                 "-sla": request.qos,
                 "-o": request.stdout,
                 "-e": request.stderr,
-                "-cwd": None
-                if request.workdir == "." and not given.last("-cwd")
-                else request.workdir,
+                "-cwd": None if keeps_folder else request.workdir,
+                "-r" if request.requeue else "-rn": FLAG,
             }
         )
-        yield flag("-r" if request.requeue else "-rn")
-        yield from self._requirements(request, slots, given)
+        yield from self._requirements(request, given)
 
-    def _requirements(self, request: Request, slots: int | None, given: Given) -> Iterator[Option]:
+    def _requirements(self, request: Request, given: UserOptions) -> Iterator[Option]:
         """LSF joins several `-R`, but takes one `span` among them, and one `mem` to reserve."""
         theirs = [option.value for option in given if option.key == "-R"]
-        ours = []
+        ours, slots = [], request._slots
         spans_already = any("span[" in value for value in theirs)
         if slots and (request.nodes or not (request.tasks or spans_already)):
             theirs = [re.sub(r"span\[[^\]]*\]", "", value) for value in theirs]
             nodes = request.nodes or 1
-            ours.append(f"span[ptile={share(slots, nodes)}]" if nodes > 1 else "span[hosts=1]")
+            ours.append(f"span[ptile={divide_up(slots, nodes)}]" if nodes > 1 else "span[hosts=1]")
         if request.memory_mb:
             theirs = [re.sub(r"\bmem=[^\],:]*[,:]?", "", value) for value in theirs]
             theirs = [re.sub(r"rusage\[\]|[,:](?=\])", "", value) for value in theirs]
@@ -95,7 +83,7 @@ class Bsub(Dialect):
                 yield Option("-R", value, f"-R '{value}'" if '"' in value else f'-R "{value}"')
 
 
-def _gpus(gpus: int | None, given: Given) -> str | None:
+def _gpus(gpus: int | None, given: UserOptions) -> str | None:
     if gpus is None or not (gpus or given.last("-gpu")):
         return None
     others = [part for part in given.value("-gpu").split(":") if re.match(r"(?!num=)\w", part)]

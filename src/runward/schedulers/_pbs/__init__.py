@@ -10,30 +10,27 @@ from runward.schedulers._jobs import ABSENT, Request
 from runward.schedulers._pbs.directives import Qsub
 from runward.schedulers._pbs.refusals import REFUSALS
 from runward.schedulers._pbs.states import read_jobs, read_state, sequence_number
-from runward.schedulers._replies import announce, frame, unexpected, unframe
+from runward.schedulers._replies import frame, mark_start, unexpected, unframe
 from runward.schedulers._tabular import OUTAGE, Choices, TabularScheduler
 
 _JOB_ID = r"\d+(?:\[\])?(?:\.[A-Za-z0-9][\w.-]*)?"
 _UNKNOWN = r"Unknown Job Id(?: Error)? (\d+)"
 _FINISHED = r"(?<!\S)(\d+)\S* Job has finished"
 
-_CHOICES: dict[int, Choices] = {
-    Exit.INVALID_QUEUE: Choices("queue", "qstat -Q -f | sed -n 's/^Queue: //p'")
-}
-
 
 class Pbs(TabularScheduler):
-    """`-x` means history to PBS Pro and XML to Torque, so nothing depends on it alone."""
+    """Drives qsub, qstat and qdel. `-x` is history to PBS Pro but XML to Torque, so may fail."""
 
     job_id_variable = "PBS_JOBID"
     job_name_variable = "PBS_JOBNAME"
     task_variables = ("PBS_ARRAY_INDEX", "PBS_ARRAYID")
     _dialect = Qsub()
     _rules = REFUSALS
-    _choices = _CHOICES
+    _choices = {Exit.INVALID_QUEUE: Choices("queue", "qstat -Q -f | sed -n 's/^Queue: //p'")}
+    _cancel_is_done = r"Unknown Job Id|Job has finished|nonexistent job id|invalid for state of job"
 
     def submit_command(self, path: str, request: Request) -> str:
-        return announce(f"qsub {quote(f'./{path}' if path.startswith('-') else path)}")
+        return mark_start(f"qsub {quote(f'./{path}' if path.startswith('-') else path)}")
 
     def read_job_id(self, stdout: str) -> str | None:
         found = re.findall(rf"^({_JOB_ID})\s*$", stdout, re.MULTILINE)
@@ -88,12 +85,6 @@ class Pbs(TabularScheduler):
 
     def cancel_command(self, job_ids: Sequence[str]) -> str:
         return frame(f"qdel {join(job_ids)}")
-
-    def parse_cancel_output(self, returncode: int, stdout: str, stderr: str) -> None:
-        (reply,) = unframe(returncode, stdout, stderr)
-        gone = r"Unknown Job Id|Job has finished|nonexistent job id|invalid for state of job"
-        if not reply.says_only(gone):
-            reply.check()
 
     def probe_command(self) -> str:
         return "qstat -B"

@@ -17,7 +17,7 @@ _NODE_FAILED = Exit.NODE_FAILURE.because("one of the job's nodes failed")
 _NOT_LAUNCHED = Exit.LAUNCH_FAILED.because("PBS could not launch the job")
 _CANCELLED = Exit.CANCELLED.because("the job was deleted")
 
-# The two lines of descent number their endings differently, and spell the attribute differently.
+# PBS Pro and Torque number their endings differently, and spell the attribute differently.
 _ENDINGS = {
     "Exit_status": {
         **dict.fromkeys((-4, -14, -20), _NODE_FAILED),
@@ -40,7 +40,7 @@ _NEVER_RUNNABLE = (
 
 
 def sequence_number(job_id: str) -> str:
-    """Commands differ in how much of the server's name they add to it."""
+    """Drop the server's name from an id, since commands differ in how much of it they print."""
     return re.split(r"[\[.@]", job_id)[0]
 
 

@@ -7,7 +7,7 @@ from shlex import join, quote
 from runward._model.exit_codes import Exit, ExitCode
 from runward._model.jobs import JobStatus
 from runward.schedulers._jobs import Request, by_job
-from runward.schedulers._replies import announce, frame, unframe, unframed
+from runward.schedulers._replies import frame, mark_start, unframe, unframed
 from runward.schedulers._sge.directives import Qsub
 from runward.schedulers._sge.refusals import REFUSALS
 from runward.schedulers._sge.states import (
@@ -32,7 +32,7 @@ _CHECK_FOLDER = """case $(pwd -P) in *'
 esac
 """
 
-# Where `-w e` would refuse a good job, ask for the reasons, and believe only those that never pass.
+# Where `-w e` would refuse a good job, ask for the reasons, and refuse only for lasting ones.
 _VERIFY = """verdict=$(qsub -w v {script} 2>&1)
 case $verdict in
 *'has been submitted'*) printf '%s\\n' "$verdict"; exit ;;
@@ -43,25 +43,26 @@ case $verdict in
 esac
 """
 
-_CHOICES: dict[int, Choices] = {
-    Exit.INVALID_QUEUE: Choices("queue", "qconf -sql"),
-    Exit.INVALID_ACCOUNT: Choices("project", "qconf -sprjl"),
-}
-
 
 class GridEngine(TabularScheduler):
+    """Drives qsub, qstat, qacct and qdel."""
+
     job_id_variable = "JOB_ID"
     job_name_variable = "JOB_NAME"
     task_variables = ("SGE_TASK_ID",)
     _dialect = Qsub()
     _rules = REFUSALS
-    _choices = _CHOICES
+    _choices = {
+        Exit.INVALID_QUEUE: Choices("queue", "qconf -sql"),
+        Exit.INVALID_ACCOUNT: Choices("project", "qconf -sprjl"),
+    }
+    _cancel_is_done = r"does not exist|for deletion|has deleted|already in deletion"
 
     def submit_command(self, path: str, request: Request) -> str:
         script = quote(f"./{path}" if path.startswith("-") else path)
         is_verified = any(directive.startswith("-w ") for directive in request.directives)
         check = "" if is_verified else _VERIFY.format(script=script)
-        return announce(f"{_CHECK_FOLDER}{check}qsub {script}")
+        return mark_start(f"{_CHECK_FOLDER}{check}qsub {script}")
 
     def read_job_id(self, stdout: str) -> str | None:
         found = re.findall(r"Your job(?:-array)? (\d+)\S* \(.*has been submitted", stdout)
@@ -127,12 +128,6 @@ class GridEngine(TabularScheduler):
 
     def cancel_command(self, job_ids: Sequence[str]) -> str:
         return frame(f"qdel {join(job_ids)}")
-
-    def parse_cancel_output(self, returncode: int, stdout: str, stderr: str) -> None:
-        (reply,) = unframe(returncode, stdout, stderr)
-        # qdel 8.1.9 prints its errors on stdout.
-        if not reply.says_only(r"does not exist|for deletion|has deleted|already in deletion"):
-            reply.check()
 
     def probe_command(self) -> str:
         return "qconf -sql"

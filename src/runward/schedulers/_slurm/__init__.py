@@ -6,9 +6,10 @@ from shlex import quote
 
 from runward._model.exit_codes import Exit
 from runward._model.jobs import JobStatus, Phase
-from runward.schedulers._directives import Given
+from runward.schedulers._directives import UserOptions
 from runward.schedulers._jobs import Request, by_job
-from runward.schedulers._replies import Reply, announce, frame, unexpected, unframe
+from runward.schedulers._replies import Reply, frame, mark_start, unexpected, unframe
+from runward.schedulers._slurm.allocations import SlurmAllocationSupport
 from runward.schedulers._slurm.directives import Sbatch
 from runward.schedulers._slurm.refusals import REFUSALS
 from runward.schedulers._slurm.states import base_id, read_post_mortem, read_state
@@ -46,14 +47,11 @@ _OVERRIDES = {
 _ESCAPED_FOLDER = r"""$(printf %s "$PWD" | sed -e '/\\/!s/%/%%/g' -e 's/\\/&&/g')"""
 
 _ASSOCIATIONS = 'sacctmgr --noheader --parsable2 show associations user="$(id -un)"'
-_CHOICES: dict[int, Choices] = {
-    Exit.INVALID_QUEUE: Choices("partition", "unset SINFO_PARTITION; sinfo --noheader --format=%R"),
-    Exit.INVALID_ACCOUNT: Choices("account", f"{_ASSOCIATIONS} format=account", complete=False),
-    Exit.INVALID_QOS: Choices("QOS", f"{_ASSOCIATIONS} format=qos", complete=False),
-}
 
 
 class Slurm(TabularScheduler):
+    """Drives sbatch, squeue, sacct and scancel."""
+
     job_id_variable = "SLURM_JOB_ID"
     job_name_variable = "SLURM_JOB_NAME"
     array_id_variables = ("SLURM_ARRAY_JOB_ID",)
@@ -61,7 +59,15 @@ class Slurm(TabularScheduler):
     step_pattern = r"\bsrun\b|oom.kill"
     _dialect = Sbatch()
     _rules = REFUSALS
-    _choices = _CHOICES
+    _choices = {
+        Exit.INVALID_QUEUE: Choices(
+            "partition", "unset SINFO_PARTITION; sinfo --noheader --format=%R"
+        ),
+        Exit.INVALID_ACCOUNT: Choices("account", f"{_ASSOCIATIONS} format=account", complete=False),
+        Exit.INVALID_QOS: Choices("QOS", f"{_ASSOCIATIONS} format=qos", complete=False),
+    }
+    _cancel_is_done = rf"{_UNKNOWN_ID}|already completing"
+    _allocations = SlurmAllocationSupport()
 
     def submit_command(self, path: str, request: Request) -> str:
         settings = {self._dialect.settings.get(o.key) for o in self._dialect.merge(request)}
@@ -74,7 +80,7 @@ class Slurm(TabularScheduler):
         sbatch = " ".join(["sbatch --parsable", *outputs, "--", quote(path)])
         # A job submitted from an array's task would inherit these, and take itself for that task.
         inherited = (*self.array_id_variables, *self.task_variables)
-        return announce(f"unset SBATCH_WAIT {' '.join([*inherited, *overrides])}; {sbatch}")
+        return mark_start(f"unset SBATCH_WAIT {' '.join([*inherited, *overrides])}; {sbatch}")
 
     def read_job_id(self, stdout: str) -> str | None:
         # Sites wrap sbatch, and not every wrapper passes --parsable on.
@@ -162,17 +168,12 @@ class Slurm(TabularScheduler):
         )
         return frame(" && ".join(f"({command})" for command in commands))
 
-    def parse_cancel_output(self, returncode: int, stdout: str, stderr: str) -> None:
-        (reply,) = unframe(returncode, stdout, stderr)
-        if not reply.says_only(rf"{_UNKNOWN_ID}|already completing"):
-            reply.check()
-
     def probe_command(self) -> str:
         # Not `scontrol ping`, which fails where a backup controller is down.
         return "sinfo --noheader --summarize --format=%R"
 
     def _clusters(self, request: Request) -> list[str]:
-        return Given(self._dialect.merge(request)).value("--clusters").split(",")
+        return UserOptions(self._dialect.merge(request)).value("--clusters").split(",")
 
 
 def _join(number: str, cluster: str) -> str:

@@ -1,4 +1,4 @@
-"""Holding Slurm's nodes for workers."""
+"""What Slurm can do for a job that holds nodes for workers."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from runward._core.pool.placement import Node
 from runward._model.exit_codes import Exit
 from runward._model.faults import OUT_OF_TIME, Fault, Kind
-from runward.schedulers._allocations import Allocations
+from runward.schedulers._allocations import AllocationSupport
 from runward.schedulers._jobs import Request
 from runward.schedulers._replies import Reply
 
@@ -21,7 +21,9 @@ _EARLY_S = 90
 """Slurm may send the signal a minute early, and the node's clock may differ from its own."""
 
 
-class SlurmAllocations(Allocations):
+class SlurmAllocationSupport(AllocationSupport):
+    """Slurm's allocations span nodes, are warned of their time limit, and can be requeued."""
+
     spans_nodes = warns = True
     # scancel ends a job's steps first, and scontrol would bring even a cancelled job back.
     requeue_command = (
@@ -57,7 +59,7 @@ class SlurmAllocations(Allocations):
         return f"--signal=B:USR1@{warning_s}", "--requeue" if requeue else "--no-requeue"
 
     def warning_test(self, directives: Sequence[str]) -> str | None:
-        """A person may send that signal too, so it counts unless Slurm says the end is far off."""
+        """A person may send the signal too, so it is no warning if the job's end is far off."""
         if not (asked := [found for text in directives if (found := _SIGNAL.match(text))]):
             return None
         name, before_s = asked[-1][1].upper(), int(asked[-1][2] or 60)
@@ -86,7 +88,7 @@ class SlurmAllocations(Allocations):
         return number, name, float(cpus) if cpus.isdecimal() else None
 
     def parse_requeued(self, text: str) -> Fault:
-        """Accounting knows best. The log calls a node's failure and a person's requeue the same."""
+        """Accounting comes last and wins: the log words a node's failure like a requeue."""
         known = (
             r"NODE_FAIL|PREEMPTED|REQUEUED|TIMEOUT|PREEMPTION|TIME LIMIT|JOB REQUEUE|NODE FAILURE"
         )

@@ -5,15 +5,7 @@ from collections.abc import Iterator
 
 from runward._model.errors import UsageError
 from runward._values.units import clock, parse_duration_s, parse_size_mb
-from runward.schedulers._directives import (
-    Dialect,
-    Given,
-    Numbers,
-    Option,
-    flag,
-    job_name,
-    sexagesimal,
-)
+from runward.schedulers._directives import FLAG, Dialect, Option, UserOptions, base_60
 from runward.schedulers._jobs import Request
 from runward.schedulers._slurm.hostlist import expand
 
@@ -72,33 +64,32 @@ _SETTINGS = {
 def _seconds(text: str) -> int:
     if "-" in text:
         return parse_duration_s(text)
-    return sexagesimal(text) if ":" in text else int(text) * 60
+    return base_60(text) if ":" in text else int(text) * 60
 
 
 def _megabytes(text: str) -> int:
     return int(text) if text.isdecimal() else parse_size_mb(text)
 
 
-_NUMBERS: Numbers = {
-    "--nodes": int,
-    "--ntasks": int,
-    "--cpus-per-task": int,
-    "--gres": lambda text: int(re.sub(r"^gpu:([\w.-]+:)?", "", text)),
-    "--gpus-per-node": lambda text: int(text.rpartition(":")[2]),
-    "--mem": _megabytes,
-    "--time": _seconds,
-}
-
-
 class Sbatch(Dialect):
+    """Slurm's directives."""
+
     prefix = "#SBATCH"
     settings = _SETTINGS
-    numbers = _NUMBERS
+    numbers = {
+        "--nodes": int,
+        "--ntasks": int,
+        "--cpus-per-task": int,
+        "--gres": lambda text: int(re.sub(r"^gpu:([\w.-]+:)?", "", text)),
+        "--gpus-per-node": lambda text: int(text.rpartition(":")[2]),
+        "--mem": _megabytes,
+        "--time": _seconds,
+    }
     additive = frozenset({"--gres"})
     unsupported = frozenset({"--wait", "--quiet", "--test-only", "--wrap"})
     requeueing = "--requeue"
 
-    def appends(self, given: Given) -> bool:
+    def appends(self, given: UserOptions) -> bool:
         return given.value("--open-mode").lower().startswith("a")
 
     def parse(self, option: Option) -> Iterator[Option]:
@@ -118,7 +109,7 @@ class Sbatch(Dialect):
             return value
         return '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
 
-    def write(self, request: Request, given: Given) -> Iterator[Option]:
+    def write(self, request: Request, given: UserOptions) -> Iterator[Option]:
         if request.token and "singleton" in given.value("--dependency"):
             raise UsageError(
                 "--dependency=singleton would have no effect, because runward gives each job a"
@@ -126,7 +117,7 @@ class Sbatch(Dialect):
             )
         yield from self.options(
             {
-                "--job-name": job_name(request),
+                "--job-name": request._given_name,
                 "--nodes": request.nodes,
                 "--ntasks": request.tasks,
                 "--cpus-per-task": request.cpus,
@@ -140,15 +131,15 @@ class Sbatch(Dialect):
                 "--error": request.stderr,
                 "--chdir": request.workdir,
                 "--exclude": _excluded(request.avoid_nodes, given),
+                "--requeue" if request.requeue else "--no-requeue": FLAG,
             }
         )
-        yield flag("--requeue" if request.requeue else "--no-requeue")
         if request.requeue and not given.last("--open-mode"):
             # Otherwise each restart empties the output of the one before.
             yield self.option("--open-mode", "append")
 
 
-def _gres(gpus: int | None, given: Given) -> str | None:
+def _gres(gpus: int | None, given: UserOptions) -> str | None:
     """Only the last `--gres` counts, so it keeps the user's other resources and type of GPU."""
     if gpus is None:
         return None
@@ -160,7 +151,7 @@ def _gres(gpus: int | None, given: Given) -> str | None:
     return ",".join([wanted, *others] if gpus else others) or "none"
 
 
-def _excluded(avoid: tuple[str, ...], given: Given) -> str | None:
+def _excluded(avoid: tuple[str, ...], given: UserOptions) -> str | None:
     # Slurm 22.05 refuses a job that both demands a node and excludes it.
     demanded = expand(given.value("--nodelist"))
     if not (nodes := [node for node in avoid if node not in demanded]):

@@ -74,7 +74,7 @@ def read_state(state: str, reason: str, hostlist: str, partitions: str = "") -> 
 
 
 def read_post_mortem(sacct: Reply, scontrol: Reply, log: Reply) -> JobStatus:
-    """Each source has gaps. Accounting lags or is absent, and the controller soon forgets."""
+    """Combine three sources, since accounting lags or is absent, and slurmctld soon forgets."""
     rows = [row for line in sacct.lines if len(row := line.split("|")) == 4]
     accounted = [_record(*row[1:]) for row in rows if "." not in row[0]]
     remembered = [

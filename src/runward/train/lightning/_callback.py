@@ -46,7 +46,7 @@ class TrainReportCallback(pl.Callback):
         self._validated: set[str] = set()
         """The names of the metrics that Lightning's validation has logged."""
         self._validated_at: dict[str, int] = {}
-        """The epoch and step of its last run, until that is reported."""
+        """The epoch and step of the last validation, until that is reported."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
@@ -57,9 +57,9 @@ class TrainReportCallback(pl.Callback):
                 "with AsyncCheckpointIO, a checkpoint would be committed before it is written: "
                 "use TrainReportCallback(CheckpointUploadMode.ASYNC) in its place"
             )
-        self._epoch_start = resuming.EpochStart(trainer)
+        self._epoch_replay = resuming.EpochReplay(trainer)
         if not any(getattr(other, "_reporter", None) is self for other in trainer.callbacks):
-            trainer.callbacks = [*trainer.callbacks, _LastWord(self)]
+            trainer.callbacks = [*trainer.callbacks, _LateHooks(self)]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._step = trainer.global_step
@@ -71,7 +71,7 @@ class TrainReportCallback(pl.Callback):
         if resuming.is_between_epochs(trainer.fit_loop):
             resuming.close_epoch(trainer.fit_loop)
         else:
-            self._epoch_start.skip_done_batches(own or {})
+            self._epoch_replay.skip_done_batches(own or {})
         resuming.set_random_state(trainer, own)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -111,7 +111,7 @@ class TrainReportCallback(pl.Callback):
         own = context.get_staging_dir() if context.get_world_rank() == 0 else ""
         folder = Path(broadcast_from_rank_zero(own))
         self._random_states = all_gather(
-            resuming.get_random_state(trainer) | self._epoch_start.states
+            resuming.get_random_state(trainer) | self._epoch_replay.states
         )
         trainer.save_checkpoint(folder / self.CHECKPOINT_NAME, weights_only=False)
         self._random_states = []  # They would be stale in another callback's checkpoints.
@@ -139,8 +139,8 @@ def _position(trainer: Any) -> dict[str, int]:
     return {"epoch": trainer.current_epoch, "step": trainer.global_step}
 
 
-class _LastWord(pl.callbacks.Checkpoint):
-    """Reports once the module's own hooks, and `EarlyStopping`, have had their turn.
+class _LateHooks(pl.callbacks.Checkpoint):
+    """Makes `TrainReportCallback` report after the module's own hooks and `EarlyStopping`.
 
     Only a `Checkpoint` is called that late at an epoch's end. The callback itself can't be one:
     `Trainer(enable_checkpointing=False)` would refuse it.

@@ -8,7 +8,7 @@ from runward.train.torch import get_device
 
 
 class LightningEnvironment(environments.LightningEnvironment):
-    """The workers as Lightning's cluster, so that it starts no processes and ignores Slurm."""
+    """Gives Lightning the workers' ranks, so that it starts no processes and ignores Slurm."""
 
     @property
     def creates_processes_externally(self) -> bool:

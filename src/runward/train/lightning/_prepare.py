@@ -30,7 +30,7 @@ def prepare_trainer(trainer: Trainer) -> Trainer:
 
 def join_group(trainer: Any, caller: str) -> None:
     size, strategy = current(caller).size, trainer.strategy
-    if (size > 1 or trainer.world_size > 1) and not _spans(strategy, size):
+    if (size > 1 or trainer.world_size > 1) and not _covers_group(strategy, size):
         raise UsageError(
             "this Trainer would not train as one group with the run's workers: give it "
             "strategy=DDPStrategy() and plugins=[LightningEnvironment()], both from "
@@ -47,7 +47,7 @@ def join_group(trainer: Any, caller: str) -> None:
     trainer._signal_connector.register_signal_handlers = _leave_signals_alone
 
 
-def _spans(strategy: Any, size: int) -> bool:
+def _covers_group(strategy: Any, size: int) -> bool:
     return (
         isinstance(getattr(strategy, "cluster_environment", None), LightningEnvironment)
         and getattr(strategy, "_start_method", "popen") == "popen"

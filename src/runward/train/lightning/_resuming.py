@@ -1,4 +1,4 @@
-"""What it takes, beyond Lightning's checkpoint, to go on as if nothing had happened."""
+"""Restoring what Lightning's checkpoint lacks, so that a resumed run matches an unbroken one."""
 
 import itertools
 import random
@@ -14,7 +14,7 @@ RandomState = dict[str, Any]
 
 
 def get_random_state(trainer: Any) -> RandomState:
-    """In types that `torch.load` takes with `weights_only`."""
+    """Return every generator's state, in types that `torch.load` takes with `weights_only`."""
     device = trainer.strategy.root_device
     state = {"python": random.getstate(), "cpu": torch.get_rng_state()}
     state["loaders"] = [generator.get_state() for generator in _generators(trainer)]
@@ -47,8 +47,11 @@ def _generators(trainer: Any) -> list[torch.Generator]:
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-class EpochStart:
-    """The random states that gave this epoch its order. Lightning has no hooks at those points."""
+class EpochReplay:
+    """Records the random states that gave an epoch its order, to resume in the middle of it.
+
+    Lightning has no hooks at those points, so this wraps two methods of its loops.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -83,7 +86,7 @@ class EpochStart:
             return
         done = fit_loop.epoch_loop.batch_progress.current.processed
         combined.reset()
-        skipper = _Skipper.put_in(combined.flattened)
+        skipper = _SkippingSampler.install(combined.flattened)
         for loader in combined.flattened:
             if getattr(loader, "persistent_workers", False) and trainer.current_epoch > 0:
                 iter(loader)  # Starting them draws a seed, which only the first epoch did.
@@ -107,14 +110,14 @@ def _set_epoch(loader: Any, epoch: int) -> None:
             set_epoch(epoch)
 
 
-class _Skipper:
+class _SkippingSampler:
     """A batch sampler that once leaves its first `count` batches out, so that none is loaded."""
 
     def __init__(self, batches: Any) -> None:
         self.batches, self.count = batches, 0
 
     @classmethod
-    def put_in(cls, loaders: list[Any]) -> "_Skipper | None":
+    def install(cls, loaders: list[Any]) -> "_SkippingSampler | None":
         loader = loaders[0]
         if len(loaders) > 1 or not isinstance(loader, DataLoader) or loader.batch_sampler is None:
             return None
@@ -132,7 +135,7 @@ class _Skipper:
 
 
 def step_plateau_schedules(fit_loop: Any) -> None:
-    """Do now what Lightning would do just after the epoch's checkpoint, which would lack it."""
+    """Step plateau schedules before the epoch's checkpoint. Lightning would do so after it."""
     loop = fit_loop.epoch_loop
     if not fit_loop.restarting and loop._num_ready_batches_reached():
         loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)

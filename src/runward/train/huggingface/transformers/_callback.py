@@ -30,22 +30,22 @@ class TrainReportCallback(TrainerCallback):
         self.validation = checked_validation(validation)
         self._preemption = PreemptionWatch()
         self._reported_step = 0
-        self._left: set[Path] = set()
+        self._in_output_dir: set[Path] = set()
         """The run's checkpoints that are also in `output_dir`."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         join_group(args, "TrainReportCallback")
         check_start(state.global_step, self.validation, "train(resume_from_checkpoint=...)")
-        self._reported_step, self._left = state.global_step, set()
+        self._reported_step, self._in_output_dir = state.global_step, set()
         if state.global_step and current("TrainReportCallback").launch.checkpoint:
-            self._left = {_folder(args, state)}
+            self._in_output_dir = {_folder(args, state)}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._preemption.is_newly_warned():
             control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        saved, keep = _folder(args, state), _reads_them_again(args)
+        saved, keep = _folder(args, state), _rereads_checkpoints(args)
         metrics = self._metrics_of_this_step(state)
         carries = is_carrier(saved)
         report(
@@ -54,9 +54,9 @@ class TrainReportCallback(TrainerCallback):
             delete_local_checkpoint_after_upload=True,
             validation=self.validation,
         )
-        self._left.add(saved)
+        self._in_output_dir.add(saved)
         if keep and carries:
-            self._clear(args, but={saved, *_best(state)})
+            self._delete_copies(args, but={saved, *_best(state)})
 
     def _metrics_of_this_step(self, state: Any) -> dict[str, Any]:
         """An evaluation of earlier weights would misrank the checkpoint, so is reported apart."""
@@ -74,16 +74,16 @@ class TrainReportCallback(TrainerCallback):
             report(earlier[max(earlier)])
         return metrics | {"epoch": state.epoch, "step": step}
 
-    def _clear(self, args: Any, but: set[Path]) -> None:
-        """The run has copies of these. `save_total_limit` would delete others' folders too."""
+    def _delete_copies(self, args: Any, but: set[Path]) -> None:
+        """Delete reported checkpoints. `save_total_limit` would delete other folders too."""
         if not args.save_total_limit:
-            for folder in self._left - but:
+            for folder in self._in_output_dir - but:
                 if folder.parent == Path(args.output_dir).absolute():
                     shutil.rmtree(folder, ignore_errors=True)
-            self._left &= but
+            self._in_output_dir &= but
 
     def _wrap(self, saved: Path, *, keep: bool) -> Checkpoint:
-        """A folder for the run to take. It copies what a link in there leads to."""
+        """Put the saved folder, or a link to it, in a folder for `report()` to take."""
         outer = saved.with_name(".runward-checkpoint")
         shutil.rmtree(outer, ignore_errors=True)  # A killed attempt may have left it.
         outer.mkdir()
@@ -94,7 +94,7 @@ class TrainReportCallback(TrainerCallback):
         return Checkpoint(outer)
 
 
-def _reads_them_again(args: Any) -> bool:
+def _rereads_checkpoints(args: Any) -> bool:
     return bool(args.load_best_model_at_end or args.push_to_hub)
 
 
