@@ -29,6 +29,7 @@ STREAMS = ("out", "err", "log")
 """The job's output, its errors if it keeps them apart, and the scheduler's own messages."""
 
 _NOBODY = "nobody"
+"""The owner that `block_claim` writes into an attempt's claim."""
 _NOT_WRITABLE = re.compile(r"Permission denied|Read-only file system|Not a directory")
 _DANGLING_LINK = re.compile(r"File removed before we read it|Cannot stat: No such|previous errors")
 

@@ -1,7 +1,7 @@
 """Rank 0's rows that some other rank has yet to catch up with.
 
 A checkpoint gets rank 0's metrics whichever rank carries it, so they are kept until all have passed
-them. They are seldom read and much alike, so all but the latest are kept compressed.
+them.
 """
 
 import zlib
@@ -16,12 +16,18 @@ _BLOCK = 100
 
 
 class RowBuffer:
+    """Keeps rank 0's recent rows, with all but the latest compressed.
+
+    Uncompressed, memory grows by up to 3.7 MiB over a million reports, where the target in
+    `bench/suites/controller.py` is 2 MiB.
+    """
+
     def __init__(self) -> None:
         self._blocks: deque[bytes] = deque()
         self._latest: list[bytes] = []
 
     def add(self, row: bytes, lead: int) -> None:
-        """Only the `lead` rows before this one may still be asked for."""
+        """Add a row, and drop those that are more than `lead` rows before it."""
         blocks, latest, wanted = self._blocks, self._latest, min(lead, MAX_LEAD) + 1
         latest.append(row)
         del latest[:-wanted]
@@ -32,7 +38,7 @@ class RowBuffer:
             blocks.popleft()
 
     def row(self, back: int = 0) -> bytes | None:
-        """The row that came `back` rows before the last, if there was one and it is kept."""
+        """Return the row that came `back` rows before the last, if there was one and it is kept."""
         if 0 <= back < len(self._latest):
             return self._latest[-back - 1]
         block, at = divmod(back - len(self._latest), _BLOCK)
