@@ -62,10 +62,10 @@ class JobLauncher:
         self._run, self._folder = run, lease.folder.of(run)
         self._scheduler = scheduler_for(spec.cluster)
         self._transport = transport_for(spec.cluster)
-        self._site = JobFolder(self._folder, spec, self._transport, partial(show, run))
+        self._job_folder = JobFolder(self._folder, spec, self._transport, partial(show, run))
         self._task: asyncio.Task[None] | None = None
-        self._board: StatusCache | None = None
-        self._traces = JobProgress()
+        self._status_cache: StatusCache | None = None
+        self._progress = JobProgress()
         self._hurried_at: float | None = None
 
     def has_room(self, appetite: int) -> bool:
@@ -88,10 +88,10 @@ class JobLauncher:
         """The job itself is left as it is."""
         if self._task is not None:
             self._task.cancel()
-        self._site.close()
-        if self._board is not None:
+        self._job_folder.close()
+        if self._status_cache is not None:
             with suppress(OSError):
-                self._board.remove_job()
+                self._status_cache.remove_job()
 
     async def _take(self, step: Step) -> None:
         try:
@@ -104,9 +104,9 @@ class JobLauncher:
         scheduler, job = self._scheduler, step.job
         match step.verb:
             case Verb.UPLOAD:
-                self._traces = JobProgress()
+                self._progress = JobProgress()
                 script = wrapper.write(scheduler, self._spec, job, has_agents=self._run != ROOT)
-                return await self._site.upload(job, script, step.with_inputs)
+                return await self._job_folder.upload(job, script, step.with_inputs)
             case Verb.FIND:
                 return Done(next(iter(await self._find(job)), None))
             case Verb.SUBMIT:
@@ -118,7 +118,9 @@ class JobLauncher:
             case Verb.CANCEL:
                 return await self._cancel(job)
             case Verb.RETRIEVE:
-                return await self._site.retrieve(wrapper.own_request(scheduler, self._spec).workdir)
+                return await self._job_folder.retrieve(
+                    wrapper.own_request(scheduler, self._spec).workdir
+                )
             case Verb.PROBE:
                 scheduler.parse_probe_output(*await self._transport.run(scheduler.probe_command()))
                 return Done()
@@ -129,7 +131,7 @@ class JobLauncher:
         return self._scheduler.read_request(wrapper.header(self._scheduler, self._spec, job))
 
     async def _ask(self, command: str) -> Reply:
-        return await self._transport.run(command, self._site.path)
+        return await self._transport.run(command, self._job_folder.path)
 
     async def _submit(self, job: Submission) -> Done | Refused:
         scheduler, request = self._scheduler, self._request(job)
@@ -148,11 +150,11 @@ class JobLauncher:
         request = self._request(job)
         reply = await self._ask(self._scheduler.find_command(request))
         found = self._scheduler.parse_find_output(*reply, request=request)
-        owner = (await self._site.fetch_progress(job)).claimed_by
+        owner = (await self._job_folder.fetch_progress(job)).claimed_by
         return list(dict.fromkeys([_full_id(owner, found), *found] if owner else found))
 
     async def _cancel(self, job: Submission) -> Done:
-        await self._site.block_claim(job)
+        await self._job_folder.block_claim(job)
         if ids := [job.id] if job.id else await self._find(job):
             reply = await self._transport.run(self._scheduler.cancel_command(ids))
             self._scheduler.parse_cancel_output(*reply)
@@ -161,7 +163,9 @@ class JobLauncher:
     async def _poll(self, job: Submission, hurry: bool) -> Seen | Failed:
         """Wait for a status that was asked for from now on, or for a change in the job's files."""
         assert job.id is not None
-        cache = self._board = StatusCache(self._spec.cluster, self._lease.holder, self._run, job.id)
+        cache = self._status_cache = StatusCache(
+            self._spec.cluster, self._lease.holder, self._run, job.id
+        )
         began = time.monotonic()
         self._hurried_at = (self._hurried_at or began) if hurry else None
         settled_at = began + pace.FIRST_QUERY_S - (time.time() - (job.submitted_at or 0.0))
@@ -174,8 +178,8 @@ class JobLauncher:
             status = answer.statuses.get(job.id) if is_fresh else None
             if status and status.phase is Phase.NEVER_RUNNABLE and answer.asked_at < settled_at:
                 status = None  # Another job's query came too soon for this one's reason.
-            before, self._traces = self._traces, await self._site.fetch_progress(job)
-            if status or self._traces != before:
+            before, self._progress = self._progress, await self._job_folder.fetch_progress(job)
+            if status or self._progress != before:
                 return self._seen(job, status)
             age_s = time.time() - (job.submitted_at or 0.0)
             hurried_s = None if self._hurried_at is None else now - self._hurried_at
@@ -206,11 +210,11 @@ class JobLauncher:
         request = replace(self._request(job), stderr=f"{wrapper.stem(job)}.{errors}")
         reply = await self._ask(self._scheduler.post_mortem_command(job.id, request))
         status = self._scheduler.parse_post_mortem_output(*reply, job_id=job.id, request=request)
-        self._traces = await self._site.fetch_progress(job)
+        self._progress = await self._job_folder.fetch_progress(job)
         return self._seen(job, status)
 
     def _seen(self, job: Submission, status: JobStatus | None) -> Seen:
-        owner, outcome = self._traces
+        owner, outcome = self._progress
         seen = Seen(status, owner and _full_id(owner, [job.id or ""]), outcome)
         if status is None:
             return seen
@@ -220,7 +224,7 @@ class JobLauncher:
             return replace(seen, status=replace(status, cause=cause))
         if status.phase not in (Phase.ENDED, Phase.ABSENT):
             return seen
-        tail = self._site.tail(job, 64 * 1024)
+        tail = self._job_folder.tail(job, 64 * 1024)
         script = (self._spec.script or b"").decode(errors="replace")
         steps = self._scheduler.step_pattern
         return replace(
