@@ -7,9 +7,6 @@ translated to the names and fields that `code.names` describes, which later rena
 import copy
 import importlib
 import pickle
-import re
-from pkgutil import resolve_name
-from typing import Any
 from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
@@ -19,14 +16,6 @@ from runward._model.errors import RunwardError
 from runward._store.code import names
 
 _Attributes = dict[str, Any]
-
-import msgspec
-from msgspec.structs import replace
-
-from runward._model import records as r
-from runward._model.exit_codes import Exit, Outcome
-from runward._model.reasons import Why
-from runward._model.spec import TrialSpec
 
 _MOVED = {
     "_controller.callbacks.news.Stored": "stored_callback/1",
@@ -210,38 +199,6 @@ class Unpickler(pickle._Unpickler):
     stack: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:
-        if moved := _MOVED.get((module, name)):
-            return resolve_name(moved)
-        return super().find_class(module, name)
-
-
-_ENTRY = msgspec.json.Decoder(r.Entry)
-_VALIDATIONS_FAILED = re.compile(r"(.*), but (\d+) validations? failed", re.DOTALL)
-
-
-def entries(line: bytes) -> list[r.Entry]:
-    """A line of a format 1 journal. Its reasons are sentences, which are kept as they are."""
-    entry = _ENTRY.decode(line)
-    records = [record := entry.record]
-    match record:
-        case r.Opened(spec, outcome=outcome):
-            records = [replace(record, outcome=outcome and _outcome(outcome))]
-            if entry.run != r.ROOT:  # A child's kind was all that told its role.
-                role = r.Role.TRIAL if isinstance(spec, TrialSpec) else r.Role.ALLOCATION
-                records = [replace(records[0], parent=r.ROOT, role=role)]
-        case r.Concluded(outcome):
-            records = [r.Concluded(_outcome(outcome))]
-        case r.AttemptStarted():  # An attempt was taken to read the latest checkpoint.
-            if checkpoint := msgspec.json.decode(line)["record"].get("checkpoint"):
-                records.append(r.CheckpointRead(checkpoint))
-    return [replace(entry, record=each) for each in records]
-
-
-def _outcome(outcome: Outcome) -> Outcome:
-    found = isinstance(outcome.message, str) and _VALIDATIONS_FAILED.fullmatch(outcome.message)
-    if found and outcome.status == Exit.SUCCESS:
-        return replace(outcome, message=Why.VALIDATIONS_FAILED(found[1], count=int(found[2])))
-    return outcome
         if module.startswith("cloudpickle") and name == "subimport":
             return _import_if_public
         if not module.startswith("runward."):

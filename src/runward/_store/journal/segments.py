@@ -20,7 +20,7 @@ from runward._core.tree import RunTree
 from runward._model.data import Data
 from runward._model.errors import JournalError
 from runward._model.records import ROOT, Entry
-from runward._store import format_1
+from runward._store import format_1_journal
 from runward._store.files import names_in
 from runward._store.holder import Holder
 
@@ -54,7 +54,7 @@ class Segment(Data, frozen=True):
 
     def decode(self, line: bytes) -> Sequence[Entry]:
         """The entries that one line stands for in today's format."""
-        return (_ENTRY.decode(line),) if self.format == FORMAT else format_1.entries(line)
+        return (_ENTRY.decode(line),) if self.format == FORMAT else format_1_journal.entries(line)
 
 
 class Summary(Data, frozen=True):
