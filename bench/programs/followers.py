@@ -29,7 +29,7 @@ from runward._protocol.nodes import FromWorkers, Present, StartWorkers, ToWorker
 from runward._store.folder import Folder
 
 COMPLAINT = "rank <rank>: mat1 and mat2 shapes cannot be multiplied (64x1024 and 768x3072)"
-_TO_CREW = msgspec.msgpack.Decoder(ToWorkers)
+_TO_WORKERS = msgspec.msgpack.Decoder(ToWorkers)
 
 
 class Follower:
@@ -38,13 +38,13 @@ class Follower:
         self._socket = socket.create_connection((charter.lead.host, charter.lead.port))
         asyncio.run(shake_hands(self._socket, charter.secret, leads=False))
         self._socket.setblocking(True)
-        self._parser, self._orders = Parser(_TO_CREW), deque()
+        self._parser, self._orders = Parser(_TO_WORKERS), deque()
         self.send(frame(Present(node, self.name, Node(cpus))))
 
-    def muster(self):
-        muster = self.receive(StartWorkers)
-        self.ranks = range(muster.first_rank, muster.first_rank + len(muster.grant.gpus))
-        if muster.meeting is None:
+    def await_start(self):
+        request = self.receive(StartWorkers)
+        self.ranks = range(request.first_rank, request.first_rank + len(request.grant.gpus))
+        if request.master is None:
             self.send(self.encode(Address("127.0.0.1", 29500)))
 
     def encode(self, event):
@@ -73,7 +73,7 @@ class Group:
         self._folder = Folder(Path(charter.root))
         self._nodes = [Follower(charter, node, per_node) for node in range(1, charter.nodes)]
         for node in self._nodes:
-            node.muster()
+            node.await_start()
         # Neighbours in this list are on different nodes, so the lead seldom reads two at once.
         self._ranks = [(node, node.ranks[at]) for at in range(per_node) for node in self._nodes]
         self._reports = 0

@@ -6,6 +6,8 @@ Each of the last three is a subreaper on Linux, so no descendant can slip away, 
 everything below it when it sees the socket to the one above close. The agent and the fork server
 continue each other if one is suspended, and whatever started the agent does the same for it.
 
-With several nodes, the first one's agent leads. It alone hears the controller and runs the group
-machines, and the others follow it over TCP. In a batch job the controller is reached by files.
+With several nodes, the first one's agent leads. It alone talks to the controller and runs the
+group machines, and the others follow it over TCP. In a batch job it talks through files.
+
+A ticket is the number by which messages name one group or validation.
 """

@@ -1,4 +1,4 @@
-"""The agent's handle on one worker or validation, which turns what it does into group events."""
+"""The agent's handle on one worker or validation process."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ from functools import partial
 
 import msgspec
 
-from runward._agent.fork_servers import ForkServer, Servers
+from runward._agent.fork_servers import ForkServer, ForkServers
 from runward._agent.output import Output
 from runward._core.group import messages as m
 from runward._failures import stacks
@@ -28,24 +28,31 @@ _SERVER_DIED = Fault(Kind.LOST, Exit.WORKER_LOST, "was lost with its fork server
 
 
 class Child:
+    """One worker or validation process. Its messages, output and exit become group events."""
+
     def __init__(
         self,
         launch: Launch,
         spawned: m.Spawned,
         output: Output,
-        tell: Callable[[list[m.FromChild]], None],
+        on_events: Callable[[list[m.FromChild]], None],
     ) -> None:
-        """`spawned` is told once it has its pid."""
-        self._launch, self._spawned, self._output, self._tell = launch, spawned, output, tell
+        """`spawned` is the event to emit, with the pid filled in, once the process exists."""
+        self._launch, self._spawned, self._output, self._on_events = (
+            launch,
+            spawned,
+            output,
+            on_events,
+        )
         self._readers: list[Reader] = []
         self._server: ForkServer | None = None
         self._id = 0
         self._pid: int | None = None
         self._oom_kills = oom_kills()
         self.dump = b""
-        """What faulthandler has written."""
+        """The process's stacks, as far as faulthandler has written them."""
 
-    def start(self, servers: Servers, threads: int) -> None:
+    def start(self, servers: ForkServers, threads: int) -> None:
         try:
             server = servers.get(self._launch, threads)
             theirs = self._connect()
@@ -70,7 +77,7 @@ class Child:
 
     @property
     def owes_stack(self) -> bool:
-        """A program that replaced the worker has closed the socket, and can give none."""
+        """Whether a stack dump may yet come. A program that replaced the worker can give none."""
         return bool(self._pid) and not self.channel.closed and not stacks.is_whole(self.dump)
 
     def drain(self) -> None:
@@ -79,7 +86,7 @@ class Child:
 
     def on_forked(self, pid: int) -> None:
         self._pid = pid
-        self._tell([msgspec.structs.replace(self._spawned, pid=pid)])
+        self._on_events([msgspec.structs.replace(self._spawned, pid=pid)])
 
     def on_exited(self, returncode: int | None) -> None:
         self._pid = None
@@ -90,49 +97,55 @@ class Child:
         elif returncode == 0 and self._launch.spec.is_script:
             fault = None
         else:
-            starved = returncode == -signal.SIGKILL and oom_kills() > self._oom_kills
+            is_oom = returncode == -signal.SIGKILL and oom_kills() > self._oom_kills
             _, fatal, dump = self.dump.decode(errors="replace").partition("Fatal Python error")
-            fault = death(returncode, self._output.tail, fatal + dump, out_of_memory=starved)
-        self._tell([m.Exited(self._launch.rank, fault)])
+            fault = death(returncode, self._output.tail, fatal + dump, out_of_memory=is_oom)
+        self._on_events([m.Exited(self._launch.rank, fault)])
 
     def on_gone(self) -> None:
         self.drain()
         for reader in self._readers:
             reader.close()
         self._output.close()
-        self._tell([m.Gone(self._launch.rank)])
+        self._on_events([m.Gone(self._launch.rank)])
 
     def on_not_forked(self, reason: str) -> None:
-        self._tell([m.CannotStart(reason)])
+        self._on_events([m.CannotStart(reason)])
         self.on_gone()
 
     def _connect(self) -> list[int]:
-        """Returns the child's ends: its socket, stdout, stderr and stack pipe."""
+        """Open the process's socket, stdout, stderr and stack pipe, and return its ends of them."""
         with ExitStack() as undo:
             ours, link = socket.socketpair()
-            self.channel = Channel(ours, _FROM_WORKER, self._hear)
+            self.channel = Channel(ours, _FROM_WORKER, self._on_messages)
             self._readers.append(self.channel)
             theirs = [link.detach()]
             undo.callback(lambda: list(map(os.close, theirs)))
-            for on_data in (partial(self._print, False), partial(self._print, True), self._stack):
+            for on_data in (
+                partial(self._on_output, False),
+                partial(self._on_output, True),
+                self._on_stack,
+            ):
                 read, write = os.pipe()
                 self._readers.append(Reader(read, on_data))
                 theirs.append(write)
             undo.pop_all()
         return theirs
 
-    def _hear(self, messages: list[m.FromWorker | m.Exiting]) -> None:
-        self._tell([self._exit(x.code) if isinstance(x, m.Exiting) else x for x in messages])
+    def _on_messages(self, messages: list[m.FromWorker | m.Exiting]) -> None:
+        self._on_events(
+            [self._exit_as_raised(x.code) if isinstance(x, m.Exiting) else x for x in messages]
+        )
 
-    def _exit(self, code: int) -> m.Raised:
+    def _exit_as_raised(self, code: int) -> m.Raised:
         for reader in self._readers[1:]:
             reader.drain()
         self._output.finish_lines()
         return m.Raised(self._launch.rank, death(code, self._output.tail, "", out_of_memory=False))
 
-    def _print(self, is_stderr: bool, data: bytes) -> None:
+    def _on_output(self, is_stderr: bool, data: bytes) -> None:
         self._output.take(is_stderr, data)
-        self._tell([m.Printed()])
+        self._on_events([m.Printed()])
 
-    def _stack(self, data: bytes) -> None:
+    def _on_stack(self, data: bytes) -> None:
         self.dump += data

@@ -1,4 +1,4 @@
-"""The environment variables of a worker. They are torchrun's."""
+"""The environment variables of a worker, which are the ones that torchrun sets."""
 
 import os
 import socket
@@ -22,21 +22,21 @@ def gpu_environment(visible: Sequence[str], *, is_script: bool) -> dict[str, str
 
 
 def group_environment(
-    muster: StartWorkers, name: str, meeting: Address, own: str
+    request: StartWorkers, name: str, master: Address, own: str
 ) -> dict[str, str]:
-    """What a crew shares. `own` is this node's address."""
-    spec = muster.spec
-    size, max_restarts = spec.resources.workers, spec.retry.max_failures
+    """Return the variables that a node's workers share. `own` is this node's address."""
+    spec = request.spec
+    size, max_restarts = request.world_size, spec.retry.max_failures
     env = {
         "WORLD_SIZE": size,
-        "LOCAL_WORLD_SIZE": len(muster.grant.gpus),
+        "LOCAL_WORLD_SIZE": len(request.grant.gpus),
         "ROLE_WORLD_SIZE": size,
         "ROLE_NAME": "default",
-        "GROUP_WORLD_SIZE": muster.nodes,
-        "GROUP_RANK": muster.node_rank,
-        "NODE_RANK": muster.node_rank,
-        "MASTER_ADDR": meeting.host,
-        "MASTER_PORT": meeting.port,
+        "GROUP_WORLD_SIZE": request.nodes,
+        "GROUP_RANK": request.node_rank,
+        "NODE_RANK": request.node_rank,
+        "MASTER_ADDR": master.host,
+        "MASTER_PORT": master.port,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
     }
     # Left to itself, gloo listens where the host's name leads, which on Debian is 127.0.1.1.
@@ -45,7 +45,7 @@ def group_environment(
     if spec.is_script:  # Frameworks take these to mean that torchrun is in charge.
         env |= {
             "TORCHELASTIC_RUN_ID": name,
-            "TORCHELASTIC_RESTART_COUNT": muster.attempt - 1,
+            "TORCHELASTIC_RESTART_COUNT": request.attempt - 1,
             "TORCHELASTIC_MAX_RESTARTS": _UNLIMITED if max_restarts < 0 else max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": False,
         }
@@ -57,7 +57,7 @@ def rank_environment(rank: int, local_rank: int) -> dict[str, str]:
 
 
 def choose_port(spec: TrainSpec, host: str) -> int:
-    """Each attempt meets at a port of its own, unless the user has named one."""
+    """Return rank 0's port: a free one for each attempt, unless the user has named one."""
     if isinstance(spec.task, Script) and spec.task.master_port:
         return spec.task.master_port
     with socket.socket() as probe:

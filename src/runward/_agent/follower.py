@@ -1,4 +1,4 @@
-"""The agent of any node but the first. It hosts the crews that its lead sends, and ends with it."""
+"""The agent on any node but an allocation's first."""
 
 import asyncio
 import socket
@@ -6,9 +6,9 @@ from functools import partial
 
 import msgspec
 
-from runward._agent.fork_servers import Servers
+from runward._agent.fork_servers import ForkServers
 from runward._agent.handshake import shake_hands
-from runward._agent.node import NodeContext, end
+from runward._agent.node import NodeContext, exit_agent
 from runward._agent.node_workers import NodeWorkers
 from runward._model.errors import RunwardError
 from runward._protocol.channel import Channel
@@ -25,49 +25,52 @@ from runward._protocol.nodes import (
 )
 from runward._protocol.worker import WARNINGS
 
-_TO_CREW = msgspec.msgpack.Decoder(ToWorkers)
+_TO_WORKERS = msgspec.msgpack.Decoder(ToWorkers)
 
 
-async def follow(charter: AgentConfig, servers: Servers) -> None:
-    assert charter.lead is not None
-    host, port = charter.lead.host, charter.lead.port
+async def follow(config: AgentConfig, servers: ForkServers) -> None:
+    """Connect to the lead agent, and from then on perform its orders."""
+    assert config.lead is not None
+    host, port = config.lead.host, config.lead.port
     sock = socket.socket()
     try:
         sock.setblocking(False)
         await asyncio.get_running_loop().sock_connect(sock, (host, port))
-        await shake_hands(sock, charter.secret, leads=False)
+        await shake_hands(sock, config.secret, leads=False)
     except OSError as error:
         raise RunwardError(
             f"can't reach the first node's agent at {host}:{port}: {error}"
         ) from None
-    Follower(sock, charter, servers)
+    FollowerAgent(sock, config, servers)
 
 
-class Follower:
-    def __init__(self, sock: socket.socket, charter: AgentConfig, servers: Servers) -> None:
+class FollowerAgent:
+    """Starts and stops this node's workers for the lead agent, and ends when the lead does."""
+
+    def __init__(self, sock: socket.socket, config: AgentConfig, servers: ForkServers) -> None:
         address = sock.getsockname()[0]
-        self._lead = Channel(sock, _TO_CREW, self._obey, end)
-        self._station = NodeContext(charter, servers, self._lead)
-        self._station.address = address
-        self._crews: dict[int, NodeWorkers] = {}
-        self._lead.send(Present(charter.node, self._station.name, self._station.size))
+        self._lead = Channel(sock, _TO_WORKERS, self._on_messages, exit_agent)
+        self._context = NodeContext(config, servers, self._lead)
+        self._context.address = address
+        self._workers: dict[int, NodeWorkers] = {}
+        self._lead.send(Present(config.node, self._context.name, self._context.size))
         for number in WARNINGS:
             loop = asyncio.get_running_loop()
             loop.add_signal_handler(number, self._lead.send, Signal(number.name))
 
-    def _obey(self, messages: list[ToWorkers]) -> None:
+    def _on_messages(self, messages: list[ToWorkers]) -> None:
         for message in messages:
-            number, order = message.crew, message.order
+            workers_id, order = message.workers_id, message.order
             if isinstance(order, StartWorkers):
-                self._crews[number] = NodeWorkers(
-                    self._station, order, partial(self._pass_on, number)
+                self._workers[workers_id] = NodeWorkers(
+                    self._context, order, partial(self._on_events, workers_id)
                 )
-            elif number in self._crews:
-                self._crews[number].obey(order)
+            elif workers_id in self._workers:
+                self._workers[workers_id].handle(order)
             elif isinstance(order, AskDumps):
-                self._lead.send(FromWorkers(number, [Dumps(order.number, {})]))
+                self._lead.send(FromWorkers(workers_id, [Dumps(order.number, {})]))
 
-    def _pass_on(self, number: int, events: list[WorkersEvent]) -> None:
-        self._lead.send(FromWorkers(number, events))
-        if number in self._crews and self._crews[number].is_gone:
-            del self._crews[number]
+    def _on_events(self, workers_id: int, events: list[WorkersEvent]) -> None:
+        self._lead.send(FromWorkers(workers_id, events))
+        if workers_id in self._workers and self._workers[workers_id].is_gone:
+            del self._workers[workers_id]

@@ -15,19 +15,19 @@ import msgspec
 from runward._failures import stacks
 from runward._os import processes
 from runward._os.suspension import Watchdog
-from runward._protocol.fork_server import MESSAGE, Ask, Settings, Tell
+from runward._protocol.fork_server import MESSAGE, Notice, Request, Settings
 from runward._protocol.worker import Launch
 from runward._store.code.source import mirror_of, search_path
 from runward._store.folder import Folder
 
-DISMISS_WAIT_S = 1.0
+SHUT_DOWN_WAIT_S = 1.0
 
 _DEFAULT_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-class Forked(Protocol):
-    """Hears `on_forked`, `on_exited` and `on_gone` in that order, or else `on_not_forked`."""
+class ForkListener(Protocol):
+    """Is called with `on_forked`, `on_exited` and `on_gone` in order, or with `on_not_forked`."""
 
     def on_forked(self, pid: int) -> None: ...
     def on_exited(self, returncode: int | None) -> None: ...
@@ -35,8 +35,8 @@ class Forked(Protocol):
     def on_not_forked(self, reason: str) -> None: ...
 
 
-class Servers:
-    """One for each thread count, since libraries size their pools when they are imported."""
+class ForkServers:
+    """An agent's fork servers: one for each thread count, as libraries size pools on import."""
 
     def __init__(self, spare: processes.ServerProcess) -> None:
         self._spare: processes.ServerProcess | None = spare
@@ -50,26 +50,28 @@ class Servers:
         return self.running[threads]
 
     def close(self) -> None:
-        """Each ends its own workers first: we may be killed at any step, as Ray does to us."""
+        """End the servers. Each ends its workers first, as Ray may kill the agent at any step."""
         for server in self.running.values():
-            server.dismiss()
+            server.shut_down()
         processes.kill_children()
 
 
 class ForkServer:
+    """The agent's handle on one fork server process, which forks and stops workers for it."""
+
     def __init__(
-        self, servers: Servers, started: processes.ServerProcess, launch: Launch, threads: int
+        self, servers: ForkServers, started: processes.ServerProcess, launch: Launch, threads: int
     ) -> None:
         spec = launch.spec
         self._servers, self._threads = servers, threads
         self._grace_s = spec.backend.grace_period_s
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
-        self._children: dict[int, Forked] = {}
+        self._children: dict[int, ForkListener] = {}
         self._running: set[int] = set()
         self._exited: set[int] = set()
-        self._early: dict[int, Sequence[int]] | None = {}
-        """Forks asked for while it still imports. They can be called off without waiting."""
+        self._queued: dict[int, Sequence[int]] | None = {}
+        """Forks asked for while the server still imports. They can be called off at once."""
         self._unread = b""
 
         self.process, self._socket = started
@@ -78,7 +80,7 @@ class ForkServer:
             spawn=(spec.backend.start_method or _DEFAULT_METHOD) == "spawn",
             preload=spec.preload,
             sys_path=search_path(spec.origin, Folder(Path(launch.root)), sys.path),
-            # The others fall back on OMP_NUM_THREADS, so the user's own choice holds for all.
+            # Libraries fall back on OMP_NUM_THREADS, so the user's own choice holds for all.
             env={} if "OMP_NUM_THREADS" in os.environ else dict.fromkeys(_THREADS, str(threads)),
         )
         assert self.process.stdin is not None
@@ -86,35 +88,35 @@ class ForkServer:
             pipe.write(msgspec.msgpack.encode(settings))
         self._loop.add_reader(self._socket, self._read)
 
-    def fork(self, child: Forked, fds: Sequence[int]) -> int:
-        """Takes `fds` over. Returns the id to stop it by."""
+    def fork(self, child: ForkListener, fds: Sequence[int]) -> int:
+        """Ask for a process that takes `fds` over, and return the id to stop it by."""
         id_ = next(self._ids)
         self._children[id_] = child
-        if self._early is None:
-            self._ask(Ask.FORK, id_, self._grace_s, fds)
+        if self._queued is None:
+            self._send(Request.FORK, id_, self._grace_s, fds)
         else:
-            self._early[id_] = fds
+            self._queued[id_] = fds
         return id_
 
     def stop(self, id_: int, grace_s: float) -> None:
-        if self._early is not None and id_ in self._early:
-            _close(self._early.pop(id_))
+        if self._queued is not None and id_ in self._queued:
+            _close(self._queued.pop(id_))
             self._loop.call_soon(self._children.pop(id_).on_not_forked, "it was called off")
         elif id_ in self._children:
-            self._ask(Ask.STOP, id_, grace_s)
+            self._send(Request.STOP, id_, grace_s)
 
-    def dismiss(self) -> None:
-        """Have it end with all that it started, and wait for that unless it hangs."""
-        if self._children and self._early is None:
+    def shut_down(self) -> None:
+        """Have the server end with all that it started, and wait for that unless it hangs."""
+        if self._children and self._queued is None:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
-                self._socket.settimeout(DISMISS_WAIT_S)
+                self._socket.settimeout(SHUT_DOWN_WAIT_S)
                 while self._socket.recv(MESSAGE.size):
                     pass
 
-    def _ask(self, ask: Ask, id_: int, value: float, fds: Sequence[int] = ()) -> None:
-        with suppress(OSError):  # If it has died, `_read` is about to find out.
-            socket.send_fds(self._socket, [MESSAGE.pack(ask, id_, value)], fds)
+    def _send(self, request: Request, id_: int, value: float, fds: Sequence[int] = ()) -> None:
+        with suppress(OSError):  # If the server has died, `_read` is about to find out.
+            socket.send_fds(self._socket, [MESSAGE.pack(request, id_, value)], fds)
         _close(fds)
 
     def _read(self) -> None:
@@ -122,44 +124,44 @@ class ForkServer:
         with suppress(ConnectionError):
             data = self._socket.recv(4096 * MESSAGE.size)
         if not data:
-            self._bury()
+            self._on_died()
             return
         data = self._unread + data
         whole = len(data) - len(data) % MESSAGE.size
         self._unread = data[whole:]
-        for what, id_, value in MESSAGE.iter_unpack(data[:whole]):
-            self._hear(Tell(what), id_, int(value))
+        for notice, id_, value in MESSAGE.iter_unpack(data[:whole]):
+            self._handle(Notice(notice), id_, int(value))
 
-    def _hear(self, what: Tell, id_: int, value: int) -> None:
-        match what:
-            case Tell.READY:
-                early, self._early = self._early or {}, None
-                for id_, fds in early.items():
-                    self._ask(Ask.FORK, id_, self._grace_s, fds)
-            case Tell.FORKED:
+    def _handle(self, notice: Notice, id_: int, value: int) -> None:
+        match notice:
+            case Notice.READY:
+                queued, self._queued = self._queued or {}, None
+                for id_, fds in queued.items():
+                    self._send(Request.FORK, id_, self._grace_s, fds)
+            case Notice.FORKED:
                 self._running.add(id_)
                 self._children[id_].on_forked(value)
-            case Tell.FORK_FAILED:
+            case Notice.FORK_FAILED:
                 self._children.pop(id_).on_not_forked(f"fork failed: {os.strerror(value)}")
-            case Tell.EXITED:
+            case Notice.EXITED:
                 self._running.remove(id_)
                 self._exited.add(id_)
                 self._children[id_].on_exited(value)
-            case Tell.GONE:
+            case Notice.GONE:
                 self._exited.remove(id_)
                 self._children.pop(id_).on_gone()
 
-    def _bury(self) -> None:
-        """The server died. Its workers are now our children, and nobody would reap them."""
+    def _on_died(self) -> None:
+        """Kill and reap the dead server's workers, which are now this agent's children."""
         self._loop.remove_reader(self._socket)
         self._socket.close()
         del self._servers.running[self._threads]
         returncode = self.process.wait()
         self._watchdog.close()
         processes.kill_children([server.process.pid for server in self._servers.running.values()])
-        for fds in (self._early or {}).values():
+        for fds in (self._queued or {}).values():
             _close(fds)
-        children, self._children, self._early = self._children, {}, None
+        children, self._children, self._queued = self._children, {}, None
         for id_, child in children.items():
             if id_ in self._running:
                 child.on_exited(None)

@@ -13,7 +13,7 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from runward._agent.node import NodeContext
-from runward._agent.node_workers import Host, Obey
+from runward._agent.node_workers import SendOrder, Spawner
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.attempts import AttemptLog
@@ -44,24 +44,24 @@ _LASTING = (i.StopGroup, i.HoldRestarts, i.WarnGroup, m.Vacate)
 class Group:
     def __init__(
         self,
-        station: NodeContext,
-        hosts: Sequence[Host],
+        context: NodeContext,
+        spawners: Sequence[Spawner],
         order: ToAgent,
         report: Callable[[e.FromGroup | m.Suspend], None],
     ) -> None:
         assert isinstance(order.order, i.StartGroup)
-        self._station, self._send = station, report
+        self._context, self._send = context, report
         self._told: list[e.FromGroup] = []
         """The news that another machine would need, to go on where this one is."""
         self._ticket, self._order, self._spec = order.ticket, order.order, order.order.spec
-        self._folder = Folder(station.root, order.run)
+        self._folder = Folder(context.root, order.run)
         self._url = remote.url_of(self._spec.storage_url, order.run)
-        self._nodes = [(hosts[node], grant) for node, grant in order.grants.items()]
-        self._crew_of = [at for at, (_, grant) in enumerate(self._nodes) for _ in grant.gpus]
+        self._nodes = [(spawners[node], grant) for node, grant in order.grants.items()]
+        self._node_of = [at for at, (_, grant) in enumerate(self._nodes) for _ in grant.gpus]
         self._machine: GroupMachine | None = None
         self._is_called_off = self._is_stopping = False
-        self._crews: list[Obey] = []
-        self._unmustered: list[tuple[Host, StartWorkers]] = []
+        self._senders: list[SendOrder] = []
+        self._unstarted: list[tuple[Spawner, StartWorkers]] = []
         self._early_orders: list[m.WorkerOrder] = []
         self._events: deque[m.GroupEvent] = deque()
         self._busy = False
@@ -113,16 +113,16 @@ class Group:
             self._alarm.cancel()
             self._progress.cancel()
         else:
-            self._alarm.ring_within(machine.deadline - now)
+            self._alarm.fire_within(machine.deadline - now)
 
     def dump_stacks(self, then: Callable[[str], None]) -> None:
-        if not self._crews:
+        if not self._senders:
             then(stacks.compare({}))
             return
         number = next(self._numbers)
-        self._dumps[number] = len(self._crews), [], then
-        for obey in self._crews:
-            obey(AskDumps(number))
+        self._dumps[number] = len(self._senders), [], then
+        for send in self._senders:
+            send(AskDumps(number))
 
     def _root(self) -> Bucket:
         """The URL of the run, or of a trial's sweep."""
@@ -199,21 +199,21 @@ class Group:
             for news in self._past.warn(f"{problem}; trying again"):
                 self._report(news)
 
-    def _hear(self, events: list[WorkersEvent]) -> None:
+    def _on_events(self, events: list[WorkersEvent]) -> None:
         for event in events:
             if isinstance(event, Address):
-                self._muster_the_rest(event)
+                self._start_other_nodes(event)
             elif isinstance(event, Dumps):
                 self._gather(event)
             else:
                 if isinstance(event, m.Report) and event.rank == 0:
                     self._last_row = event.row
-                    self._progress.ring_within(SHOW_PROGRESS_S)
+                    self._progress.fire_within(SHOW_PROGRESS_S)
                 self._events.append(event)
         self.feed([])
 
     def _show_progress(self) -> None:
-        self._station.tell(self._ticket, self._folder.run, Progress(decode_row(self._last_row)))
+        self._context.send(self._ticket, self._folder.run, Progress(decode_row(self._last_row)))
 
     def _gather(self, dumps: Dumps) -> None:
         asked, heard, then = self._dumps[dumps.number]
@@ -224,12 +224,12 @@ class Group:
 
     def _perform(self, instruction: m.GroupInstruction) -> None:
         match instruction:
-            case m.Reply(ranks, answer) if len(self._crews) > 1:
+            case m.Reply(ranks, answer) if len(self._senders) > 1:
                 self._reply(ranks, answer)
             case m.Reply() | m.StopWorkers() | m.SignalWorkers():
-                self._early_orders += [instruction] if self._unmustered else []
-                for obey in self._crews:
-                    obey(instruction)
+                self._early_orders += [instruction] if self._unstarted else []
+                for send in self._senders:
+                    send(instruction)
             case m.Draft(order):
                 with suppress(OSError):  # The commit will try again, and tell.
                     self._drafted = None if self._url else commits.draft(self._folder, order)
@@ -237,8 +237,8 @@ class Group:
                 self._commit(instruction)
             case e.FromGroup(_, news):
                 if isinstance(news, AttemptEnded):
-                    self._station.check_lease()
-                    self._crews = []
+                    self._context.check_lease()
+                    self._senders = []
                     commits.clear_staging(self._folder)
                 self._report(instruction)
             case m.Suspend():
@@ -251,8 +251,8 @@ class Group:
                 assert_never(instruction)
 
     def _reply(self, ranks: Iterable[int], answer: m.Answer) -> None:
-        for crew, own in itertools.groupby(sorted(ranks), self._crew_of.__getitem__):
-            self._crews[crew](m.Reply(tuple(own), answer))
+        for node, own in itertools.groupby(sorted(ranks), self._node_of.__getitem__):
+            self._senders[node](m.Reply(tuple(own), answer))
 
     def _commit(self, order: m.Commit) -> None:
         def tell(result: m.Committed | OSError) -> None:
@@ -266,7 +266,7 @@ class Group:
             if isinstance(plan, OSError):
                 tell(plan)
                 return
-            self._station.check_lease()
+            self._context.check_lease()
             try:
                 if self._drafted is None or self._drafted.order is not order:
                     self._drafted = commits.draft(self._folder, order)
@@ -278,7 +278,7 @@ class Group:
 
         workers = self._spec.resources.workers
         if self._url:
-            self._station.check_lease()
+            self._context.check_lease()
             commit = partial(remote.commit, self._url, order, workers, self._on_setback())
             in_thread(partial(marker.if_owned, self._root(), self._spec.token, commit), tell)
         elif len(order.shards) > 1:  # Comparing the ranks' files can take minutes.
@@ -292,10 +292,10 @@ class Group:
                 join(plan)
 
     def _spawn(self, order: m.SpawnWorkers) -> None:
-        """Rank 0's crew goes first, as the others have to know where it listens."""
-        tag, first_rank, musters = os.urandom(4).hex(), 0, []
-        for node_rank, (host, grant) in enumerate(self._nodes):
-            muster = StartWorkers(
+        """Rank 0's node goes first, as the others have to know where it listens."""
+        tag, first_rank, requests = os.urandom(4).hex(), 0, []
+        for node_rank, (spawn, grant) in enumerate(self._nodes):
+            request = StartWorkers(
                 self._ticket,
                 self._folder.run,
                 self._spec,
@@ -303,19 +303,20 @@ class Group:
                 order.latest,
                 attempt=order.attempt,
                 tag=tag,
+                world_size=len(self._node_of),
                 first_rank=first_rank,
                 node_rank=node_rank,
                 nodes=len(self._nodes),
             )
-            musters.append((host, muster))
+            requests.append((spawn, request))
             first_rank += len(grant.gpus)
-        (host, muster), *self._unmustered = musters
-        self._crews = [host(muster, self._hear)]
+        (spawn, request), *self._unstarted = requests
+        self._senders = [spawn(request, self._on_events)]
 
-    def _muster_the_rest(self, meeting: Address) -> None:
-        rest, self._unmustered = self._unmustered, []
+    def _start_other_nodes(self, master: Address) -> None:
+        rest, self._unstarted = self._unstarted, []
         orders, self._early_orders = self._early_orders, []
-        for host, muster in rest:
-            self._crews.append(host(replace(muster, meeting=meeting), self._hear))
+        for spawn, request in rest:
+            self._senders.append(spawn(replace(request, master=master), self._on_events))
             for order in orders:
-                self._crews[-1](order)
+                self._senders[-1](order)

@@ -1,6 +1,6 @@
 """Two agents prove to each other that they know a secret, before either decodes a byte.
 
-Other users of a cluster can reach an agent's port, and an agent runs whatever its lead says.
+Other users of a cluster can reach an agent's port, and an agent runs whatever its lead sends.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ SIZE = 32
 WAIT_S = 30.0
 
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 60_000}
-"""A node that has lost its power closes no socket. It is given a minute."""
+"""A node that has lost its power closes no socket, so a minute of silence ends the connection."""
 
 
 def new_secret() -> bytes:
@@ -20,7 +20,7 @@ def new_secret() -> bytes:
 
 
 async def shake_hands(sock: socket.socket, secret: bytes, *, leads: bool) -> None:
-    """Raises `OSError` unless the other side knows the secret too."""
+    """Raise `OSError` unless the other side knows the secret too."""
     loop, ours = asyncio.get_running_loop(), os.urandom(SIZE)
     sock.setblocking(False)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -8,31 +8,34 @@ _NEEDED = ("msgspec", "cloudpickle", "psutil")
 
 
 def main(*arguments: str) -> None:
-    """With a socket's descriptor, or else a mailbox and the key of the job's present life."""
+    """Run an agent. The arguments are a socket's descriptor, or a mailbox and this start's key.
+
+    Queued job scripts call this function, so its name and arguments must not change.
+    """
     if len(arguments) > 1:
         _check_installed()
     processes.become_subreaper()
     processes.allow_many_files()
     first_server = processes.start_fork_server()
 
-    from runward._agent.fork_servers import Servers
+    from runward._agent.fork_servers import ForkServers
     from runward._agent.node import crash
     from runward._os.awake_loop import AwakeLoop
 
     if len(arguments) == 1:
-        from runward._agent.linked import serve
+        from runward._agent.socket_link import serve
     else:
-        from runward._agent.batch import serve
+        from runward._agent.mailbox_link import serve
 
     loop = AwakeLoop()
     loop.set_exception_handler(crash)
-    serving = loop.create_task(serve(Servers(first_server), *arguments))
+    serving = loop.create_task(serve(ForkServers(first_server), *arguments))
     serving.add_done_callback(lambda task: task.result())
     loop.run_forever()
 
 
 def _check_installed() -> None:
-    """A job's Python may be any that the user has named."""
+    """Exit with advice if a package is missing. A job runs whichever Python the user named."""
     from importlib.util import find_spec
 
     if missing := [name for name in _NEEDED if find_spec(name) is None]:

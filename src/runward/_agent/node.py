@@ -1,4 +1,4 @@
-"""One node, as its agent knows it: what it has, and the ways to the run's folder and controller."""
+"""What every part of an agent shares: its node, its files, and how the agent exits."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
-from runward._agent.fork_servers import Servers
+from runward._agent.fork_servers import ForkServers
 from runward._agent.output import MAX_BACKLOG_BYTES, LogFile, Sink, fell_behind
 from runward._core.pool.placement import Node
 from runward._model.errors import RunwardError
@@ -18,38 +18,42 @@ from runward._os.hardware import LOOPBACK
 from runward._protocol.controller import AgentConfig, AgentMessage, FromAgent, Lines, Written
 from runward._store.metrics import MetricsFile
 
-at_end = ExitStack()
+at_exit = ExitStack()
 
 
 class Uplink(Protocol):
-    """Towards the controller."""
+    """Carries messages towards the controller: directly, or through the lead agent."""
 
     @property
-    def backlog(self) -> int: ...
+    def backlog(self) -> int:
+        """How many bytes are waiting to be sent."""
 
     def send(self, message: FromAgent) -> None: ...
 
 
 class NodeContext:
-    def __init__(self, charter: AgentConfig, servers: Servers, uplink: Uplink) -> None:
-        self._charter, self.servers, self._uplink = charter, servers, uplink
-        self.root = Path(charter.root)
-        self.name = charter.name or os.uname().nodename
+    """This node's name and resources, and its access to the run's folder and the controller."""
+
+    def __init__(self, config: AgentConfig, servers: ForkServers, uplink: Uplink) -> None:
+        self._config, self.servers, self._uplink = config, servers, uplink
+        self.root = Path(config.root)
+        self.name = config.name or os.uname().nodename
         self.address = LOOPBACK
-        """By which the other nodes reach this one."""
+        """The address by which the other nodes reach this one."""
         self._skipped = 0
-        at_end.callback(servers.close)
+        at_exit.callback(servers.close)
 
     @cached_property
     def gpus(self) -> tuple[str, ...]:
-        return tuple(hardware.gpus()) if self._charter.gpus is None else self._charter.gpus
+        return tuple(hardware.gpus()) if self._config.gpus is None else self._config.gpus
 
     @property
     def size(self) -> Node:
-        cpus = self._charter.cpus
+        cpus = self._config.cpus
         return Node(hardware.cores() if cpus is None else cpus, len(self.gpus))
 
-    def tell(self, ticket: int, run: str, message: AgentMessage) -> None:
+    def send(self, ticket: int, run: str, message: AgentMessage) -> None:
+        """Send a message to the controller. Console lines are dropped while the link is behind."""
         backlog = self._uplink.backlog
         if isinstance(message, Lines) and backlog > MAX_BACKLOG_BYTES:
             self._skipped += len(message.lines)
@@ -60,27 +64,28 @@ class NodeContext:
             self._skipped = 0
         self._uplink.send(FromAgent(ticket, run, message))
 
-    def open(self, path: Path, heading: str | None, tell: Callable[[AgentMessage], None]) -> Sink:
-        """A log or, with no heading, a metrics file."""
-        if self._charter.relays:
-            return _Relay(str(path.relative_to(self.root)), heading, tell)
+    def open(self, path: Path, heading: str | None, send: Callable[[AgentMessage], None]) -> Sink:
+        """Open a log or, with no heading, a metrics file."""
+        if self._config.relays:
+            return _RelayedFile(str(path.relative_to(self.root)), heading, send)
         return open_sink(path, heading)
 
     def check_lease(self) -> None:
-        """Returns only if this agent may still write to the run."""
-        if self._charter.successor and os.access(self._charter.successor, os.F_OK):
-            end()
+        """Return only if this agent may still write to the run."""
+        exit_if_replaced(self._config)
 
 
-class _Relay:
+class _RelayedFile:
+    """A `Sink` whose data the controller writes, for a node that can't see the run's folder."""
+
     def __init__(
-        self, path: str, heading: str | None, tell: Callable[[AgentMessage], None]
+        self, path: str, heading: str | None, send: Callable[[AgentMessage], None]
     ) -> None:
-        self._path, self._heading, self._tell = path, heading, tell
+        self._path, self._heading, self._send = path, heading, send
         self._opens = True
 
     def write(self, data: bytes) -> None:
-        self._tell(Written(self._path, data, self._opens, self._heading))
+        self._send(Written(self._path, data, self._opens, self._heading))
         self._opens = False
 
     def close(self) -> None:
@@ -91,19 +96,25 @@ def open_sink(path: Path, heading: str | None) -> Sink:
     return MetricsFile(path) if heading is None else LogFile(path, heading)
 
 
-def end(code: int = 0) -> NoReturn:
+def exit_if_replaced(config: AgentConfig) -> None:
+    """End this agent if a new controller, or a later start of its job, has taken the run over."""
+    if config.successor and os.access(config.successor, os.F_OK):
+        exit_agent()
+
+
+def exit_agent(code: int = 0) -> NoReturn:
     """End this agent, after all that it has started."""
-    at_end.close()
-    processes.kill_children()  # The first fork server may be older than any station.
+    at_exit.close()
+    processes.kill_children()  # The first fork server starts before any `NodeContext` exists.
     os._exit(code)
 
 
 def crash(_: object, context: dict[str, Any]) -> None:
-    """After a bug of ours nothing can be trusted. The controller will see a lost agent."""
+    """Exit after an uncaught error, as nothing can be trusted. The controller sees a lost agent."""
     error = context.get("exception") or RuntimeError(context["message"])
     with suppress(OSError):
         if isinstance(error, RunwardError):
             print(f"runward: {error}", file=sys.stderr, flush=True)
         else:
             traceback.print_exception(error)
-    end(1)
+    exit_agent(1)

@@ -1,11 +1,10 @@
-"""A crew: the processes that one attempt, or one validation, has on this node."""
+"""Starting workers on this node, and writing their logs, metrics and return values."""
 
 import asyncio
 import signal
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
 
 from runward._agent import environment
 from runward._agent.child import Child
@@ -24,30 +23,27 @@ from runward._values.words import counted
 DUMP_WAIT_S = 1.5
 """How long a worker has to give its stack when asked, and then again when forced."""
 
-Hear = Callable[[list[WorkersEvent]], None]
-Obey = Callable[[WorkersOrder], None]
+OnEvents = Callable[[list[WorkersEvent]], None]
+SendOrder = Callable[[WorkersOrder], None]
+Spawner = Callable[[StartWorkers, OnEvents], SendOrder]
+"""Starts workers on one node, this one or a follower's. No event comes before it returns."""
 
 
-class Host(Protocol):
-    """A node, be it this one or a follower's."""
-
-    def __call__(self, muster: StartWorkers, hear: Hear) -> Obey:
-        """Start a crew. Nothing is heard of it before this returns."""
-
-
-def start_workers(station: NodeContext, muster: StartWorkers, hear: Hear) -> Obey:
-    return NodeWorkers(station, muster, hear).obey
+def start_workers(context: NodeContext, request: StartWorkers, on_events: OnEvents) -> SendOrder:
+    return NodeWorkers(context, request, on_events).handle
 
 
 class NodeWorkers:
-    def __init__(self, station: NodeContext, muster: StartWorkers, hear: Hear) -> None:
-        self._station, self._muster, self._hear = station, muster, hear
-        self._folder = Folder(station.root, muster.run)
-        self._tell = partial(station.tell, muster.ticket, muster.run)
+    """The processes that one attempt, or one validation, has on this node."""
+
+    def __init__(self, context: NodeContext, request: StartWorkers, on_events: OnEvents) -> None:
+        self._context, self._request, self._on_events = context, request, on_events
+        self._folder = Folder(context.root, request.run)
+        self._send = partial(context.send, request.ticket, request.run)
         self._loop = asyncio.get_running_loop()
-        self._ranks = range(muster.first_rank, muster.first_rank + len(muster.grant.gpus))
+        self._ranks = range(request.first_rank, request.first_rank + len(request.grant.gpus))
         self._metrics = {
-            rank: station.open(self._folder.metrics(rank), None, self._tell) for rank in self._ranks
+            rank: context.open(self._folder.metrics(rank), None, self._send) for rank in self._ranks
         }
         self._returned: Sink | None = None
         self._children: dict[int, Child] = {}
@@ -57,7 +53,7 @@ class NodeWorkers:
     def is_gone(self) -> bool:
         return not self._children
 
-    def obey(self, order: WorkersOrder) -> None:
+    def handle(self, order: WorkersOrder) -> None:
         match order:
             case m.Reply(ranks, answer):
                 data = frame(answer)
@@ -77,64 +73,61 @@ class NodeWorkers:
                 self._loop.call_soon(self._collect_dumps, number, children, until, False)
 
     def _start(self) -> None:
-        station, muster, grant = self._station, self._muster, self._muster.grant
-        meeting = muster.meeting
-        if meeting is None and not muster.validates:
-            host = station.address if muster.nodes > 1 else LOOPBACK
-            meeting = Address(host, environment.choose_port(muster.spec, host))
-            if muster.nodes > 1:
-                self._tell_soon([meeting])
-        if grant.visible and max(grant.visible) >= len(station.gpus):
-            reason = f"{station.name} shows {counted(len(station.gpus), 'GPU')}, which is too few"
-            self._tell_soon([m.CannotStart(reason), *map(m.Gone, self._ranks)])
+        context, request, grant = self._context, self._request, self._request.grant
+        master = request.master
+        address = context.address if request.nodes > 1 else LOOPBACK
+        if master is None and not request.validates:
+            master = Address(address, environment.choose_port(request.spec, address))
+            if request.nodes > 1:
+                self._emit_soon([master])
+        if grant.visible and max(grant.visible) >= len(context.gpus):
+            reason = f"{context.name} shows {counted(len(context.gpus), 'GPU')}, which is too few"
+            self._emit_soon([m.CannotStart(reason), *map(m.Gone, self._ranks)])
             return
-        visible = [station.gpus[at] for at in grant.visible]
-        shared = environment.gpu_environment(visible, is_script=muster.spec.is_script)
-        if meeting is not None:
-            own = station.address if muster.nodes > 1 else LOOPBACK
-            shared |= environment.group_environment(muster, self._folder.name, meeting, own)
+        visible = [context.gpus[at] for at in grant.visible]
+        shared = environment.gpu_environment(visible, is_script=request.spec.is_script)
+        if master is not None:
+            shared |= environment.group_environment(request, self._folder.name, master, address)
         for local_rank, (rank, gpus) in enumerate(zip(self._ranks, grant.gpus, strict=True)):
             launch = Launch(
-                root=str(station.root),
-                run=muster.run,
-                spec=muster.spec,
-                env=shared | (environment.rank_environment(rank, local_rank) if meeting else {}),
-                checkpoint=muster.checkpoint,
-                validates=muster.validates,
+                root=str(context.root),
+                run=request.run,
+                spec=request.spec,
+                env=shared | (environment.rank_environment(rank, local_rank) if master else {}),
+                checkpoint=request.checkpoint,
+                validates=request.validates,
                 rank=rank,
+                world_size=request.world_size,
                 local_rank=local_rank,
                 local_size=len(self._ranks),
-                node_rank=muster.node_rank,
-                attempt=muster.attempt,
-                tag=muster.tag,
+                node_rank=request.node_rank,
+                attempt=request.attempt,
+                tag=request.tag,
                 device=grant.visible.index(gpus[0]) if gpus else None,
             )
-            spawned = m.Spawned(rank, station.name, 0, tuple(station.gpus[at] for at in gpus))
-            child = Child(launch, spawned, self._output(rank), partial(self._pass_on, rank))
+            spawned = m.Spawned(rank, context.name, 0, tuple(context.gpus[at] for at in gpus))
+            child = Child(launch, spawned, self._output(rank), partial(self._on_child_events, rank))
             self._children[rank] = child
-            child.start(station.servers, grant.threads)
+            child.start(context.servers, grant.threads)
 
-    def _tell_soon(self, events: list[WorkersEvent]) -> None:
-        self._loop.call_soon(self._hear, events)
+    def _emit_soon(self, events: list[WorkersEvent]) -> None:
+        self._loop.call_soon(self._on_events, events)
 
     def _output(self, rank: int) -> Output:
-        muster, folder = self._muster, self._folder
-        if muster.validates:
-            assert muster.checkpoint is not None
-            log, heading = folder.validation_log(muster.checkpoint.name), "again"
-            source = f"validation {muster.checkpoint.index}"
+        request, folder = self._request, self._folder
+        if request.validates:
+            assert request.checkpoint is not None
+            log, heading = folder.validation_log(request.checkpoint.name), "again"
+            source = f"validation {request.checkpoint.index}"
         else:
-            log, heading, source = (
-                folder.rank_log(rank),
-                f"attempt {muster.attempt}",
-                f"rank {rank}",
-            )
-        return Output(self._station.open(log, heading, self._tell), source, self._tell)
+            log, heading = folder.rank_log(rank), f"attempt {request.attempt}"
+            source = f"rank {rank}"
+        return Output(self._context.open(log, heading, self._send), source, self._send)
 
-    def _pass_on(self, rank: int, events: list[m.FromChild]) -> None:
-        """Metrics are in their file before the group hears of them, and flushed before its end."""
+    def _on_child_events(self, rank: int, events: list[m.FromChild]) -> None:
+        """Pass events on, once their metrics are written. A rank's file is flushed at its end."""
         if rows := [event.row for event in events if isinstance(event, m.Report)]:
-            self._station.check_lease()
+            self._context.check_lease()
             try:
                 self._metrics[rank].write(b"".join(rows))
             except OSError as error:
@@ -145,14 +138,14 @@ class NodeWorkers:
             del self._children[rank]
             with suppress(OSError):
                 self._metrics[rank].close()
-        self._hear([*events])
+        self._on_events([*events])
 
     def _keep_returned(self, event: m.FromChild) -> list[m.FromChild]:
-        """A return value is whole in its file before the group hears that the worker returned."""
+        """Write a return value, so that its file is whole before the group learns of the return."""
         try:
             if isinstance(event, m.Returning):
                 path = self._folder.path / event.file
-                self._returned = self._returned or self._station.open(path, None, self._tell)
+                self._returned = self._returned or self._context.open(path, None, self._send)
                 self._returned.write(event.data)
                 return []
             if isinstance(event, m.Returned) and event.file and self._returned:
@@ -173,4 +166,4 @@ class NodeWorkers:
             self._collect_dumps(number, children, now + DUMP_WAIT_S, True)
         else:
             texts = {rank: c.dump.decode(errors="replace") for rank, c in children.items()}
-            self._hear([Dumps(number, texts)])
+            self._on_events([Dumps(number, texts)])

@@ -1,4 +1,4 @@
-"""The lead agent's side of the agents on other nodes."""
+"""The lead agent's connections to the agents on the other nodes."""
 
 import asyncio
 import itertools
@@ -10,7 +10,7 @@ import msgspec
 
 from runward._agent.handshake import shake_hands
 from runward._agent.node import NodeContext
-from runward._agent.node_workers import DUMP_WAIT_S, Hear, Obey
+from runward._agent.node_workers import DUMP_WAIT_S, OnEvents, SendOrder
 from runward._core.group.messages import Gone, StopWorkers
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
@@ -30,11 +30,11 @@ from runward._protocol.nodes import (
 )
 from runward._values.words import duration
 
-MEET_WAIT_S = 300.0
-"""For the slowest node, which may be loading a container from a busy filesystem."""
+CONNECT_WAIT_S = 300.0
+"""How long the lead waits for the slowest node, which may be loading a container."""
 
 DUMPS_WAIT_S = 2 * DUMP_WAIT_S + 4.0
-"""Then a node's workers count as having given no stacks."""
+"""After this long, a node's workers count as having given no stacks."""
 
 STOP_WAIT_S = 60.0
 """A node whose workers outlast their grace period by this much is lost. Slurm waits as long."""
@@ -42,66 +42,68 @@ STOP_WAIT_S = 60.0
 _FROM_FOLLOWER = msgspec.msgpack.Decoder(FromFollower)
 
 
-class Lead(Protocol):
+class PeerListener(Protocol):
+    """Is told when another node's agent receives a warning signal, or is lost."""
+
     def on_signal(self, name: str) -> None: ...
     def on_lost(self, fault: Fault) -> None: ...
 
 
 class Peer:
-    """A `Host`."""
+    """The lead agent's handle on the agent of one other node."""
 
-    def __init__(self, sock: socket.socket, station: NodeContext, lead: Lead) -> None:
-        self._station, self._lead = station, lead
+    def __init__(self, sock: socket.socket, context: NodeContext, lead: PeerListener) -> None:
+        self._context, self._lead = context, lead
         self._loop = asyncio.get_running_loop()
         self.present: asyncio.Future[Present] = self._loop.create_future()
-        self._numbers = itertools.count()
-        self._crews: dict[int, tuple[Hear, set[int]]] = {}
-        """Those that still owe something: the ranks that aren't gone, and dumps as negatives."""
-        self._channel = Channel(sock, _FROM_FOLLOWER, self._hear, self._lose)
+        self._ids = itertools.count()
+        self._pending: dict[int, tuple[OnEvents, set[int]]] = {}
+        """Each set of workers' listener, and what is awaited: ranks, and `~number` for dumps."""
+        self._channel = Channel(sock, _FROM_FOLLOWER, self._on_messages, self._lose)
 
-    def __call__(self, muster: StartWorkers, hear: Hear) -> Obey:
-        crew = next(self._numbers)
-        ranks = range(muster.first_rank, muster.first_rank + len(muster.grant.gpus))
-        self._crews[crew] = hear, set(ranks)
-        self._channel.send(ToWorkers(crew, muster))
-        return partial(self._order, crew, hear)
+    def start_workers(self, request: StartWorkers, on_events: OnEvents) -> SendOrder:
+        workers_id = next(self._ids)
+        ranks = range(request.first_rank, request.first_rank + len(request.grant.gpus))
+        self._pending[workers_id] = on_events, set(ranks)
+        self._channel.send(ToWorkers(workers_id, request))
+        return partial(self._send_order, workers_id, on_events)
 
-    def _order(self, crew: int, hear: Hear, order: WorkersOrder) -> None:
+    def _send_order(self, workers_id: int, on_events: OnEvents, order: WorkersOrder) -> None:
         if isinstance(order, AskDumps):
-            self._crews.setdefault(crew, (hear, set()))[1].add(~order.number)
+            self._pending.setdefault(workers_id, (on_events, set()))[1].add(~order.number)
             none: list[WorkersEvent] = [Dumps(order.number, {})]
-            self._loop.call_later(DUMPS_WAIT_S, self._hear_crew, crew, none)
+            self._loop.call_later(DUMPS_WAIT_S, self._on_worker_events, workers_id, none)
         elif isinstance(order, StopWorkers):
-            self._loop.call_later(order.grace_s + STOP_WAIT_S, self._expect_gone, crew)
-        self._channel.send(ToWorkers(crew, order))
+            self._loop.call_later(order.grace_s + STOP_WAIT_S, self._expect_gone, workers_id)
+        self._channel.send(ToWorkers(workers_id, order))
 
-    def _hear(self, messages: list[FromFollower]) -> None:
+    def _on_messages(self, messages: list[FromFollower]) -> None:
         for message in messages:
             match message:
-                case FromWorkers(crew, events):
-                    self._hear_crew(crew, events)
-                case FromAgent(ticket, run, word):
-                    self._station.tell(ticket, run, word)
+                case FromWorkers(workers_id, events):
+                    self._on_worker_events(workers_id, events)
+                case FromAgent(ticket, run, inner):
+                    self._context.send(ticket, run, inner)
                 case Present():
                     self.present.set_result(message)
                 case Signal(name):
                     self._lead.on_signal(name)
 
-    def _hear_crew(self, crew: int, events: list[WorkersEvent]) -> None:
-        """Dumps are heard once: from the node, or as empty ones if those are late."""
-        if crew not in self._crews:
+    def _on_worker_events(self, workers_id: int, events: list[WorkersEvent]) -> None:
+        """Pass events on. A request for stacks is answered once, with none if the node is late."""
+        if workers_id not in self._pending:
             return
-        hear, owed = self._crews[crew]
+        on_events, owed = self._pending[workers_id]
         events = [x for x in events if not isinstance(x, Dumps) or ~x.number in owed]
         for event in events:
             if isinstance(event, Gone | Dumps):
                 owed.discard(event.rank if isinstance(event, Gone) else ~event.number)
         if not owed:
-            del self._crews[crew]
-        hear(events)
+            del self._pending[workers_id]
+        on_events(events)
 
-    def _expect_gone(self, crew: int) -> None:
-        if crew in self._crews and max(self._crews[crew][1]) >= 0:
+    def _expect_gone(self, workers_id: int) -> None:
+        if workers_id in self._pending and max(self._pending[workers_id][1]) >= 0:
             self._lose(f"did not stop its workers within {duration(STOP_WAIT_S)}")
 
     def _lose(self, how: str = "was lost") -> None:
@@ -109,10 +111,10 @@ class Peer:
         self._lead.on_lost(Fault(Kind.LOST, Exit.NODE_FAILURE, f"the agent on {name} {how}"))
 
 
-async def gather(
-    listener: socket.socket, secret: bytes, count: int, station: NodeContext, lead: Lead
+async def accept_followers(
+    listener: socket.socket, secret: bytes, count: int, context: NodeContext, lead: PeerListener
 ) -> list[Peer]:
-    """Wait for this many followers, and then stop listening. They are in their nodes' order."""
+    """Wait for this many followers, stop listening, and return them in their nodes' order."""
     loop = asyncio.get_running_loop()
     arrived: asyncio.Queue[Peer] = asyncio.Queue()
 
@@ -122,8 +124,8 @@ async def gather(
         except OSError:
             sock.close()
             return
-        station.address = sock.getsockname()[0]
-        peer = Peer(sock, station, lead)
+        context.address = sock.getsockname()[0]
+        peer = Peer(sock, context, lead)
         await peer.present
         arrived.put_nowait(peer)
 
@@ -136,12 +138,12 @@ async def gather(
     tasks = [loop.create_task(accept())]
     peers: list[Peer] = []
     try:
-        async with asyncio.timeout(MEET_WAIT_S):
+        async with asyncio.timeout(CONNECT_WAIT_S):
             while len(peers) < count:
                 peers.append(await arrived.get())
     except TimeoutError:
         missing = f"{count - len(peers)} of the {count + 1} nodes' agents"
-        message = f"{missing} did not reach {station.name} within {duration(MEET_WAIT_S)}"
+        message = f"{missing} did not reach {context.name} within {duration(CONNECT_WAIT_S)}"
         lead.on_lost(Fault(Kind.LOST, Exit.NODE_FAILURE, message))
     finally:
         for task in tasks:

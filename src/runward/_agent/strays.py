@@ -1,4 +1,4 @@
-"""Run on each node of a batch job whose agents were lost, to end what they had started."""
+"""Kills the processes that a batch job's lost agents left. Queued job scripts name this module."""
 
 from runward._os.processes import kill_marked
 

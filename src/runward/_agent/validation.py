@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from runward._agent.node_workers import Host
+from runward._agent.node_workers import Spawner
 from runward._core.events import ValidationGone
 from runward._core.group import messages as m
 from runward._core.instructions import StartValidation
@@ -18,7 +18,7 @@ from runward._values.words import duration
 
 class Validation:
     def __init__(
-        self, hosts: Sequence[Host], order: ToAgent, report: Callable[[ValidationGone], None]
+        self, spawners: Sequence[Spawner], order: ToAgent, report: Callable[[ValidationGone], None]
     ) -> None:
         assert isinstance(order.order, StartValidation)
         spec, manifest = order.order.spec, order.order.manifest
@@ -31,21 +31,21 @@ class Validation:
         self._result: ValidationGone | None = None
         self._alarm, self._notice = Alarm(self._run_out), Alarm(self._leave)
         [(node, grant)] = order.grants.items()
-        muster = StartWorkers(order.ticket, order.run, spec, grant, manifest, validates=True)
-        self._obey = hosts[node](muster, self._hear)
+        request = StartWorkers(order.ticket, order.run, spec, grant, manifest, validates=True)
+        self._send = spawners[node](request, self._on_events)
 
     def cancel(self, grace_s: float) -> None:
         self._result = self._result or self._cancelled
-        self._obey(m.StopWorkers(grace_s))
+        self._send(m.StopWorkers(grace_s))
 
     def vacate(self, notice_s: float) -> None:
-        self._notice.ring_within(notice_s)
+        self._notice.fire_within(notice_s)
 
-    def _hear(self, events: list[WorkersEvent]) -> None:
+    def _on_events(self, events: list[WorkersEvent]) -> None:
         for event in events:
             match event:
                 case m.Spawned() if self._timeout_s > 0:
-                    self._alarm.ring_within(self._timeout_s)
+                    self._alarm.fire_within(self._timeout_s)
                 case m.Returned(value=metrics):
                     self._settle(replace(self._cancelled, metrics=metrics))
                 case m.Raised(fault=fault) | m.Exited(fault=Fault() as fault):
@@ -62,16 +62,16 @@ class Validation:
         if self._result is None:
             self._result = result
             self._alarm.cancel()
-            self._alarm.ring_within(self._grace_s)  # In case it lingers.
+            self._alarm.fire_within(self._grace_s)  # In case it lingers.
 
     def _run_out(self) -> None:
         if self._result is None:
             message = f"timed out after {duration(self._timeout_s)}"
             fault = Fault(Kind.USER, Exit.WORKER_HUNG, message)
             self._result = replace(self._cancelled, fault=fault, timed_out=True)
-        self._obey(m.StopWorkers(self._grace_s))
+        self._send(m.StopWorkers(self._grace_s))
 
     def _leave(self) -> None:
         fault = replace(OUT_OF_TIME, message=f"was stopped, as {OUT_OF_TIME.message}")
         self._result = self._result or replace(self._cancelled, fault=fault)
-        self._obey(m.StopWorkers(self._grace_s))
+        self._send(m.StopWorkers(self._grace_s))

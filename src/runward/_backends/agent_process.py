@@ -24,9 +24,9 @@ _FROM_AGENT = msgspec.msgpack.Decoder(FromAgent)
 
 
 def start_agent(
-    charter: AgentConfig, token: str, env: Mapping[str, str], output: int
+    config: AgentConfig, token: str, env: Mapping[str, str], output: int
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """It has a session of its own, so that a Ctrl-C reaches the controller alone."""
+    """Start an agent in a session of its own, so that a Ctrl-C reaches the controller alone."""
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
@@ -34,18 +34,18 @@ def start_agent(
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,
-            pass_fds=[theirs.fileno(), *filter(None, [charter.listener_fd])],
+            pass_fds=[theirs.fileno(), *filter(None, [config.listener_fd])],
             env={**env, processes.TOKEN_VARIABLE: token},
             start_new_session=True,
         )
     assert process.stdin is not None
     with suppress(BrokenPipeError), process.stdin as pipe:
-        pipe.write(msgspec.msgpack.encode(charter))
+        pipe.write(msgspec.msgpack.encode(config))
     return process, ours
 
 
 def reap(process: subprocess.Popen[bytes], token: str) -> int:
-    """It has been told to end. Returns its exit code once it is gone, with all that it started."""
+    """Wait until an agent that was told to end is gone with its processes. Return its exit code."""
     overdue = threading.Timer(EXIT_WAIT_S, process.kill)  # `wait` with a timeout polls.
     overdue.start()
     returncode = process.wait()
@@ -56,6 +56,7 @@ def reap(process: subprocess.Popen[bytes], token: str) -> int:
 
 
 def loss_of(agent: str, returncode: int, printed: bytes) -> Fault:
+    """Return the fault for an agent that ended unasked."""
     how = f"exited with code {returncode}"
     if returncode < 0:
         how, printed = f"was killed by {signal_name(-returncode)}", b""
@@ -64,18 +65,18 @@ def loss_of(agent: str, returncode: int, printed: bytes) -> Fault:
 
 
 class AgentProcess:
-    """An agent as a controller on the same machine sees it."""
+    """The controller's handle on an agent that runs on the same machine."""
 
     def __init__(
         self,
-        charter: AgentConfig,
+        config: AgentConfig,
         token: str,
         on_messages: Callable[[list[FromAgent]], None],
         on_lost: Callable[[Fault], None],
     ) -> None:
         self._token, self._on_lost = token, on_lost
         self._printed = b""
-        self._process, link = start_agent(charter, token, os.environ, subprocess.PIPE)
+        self._process, link = start_agent(config, token, os.environ, subprocess.PIPE)
         self._watchdog = Watchdog(self._process.pid).start()
         self.channel = Channel(link, _FROM_AGENT, on_messages, self._lose)
         assert self._process.stdout is not None
@@ -91,7 +92,7 @@ class AgentProcess:
         return returncode
 
     def kill(self) -> None:
-        """`close` then ends all that it started."""
+        """Kill the agent. A later `close` ends the processes that it started."""
         self._process.kill()
 
     def _keep_tail(self, data: bytes) -> None:

@@ -1,9 +1,7 @@
-"""`runward logs`."""
+"""The `runward logs` command."""
 
-import codecs
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -11,7 +9,9 @@ import click
 from runward._cli.common import run_argument
 from runward._model.errors import UsageError
 from runward._model.spec import JobSpec, SweepSpec, TrialSpec
+from runward._os.terminal import Terminal
 from runward._store.folder import Folder
+from runward._store.follower import CHUNK_BYTES, FileFollower
 from runward._store.logs import logs_of, source_of
 from runward._store.snapshot import Snapshot
 from runward.runs._steering import watch
@@ -23,17 +23,20 @@ from runward.runs._steering import watch
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
 def logs(folder: Folder, rank: int | None, follow: bool) -> None:
     """Print the output of a run's workers and validations, or of a sweep's trials."""
-    tails: dict[Path, _Tail] = {}
+    printers: dict[Path, _LogPrinter] = {}
     for snapshot in watch(folder, math.inf if follow else 0):
         for path, label in _sources(snapshot, rank):
-            tails.setdefault(path, _Tail(path, label)).print_new()
+            if path not in printers:
+                printers[path] = _LogPrinter(path, label, as_written=rank is not None)
+            printers[path].print_new()
         if not snapshot.attended:
             break
-    for tail in tails.values():
-        tail.print_rest()
+    for printer in printers.values():
+        printer.print_rest()
 
 
 def _sources(snapshot: Snapshot, rank: int | None) -> Iterator[tuple[Path, str]]:
+    """Yield each log to print, with the label for its lines."""
     spec = snapshot.run.spec
     if isinstance(spec, JobSpec):
         yield from ((log, "") for log in logs_of(snapshot.folder))
@@ -55,20 +58,30 @@ def _sources(snapshot: Snapshot, rank: int | None) -> Iterator[tuple[Path, str]]
             yield log, f"{trial} {source_of(log)}".strip()
 
 
-class _Tail:
-    def __init__(self, path: Path, label: str) -> None:
-        self._path, self._prefix = path, f"[{label}] " if label else ""
-        self._offset, self._partial = 0, ""
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+class _LogPrinter:
+    """Prints what is appended to one log: its bytes, or its lines as a terminal showed them."""
+
+    def __init__(self, path: Path, label: str, *, as_written: bool) -> None:
+        self._file, self._terminal = FileFollower(path), Terminal()
+        self._prefix, self._as_written = f"[{label}] " if label else "", as_written
 
     def print_new(self) -> None:
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._offset)
-            while data := file.read(1 << 20):
-                self._offset += len(data)
-                *lines, self._partial = (self._partial + self._decoder.decode(data)).split("\n")
-                click.echo("".join(f"{self._prefix}{line}\n" for line in lines), nl=False)
+        if not self._as_written:
+            for chunk in self._file.read_chunks():
+                self._print(self._terminal.feed(chunk))
+        elif self._prefix:  # Trials print side by side, so their lines must be whole.
+            while lines := self._file.read_lines(CHUNK_BYTES):
+                click.echo(b"".join(self._prefix.encode() + line for line in lines), nl=False)
+        else:
+            for chunk in self._file.read_chunks():
+                click.echo(chunk, nl=False)
 
     def print_rest(self) -> None:
-        if self._partial:
-            click.echo(self._prefix + self._partial)
+        """Print a last line that has no end."""
+        if not self._as_written:
+            self._print(self._terminal.finish())
+        elif self._prefix and (rest := b"".join(self._file.read_chunks())):
+            click.echo(self._prefix.encode() + rest)
+
+    def _print(self, lines: list[str]) -> None:
+        click.echo("".join(f"{self._prefix}{line}\n" for line in lines), nl=False)

@@ -185,7 +185,7 @@ class Controller:
             self._lease.flush()
             self._loop.stop()
         else:
-            self._alarm.ring_within(min(self._deadlines.values(), default=math.inf) - time.time())
+            self._alarm.fire_within(min(self._deadlines.values(), default=math.inf) - time.time())
 
     def _decide(self, run: str, event: e.Event) -> None:
         if (driven := self._machines.get(run)) is None:

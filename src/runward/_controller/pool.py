@@ -173,7 +173,7 @@ class FleetLauncher:
             for move in moves:
                 self._make(move)
         self._is_planning = False
-        self._alarm.ring_within(self._fleet.deadline - now)
+        self._alarm.fire_within(self._fleet.deadline - now)
         if self._when_empty and not self._links:
             # Not at once: a job that has just gone is to end before the run that owns it.
             asyncio.get_running_loop().call_soon(self._when_empty)

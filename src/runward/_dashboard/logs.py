@@ -1,17 +1,16 @@
 """A run's logs: the end of one as a terminal would show it, or the whole of it."""
 
-import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from runward._dashboard.storage import Storage
+from runward._os.terminal import screen_text
 from runward._store.folder import Folder
+from runward._store.follower import FileFollower
 from runward._store.logs import logs_of, source_of
 
 TAIL_BYTES = 64 * 1024
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Log(NamedTuple):
@@ -20,12 +19,14 @@ class Log(NamedTuple):
 
 
 class Tail(NamedTuple):
+    """The end of a log as text, and whether that is all of the log."""
+
     text: str
     is_whole: bool
 
 
 def logs_in(storage: Storage, folder: Folder) -> dict[str, Log]:
-    """By their files' names, so that a request only ever picks from these."""
+    """Return the run's logs by file name. A request can only pick one of these."""
     paths = logs_of(folder) if storage.holds(folder.logs) else []
     logs = [Log(source_of(path), path) for path in paths]
     logs.append(Log("controller", folder.controller_log))
@@ -33,17 +34,14 @@ def logs_in(storage: Storage, folder: Folder) -> dict[str, Log]:
 
 
 def tail(log: Log) -> Tail:
-    with log.path.open("rb") as file:
-        start = file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-        lines = _ESCAPE.sub("", file.read(TAIL_BYTES).decode(errors="replace")).split("\n")
-    if start and any(lines[1:]):
-        del lines[0]  # Only its end was read.
-    # A progress bar redraws its line, and only the last drawing is left to see.
-    shown = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
-    return Tail("\n".join(shown).rstrip(), is_whole=not start)
+    file = FileFollower.near_end(log.path, TAIL_BYTES)
+    is_whole = file.offset == 0
+    data = next(file.read_chunks(TAIL_BYTES), b"")
+    _, _, later_lines = data.partition(b"\n")
+    if not is_whole and later_lines.strip():
+        data = later_lines  # Only the end of the first line was read.
+    return Tail(screen_text(data).rstrip(), is_whole)
 
 
 def whole(log: Log) -> Iterator[bytes]:
-    with log.path.open("rb") as file:
-        while block := file.read(1 << 20):
-            yield block
+    return FileFollower(log.path).read_chunks()

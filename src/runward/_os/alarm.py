@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 
 class Alarm:
-    """It may ring early, since a deadline that moves later leaves the timer as it is."""
+    """A timer that keeps the earliest time it was given, and so may fire before a later one."""
 
-    def __init__(self, ring: Callable[[], None]) -> None:
-        self._ring = ring
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
 
-    def ring_within(self, seconds: float) -> None:
+    def fire_within(self, seconds: float) -> None:
         when = self._loop.time() + seconds
         if when < (self._timer.when() if self._timer else math.inf):
             self.cancel()
@@ -26,4 +26,4 @@ class Alarm:
 
     def _fire(self) -> None:
         self._timer = None
-        self._ring()
+        self._callback()

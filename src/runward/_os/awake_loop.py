@@ -11,6 +11,8 @@ TICK_S = 0.25
 
 
 class AwakeLoop(asyncio.SelectorEventLoop):
+    """An event loop that keeps its time by an `AwakeClock`."""
+
     def __init__(self) -> None:
         self._clock = AwakeClock(longest_s=2 * TICK_S)
         super().__init__()

@@ -1,4 +1,4 @@
-"""What this machine lets us use."""
+"""The cores and GPUs that this process may use."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ def cores() -> int:
 
 
 def gpus() -> list[str]:
-    """Their ids, as `CUDA_VISIBLE_DEVICES` takes them. CUDA itself is not started."""
+    """Return the GPUs' ids, as `CUDA_VISIBLE_DEVICES` takes them, without starting CUDA."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:  # CUDA stops at the first entry that is no device, such as -1.
         ids = (entry.strip() for entry in visible.split(","))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def oom_kills() -> int:
-    """How many processes of this cgroup it has killed. Zero where the kernel doesn't say."""
+    """Count this cgroup's out-of-memory kills. The count is 0 where the kernel doesn't say."""
     with suppress(OSError):
         if counter := _counter():
             fields = dict(line.split() for line in counter.read_text().splitlines())

@@ -48,7 +48,7 @@ def start_fork_server() -> ServerProcess:
 
 
 def allow_many_files() -> None:
-    """The agent has six descriptors for each worker, and the usual limit is 1024 or 256."""
+    """Raise the limit on open files: an agent has six for each worker, and macOS allows 256."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4096, hard)), hard))
@@ -69,7 +69,7 @@ def become_subreaper() -> None:
 
 def children(pid: int) -> list[int]:
     if not _kernel_lists_children():
-        import psutil  # It reads every process on the machine, which a sweep would feel.
+        import psutil  # Only a fallback: it reads every process, which slows a sweep down.
 
         with suppress(psutil.Error):
             return [child.pid for child in psutil.Process(pid).children()]
@@ -102,15 +102,15 @@ def send_signal(pids: Iterable[int], number: int) -> None:
 
 def kill_children(sparing: Collection[int] = ()) -> None:
     """Kill and reap all that is below this process, including what is forked meanwhile."""
-    while doomed := [pid for pid in children(os.getpid()) if pid not in sparing]:
-        send_signal(with_descendants(doomed), signal.SIGKILL)
-        for pid in doomed:
+    while to_kill := [pid for pid in children(os.getpid()) if pid not in sparing]:
+        send_signal(with_descendants(to_kill), signal.SIGKILL)
+        for pid in to_kill:
             with suppress(ChildProcessError):
                 os.waitpid(pid, 0)
 
 
 def kill_marked(token: str) -> None:
-    """Kill what a controller started and nothing looks after any more, by its environment."""
+    """Kill every process that has this token in its environment, with its descendants."""
     import psutil
 
     def is_marked(process: psutil.Process) -> bool:
@@ -125,12 +125,12 @@ def kill_marked(token: str) -> None:
 
     until = time.monotonic() + KILL_WAIT_S
     while marked := [process.pid for process in psutil.process_iter() if is_marked(process)]:
-        doomed = []
+        to_kill = []
         for pid in with_descendants(marked):
             with suppress(psutil.Error):
-                doomed.append(psutil.Process(pid))
-        send_signal((process.pid for process in doomed), signal.SIGKILL)
-        while doomed := list(filter(is_alive, doomed)):
+                to_kill.append(psutil.Process(pid))
+        send_signal((process.pid for process in to_kill), signal.SIGKILL)
+        while to_kill := list(filter(is_alive, to_kill)):
             if time.monotonic() > until:
                 return
             time.sleep(0.005)

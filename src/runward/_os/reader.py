@@ -1,7 +1,7 @@
 """Reading a socket or a pipe on an event loop.
 
 Unlike asyncio's transports, a reader can be drained on demand. When a process exits, all that it
-sent is then heard before its exit is, without waiting for an end of file that a child may hold up.
+sent is then read before its exit is handled, with no wait for an end of file that a child delays.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ _MAX_DRAIN_READS = 256  # A descendant that never stops writing must not hold th
 
 
 class Reader:
-    """Owns `fd`."""
+    """Calls back with the data that comes on a descriptor, which it owns and closes."""
 
     def __init__(
         self, fd: int, on_data: Callable[[bytes], None], on_end: Callable[[], None] = lambda: None

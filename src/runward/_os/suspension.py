@@ -15,7 +15,7 @@ CHECK_S = 1.0
 
 
 def is_suspended(pid: int) -> bool:
-    """By a signal. A debugger's hold is not ours to undo."""
+    """Whether a signal has stopped the process. A debugger's hold doesn't count."""
     import psutil
 
     with suppress(psutil.Error):
@@ -26,7 +26,7 @@ def is_suspended(pid: int) -> bool:
 class Watchdog:
     """Continues a process that is suspended at two checks in a row.
 
-    One would not do: when a whole job is suspended, its processes stop one after the other.
+    One check would not do: when a whole job is suspended, its processes stop one after the other.
     """
 
     def __init__(self, pid: int) -> None:
@@ -35,7 +35,7 @@ class Watchdog:
         self._closed = threading.Event()
 
     def check(self) -> None:
-        """May be called more often than `CHECK_S`."""
+        """Look at the process, unless the last look was less than `CHECK_S` ago."""
         if (now := time.monotonic()) >= self._check_at:
             self._check_at, before = now + CHECK_S, self._was_suspended
             self._was_suspended = is_suspended(self._pid)
@@ -43,7 +43,7 @@ class Watchdog:
                 send_signal([self._pid], signal.SIGCONT)
 
     def start(self) -> "Watchdog":
-        """Check on a thread, since its owner may be blocked on that very process."""
+        """Keep checking on a thread, since the caller may be blocked on that very process."""
         threading.Thread(target=self._keep_checking, name="runward-watchdog", daemon=True).start()
         return self
 
@@ -56,7 +56,7 @@ class Watchdog:
 
 
 class AwakeClock:
-    """Seconds in which this process could run. It must be read more often than `longest_s`."""
+    """A clock that leaves out suspensions. A gap between reads counts as `longest_s` at most."""
 
     def __init__(self, longest_s: float) -> None:
         self._longest_s, self._read_at, self._skipped_s = longest_s, time.monotonic(), 0.0

@@ -12,7 +12,7 @@ from runward._protocol.framing import Parser, frame
 
 
 class Channel(Reader):
-    """Messages both ways. Sending never blocks, and to a peer that is gone it does nothing."""
+    """A socket that carries messages both ways. Sending never blocks, nor fails if it is closed."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ class Address(Tagged, frozen=True):
 
 
 class AgentConfig(Data, frozen=True):
-    """An agent's first message: where it is. It comes on a pipe, as it may hold a secret."""
+    """The settings that an agent starts with. They come on a pipe, as they may hold a secret."""
 
     root: str
     """The run's folder or, if the agent `relays`, a stand-in on its own node."""
@@ -22,55 +22,57 @@ class AgentConfig(Data, frozen=True):
     """Once this file exists, the run is no longer the agent's to write to."""
     relays: bool = False
     node: int = 0
-    """The first node's agent leads, and the others follow."""
+    """The node's number. The agent on node 0 leads, and the others follow."""
     nodes: int = 1
     name: str | None = None
     cpus: float | None = None
     gpus: tuple[str, ...] | None = None
-    """By default the agent finds these three out."""
+    """By default the agent finds its name, CPUs and GPUs out for itself."""
     lead: Address | None = None
     listener_fd: int | None = None
     secret: bytes = b""
     actor_pid: int | None = None
-    """The Ray actor that carries its messages, to be continued if it is suspended."""
+    """The Ray actor that carries the agent's messages. The agent continues it if it is stopped."""
 
 
 class AskStacks(Tagged, frozen=True):
-    pass
+    """Asks for the stacks of a group's workers."""
 
 
 class Dismiss(Tagged, frozen=True):
-    """No more tenants will come."""
+    """Tells the agents that no more work will come, so that they exit once they are idle."""
 
 
 class ToAgent(Data, frozen=True):
+    """An order for the lead agent, with the group or validation that it is about."""
+
     ticket: int
-    """Names one group or validation, for as long as the run lives."""
+    """The number that names one group or validation, for as long as the run lives."""
     run: str
     order: Order | AskStacks | Dismiss
     grants: Grants = {}
 
 
 class Hello(Tagged, frozen=True):
-    """The agents of all nodes have met."""
+    """Says that the agents of all nodes have connected, and what each node has."""
 
     nodes: tuple[Node, ...]
 
 
 class Leaving(Tagged, frozen=True):
-    """The agents take no more tenants. With a fault, those that they had are lost."""
+    """Says that the agents take no more work. With a fault, the work that they had is lost."""
 
     fault: Fault | None = None
 
 
 class Written(Tagged, frozen=True):
-    """For a file in the run's folder, from a node that doesn't see it."""
+    """Data for the controller to write to the run's folder, from a node that doesn't see it."""
 
     path: str
     data: bytes
     opens: bool
     heading: str | None
-    """A log's. None for a metrics file."""
+    """The heading of a log, or None for a metrics file."""
 
 
 class Lines(Tagged, frozen=True):
@@ -88,16 +90,20 @@ class Progress(Tagged, frozen=True):
 
 
 class Stacks(Tagged, frozen=True):
+    """The answer to `AskStacks`."""
+
     text: str
 
 
 Display = Lines | Progress | Stacks
-"""These are shown, and decide nothing."""
+"""The messages that are only shown to a person, and decide nothing."""
 
 AgentMessage = FromGroup | ValidationGone | Hello | Leaving | Written | Display
 
 
 class FromAgent(Tagged, frozen=True):
+    """A message for the controller, with the group or validation that it is about."""
+
     ticket: int
     run: str
     message: AgentMessage

@@ -6,17 +6,21 @@ from enum import IntEnum
 from runward._model.data import Data
 
 MESSAGE = struct.Struct("<BQd")
-"""What, about which child, and a value. They are all one size, so descriptors stay with theirs."""
+"""A kind, a child's id and a value. The fixed size keeps descriptors with their message."""
 
 
-class Ask(IntEnum):
+class Request(IntEnum):
+    """What an agent asks of its fork server."""
+
     FORK = 1
-    """With its socket, stdout, stderr and stack pipe. The value is the grace for its strays."""
+    """The child's four descriptors come along. The value is the grace period for its orphans."""
     STOP = 2
     """The value is the grace period."""
 
 
-class Tell(IntEnum):
+class Notice(IntEnum):
+    """What a fork server tells its agent."""
+
     READY = 1
     FORKED = 2
     """The value is the pid."""
@@ -25,11 +29,14 @@ class Tell(IntEnum):
     EXITED = 4
     """The value is the return code."""
     GONE = 5
+    """The child's descendants have ended too."""
 
 
 class Settings(Data, frozen=True):
+    """What a fork server reads on its standard input before it serves."""
+
     spawn: bool
     preload: tuple[str, ...]
     sys_path: list[str]
     env: dict[str, str]
-    """Defaults, which libraries read when they are imported."""
+    """Default environment variables, which libraries read when they are imported."""

@@ -15,12 +15,14 @@ def frame(message: object) -> bytes:
 
 
 class Parser:
+    """Splits a stream of bytes back into the messages that `frame` made."""
+
     def __init__(self, decoder: "msgspec.msgpack.Decoder[Any]") -> None:
         self._decode = decoder.decode
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Any]:
-        """The messages that `data` completes."""
+        """Return the messages that `data` completes."""
         buffer, messages, at = self._buffer, [], 0
         buffer += data
         while (start := at + _LENGTH.size) <= len(buffer):

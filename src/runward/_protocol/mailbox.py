@@ -2,11 +2,10 @@
 
 Compute nodes need no network path to the controller, and either side may be away for hours. Each
 file has one writer, and is opened anew for every read and write, which is when NFS shows changes.
-A new controller, or the next life of a requeued job, starts the next file of a series, and from
-then on the last one is no longer read.
+A new controller starts the next file of a series, and so does each life of a job (each time that
+the scheduler starts it). From then on the file before is no longer read.
 """
 
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ from runward._model.data import Data
 from runward._model.spec import Resources
 from runward._protocol.controller import Address, FromAgent, ToAgent
 from runward._store import files
+from runward._store.follower import FileFollower
 
 FORMAT = 1
 MAX_READ_BYTES = 64 * 1024 * 1024
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class AllocationConfig(Data, frozen=True):
-    """What an allocation was made for."""
+    """What a batch allocation's agents need to know, which the controller leaves in the mailbox."""
 
     format: int
     root: str
@@ -36,27 +36,33 @@ class AllocationConfig(Data, frozen=True):
     need: Resources
     nodes: int
     node: Node | None
-    """What was asked for on each. None in an allocation that the user made."""
+    """What was asked for on each node. It is None in an allocation that the user made."""
     is_private: bool
+    """True if the allocation serves one group only, so that its job may requeue itself."""
     warning_s: float
+    """How long before the job's time limit the agents are warned."""
     warn_after_s: float | None = None
-    """Where the scheduler gives no warning of the time limit, the agent keeps the time."""
+    """Where the scheduler gives no warning of the time limit, the lead warns itself this late."""
     successor: str = ""
-    """In the user's own allocation, agents end with their controller."""
+    """In the user's own allocation, the agents end once this file shows a new controller."""
 
 
-class Meeting(Data, frozen=True):
+class Invitation(Data, frozen=True):
+    """How the other nodes' agents can connect to the lead agent."""
+
     lead: Address
     secret: bytes
 
 
-class Series(Generic[T]):
+class MessageSeries(Generic[T]):
+    """Messages in numbered files of JSON lines. Each new writer starts the next file."""
+
     def __init__(self, folder: Path, stem: str, kind: type[T]) -> None:
         self._folder, self._stem = folder, stem
         self._decode = msgspec.json.Decoder(kind).decode
-        self._number = self._offset = 0
-        self.changed_at = 0.0
-        """The time stamp of the newest file, by the file server's clock."""
+        self._number, self._file = 0, FileFollower(self.path(0))
+        self._lines: list[bytes] = []
+        """Lines that have been read and not yet returned, because a later file's read failed."""
 
     def path(self, number: int) -> Path:
         return self._folder / f"{self._stem}-{number}.jsonl"
@@ -67,89 +73,88 @@ class Series(Generic[T]):
         found = map(pattern.fullmatch, files.names_in(self._folder))
         return sorted(int(match[1]) for match in found if match)
 
+    @property
+    def changed_at(self) -> float:
+        """The time stamp of the newest file at the last read, by the file server's clock."""
+        return self._file.modified_at
+
     def append(self, number: int, messages: Sequence[T]) -> None:
         files.append(self.path(number), msgspec.json.Encoder().encode_lines(messages))
 
     def read(self) -> list[T]:
-        """What has come since the last call. A line that is still being written can wait."""
-        messages: list[T] = []
+        """Return the messages that have come since the last call."""
         for number in self.numbers:
             if number > self._number:
-                self._number, self._offset = number, 0
+                self._number, self._file = number, FileFollower(self.path(number))
             if number == self._number:
-                with self.path(number).open("rb") as file:
-                    self.changed_at = os.fstat(file.fileno()).st_mtime
-                    file.seek(self._offset)
-                    for line in file:
-                        # NFS may show an appended block as zeros before its data has come.
-                        if not line.endswith(b"\n") or b"\0" in line:
-                            break
-                        messages.append(self._decode(line))
-                        self._offset += len(line)
-        return messages
+                self._lines += self._file.read_lines(stop_at_zeros=True)
+        lines, self._lines = self._lines, []
+        return list(map(self._decode, lines))
 
     def skip(self) -> None:
-        """Read only what comes from the next whole line on."""
+        """Pass over the messages that have been written so far."""
         if numbers := self.numbers:
             self._number = numbers[-1]
-            with self.path(self._number).open("rb") as file:
-                start = file.seek(max(0, file.seek(0, os.SEEK_END) - MAX_READ_BYTES))
-                self._offset = start + file.read().rfind(b"\n") + 1
+            self._file = FileFollower.near_end(self.path(self._number), MAX_READ_BYTES)
+            self._file.read_lines()
 
 
 class Mailbox:
+    """The folder through which a controller and one batch allocation's agents talk."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.orders = Series(folder, "orders", ToAgent)
-        """By the controller's segment. It touches its file to show that it is there."""
-        self.news = Series(folder, "news", FromAgent)
-        """By the job's life."""
-        self.asides = Series(folder, "asides", FromAgent)
+        self.orders = MessageSeries(folder, "orders", ToAgent)
+        """Each controller writes the file with its segment's number, and touches it while alive."""
+        self.news = MessageSeries(folder, "news", FromAgent)
+        """The lead agent writes a file for each life of the job."""
+        self.asides = MessageSeries(folder, "asides", FromAgent)
+        """Console output and progress go here, since a new controller need not read them."""
 
-    def create(self, brief: AllocationConfig) -> None:
+    def create(self, config: AllocationConfig) -> None:
         files.remove_tree(self.folder)
         files.make_folder(self.folder, durably=True)
-        files.write_new(self.folder / "brief.json", [msgspec.json.encode(brief)])
+        files.write_new(self.folder / "brief.json", [msgspec.json.encode(config)])
 
     @property
     def brief(self) -> AllocationConfig:
         return msgspec.json.decode((self.folder / "brief.json").read_bytes(), type=AllocationConfig)
 
     def begin_life(self) -> int:
-        """From now on, any agents that came before find that they have a successor."""
+        """Start the next news file and return its number. Earlier agents end when they see it."""
         number = max(self.news.numbers, default=0) + 1
         self.news.path(number).touch(files.FILE_MODE, exist_ok=False)
         return number
 
     def clear(self) -> None:
-        """Only the last file of the news stays, as the successor of all."""
+        """Remove all but the last news file, which still tells any earlier agents to end."""
         for name in set(files.names_in(self.folder)) - {self.news.path(self.news.numbers[-1]).name}:
             (self.folder / name).unlink(missing_ok=True)
 
-    def invite(self, key: str, meeting: Meeting) -> None:
-        """Only the run's owner can read the secret."""
-        draft = files.draft_of(self._meeting(key))
+    def invite(self, key: str, invitation: Invitation) -> None:
+        """Publish an invitation. Only the run's owner can read it, since it holds the secret."""
+        draft = files.draft_of(self._invitation_path(key))
         draft.touch(0o600, exist_ok=False)
-        draft.write_bytes(msgspec.json.encode(meeting))
-        draft.rename(self._meeting(key))
+        draft.write_bytes(msgspec.json.encode(invitation))
+        draft.rename(self._invitation_path(key))
 
-    def invitation(self, key: str) -> Meeting | None:
+    def invitation(self, key: str) -> Invitation | None:
         with suppress(FileNotFoundError):
-            if self._meeting(key).name in files.names_in(self.folder):
-                return msgspec.json.decode(self._meeting(key).read_bytes(), type=Meeting)
+            if self._invitation_path(key).name in files.names_in(self.folder):
+                return msgspec.json.decode(self._invitation_path(key).read_bytes(), type=Invitation)
         return None
 
     def withdraw_invitation(self, key: str) -> None:
-        self._meeting(key).unlink()
+        self._invitation_path(key).unlink()
 
-    def _meeting(self, key: str) -> Path:
+    def _invitation_path(self, key: str) -> Path:
         return self.folder / f"meeting-{key}"
 
     def mark(self, kind: str, key: str) -> Path:
-        """A file that the job's script leaves for the agents of the life with this key."""
+        """Return the path of a file that the script leaves in the job's life with this key."""
         return self.folder / f"{kind}-{key}"
 
 
 def poll_gap_s(quiet_s: float) -> float:
-    """A sweep's trials come in quick succession, and a long training run says little."""
+    """Return the wait between polls: short for a busy sweep, long for a quiet training run."""
     return min(max(0.01, quiet_s / 10), 0.5)

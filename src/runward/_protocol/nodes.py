@@ -9,28 +9,36 @@ from runward._protocol.controller import Address, FromAgent
 
 
 class StartWorkers(Tagged, frozen=True):
+    """Orders one node to start its share of an attempt's workers, or a validation."""
+
     ticket: int
     run: str
     spec: TrainSpec
     grant: Grant
     checkpoint: Manifest | None
-    """The one to carry on from, or to validate."""
+    """The checkpoint to carry on from, or to validate."""
     validates: bool = False
     attempt: int = 0
     tag: str = ""
-    """New for each attempt."""
+    """A random string that is new for each attempt."""
+    world_size: int = 1
+    """How many workers the attempt has, on all its nodes."""
     first_rank: int = 0
     node_rank: int = 0
     nodes: int = 1
-    meeting: Address | None = None
-    """Where the ranks meet. Rank 0's crew chooses, and tells."""
+    master: Address | None = None
+    """MASTER_ADDR and MASTER_PORT. Rank 0's node is given none: it chooses, and reports them."""
 
 
 class AskDumps(Tagged, frozen=True):
+    """Asks for the stacks of a node's workers. The number pairs it with its `Dumps`."""
+
     number: int
 
 
 class Dumps(Tagged, frozen=True):
+    """The stacks of a node's workers, by rank."""
+
     number: int
     texts: dict[int, str]
 
@@ -41,22 +49,28 @@ WorkersEvent = FromChild | Address | Dumps
 
 
 class ToWorkers(Data, frozen=True):
-    crew: int
+    """An order for a follower. The id names the workers that one `StartWorkers` started."""
+
+    workers_id: int
     order: StartWorkers | WorkersOrder
 
 
 class FromWorkers(Tagged, frozen=True):
-    crew: int
+    workers_id: int
     events: list[WorkersEvent]
 
 
 class Present(Tagged, frozen=True):
+    """A follower's first message, which says which node it is on."""
+
     node: int
     name: str
     size: Node
 
 
 class Signal(Tagged, frozen=True):
+    """Says that a follower has received a warning signal."""
+
     name: str
 
 

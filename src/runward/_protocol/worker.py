@@ -7,10 +7,10 @@ from runward._model.data import Tagged
 from runward._model.spec import TrainSpec
 
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
-"""From outside, these mean that preemption is near."""
+"""From outside runward, these signals mean that preemption is near."""
 
 STACK_SIGNAL = signal.SIGURG
-"""Forces a stack dump. A process that doesn't know this ignores it.
+"""The signal that forces a stack dump. A process with no handler for it ignores it.
 
 It is a last resort, for a worker that holds the GIL and so can't answer `ShowStack`. Walking the
 frames of Python code that is running crashes about one time in 600 (CPython 3.11).
@@ -18,7 +18,7 @@ frames of Python code that is running crashes about one time in 600 (CPython 3.1
 
 
 class Launch(Tagged, frozen=True):
-    """A worker's first message: who it is."""
+    """The first message to a worker, which says what it runs and which rank it is."""
 
     root: str
     run: str
@@ -27,13 +27,14 @@ class Launch(Tagged, frozen=True):
     checkpoint: Manifest | None
     validates: bool
     rank: int
+    world_size: int
     local_rank: int
     local_size: int
     node_rank: int
     attempt: int
     tag: str
     device: int | None
-    """Its GPU, counted among those that it can see."""
+    """The worker's GPU, counted among those that it can see."""
 
 
 class ShowStack(Tagged, frozen=True):
@@ -41,4 +42,4 @@ class ShowStack(Tagged, frozen=True):
 
 
 class Stop(Tagged, frozen=True):
-    """The SIGTERM that comes with this is ours, and no preemption warning."""
+    """Tells a worker that the SIGTERM that follows is a stop, and no preemption warning."""

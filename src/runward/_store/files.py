@@ -13,7 +13,7 @@ FOLDER_MODE = 0o755
 
 
 def make_folder(path: Path, *, durably: bool = False) -> Path:
-    """`Path.mkdir` would give missing parents whatever mode the umask allows."""
+    """Make a folder and its parents with `FOLDER_MODE`, which `Path.mkdir` gives no parent."""
     if not path.is_dir():
         make_folder(path.parent, durably=durably)
         path.mkdir(FOLDER_MODE, exist_ok=True)
@@ -53,6 +53,7 @@ def write_new(path: Path, parts: Iterable[bytes | memoryview], *, durably: bool 
 
 
 def draft_of(path: Path) -> Path:
+    """Return a fresh hidden name beside `path`, to write to and then rename."""
     return path.with_name(f".{os.urandom(6).hex()}.draft")
 
 
@@ -61,7 +62,7 @@ def is_draft(name: str) -> bool:
 
 
 def replace(path: Path, data: bytes) -> None:
-    """Readers see the old content or the new. For files that a crash may lose."""
+    """Replace a file atomically, without flushing it. A crash may lose the new content."""
     draft = draft_of(path)
     write_new(draft, [data], durably=False)
     draft.replace(path)
@@ -89,7 +90,7 @@ def seal_tree(root: Path, *, restrict: bool = True) -> None:
 
 
 def remove_tree(path: Path) -> None:
-    """What can't be removed now is debris, and is tried again later."""
+    """Remove a tree as far as possible. A later clean-up tries what is left again."""
     shutil.rmtree(path, ignore_errors=True)
 
 
@@ -101,7 +102,7 @@ def names_in(folder: Path | str) -> list[str]:
 
 
 def names_below(folder: Path | str, prefix: str = "") -> list[str]:
-    """Its files and links at any depth, and its empty folders, whose names end with "/"."""
+    """List a folder's files and links at any depth, and its empty folders with a final "/"."""
     names = []
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
         for entry in entries:

@@ -7,11 +7,11 @@ from runward._store.folder import Folder
 
 
 def logs_of(folder: Folder) -> list[Path]:
-    """Ranks in the order of their numbers, and then validations."""
+    """Return a run's logs: those of ranks in the order of their numbers, then of validations."""
     names = sorted(names_in(folder.logs), key=lambda name: (len(name), name))
     return [folder.logs / name for name in names]
 
 
 def source_of(log: Path) -> str:
-    """'rank 0', 'validation checkpoint_000003'."""
+    """Name the process that wrote a log, as in 'rank 0' or 'validation checkpoint_000003'."""
     return log.name.removesuffix(".log").replace("-", " ", 1)

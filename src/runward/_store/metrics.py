@@ -16,7 +16,7 @@ _ROW = msgspec.json.Decoder(Row)
 
 
 class MetricsFile:
-    """Opened at the first write, so that a rank that never reports leaves no file."""
+    """A rank's metrics file. It is opened at the first write, so a silent rank leaves none."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -41,7 +41,7 @@ class MetricsFile:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """A line that a crash left torn is passed over."""
+    """Yield a file's rows, passing over a line that a crash left torn."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(msgspec.DecodeError):
@@ -49,7 +49,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def last_row(path: Path) -> Row | None:
-    """Costs the same however long the file is."""
+    """Return a file's last whole row, at a cost that doesn't grow with the file."""
     with suppress(FileNotFoundError, msgspec.DecodeError), path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         for window in (1 << 13, 1 << 22):  # The second is more than twice the largest row.
@@ -61,7 +61,7 @@ def last_row(path: Path) -> Row | None:
 
 
 def last_row_with(path: Path, metric: str, last: Row, first_attempt: int) -> Row | None:
-    """The last report up to `last` that has a number for this metric. It reads from the end."""
+    """Search from the end for the last report up to `last` that has a number for this metric."""
     key = msgspec.json.encode(metric.rpartition("/")[2])[1:] + b":"
     with (
         suppress(FileNotFoundError, ValueError),  # An empty file can't be mapped.

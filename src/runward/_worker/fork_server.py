@@ -23,7 +23,7 @@ import msgspec
 
 from runward._os import processes
 from runward._os.suspension import CHECK_S, Watchdog
-from runward._protocol.fork_server import MESSAGE, Ask, Settings, Tell
+from runward._protocol.fork_server import MESSAGE, Notice, Request, Settings
 from runward._protocol.worker import WARNINGS
 
 
@@ -55,16 +55,18 @@ def _preload(settings: Settings) -> None:
         with suppress(Exception):  # The worker will meet the same error, in the user's frames.
             importlib.import_module(module)
     sys.path[:] = own_path
-    gc.freeze()  # Or a worker's first collection would copy every page.
+    gc.freeze()  # Otherwise a worker's first collection would copy every page.
 
 
 class Server:
+    """The fork server's loop, which forks workers for the agent, stops them and reaps them."""
+
     def __init__(self, agent: socket.socket) -> None:
         self._agent = agent
         self._workers: dict[int, int] = {}
-        """Ids, by pid."""
+        """The ids by which the agent knows the living workers, by pid."""
         self._grace_s: dict[int, float] = {}
-        """For every child that isn't yet gone, by id."""
+        """The grace period of every worker that isn't yet gone with its descendants, by id."""
         self._kill_at: dict[int, float] = {}
         self._terminated: set[int] = set()
         self._wake, self._waker = os.pipe()
@@ -73,11 +75,11 @@ class Server:
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
 
     def serve(self) -> tuple[int, int]:
-        """Returns only in a child, with its socket and its stack pipe."""
+        """Serve the agent. This returns only in a forked child, with its socket and stack pipe."""
         poll = select.poll()
         poll.register(self._agent, select.POLLIN)
         poll.register(self._wake, select.POLLIN)
-        self._tell(Tell.READY)
+        self._notify(Notice.READY)
         agent = Watchdog(os.getppid())  # In a batch job, no controller is near to do this.
         while True:
             wait_s = min(self._kill_at.values(), default=math.inf) - time.monotonic()
@@ -85,8 +87,8 @@ class Server:
             if self._wake in ready:
                 os.read(self._wake, 4096)
             if self._agent.fileno() in ready:
-                ask, child, value, fds = self._receive()
-                if ask == Ask.STOP:
+                request, child, value, fds = self._receive()
+                if request == Request.STOP:
                     self._stop(child, value)
                 elif self._fork(child, value, fds) == 0:
                     return self._become_worker(fds)
@@ -96,18 +98,18 @@ class Server:
     def _receive(self) -> tuple[int, int, float, Sequence[int]]:
         try:
             data, fds, _, _ = socket.recv_fds(self._agent, MESSAGE.size, 4)
-            ask, child, value = MESSAGE.unpack(data)
+            request, child, value = MESSAGE.unpack(data)
         except (ConnectionError, struct.error):
-            self._end()
-        return ask, child, value, fds
+            self._exit()
+        return request, child, value, fds
 
-    def _tell(self, what: Tell, child: int = 0, value: float = 0) -> None:
+    def _notify(self, notice: Notice, child: int = 0, value: float = 0) -> None:
         try:
-            self._agent.sendall(MESSAGE.pack(what, child, value))
+            self._agent.sendall(MESSAGE.pack(notice, child, value))
         except ConnectionError:
-            self._end()
+            self._exit()
 
-    def _end(self) -> NoReturn:
+    def _exit(self) -> NoReturn:
         processes.kill_children()
         os._exit(0)
 
@@ -116,10 +118,10 @@ class Server:
             pid = os.fork()
         except OSError as error:
             pid = None
-            self._tell(Tell.FORK_FAILED, child, error.errno or 0)
+            self._notify(Notice.FORK_FAILED, child, error.errno or 0)
         if pid:
             self._workers[pid], self._grace_s[child] = child, grace_s
-            self._tell(Tell.FORKED, child, pid)
+            self._notify(Notice.FORKED, child, pid)
         if pid != 0:
             for fd in fds:
                 os.close(fd)
@@ -146,7 +148,7 @@ class Server:
                 self._terminate([pid for pid, id_ in self._workers.items() if id_ == child])
 
     def _terminate(self, pids: list[int]) -> None:
-        """Once each: many programs take a second SIGTERM as an order to skip their clean-up."""
+        """Send each process one SIGTERM only: many programs skip their clean-up at a second."""
         fresh = [pid for pid in processes.with_descendants(pids) if pid not in self._terminated]
         self._terminated.update(fresh)
         processes.send_signal(fresh, signal.SIGTERM)
@@ -158,22 +160,22 @@ class Server:
                 pid, status = waited
                 self._terminated.discard(pid)
                 if (child := self._workers.pop(pid, None)) is not None:
-                    self._tell(Tell.EXITED, child, os.waitstatus_to_exitcode(status))
+                    self._notify(Notice.EXITED, child, os.waitstatus_to_exitcode(status))
                     self._kill_at.setdefault(child, now + self._grace_s[child])
                     if sys.platform != "linux":  # No subreapers: its group is all that we know.
                         processes.send_signal([-pid], signal.SIGKILL)
         overdue = {child for child, kill_at in self._kill_at.items() if kill_at <= now}
-        doomed = [pid for pid, child in self._workers.items() if child in overdue]
+        to_kill = [pid for pid, child in self._workers.items() if child in overdue]
         if exited := self._grace_s.keys() - self._workers.values():
             strays = [pid for pid in processes.children(os.getpid()) if pid not in self._workers]
             if not strays:
                 for child in exited:
                     del self._grace_s[child], self._kill_at[child]
-                    self._tell(Tell.GONE, child)
+                    self._notify(Notice.GONE, child)
             elif exited & overdue:
-                doomed += strays
+                to_kill += strays
             else:
                 self._terminate(strays)
-        processes.send_signal(processes.with_descendants(doomed), signal.SIGKILL)
+        processes.send_signal(processes.with_descendants(to_kill), signal.SIGKILL)
         if not self._grace_s:
             self._terminated.clear()

@@ -65,7 +65,7 @@ class Session:
     def __init__(self, link: Link, launch: Launch) -> None:
         self.link, self.launch, self.rank = link, launch, launch.rank
         self.folder = Folder(Path(launch.root), launch.run)
-        self.size = launch.spec.resources.workers
+        self.size = launch.world_size
         self.leaving = False
         """The process is on its way out, and a stop should let it finish."""
         self.disowned = False

@@ -8,13 +8,12 @@ import subprocess
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from shlex import quote
 
 from runward._backends.agent_process import TAIL_BYTES, reap
 from runward._backends.base import Backend, Link, Owner
 from runward._backends.batch.link import LEAVE_WAIT_S
 from runward._backends.batch.mailbox_client import MailboxClient
-from runward._backends.batch.script import agents_command
+from runward._backends.batch.script import script_in_given_allocation
 from runward._core.pool.faults import for_tenants, setup_failed
 from runward._core.pool.pool import Allocation, PoolPolicy
 from runward._model.exit_codes import Exit
@@ -58,15 +57,8 @@ class GivenBackend(Backend):
             )
         )
         key = os.urandom(4).hex()
-        box, mark = mailbox.folder, mailbox.mark("setup", key)
-        # Standard input is the agent's lifeline, and no set-up line may wait on it.
-        lines = [
-            f"printf %s {quote(line)} >{quote(str(mark))}; eval {quote(line)} </dev/null || exit"
-            for line in settings.setup
-        ]
-        lines.append(f": >{quote(str(mark))}")
-        lines.append(f"exec {agents_command(settings, self._nodes)} {quote(str(box))} {key}")
-        return _Step(owner, allocation, mailbox, "\n".join(lines), mark, lease)
+        script = script_in_given_allocation(settings, self._nodes, mailbox, key)
+        return _Step(owner, allocation, mailbox, script, mailbox.mark("setup", key), lease)
 
 
 class _Step(Link):

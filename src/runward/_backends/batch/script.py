@@ -1,4 +1,4 @@
-"""The script that starts an allocation's agents, and the job that runs it."""
+"""The shell scripts that start agents: in a batch job of ours, or in the user's allocation."""
 
 import os
 from pathlib import Path
@@ -13,20 +13,20 @@ from runward._store.folder import Folder
 from runward.schedulers._allocations import allocations_of
 
 # The script stays outside any container, since only there are the scheduler's commands at hand.
-_SCRIPT = """\
+_JOB_SCRIPT = """\
 #!/bin/bash
 box={mailbox} job_log={log} key=$(date +%s)-$$ token={name}-$$
 trap ': >"$box/warned-$key"' USR1
 trap {on_term} TERM
 {{ {requeued}; }} >"$box/requeued-$key" 2>/dev/null
 [ ! -e {first_news} ] || echo {next_life}
-(trap - INT QUIT; export {token}=$token; exec {agents} "$box" "$key") &
+(trap - INT QUIT; export {token}=$token; {start_agents}) &
 agents=$!
 while kill -0 $agents 2>/dev/null; do wait $agents; done
 wait $agents
 status=$?
 # Agents that were killed may have left orphans, which not every scheduler keeps track of.
-case $status in 0 | {vacated}) ;; *) {sweep} "$token" </dev/null >/dev/null 2>&1 ;; esac
+case $status in 0 | {vacated}) ;; *) {kill_strays} "$token" </dev/null >/dev/null 2>&1 ;; esac
 # The scheduler ends a job that it has requeued. If it exited first, it could count as over.
 if [ $status = {vacated} ] && {requeue}; then
     trap - TERM
@@ -35,48 +35,52 @@ fi
 exit $status
 """
 
-_SIT_OUT_WARNINGS = "trap : USR1"
-"""One that came during a set-up line would pass for that line's failure."""
+_IGNORE_WARNINGS = "trap : USR1"
+"""A warning signal that came during a set-up line would pass for that line's failure."""
 
 
-def agents_command(settings: BatchSpec, nodes: int | None) -> str:
-    """It lacks the mailbox and the key. With no `nodes`, it starts one agent where it is run."""
-    return _on_nodes(settings, nodes, "runward._agent.main")
+def script_in_given_allocation(settings: BatchSpec, nodes: int, mailbox: Mailbox, key: str) -> str:
+    """Build the script that runs the set-up lines and then becomes the agents' job step.
+
+    The mailbox's "setup" mark holds the set-up line that is running, and is empty afterwards.
+    """
+    mark = quote(str(mailbox.mark("setup", key)))
+    # The lead agent ends when its standard input closes, and no set-up line may wait on that.
+    setup = [
+        f"printf %s {quote(line)} >{mark}; eval {quote(line)} </dev/null || exit"
+        for line in settings.setup
+    ]
+    start = _start_agents(settings, nodes, quote(str(mailbox.folder)), quote(key))
+    return "\n".join([*setup, f": >{mark}", start])
 
 
-def _on_nodes(settings: BatchSpec, nodes: int | None, module: str) -> str:
-    spread = allocations_of(settings.cluster.scheduler).on_each_node(nodes) if nodes else ""
-    python = [*settings.launcher, settings.python, *python_command(module)[1:]]
-    return f"{spread} {join(python)}".strip()
-
-
-def job_for(settings: BatchSpec, folder: Folder, brief: AllocationConfig, cwd: str) -> JobSpec:
-    """It is never submitted again: the run decides whether it wants another."""
-    allocations, node = allocations_of(settings.cluster.scheduler), brief.node
+def job_for(settings: BatchSpec, folder: Folder, config: AllocationConfig, cwd: str) -> JobSpec:
+    """Build an allocation's batch job. It is never retried: the run asks for another if need be."""
+    allocations, node = allocations_of(settings.cluster.scheduler), config.node
     assert node is not None
-    several = brief.nodes if brief.nodes > 1 else None
-    script = _SCRIPT.format(
+    several = config.nodes if config.nodes > 1 else None
+    script = _JOB_SCRIPT.format(
         mailbox=quote(str(folder.mailbox)),
         log=quote(str(Path(folder.job, "attempt-1.log"))),
-        on_term=":" if brief.nodes > 1 else "'kill -TERM $agents'",
+        on_term=":" if config.nodes > 1 else "'kill -TERM $agents'",
         requeued=allocations.requeued_command,
         first_news=quote(str(Mailbox(folder.mailbox).news.path(1))),
         next_life=quote(NEXT_LIFE),
         name=os.urandom(8).hex(),
         token=TOKEN_VARIABLE,
-        agents=agents_command(settings, several),
-        sweep=_on_nodes(settings, several, "runward._agent.strays"),
+        start_agents=_start_agents(settings, several, '"$box"', '"$key"'),
+        kill_strays=_on_nodes(settings, several, "runward._agent.strays"),
         vacated=VACATED,
-        requeue=allocations.requeue_command if brief.is_private else "false",
+        requeue=allocations.requeue_command if config.is_private else "false",
     )
     size = {
-        "nodes": allocations.spans_nodes and brief.nodes,
-        "tasks": allocations.spans_nodes and brief.nodes,
+        "nodes": allocations.spans_nodes and config.nodes,
+        "tasks": allocations.spans_nodes and config.nodes,
         "cpus": node.cpus > 1 and int(node.cpus),
         "gpus": node.gpus,
         "memory_mb": node.memory_mb,
     }
-    ours = allocations.directives(int(brief.warning_s), requeue=brief.is_private)
+    ours = allocations.directives(int(config.warning_s), requeue=config.is_private)
     return JobSpec(
         cluster=settings.cluster,
         name=folder.root.name,
@@ -84,7 +88,19 @@ def job_for(settings: BatchSpec, folder: Folder, brief: AllocationConfig, cwd: s
         argv=(),
         settings=settings.settings | {key: value for key, value in size.items() if value},
         directives=(*ours, *settings.directives),
-        setup=(_SIT_OUT_WARNINGS, *settings.setup) if settings.setup else (),
+        setup=(_IGNORE_WARNINGS, *settings.setup) if settings.setup else (),
         cwd=cwd,
         retry=RetryPolicy(max_failures=0, max_preemptions=0),
     )
+
+
+def _start_agents(settings: BatchSpec, nodes: int | None, mailbox: str, key: str) -> str:
+    """Return the line that replaces a shell with the agents. `mailbox` and `key` come quoted."""
+    return f"exec {_on_nodes(settings, nodes, 'runward._agent.main')} {mailbox} {key}"
+
+
+def _on_nodes(settings: BatchSpec, nodes: int | None, module: str) -> str:
+    """Return a command that runs a module on each node or, with no `nodes`, where the shell is."""
+    spread = allocations_of(settings.cluster.scheduler).on_each_node(nodes) if nodes else ""
+    python = [*settings.launcher, settings.python, *python_command(module)[1:]]
+    return f"{spread} {join(python)}".strip()

@@ -22,7 +22,6 @@ from runward._controller.callbacks.news import (
     Validated,
 )
 from runward._controller.callbacks.reports import Place, Reports, place_of
-from runward._controller.callbacks.tail import Tail
 from runward._core.history import Histories, History, fold, holds_nodes, trials_of
 from runward._model import records as r
 from runward._model.checkpoints import CheckpointStatus, Manifest
@@ -31,6 +30,7 @@ from runward._model.spec import TrainSpec, TrialSpec
 from runward._model.states import State
 from runward._present import detail
 from runward._store.folder import Folder
+from runward._store.follower import RecordFollower
 from runward._store.journal.lease import Lease
 from runward._store.journal.segments import segment_path
 
@@ -56,7 +56,7 @@ class Feed:
         }
         segment = segment_path(lease.folder.journal, lease.segment)
         written = segment.read_bytes()
-        self._journal = Tail(segment, r.Entry, offset=len(written))
+        self._journal = RecordFollower(segment, r.Entry, offset=len(written))
         self._runs = _Runs(self, lease.folder, histories, (lease.segment, written.count(b"\n") - 1))
         self._openings = self._runs.follow_live({})
         self._has_begun = False

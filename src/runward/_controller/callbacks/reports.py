@@ -1,19 +1,20 @@
 """A run's reports, joined from its ranks' metrics files.
 
-One that carries a checkpoint is held back, with all that follow it, until that is committed.
+A report that carries a checkpoint is held back, with all later ones, until the checkpoint is
+committed.
 """
 
 from collections import deque
 from collections.abc import Iterator
 from itertools import takewhile
 
-from runward._controller.callbacks.tail import Tail
 from runward._core.history import History
 from runward._model.reports import Row
 from runward._store.folder import Folder
+from runward._store.follower import RecordFollower
 
 Place = tuple[int, int]
-"""An attempt's number and a report's. They only grow along a metrics file."""
+"""An attempt's number and a report's number. Places only grow along a metrics file."""
 
 LOOKAHEAD = 64
 
@@ -23,11 +24,11 @@ def place_of(row: Row) -> Place:
 
 
 class Reports:
-    """Those after `start` that every rank has made. Each is a list of rows, by rank."""
+    """A queue of the reports after `start` that every rank has made, as lists of rows by rank."""
 
     def __init__(self, folder: Folder, workers: int, start: Place) -> None:
         self._folder, self._joined_to = folder, start
-        self._tails = [Tail(folder.metrics(rank), Row) for rank in range(workers)]
+        self._ranks = [RecordFollower(folder.metrics(rank), Row) for rank in range(workers)]
         self._ahead: deque[list[Row]] = deque()
 
     def through(self, last: Place) -> Iterator[list[Row]]:
@@ -35,7 +36,10 @@ class Reports:
             yield self._ahead.popleft()
 
     def clear_to(self, history: History) -> Place | None:
-        """How far they may be told, once the journal has been read to its end after this call."""
+        """Return the place of the last report that callbacks may be given.
+
+        The caller must read the journal to its end after this call, before it passes them on.
+        """
         while len(self._ahead) < LOOKAHEAD and self._join():
             pass
         if not self._ahead:
@@ -50,18 +54,18 @@ class Reports:
         return max((place_of(rows[0]) for rows in takewhile(is_clear, self._ahead)), default=None)
 
     def _join(self) -> bool:
-        """Read one more report, if there is one. Those that only some ranks made are skipped."""
+        """Read one more report, if there is one. A report that some rank lacks is skipped."""
         attempt, report = self._joined_to
         wanted, rank = (attempt, report + 1), 0
-        while rank < len(self._tails):
-            if (row := self._tails[rank].peek()) is None:
+        while rank < len(self._ranks):
+            if (row := self._ranks[rank].peek()) is None:
                 return False
             if place_of(row) < wanted:
-                self._tails[rank].pop()
+                self._ranks[rank].pop()
             elif place_of(row) > wanted:
                 wanted, rank = place_of(row), 0
             else:
                 rank += 1
-        self._ahead.append([tail.pop() for tail in self._tails])
+        self._ahead.append([rows.pop() for rows in self._ranks])
         self._joined_to = wanted
         return True

@@ -1,0 +1,134 @@
+"""Starting an agent in a batch allocation, where it reaches its controller through files."""
+
+import asyncio
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from runward._agent.follower import follow
+from runward._agent.fork_servers import ForkServers
+from runward._agent.handshake import new_secret
+from runward._agent.lead import LeadAgent, Replayed
+from runward._agent.node import exit_agent, exit_if_replaced
+from runward._agent.peers import CONNECT_WAIT_S
+from runward._core.events import FromGroup
+from runward._core.group.lead import JobLimits, orders_to_replay
+from runward._model.errors import RunwardError
+from runward._model.faults import Fault
+from runward._os.reader import Reader
+from runward._protocol.controller import Address, AgentConfig, Display, FromAgent, ToAgent
+from runward._protocol.mailbox import FORMAT, Invitation, Mailbox, poll_gap_s
+from runward._store.journal.lease import STALE_S
+from runward.schedulers._allocations import allocations_of
+
+
+async def serve(servers: ForkServers, *arguments: str) -> None:
+    folder, key = arguments
+    mailbox = Mailbox(Path(folder))
+    allocation = mailbox.brief
+    if allocation.format != FORMAT:
+        raise RunwardError(f"the runward in {sys.prefix} is not the version that submitted the job")
+    node, name, cpus = allocations_of(allocation.scheduler).place(os.environ)
+    config = AgentConfig(
+        allocation.root,
+        allocation.successor,
+        node=node if allocation.nodes > 1 else 0,
+        nodes=allocation.nodes,
+        name=name,
+        cpus=allocation.node.cpus if allocation.node else cpus,
+    )
+    if config.node == 0:
+        if allocation.successor:  # The controller holds the other end of standard input.
+            Reader(os.dup(0), lambda _: None, exit_agent)
+        await LeadAgent(MailboxLink(mailbox, key, config), servers).run()
+    clock = asyncio.get_running_loop().time
+    started = clock()
+    while (invitation := mailbox.invitation(key)) is None:
+        if (waited_s := clock() - started) > CONNECT_WAIT_S:
+            raise RunwardError(f"the first node's agent has left no address in {folder}")
+        await asyncio.sleep(poll_gap_s(waited_s))
+    await follow(replace(config, lead=invitation.lead, secret=invitation.secret), servers)
+
+
+class MailboxLink:
+    """A `ControllerLink` through a mailbox. It lets the agents outlive their controller."""
+
+    backlog = 0
+
+    def __init__(self, mailbox: Mailbox, key: str, config: AgentConfig) -> None:
+        allocation = mailbox.brief
+        self._mailbox, self._key, self._scheduler = mailbox, key, allocation.scheduler
+        self._life = mailbox.begin_life()
+        successor = config.successor or str(mailbox.news.path(self._life + 1))
+        self.config = replace(config, successor=successor)
+        is_our_job = not allocation.successor
+        self.limits = JobLimits(is_our_job, allocation.warning_s, allocation.warn_after_s)
+        self._awake_time = asyncio.get_running_loop().time
+        self._controller_seen_at, self._active_at = self._awake_time(), time.monotonic()
+        self._displays: list[FromAgent] = []
+        """Console output and progress, which are written in batches."""
+
+    @property
+    def has_controller(self) -> bool:
+        return self._awake_time() - self._controller_seen_at < STALE_S
+
+    @property
+    def is_warned(self) -> bool:
+        return self._mailbox.mark("warned", self._key).exists()
+
+    @contextmanager
+    def listen(self) -> Iterator[tuple[socket.socket, bytes]]:
+        listener, secret = socket.create_server(("", 0), backlog=socket.SOMAXCONN), new_secret()
+        address = Address(os.uname().nodename, listener.getsockname()[1])
+        self._mailbox.invite(self._key, Invitation(address, secret))
+        yield listener, secret
+        self._mailbox.withdraw_invitation(self._key)
+
+    def replay(self) -> Iterator[Replayed]:
+        self._controller_seen_at = self._awake_time()
+        news = [(item.ticket, item.message) for item in self._mailbox.news.read()]
+        for order, earlier in orders_to_replay(self._mailbox.orders.read(), news):
+            yield order, earlier, self._why_requeued() if earlier else None
+
+    async def receive(self) -> list[ToAgent]:
+        await asyncio.sleep(poll_gap_s(time.monotonic() - self._active_at))
+        self._write_displays()
+        series = self._mailbox.orders
+        changed_at, orders = series.changed_at, []
+        with suppress(OSError):  # Training can go on through a file server's bad moment.
+            orders = series.read()
+        if series.changed_at != changed_at:
+            self._controller_seen_at = self._awake_time()
+        if orders:
+            self._active_at = time.monotonic()
+        return orders
+
+    def send(self, message: FromAgent) -> None:
+        if isinstance(message.message, Display):
+            self._displays += [message] if self.has_controller else []
+            return
+        if isinstance(message.message, FromGroup):
+            message = replace(message, message=replace(message.message, at=time.time()))
+        self._write_displays()
+        exit_if_replaced(self.config)
+        self._mailbox.news.append(self._life, [message])
+        self._active_at = time.monotonic()
+
+    def _write_displays(self) -> None:
+        displays, self._displays = self._displays, []
+        if displays:
+            exit_if_replaced(self.config)
+            with suppress(OSError):
+                self._mailbox.asides.append(self._life, displays)
+
+    def _why_requeued(self) -> Fault:
+        text = ""
+        with suppress(OSError):
+            text = self._mailbox.mark("requeued", self._key).read_text(errors="replace")
+        return allocations_of(self._scheduler).parse_requeued(text)

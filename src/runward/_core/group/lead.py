@@ -1,0 +1,105 @@
+"""The lead agent's decisions: what a requeued job takes up, when to vacate, and when to exit."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Protocol, TypeVar
+
+from runward._core import instructions as i
+from runward._core.events import FromGroup, GroupEnded, ValidationGone
+from runward._core.group.machine import PREEMPTION_NOTICE_S
+from runward._core.group.messages import Vacate
+from runward._core.pool.faults import VACATED
+from runward._model.data import Data
+
+SAVING_SHARE = 0.75
+"""Workers get this share of the time limit's warning to save. The rest is for stopping them."""
+
+
+class Addressed(Protocol):
+    """An order with the ticket of its group or validation."""
+
+    @property
+    def ticket(self) -> int: ...
+    @property
+    def order(self) -> object: ...
+
+
+Sent = TypeVar("Sent", bound=Addressed)
+
+
+def orders_to_replay(
+    orders: Iterable[Sent], news: Iterable[tuple[int, object]]
+) -> Iterator[tuple[Sent, list[FromGroup]]]:
+    """Yield the orders that still hold when a job starts, given its earlier news by ticket.
+
+    The start of a group that ran before the job was requeued comes with that group's news.
+    Warnings and answers were meant for workers that are gone, and are left out.
+    """
+    earlier: dict[int, list[FromGroup]] = defaultdict(list)
+    ended = set()
+    for ticket, message in news:
+        match message:
+            case FromGroup(news=GroupEnded()) | ValidationGone():
+                ended.add(ticket)
+            case FromGroup():
+                earlier[ticket].append(message)
+    for sent in orders:
+        is_stale = isinstance(sent.order, i.WarnGroup | i.Proceed | i.ListCheckpoints)
+        if sent.ticket not in ended and not is_stale:
+            yield sent, earlier[sent.ticket] if isinstance(sent.order, i.StartGroup) else []
+
+
+class JobLimits(Data, frozen=True):
+    """How a scheduler may take the nodes away. The defaults are for nodes with no scheduler."""
+
+    is_evictable: bool = False
+    """True if SIGTERM means that the scheduler is ending the job, and is not only a warning."""
+    warning_s: float = 0.0
+    warn_after_s: float | None = None
+
+
+class ExitPolicy:
+    """Decides when the lead agent vacates its nodes, and when and with what status it exits."""
+
+    def __init__(self, limits: JobLimits, now: float) -> None:
+        self._limits = limits
+        self._started_at = self._ready_at = now
+        self._is_dismissed = self._has_suspended = False
+        self.is_vacating = False
+        """True once the nodes are being given up. No new work is started then."""
+        self.is_evicted = False
+        """True once the scheduler is killing the agents, so that losing one is no node failure."""
+
+    def on_ready(self, now: float) -> None:
+        """The agents of all nodes have connected."""
+        self._ready_at = now
+
+    def on_dismissed(self) -> None:
+        """The controller will send no more work."""
+        self._is_dismissed = True
+
+    def on_suspended(self) -> None:
+        """A group has vacated the nodes with its work unfinished."""
+        self._has_suspended = True
+
+    def on_signal(self, name: str) -> Vacate | i.WarnGroup:
+        """Return what a warning signal means for the groups."""
+        if name == "SIGTERM" and self._limits.is_evictable:
+            self.is_vacating = self.is_evicted = True
+            return Vacate(PREEMPTION_NOTICE_S, name)
+        return i.WarnGroup(name)
+
+    def on_tick(self, now: float, *, is_warned: bool) -> Vacate | None:
+        """Return a `Vacate`, once, when the job's time limit is near."""
+        after_s = self._limits.warn_after_s
+        is_late = after_s is not None and now - self._started_at >= after_s
+        if self.is_vacating or not (is_warned or is_late):
+            return None
+        self.is_vacating = True
+        return Vacate(SAVING_SHARE * self._limits.warning_s, held_s=now - self._ready_at)
+
+    def exit_status(self, *, is_idle: bool, has_controller: bool) -> int | None:
+        """Return the status to exit with now, or None if the agent should stay."""
+        if is_idle and (self._is_dismissed or self.is_vacating or not has_controller):
+            return VACATED if self._has_suspended else 0
+        return None
