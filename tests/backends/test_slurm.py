@@ -152,7 +152,7 @@ def test_the_lead_agent_hears_only_those_who_know_the_secret(on_slurm):
         """
         import socket, sys
 
-        from runward._protocol.controller import Present
+        from runward._protocol.nodes import Present
         from runward._protocol.framing import frame
         from runward._core.pool.placement import Node
 
