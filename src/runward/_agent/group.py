@@ -11,7 +11,7 @@ from typing import Any, assert_never
 from msgspec.structs import replace
 
 from runward._agent.node import NodeContext
-from runward._agent.node_workers import Host, Obey
+from runward._agent.node_workers import SendOrder, Spawner
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.group import messages as m
@@ -38,22 +38,22 @@ class Group:
 
     def __init__(
         self,
-        station: NodeContext,
-        hosts: Sequence[Host],
+        context: NodeContext,
+        spawners: Sequence[Spawner],
         order: ToAgent,
         report: Callable[[e.FromGroup | m.Suspend], None],
     ) -> None:
         assert isinstance(order.order, i.StartGroup)
-        self._station, self._report = station, report
+        self._context, self._report = context, report
         self._ticket, self._order, self._spec = order.ticket, order.order, order.order.spec
-        self._folder = Folder(station.root, order.run)
+        self._folder = Folder(context.root, order.run)
         self._store = store_for(self._folder, self._spec, self._on_setback)
         self._storage_task: asyncio.Task[None] | None = None
-        self._nodes = [(hosts[node], grant) for node, grant in order.grants.items()]
+        self._nodes = [(spawners[node], grant) for node, grant in order.grants.items()]
         self._node_of = [at for at, (_, grant) in enumerate(self._nodes) for _ in grant.gpus]
         """By rank."""
-        self._started: list[Obey] = []
-        self._unstarted: list[tuple[Host, StartWorkers]] = []
+        self._senders: list[SendOrder] = []
+        self._unstarted: list[tuple[Spawner, StartWorkers]] = []
         self._early_orders: list[m.WorkerOrder] = []
         self._events: deque[m.GroupEvent] = deque()
         self._is_feeding = self._is_stopping = False
@@ -87,25 +87,25 @@ class Group:
             self._alarm.cancel()
             self._progress.cancel()
         else:
-            self._alarm.ring_within(self._machine.deadline - now)
+            self._alarm.fire_within(self._machine.deadline - now)
 
     def dump_stacks(self, then: Callable[[str], None]) -> None:
-        if not self._started:
+        if not self._senders:
             then(stacks.compare({}))
             return
         number = next(self._numbers)
-        self._dumps[number] = len(self._started), [], then
-        for send in self._started:
+        self._dumps[number] = len(self._senders), [], then
+        for send in self._senders:
             send(AskDumps(number))
 
     def _perform(self, instruction: m.GroupInstruction) -> None:
         match instruction:
-            case m.Reply(ranks, answer) if len(self._started) > 1:
+            case m.Reply(ranks, answer) if len(self._senders) > 1:
                 for node, own in itertools.groupby(sorted(ranks), self._node_of.__getitem__):
-                    self._started[node](m.Reply(tuple(own), answer))
+                    self._senders[node](m.Reply(tuple(own), answer))
             case m.Reply() | m.StopWorkers() | m.SignalWorkers():
                 self._early_orders += [instruction] if self._unstarted else []
-                for send in self._started:
+                for send in self._senders:
                     send(instruction)
             case m.Survey():
                 self._use_storage(self._survey(instruction))
@@ -114,8 +114,8 @@ class Group:
             case m.Commit():
                 self._use_storage(self._commit(instruction))
             case e.FromGroup(news=AttemptEnded()):
-                self._station.check_lease()
-                self._started = []
+                self._context.check_lease()
+                self._senders = []
                 commits.clear_staging(self._folder)
                 self._report(instruction)
             case e.FromGroup() | m.Suspend():
@@ -144,7 +144,7 @@ class Group:
     async def _commit(self, order: m.Commit) -> None:
         result: m.Committed | m.WriteFailed
         try:
-            result = await self._store.commit(order, len(self._node_of), self._station.check_lease)
+            result = await self._store.commit(order, len(self._node_of), self._context.check_lease)
         except OSError as error:
             result = m.WriteFailed(write_failure("a checkpoint", error))
         self.feed([result])
@@ -160,7 +160,7 @@ class Group:
     def _spawn(self, order: m.SpawnWorkers) -> None:
         """Rank 0's node goes first, as the others have to know where it listens."""
         tag, first_rank, starts = os.urandom(4).hex(), 0, []
-        for node_rank, (host, grant) in enumerate(self._nodes):
+        for node_rank, (spawner, grant) in enumerate(self._nodes):
             start = StartWorkers(
                 self._ticket,
                 self._folder.run,
@@ -172,19 +172,20 @@ class Group:
                 first_rank=first_rank,
                 node_rank=node_rank,
                 nodes=len(self._nodes),
+                world_size=len(self._node_of),
             )
-            starts.append((host, start))
+            starts.append((spawner, start))
             first_rank += len(grant.gpus)
-        (host, start), *self._unstarted = starts
-        self._started = [host(start, self._take_events)]
+        (spawner, start), *self._unstarted = starts
+        self._senders = [spawner(start, self._take_events)]
 
-    def _start_other_nodes(self, meeting: Address) -> None:
+    def _start_other_nodes(self, master: Address) -> None:
         rest, self._unstarted = self._unstarted, []
         orders, self._early_orders = self._early_orders, []
-        for host, start in rest:
-            self._started.append(host(replace(start, meeting=meeting), self._take_events))
+        for spawner, start in rest:
+            self._senders.append(spawner(replace(start, master=master), self._take_events))
             for order in orders:
-                self._started[-1](order)
+                self._senders[-1](order)
 
     def _take_events(self, events: list[WorkersEvent]) -> None:
         for event in events:
@@ -195,12 +196,12 @@ class Group:
             else:
                 if isinstance(event, m.Report) and event.rank == 0:
                     self._last_row = event.row
-                    self._progress.ring_within(SHOW_PROGRESS_S)
+                    self._progress.fire_within(SHOW_PROGRESS_S)
                 self._events.append(event)
         self.feed([])
 
     def _show_progress(self) -> None:
-        self._station.tell(self._ticket, self._folder.run, Progress(decode_row(self._last_row)))
+        self._context.send(self._ticket, self._folder.run, Progress(decode_row(self._last_row)))
 
     def _gather_dumps(self, dumps: Dumps) -> None:
         asked, heard, then = self._dumps[dumps.number]

@@ -14,7 +14,7 @@ class Address(Data, frozen=True, tag="Address"):
 
 
 class AgentConfig(Data, frozen=True):
-    """An agent's first message: where it is. It comes on a pipe, as it may hold a secret."""
+    """The settings that an agent starts with. They come on a pipe, as they may hold a secret."""
 
     root: str
     """The run's folder or, if the agent `relays`, a stand-in on its own node."""
@@ -22,43 +22,45 @@ class AgentConfig(Data, frozen=True):
     """Once this file exists, the run is no longer the agent's to write to."""
     relays: bool = False
     node: int = 0
-    """The first node's agent leads, and the others follow."""
+    """The node's number. The agent on node 0 leads, and the others follow."""
     nodes: int = 1
     name: str | None = None
     cpus: float | None = None
     gpus: tuple[str, ...] | None = None
-    """By default the agent finds these three out."""
+    """By default the agent finds its name, CPUs and GPUs out for itself."""
     lead: Address | None = None
     listener_fd: int | None = None
     secret: bytes = b""
     actor_pid: int | None = None
-    """The Ray actor that carries its messages, to be continued if it is suspended."""
+    """The Ray actor that carries the agent's messages. The agent continues it if it is stopped."""
 
 
 class AskStacks(Data, frozen=True, tag="AskStacks"):
-    pass
+    """Asks for the stacks of a group's workers."""
 
 
 class Dismiss(Data, frozen=True, tag="Dismiss"):
-    """No more tenants will come."""
+    """Tells the agents that no more work will come, so that they exit once they are idle."""
 
 
 class ToAgent(Data, frozen=True):
+    """An order for the lead agent, with the group or validation that it is about."""
+
     ticket: int
-    """Names one group or validation, for as long as the run lives."""
+    """The number that names one group or validation, for as long as the run lives."""
     run: str
     order: Order | AskStacks | Dismiss
     grants: Grants = {}
 
 
 class Written(Data, frozen=True, tag="Written"):
-    """For a file in the run's folder, from a node that doesn't see it."""
+    """Data for the controller to write to the run's folder, from a node that doesn't see it."""
 
     path: str
     data: bytes
     opens: bool
     heading: str | None
-    """A log's. None for a metrics file."""
+    """The heading of a log, or None for a metrics file."""
 
 
 class Lines(Data, frozen=True, tag="Lines"):
@@ -76,16 +78,20 @@ class Progress(Data, frozen=True, tag="Progress"):
 
 
 class Stacks(Data, frozen=True, tag="Stacks"):
+    """The answer to `AskStacks`."""
+
     text: str
 
 
 Display = Lines | Progress | Stacks
-"""These are shown, and decide nothing."""
+"""The messages that are only shown to a person, and decide nothing."""
 
 AgentMessage = FromGroup | ValidationGone | AgentsUp | AgentsLeaving | Written | Display
 
 
 class FromAgent(Data, frozen=True, tag="FromAgent"):
+    """A message for the controller, with the group or validation that it is about."""
+
     ticket: int
     run: str
     message: AgentMessage

@@ -6,12 +6,11 @@ import signal
 import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
-from shlex import quote
 
 from runward._backends.agent_process import TAIL_BYTES, reap
 from runward._backends.base import Backend, NodeEvent, NodeRequest, Nodes
 from runward._backends.batch.mailbox_client import MailboxClient
-from runward._backends.batch.script import agents_command
+from runward._backends.batch.script import script_in_given_allocation
 from runward._backends.batch.settings import BatchSettings
 from runward._core.pool import messages as m
 from runward._core.pool.policy import PoolPolicy
@@ -61,15 +60,8 @@ class GivenBackend(Backend):
             )
         )
         key = os.urandom(4).hex()
-        box, mark = mailbox.folder, mailbox.mark("setup", key)
-        # Standard input is the agent's lifeline, and no set-up line may wait on it.
-        lines = [
-            f"printf %s {quote(line)} >{quote(str(mark))}; eval {quote(line)} </dev/null || exit"
-            for line in settings.setup
-        ]
-        lines.append(f": >{quote(str(mark))}")
-        lines.append(f"exec {agents_command(settings, self._nodes)} {quote(str(box))} {key}")
-        with closing(JobStep(lease, mailbox, "\n".join(lines), key)) as step:
+        script = script_in_given_allocation(settings, self._nodes, mailbox, key)
+        with closing(JobStep(lease, mailbox, script, key)) as step:
             yield step
 
 

@@ -21,7 +21,6 @@ from runward._controller.callbacks.news import (
     Validated,
 )
 from runward._controller.callbacks.reports import Place, Reports, place_of
-from runward._controller.callbacks.tail import Tail
 from runward._core.history import History
 from runward._core.tree import RunTree
 from runward._model import records as r
@@ -31,6 +30,7 @@ from runward._model.spec import TrainSpec, TrialSpec
 from runward._model.states import State
 from runward._present.views import view_of
 from runward._store.folder import Folder
+from runward._store.follower import RecordFollower
 from runward._store.journal.lease import Lease
 from runward._store.journal.segments import segment_path
 from runward._store.snapshot import Snapshot
@@ -56,7 +56,7 @@ class Feed:
         tree = lease.tree.detached()
         segment = segment_path(lease.folder.journal, lease.segment)
         written = segment.read_bytes()
-        self._journal = Tail(segment, r.Entry, offset=len(written))
+        self._journal = RecordFollower(segment, r.Entry, offset=len(written))
         self._runs = _Runs(self, lease.folder, tree, (lease.segment, written.count(b"\n") - 1))
         self._openings = self._runs.follow_live({})
         self._has_begun = False
