@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from unittest import mock
 
@@ -12,10 +13,10 @@ import workloads
 
 from runward import backends, train
 from runward._agent.handshake import new_secret
+from runward._backends import registry
 from runward._backends.base import Backend
-from runward._backends.local import _LocalLink
-from runward._controller.pool import FleetLauncher
-from runward._core.pool.pool import PoolPolicy
+from runward._backends.local import LocalAgent
+from runward._core.pool.policy import PoolPolicy
 from runward._protocol.controller import Address, AgentConfig
 
 config = probe.config()
@@ -24,15 +25,13 @@ config = probe.config()
 class Simulated(Backend):
     """The lead's own node has no CPUs to offer, so every rank is a follower's."""
 
-    terms = PoolPolicy(per_node=config["per_node"])
+    policy = PoolPolicy(per_node=config["per_node"])
 
-    def __init__(self, lease):
-        self._lease = lease
-
-    def acquire(self, owner, allocation, groups):
+    @asynccontextmanager
+    async def acquire(self, request):
         lease = self._lease
         with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
-            charter = AgentConfig(
+            agent_config = AgentConfig(
                 str(lease.folder.root),
                 str(lease.successor),
                 nodes=1 + config["nodes"],
@@ -44,12 +43,10 @@ class Simulated(Backend):
             )
             argv = [sys.executable, Path(__file__).with_name("followers.py"), *sys.argv[1:]]
             with subprocess.Popen(argv, stdin=subprocess.PIPE).stdin as pipe:
-                pipe.write(msgspec.msgpack.encode(charter))
-            return _LocalLink(owner, allocation, charter, lease.holder.token)
-
-
-def launcher_for(lease, desk):
-    return FleetLauncher(lease, desk, Simulated(lease))
+                pipe.write(msgspec.msgpack.encode(agent_config))
+            nodes = LocalAgent(agent_config, lease.holder.token)
+        with closing(nodes):
+            yield nodes
 
 
 trainer = train.DataParallelTrainer(
@@ -59,7 +56,7 @@ trainer = train.DataParallelTrainer(
     # Any backend but the local one takes so many workers. Ray itself is never started.
     run_config=train.RunConfig(backend=backends.Ray(snapshot=False)),
 )
-with mock.patch("runward._controller.controller.launcher_for", launcher_for):
+with mock.patch.dict(registry.BACKENDS, ray="__main__:Simulated"):
     try:
         trainer.fit()
     except train.TrainingFailedError as error:

@@ -1,12 +1,17 @@
 import pytest
 
-from backends.kit import OnLocal, OnRay, OnSlurm
+from backends.kit import OnLocal, OnRay, OnSlurm, OnToy
 from clusters.fixtures import WITH_RAY
 
 
 @pytest.fixture
 def on_local(lab):
     return OnLocal(lab)
+
+
+@pytest.fixture
+def on_toy(lab):
+    return OnToy(lab)
 
 
 @pytest.fixture

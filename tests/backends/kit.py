@@ -90,6 +90,23 @@ class OnLocal(Site):
     nodes = 1
 
 
+class OnToy(OnLocal):
+    """A backend from another package: one module, and the entry point that registers it."""
+
+    backend = "toy"
+
+    def __init__(self, lab):
+        super().__init__(lab)
+        package = lab.path / "site-packages"
+        (package / "toy-1.dist-info").mkdir(parents=True)
+        (package / "toy-1.dist-info/METADATA").write_text("Name: toy\nVersion: 1\n")
+        (package / "toy-1.dist-info/entry_points.txt").write_text(
+            "[runward._backends]\ntoy = toy:Toy"
+        )
+        (package / "toy.py").write_text(Path(__file__).with_name("toy.py").read_text())
+        self.env["PYTHONPATH"] = str(package)
+
+
 class OnSlurm(Site):
     backend = "slurm"
     outlives_controller = True

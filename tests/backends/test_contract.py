@@ -5,10 +5,18 @@ Starting a run on a cluster takes seconds, so each test checks all that one run 
 
 import re
 
+import pytest
+
+from clusters.fixtures import WITH_RAY
 from support import eventually
 
 FINISHED = ("FINISHED", "SUCCESS")
 NOISE = re.compile(r"srun|slurmstepd|sbatch:|raylet|ray::|ray\.\w|pid=|site-packages|\bINFO\b")
+
+
+@pytest.fixture(params=["local", "toy", "slurm", pytest.param("ray", marks=WITH_RAY)])
+def site(request):
+    return request.getfixturevalue(f"on_{request.param}")
 
 
 def test_ranks_find_each_other_and_their_shards_make_one_checkpoint(site):

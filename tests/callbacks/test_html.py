@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 from msgspec.structs import replace
 
 from runward import runs, tune
-from runward._store.folder import find_run
+from runward._store.finding import find_run
 from runward._store.snapshot import Snapshot
 from support import PATIENCE_S
 from tests.train.test_notebook import notebook  # noqa: F401

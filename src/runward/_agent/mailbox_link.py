@@ -32,7 +32,7 @@ async def serve(servers: ForkServers, *arguments: str) -> None:
     folder, key = arguments
     mailbox = Mailbox(Path(folder))
     allocation = mailbox.brief
-    if allocation.format != FORMAT:
+    if allocation.format > FORMAT:
         raise RunwardError(f"the runward in {sys.prefix} is not the version that submitted the job")
     node, name, cpus = allocations_of(allocation.scheduler).place(os.environ)
     config = AgentConfig(

@@ -162,7 +162,7 @@ def run(
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
     from runward._controller import main
-    from runward.train._backends import backend_spec, find_backend, origin_of
+    from runward.train._backends import backend_spec, find_backend, origin_of, runs_here
     from runward.train._experiment import of_script
 
     backend = find_backend(on)
@@ -189,7 +189,7 @@ def run(
     file = source_of(script, form, sys_path)
     origin, source = origin_of(
         sys_path,
-        portable=not is_local,
+        portable=not runs_here(backend_spec(backend)),
         snapshot=backend.snapshot,
         arguments=(script, *arguments),
     )

@@ -195,8 +195,9 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.warnings = [*self.warnings, warning][-MAX_WARNINGS:]
             case r.Waiting(reason):
                 self.waiting = reason
-            case r.AttemptStarted(number, at, allocation):
-                self.attempts.append(Attempt(number, at or time, allocation=allocation))
+            case r.AttemptStarted(number, checkpoint, at, allocation):
+                self.attempts.append(Attempt(number, at or time, checkpoint, allocation=allocation))
+                self.reads_checkpoints |= checkpoint is not None
             case r.CheckpointRead(checkpoint):
                 self.attempts[-1].checkpoint, self.reads_checkpoints = checkpoint, True
             case r.WarningHandled():

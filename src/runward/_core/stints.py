@@ -26,7 +26,7 @@ class _Track:
 
     def follow(self, record: r.Record, time: float) -> None:
         match record:
-            case r.AttemptStarted(attempt, at, allocation):
+            case r.AttemptStarted(attempt, _, at, allocation):
                 self.open = None
                 if allocation:
                     self._begin(at or time)

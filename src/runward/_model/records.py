@@ -64,6 +64,8 @@ class Noted(Data, frozen=True, tag="Noted"):
 
 class AttemptStarted(Data, frozen=True, tag="AttemptStarted"):
     attempt: int
+    checkpoint: str | None = None
+    """The checkpoint that the attempt goes on from, if its agent will send no `CheckpointRead`."""
     at: float | None = None
     """The time of the start, if that was well before a controller heard of it."""
     allocation: str | None = None

@@ -21,7 +21,7 @@ from runward._protocol.controller import Address, FromAgent, ToAgent
 from runward._store import files
 from runward._store.follower import FileFollower
 
-FORMAT = 1
+FORMAT = 2
 MAX_READ_BYTES = 64 * 1024 * 1024
 
 T = TypeVar("T")

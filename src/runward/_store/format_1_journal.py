@@ -14,22 +14,18 @@ _ENTRY = msgspec.json.Decoder(r.Entry)
 _VALIDATIONS_FAILED = re.compile(r"(.*), but (\d+) validations? failed", re.DOTALL)
 
 
-def entries(line: bytes) -> list[r.Entry]:
-    """A line of a format 1 journal. Its reasons are sentences, which are kept as they are."""
-    entry = _ENTRY.decode(line)
-    records = [record := entry.record]
-    match record:
+def entry(line: bytes) -> r.Entry:
+    """Reasons were sentences, and stay so. A child's kind was all that told its role."""
+    old = _ENTRY.decode(line)
+    match record := old.record:
         case r.Opened(spec, outcome=outcome):
-            records = [replace(record, outcome=outcome and _outcome(outcome))]
-            if entry.run != r.ROOT:  # A child's kind was all that told its role.
+            record = replace(record, outcome=outcome and _outcome(outcome))
+            if old.run != r.ROOT:
                 role = r.Role.TRIAL if isinstance(spec, TrialSpec) else r.Role.ALLOCATION
-                records = [replace(records[0], parent=r.ROOT, role=role)]
+                record = replace(record, parent=r.ROOT, role=role)
         case r.Concluded(outcome):
-            records = [r.Concluded(_outcome(outcome))]
-        case r.AttemptStarted():  # An attempt was taken to read the latest checkpoint.
-            if checkpoint := msgspec.json.decode(line)["record"].get("checkpoint"):
-                records.append(r.CheckpointRead(checkpoint))
-    return [replace(entry, record=each) for each in records]
+            record = r.Concluded(_outcome(outcome))
+    return replace(old, record=record)
 
 
 def _outcome(outcome: Outcome) -> Outcome:

@@ -53,7 +53,7 @@ class Installed(Local):
     name: str
 
 
-def is_local(spec: BackendSpec) -> bool:
+def runs_here(spec: BackendSpec) -> bool:
     return backend_class(spec["type"]).is_local
 
 

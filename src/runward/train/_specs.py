@@ -27,7 +27,7 @@ from runward._store.folder import Folder, is_url
 from runward._store.intent import Intent
 from runward._values.arguments import cpus_and_gpus, needs, texts
 from runward._values.metrics import view
-from runward.train._backends import backend_spec, find_backend, is_local, origin_of
+from runward.train._backends import backend_spec, find_backend, origin_of, runs_here
 from runward.train._config import (
     CheckpointConfig,
     FailureConfig,
@@ -108,7 +108,7 @@ def build_code(
     )
     code = ship(call, {"the training function": function, "train_loop_config": config})
     validation, validation_code = _validation(training.validation)
-    portable = not is_local(settings.backend)
+    portable = not runs_here(settings.backend)
     named = [*sys.argv[1:], config]
     origin, source = origin_of(sys.path, portable=portable, snapshot=snapshot, arguments=named)
     spec = replace(

@@ -155,6 +155,8 @@ def survivor_of(
         if isinstance(sent.order, i.Start)
     ]
     events = [event for item in news if (event := for_pool(item))]
+    if config.format < FORMAT:  # Agents of an earlier version can't run this version's new code.
+        events.append(m.AgentsLeaving())
     return m.Survivor(name, config.need, config.is_private, _sizes(config), workloads, events)
 
 

@@ -45,11 +45,9 @@ def split(
         for number, each in enumerate(segments[:-1], 1)
         for count, line in enumerate(each.lines, 1)
     ]
-    later = [
-        (place, entry) for place, each, line in lines if place > at for entry in each.decode(line)
-    ]
+    later = [(place, each.decode(line)) for place, each, line in lines if place > at]
     tree = RunTree()
     for place, each, line in lines if later else ():
-        for entry in each.decode(line) if place <= at else ():
-            tree.apply(entry)
+        if place <= at:
+            tree.apply(each.decode(line))
     return tree, later

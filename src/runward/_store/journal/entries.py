@@ -23,7 +23,7 @@ def entries_of(snapshot: Snapshot, *, all_attempts: bool = False) -> Iterator[En
         lines = segment.lines
         for line in lines[:-1]:
             if all_attempts and b'"Attempt' in line:
-                yield from segment.decode(line)
-            elif name in line:
-                yield from (entry for entry in segment.decode(line) if entry.run == run)
-        yield from segment.decode(lines[-1]) if lines else ()
+                yield segment.decode(line)
+            elif name in line and (entry := segment.decode(line)).run == run:
+                yield entry
+        yield from map(segment.decode, lines[-1:])

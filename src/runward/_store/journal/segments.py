@@ -7,7 +7,7 @@ after losing the run is ignored. Readers never write, and never repair.
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -52,9 +52,8 @@ class Segment(Data, frozen=True):
     def lines(self) -> list[bytes]:
         return self.data.split(b"\n")[1:-1]
 
-    def decode(self, line: bytes) -> Sequence[Entry]:
-        """The entries that one line stands for in today's format."""
-        return (_ENTRY.decode(line),) if self.format == FORMAT else format_1_journal.entries(line)
+    def decode(self, line: bytes) -> Entry:
+        return _ENTRY.decode(line) if self.format == FORMAT else format_1_journal.entry(line)
 
 
 class Summary(Data, frozen=True):
@@ -124,14 +123,13 @@ def _folding(folder: Path, segments: list[Segment], tree: RunTree, skip: int) ->
         skip -= len(data)
         for offset, line in enumerate(data[start:].split(b"\n")[:-1], 1):
             try:
-                for entry in (entries := segment.decode(line)):
-                    tree.apply(entry)
+                tree.apply(entry := segment.decode(line))
             except (*_UNREADABLE, LookupError) as error:
                 missing = isinstance(error, LookupError)
                 why = "an earlier record is missing" if missing else str(error)
                 at = data.count(b"\n", 0, start) + offset
                 raise _damaged(segment_path(folder, number), at, why) from None
-            yield from entries
+            yield entry
     if segments and ROOT not in tree:
         raise _damaged(segment_path(folder, 1), 2, "the run's first record is missing")
 
