@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +16,11 @@ MAX_INLINE_BYTES = 64 * 1024
 
 
 class Packed(NamedTuple):
+    """A return value as it is stored: in the journal, or as the bytes of a file."""
+
     inline: Any = None
     suffix: str = ""
-    """That of the file, if the value needs one."""
+    """The file's suffix, if the value needs one."""
     data: bytes = b""
 
 
@@ -48,7 +51,8 @@ def _is_plain(value: Any, depth: int) -> bool:
         return keys and all(_is_plain(item, depth - 1) for item in value.values())
     if kind in (list, tuple) and depth:
         return all(_is_plain(item, depth - 1) for item in value)
-    return kind.__module__ == "numpy" and kind.__name__ != "ndarray" and value.dtype.kind in "biuf"
+    is_scalar = isinstance(value, getattr(sys.modules.get("numpy"), "generic", ()))
+    return is_scalar and value.dtype.kind in "biuf" and value.itemsize <= 8
 
 
 def load(file: Path) -> Any:

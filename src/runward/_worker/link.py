@@ -17,7 +17,7 @@ _TO_WORKER = msgspec.msgpack.Decoder(Launch | Stop | ShowStack | Answer)
 
 
 class Link:
-    """Any thread may send. One at a time may receive."""
+    """The worker's end of the socket. Any thread may send, and one at a time may receive."""
 
     def __init__(self, fd: int, stacks_fd: int) -> None:
         self._stacks_fd = stacks_fd
@@ -48,7 +48,7 @@ class Link:
                 self.send(message)
 
     def receive(self) -> Launch | Stop | Answer | None:
-        """None once the agent is gone."""
+        """The next message, or None once the agent is gone."""
         with suppress(OSError):
             while not self._received and (data := self._socket.recv(READ_SIZE)):
                 for message in self._parser.feed(data):

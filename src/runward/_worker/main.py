@@ -1,4 +1,4 @@
-"""A worker's life, from the fork to its exit."""
+"""The main function of a worker process: set up, run the task, report the outcome and exit."""
 
 import atexit
 import faulthandler
@@ -75,6 +75,7 @@ def _run(session: Session) -> int:
     if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
         return code
     if isinstance(news, Returned):
+        session.warnings.check_programs()
         if launch.spec.is_script:
             return code  # Threads that it started may be doing the work, so only its exit tells.
         session.finish_uploads()
@@ -112,7 +113,7 @@ def _fault_of(error: BaseException, session: Session, task: Task) -> Fault:
 
 
 def _quote_snapshot(error: BaseException) -> None:
-    """Pickled functions name their file, which may have been edited, or not be on this node."""
+    """Make a traceback quote the snapshot, as the files may be edited or not on this node."""
     for file in {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}:
         with suppress(RunwardError, OSError):
             if file not in linecache.cache and (text := imports.frozen_text(file)):
@@ -120,7 +121,7 @@ def _quote_snapshot(error: BaseException) -> None:
 
 
 def _in_own_files(fault: Fault, session: Session) -> Fault:
-    """The snapshot's path differs from node to node, which would make one bug look like several."""
+    """Replace the snapshot's paths, which differ by node and make one bug look like several."""
     own = partial(as_written, origin=session.launch.spec.origin, folder=session.folder)
     return replace(
         fault,

@@ -26,7 +26,9 @@ from runward._model.records import ROOT
 from runward._model.reports import Row
 from runward._os import processes
 from runward._protocol.worker import WARNINGS, Launch, Stop
-from runward._store.checkpoints import bucket, remote
+from runward._store.checkpoints import bucket, ranks, remote
+from runward._store.checkpoints.checkpoint import OPENED_EVENT
+from runward._store.checkpoints.inventory import METADATA
 from runward._store.folder import Folder
 from runward._values.metrics import freeze
 from runward._worker.link import Link
@@ -62,6 +64,8 @@ def enclosing_trial() -> str | None:
 
 
 class Session:
+    """The state behind `report()` and `get_checkpoint()` in one worker process."""
+
     def __init__(self, link: Link, launch: Launch) -> None:
         self.link, self.launch, self.rank = link, launch, launch.rank
         self.folder = Folder(Path(launch.root), launch.run)
@@ -69,23 +73,23 @@ class Session:
         self.leaving = False
         """The process is on its way out, and a stop should let it finish."""
         self.disowned = False
-        """This is a worker's forked child, which knows its rank and can't speak for it."""
+        """This is a worker's forked child, which knows its rank but can't report."""
         self.retry_on: tuple[Any, ...] = ()
         restored = launch.checkpoint
         self._first_report = self._reports = restored.row.report if restored else 0
         self._clock_zero = time.monotonic() - (restored.row.elapsed_s if restored else 0.0)
         self._blocked_s = 0.0
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._answers: queue.SimpleQueue[m.Answer | None] = queue.SimpleQueue()
-        self._waiting = self._stopped = self._was_held = False
-        self._has_read = False
+        self._waiting = self._stopped = self._had_outage = False
+        self._has_read = self._is_watching = False
         self.warnings = Warnings(link, self.rank)
         self._uploads: ThreadPoolExecutor | None = None
 
     def open(self) -> None:
         global _current
         _current = self
-        bucket.listen(self._hold)
+        bucket.listen(self._on_outage)
         os.register_at_fork(after_in_child=self._disown)
         if self.launch.validates:
             for number in WARNINGS:
@@ -101,7 +105,7 @@ class Session:
         validation: ValidationRequest | None,
     ) -> None:
         called_at, frozen = time.monotonic(), freeze(metrics)
-        with self._turn:
+        with self._lock:
             number = self._reports + 1
             elapsed_s = time.monotonic() - self._clock_zero
             attempt, saves = self.launch.attempt, upload is not None
@@ -120,33 +124,54 @@ class Session:
 
     @property
     def reports(self) -> int:
-        """How many this rank has made, counting those up to the checkpoint that it started from."""
+        """The number of this rank's reports, with those up to the checkpoint it started from."""
         return self._reports
 
     def staging_folder(self) -> Path:
-        """All ranks get the same one, until their next report, unless it is to be uploaded."""
-        return self._real_folder.staging / self._staging_name
+        """This rank's own folder for the files of its next report."""
+        return self._real_folder.staging / f"{self._staging_name}-own-{self.rank}"
 
     def latest(self) -> str | None:
         """The location of the latest checkpoint, as of this rank's last report."""
-        if not self._has_read:
-            self._has_read = True
-            self.link.send(m.Reads())
         if self._reports > self._first_report:
             return self.ask(m.AwaitCommits(self.rank)).latest
         return self.launch.checkpoint.location if self.launch.checkpoint else None
+
+    def note_read(self, location: str | None) -> None:
+        """Tell the agent if this is the checkpoint that the attempt was given to continue from."""
+        given = self.launch.checkpoint
+        if not (self._has_read or self.disowned) and (given is None or given.location == location):
+            self._has_read = True
+            self.link.send(m.Reads())
+
+    def watch_for_read(self) -> None:
+        """From now on, opening the attempt's checkpoint by any path counts as reading it."""
+        given = self.launch.checkpoint
+        if given is None or self._has_read or self._is_watching:
+            return
+        self._is_watching, whole = True, self.folder.locate(given.location)
+        view = self.folder.views / f"rank-{self.rank}" / os.path.basename(whole)
+
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in ("open", OPENED_EVENT) and not self._has_read:
+                path = str(arguments[0])
+                is_inside = f"{path}/".startswith((f"{whole}/", f"{view}/"))
+                if is_inside and not path.endswith((ranks.INDEX, METADATA)):
+                    self.note_read(given.location)
+
+        sys.addaudithook(audit)
 
     def join(self, op: m.Op, value: bytes | None = None) -> m.Answer:
         return self.ask(*self.warnings.news, m.Join(self.rank, op, value))
 
     def end_trial(self) -> None:
-        """Never returns. The trial finishes once every rank has made this rank's last report."""
+        """Block for good. The trial finishes once every rank has made this rank's last report."""
         self.ask(m.AwaitCommits(self.rank))
         self.ask(m.Done())
 
     def ask(self, *messages: m.FromWorker) -> m.Answer:
-        """The last is the question. A stop unwinds the user's code, `finally` blocks and all."""
-        with self._turn:
+        """Send messages and await the last one's answer. A stop raises SystemExit instead."""
+        with self._lock:
             self._waiting = True
             self.link.send(*messages)
             answer = None if self._stopped else self._answers.get()
@@ -164,8 +189,7 @@ class Session:
 
     @property
     def _staging_name(self) -> str:
-        own = f"-own-{self.rank}" if self.launch.spec.storage_url else ""
-        return f"{self.launch.attempt}-{self._reports + 1}{own}"
+        return f"{self.launch.attempt}-{self._reports + 1}"
 
     @cached_property
     def _real_folder(self) -> Folder:
@@ -191,7 +215,7 @@ class Session:
         self._uploads.submit(lambda: self.link.send(self._stage(number, steps)))
 
     def _stage(self, number: int, steps: Iterable[Work]) -> m.Staged | m.Raised:
-        """The report is made and others may wait for it, so an error here ends the attempt."""
+        """Copy and flush the files. Other ranks wait for them, so an error ends the attempt."""
         try:
             for step in steps:
                 step()
@@ -200,17 +224,17 @@ class Session:
             return m.Raised(self.rank, replace(fault, retry_wanted=self.wants_retry(error)))
         return m.Staged(self.rank, number)
 
-    def _hold(self, reason: str) -> None:
-        """A stop lets an upload finish, but not sit an outage out."""
+    def _on_outage(self, reason: str) -> None:
+        """Report that the storage is out of reach. A worker that was stopped doesn't wait."""
         if self.disowned:
             return
         if self._stopped:
             os._exit(STOPPED)
         if not self.launch.validates:
             self.link.send(m.Held(reason))
-        elif not self._was_held:
+        elif not self._had_outage:
             print(f"{reason}; trying again", file=sys.stderr, flush=True)
-        self._was_held = True
+        self._had_outage = True
 
     def _listen(self) -> None:
         while (message := self.link.receive()) is not None:

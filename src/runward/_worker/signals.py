@@ -7,18 +7,14 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from runward._core.group import messages as m
 from runward._os import processes
 from runward._protocol.worker import WARNINGS
-from runward._worker.children import shield_children
+from runward._worker.children import LATE_WARNING_S, Children
 from runward._worker.link import Link
-
-LATE_WARNING_S = 1.0
-"""How long after its children a worker may get the signal that killed them."""
 
 _CHILD_DIED = re.compile(
     r"killed by signal: (Terminated|User defined signal 1)|exited unexpectedly|terminated abruptly"
@@ -30,10 +26,13 @@ Handler = Callable[[int, FrameType | None], Any]
 
 
 class Warnings:
+    """Tells the agent of warning signals, and whether they may have cut the user's work short."""
+
     def __init__(self, link: Link, rank: int) -> None:
         self._link, self._rank, self._pid = link, rank, os.getpid()
         self._signal: str | None = None
-        self._has_shown = self._may_break = False
+        self._has_told_of_handler = self._may_break = False
+        self._children = Children()
 
     def listen(self) -> None:
         for number in WARNINGS:
@@ -42,7 +41,7 @@ class Warnings:
         self._install, self._installed = _signal.signal, _signal.getsignal
         _signal.signal, _signal.getsignal = self._set_handler, self._get_handler
         os.register_at_fork(after_in_child=self._leave_child)
-        shield_children()
+        self._children.watch()
 
     @property
     def is_sigterm_unhandled(self) -> bool:
@@ -50,7 +49,7 @@ class Warnings:
 
     @property
     def news(self) -> list[m.Warned]:
-        """To go before a collective, since the handler's own message may still be on its way."""
+        """The warning to send before a collective, as the handler's message may be on its way."""
         return [m.Warned(self._rank, self._signal)] if self._signal else []
 
     def may_have_caused(self, error: str) -> bool:
@@ -60,29 +59,41 @@ class Warnings:
         """
         if not _CHILD_DIED.search(error):
             return self._may_break
+        return self._await_warning()
+
+    def check_programs(self) -> None:
+        """Before a clean end, tell the agent if a warning has killed a program of the user's."""
+        if self._children.lost_a_program() and self._await_warning() and self._signal:
+            self._link.send(m.Heard(self._signal))
+
+    def _await_warning(self) -> bool:
         until = time.monotonic() + LATE_WARNING_S
         while not (self._signal or self._may_break) and time.monotonic() < until:
             time.sleep(0.01)
         return bool(self._signal) or self._may_break
 
     def _on_warning(self, number: int, _: FrameType | None) -> None:
+        self._children.sent_the_signal()  # With no handler for it, a child's signal asks for an end.
         if self._signal is None and os.getpid() == self._pid:
             self._signal = signal.Signals(number).name
             self._link.send_from_handler(m.Warned(self._rank, self._signal))
-            with suppress(OSError):
-                self._may_break |= bool(processes.children(self._pid))
+            self._may_break |= bool(processes.children(self._pid))
+            if self._children.may_be_killed_by(number):  # Its end could pass for the data's end.
+                self._link.send_from_handler(m.Heard(self._signal))
 
     def _on_heard(self, number: int) -> None:
-        if os.getpid() == self._pid:
+        if os.getpid() == self._pid and not self._children.sent_the_signal():
             self._may_break = True
             self._link.send_from_handler(m.Heard(signal.Signals(number).name))
 
     def _set_handler(self, number: int, handler: Any) -> Any:
         if number not in WARNINGS or not callable(handler) or handler == self._on_warning:
             return _unwrapped(self._install(number, handler))
+        self._children.sent_the_signal()  # One that was ignored must not hide a later warning.
         previous = self._install(number, _Observed(handler, self._on_heard))
-        if not self._has_shown and os.getpid() == self._pid and _is_users(sys._getframe(1)):
-            self._has_shown = True
+        is_news = not self._has_told_of_handler and os.getpid() == self._pid
+        if is_news and _is_users(sys._getframe(1)):
+            self._has_told_of_handler = True
             self._link.send_from_handler(m.Handles())
         return _unwrapped(previous)
 
@@ -112,7 +123,7 @@ def _unwrapped(handler: Any) -> Any:
 
 
 def _is_users(frame: FrameType | None) -> bool:
-    """Whether the script sets a handler. That of a library says nothing of what it can resume."""
+    """Whether the script sets the handler. A library's handler doesn't show that it can resume."""
     while (
         frame and frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
     ):

@@ -1,6 +1,6 @@
 """Getting a reported folder into the run's staging folder, or to the run's URL.
 
-Never by hard link: users write to the same file again in the next epoch.
+Files are never hard-linked, since users write to the same file again in the next epoch.
 """
 
 import errno
@@ -30,7 +30,7 @@ _SHARED = (
     *("gfs2", "ocfs2", "pvfs2", "9p", "virtiofs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs"),
     *("fuse.sshfs", "fuse.gcsfuse", "fuse.s3fs", "fuse.daos", "fuse.quobyte", "fuse.mfs"),
 )
-"""Types of filesystem. Any other is taken for a node's own, which at worst keeps a stale copy."""
+"""The types of filesystem that nodes share. Missing one at worst keeps a stale copy of a file."""
 
 
 class Upload(msgspec.Struct):
@@ -71,7 +71,7 @@ def prepare(
 
 
 def _identity(source: Path, launch: Launch) -> str:
-    """A path such as /tmp/checkpoint is another folder on each node, unless they share its disk."""
+    """A name that is equal for two ranks only if they mean one folder, as /tmp/x may not be."""
     if launch.local_size == launch.spec.resources.workers or not source.exists():
         return str(source)
     found = source.stat()
@@ -82,7 +82,7 @@ def _identity(source: Path, launch: Launch) -> str:
 
 @cache
 def _disk(device: int, mount: Path) -> str:
-    """Empty for a filesystem that nodes share."""
+    """A prefix that names a node's own disk. It is empty for a filesystem that nodes share."""
     import psutil
 
     kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
@@ -173,7 +173,7 @@ def _copy_tree(source: StrPath, target: StrPath) -> None:
 
 
 def _replace_links(target: Path) -> None:
-    """A link to something outside would leave the checkpoint at the mercy of that file."""
+    """Copy in what links point to outside the checkpoint, since that may change or go."""
     for link in [path for path in target.rglob("*") if path.is_symlink()]:
         real = link.resolve()
         if real.exists() and not real.is_relative_to(target.resolve()):

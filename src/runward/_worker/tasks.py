@@ -23,11 +23,13 @@ from runward._worker.session import MAX_ROW_BYTES, STOPPED, Session
 
 
 class Task:
+    """Loads and runs the user's code in a worker."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._store: object = None
         self.is_setting_up = True
-        """What is raised meanwhile is not the user's doing."""
+        """While this is true, an exception is runward's failure and not the user's."""
 
     def run(self) -> Returned:
         task, rank = self._session.launch.spec.task, self._session.rank
@@ -53,11 +55,11 @@ class Task:
         if task.overrides is not None:
             trial = loads(task.overrides)
             config = merged(config, trial.get(call.trial_key, {}) if call.trial_key else trial)
-        self._meet(with_store=task.torch is not None, torch=task.torch)
+        self._await_ranks(with_store=task.torch is not None, torch=task.torch)
         value = call.function(config) if call.takes_config else call.function()
-        return self._hand_over(value if self._session.rank == 0 else None)
+        return self._send_value(value if self._session.rank == 0 else None)
 
-    def _hand_over(self, value: object) -> Returned:
+    def _send_value(self, value: object) -> Returned:
         launch, packed = self._session.launch, returned.pack(value)
         if not packed.suffix:
             return Returned(launch.rank, packed.inline)
@@ -86,7 +88,7 @@ class Task:
 
     def _run_script(self, task: Script) -> None:
         name, program = task.argv[0], task.form == "program"
-        self._meet(with_store=not program and "torch" in sys.modules)
+        self._await_ranks(with_store=not program and "torch" in sys.modules)
         sys.argv = list(task.argv)
         if program:
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
@@ -119,7 +121,7 @@ class Task:
         shipped_main.install(call, self._session.folder.code / name)
         return call
 
-    def _meet(self, *, with_store: bool, torch: Torch | None = None) -> None:
+    def _await_ranks(self, *, with_store: bool, torch: Torch | None = None) -> None:
         """Wait until every rank has loaded its code."""
         self.is_setting_up = True
         if with_store and self._session.rank == 0:

@@ -120,7 +120,8 @@ def get_checkpoint(*, rank: int | None = None) -> Checkpoint | None:
     """
     session = current("get_checkpoint()")
     chosen = None if rank is None else whole("rank", rank, 0)
-    if not (location := session.latest()):
+    session.note_read(location := session.latest())
+    if not location:
         return None
     return views.to_resume(session.folder, location, session.rank, session.size, chosen)
 
@@ -138,7 +139,8 @@ def get_all_reported_checkpoints(
     session = current("get_all_reported_checkpoints()")
     validated = CheckpointConsistencyMode(consistency_mode) is CheckpointConsistencyMode.VALIDATED
     wait_s = None if timeout_s in (None, -1) else amount("timeout_s", timeout_s, allow_zero=True)
-    session.latest()
+    session.latest()  # This waits for the commits of this rank's reports.
+    session.watch_for_read()
     answer = session.ask(AskCheckpoints(session.rank, validated, wait_s))
     own = partial(views.to_list, session.folder, rank=session.rank, workers=session.size)
     return [
@@ -181,7 +183,7 @@ def get_preemption_info() -> PreemptionInfo | None:
     get_trial_resources="read OMP_NUM_THREADS and CUDA_VISIBLE_DEVICES",
 )
 class TrainContext:
-    """Who this worker is."""
+    """The ranks, names and folders of this worker and its run."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -218,10 +220,10 @@ class TrainContext:
         return self._session.launch.node_rank
 
     def get_staging_dir(self) -> str:
-        """An empty folder inside the run, the same for all ranks, for the next checkpoint.
+        """This rank's own empty folder inside the run, for the next checkpoint.
 
         Reporting it makes it the checkpoint by a rename, so its files are written only once.
-        If checkpoints go to a URL, each rank gets a folder of its own.
+        Ranks that must see each other's files can all use rank 0's, if it is broadcast.
         """
         return str(files.make_folder(self._session.staging_folder()))
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,9 @@ from runward._store.checkpoints.inventory import METADATA
 from runward._store.checkpoints.pins import pinned
 from runward._store.folder import StrPath, absolute, is_url
 from runward._values.unsupported import unsupported_members
+
+OPENED_EVENT = "runward.checkpoint.opened"
+"""The audit event, with a checkpoint's path, by which a worker learns that it was read."""
 
 
 @unsupported_members(filesystem="use fsspec.url_to_fs(checkpoint.path)")
@@ -47,6 +51,7 @@ class Checkpoint:
             with tempfile.TemporaryDirectory(prefix="checkpoint-") as copy:
                 yield self.to_directory(copy)
         else:
+            sys.audit(OPENED_EVENT, self.path)
             with pinned(Path(self.path)):
                 yield self.path
 
@@ -54,6 +59,7 @@ class Checkpoint:
         """Copy the files to `path`, or to a new temporary folder, and return where they are."""
         target = os.fspath(path) if path else tempfile.mkdtemp(prefix="checkpoint-")
         if is_url(self.path):
+            sys.audit(OPENED_EVENT, self.path)
             transfer.download(self.path, Path(target))
         else:
             with self.as_directory() as source:

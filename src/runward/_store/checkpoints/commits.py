@@ -59,8 +59,8 @@ def commit(folder: Folder, drafted: Drafted, plan: merging.Plan, workers: int) -
     inventory.write(folder, drafted.manifest.name, names)
     if not shards[0].external:
         merging.join(plan, drafted.target, workers)
-        if len(shards) > 1:
-            merging.discard(shards)
+        if len(plan.folders) > 1:
+            merging.discard(shards, plan)
     os.rename(drafted.path, drafted.place)
     files.sync(folder.manifests)
     return Committed(drafted.manifest)

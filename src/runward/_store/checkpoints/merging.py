@@ -1,8 +1,10 @@
 """Joining the ranks' staged folders into one checkpoint. No file is copied."""
 
 import filecmp
+import glob
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +16,7 @@ from runward._store import files
 from runward._store.checkpoints import ranks
 
 _SAMPLE_BYTES = 16 * 1024
+_OWN_FOLDER = re.compile(r"(.*/staging/\d+-\d+-own-)\d+")
 
 
 class Plan(NamedTuple):
@@ -33,6 +36,7 @@ def plan(staged: Sequence[Shard]) -> Plan:
     if staged[0].external:
         return Plan(shards.Layout({}, {}), {})
     folders = {rank: shard.path for rank, shard in shards.carriers(staged).items()}
+    folders |= _unreported(folders)
     names = {path: files.names_below(path) for path in dict.fromkeys(folders.values())}
     copies = Counter(name for found in names.values() for name in found)
     seen: dict[tuple[str, bytes], list[str]] = {}
@@ -41,6 +45,17 @@ def plan(staged: Sequence[Shard]) -> Plan:
         for path, found in names.items()
     }
     return Plan(shards.arrange({rank: versions[path] for rank, path in folders.items()}), folders)
+
+
+def _unreported(folders: dict[int, str]) -> dict[int, str]:
+    """If one rank reports its `get_staging_dir()`, those of ranks that report none belong to it."""
+    stems = {found[1] for path in folders.values() if (found := _OWN_FOLDER.fullmatch(path))}
+    paths = (path for stem in stems for path in glob.glob(f"{glob.escape(stem)}*"))
+    others = {int(p.rpartition("-")[2]): p for p in paths if p not in folders.values()}
+    others = {rank: path for rank, path in others.items() if rank not in folders}
+    for path in others.values():
+        files.seal_tree(Path(path), restrict=True)
+    return others
 
 
 def join(planned: Plan, target: Path, workers: int) -> None:
@@ -64,9 +79,9 @@ def join(planned: Plan, target: Path, workers: int) -> None:
     files.sync(target.parent)
 
 
-def discard(staged: Sequence[Shard]) -> None:
+def discard(staged: Sequence[Shard], planned: Plan) -> None:
     """Remove what `join` left: stale and identical copies."""
-    for path in {shard.path for shard in staged}:
+    for path in {*(shard.path for shard in staged), *planned.folders.values()}:
         try:
             os.rmdir(path)  # It is most often empty, and `remove_tree` takes many calls.
         except FileNotFoundError:

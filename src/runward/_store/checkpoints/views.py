@@ -1,6 +1,7 @@
 """A checkpoint as one rank gets it back, if the ranks saved different files under one name."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from runward._model.errors import UsageError
 from runward._store import files
 from runward._store.checkpoints import ranks, remote, transfer
 from runward._store.checkpoints.bucket import Bucket
-from runward._store.checkpoints.checkpoint import Checkpoint
+from runward._store.checkpoints.checkpoint import OPENED_EVENT, Checkpoint
 from runward._store.checkpoints.inventory import METADATA
 from runward._store.checkpoints.pins import pinned
 from runward._store.folder import Folder, StrPath, is_url
@@ -83,6 +84,7 @@ class RankCheckpoint(Checkpoint):
 
     def _fill(self, draft: Path) -> None:
         if is_url(self._whole):
+            sys.audit(OPENED_EVENT, self._whole)
             transfer.download(self._whole, draft, self._rank)
             self._put_in_place(draft)
             return
@@ -103,6 +105,7 @@ class RankCheckpoint(Checkpoint):
             with tempfile.TemporaryDirectory(prefix="checkpoint-") as copy:
                 yield self.to_directory(copy)
         else:
+            sys.audit(OPENED_EVENT, self._whole)
             with pinned(Path(self._whole)):
                 yield self.path
 
@@ -110,6 +113,7 @@ class RankCheckpoint(Checkpoint):
         if not is_url(self._whole):
             return super().to_directory(path)
         target = os.fspath(path) if path else tempfile.mkdtemp(prefix="checkpoint-")
+        sys.audit(OPENED_EVENT, self._whole)
         transfer.download(self._whole, Path(target), self._rank)
         return target
 

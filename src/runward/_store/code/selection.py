@@ -23,6 +23,8 @@ from runward._store.folder import is_run
 
 
 class Budget(NamedTuple):
+    """How much more a selection may copy and look at."""
+
     files: int
     size: int
     entries: int
@@ -32,12 +34,12 @@ class Budget(NamedTuple):
 
 
 WHOLE = Budget(20_000, 100 * 2**20, 500_000, refuses=True)
-"""For a cluster, whose nodes may have nothing but the snapshot."""
+"""The budget for a cluster, whose nodes may have nothing but the snapshot."""
 NEEDED = Budget(5_000, 50 * 2**20, 50_000)
 NEARBY = Budget(500, 10 * 2**20, 10_000)
-GLANCE = 2_000
+ENTRIES_TO_SAMPLE = 2_000
 """A folder with no Python file among this many entries holds data."""
-PATIENCE = 200
+MAX_BARE_FOLDERS = 200
 """How many folders are looked into in vain, below one that has no Python file."""
 MAX_JSON = 100
 """A folder with more JSON files than this holds data."""
@@ -49,7 +51,7 @@ _MARKS_A_PROJECT = (".git", "pyproject.toml", "setup.py")
 _MARKS_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _INSTALLED = {"site-packages", "dist-packages", "node_modules"}
 _OUTPUTS = {"outputs", "multirun", "lightning_logs", "wandb", "mlruns", "checkpoints"}
-_RUNWARD = str(Path(__file__).resolve().parents[1])
+_RUNWARD = str(Path(__file__).resolve().parents[2])
 _IMPORT = re.compile(r"\n[ \t]*(?:from +(\w+)|import +([\w., ]+))")
 _SUFFIX = re.compile(rf"\.(?:{'|'.join(s[1:] for s in kinds.CONFIG_SUFFIXES)}|json)(?![\w(.])")
 _PATH_BACKWARDS = re.compile(r"[\w./~+-]*")
@@ -77,6 +79,8 @@ def _pythons_own(prefix: str, base: str, platlibdir: str) -> tuple[str, ...]:
 
 
 class Selection:
+    """Walks a project, and lists in `files` the code and configs to copy, with their sizes."""
+
     def __init__(
         self,
         cwd: str,
@@ -110,11 +114,13 @@ class Selection:
         for file in (*required, *(f"{package}.py" for package in packages)):
             self._take_required(file)
         for base in self._bases:
-            self._queue += ((f"{base}/{name}", PATIENCE) for name in ("conf", "config", "configs"))
+            self._queue += (
+                (f"{base}/{name}", MAX_BARE_FOLDERS) for name in ("conf", "config", "configs")
+            )
         self._walk()
 
         self._left, self._unscanned = self._left if whole else NEARBY, 0
-        self._queue += ((folder, PATIENCE) for folder in (*self._bases, *packages))
+        self._queue += ((folder, MAX_BARE_FOLDERS) for folder in (*self._bases, *packages))
         self._walk()
         self._take_optional()
 
@@ -139,23 +145,23 @@ class Selection:
         ):
             self._take(path)
             if os.path.exists(f"{os.path.dirname(path)}/__init__.py"):
-                self._queue.append((os.path.dirname(path), PATIENCE))
+                self._queue.append((os.path.dirname(path), MAX_BARE_FOLDERS))
 
     def _take_argument(self, argument: str) -> None:
-        """Such as `cfg.yaml`, `--config=cfg.yaml`, `@args.txt` or `base.yaml,large.yaml`."""
+        """Take the files of an argument such as `--config=cfg.yaml`, `@args` or `a.yaml,b.yaml`."""
         if len(argument) > 4096 or "\0" in argument:
             return
         for word in {argument, argument.partition("=")[2], *re.split(r"[=,@\s]", argument)} - {""}:
             path = os.path.join(self._cwd, os.path.expanduser(word))
             if os.path.isdir(path) and kinds.is_config_folder(os.path.basename(path.rstrip("/"))):
-                self._queue.append((os.path.realpath(path), PATIENCE))
+                self._queue.append((os.path.realpath(path), MAX_BARE_FOLDERS))
             elif self._take_mentioned(path, is_argument=True):
                 self.named += [] if self._says_data(path) else spellings(path)
             elif all(map(str.isidentifier, word.split("."))):
                 self._queue_module(word.partition(".")[0])  # As after `-m`.
 
     def _take_mentioned(self, path: str, *, is_argument: bool = False) -> bool:
-        """A config may be anywhere. What it includes is likely to be in its folder."""
+        """Take a config, wherever it is, and queue its folder, which may have what it includes."""
         if not os.path.isfile(path):
             return False
         names = spellings(path)
@@ -169,7 +175,7 @@ class Selection:
         for name in dict.fromkeys(names):
             self._take(name)
         if kinds.is_config_folder(os.path.basename(folder := os.path.dirname(names[1]))):
-            self._queue.append((folder, PATIENCE))
+            self._queue.append((folder, MAX_BARE_FOLDERS))
         return True
 
     def _says_data(self, path: str) -> bool:
@@ -214,7 +220,7 @@ class Selection:
 
     def _queue_module(self, name: str) -> None:
         for base in () if name in self._imported else self._bases:
-            self._queue += ((f"{base}/{name}.py", 0), (f"{base}/{name}", PATIENCE))
+            self._queue += ((f"{base}/{name}.py", 0), (f"{base}/{name}", MAX_BARE_FOLDERS))
         self._imported.add(name)
 
     def _walk(self) -> None:
@@ -237,14 +243,14 @@ class Selection:
             return
         entries: list[os.DirEntry[str]] = []
         with suppress(OSError), os.scandir(folder) as listing:
-            entries += islice(listing, GLANCE)
+            entries += islice(listing, ENTRIES_TO_SAMPLE)
             has_code = any(entry.name.endswith(".py") for entry in entries)
             if has_code or folder in self._bases:
                 entries += islice(listing, left.entries)
             is_cut = next(listing, None) is not None
             self._left = left._replace(entries=left.entries - len(entries) - _FOLDER_COST)
             self._unlisted += [folder] * is_cut
-            if has_code or len(entries) < GLANCE or folder in self._bases:
+            if has_code or len(entries) < ENTRIES_TO_SAMPLE or folder in self._bases:
                 self._sort_out(folder, entries, patience)
 
     def _sort_out(self, folder: str, entries: list[os.DirEntry[str]], patience: int) -> None:
@@ -269,7 +275,7 @@ class Selection:
         importable = [path for path in below if os.path.basename(path).isidentifier()]
         others = sorted(set(below) - set(importable))
         for paths, queue in ((sorted(importable), self._queue), (others, self._optional)):
-            if share := PATIENCE if has_code else (patience - 1) // max(1, len(paths)):
+            if share := MAX_BARE_FOLDERS if has_code else (patience - 1) // max(1, len(paths)):
                 queue.extend((path, share) for path in paths)
             elif paths:
                 self._unlisted.append(folder)

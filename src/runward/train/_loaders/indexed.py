@@ -6,6 +6,7 @@ that one of them can look at a batch without the others.
 
 import hashlib
 import itertools
+import random
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -34,7 +35,7 @@ def shard(loader: Any, rank: int, size: int) -> Any:
             "shard the data in your sampler, and pass add_dist_sampler=False"
         )
     batch_size, drop_last = loader.batch_size, loader.drop_last
-    sampler = Share(loader.sampler, rank, size, batch_size or 1, drop_last)
+    sampler = RankSampler(loader.sampler, rank, size, batch_size or 1, drop_last)
     batcher = data.BatchSampler if size == 1 else EvenBatches
     batches = batch_size and batcher(sampler, batch_size, drop_last)
     sharded = _empty_loader(type(loader))
@@ -52,7 +53,7 @@ def _has_plain_sampler(loader: Any) -> bool:
     return type(sampler) is data.SequentialSampler
 
 
-class Share(data.DistributedSampler):
+class RankSampler(data.DistributedSampler):
     """One rank's indices, with no padding. Its base tells frameworks that the data is divided."""
 
     def __init__(self, whole: Any, rank: int, size: int, batch_size: int, drop_last: bool) -> None:
@@ -61,7 +62,9 @@ class Share(data.DistributedSampler):
         self._whole, self._batch_size, self._drop_last = whole, batch_size, drop_last
         self._given_epoch: int | None = None
         self._passes = 0
-        """Those that were begun and are over, since `set_epoch` if it has been called."""
+        """The number of earlier passes, since `set_epoch` if it has been called."""
+        self._looks = 0
+        """How often this rank has begun the present pass only to take a batch."""
         self._is_open = False
         self._is_new = True
         if shuffle:
@@ -69,12 +72,13 @@ class Share(data.DistributedSampler):
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self._given_epoch = int(epoch)
-        self._passes, self._is_open = 0, False
+        self._passes, self._looks, self._is_open = 0, 0, False
 
     def begin_pass(self, *, again: bool) -> None:
         if self.shuffle and self._is_new and self._is_unseeded and chosen_seed() is not None:
             self._agree_on_seed()  # The seed was set after the loader was prepared.
         self._passes += self._is_open and not again
+        self._looks = self._looks + 1 if again and self._is_open else 0
         self._is_open, self._is_new = True, False
 
     @property
@@ -106,6 +110,8 @@ class Share(data.DistributedSampler):
             seed = self._given_epoch  # The order that torch's own sampler gives.
         generator = torch.Generator().manual_seed(seed)
         order: list[int] = torch.randperm(len(self.dataset), generator=generator)[own].tolist()
+        if self._looks:  # Other ranks may not have looked, so the share itself stays the same.
+            random.Random(f"{seed} {self._looks}").shuffle(order)
         return iter(order)
 
     @property
@@ -115,7 +121,7 @@ class Share(data.DistributedSampler):
         return len(self.dataset)
 
     def _agree_on_seed(self) -> None:
-        """It is rank 0's. If the user chose none it is the run's own, to outlast a restart."""
+        """Take rank 0's seed or, if the user set none, one that a restart of the run keeps."""
         session, generator = current("prepare_data_loader()"), self._whole.generator
         seed = chosen_seed() if generator is None else generator.initial_seed()
         own = (seed, str(session.folder.root), next(_loader_numbers), session.reports)
@@ -125,7 +131,7 @@ class Share(data.DistributedSampler):
 
 
 class EvenBatches(data.BatchSampler):
-    """As many batches as the other ranks have: the last ones are smaller to make it so."""
+    """A batch sampler that makes its last batches smaller, so that all ranks have as many."""
 
     def __len__(self) -> int:
         return int(min(self.sampler.steps, len(self.sampler)))
@@ -137,9 +143,9 @@ class EvenBatches(data.BatchSampler):
 
 
 class _CountsPasses:
-    """Mixed into the loader's class. A sampler can't count them: torch opens it twice for one."""
+    """A mixin that counts a loader's passes. Its sampler can't, as torch may open that twice."""
 
-    sampler: Share
+    sampler: RankSampler
     _last_pass: Steps | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -163,12 +169,15 @@ def _empty_loader(cls: type) -> object:
 
 
 class _Pass:
-    """Raises where the ranks would otherwise train on different orders, or wait for ever."""
+    """An iterator over a loader that raises if ranks would use different orders, or hang."""
 
     def __init__(self, loader: _CountsPasses, batches: Any) -> None:
         self._loader, self._batches, self._steps = loader, batches, Steps()
         self._unchecked = loader.sampler.order if loader.sampler.shuffle else None
         loader._last_pass = self._steps
+
+    def __del__(self) -> None:
+        self._steps.close()
 
     def __iter__(self) -> "_Pass":
         return self

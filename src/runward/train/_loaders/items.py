@@ -21,7 +21,7 @@ def cannot_divide(reason: str) -> UsageError:
 
 
 class Fingerprint(pickle.Pickler):
-    """Equal items have the same `digest` in every process."""
+    """A hash of an item's pickle. Equal items have the same `digest` in every process."""
 
     def __init__(self, item: object) -> None:
         self._hash, self.size = hashlib.sha1(usedforsecurity=False), 0

@@ -45,6 +45,8 @@ Order = Place | Literal["again", "stop"]
 
 
 class Reader(data.IterableDataset):
+    """Wraps the user's stream, and yields a `Head`, this reader's batches and a `Tail`."""
+
     def __init__(self, loader: Any, orders: Sequence[Any]) -> None:
         """`orders` has a queue for each worker."""
         self._stream, self._orders, self._init = loader.dataset, orders, loader.worker_init_fn

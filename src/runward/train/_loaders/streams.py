@@ -11,6 +11,7 @@ import multiprocessing
 import pickle
 import queue
 from collections.abc import Iterator, Sized
+from contextlib import closing
 from typing import Any
 
 from torch.utils import data
@@ -53,6 +54,8 @@ class _EpochSetter:
 
 
 class StreamShare(Wrapper):
+    """A loader that yields this rank's share of an IterableDataset."""
+
     def __init__(self, loader: Any, rank: int, size: int) -> None:
         super().__init__(loader)
         self.sampler = _EpochSetter(loader.dataset)
@@ -105,10 +108,11 @@ class StreamShare(Wrapper):
 
     def _watched(self, messages: Iterator[Batch | Tail]) -> Iterator[Any]:
         steps = Steps()
-        for batch in self._deal(messages, steps):
-            steps.begin()
-            yield batch
-            steps.end()
+        with closing(steps):
+            for batch in self._deal(messages, steps):
+                steps.begin()
+                yield batch
+                steps.end()
 
     def _deal(self, messages: Iterator[Batch | Tail], steps: Steps) -> Iterator[Any]:
         """Ranks take their own batches while all have some, and then share those that are left."""

@@ -7,7 +7,7 @@ import torch
 
 
 class Wrapper:
-    """Has the attributes of the loader inside it."""
+    """A loader that forwards attribute lookups to the loader inside it."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -23,6 +23,8 @@ class Wrapper:
 
 
 class OnDevice(Wrapper):
+    """A loader that moves each batch to a device."""
+
     def __init__(self, loader: Any, device: torch.device, non_blocking: bool) -> None:
         super().__init__(loader)
         self._device, self._non_blocking = device, non_blocking

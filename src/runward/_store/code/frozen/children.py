@@ -13,12 +13,15 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from runward._store.code.frozen import imports, opening
-from runward._store.code.frozen.copies import Copies, active, load
+from runward._store.code.frozen.copies import Copies, active, load, read
 
 _VARIABLE = "_RUNWARD_SNAPSHOT"
 _BEGAN = "_RUNWARD_COMMAND_BEGAN"
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 _PYTHON = re.compile(r"python[\d.]*")
+_WORD = re.compile(r"[^\s=@'\"<>|;&\0]+")
+_OUTPUT = re.compile(r"(?:>\s*|\btee +(?:-a +)?| -[oO] +| --out[\w-]*[= ])([^\s;&|]+)")
+_COPY = re.compile(r"\b(?:cp|mv|ln|rsync|sed -i)\b[^;&|\n]* ([^\s;&|]+)")
 
 
 def serve(copies: Copies) -> None:
@@ -42,7 +45,7 @@ def start_child() -> None:
         return
     serve(copies)
     if began := os.environ.pop(_BEGAN, None):  # A shell script may have made our configs.
-        copies.log_command(float(began), time.time(), "configs")
+        copies.log_command(began, time.time())
     # Python reads its script by itself, so an edited one has to be started in another way.
     if sys.argv[0].endswith(".py") and copies.to_read(sys.argv[0]):
         options = sys.orig_argv[: -len(sys.argv)]
@@ -70,18 +73,18 @@ def run_file(path: str) -> None:
 
 
 def run_program(argv: Sequence[str]) -> NoReturn:
-    """Become a program. Its end is not seen, so it may write its outputs at any time from now."""
+    """Exec a program. Its end is not seen, so it may write its outputs at any time from now."""
     if _check(argv):
-        os.environ[_BEGAN] = str(time.time())
-        active[-1].log_command(time.time(), math.inf, "outputs")
+        os.environ[_BEGAN] = _start_of(argv)
+        active[-1].log_command(os.environ[_BEGAN], math.inf)
     os.execvp(argv[0], list(argv))
 
 
 def _check(command: Any, cwd: Any = None) -> bool:
     """Refuse to hand an edited file to a program. Returns False if all of it is Python."""
-    parts = command if isinstance(command, list | tuple) else [command]
-    text = " ".join(os.fsdecode(p) for p in parts if isinstance(p, str | bytes | os.PathLike))
-    words = re.findall(r"[^\s=@'\"<>|;&\0]+", re.sub(r">\s*\S+", "", text))
+    parts = _parts(command)
+    text = " ".join(parts)
+    words = _WORD.findall(_OUTPUT.sub("", text))
     pythons = [bool(_PYTHON.fullmatch(os.path.basename(word))) for word in words]
     if not active or not words:
         return False
@@ -91,12 +94,31 @@ def _check(command: Any, cwd: Any = None) -> bool:
     return not pythons[0] or (len(parts) == 1 and bool(re.search("[>|;&]", text)))
 
 
+def _parts(command: Any) -> list[str]:
+    parts = command if isinstance(command, list | tuple) else [command]
+    return [os.fsdecode(part) for part in parts if isinstance(part, str | bytes | os.PathLike)]
+
+
+def _start_of(command: Any) -> str:
+    """The time, and the names of the files that a command or its shell script says it writes."""
+    text = " ".join(_parts(command))
+    words = _WORD.findall(text)
+    for at, word in enumerate(words):
+        if word.endswith((".sh", ".bash")) and os.path.isfile(word):
+            script = (read(word) or b"").decode(errors="replace")
+            for number, argument in enumerate(words[at : at + 10]):
+                script = script.replace(f"${number}", argument)
+            text += f"\n{script}"
+    targets = _WORD.findall(" ".join(_OUTPUT.findall(text) + _COPY.findall(text)))
+    return " ".join([str(time.time()), *map(os.path.basename, targets)])
+
+
 @contextmanager
-def _starting(command: Any, cwd: Any = None) -> Iterator[float | None]:
-    """Yields the time, if the command is one whose writes can't be seen."""
-    began = time.time() if _check(command, cwd) else None
+def _starting(command: Any, cwd: Any = None) -> Iterator[str | None]:
+    """Yields `_start_of` the command, if it is one whose writes can't be seen."""
+    began = _start_of(command) if _check(command, cwd) else None
     if began:
-        os.environ[_BEGAN] = str(began)
+        os.environ[_BEGAN] = began
     try:
         yield began
     finally:
@@ -104,9 +126,9 @@ def _starting(command: Any, cwd: Any = None) -> Iterator[float | None]:
             del os.environ[_BEGAN]
 
 
-def _log(began: float | None) -> None:
+def _log(began: str | None) -> None:
     for copies in active if began else ():
-        copies.log_command(began or 0, time.time(), "anything")
+        copies.log_command(began or "", time.time())
 
 
 def _system(original: Callable[[Any], int], command: Any) -> int:

@@ -17,7 +17,7 @@ import sys
 import time
 from contextlib import suppress
 from functools import cached_property
-from typing import Literal, TypedDict
+from typing import TypedDict
 
 from runward._model.errors import RunwardError
 from runward._store.code.frozen.kinds import (
@@ -29,6 +29,8 @@ from runward._store.code.frozen.kinds import (
 )
 
 INDEX, INHABITED = "index.json", ".inhabited"
+USES = ".uses"
+"""A file beside a run's snapshots that lists the configs that it has read and written."""
 MAX_ADOPTED_BYTES = 32 * 1024 * 1024
 
 _NOT_THE_USERS = (os.path.dirname(os.__file__) + os.sep, __file__.rsplit(os.sep, 4)[0] + os.sep)
@@ -36,18 +38,16 @@ _CLOCK_TICK_S = 0.01
 """A file's times come from a coarser clock than `time.time()`."""
 
 
-Writes = Literal["anything", "configs", "outputs"]
-"""What a command is believed to have written, of the files that changed while it ran."""
-
-
 class Index(TypedDict):
+    """What a snapshot holds."""
+
     taken_at: float
     roots: list[str]
     """The projects' folders."""
     sizes: dict[str, int]
-    """Of the files that were copied, by their full paths."""
+    """The sizes of the files that were copied, by their full paths."""
     named: list[str]
-    """Those that the run's arguments or its config name."""
+    """The files that the run's arguments or its config name."""
     unlisted: list[str]
     """Folders that were left out, in whole or in part, to keep the start quick."""
     editable: list[str]
@@ -92,6 +92,8 @@ def _create(path: str, data: bytes = b"", flags: int = os.O_APPEND) -> None:
 
 
 class Copies:
+    """One process's view of a snapshot, which decides whether a file or its copy is read."""
+
     def __init__(self, mirror: str, index: Index, attempt: str) -> None:
         """`attempt` is a name that the ranks of one attempt and their children share."""
         self.mirror, self.attempt = mirror, attempt
@@ -101,6 +103,7 @@ class Copies:
         self._began = time.time()
         self._served: set[str] = set()
         """Edited files of which this process has read the copy."""
+        self._logged: set[str] = set()
 
     def may_hold(self, path: str) -> bool:
         """A quick test, which all but a few of the files that a program opens fail."""
@@ -111,7 +114,7 @@ class Copies:
 
     @cached_property
     def folders(self) -> set[str]:
-        """Those that have a copy of a Python file, at any depth."""
+        """The folders that have a copy of a Python file, at any depth."""
         found: set[str] = set()
         for path in self._sizes:
             folder = os.path.dirname(path)
@@ -129,6 +132,7 @@ class Copies:
 
     def to_read(self, path: str) -> str | None:
         """The copy to read in place of a file that was edited. None if the file itself will do."""
+        self._log_use("read", path)
         if not self.may_hold(path):
             return None
         names = spellings(path)
@@ -140,11 +144,13 @@ class Copies:
         if not key.endswith(".py"):
             if os.access(names[-1], os.F_OK):
                 self._served.add(names[-1])
+        if not key.endswith(".py") or self._commands_at_change(names[-1], in_any_attempt=False):
             self._tell(key, "the run reads it as it was then")
         return self.mirror + key
 
     def before_write(self, path: str, *, reads_too: bool = False, follow: bool = True) -> None:
         """From here on the file is the program's own, unless that would lose or use an edit."""
+        self._log_use("wrote", path)
         if not self.may_hold(path):
             return
         names = spellings(path)[: 3 if follow else 2]
@@ -182,10 +188,21 @@ class Copies:
                     )
                 self._tell(key, "a command of the program may have written it, and reads it as is")
 
-    def log_command(self, began: float, ended: float, writes: Writes) -> None:
+    def log_command(self, start: str, ended: float) -> None:
+        """`start` is the time at which it began, and the names of the files it says it writes."""
         with suppress(OSError):
-            line = f"{began} {ended} {writes} {self.attempt}\n"
-            _create(f"{self.mirror}/.commands", line.encode())
+            _create(f"{self.mirror}/.commands", os.fsencode(f"{self.attempt} {ended} {start}\n"))
+
+    def _log_use(self, verb: str, path: str) -> None:
+        """A later start under the run's name compares the configs that it only read."""
+        name = path.rpartition(os.sep)[2]
+        is_config = name in self._names and not name.endswith(".py") and self.may_hold(path)
+        if is_config or (name and any(word.endswith(name) for word in sys.argv[1:])):
+            line = f"{verb} {os.path.realpath(path)}\n"
+            if self.attempt and line not in self._logged:
+                self._logged.add(line)
+                with suppress(OSError):
+                    _create(f"{os.path.dirname(self.mirror)}/{USES}", os.fsencode(line))
 
     def _key(self, names: list[str]) -> str | None:
         for name in names:
@@ -203,7 +220,7 @@ class Copies:
         return copy
 
     def _is_surely_source(self, key: str) -> bool:
-        """Not so of a JSON file that only the code names, which may as well be an output."""
+        """Whether a file is code or a config. JSON that only the code names may be an output."""
         return _says_source(key) or key in self._index["named"]
 
     def _is_edited(self, key: str, names: list[str]) -> bool:
@@ -221,22 +238,30 @@ class Copies:
             self._mark(names)
         elif not self._changed_in_command(names[-1], in_any_attempt=not is_source):
             return True
+        self._log_use("wrote", key)
         self._tell(key, "it is taken for an output of the program, and is read as it is")
         return False
 
     def _changed_in_command(self, path: str, *, in_any_attempt: bool = False) -> bool:
-        changed, able = _changed_at(path), ["anything"]
-        able += ["configs"] * (not path.endswith(".py")) + ["outputs"] * (not _says_source(path))
-        for line in (read(f"{self.mirror}/.commands") or b"").splitlines():
+        """Whether a command wrote the file. For code or a config, the timing alone is no proof."""
+        commands = self._commands_at_change(path, in_any_attempt=in_any_attempt)
+        if self._is_surely_source(path):
+            return any(os.path.basename(path) in targets for targets in commands)
+        return bool(commands)
+
+    def _commands_at_change(self, path: str, *, in_any_attempt: bool) -> list[list[str]]:
+        """For each command that ran when the file last changed, the files it says it writes."""
+        changed, found = _changed_at(path), []
+        for line in os.fsdecode(read(f"{self.mirror}/.commands") or b"").splitlines():
             with suppress(ValueError):  # Appends from two nodes can collide.
-                began, ended, writes, attempt = line.decode().split()
-                counts = writes in able and (in_any_attempt or attempt == self.attempt)
+                attempt, ended, began, *targets = line.split(" ")
+                counts = in_any_attempt or attempt == self.attempt
                 if counts and float(began) - _CLOCK_TICK_S <= changed <= float(ended):
-                    return True
-        return False
+                    found.append(targets)
+        return found
 
     def _is_others_output(self, key: str) -> bool:
-        """Several runs may add their results to one file."""
+        """Whether another run has written the file, as when several add their results to one."""
         import glob
 
         storage, mark = glob.escape(os.path.dirname(self._run[:-1])), glob.escape(key)
@@ -284,7 +309,7 @@ class Copies:
                 self._tell(path, "the run has no copy, and reads it as it is")
 
     def _tell(self, path: str, outcome: str) -> None:
-        """Each is told once in a run."""
+        """Print what became of an edit, once in a run."""
         with suppress(OSError):
             _create(f"{self.mirror}/.told/{outcome}{path}", flags=os.O_EXCL)
             text = f"runward: {path} has changed since the run was started: {outcome}"

@@ -23,7 +23,7 @@ _EVENTS = frozenset({"open", "os.truncate", *_MOVES})
 
 
 class StandIn:
-    """Takes a built-in function's place. Like one, it is no method in a class, and is pickled."""
+    """A wrapper of a built-in function. Like one, it pickles, and is no method in a class."""
 
     def __init__(self, module: ModuleType, name: str, call: Callable[..., Any]) -> None:
         """`call` gets the original, and then the arguments."""
