@@ -125,8 +125,12 @@ def test_pythons_own_folders_are_no_project(home, monkeypatch):
 
 def test_data_is_not_looked_through_and_too_much_source_is_refused(home, monkeypatch):
     project, looked, scandir = home / "project", [], os.scandir
-    write(project, "train.py", *(f"images/class_{n}/label.yaml" for n in range(selection.PATIENCE)))
-    write(project, *(f"flat/{n}.yaml" for n in range(selection.GLANCE)))
+    write(
+        project,
+        "train.py",
+        *(f"images/class_{n}/label.yaml" for n in range(selection.MAX_BARE_FOLDERS)),
+    )
+    write(project, *(f"flat/{n}.yaml" for n in range(selection.ENTRIES_TO_SAMPLE)))
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", lambda path: looked.append(Path(path)) or scandir(path))
         origin_of([str(project)], portable=True, snapshot=True)

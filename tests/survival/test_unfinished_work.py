@@ -191,3 +191,86 @@ def test_a_failure_of_our_own_set_up_is_not_told_as_the_users(lab):
     assert export()["exit_code"]["name"] == "SETUP_FAILED"
     assert "nowhere0" in output
     assert "Fix the code" not in output
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "subprocess.Popen(command, shell=True, stdout=subprocess.PIPE).stdout.read()",
+        "subprocess.run(command, shell=True)",
+        "os.system(command)",
+    ],
+    ids=["pipe", "run", "system"],
+)
+def test_work_that_a_warning_cut_short_by_killing_a_program_is_no_finish(lab, call):
+    source = f"""
+        def loop():
+            if os.path.exists("began-0"):
+                return print("all done")
+            command = f"echo {{os.getpid()}} >x; mv x began-0; exec sleep 99"
+            {call}
+
+        trainer(loop, workers=1, max_failures=0).fit()
+        """
+    controller = start(lab, source)
+    warn_everyone(pid_in(lab, "began-0"), signal.SIGTERM)
+    assert "all done" in controller.wait(0).output
+    assert failures() == [("PREEMPTED", "restart")]
+
+
+def test_a_child_that_has_run_a_program_still_outlives_a_warning(lab):
+    source = """
+        def child():
+            subprocess.run(["true"])
+            os.system("true")
+            Path("ready").touch()
+            wait_for("go")
+
+        def loop():
+            import multiprocessing
+
+            (process := multiprocessing.get_context("fork").Process(target=child)).start()
+            wait_for("ready")
+            first_time("began-0")
+            process.join()
+            print("ended with", process.exitcode)
+
+        trainer(loop, workers=1).fit()
+        """
+    controller = start(lab, source)
+    warn_everyone(pid_in(lab, "began-0"), signal.SIGTERM)
+    release(lab)
+    assert re.findall("ended with (.*)", controller.wait(0).output) == ["0"]
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_terminate_ends_a_child_that_holds_the_gil(lab, context):
+    source = f"""
+        def loop():
+            import multiprocessing, psutil, re
+
+            context = multiprocessing.get_context("{context}")
+            child = context.Process(target=re.match, args=("(a+)+$", "a" * 60 + "b"))
+            child.start()
+            while psutil.Process(child.pid).cpu_times().user < 1:
+                time.sleep(0.01)
+            child.terminate()
+            child.join()
+
+        trainer(loop, workers=1).fit()
+        """
+    start(lab, source).wait(0)
+
+
+def test_a_signal_from_a_scripts_own_child_is_no_warning(lab):
+    source = """
+        heard = []
+        signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
+        if os.fork() == 0:
+            os.kill(os.getppid(), signal.SIGUSR1)
+            os._exit(0)
+        while not heard:
+            time.sleep(0.01)
+        """
+    run_script(lab, source, "train.py").wait(0)
+    assert failures() == []

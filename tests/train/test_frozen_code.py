@@ -206,3 +206,15 @@ def test_a_resumed_controller_runs_the_stop_rule_as_it_was(lab):
     write(lab, {"rules.py": rule.format("+5"), "go": ""})
     lab.cli("resume", "r")
     assert (lab.storage / "r/metrics/rank-0.jsonl").read_text().count("\n") == 3
+
+
+def test_an_edit_during_a_command_is_not_taken_for_its_output(lab):
+    write(lab, {"model.py": "VERSION = 1", "exp.json": "1", "cfg.yaml": "1"})
+    source = """
+        import os
+        os.system("touch waiting; until [ -e go ]; do sleep 0.02; done; ls model.py exp.json")
+        import model
+        print("versions", model.VERSION, open("exp.json").read(), open("cfg.yaml").read())
+        """
+    edits = {"model.py": "VERSION = 22", "exp.json": "22", "cfg.yaml": "22"}
+    assert "versions 1 1 1" in edited_meanwhile(lab, start_script(lab, source, "exp.json"), edits)

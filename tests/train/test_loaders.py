@@ -179,3 +179,20 @@ def test_a_prepared_loader_copies_and_pickles_on_any_device():
         return epoch_of(prepare_data_loader(numbers(8)))
 
     assert fit(loop, 2, cls=TorchTrainer).return_value == list(range(8))
+
+
+def test_each_look_gives_a_new_batch():
+    def loop():
+        loader = numbers(1000, 4, shuffle=True)
+        looks = {tuple(next(iter(loader)).tolist()) for _ in range(3 + rank())}
+        return len(looks), sorted(epoch_of(loader))
+
+    assert fit(loop, 2, cls=TorchTrainer).return_value == [3, list(range(1000))]
+
+
+def test_training_on_fewer_items_than_ranks_is_refused():
+    def loop():
+        list(map(training_step(), numbers(1)))
+
+    with pytest.raises(train.TrainingFailedError, match="fewer items than workers"):
+        fit(loop, 2, cls=TorchTrainer)

@@ -231,3 +231,123 @@ def test_trials_that_share_an_inner_name_never_report_the_first_ones_loss():
     first, second = tune.Tuner(trial, param_space=space, tune_config=settings).fit()
     assert (first.metrics["loss"], second.status) == (1, "ERRORED")
     assert "another experiment" in str(second.error.worker_failures[0])
+
+
+CAPTURING = """
+    import json, os, random, sys, tempfile, time
+    from runward import train
+
+    lr, began, seed = %s, time.time(), random.getrandbits(40)
+
+    class Settings:
+        def __init__(self, lr):
+            self.lr, self.folder = lr, tempfile.mkdtemp(dir=".")
+
+        def run(self):
+            print(self.lr)
+
+    def schedule(lr, seed=seed):
+        return lambda: (lr, seed)
+
+    settings = Settings(lr)
+    ways = {
+        "global": (lambda: print(lr, began, seed), {}),
+        "attribute": (lambda: print(settings.lr, settings.folder), {}),
+        "method": (settings.run, {}),
+        "lambda": (lambda config: None, {"schedule": lambda: (lr, began)}),
+        "closure": (lambda config: None, {"schedules": [schedule(lr)]}),
+    }
+    for name, (function, config) in ways.items():
+        named = train.RunConfig(name=name)
+        try:
+            train.DataParallelTrainer(function, train_loop_config=config, run_config=named).fit()
+        except ValueError as error:
+            print("refused:", str(error).splitlines()[0])
+"""
+
+
+@pytest.mark.parametrize(
+    "origin",
+    ["float(sys.argv[1])", "float(os.environ['LR'])", "json.load(open('config.json'))"],
+    ids=["argument", "environment", "file"],
+)
+def test_a_setting_counts_wherever_the_function_finds_it(lab, origin):
+    def refusals(lr, edit=""):
+        lab.write(lr, "config.json")
+        output = lab.python(CAPTURING % origin + edit, *[lr] * ("argv" in origin), LR=lr).output
+        return re.findall("refused:.*", output)
+
+    assert refusals("0.1") == refusals("0.1", "    # An edit.") == []
+    assert ["lr was 0.1 and is now 0.5" in line for line in refusals("0.5")] == [True] * 5
+
+
+def test_the_config_shows_and_compares_a_functions_closure(lab):
+    source = """
+        from runward import train
+
+        config = {"schedule": (lambda lr: lambda: lr)(%s)}
+        named = train.RunConfig(name="r")
+        trainer = train.DataParallelTrainer(lambda: 0, train_loop_config=config, run_config=named)
+        print(trainer.fit().config)
+        """
+    assert "<lambda> (with lr=0.1)" in lab.python(source % 0.1).output
+    assert "schedule/lr was 0.1 and is now 0.5" in lab.python(source % 0.5, expect=1).output
+
+
+def test_classes_of_one_name_in_two_modules_differ():
+    first, second = (type("Net", (), {"__module__": module}) for module in ("small", "large"))
+    fit(epochs, config={"model": first})
+    with pytest.raises(ValueError, match=r"model was small\.Net and is now large\.Net"):
+        fit(epochs, config={"model": second})
+
+
+@pytest.mark.parametrize(
+    ("file", "is_named"),
+    [("exp1.json", True), ("base.py", True), ("x.csv", True), ("a.yaml", False)],
+)
+def test_a_file_that_a_script_reads_counts_unless_the_run_writes_it(lab, file, is_named):
+    source = f"""
+        import os, time
+        open("{file[0]}" + "{file[1:]}").read()
+        os.system("date +%N > by_shell.txt")
+        for name in ("own.yaml", "own.txt"):
+            print(time.time(), file=open(name, "a"), flush=True)
+            open(name).read()
+        """
+    lab.write(source, "train.py")
+    command = ["run", "--name", "r", "train.py", "own.txt", "by_shell.txt", *[file] * is_named]
+    for again in range(3):
+        lab.write("1", file)
+        lab.write(str(again), "unread.yaml")
+        lab.cli(*command)
+    lab.write("2", file)
+    assert f"experiment: the file {file} has changed. " in lab.cli(*command, expect=2).output
+    lab.cli("run", f"--allow-change={file}", *command[1:])
+
+
+def test_a_programs_script_may_be_edited_but_not_its_input(lab):
+    command = ["run", "--name", "r", "--no-python", "sh", "job.sh", "input"]
+    lab.write("1", "input")
+    for script in ('cat "$1"', 'cat "$1"; true'):
+        lab.write(script, "job.sh")
+        lab.cli(*command)
+    lab.write("2", "input")
+    assert "the file input has changed" in lab.cli(*command, expect=2).output
+
+
+@pytest.mark.parametrize(("use", "kept"), [("list", [1, 2]), ("open", [2]), ("directory", [2])])
+def test_listing_a_checkpoint_is_not_reading_it(use, kept):
+    def loop():
+        listed = [each.checkpoint for each in train.get_all_reported_checkpoints()]
+        for checkpoint in listed:
+            print(checkpoint.path)
+            if use == "open":
+                Path(checkpoint.path, "model").read_text()
+            elif use == "directory":
+                with checkpoint.as_directory():
+                    pass
+        train.report({"start": len(listed) + 1}, saved(model=1))
+        train.get_checkpoint()
+
+    fit(loop, num_to_keep=1)
+    assert [metrics["start"] for _, metrics in fit(loop, num_to_keep=1).best_checkpoints] == kept

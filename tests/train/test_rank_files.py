@@ -13,6 +13,7 @@ from runward._core import shards
 from runward.train import Checkpoint
 from runward.train import CheckpointUploadMode as Mode
 from runward.train.collective import all_gather, barrier
+from runward.train.torch import TorchTrainer
 from tests.train.kit import contents, die, fit, rank, saved
 
 
@@ -168,3 +169,39 @@ def test_any_ranks_files_fit_in_one_folder_and_come_back(saved_by):
         assert not {*names} & {folder for name in names for folder in shards.folders_of(name)}
     for number, files in saved_by.items():
         assert {name: versions[views[number][name]] for name in files} == files
+
+
+@pytest.mark.parametrize("mode", list(Mode))
+def test_each_rank_gets_back_what_it_wrote_in_its_staging_folder(where, mode):
+    def loop():
+        folder = train.get_context().get_staging_dir()
+        Path(folder, "optim.pt").write_text(str(rank()))
+        barrier()
+        train.report({}, Checkpoint(folder), None, mode)
+        return all_gather(contents(train.get_checkpoint()))
+
+    assert fit(loop, 2, **where).return_value == [{"optim.pt": "0"}, {"optim.pt": "1"}]
+
+
+def test_one_rank_may_report_the_staging_folders_of_all():
+    def loop():
+        folder = train.get_context().get_staging_dir()
+        Path(folder, f"shard-{rank()}").write_text("x")
+        train.report({}, Checkpoint(folder) if rank() == 0 else None)
+
+    assert contents(fit(loop, 2).checkpoint) == {"shard-0": "x", "shard-1": "x"}
+
+
+def test_a_distributed_checkpoint_of_torch_is_whole_from_the_staging_folders():
+    def loop():
+        import torch
+        from torch.distributed import checkpoint as dcp
+
+        state, folder = {f"w{rank()}": torch.ones(2)}, train.get_context().get_staging_dir()
+        dcp.save(state, checkpoint_id=folder)
+        train.report({}, Checkpoint(folder))
+        state = {"w0": torch.zeros(2), "w1": torch.zeros(2)}
+        dcp.load(state, checkpoint_id=train.get_checkpoint().path)
+        return sum(state.values()).tolist()
+
+    assert fit(loop, 2, cls=TorchTrainer).return_value == [2, 2]

@@ -60,3 +60,12 @@ def test_a_value_that_cannot_be_pickled_says_so_and_the_run_is_finished(capsys):
     assert "can't be pickled" in capsys.readouterr().err
     with pytest.raises(RuntimeError, match="the lock that the function returned can't be pickled"):
         _ = result.return_value
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_subclasses_of_numpys_array_stay_what_they_are():
+    import numpy as np
+
+    arrays = [np.matrix([[1]]), np.arange(2).view(np.recarray), np.ma.array([1, 2], mask=[0, 1])]
+    for number, array in enumerate(arrays):
+        assert type(fit(lambda array=array: array, name=f"r{number}").return_value) is type(array)

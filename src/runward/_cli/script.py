@@ -159,7 +159,7 @@ def run(
     """
     from runward._controller import main
     from runward.train._backends import backend_spec, find_backend, origin_of
-    from runward.train._experiment import of_script
+    from runward.train._experiment import of_script, with_inputs
 
     backend = find_backend(on)
     is_local, nodes = isinstance(backend, Local), _nodes(nnodes)
@@ -197,11 +197,12 @@ def run(
         hang_timeout_s=None if hang_timeout is None else amount("--hang-timeout", hang_timeout),
         backend=backend_spec(backend),
         preload=preloads(file),
-        experiment=of_script(script, file, arguments),
+        experiment=of_script(script, file, arguments, source),
     )
     keys = tuple(key.strip() for each in allowed for key in each.split(","))
-    root = folder_for(name, None, Path(script).stem).root
-    intent = Intent(str(root), spec, allowed=_ANYTHING in keys or keys, fresh=fresh)
+    folder = folder_for(name, None, Path(script).stem)
+    spec = with_inputs(spec, folder)
+    intent = Intent(str(folder.root), spec, allowed=_ANYTHING in keys or keys, fresh=fresh)
     if detach:
         main.detach(intent, source)
         click.echo(intent.folder.name)

@@ -3,6 +3,7 @@
 An `Experiment` maps "part:name" to a text, as in `{"config:optimizer/lr": "0.1"}`.
 """
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
@@ -21,9 +22,13 @@ GRID = "grid_search"
 
 _OPTION = re.compile(r"--?(?=[^\d.-])([^=]+)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
+_CAPTURED = re.compile(r' \(with \w+=[^()"]*\)')
+"""What follows a function's name in a config as it is shown. Format 1 had only the name."""
 
 
 class Part(StrEnum):
+    """The kinds of thing that make up an experiment."""
+
     CODE = "code"
     """The "function" or the "script", and the "file" that it is in."""
     CONFIG = "config"
@@ -32,23 +37,31 @@ class Part(StrEnum):
     """The "seed" of a sweep, if one was given. Leaving it out later keeps it."""
     ARGUMENT = "argument"
     CONTENT = "content"
-    """Of a config file that a script's arguments name."""
+    """A digest of a file. It counts if the context lists the file among the run's inputs."""
     FIELD = "field"
-    """Of a dict, dataclass or namespace that the function captures."""
+    """A field of a dict, dataclass or namespace that the function captures."""
+    CLOSURE = "closure"
+    """A number such as 0.1 in the closure or the defaults of a function in the config."""
     VARIABLE = "variable"
-    """Any other value that it captures."""
+    """Any other value that the function, or a function in the config, captures."""
     CONTEXT = "context"
-    """The "source" text, "command", "process" and "trial" that the run was started from."""
+    """How the run was started. This decides which of the other differences count."""
 
     def key(self, name: str) -> str:
         return f"{self}:{name}"
 
 
 SEED = Part.SEARCH.key("seed")
+INPUTS = Part.CONTEXT.key("inputs")
+"""The files, one on each line, that the run reads and has not written."""
+NAMED = Part.CONTEXT.key("named")
+"""The files from which the program may have taken its settings before it started the run."""
 _SOURCE, _COMMAND, _PROCESS = map(Part.CONTEXT.key, ("source", "command", "process"))
 
 
 class Difference(NamedTuple):
+    """One thing that two experiments don't share."""
+
     part: Part
     name: str
     old: str | None
@@ -97,7 +110,7 @@ def _as_shown(spec: TrainSpec, left_out: set[str]) -> Experiment:
         script = spec.task.argv[0].rpartition("/")[2]
         return {Part.CODE.key("script"): script} | of_arguments(spec.task.argv[1:])
     config = {key: value for key, value in (spec.config or {}).items() if key not in left_out}
-    shown = settings(thaw(config))
+    shown = settings(thaw(json.loads(_CAPTURED.sub("", json.dumps(config)))))
     return {Part.CODE.key("function"): "a function"} | {
         Part.CONFIG.key(name): "an object" if " at 0x" in str(value) else fingerprint(value)
         for name, value in shown
@@ -105,7 +118,7 @@ def _as_shown(spec: TrainSpec, left_out: set[str]) -> Experiment:
 
 
 def differences(old: Experiment, new: Experiment) -> list[Difference]:
-    """Neither an edit of the code nor an added grid value is one."""
+    """What makes `new` another experiment. An edit of the code or an added grid value doesn't."""
     found = [difference for difference in _unequal(old, new) if _counts(difference, old, new)]
     if any(difference.part is Part.CODE for difference in found):  # Its variables are others.
         return [each for each in found if each.part not in (Part.FIELD, Part.VARIABLE)]
@@ -122,9 +135,6 @@ def _unequal(old: Experiment, new: Experiment) -> Iterator[Difference]:
 def _counts(difference: Difference, old: Mapping[str, str], new: Mapping[str, str]) -> bool:
     part, name, before, after = difference
     is_edited = old.get(_SOURCE) != new.get(_SOURCE)
-    # The same command in a new process gives a variable another value only if that is a time, a
-    # temporary folder or the like, or if the code was edited.
-    is_deliberate = old.get(_COMMAND) != new.get(_COMMAND) or old.get(_PROCESS) == new.get(_PROCESS)
     if before is None or after is None:
         return part in (Part.CONFIG, Part.SPACE, Part.SEARCH, Part.ARGUMENT) or (
             part is Part.CODE and name != "file"
@@ -134,14 +144,29 @@ def _counts(difference: Difference, old: Mapping[str, str], new: Mapping[str, st
             return is_edited
         case Part.SPACE if after.startswith(f"{GRID}\n"):
             return not {*before.split("\n")} <= {*after.split("\n")}
+        case Part.CONTENT:
+            return name in new.get(INPUTS, "").split("\n")
         case Part.FIELD:
-            return is_deliberate or not is_edited
+            return not is_edited or _has_other_inputs(old, new)
         case Part.VARIABLE:
-            return is_deliberate
+            return _has_other_inputs(old, new)
         case Part.CONTEXT:  # Trials of one sweep that share an inner run would share its result.
             return name == "trial" and before.partition("_")[0] == after.partition("_")[0]
         case _:
             return True
+
+
+def _has_other_inputs(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
+    """Whether the program was given something else, or is the very process that ran before.
+
+    If not, a variable has another value only if that is a time, a temporary folder or the like,
+    or if the code was edited.
+    """
+    if old.get(_COMMAND) != new.get(_COMMAND) or old.get(_PROCESS) == new.get(_PROCESS):
+        return True
+    files = map(Part.CONTENT.key, new.get(NAMED, "").split("\n"))
+    variables = (key for key in new if key.startswith(Part.CONTEXT.key("$")))
+    return any(key in old and old[key] != new.get(key) for key in (*files, *variables))
 
 
 def setting_of(difference: Difference) -> str:
@@ -158,8 +183,8 @@ def is_allowed(difference: Difference, allowed: Allowed) -> bool:
     names = {difference.name, setting_of(difference)}
     if difference.part is Part.CODE:
         names |= {"function", "script"}
-    if difference.part is Part.FIELD:  # "lr" allows `args.lr`.
-        names.add(difference.name.partition("/")[2])
+    if difference.part in (Part.FIELD, Part.VARIABLE, Part.CLOSURE):  # "lr" allows `args.lr`.
+        names |= {difference.name.partition("/")[2], difference.name.rpartition("/")[2]}
     return any(_plain(name).startswith(_plain(key)) for name in names for key in allowed)
 
 

@@ -1,6 +1,8 @@
 """Any value as a short text that is the same in every process, and differs if the value does."""
 
 import dataclasses
+import inspect
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -13,6 +15,7 @@ MAX_DEPTH = 16
 MAX_FIELDS = 200
 """A mapping that is deeper or larger is data, and is compared as one value."""
 
+_NOT_THE_USERS = ("<frozen", f"{os.path.dirname(os.__file__)}/", f"{__file__.rsplit('/', 2)[0]}/")
 _SCALARS = {type(None), bool, int, float, str}
 
 
@@ -37,11 +40,26 @@ def fields(value: Any) -> Mapping[Any, Any] | None:
 
 
 def fingerprint(value: Any) -> str:
-    """Code counts by its name, since an edit is no change of experiment. Data counts whole."""
+    """Code is known by its module and name, as an edit is no new experiment. Data counts whole."""
     try:
         return _Speller().spell(value)
     except RecursionError:
         return f"<{type(value).__name__}>"
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file of code is Python's, a library's or runward's, and so not the user's."""
+    return "-packages/" in file or file.startswith(_NOT_THE_USERS)
+
+
+def bound_values(function: FunctionType) -> dict[str, Any]:
+    """A function's defaults, and the variables of its closure."""
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    found = {each.name: each.default for each in parameters if each.default is not each.empty}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            found[name] = cell.cell_contents
+    return found
 
 
 def digest(data: str | bytes | memoryview) -> str:
@@ -52,9 +70,11 @@ def digest(data: str | bytes | memoryview) -> str:
 
 
 class _Speller:
+    """Turns one value into text, and visits each object in it once."""
+
     def __init__(self) -> None:
         self._seen: dict[int, tuple[Any, str]] = {}
-        """By id. Each value is held, so that its id is not used again."""
+        """The texts by id. Each value is held, so that its id is not used again."""
 
     def spell(self, value: Any) -> str:
         if type(value) in _SCALARS:
@@ -67,7 +87,9 @@ class _Speller:
     def _whole(self, value: Any) -> str:
         value = omega.shown(value) if omega.is_config(value) else value
         if isinstance(value, type | FunctionType | BuiltinFunctionType | ModuleType):
-            return str(getattr(value, "__qualname__", value.__name__))
+            module = getattr(value, "__module__", None)
+            prefix = "" if module in (None, "builtins", "__main__") else f"{module}."
+            return prefix + str(getattr(value, "__qualname__", value.__name__))
         if hasattr(type(value), "__fspath__"):
             return repr(value.__fspath__())
         if isinstance(value, bytes | bytearray):
@@ -84,7 +106,7 @@ class _Speller:
         return f"<{type(value).__name__}>"
 
     def _array(self, array: Any) -> str:
-        """numpy's or torch's. A tensor's pickle holds its address, so it can't stand for it."""
+        """Hash an array's bytes. A tensor's pickle won't do, as it holds an address."""
         shape = tuple(array.shape)
         if not shape or getattr(array.dtype, "hasobject", False):
             return self.spell(array.tolist())
@@ -96,7 +118,7 @@ class _Speller:
         return f"<{array.dtype} array {shape} {digest(memoryview(flat.view('u1')))}>"
 
     def _object(self, value: Any) -> str:
-        """By what pickle would make it from."""
+        """Hash what pickle would make the object from."""
         recipe = value.__reduce_ex__(4)
         if isinstance(recipe, str):
             return recipe

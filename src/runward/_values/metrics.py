@@ -1,17 +1,19 @@
 """Metrics in their stored form: plain JSON, with NaN and the infinities spelled out.
 
 JSON has no NaN, and a diverged loss must not come back as `null`, so it is stored as
-`{"$float": "NaN"}`. Everything inside runward handles the stored form; `thaw` is for the edge.
+`{"$float": "NaN"}`. Everything inside runward handles the stored form; `thaw` is for users.
 """
 
 import dataclasses
 import math
 import reprlib
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 from runward._model.reports import Metrics, Mode
 from runward._values import omega
+from runward._values.fingerprint import bound_values, is_installed
 
 MAX_DEPTH = 32
 MAX_ARRAY_ITEMS = 100_000
@@ -51,6 +53,11 @@ def _abridged(value: Any) -> Any:
 
 def _in_short(value: Any) -> str:
     name = getattr(value, "__name__", None)
+    if isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename):
+        used = {key: value.__globals__.get(key) for key in value.__code__.co_names}
+        captured = (used | bound_values(value)).items()
+        numbers = [f"{key}={item}" for key, item in captured if type(item) in (int, float)]
+        name = f"{name} (with {', '.join(numbers)})" if numbers else name
     return name if isinstance(name, str) else _REPR.repr(value)
 
 
@@ -145,7 +152,7 @@ def without(metrics: Metrics, name: str) -> Metrics:
 
 
 def kinds(metrics: Metrics) -> str:
-    """'acc (text), loss': the names, with what those are that are no numbers."""
+    """The metrics' names, with the type of each that is no number, as in 'acc (text), loss'."""
     flat = flatten(metrics)
     words = {str: " (text)", list: " (a list)", type(None): " (None)"}
     return ", ".join(

@@ -73,7 +73,7 @@ class Warnings:
         return bool(self._signal) or self._may_break
 
     def _on_warning(self, number: int, _: FrameType | None) -> None:
-        self._children.sent_the_signal()  # With no handler for it, a child's signal asks for an end.
+        self._children.sent_the_signal()  # With no handler, a child's signal is a warning too.
         if self._signal is None and os.getpid() == self._pid:
             self._signal = signal.Signals(number).name
             self._link.send_from_handler(m.Warned(self._rank, self._signal))

@@ -18,6 +18,7 @@ from runward._model.spec import (
     Resources,
     RetentionPolicy,
     RootSpec,
+    SweepSpec,
     Torch,
     TrainSpec,
     ValidationSpec,
@@ -37,7 +38,7 @@ from runward.train._config import (
     ValidationTaskConfig,
     retry_rules,
 )
-from runward.train._experiment import of_function
+from runward.train._experiment import of_function, with_inputs
 from runward.train._listeners import callbacks_code
 from runward.train._shipping import main_sources, preloads, ship
 from runward.train._stopping import rule_for
@@ -120,7 +121,7 @@ def build_code(
         validation=validation,
         preload=preloads(function, code, torch=training.torch is not None),
         config=None if config is None else view(config),
-        experiment=of_function(function, config),
+        experiment=of_function(function, config, source),
     )
     return spec, [code, *source, *filter(None, [validation_code])]
 
@@ -129,6 +130,10 @@ def intent_of(folder: Folder, spec: RootSpec, run_config: RunConfig) -> Intent:
     allowed = run_config.allow_changes
     if not isinstance(allowed, bool):
         allowed = texts("allow_changes", allowed)
+    if isinstance(spec, SweepSpec):
+        spec = replace(spec, trial=with_inputs(spec.trial, folder))
+    elif isinstance(spec, TrainSpec):
+        spec = with_inputs(spec, folder)
     return Intent(str(folder.root), spec, allowed=allowed, fresh=run_config.fresh)
 
 

@@ -33,6 +33,11 @@ class Source:
         paths = project_paths(origin.sys_path)
         self._chosen = Selection(origin.cwd, paths, required, arguments, whole=origin.portable)
 
+    @property
+    def configs(self) -> list[str]:
+        """The files that are not Python, with those that the program names first."""
+        return [path for path in self._chosen.files if not path.endswith(".py")]
+
     def save(self, folder: Folder) -> None:
         """Only its owner can enter it, since the project may be in a folder that others can't."""
         mirror, chosen = files.make_folder(folder.code) / self.name, self._chosen

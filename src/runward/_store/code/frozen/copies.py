@@ -141,9 +141,8 @@ class Copies:
             return None
         if not self._is_edited(key, names):
             return None
-        if not key.endswith(".py"):
-            if os.access(names[-1], os.F_OK):
-                self._served.add(names[-1])
+        if not key.endswith(".py") and os.access(names[-1], os.F_OK):
+            self._served.add(names[-1])
         if not key.endswith(".py") or self._commands_at_change(names[-1], in_any_attempt=False):
             self._tell(key, "the run reads it as it was then")
         return self.mirror + key
@@ -199,7 +198,7 @@ class Copies:
         is_config = name in self._names and not name.endswith(".py") and self.may_hold(path)
         if is_config or (name and any(word.endswith(name) for word in sys.argv[1:])):
             line = f"{verb} {os.path.realpath(path)}\n"
-            if self.attempt and line not in self._logged:
+            if (self.attempt or verb == "wrote") and line not in self._logged:
                 self._logged.add(line)
                 with suppress(OSError):
                     _create(f"{os.path.dirname(self.mirror)}/{USES}", os.fsencode(line))
