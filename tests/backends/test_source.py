@@ -211,7 +211,7 @@ def test_on_every_backend_edits_change_nothing_and_files_land_beside_the_code(si
                 seen = [lazy.VERSION, open("cfg.yaml").read(), (here / "cfg.yaml").read_text()]
                 note(here / "seen", json.dumps(seen))
 
-        trainer(loop).fit()
+        trainer(loop, allow_changes=["cfg.yaml"]).fit()
         """
     first = site.launch(program)
     site.at_gate("go", 2)

@@ -194,5 +194,5 @@ def test_training_on_fewer_items_than_ranks_is_refused():
     def loop():
         list(map(training_step(), numbers(1)))
 
-    with pytest.raises(train.TrainingFailedError, match="fewer items than workers"):
+    with pytest.raises(train.TrainingFailedError, match="would have no item"):
         fit(loop, 2, cls=TorchTrainer)

@@ -68,4 +68,5 @@ def test_subclasses_of_numpys_array_stay_what_they_are():
 
     arrays = [np.matrix([[1]]), np.arange(2).view(np.recarray), np.ma.array([1, 2], mask=[0, 1])]
     for number, array in enumerate(arrays):
-        assert type(fit(lambda array=array: array, name=f"r{number}").return_value) is type(array)
+        result = fit(lambda config: config["array"], config={"array": array}, name=f"r{number}")
+        assert type(result.return_value) is type(array)
