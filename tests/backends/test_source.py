@@ -125,8 +125,12 @@ def test_pythons_own_folders_are_no_project(home, monkeypatch):
 
 def test_data_is_not_looked_through_and_too_much_source_is_refused(home, monkeypatch):
     project, looked, scandir = home / "project", [], os.scandir
-    write(project, "train.py", *(f"images/class_{n}/label.yaml" for n in range(selection.PATIENCE)))
-    write(project, *(f"flat/{n}.yaml" for n in range(selection.GLANCE)))
+    write(
+        project,
+        "train.py",
+        *(f"images/class_{n}/label.yaml" for n in range(selection.MAX_BARE_FOLDERS)),
+    )
+    write(project, *(f"flat/{n}.yaml" for n in range(selection.ENTRIES_TO_SAMPLE)))
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", lambda path: looked.append(Path(path)) or scandir(path))
         origin_of([str(project)], portable=True, snapshot=True)
@@ -207,7 +211,7 @@ def test_on_every_backend_edits_change_nothing_and_files_land_beside_the_code(si
                 seen = [lazy.VERSION, open("cfg.yaml").read(), (here / "cfg.yaml").read_text()]
                 note(here / "seen", json.dumps(seen))
 
-        trainer(loop).fit()
+        trainer(loop, allow_changes=["cfg.yaml"]).fit()
         """
     first = site.launch(program)
     site.at_gate("go", 2)

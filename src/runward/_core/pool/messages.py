@@ -54,13 +54,13 @@ class Connected(Data, frozen=True):
     """Empty if only the agents can tell what the nodes have."""
 
 
-class AgentsUp(Data, frozen=True, tag="AgentsUp"):
+class AgentsUp(Data, frozen=True, tag="Hello"):
     """The agents of all the nodes have met."""
 
     nodes: tuple[Node, ...]
 
 
-class AgentsLeaving(Data, frozen=True, tag="AgentsLeaving"):
+class AgentsLeaving(Data, frozen=True, tag="Leaving"):
     """The agents take no more workloads. With a fault, those that they had are lost."""
 
     fault: Fault | None = None

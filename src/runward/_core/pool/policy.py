@@ -74,6 +74,7 @@ class PoolPolicy(Data, frozen=True):
         if suited and self.grows_slowly and len(allocations) - up >= max(1, up):
             return 0
         placed = [other for allocation in suited for other in allocation.workloads.values()]
-        alike = sum(other.is_group == workload.is_group for other in (*placed, *waiting))
+        alike = sum(other.is_group == workload.is_group for other in waiting)
+        alike += sum(not self.is_colocated(other) for other in placed)
         room = sum(max(1, allocation.slots(workload.need)) for allocation in suited)
         return max(alike, demand if workload.is_group else 0) - room
