@@ -11,22 +11,19 @@ from msgspec.structs import replace
 
 from runward._controller.capacity import check_fits
 from runward._controller.url_claim import claim_for, keeping_url
-from runward._core.experiment import SEED
 from runward._core.opening import is_done, open_to_abort, open_tree
+from runward._core.succession import refusal_of, spec_to_run
 from runward._core.tree import RunTree
 from runward._model.errors import RunEndedError, RunwardError, UsageError
 from runward._model.records import ROOT, Entry, Noted, Opened
 from runward._model.spec import (
     Function,
-    JobSpec,
     RootSpec,
-    SweepSpec,
     TrainSpec,
 )
-from runward._model.states import State
 from runward._os.processes import kill_marked
 from runward._present.changes import changes_of, check_changes, warnings
-from runward._present.views import VIEWS
+from runward._present.reasons import say
 from runward._store import files
 from runward._store.code.pickles import Code, python_version
 from runward._store.code.source import holds_only_copies
@@ -67,8 +64,7 @@ def _move_aside(intent: Intent) -> str:
     """Give the run that has the name a numbered one, and return that."""
     folder = intent.folder
     journal = read_when_vacant(folder)
-    run = journal.tree.root
-    if journal.tree.live_allocations or (isinstance(run.spec, JobSpec) and not run.is_terminal):
+    if journal.tree.may_be_queued:
         raise UsageError(
             f"{folder.name} may still have a batch job, which writes to its folder. "
             f"First end that with: runward abort {folder.handle}"
@@ -123,53 +119,10 @@ def take_over(intent: Intent) -> Lease:
 
 
 def _spec_for(intent: Intent, tree: RunTree) -> RootSpec:
-    old, new = tree.root.spec if tree else None, intent.spec
-    if new is None:
-        assert isinstance(old, RootSpec)
-        if intent.source and isinstance(old, TrainSpec):
-            return replace(old, origin=replace(old.origin, source=intent.source))
-        return old
-    if old is not None and type(old) is not type(new):
-        what = VIEWS[old.kind].noun
-        where = " in the Tuner's own run_config" if isinstance(new, SweepSpec) else ""
-        raise UsageError(f"{intent.folder.path} exists and is {what}: choose another name{where}")
-    if isinstance(old, JobSpec):
-        job = tree.root
-        if job.is_terminal and (job.state is not State.ERRORED or job.job_may_have_run):
-            raise _name_is_spent(intent.folder, job.state)
-        return new if job.is_terminal else old
-    if isinstance(new, JobSpec):
-        return new
-    if earlier := old.training if old else None:
-        _check_can_change(intent.folder, earlier, new.training, tree)
-    token = earlier.token if earlier else os.urandom(4).hex()
-    if isinstance(new, TrainSpec):
-        return replace(new, token=token)
-    seed = old.seed if isinstance(old, SweepSpec) else new.seed
-    seed = int(new.trial.experiment.get(SEED, seed))
-    return replace(new, trial=replace(new.trial, token=token), seed=seed)
-
-
-def _check_can_change(folder: Folder, old: TrainSpec, new: TrainSpec, tree: RunTree) -> None:
-    if tree.live_allocations and new.backend["type"] != old.backend["type"]:
-        raise UsageError(
-            f"{folder.name} may still have a batch job. Before changing its backend, end that "
-            f"with: runward abort {folder.handle}"
-        )
-    has_kept = tree.live_allocations or any(run.checkpoints for run in tree.values())
-    if old.storage_url != new.storage_url and has_kept:
-        where = old.storage_url or folder.path
-        raise UsageError(f"{folder.name} keeps its checkpoints in {where}: choose another name")
-
-
-def _name_is_spent(folder: Folder, state: State) -> UsageError:
-    resume = f"`runward resume {folder.handle}`"
-    advice = f"{resume} submits it again as it was"
-    if state is State.FINISHED:
-        advice = f"It won't be run twice, even by {resume}"
-    return UsageError(
-        f"the job {folder.name} has already ended {state}. {advice}. A new job needs a new name"
-    )
+    if intent.spec and tree and (reason := refusal_of(tree, intent.spec)):
+        folder = intent.folder
+        raise UsageError(say(reason, name=folder.name, path=folder.path, handle=folder.handle))
+    return spec_to_run(tree, intent.spec, new_token=os.urandom(4).hex(), new_source=intent.source)
 
 
 def _check_runnable(spec: TrainSpec) -> None:

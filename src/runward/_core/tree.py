@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from runward._core.history import History
 from runward._model.records import ROOT, Entry, Opened, Role
-from runward._model.spec import TrainSpec, TrialSpec
+from runward._model.spec import JobSpec, TrainSpec, TrialSpec
 
 Runs = Mapping[str, History]
 
@@ -56,6 +56,11 @@ class RunTree(dict[str, History]):
     def live_allocations(self) -> Runs:
         """Those of `allocations` that may still be in the queue."""
         return {name: job for name, job in self.allocations.items() if not job.is_terminal}
+
+    @property
+    def may_be_queued(self) -> bool:
+        """Whether any of the runs is a batch job that has not ended."""
+        return any(isinstance(run.spec, JobSpec) and not run.is_terminal for run in self.values())
 
     @property
     def has_results(self) -> bool:

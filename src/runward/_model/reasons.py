@@ -20,6 +20,14 @@ class Why(StrEnum):
     CALLER_LEFT = auto()
     CONTROLLER_SIGNALLED = auto()
 
+    # Refusing a spec under the name of an existing run.
+    NAME_OF_OTHER_KIND = auto()
+    JOB_FINISHED_BEFORE = auto()
+    JOB_ENDED_BEFORE = auto()
+    BACKEND_IN_USE = auto()
+    CHECKPOINTS_IN_FOLDER = auto()
+    CHECKPOINTS_AT_URL = auto()
+
     # A training run or a trial.
     ALL_RETURNED = auto()
     STOPPED_EARLY = auto()

@@ -40,6 +40,12 @@ def _job_status(cause: str, id: str, phase: str | None, nodes: list[str]) -> str
     return f"job {id} is {phase}{where}{why}" if phase else f"submitted job {id}"
 
 
+def _other_kind(kind: str, wanted: str, path: object, **_: object) -> str:
+    what = {"sweep": "a sweep", "job": "a batch job"}.get(kind, "a training run")
+    where = " in the Tuner's own run_config" if wanted == "sweep" else ""
+    return f"{path} exists and is {what}: choose another name{where}"
+
+
 SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.FAULT: _fault,
     Why.ABORT_REQUESTED: "aborted on request",
@@ -47,6 +53,15 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.INTERRUPTED: "interrupted by Ctrl-C",
     Why.CALLER_LEFT: "the caller gave up",
     Why.CONTROLLER_SIGNALLED: "the controller got {signal}",
+    Why.NAME_OF_OTHER_KIND: _other_kind,
+    Why.JOB_FINISHED_BEFORE: "the job {name} has already ended {state}. It won't be run twice, "
+    "even by `runward resume {handle}`. A new job needs a new name",
+    Why.JOB_ENDED_BEFORE: "the job {name} has already ended {state}. `runward resume {handle}` "
+    "submits it again as it was. A new job needs a new name",
+    Why.BACKEND_IN_USE: "{name} may still have a batch job. Before changing its backend, end that "
+    "with: runward abort {handle}",
+    Why.CHECKPOINTS_IN_FOLDER: "{name} keeps its checkpoints in {path}: choose another name",
+    Why.CHECKPOINTS_AT_URL: "{name} keeps its checkpoints in {url}: choose another name",
     Why.ALL_RETURNED: "all workers returned",
     Why.STOPPED_EARLY: "stopped early: {cause}",
     Why.NEVER_STARTED: "never started: {cause}",

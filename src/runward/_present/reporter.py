@@ -191,7 +191,7 @@ class Reporter:
         training = self._snapshot.training
         if training.is_script:  # It sees them without asking.
             return
-        if training.backend["type"] == "ray" or self._tree.allocations:
+        if not training.is_local:
             return  # The workers run elsewhere, on no more than they asked for.
         trials = [trial.spec for trial in self._tree.trials.values()]
         needs = [spec.resources for spec in trials if isinstance(spec, TrialSpec)]

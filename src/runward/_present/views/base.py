@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from runward._core.history import History
 from runward._model.checkpoints import CheckpointStatus
@@ -22,8 +22,6 @@ Fact = tuple[str, str]
 
 class View(ABC):
     """Words one snapshot of a run. A subclass adds what is particular to its kind."""
-
-    noun: ClassVar[str]
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.run, self.folder = snapshot, snapshot.run, snapshot.folder

@@ -10,7 +10,7 @@ from runward._present.views.base import Fact, View
 
 
 class JobView(View):
-    noun = "a batch job"
+    """Words a batch job: where it stands in the queue, and where its outputs are."""
 
     def export_fields(self) -> dict[str, Any]:
         cluster, polled_at = self._cluster, self.snapshot.polled_at

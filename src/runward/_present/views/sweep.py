@@ -24,7 +24,7 @@ _STANDINGS = ("finished", "errored", "aborted", "running", "paused", "waiting", 
 
 
 class SweepView(View):
-    noun = "a sweep"
+    """Words a sweep by summing its trials up."""
 
     def progress(self, rows: Mapping[str, Row]) -> list[str]:
         """A table of the best trials, and of those under way."""

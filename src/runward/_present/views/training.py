@@ -16,7 +16,7 @@ from runward._values.words import counted
 
 
 class TrainingView(View):
-    noun = "a training run"
+    """Words a training run: its attempts, metrics and checkpoints."""
 
     def _activity(self) -> str:
         run = self.run
@@ -68,7 +68,7 @@ class TrainingView(View):
 
 
 class TrialView(TrainingView):
-    noun = "a trial"
+    """Words a trial, which is a training run with a place in its sweep's ranking."""
 
     def metrics(self) -> Metrics | None:
         """Those that the trial is ranked on."""

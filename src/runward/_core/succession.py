@@ -1,0 +1,45 @@
+"""What becomes of a new spec that is given under the name of an existing run."""
+
+from msgspec.structs import replace
+
+from runward._core.experiment import SEED
+from runward._core.tree import RunTree
+from runward._model.reasons import Reason, Why
+from runward._model.spec import JobSpec, RootSpec, SweepSpec, TrainSpec
+from runward._model.states import State
+
+
+def refusal_of(tree: RunTree, new: RootSpec) -> Reason | None:
+    """Why the run can't be carried on with this spec. `experiment` has the rules on its config."""
+    run, old = tree.root, tree.root.spec
+    if old.kind != new.kind:
+        return Why.NAME_OF_OTHER_KIND(kind=old.kind, wanted=new.kind)
+    if not (old.training and new.training):  # A batch job is sent again only if it never ran.
+        if run.is_terminal and (run.state is not State.ERRORED or run.job_may_have_run):
+            why = Why.JOB_FINISHED_BEFORE if run.state is State.FINISHED else Why.JOB_ENDED_BEFORE
+            return why(state=run.state)
+    elif tree.live_allocations and old.training.backend["type"] != new.training.backend["type"]:
+        return Why.BACKEND_IN_USE()
+    elif old.training.storage_url != new.training.storage_url and (
+        tree.live_allocations or any(each.checkpoints for each in tree.values())
+    ):
+        url = old.training.storage_url
+        return Why.CHECKPOINTS_AT_URL(url=url) if url else Why.CHECKPOINTS_IN_FOLDER()
+    return None
+
+
+def spec_to_run(
+    tree: RunTree, new: RootSpec | None, *, new_token: str, new_source: str | None = None
+) -> RootSpec:
+    """A run keeps its token and a sweep its seed. A batch job that is live is adopted as it is."""
+    old = tree.root.spec if tree else new
+    assert isinstance(old, RootSpec)
+    if new is None and new_source and isinstance(old, TrainSpec):
+        return replace(old, origin=replace(old.origin, source=new_source))
+    if new is None or isinstance(new, JobSpec):
+        return new if new and tree and tree.root.is_terminal else old
+    token = old.training.token if tree and old.training else new_token
+    if isinstance(new, TrainSpec):
+        return replace(new, token=token)
+    seed = new.trial.experiment.get(SEED, old.seed if isinstance(old, SweepSpec) else new.seed)
+    return replace(new, trial=replace(new.trial, token=token), seed=int(seed))
