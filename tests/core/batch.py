@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import msgspec
 
 from runward._core import events as e
-from runward._core.history import fold, opening
+from runward._core.history import fold
 from runward._core.instructions import Leave, Tidy
 from runward._core.job.machine import JobMachine
-from runward._core.job.steps import Done, Failed, Refused, Seen, Step, StepEnded, Trouble, Verb
+from runward._core.job_steps import Done, Failed, Refused, Seen, Step, StepEnded, Trouble, Verb
 from runward._model import records as r
 from runward._model.exit_codes import Exit
 from runward._model.faults import Kind
@@ -23,6 +23,7 @@ from runward._model.retry import Backoff
 from runward._model.spec import ClusterSpec, JobSpec
 from runward._model.states import TERMINAL, TRANSITIONS, State
 from runward._present import detail
+from runward._store.code.frozen import opening
 
 OUTAGE = Failed(Trouble.OUTAGE, "timed out")
 FULL = Failed(Trouble.QUEUE_FULL, "too many jobs")

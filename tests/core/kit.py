@@ -10,7 +10,7 @@ from runward._core import instructions as i
 from runward._core.group import messages as m
 from runward._core.group.lockstep import decode_row
 from runward._core.group.machine import GroupMachine
-from runward._core.history import fold, opening
+from runward._core.history import fold
 from runward._core.retry import decide
 from runward._core.training.machine import TrainingMachine
 from runward._model import records as r
@@ -21,6 +21,7 @@ from runward._model.reports import Row
 from runward._model.retry import Spent
 from runward._model.spec import Function, Origin, Resources, SweepSpec, TrainSpec, ValidationSpec
 from runward._present import detail
+from runward._store.code.frozen import opening
 from runward._values.metrics import freeze
 
 BUG = Fault(Kind.USER, Exit.EXCEPTION, "bad shape", exception="ValueError")

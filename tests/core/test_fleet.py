@@ -9,16 +9,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from runward._core import instructions as i
+from runward._core.pool.messages import Acquire, Release, Workload
 from runward._core.pool.placement import Node, NodeResources, lay_out, seat
-from runward._core.pool.pool import (
-    Acquire,
-    AllocationPool,
-    PoolPolicy,
-    Release,
-    Seat,
-    TurnAway,
-    Workload,
-)
+from runward._core.pool.policy import PoolPolicy
+from runward._core.pool.pool import AllocationPool, Seat, TurnAway
 from runward._model.retry import Spent
 from runward._model.spec import Resources, ValidationSpec
 from tests.core.kit import manifest, only, training

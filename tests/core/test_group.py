@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.group import messages as m
-from runward._core.group.machine import PREEMPTION_NOTICE_S, SILENCE_WARNING_S, UNEVEN_WARNING_S
+from runward._core.group.attempt import PREEMPTION_NOTICE_S, SILENCE_WARNING_S, UNEVEN_WARNING_S
 from runward._core.group.root_cause import CULPRIT_WAIT_S, PEERS_WAIT_S
 from runward._core.retry import PROGRESS_S
 from runward._model import records as r

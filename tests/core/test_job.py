@@ -6,17 +6,18 @@ from random import Random
 import pytest
 
 from runward._core import events as e
-from runward._core.history import fold, opening
+from runward._core.history import fold
 from runward._core.instructions import Leave, Tidy
 from runward._core.job import ending, pace
 from runward._core.job.machine import JobMachine
-from runward._core.job.steps import Done, Refused, Seen, Step, StepEnded, Verb
+from runward._core.job_steps import Done, Refused, Seen, Step, StepEnded, Verb
 from runward._model import records as r
 from runward._model.exit_codes import Exit, ExitCode
 from runward._model.jobs import JobStatus, Phase, ScriptOutcome
 from runward._model.retry import RetryPolicy, Verdict
 from runward._model.states import State
 from runward._present import detail
+from runward._store.code.frozen import opening
 from tests.core.batch import ABSENT, FULL, LOCKED_OUT, NO_QUEUE, OUTAGE, TOO_LONG, job_spec
 from tests.core.kit import ABORT, only
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.children.supervisor import SweepMachine, trial_name
-from runward._core.history import fold, opening, trials_of
+from runward._core.history import fold, trials_of
 from runward._core.retry import PLACEMENT_BACKOFF
 from runward._core.training.machine import TrainingMachine
 from runward._model import records as r
@@ -17,6 +17,7 @@ from runward._model.retry import Decision, Spent, Verdict
 from runward._model.spec import Resources, TrialSpec
 from runward._model.states import TERMINAL, State
 from runward._present import detail
+from runward._store.code.frozen import opening
 from tests.core.kit import ABORT, BUG, sweep
 
 

@@ -13,7 +13,7 @@ import msgspec
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.children.supervisor import SweepMachine
-from runward._core.history import Histories, fold, opening, trials_of
+from runward._core.history import Histories, fold, trials_of
 from runward._core.training.machine import TrainingMachine
 from runward._model import records as r
 from runward._model.exit_codes import Exit
@@ -21,6 +21,7 @@ from runward._model.records import ROOT
 from runward._model.spec import SweepSpec, TrialSpec, training_for, training_of
 from runward._model.states import HIDDEN, TERMINAL, TRANSITIONS, State
 from runward._present import detail
+from runward._store.code.frozen import opening
 from runward._values.metrics import freeze
 from tests.core.kit import ABORT, AGENT_LOST, BUG, KILLED
 from tests.core.node import MISHAPS, Disk, Node

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 import pytest
 
 from runward import train, tune
-from runward._core.children.search import Stop
+from runward._core.verdicts import Stop
 from runward._model.spec import Objective, Resources
 from runward._store.code.pickling import dumps, loads
 from runward._store.folder import Folder

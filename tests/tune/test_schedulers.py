@@ -4,7 +4,7 @@ import random
 import cloudpickle
 import pytest
 
-from runward._core.children.search import Continue
+from runward._core.verdicts import Continue
 from runward._model.errors import UsageError
 from runward._model.spec import Objective
 from runward.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule

@@ -12,7 +12,7 @@ from typing import ClassVar, NoReturn
 
 from runward._core.events import Awaiting, FromGroup, ValidationGone
 from runward._core.history import History
-from runward._core.job.steps import StepResult
+from runward._core.job_steps import StepResult
 from runward._core.pool import messages as m
 from runward._core.pool.placement import Node
 from runward._core.pool.policy import PoolPolicy

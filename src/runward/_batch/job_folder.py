@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 from runward._agent.output import Output
 from runward._batch import wrapper
 from runward._batch.transport import MAX_READ_BYTES, Transport, execute
-from runward._core.job.steps import Done, Refused
+from runward._core.job_steps import Done, Refused
 from runward._model.exit_codes import Exit
 from runward._model.jobs import ScriptOutcome, Submission
 from runward._model.spec import JobSpec

@@ -17,7 +17,7 @@ from runward._batch.ssh import transport_for
 from runward._batch.status_cache import StatusCache
 from runward._batch.transport import LockedOutError
 from runward._core.job import pace
-from runward._core.job.steps import (
+from runward._core.job_steps import (
     Done,
     Failed,
     Refused,

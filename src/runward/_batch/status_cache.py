@@ -15,7 +15,7 @@ from contextlib import suppress
 import msgspec
 
 from runward._batch.transport import TIMEOUT_S, private_folder
-from runward._core.job.steps import Failed
+from runward._core.job_steps import Failed
 from runward._model.data import Data
 from runward._model.jobs import JobStatus
 from runward._model.spec import ClusterSpec

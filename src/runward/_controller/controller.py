@@ -14,7 +14,7 @@ from runward._controller.pool import PoolDriver
 from runward._controller.search import SearchDriver
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.job.steps import Step, StepEnded
+from runward._core.job_steps import Step, StepEnded
 from runward._core.machine import Machine
 from runward._core.machines import machine_for
 from runward._model import records as r

@@ -97,7 +97,7 @@ def _services(lease: Lease, make_console: Callable[[], Console]) -> Iterator[Ser
 
     with (
         closing(backend),
-        Reporter(snapshot, make_console(), outlives=backend.outlives_controller) as reporter,
+        Reporter(snapshot, make_console(), backend) as reporter,
         closing(SearchDriver(snapshot, reporter.warn)) as search,
     ):
         yield Services(lease, reporter, backend, search, store, job_runner, time.time, Random())

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from runward._core.children.search import Stop, TrialVerdict
 from runward._core.history import Validation
 from runward._core.ranking import hiding
+from runward._core.verdicts import Stop, TrialVerdict
 from runward._model.reports import Row
 from runward._values.metrics import numeric_names
 

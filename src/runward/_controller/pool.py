@@ -17,7 +17,7 @@ from runward._backends.base import (
 )
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.job.steps import StepEnded
+from runward._core.job_steps import StepEnded
 from runward._core.pool import messages as m
 from runward._core.pool.pool import AllocationPool
 from runward._model.reasons import Why

@@ -13,8 +13,9 @@ from runward._controller.capacity import check_fits
 from runward._controller.judging import Judging
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.children.search import Continue, Plan, Stop, StopRule, TrialVerdict, Warn
+from runward._core.children.search import Plan, StopRule, Warn
 from runward._core.history import Validation
+from runward._core.verdicts import Continue, Stop, TrialVerdict
 from runward._failures.capture import capture
 from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit

@@ -1,7 +1,7 @@
 """What can happen to a run. Events name facts; `instructions` name actions."""
 
-from runward._core.children.search import Continue, TrialVerdict
-from runward._core.job.steps import StepEnded
+from runward._core.job_steps import StepEnded
+from runward._core.verdicts import Continue, TrialVerdict
 from runward._model import records as r
 from runward._model.checkpoints import Manifest
 from runward._model.data import Data

@@ -2,7 +2,7 @@
 
 from runward._core.events import Event
 from runward._core.history import Validation
-from runward._core.job.steps import Step
+from runward._core.job_steps import Step
 from runward._model.checkpoints import KeptCheckpoint, Manifest
 from runward._model.data import Data
 from runward._model.records import Role

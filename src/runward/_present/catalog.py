@@ -1,7 +1,7 @@
 """All the runs in a storage folder, a line's worth of each.
 
-Most runs have ended, and are read again only if their journal changes. The rest are asked each time
-whether their controller lives.
+Most runs have ended. Those are listed from the two ends of their journals, and read again only if
+the journal changes. The rest are read in full, and asked each time whether their controller lives.
 """
 
 import threading
@@ -17,8 +17,10 @@ from runward._present.reasons import exit_code_of
 from runward._present.views import view_of
 from runward._store.files import names_in
 from runward._store.folder import Folder
+from runward._store.journal.ending import Ending
 from runward._store.journal.segments import Stamp, stamp
 from runward._store.snapshot import Snapshot
+from runward.schedulers._sge.states import read_ending
 
 UNREADABLE = "UNREADABLE"
 """What lists show for the status of a run whose journal is damaged, or too new."""
@@ -91,9 +93,11 @@ class Catalog:
                 if seen.snapshot is None:
                     return seen
                 snapshot = seen.snapshot.refreshed()
+            elif ending := read_ending(journal, now):
+                return _Seen(_ended(name, ending), now)
             else:
                 snapshot = Snapshot.read(self.folder(name))
-            return _Seen(listing_of(snapshot), now, None if snapshot.run.is_terminal else snapshot)
+            return _Seen(listing_of(snapshot), now, snapshot)
         except (RunwardError, OSError) as error:
             return _Seen(Listing(name, UNREADABLE, str(error)))
 
@@ -107,8 +111,16 @@ def listing_of(snapshot: Snapshot) -> Listing:
         snapshot.run.created_at,
         snapshot.run.updated_at,
         snapshot.attended,
-        exit_code_of(snapshot.run),
+        exit_code_of(snapshot.run.final_outcome),
         snapshot.last,
+    )
+
+
+def _ended(name: str, ending: Ending) -> Listing:
+    code, times = exit_code_of(ending.outcome), (ending.created_at, ending.ended_at)
+    assert code is not None
+    return Listing(
+        name, ending.state.value, code.message, ending.spec.kind, *times, False, code, ending.last
     )
 
 

@@ -1,22 +1,20 @@
 """The user's screen: plain lines, or on a terminal, lines above a live view."""
 
 import os
-import queue
 import sys
-import threading
-from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING
 
 from runward._agent.output import MAX_BACKLOG_BYTES, fell_behind
+from runward._os.threads import DaemonThread
 
 if TYPE_CHECKING:
     from rich.live import Live
 
 
 class Console:
-    """One that shows nothing, as a detached controller's."""
+    """A console that shows nothing, as a detached controller's does."""
 
     is_live = False
 
@@ -38,6 +36,8 @@ class Console:
 
 
 class PlainConsole(Console):
+    """Writes whole lines, for a pipe or a file."""
+
     def write(self, text: str, *, to_stderr: bool = True) -> None:
         stream = sys.stderr if to_stderr else sys.stdout
         encoding = getattr(stream, "encoding", None) or "utf-8"
@@ -47,6 +47,8 @@ class PlainConsole(Console):
 
 
 class LiveConsole(PlainConsole):
+    """Keeps a few lines of status below the output, on a terminal."""
+
     is_live = True
 
     def __init__(self) -> None:
@@ -88,24 +90,21 @@ class LiveConsole(PlainConsole):
             self._live = None
 
 
-class PatientConsole(Console):
+class ThreadedConsole(Console):
     """Writes on a thread of its own, so that a pager or a stalled terminal holds up no run."""
 
     def __init__(self, inner: Console) -> None:
         self._inner, self.is_live = inner, inner.is_live
-        self._pending: queue.SimpleQueue[tuple[int, Callable[[], None]] | None] = (
-            queue.SimpleQueue()
-        )
         self._queued = self._written = self._left_out = 0
-        self._thread = threading.Thread(target=self._work, name="runward-console", daemon=True)
-        self._thread.start()
+        self._thread = DaemonThread()
+        self._last_draw: Future[None] | None = None
 
     def write(self, text: str, *, to_stderr: bool = True) -> None:
         left_out, self._left_out = self._left_out, 0
         if left_out:
             self.write(f"runward: {fell_behind(left_out)}")
         self._queued += len(text)
-        self._pending.put((len(text), partial(self._inner.write, text, to_stderr=to_stderr)))
+        self._thread.submit(self._write, text, to_stderr)
 
     def echo(self, text: str, *, to_stderr: bool) -> None:
         # Once behind, it catches up by half, so that the gap is told once and not at every line.
@@ -115,23 +114,22 @@ class PatientConsole(Console):
             self.write(text, to_stderr=to_stderr)
 
     def draw(self, lines: list[str]) -> None:
-        if self._pending.qsize() < 100:
-            self._pending.put((0, partial(self._inner.draw, lines)))
+        if self._last_draw is None or self._last_draw.done():
+            self._last_draw = self._thread.submit(self._inner.draw, lines)
 
     def erase(self) -> None:
-        self._pending.put((0, self._inner.erase))
+        self._thread.submit(self._inner.erase)
 
     def close(self) -> None:
         """Returns once everything has been written."""
-        self._pending.put(None)
-        self._thread.join()
+        with self._thread:
+            self._thread.submit(self._inner.close).result()
 
-    def _work(self) -> None:
-        for size, write in iter(self._pending.get, None):
-            write()
-            self._written += size
+    def _write(self, text: str, to_stderr: bool) -> None:
+        self._inner.write(text, to_stderr=to_stderr)
+        self._written += len(text)
 
 
 def open_console() -> Console:
     on_terminal = sys.stderr and sys.stderr.isatty() and os.environ.get("TERM", "dumb") != "dumb"
-    return PatientConsole(LiveConsole() if on_terminal else PlainConsole())
+    return ThreadedConsole(LiveConsole() if on_terminal else PlainConsole())

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable
 from string import Formatter
 from typing import Any
 
-from runward._core.history import History
-from runward._core.job.steps import Verb
-from runward._model.exit_codes import ExitCode
+from runward._core.job_steps import Verb
+from runward._model.exit_codes import ExitCode, Outcome
 from runward._model.faults import Failure, Fault
 from runward._model.reasons import Text, Why
 from runward._values.metrics import kinds
@@ -184,6 +183,5 @@ def headline(failure: Fault | Failure) -> str:
     return say(failure.summary)
 
 
-def exit_code_of(run: History) -> ExitCode | None:
-    outcome = run.final_outcome
+def exit_code_of(outcome: Outcome | None) -> ExitCode | None:
     return ExitCode(outcome.status, outcome.name, say(outcome.message)) if outcome else None

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from runward._backends.base import Backend
 from runward._core.ranking import merit
 from runward._model import records as r
 from runward._model.checkpoints import CheckpointStatus
@@ -41,10 +42,9 @@ PLAIN_PROGRESS_S = 30.0
 class Reporter:
     """Words a controller's records for its console, its log and each run's `error.txt`."""
 
-    def __init__(self, snapshot: Snapshot, console: Console, *, outlives: bool) -> None:
-        """The snapshot's tree is the controller's own. `outlives` is as the backend says."""
-        self._outlives = outlives
-        self._snapshot, self._console = snapshot, console
+    def __init__(self, snapshot: Snapshot, console: Console, backend: Backend) -> None:
+        """The snapshot's tree is the controller's own."""
+        self._snapshot, self._console, self._backend = snapshot, console, backend
         self._folder, self._tree = snapshot.folder, snapshot.tree
         self._started_at = time.monotonic()
         self._redraw_at = self._started_at + REDRAW_S / 2
@@ -68,7 +68,7 @@ class Reporter:
         if raised is None and self._tree.root.is_terminal:
             took_s = time.monotonic() - self._started_at
             self._say(ROOT, self._current_view().closing(took_s))
-        elif self._outlives:
+        elif self._backend.outlives_controller:
             self._say(ROOT, self._current_view().parting())
         os.close(self._log_fd)
         self._console.close()
@@ -99,17 +99,17 @@ class Reporter:
             else:
                 self._tell(entry.run, entry.record, entry.time)
 
-    def show(self, run: str, aside: Lines | Progress) -> None:
-        if isinstance(aside, Lines):
-            source = f"{'' if run == ROOT else run} {aside.source}".strip()
+    def show(self, run: str, display: Lines | Progress) -> None:
+        if isinstance(display, Lines):
+            source = f"{'' if run == ROOT else run} {display.source}".strip()
             label = f"[{source}] " if source else ""
-            text = "\n".join(label + line for line in aside.lines)
-            self._console.echo(text, to_stderr=aside.is_stderr)
+            text = "\n".join(label + line for line in display.lines)
+            self._console.echo(text, to_stderr=display.is_stderr)
             return
-        self._rows[run] = aside.row
+        self._rows[run] = display.row
         if run == ROOT and not self._console.is_live and time.monotonic() >= self._progress_at:
             self._progress_at = time.monotonic() + PLAIN_PROGRESS_S
-            self._say(run, progress_of(aside.row))
+            self._say(run, progress_of(display.row))
 
     def warn(self, text: Text) -> None:
         """Give a warning that is not recorded. Any thread may call this."""
@@ -191,7 +191,7 @@ class Reporter:
         training = self._snapshot.training
         if training.is_script:  # It sees them without asking.
             return
-        if not training.is_local:
+        if not self._backend.policy.is_fixed:
             return  # The workers run elsewhere, on no more than they asked for.
         trials = [trial.spec for trial in self._tree.trials.values()]
         needs = [spec.resources for spec in trials if isinstance(spec, TrialSpec)]

@@ -237,7 +237,7 @@ def _counted(kept: KeptCheckpoint) -> KeptCheckpoint:
 
 
 def error_of(snapshot: Snapshot) -> TrainingFailedError | None:
-    code, failure = exit_code_of(snapshot.run), snapshot.run.fatal
+    code, failure = exit_code_of(snapshot.run.final_outcome), snapshot.run.fatal
     if code is None or code.status == Exit.SUCCESS:
         return None
     failures = {rank: plain(f) for f in (failure.faults if failure else ()) for rank in f.ranks}

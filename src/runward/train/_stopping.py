@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from runward._core.children.search import Continue, Stop, StopRule, TrialVerdict, Warn
+from runward._core.children.search import StopRule, Warn
+from runward._core.verdicts import Continue, Stop, TrialVerdict
 from runward._model.errors import UsageError
 from runward._values.arguments import closest
 from runward._values.metrics import brief_value, flatten, number

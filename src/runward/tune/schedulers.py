@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from runward._core.children.search import Continue, Stop, TrialVerdict
+from runward._core.verdicts import Continue, Stop, TrialVerdict
 from runward._model.errors import UsageError
 from runward._model.reports import Mode
 from runward._model.spec import Objective

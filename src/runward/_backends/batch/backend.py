@@ -22,7 +22,7 @@ from runward._batch.transport import Transport
 from runward._core import instructions as i
 from runward._core.events import Awaiting
 from runward._core.job.backoff import StepBackoff
-from runward._core.job.steps import Failed, Trouble, Verb
+from runward._core.job_steps import Failed, Trouble, Verb
 from runward._core.pool import messages as m
 from runward._core.pool.allocation import LEAVE_WAIT_S
 from runward._core.pool.placement import Node, lay_out
@@ -38,7 +38,6 @@ from runward._protocol.mailbox import FORMAT, AllocationConfig, Mailbox
 from runward._store.journal.lease import Lease
 from runward.schedulers import Request, SchedulerError
 from runward.schedulers._registry import allocations_of
-from runward.schedulers._replies import Reply
 
 LINGER_S = 30.0
 """An empty job is kept this long for the next trial or validation, since a new one must queue."""
@@ -137,7 +136,7 @@ class BatchBackend(Backend):
         backoff = StepBackoff(self._settings.cluster.backoff, Random())
         while command and self._kinds is None:
             try:
-                reply = Reply(*await Transport().run(command))
+                reply = await Transport().run(command)
                 self._kinds = self._allocations.parse_nodes(reply, stated)
             except (SchedulerError, OSError) as error:
                 wait = backoff.add(Verb.PROBE, Failed(Trouble.OUTAGE, str(error)))

@@ -8,24 +8,12 @@ these protocols are not, which is why their methods have private names.
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from runward._core.verdicts import Continue, TrialVerdict
 from runward._model.data import Data
 from runward._model.spec import Objective, Resources
 
 Config = dict[str, Any]
 Warn = Callable[[str], None]
-
-
-class Continue(Data, frozen=True):
-    """The verdict that a trial goes on."""
-
-
-class Stop(Data, frozen=True):
-    """The verdict that a trial, or a whole sweep, ends early."""
-
-    reason: str
-
-
-TrialVerdict = Continue | Stop
 
 
 class Searcher(Protocol):

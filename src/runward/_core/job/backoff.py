@@ -3,7 +3,7 @@
 import math
 from random import Random
 
-from runward._core.job.steps import Failed, Trouble, Verb
+from runward._core.job_steps import Failed, Trouble, Verb
 from runward._model.data import Data
 from runward._model.reasons import Text, Why
 from runward._model.retry import Backoff

@@ -7,7 +7,7 @@ the queue may only have met an empty reply.
 import math
 from collections.abc import Sequence
 
-from runward._core.job.steps import Seen
+from runward._core.job_steps import Seen
 from runward._model.exit_codes import Exit, ExitCode
 from runward._model.faults import Fault, Kind
 from runward._model.jobs import ScriptOutcome

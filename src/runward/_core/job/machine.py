@@ -25,7 +25,7 @@ from runward._core.history import Attempt, History
 from runward._core.instructions import Leave
 from runward._core.job import ending
 from runward._core.job.backoff import StepBackoff
-from runward._core.job.steps import (
+from runward._core.job_steps import (
     Done,
     Failed,
     Refused,

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.history import History
-from runward._core.job.steps import Seen
+from runward._core.job_steps import Seen
 from runward._core.pool import messages as m
 from runward._core.pool.faults import NO_AGENTS, for_workloads
 from runward._core.pool.placement import NodeResources

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.history import History
-from runward._core.job.steps import StepResult
+from runward._core.job_steps import StepResult
 from runward._core.pool.placement import Grants, Node
 from runward._model.data import Data
 from runward._model.faults import Fault

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.job.steps import Failed, StepResult, Trouble
+from runward._core.job_steps import Failed, StepResult, Trouble
 from runward._core.pool import messages as m
 from runward._core.pool.adoption import still_owed
 from runward._core.pool.allocation import AllocationMachine, AllocationState

@@ -17,11 +17,11 @@ from runward._core import events as e
 from runward._core import instructions as i
 from runward._core import retry
 from runward._core.attempts import AttemptLog
-from runward._core.children.search import Stop
 from runward._core.history import ALL_RETURNED, Attempt, History
 from runward._core.machine import Machine
 from runward._core.training.retention import Retention
 from runward._core.training.validation import ValidationQueue
+from runward._core.verdicts import Stop
 from runward._model import records as r
 from runward._model.exit_codes import Exit, Outcome
 from runward._model.faults import Fault, Kind

@@ -59,7 +59,7 @@ def _outline(snapshot: Snapshot) -> dict[str, Any]:
         "name": snapshot.folder.name,
         "status": snapshot.status,
         "detail": view.detail(),
-        "exit_code": msgspec.to_builtins(exit_code_of(run)),
+        "exit_code": msgspec.to_builtins(exit_code_of(run.final_outcome)),
         "config": thaw(snapshot.config, str),
         "metrics": thaw(view.metrics(), str),
     }
