@@ -17,10 +17,9 @@ from runward._present.reasons import exit_code_of
 from runward._present.views import view_of
 from runward._store.files import names_in
 from runward._store.folder import Folder
-from runward._store.journal.ending import Ending
+from runward._store.journal.ending import Ending, read_ending
 from runward._store.journal.segments import Stamp, stamp
 from runward._store.snapshot import Snapshot
-from runward.schedulers._sge.states import read_ending
 
 UNREADABLE = "UNREADABLE"
 """What lists show for the status of a run whose journal is damaged, or too new."""
