@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 import msgspec
 
 from runward._core import events as e
-from runward._core.history import fold, opening
 from runward._core.instructions import Leave, Tidy
 from runward._core.job.machine import JobMachine
 from runward._core.job.steps import Done, Failed, Refused, Seen, Step, StepEnded, Trouble, Verb
+from runward._core.opening import open_to_abort, open_tree
+from runward._core.pool.faults import VACATED
+from runward._core.tree import RunTree
 from runward._model import records as r
 from runward._model.exit_codes import Exit
 from runward._model.faults import Kind
@@ -22,7 +24,7 @@ from runward._model.jobs import JobStatus, Phase, ScriptOutcome
 from runward._model.retry import Backoff
 from runward._model.spec import ClusterSpec, JobSpec
 from runward._model.states import TERMINAL, TRANSITIONS, State
-from runward._present import detail
+from tests.core.kit import detail_of, word
 
 OUTAGE = Failed(Trouble.OUTAGE, "timed out")
 FULL = Failed(Trouble.QUEUE_FULL, "too many jobs")
@@ -36,6 +38,7 @@ MAX_MOVES = 3000
 ENDINGS = {  # What the scheduler records, and what the job writes down.
     "success": (Exit.SUCCESS, ScriptOutcome(0)),
     "exit 3": (Exit.NONZERO_EXIT, ScriptOutcome(3)),
+    "vacated": (Exit.NONZERO_EXIT, ScriptOutcome(VACATED)),
     "set-up": (Exit.NONZERO_EXIT, ScriptOutcome(1, setup_line=0)),
     "memory": (Exit.OUT_OF_MEMORY, ScriptOutcome(137)),
     "time limit": (Exit.OUT_OF_WALLTIME, ScriptOutcome(0, terminated=True)),
@@ -181,7 +184,7 @@ class Site:
 class Batch:
     def __init__(self, spec, site):
         self.spec, self.site, self.random = spec, site, site.random
-        self.journal, self.histories = [], {}
+        self.journal = []
         self.step = self._cut_at = None
         self._unsearched, self._old_results = set(), []
         self._retrieved = False
@@ -189,24 +192,23 @@ class Batch:
 
     @property
     def history(self):
-        return self.histories[r.ROOT]
+        return self.tree.root
 
     def reopen(self, abort=False):
         """A new controller reads the journal. With `abort`, that is all it is there for."""
-        self.histories = self.replay()
-        old = self.histories.get(r.ROOT)
-        aborting = r.Opened(self.spec, old.spent, Exit.ABORTED.because("asked")) if abort else None
-        self.journal.append(r.Entry(r.ROOT, self.site.now, aborting or opening(old, self.spec)))
-        fold(self.histories, self.journal[-1])
+        self.tree = self.replay()
+        [(_, opened)] = open_to_abort(self.tree) if abort else open_tree(self.tree, self.spec)
+        self.journal.append(r.Entry(r.ROOT, self.site.now, opened))
+        self.tree.apply(self.journal[-1])
         self.machine = JobMachine(self.history, self.spec, self.random)
         self.step, self._locked_out, self._old_results = None, False, []
         self.send(e.Admitted())
 
     def replay(self):
-        histories = {}
+        tree = RunTree()
         for entry in msgspec.json.decode(msgspec.json.encode(self.journal), type=list[r.Entry]):
-            fold(histories, entry)
-        return histories
+            tree.apply(entry)
+        return tree
 
     def send(self, event):
         if isinstance(event, e.ResumeRequested | e.AbortRequested):
@@ -221,13 +223,14 @@ class Batch:
                 assert record.state in TRANSITIONS[state]
                 state = record.state
             self._check(record)
+            word(record)
             self.journal.append(r.Entry(r.ROOT, self.site.now, record))
         if is_torn and state not in TERMINAL:
             self._abandon_step()
             self.reopen()
             return
         assert Leave() not in out
-        assert detail.detail(self.history, {})
+        assert detail_of(self.tree)
         for step in (output for output in out if isinstance(output, Step)):
             self._begin(step)
         if Tidy() in out:
@@ -341,12 +344,12 @@ class Batch:
         self._cut_at = None
         for _ in range(MAX_MOVES):
             if self.history.is_terminal:
-                assert self.replay() == self.histories
+                assert self.replay() == self.tree
                 return
             if self._locked_out or self.history.pause_wanted:
                 self.send(e.ResumeRequested())
             self.move()
-        raise AssertionError(f"it never ends: {detail.detail(self.history, {})}")
+        raise AssertionError(f"it never ends: {detail_of(self.tree)}")
 
     def _abandon_step(self):
         """A submit that is cut short may get through all the same, even later."""

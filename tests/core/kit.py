@@ -1,6 +1,7 @@
 """Values that the core's tests share, and drivers that step one machine under a fake clock."""
 
 import math
+from pathlib import Path
 from random import Random
 
 import msgspec
@@ -10,9 +11,10 @@ from runward._core import instructions as i
 from runward._core.group import messages as m
 from runward._core.group.lockstep import decode_row
 from runward._core.group.machine import GroupMachine
-from runward._core.history import fold, opening
+from runward._core.opening import open_run
 from runward._core.retry import decide
 from runward._core.training.machine import TrainingMachine
+from runward._core.tree import RunTree
 from runward._model import records as r
 from runward._model.checkpoints import Manifest, ValidationRequest
 from runward._model.exit_codes import Exit
@@ -20,7 +22,10 @@ from runward._model.faults import Failure, Fault, Kind
 from runward._model.reports import Row
 from runward._model.retry import Spent
 from runward._model.spec import Function, Origin, Resources, SweepSpec, TrainSpec, ValidationSpec
-from runward._present import detail
+from runward._present.reasons import headline, say
+from runward._present.views import view_of
+from runward._store.folder import Folder
+from runward._store.snapshot import Snapshot
 from runward._values.metrics import freeze
 
 BUG = Fault(Kind.USER, Exit.EXCEPTION, "bad shape", exception="ValueError")
@@ -35,12 +40,13 @@ ABORT = e.AbortRequested("aborted on request")
 VALIDATION = ValidationSpec("validate.pickle")
 SLOW_SHARD = m.Shard("still being copied")
 GRACE_S = 5.0
+NO_FOLDER = Folder(Path("/nonexistent/run"))
 
 
-def training(workers=1, **settings):
+def training(workers=1, gpus=0.0, **settings):
     settings.setdefault("task", Function("train.pickle"))
     origin = Origin("/project", (), "python", "3.11")
-    return TrainSpec(origin=origin, resources=Resources(workers), **settings)
+    return TrainSpec(origin=origin, resources=Resources(workers, gpus=gpus), **settings)
 
 
 def sweep(planned, trial=None, **settings):
@@ -70,35 +76,59 @@ def only(kind, things):
     return [thing for thing in things if isinstance(thing, kind)]
 
 
+class _Unpolled(Snapshot):
+    """Leaves out the age of a job's status, which goes by the real clock."""
+
+    polled_at = None
+
+
+def detail_of(tree, run=r.ROOT):
+    return view_of(_Unpolled.of_tree(NO_FOLDER.of(run), tree)).detail()
+
+
+def word(record):
+    """Put a record's reasons into words, which raises if a sentence doesn't fit its facts."""
+    match record:
+        case r.Moved(_, text) | r.Delayed(text) | r.Waiting(text) | r.Noted(text):
+            say(text)
+        case r.Concluded(outcome):
+            say(outcome.message)
+        case r.AttemptFailed(failure) | r.ValidationEnded(fault=Fault() as failure):
+            headline(failure)
+
+
 class Run:
     """A run machine whose group is played by the test. Steps return what the machine put out."""
 
     def __init__(self, *, admitted=True, **settings):
-        self.now, self._histories = 0.0, {}
+        self.now, self._tree = 0.0, RunTree()
         self.spec = training(**settings)
         self.reopen(admitted=admitted)
 
     @property
     def history(self):
-        return self._histories[r.ROOT]
+        return self._tree.root
 
     @property
     def detail(self):
-        return detail.detail(self.history, {})
+        return detail_of(self._tree)
 
     def reopen(self, found=None, *, new_spec=None, admitted=True):
         """A new controller takes over. By default the folder holds what the journal says."""
         self.spec = new_spec or self.spec
-        opened = opening(self._histories.get(r.ROOT), self.spec, new_code=new_spec is not None)
-        fold(self._histories, r.Entry(r.ROOT, self.now, opened))
+        opened = open_run(self._tree.get(r.ROOT), self.spec, has_new_code=new_spec is not None)
+        self._tree.apply(r.Entry(r.ROOT, self.now, opened))
         self.machine = TrainingMachine(self.history, self.spec, Random(0))
         found = found or e.StoredState(tuple(k.manifest for k in self.history.checkpoints.values()))
         return self.send(e.Surveyed(found), *[e.Admitted()] * admitted)
 
     def send(self, *events):
+        """The store answers at once: no checkpoint is missing, and all is tidy."""
         out = [output for event in events for output in self.machine.handle(event, self.now)]
         if only(i.StartGroup, out):
             self._told = 0
+        if i.CheckCheckpoints() in out:
+            return out + self.send(e.CheckpointsChecked())
         return out + self.send(e.Tidied()) if i.Tidy() in out else out
 
     def hear(self, *news):
@@ -135,8 +165,8 @@ class Group:
     def __init__(self, workers=2, **settings):
         self.now, self.news, self._ranks = 0.0, [], range(workers)
         order = i.StartGroup(training(workers, **settings), 1, Spent(), None, 0)
-        self.machine = GroupMachine(order, Random(0))
-        self._take(self.machine.start(self.now))
+        self.machine = GroupMachine(order, workers, Random(0))
+        self._take(self.machine.start())
         self.start()
 
     @property
@@ -149,10 +179,10 @@ class Group:
 
     @property
     def warnings(self):
-        return [noted.warning for noted in only(r.Noted, self.news)]
+        return [say(noted.warning) for noted in only(r.Noted, self.news)]
 
     def send(self, *events):
-        """Returns the instructions that aren't news. Flushes and commits succeed at once."""
+        """Returns the instructions that aren't news. The storage does its part at once."""
         out = []
         for event in events:
             new = self._take(self.machine.handle(event, self.now))
@@ -180,4 +210,5 @@ class Group:
 
     def _take(self, instructions):
         self.news += [told.news for told in only(e.FromGroup, instructions)]
-        return [order for order in instructions if not isinstance(order, e.FromGroup)]
+        orders = [order for order in instructions if not isinstance(order, e.FromGroup | m.Survey)]
+        return orders + self.send(m.Surveyed(None)) if only(m.Survey, instructions) else orders

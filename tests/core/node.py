@@ -1,4 +1,4 @@
-"""A simulated agent: a real group machine, and workers that follow a list of steps.
+"""A simulated group: a real group machine, and workers that follow a list of steps.
 
 `moves` lists all that could happen next, so a caller that picks among them at random explores
 the orders in which real processes could be heard.
@@ -7,6 +7,7 @@ the orders in which real processes could be heard.
 from functools import partial
 
 from runward._core import events as e
+from runward._core import instructions as i
 from runward._core.group import messages as m
 from runward._core.group.machine import GroupMachine
 from runward._model import records as r
@@ -75,22 +76,21 @@ class Worker:
         self.last_words = [*events, m.Gone(self.rank)]
 
 
-class Node:
-    def __init__(self, order, programs, disk, clock, random, tell, told=0):
+class SimulatedGroup:
+    """One group as its agent runs it. `sent` and `loss` are as for `GroupMachine`."""
+
+    def __init__(self, order, programs, disk, clock, random, tell, sent=(), loss=None):
         self._spec, self._programs, self._disk = order.spec, programs, disk
         self._clock, self._random, self._tell = clock, random, tell
-        self.machine = GroupMachine(order, random, told)
+        self.machine = GroupMachine(order, len(programs), random, sent, loss)
         self.workers, self._chores = [], []
         self._disk_is_full = self._stopped = False
-        self._told = told
-        self._perform(self.machine.start(clock.now))
+        self._told = len(sent)
+        self._perform(self.machine.start())
 
     def feed(self, event):
+        self._stopped |= isinstance(event, i.StopGroup)
         self._perform(self.machine.handle(event, self._clock.now))
-
-    def stop(self, order):
-        self._stopped = True
-        self.feed(order)
 
     def moves(self):
         moves = [lambda: self._chores.pop(0)()] if self._chores else []
@@ -159,6 +159,9 @@ class Node:
                 case m.StopWorkers():
                     for worker in self.workers:
                         worker.told_to_stop = True
+                case m.Survey(after_loss=after_loss):
+                    found = self._disk.survey() if after_loss else None
+                    self._chores.append(partial(self.feed, m.Surveyed(found)))
                 case m.Commit():
                     self._chores.append(partial(self._commit, instruction))
                 case m.DumpStacks(attempt):

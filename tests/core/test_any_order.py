@@ -1,4 +1,4 @@
-"""The machines under arbitrary orders of events. `World` and `Node` assert the invariants."""
+"""The machines under arbitrary orders of events. The simulation asserts the invariants."""
 
 import math
 from types import SimpleNamespace
@@ -15,9 +15,9 @@ from runward._model.faults import Kind
 from runward._model.retry import RetryPolicy, Spent
 from runward._model.spec import Objective, RetentionPolicy, ValidationSpec
 from runward._model.states import State
+from tests.core.cluster import FATAL, OF_JOBS, OF_QUEUES, Cluster
 from tests.core.kit import only, sweep, training
-from tests.core.node import MISHAPS, REPORTS, STEPS, Disk, Node
-from tests.core.outliving import OF_JOBS, Outliving
+from tests.core.node import MISHAPS, REPORTS, STEPS, Disk, SimulatedGroup
 from tests.core.world import HARMLESS, MAX_MOVES, SURVIVABLE, TROUBLES, World
 
 thorough = settings(max_examples=300)
@@ -29,6 +29,7 @@ objectives = st.sampled_from([None, Objective("acc", "max")])
 trainings = st.builds(
     training,
     workers=st.integers(1, 3),
+    gpus=st.sampled_from([0.0, 0.5, 1.0]),
     retry=policies,
     hang_timeout_s=st.sampled_from([None, 30.0]),
     retention=st.builds(RetentionPolicy, st.sampled_from([None, 1, 2]), objectives),
@@ -68,7 +69,7 @@ def run_group(programs, random, mishaps=(), **settings):
             answers.append(i.ListCheckpoints(told.news.rank, ("kept",), told.number))
 
     order = i.StartGroup(training(len(programs), **settings), 1, Spent(), None, 0)
-    node = Node(order, programs, disk, clock, random, hear)
+    node = SimulatedGroup(order, programs, disk, clock, random, hear)
     for move in range(MAX_MOVES):
         if node.machine.ended:
             return news, disk.commits
@@ -198,9 +199,9 @@ def test_a_sweep_makes_exactly_the_planned_trials(planned, trial, steps, trouble
 
 
 @settings(max_examples=500)
-@given(trainings | sweeps, programs, some([*TROUBLES, *OF_JOBS * 3]), randoms)
+@given(trainings | sweeps, programs, some([*TROUBLES, *OF_JOBS * 3, *OF_QUEUES, *FATAL]), randoms)
 def test_groups_in_batch_jobs_keep_the_promises_through_any_trouble(spec, steps, troubles, random):
-    world = Outliving(spec, steps, random)
+    world = World(spec, steps, random, Cluster)
     world.shake([*troubles, "kill_controller"], random.randint(0, 250))
     world.finish()
     assert world.root.status is world.root.state
@@ -209,7 +210,7 @@ def test_groups_in_batch_jobs_keep_the_promises_through_any_trouble(spec, steps,
 @thorough
 @given(trainings, programs, randoms)
 def test_an_adopted_group_is_neither_restarted_nor_heard_twice(spec, steps, random):
-    world = Outliving(spec, steps, random)
+    world = World(spec, steps, random, Cluster)
     world.shake(["kill_controller"], 200)
     world.finish()
     assert world.root.state is State.FINISHED
@@ -222,7 +223,7 @@ def test_an_adopted_group_is_neither_restarted_nor_heard_twice(spec, steps, rand
 @thorough
 @given(trainings, programs, some([*OF_JOBS, "kill_controller", "kill"]), randoms)
 def test_budgets_hold_across_a_jobs_lives(spec, steps, troubles, random):
-    world = Outliving(spec, steps, random)
+    world = World(spec, steps, random, Cluster)
     world.shake(troubles, 200)
     world.finish()
     causes = [a.failure.cause for a in world.root.attempts if a.decision and a.decision.restarts]

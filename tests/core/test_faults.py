@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from runward._model.faults import Failure, Frame
+from runward._present.reasons import headline
 from tests.core.kit import BUG, EXITED, KILLED
 
 CUDA_OOM = (
@@ -48,7 +49,7 @@ def test_faults_of_another_type_wording_or_place_are_not(one, other):
 
 
 @pytest.mark.parametrize(
-    ("faults", "headline"),
+    ("faults", "line"),
     [
         ([saying("")], "raised ValueError"),
         ([replace(KILLED, ranks=(1, 3))], "ranks 1, 3 were killed by SIGKILL"),
@@ -59,5 +60,5 @@ def test_faults_of_another_type_wording_or_place_are_not(one, other):
         ),
     ],
 )
-def test_a_headline_names_the_cause_and_the_ranks_that_failed_alike(faults, headline):
-    assert Failure(tuple(faults)).headline == headline
+def test_a_headline_names_the_cause_and_the_ranks_that_failed_alike(faults, line):
+    assert headline(Failure(tuple(faults))) == line

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.group import messages as m
-from runward._core.group.machine import PREEMPTION_NOTICE_S, SILENCE_WARNING_S, UNEVEN_WARNING_S
+from runward._core.group.attempt import PREEMPTION_NOTICE_S, SILENCE_WARNING_S, UNEVEN_WARNING_S
 from runward._core.group.root_cause import CULPRIT_WAIT_S, PEERS_WAIT_S
 from runward._core.retry import PROGRESS_S
 from runward._model import records as r
@@ -12,6 +12,7 @@ from runward._model.exit_codes import Exit
 from runward._model.faults import Kind
 from runward._model.retry import Spent, Verdict
 from runward._model.spec import Script
+from runward._present.reasons import headline, say
 from tests.core.kit import (
     BUG,
     DISK_FULL,
@@ -42,7 +43,7 @@ def test_connection_errors_wait_for_the_culprit_and_are_folded():
     group.wait(CULPRIT_WAIT_S - 1)
     assert group.send(m.Raised(1, BUG)) == [m.StopWorkers(GRACE_S)]
     [failure] = group.failures
-    assert failure.headline == "rank 1 raised ValueError: bad shape"
+    assert headline(failure) == "rank 1 raised ValueError: bad shape"
     assert failure.echoes == (replace(ECHO, ranks=(0, 2)),)
     assert group.decisions[0].verdict is Verdict.NOT_RETRIED
 
@@ -82,7 +83,7 @@ def test_after_a_death_by_signal_the_survivors_are_stopped_at_once():
 def test_a_rank_that_died_with_no_word_is_never_blamed_on_a_peer():
     group = Group(workers=3)
     group.send(m.Raised(0, BUG), m.Exited(1, KILLED))
-    assert group.failures[0].headline == "rank 1 was killed by SIGKILL"
+    assert headline(group.failures[0]) == "rank 1 was killed by SIGKILL"
 
 
 def test_an_abort_signal_may_be_the_echo_of_an_exception():
@@ -232,7 +233,7 @@ def test_warned_workers_are_stopped_sooner_once_they_have_saved(saves, wait_s):
     group.report(1, shard=SHARD if saves else None)
     assert group.wait(wait_s - 1) == []
     assert group.wait(1) == [m.StopWorkers(GRACE_S)]
-    assert group.failures[0].headline == "ranks 0, 1 were preempted (SIGUSR1)"
+    assert headline(group.failures[0]) == "ranks 0, 1 were preempted (SIGUSR1)"
     assert group.decisions[0].spent == Spent(preemptions=1)
     assert only(m.SpawnWorkers, group.reap())
 
@@ -328,7 +329,7 @@ def test_a_late_answer_is_not_taken_for_that_to_another_question():
 def test_a_disagreement_that_can_be_proved_is_an_error(events, message):
     group = Group()
     group.send(*events)
-    assert message in group.failures[0].cause.message
+    assert message in say(group.failures[0].cause.message)
     assert group.decisions[0].verdict is Verdict.NOT_RETRIED
 
 

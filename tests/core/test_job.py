@@ -6,19 +6,20 @@ from random import Random
 import pytest
 
 from runward._core import events as e
-from runward._core.history import fold, opening
 from runward._core.instructions import Leave, Tidy
 from runward._core.job import ending, pace
 from runward._core.job.machine import JobMachine
 from runward._core.job.steps import Done, Refused, Seen, Step, StepEnded, Verb
+from runward._core.opening import open_run
+from runward._core.tree import RunTree
 from runward._model import records as r
 from runward._model.exit_codes import Exit, ExitCode
 from runward._model.jobs import JobStatus, Phase, ScriptOutcome
 from runward._model.retry import RetryPolicy, Verdict
 from runward._model.states import State
-from runward._present import detail
+from runward._present.reasons import exit_code_of, say
 from tests.core.batch import ABSENT, FULL, LOCKED_OUT, NO_QUEUE, OUTAGE, TOO_LONG, job_spec
-from tests.core.kit import ABORT, only
+from tests.core.kit import ABORT, detail_of, only
 
 RUNNING = JobStatus(Phase.RUNNING, nodes=("n1",))
 
@@ -36,18 +37,18 @@ class Job:
 
     @property
     def detail(self):
-        return detail.detail(self.history, {})
+        return detail_of(self._tree)
 
     def reopen(self, after=None):
         """A new controller takes over, from a journal that ends with the last `after` record."""
         while after and not isinstance(self.records[-1], after):
             self.records.pop()
-        histories = {}
+        self._tree = tree = RunTree()
         for record in self.records:
-            fold(histories, r.Entry(r.ROOT, self.now, record))
-        self.records.append(opening(histories.get(r.ROOT), self.spec))
-        fold(histories, r.Entry(r.ROOT, self.now, self.records[-1]))
-        self.history, self.step = histories[r.ROOT], None
+            tree.apply(r.Entry(r.ROOT, self.now, record))
+        self.records.append(open_run(tree.get(r.ROOT), self.spec))
+        tree.apply(r.Entry(r.ROOT, self.now, self.records[-1]))
+        self.history, self.step = tree.root, None
         self.machine = JobMachine(self.history, self.spec, Random(len(self.records)))
         self.send(e.Admitted())
 
@@ -109,7 +110,8 @@ def test_a_job_finishes_only_once_it_has_left_the_queue_and_its_outputs_are_back
     job.answer(Verb.POLL, Seen(ABSENT, "1", ScriptOutcome(0)))
     assert (job.history.status, job.detail) == (State.RUNNING, "job ended, retrieving outputs")
     job.answer(Verb.RETRIEVE, Done(missing=("b",)))
-    assert (job.history.status, job.history.warnings) == (State.FINISHED, ["the job left no b"])
+    assert job.history.status is State.FINISHED
+    assert list(map(say, job.history.warnings)) == ["the job left no b"]
 
 
 @pytest.mark.parametrize("code", [NO_QUEUE, ExitCode(999, "SITE_RULE", "no")])
@@ -117,7 +119,7 @@ def test_a_refusal_ends_the_run_at_once_with_its_own_code(code):
     job = Job(outputs=("a",))
     job.answer(Verb.UPLOAD)
     job.answer(Verb.SUBMIT, Refused(code))
-    assert (job.history.status, job.history.exit_code) == (State.ERRORED, code)
+    assert (job.history.status, exit_code_of(job.history)) == (State.ERRORED, code)
 
 
 def test_a_job_that_can_never_run_is_cancelled_first():
@@ -125,7 +127,7 @@ def test_a_job_that_can_never_run_is_cancelled_first():
     job.answer(Verb.POLL, Seen(JobStatus(Phase.NEVER_RUNNABLE, cause=TOO_LONG)))
     job.answer(Verb.CANCEL, Done("1"))
     job.answer(Verb.POLL, Seen(ended(Exit.CANCELLED)))
-    assert job.history.exit_code == TOO_LONG
+    assert exit_code_of(job.history) == TOO_LONG
 
 
 def test_a_refusal_after_a_lost_reply_leaves_no_orphan():
@@ -135,7 +137,7 @@ def test_a_refusal_after_a_lost_reply_leaves_no_orphan():
     job.answer(Verb.CANCEL, Done("1"))
     assert not job.history.is_terminal
     job.answer(Verb.POLL, Seen(ABSENT))
-    assert job.history.exit_code == NO_QUEUE
+    assert exit_code_of(job.history) == NO_QUEUE
 
 
 def test_an_outage_gets_backoff_then_a_pause_that_a_probe_ends():
@@ -188,8 +190,8 @@ def test_a_full_queue_spends_no_tries_and_leaves_no_duplicates():
         assert job.history.status is State.SCHEDULING
         assert job.wait() <= 80
         job.answer(Verb.FIND)
-    assert only(r.Delayed, job.records) == [
-        r.Delayed("waiting for room in the queue: too many jobs")
+    assert [say(delayed.reason) for delayed in only(r.Delayed, job.records)] == [
+        "waiting for room in the queue: too many jobs"
     ]
     assert not job.step.job.doubled
 
@@ -203,9 +205,8 @@ def test_a_pause_holds_back_the_submit():
     assert job.submit().step.verb is Verb.POLL
 
 
-@pytest.mark.parametrize("event", [e.Dismissed(), e.AbortRequested("again", force=True)])
-def test_a_controller_that_has_to_go_leaves_the_job_alone(event):
-    assert Job().submit().send(event) == [Leave()]
+def test_a_forced_abort_leaves_the_job_alone():
+    assert Job().submit().send(e.AbortRequested("again", force=True)) == [Leave()]
 
 
 def test_the_exit_0_of_a_duplicate_is_never_taken_for_the_script_s():
@@ -248,7 +249,7 @@ def test_a_job_that_vanishes_without_a_word_is_never_failed_or_relaunched():
 def test_one_account_of_the_end_waits_for_the_other(seen, patience_s, exit_):
     job = Job().submit()
     assert patience_s <= job.see_gone_until_judged(seen) <= 1.25 * patience_s
-    assert job.history.exit_code.status == exit_
+    assert exit_code_of(job.history).status == exit_
 
 
 def test_outputs_are_retrieved_although_no_file_showed_that_the_job_started():
@@ -288,7 +289,7 @@ def test_a_verdict_stands_when_the_controller_dies_right_after_it():
     job.reopen(after=r.AttemptFailed)
     job.answer(Verb.CANCEL, Done("1"))
     job.answer(Verb.POLL, Seen(ABSENT, "1"))
-    assert job.history.exit_code.status == Exit.NODE_FAILURE
+    assert exit_code_of(job.history).status == Exit.NODE_FAILURE
     assert [a.decision.verdict for a in job.history.attempts] == [Verdict.OUT_OF_FAILURES]
 
 

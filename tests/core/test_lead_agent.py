@@ -5,8 +5,9 @@ from runward._core import instructions as i
 from runward._core.group.lead import ExitPolicy, JobLimits, orders_to_replay
 from runward._core.group.messages import Vacate
 from runward._core.pool.faults import VACATED
+from runward._core.pool.messages import AgentsUp
 from runward._model.retry import Spent
-from runward._protocol.controller import Dismiss, Hello, ToAgent
+from runward._protocol.controller import Dismiss, ToAgent
 from tests.core.kit import training
 
 
@@ -16,7 +17,7 @@ def test_a_requeued_job_replays_only_the_orders_that_still_hold():
     stale = [ToAgent(2, "run", order) for order in (i.Proceed(4), i.WarnGroup("SIGUSR1"))]
     hold, dismiss = ToAgent(2, "run", i.HoldRestarts(True)), ToAgent(0, "", Dismiss())
     earlier = e.FromGroup(1, e.CheckpointsWanted(0, False))
-    news = [(0, Hello(())), (1, e.FromGroup(1, e.GroupEnded())), (2, earlier)]
+    news = [(0, AgentsUp(())), (1, e.FromGroup(1, e.GroupEnded())), (2, earlier)]
 
     replayed = orders_to_replay([ended, running, *stale, hold, unstarted, dismiss], news)
     assert list(replayed) == [(running, [earlier]), (hold, []), (unstarted, []), (dismiss, [])]

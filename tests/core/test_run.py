@@ -13,6 +13,7 @@ from runward._model.faults import Fault, Kind
 from runward._model.retry import RetryPolicy, Spent, Verdict
 from runward._model.spec import RetentionPolicy
 from runward._model.states import State
+from runward._present.reasons import exit_code_of, say
 from tests.core.kit import (
     ABORT,
     AGENT_LOST,
@@ -54,10 +55,10 @@ def statuses(run):
 def test_a_run_is_running_until_its_validations_settle():
     run = running(validations=2)
     run.end(returned=True)
-    assert (run.history.status, run.history.exit_code) == (State.RUNNING, None)
+    assert (run.history.status, exit_code_of(run.history)) == (State.RUNNING, None)
     assert run.detail == "workers done, 2 validations pending"
     run.send(validated(0), validated(1))
-    assert (run.history.status, run.history.exit_code.status) == (State.FINISHED, 0)
+    assert (run.history.status, exit_code_of(run.history).status) == (State.FINISHED, 0)
 
 
 def test_an_error_is_recorded_at_once_and_exported_after_validations():
@@ -334,7 +335,7 @@ def test_resume_falls_back_when_the_latest_checkpoint_is_gone():
     run.commit()
     [order] = only(i.StartGroup, run.reopen(e.StoredState((manifest(0),))))
     assert (order.latest, order.next_index) == (manifest(0), 2)
-    assert run.history.warnings == ["c1 is gone from the run's folder"]
+    assert list(map(say, run.history.warnings)) == ["c1 is gone from the run's folder"]
 
 
 def test_resume_after_the_work_is_done_only_validates():

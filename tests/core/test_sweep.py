@@ -6,48 +6,49 @@ from msgspec.structs import replace
 
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.children.supervisor import SweepMachine, trial_name
-from runward._core.history import fold, opening, trials_of
+from runward._core.machines import machine_for
+from runward._core.opening import open_tree
 from runward._core.retry import PLACEMENT_BACKOFF
-from runward._core.training.machine import TrainingMachine
+from runward._core.tree import RunTree
 from runward._model import records as r
 from runward._model.exit_codes import Exit
 from runward._model.faults import Failure
 from runward._model.retry import Decision, Spent, Verdict
 from runward._model.spec import Resources, TrialSpec
 from runward._model.states import TERMINAL, State
-from runward._present import detail
-from tests.core.kit import ABORT, BUG, sweep
+from runward._present.reasons import exit_code_of
+from tests.core.kit import ABORT, BUG, detail_of, sweep
+
+
+def trial_name(index):
+    return f"trial_{index:05d}"
 
 
 class Sweep:
     """A sweep with unlimited room, whose trials run until they are ended or stopped."""
 
     def __init__(self, planned, *, configs=100, **settings):
-        self.now, self._histories, self._events = 0.0, {}, deque()
+        self.now, self._tree, self._events = 0.0, RunTree(), deque()
         self._spec, self._configs, self._told = sweep(planned, **settings), configs, 0
         self.reopen()
 
     @property
     def history(self):
-        return self._histories[r.ROOT]
+        return self._tree.root
 
     @property
     def states(self):
-        return [trial.state for trial in trials_of(self._histories).values()]
+        return [trial.state for trial in self._tree.trials.values()]
 
     @property
     def detail(self):
-        return detail.detail(self.history, trials_of(self._histories))
+        return detail_of(self._tree)
 
     def reopen(self):
-        fold(self._histories, r.Entry(r.ROOT, self.now, opening(None, self._spec)))
         self._machines = {}
-        for name, trial in trials_of(self._histories).items():
-            if trial.state not in (State.FINISHED, State.ERRORED):
-                self._open(name, opening(trial, trial.spec))
-        self._machines[r.ROOT] = SweepMachine(self._histories, self._spec)
-        self.send(e.Surveyed(e.StoredState()), e.Admitted())
+        for name, opened in list(open_tree(self._tree, self._spec)):
+            self._open(name, opened)
+        self.send(e.Admitted())
 
     def send(self, *events, to=r.ROOT):
         self._events += [(to, event) for event in events]
@@ -81,8 +82,8 @@ class Sweep:
             self.wait(PLACEMENT_BACKOFF.max_s)
 
     def _open(self, name, opened):
-        fold(self._histories, r.Entry(name, self.now, opened))
-        self._machines[name] = TrainingMachine(self._histories[name], self._spec.trial, Random(0))
+        self._tree.apply(r.Entry(name, self.now, opened))
+        self._machines[name] = machine_for(self._tree, name, Random(0))
         self._events.append((name, e.Surveyed(e.StoredState())))
 
     def _tell(self, name, *news):
@@ -92,12 +93,14 @@ class Sweep:
 
     def _follow(self, name, output):
         match output:
-            case i.CreateTrial(trial, index) if index < self._configs:
-                self._open(trial, r.Opened(TrialSpec(index, {}, b"", Resources())))
-                self._events.append((trial, e.Admitted()))
-            case i.CreateTrial(trial):
-                self._events.append((name, e.SearchExhausted(trial)))
-            case i.TellTrial(trial, event):
+            case i.ProposeChild(index):
+                spec = TrialSpec(index, {}, b"", Resources()) if index < self._configs else None
+                self._events.append((name, e.ChildProposed(spec)))
+            case i.OpenChild(trial, role, spec):
+                self._open(trial, r.Opened(spec, parent=name, role=role))
+            case i.TellResult():
+                self._events.append((name, e.ResultTold()))
+            case i.Post(trial, event):
                 self._events.append((trial, event))
             case i.Tidy():
                 self._events.append((name, e.Tidied()))
@@ -106,7 +109,7 @@ class Sweep:
             case i.StopGroup():
                 self._tell(name, r.AttemptEnded(), e.GroupEnded())
             case r.Moved(state) if name != r.ROOT and state in {*TERMINAL, State.PAUSED}:
-                self._events.append((r.ROOT, e.TrialSettled(name)))
+                self._events.append((r.ROOT, e.ChildSettled(name)))
 
 
 def test_no_more_trials_run_than_max_concurrent():
@@ -127,7 +130,7 @@ def test_one_success_finishes_a_sweep_once_all_its_trials_have_ended():
 def test_a_sweep_with_no_success_is_errored():
     trials = Sweep(1)
     trials.fail(0)
-    assert trials.history.exit_code == Exit.TRIALS_FAILED.because("0 of 1 trial finished")
+    assert exit_code_of(trials.history) == Exit.TRIALS_FAILED.because("0 of 1 trial finished")
 
 
 def test_a_sweep_ends_when_its_searcher_runs_out():
