@@ -203,7 +203,7 @@ class Cluster(Backend):
         self.policy = PoolPolicy(
             is_shared=is_sweep,
             colocates_validations=is_sweep or world.random.random() < 0.5,
-            max_allocations=world.random.choice([2, 3]),
+            max_allocations=world.random.choice([1, 2, 3]),
             linger_s=LINGER_S,
             stop_wait_s=LEAVE_WAIT_S,
         )

@@ -190,4 +190,4 @@ class SimulatedGroup:
         assert all(earlier.index < commit.index for earlier in self._disk.commits)
         self._disk.commits.append(commit)
         self._disk.manifests[commit.index] = manifest_for(commit)
-        self.feed(m.Committed(manifest_for(commit)))
+        self._chores.append(partial(self.feed, m.Committed(manifest_for(commit))))

@@ -116,7 +116,8 @@ class Search:
 
     def _answer(self):
         future, posts = self._answers.popleft()
-        future.set_result(posts)
+        if not future.cancelled():
+            future.set_result(posts)
 
 
 class Store:
