@@ -9,7 +9,7 @@ from runward._core import instructions as i
 from runward._model.records import ROOT
 from runward._model.states import State
 from tests.core.cluster import Cluster
-from tests.core.kit import VALIDATION, training
+from tests.core.kit import VALIDATION, only, training
 from tests.core.world import World
 
 pytestmark = pytest.mark.parametrize("seed", range(5))
@@ -37,3 +37,12 @@ def test_a_dismissed_controller_leaves_a_batch_job_to_the_next(seed):
     world.finish()
     assert (world.root.state, world.journal.segments) == (State.FINISHED, 2)
     assert len(world.root.attempts) == len(world.tree.allocations) == 1
+
+
+def test_a_validation_that_outlives_a_power_cut_is_adopted(seed):
+    world = World(training(validation=VALIDATION), ["save"], Random(seed), Cluster)
+    world.settle(until=lambda: (ROOT, 0) in world.alive)
+    cut_power(world)
+    world.finish()
+    orders = [sent.order for job in world.backend.allocations.values() for sent in job.orders]
+    assert len(only(i.StartValidation, orders)) == 1

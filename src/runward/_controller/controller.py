@@ -30,7 +30,7 @@ from runward._store.journal.lease import Lease
 if TYPE_CHECKING:
     from runward._batch.runner import JobRunner
 
-_NEED_DURABLE_INTENT = (i.StartGroup, i.DeleteCheckpoint, Step)
+_NEED_DURABLE_INTENT = (i.StartGroup, i.StartValidation, i.DeleteCheckpoint, Step)
 
 
 @dataclass(frozen=True)
