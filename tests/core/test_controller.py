@@ -46,3 +46,14 @@ def test_a_validation_that_outlives_a_power_cut_is_adopted(seed):
     world.finish()
     orders = [sent.order for job in world.backend.allocations.values() for sent in job.orders]
     assert len(only(i.StartValidation, orders)) == 1
+
+
+def test_a_power_cut_does_not_bring_back_a_job_whose_mailbox_is_cleared(seed):
+    world = World(training(), ["save"] * 20, Random(seed), Cluster)
+    world.settle(until=lambda: world.root.checkpoints)
+    world.suffer("kill_agent")
+    world.settle(until=lambda: world.backend.allocations["job_001"].is_cleared)
+    cut_power(world)
+    assert world.tree["job_001"].is_terminal
+    world.finish()
+    assert world.root.state is State.FINISHED

@@ -190,7 +190,10 @@ class Controller:
             self._lease.check()
         self._services.reporter.write_errors(entries)
         self._lease.append(entries)
-        if any(isinstance(instruction, _NEED_DURABLE_INTENT) for _, instruction in instructions):
+        runs = (self._tree[entry.run] for entry in entries)
+        # The mailbox of a job that has ended is cleared, so the journal must not lose that end.
+        has_job_ended = any(run.role is r.Role.ALLOCATION and run.is_terminal for run in runs)
+        if has_job_ended or any(isinstance(each, _NEED_DURABLE_INTENT) for _, each in instructions):
             self._lease.flush()
         self._services.reporter.report(entries)
         for run, instruction in instructions:
