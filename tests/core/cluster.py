@@ -13,7 +13,7 @@ from runward._backends.batch.backend import LINGER_S, survivor_of
 from runward._backends.batch.job_nodes import JobNodes
 from runward._core import events as e
 from runward._core.group.lead import JobLimits, orders_to_replay
-from runward._core.job.steps import Refused, Verb
+from runward._core.job.steps import Refused, Seen, Verb
 from runward._core.pool import messages as m
 from runward._core.pool.allocation import LEAVE_WAIT_S, STATUS_LAG_S
 from runward._core.pool.faults import VACATED
@@ -168,7 +168,7 @@ class Runner:
 
     def __init__(self, world, cluster, allocation):
         self._world, self._cluster, self._allocation = world, cluster, allocation
-        self._last_seen = None
+        self._last_phase = None
 
     async def perform(self, step):
         world = self._world
@@ -178,15 +178,15 @@ class Runner:
         if step.verb is Verb.POLL:
             if world.now - asked_at >= STATUS_LAG_S:
                 result = self._allocation.site.answer(step)
-            self._last_seen = result
+            self._last_phase = result.status.phase if isinstance(result, Seen) else None
         return result
 
     def close(self):
         pass
 
     def _has_news(self, step):
-        seen = self._allocation.site.answer(step)
-        return seen != self._last_seen or seen.status.phase is Phase.ENDED
+        phase = self._allocation.site.jobs[step.job.id].phase
+        return phase is not self._last_phase or phase is Phase.ENDED
 
 
 class Cluster(Backend):
@@ -200,10 +200,12 @@ class Cluster(Backend):
         self._troubles = []
         """What is in store for the next steps."""
         is_sweep = world.spec is not world.spec.training
+        colocates = is_sweep or world.random.random() < 0.5
         self.policy = PoolPolicy(
             is_shared=is_sweep,
-            colocates_validations=is_sweep or world.random.random() < 0.5,
-            max_allocations=world.random.choice([1, 2, 3]),
+            colocates_validations=colocates,
+            # Workers may wait for their validations, which must then be able to get a job.
+            max_allocations=world.random.randint(1 if colocates else 2, 3),
             linger_s=LINGER_S,
             stop_wait_s=LEAVE_WAIT_S,
         )
@@ -258,9 +260,8 @@ class Cluster(Backend):
         return {"full_queue": FULL, "outage": OUTAGE, "refusal": Refused(NO_QUEUE)}[trouble]
 
     def moves(self):
-        return [
-            move for each in (*self.allocations.values(), *self._clients) for move in each.moves()
-        ]
+        parts = [each for each in self.allocations.values() if not each.is_cleared] + self._clients
+        return [move for part in parts for move in part.moves()]
 
     def suffer(self, trouble):
         choice = self._world.random.choice

@@ -1,6 +1,7 @@
 """Values that the core's tests share, and drivers that step one machine under a fake clock."""
 
 import math
+from functools import cache
 from pathlib import Path
 from random import Random
 
@@ -40,7 +41,7 @@ ABORT = e.AbortRequested("aborted on request")
 VALIDATION = ValidationSpec("validate.pickle")
 SLOW_SHARD = m.Shard("still being copied")
 GRACE_S = 5.0
-NO_FOLDER = Folder(Path("/nonexistent/run"))
+_folder_of = cache(Folder(Path("/nonexistent/run")).of)
 
 
 def training(workers=1, gpus=0.0, **settings):
@@ -83,7 +84,7 @@ class _Unpolled(Snapshot):
 
 
 def detail_of(tree, run=r.ROOT):
-    return view_of(_Unpolled.of_tree(NO_FOLDER.of(run), tree)).detail()
+    return view_of(_Unpolled.of_tree(_folder_of(run), tree)).detail()
 
 
 def word(record):

@@ -17,12 +17,13 @@ class SteppedLoop(asyncio.AbstractEventLoop):
 
     @property
     def is_ready(self):
-        return bool(self._ready) or self.deadline <= self._clock.now
+        return bool(self._ready or (self._timers and self.deadline <= self._clock.now))
 
     def turn(self):
         """Run the callbacks that are due, but not those that they schedule."""
-        due = [timer for timer in self._timers.values() if timer.when() <= self._clock.now]
-        self._ready += [self._timers.pop(id(timer)) for timer in sorted(due)]
+        if self._timers:
+            due = [timer for timer in self._timers.values() if timer.when() <= self._clock.now]
+            self._ready += [self._timers.pop(id(timer)) for timer in sorted(due)]
         asyncio._set_running_loop(self)
         try:
             for _ in range(len(self._ready)):

@@ -42,15 +42,15 @@ class Journal:
 
 
 class Lease:
-    """Takes a `Journal` over, with the records that `openings(tree)` gives."""
+    """Takes a `Journal` over, given its tree and the records that open the runs again."""
 
     standing_aborts = ()
 
-    def __init__(self, journal, openings, now):
+    def __init__(self, journal, tree, openings, now):
         journal.segments += 1
-        self._journal, self.segment, self.tree = journal, journal.segments, journal.replay()
+        self._journal, self.segment, self.tree = journal, journal.segments, tree
         self.dies_in_next_write = False
-        entries = [r.Entry(run, now, opened) for run, opened in openings(self.tree)]
+        entries = [r.Entry(run, now, opened) for run, opened in openings]
         self.append(entries)
         self.flush()
         for entry in entries:

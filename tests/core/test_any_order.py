@@ -1,6 +1,7 @@
 """The machines under arbitrary orders of events. The simulation asserts the invariants."""
 
 import math
+from random import Random
 from types import SimpleNamespace
 
 from hypothesis import given, settings
@@ -15,6 +16,7 @@ from runward._model.faults import Kind
 from runward._model.retry import RetryPolicy, Spent
 from runward._model.spec import Objective, RetentionPolicy, ValidationSpec
 from runward._model.states import State
+from tests.core.agent import Elastic, Machine
 from tests.core.cluster import FATAL, OF_JOBS, OF_QUEUES, Cluster
 from tests.core.kit import only, sweep, training
 from tests.core.node import MISHAPS, REPORTS, STEPS, Disk, SimulatedGroup
@@ -23,6 +25,8 @@ from tests.core.world import HARMLESS, MAX_MOVES, SURVIVABLE, TROUBLES, World
 thorough = settings(max_examples=300)
 
 randoms = st.randoms(use_true_random=True)
+mortal = st.sampled_from([Machine, Machine, Elastic])
+"""The backends whose agents die with their controller."""
 programs = st.lists(st.sampled_from(STEPS), max_size=6)
 policies = st.builds(RetryPolicy, st.integers(-1, 3), st.integers(-1, 2), any_error=st.booleans())
 objectives = st.sampled_from([None, Objective("acc", "max")])
@@ -45,6 +49,7 @@ sweeps = st.builds(
     fail_fast=st.booleans(),
     give_up_after=st.sampled_from([None, 2]),
 )
+plain_sweeps = st.builds(sweep, st.integers(1, 4), trainings)
 
 
 def some(troubles):
@@ -130,18 +135,18 @@ def test_a_group_restarts_within_its_budgets(steps, size, policy, mishaps, rando
 
 
 @settings(max_examples=600)
-@given(trainings, programs, some(TROUBLES), randoms)
-def test_a_run_keeps_its_promises_through_any_trouble(spec, steps, troubles, random):
-    world = World(spec, steps, random)
+@given(trainings, programs, some(TROUBLES), mortal, randoms)
+def test_a_run_keeps_its_promises_through_any_trouble(spec, steps, troubles, backend, random):
+    world = World(spec, steps, random, backend)
     world.shake(troubles, random.randint(0, 200))
     world.finish()
     assert world.root.status is world.root.state
 
 
 @thorough
-@given(trainings, programs, some(SURVIVABLE), randoms)
-def test_budgets_hold_across_agents_and_controllers(spec, steps, troubles, random):
-    world = World(spec, steps, random)
+@given(trainings, programs, some(SURVIVABLE), mortal, randoms)
+def test_budgets_hold_across_agents_and_controllers(spec, steps, troubles, backend, random):
+    world = World(spec, steps, random, backend)
     world.shake(troubles, 200)
     world.finish()
     policy, attempts = spec.retry, world.root.attempts
@@ -153,9 +158,11 @@ def test_budgets_hold_across_agents_and_controllers(spec, steps, troubles, rando
 
 
 @thorough
-@given(trainings, programs, some(HARMLESS), randoms)
-def test_controllers_that_die_lose_nothing_and_do_nothing_twice(spec, steps, troubles, random):
-    world = World(spec, steps, random)
+@given(trainings, programs, some(HARMLESS), mortal, randoms)
+def test_controllers_that_die_lose_nothing_and_do_nothing_twice(
+    spec, steps, troubles, backend, random
+):
+    world = World(spec, steps, random, backend)
     world.shake(troubles, 200)
     world.finish()
     assert world.root.state is State.FINISHED
@@ -166,9 +173,16 @@ def test_controllers_that_die_lose_nothing_and_do_nothing_twice(spec, steps, tro
 
 
 @thorough
-@given(trainings | sweeps, programs, some(HARMLESS), st.sampled_from(["abort", "sigterm"]), randoms)
-def test_an_aborted_run_can_be_resumed_to_its_end(spec, steps, troubles, how, random):
-    world = World(spec, steps, random)
+@given(
+    trainings | sweeps,
+    programs,
+    some(HARMLESS),
+    st.sampled_from(["abort", "sigterm"]),
+    mortal,
+    randoms,
+)
+def test_an_aborted_run_can_be_resumed_to_its_end(spec, steps, troubles, how, backend, random):
+    world = World(spec, steps, random, backend)
     world.shake([*troubles, how], 150)
     world.finish()
     if world.root.state is State.ABORTED:
@@ -178,9 +192,13 @@ def test_an_aborted_run_can_be_resumed_to_its_end(spec, steps, troubles, how, ra
 
 
 @settings(max_examples=400)
-@given(sweeps, programs, some(TROUBLES), st.sampled_from([0, 2, math.inf, math.inf]), randoms)
-def test_a_sweep_keeps_its_promises_through_any_trouble(spec, steps, troubles, configs, random):
-    world = World(spec, steps, random, configs=configs)
+@given(
+    sweeps, programs, some(TROUBLES), st.sampled_from([0, 2, math.inf, math.inf]), mortal, randoms
+)
+def test_a_sweep_keeps_its_promises_through_any_trouble(
+    spec, steps, troubles, configs, backend, random
+):
+    world = World(spec, steps, random, backend, configs=configs)
     world.shake(troubles, random.randint(0, 300))
     world.finish()
     assert len(world.trials) <= min(spec.planned, configs)
@@ -189,9 +207,9 @@ def test_a_sweep_keeps_its_promises_through_any_trouble(spec, steps, troubles, c
 
 
 @settings(max_examples=200)
-@given(st.integers(1, 5), trainings, programs, some([*SURVIVABLE, "raise"]), randoms)
-def test_a_sweep_makes_exactly_the_planned_trials(planned, trial, steps, troubles, random):
-    world = World(sweep(planned, trial), steps, random)
+@given(st.integers(1, 5), trainings, programs, some([*SURVIVABLE, "raise"]), mortal, randoms)
+def test_a_sweep_makes_exactly_the_planned_trials(planned, trial, steps, troubles, backend, random):
+    world = World(sweep(planned, trial), steps, random, backend)
     world.shake(troubles, 300)
     world.finish()
     assert [trial.spec.index for trial in world.trials.values()] == list(range(planned))
@@ -232,3 +250,40 @@ def test_budgets_hold_across_a_jobs_lives(spec, steps, troubles, random):
     saved = [commit.row.report for commit in world.disks[r.ROOT].commits]
     assert saved == saves_in(steps)[: len(saved)]
     assert world.root.state is State.FINISHED or world.root.last_failed.decision.gives_up
+
+
+@settings(max_examples=100)
+@given(trainings | plain_sweeps, programs, some([*HARMLESS, *OF_QUEUES]), randoms)
+def test_trouble_with_the_queue_loses_nothing_and_does_nothing_twice(spec, steps, troubles, random):
+    world = World(spec, steps, random, Cluster)
+    world.shake(troubles, 200)
+    world.finish()
+    assert world.root.state is State.FINISHED
+    assert len(world.trials) == getattr(spec, "planned", 0)
+    for name, run in (world.trials or {r.ROOT: world.root}).items():
+        # A pause cancels a job that is not yet known to have started, and so may cost an attempt.
+        assert len(run.attempts) == 1 or "pause" in troubles
+        assert not run.last_failed
+        assert [commit.row.report for commit in world.disks[name].commits] == saves_in(steps)
+
+
+@settings(max_examples=100)
+@given(st.integers(1, 5), trainings, programs, some([*SURVIVABLE, *OF_JOBS, *OF_QUEUES]), randoms)
+def test_a_sweep_in_batch_jobs_makes_exactly_the_planned_trials(
+    planned, trial, steps, troubles, random
+):
+    world = World(sweep(planned, trial), steps, random, Cluster)
+    world.shake(troubles, 250)
+    world.finish()
+    assert [trial.spec.index for trial in world.trials.values()] == list(range(planned))
+    assert all(trial.state is not State.ABORTED for trial in world.trials.values())
+
+
+@settings(max_examples=20)
+@given(sweeps, programs, st.sampled_from([Machine, Elastic, Cluster]), st.integers())
+def test_one_seed_gives_one_journal(spec, steps, backend, seed):
+    worlds = [World(spec, steps, Random(seed), backend) for _ in range(2)]
+    for world in worlds:
+        world.shake([*SURVIVABLE, *OF_JOBS], 200)
+        world.finish()
+    assert worlds[0].journal.lines == worlds[1].journal.lines

@@ -4,7 +4,6 @@ from random import Random
 
 import pytest
 
-from runward._core import events as e
 from runward._core import instructions as i
 from runward._model.records import ROOT
 from runward._model.states import State

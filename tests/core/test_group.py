@@ -6,7 +6,7 @@ from runward._core import instructions as i
 from runward._core.group import messages as m
 from runward._core.group.attempt import PREEMPTION_NOTICE_S, SILENCE_WARNING_S, UNEVEN_WARNING_S
 from runward._core.group.root_cause import CULPRIT_WAIT_S, PEERS_WAIT_S
-from runward._core.retry import PROGRESS_S
+from runward._core.retry import MAX_WARNED_ENDINGS, PROGRESS_S
 from runward._model import records as r
 from runward._model.exit_codes import Exit
 from runward._model.faults import Kind
@@ -246,6 +246,15 @@ def test_after_a_warning_anything_but_a_bug_is_the_preemption(fault, kind):
     group = Group(workers=1)
     group.send(m.Warned(0, "SIGTERM"), m.Raised(0, fault))
     assert group.failures[0].cause.kind is kind
+
+
+def test_workers_that_always_leave_at_a_warning_and_never_save_are_not_restarted_for_ever():
+    group = Group(workers=1)
+    for _ in range(MAX_WARNED_ENDINGS):
+        group.send(m.Warned(0, "SIGUSR1"), m.Heard("SIGUSR1"), m.Returned(0))
+        group.reap()
+        group.wait(group.decisions[-1].delay_s)
+    assert (group.decisions[-1].verdict, group.news[-1]) == (Verdict.REPEATED, e.GroupEnded())
 
 
 def test_a_hang_after_a_warning_is_the_preemption_too():

@@ -4,13 +4,15 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from runward._core.retry import decide, decide_for_workers, is_late
+from runward._core.retry import MAX_WARNED_ENDINGS, decide, decide_for_workers, is_late
 from runward._model.exit_codes import Exit
 from runward._model.faults import OUT_OF_TIME, Fault, Kind
+from runward._model.reasons import Why
 from runward._model.retry import Backoff, RetryPolicy, Spent, Verdict
 from tests.core.kit import BUG, ECHO, EXITED, KILLED, PREEMPTED
 
 OUT_OF_MEMORY = Fault(Kind.USER, Exit.OUT_OF_MEMORY, "ran out of memory", signal="SIGKILL")
+ENDED_ITSELF = replace(PREEMPTED, message=Why.ENDED_AFTER_WARNING("SIGUSR1"))
 UNLIMITED = RetryPolicy(max_failures=-1)
 RESTART = Verdict.RESTART
 
@@ -63,6 +65,22 @@ def test_preemptions_have_their_own_budget():
 def test_preemptions_never_wait_and_never_count_as_repeats():
     made = decisions(RetryPolicy(), [PREEMPTED] * 10)
     assert {(decision.verdict, decision.delay_s) for decision in made} == {(RESTART, 0.0)}
+
+
+def test_code_that_keeps_ending_after_a_warning_waits_ever_longer_and_is_then_stopped():
+    *restarts, last = decisions(RetryPolicy(max_failures=0), [ENDED_ITSELF] * MAX_WARNED_ENDINGS)
+    for decision, full_s in zip(restarts, [0, 1, 2, 4, 8, 16, 32], strict=True):
+        assert decision.verdict is RESTART
+        assert 0.75 * full_s <= decision.delay_s <= full_s
+    assert (last.verdict, last.spent.failures) == (Verdict.REPEATED, 0)
+
+
+def test_progress_forgives_those_endings_but_they_count_as_preemptions():
+    spent = decisions(RetryPolicy(), [ENDED_ITSELF] * (MAX_WARNED_ENDINGS - 1))[-1].spent
+    decision = decide(RetryPolicy(), spent.after_progress(), ENDED_ITSELF, Random(0))
+    assert (decision.verdict, decision.delay_s) == (RESTART, 0.0)
+    made = verdicts(RetryPolicy(max_preemptions=1), [ENDED_ITSELF] * 2)
+    assert made == [RESTART, Verdict.OUT_OF_PREEMPTIONS]
 
 
 def test_the_same_failure_three_times_ends_a_run_whatever_comes_between():

@@ -65,7 +65,7 @@ class World:
         self.alive = set()
         """The workloads that agents are running, as (run, index of a checkpoint or None)."""
         self._allocation_of = {}
-        self.backend = backend(self)
+        self.tree, self.backend = self.journal.replay(), backend(self)
         self.reopen()
 
     @property
@@ -78,9 +78,9 @@ class World:
 
     def reopen(self, *, abort=False):
         """A new controller takes over. Nothing of the old one is left but its files and jobs."""
-        openings = open_to_abort if abort else partial(open_tree, spec=self.spec)
-        self._lease = Lease(self.journal, openings, self.now)
-        self.tree, self.loop = self._lease.tree, SteppedLoop(self)
+        openings = open_to_abort(self.tree) if abort else open_tree(self.tree, self.spec)
+        self._lease = Lease(self.journal, self.tree, openings, self.now)
+        self.loop = SteppedLoop(self)
         self._search, self._delays = Search(self, self._configs), []
         self._ordered = set()
         """The workloads that this controller's machines take to be alive."""
@@ -104,11 +104,12 @@ class World:
         return future
 
     def shake(self, troubles, moves):
-        """Make random moves, with trouble now and then."""
-        for _ in range(moves):
+        """Make random moves, with trouble now and then. It may begin at any stage of the run."""
+        calm = self.random.choice([0, self.random.randint(0, 100)])
+        for move in range(calm + moves):
             if self._is_over:
                 return
-            if troubles and self.random.random() < 0.15:
+            if troubles and move >= calm and self.random.random() < 0.15:
                 self.suffer(self.random.choice(troubles))
             else:
                 self._move()
@@ -166,9 +167,8 @@ class World:
     def _move(self):
         """Do one thing that can happen now, or else skip to the next deadline."""
         self._delays = [(future, until) for future, until in self._delays if not future.done()]
-        moves = [
-            move for part in (*self.agents, self.backend, self._search) for move in part.moves()
-        ]
+        parts = (*self.agents, self.backend, self._search)
+        moves = [move for part in parts for move in part.moves()]
         moves += [partial(future.set_result, None) for future, until in self._delays if until()]
         if self.loop.is_ready:
             moves += [self._run_controller] * 3
@@ -195,6 +195,7 @@ class World:
             else:
                 assert self._is_dismissed, "the controller has left unasked"
                 assert self.backend.outlives_controller, "the controller has left its workers"
+                assert self.journal.replay() == self.tree
                 self.reopen()
 
     def _kill_controller(self):
