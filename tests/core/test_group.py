@@ -1,3 +1,5 @@
+from random import Random
+
 import pytest
 from msgspec.structs import replace
 
@@ -5,6 +7,7 @@ from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.group import messages as m
 from runward._core.group.attempt import PREEMPTION_NOTICE_S, SILENCE_WARNING_S, UNEVEN_WARNING_S
+from runward._core.group.machine import GroupMachine
 from runward._core.group.root_cause import CULPRIT_WAIT_S, PEERS_WAIT_S
 from runward._core.retry import MAX_WARNED_ENDINGS, PROGRESS_S
 from runward._model import records as r
@@ -22,8 +25,11 @@ from tests.core.kit import (
     KILLED,
     SLOW_SHARD,
     Group,
+    manifest,
     only,
     report,
+    row,
+    training,
 )
 
 SHARD = m.Shard("staged")
@@ -144,6 +150,30 @@ def test_progress_is_a_checkpoint_or_without_any_five_minutes(saves, lasts_s, ve
         lose_a_worker(group)
         group.wait(group.decisions[-1].delay_s)
     assert group.decisions[-1].verdict is verdict
+
+
+def stopped_after_a_requeue():
+    """Its first agent was lost in attempt 1, and its second has yet to survey the storage."""
+    order, sent = i.StartGroup(training(), 1, Spent(), None, 0), e.FromGroup(1, r.AttemptStarted(1))
+    machine = GroupMachine(order, 1, Random(0), [sent], KILLED)
+    machine.start()
+    assert machine.handle(i.StopGroup(GRACE_S), 0.0) == []
+    return machine
+
+
+def test_a_stop_after_a_requeue_still_tells_what_the_lost_agent_had_saved():
+    out = stopped_after_a_requeue().handle(m.Surveyed(e.StoredState((manifest(0),), row(7))), 0.0)
+    assert [told.news for told in out] == [
+        r.CheckpointCommitted(manifest(0)),
+        r.AttemptEnded(row(7), was_lost=True),
+        e.GroupEnded(),
+    ]
+
+
+@pytest.mark.parametrize("trouble", [m.Held("timed out"), m.Surveyed(DISK_FULL)])
+def test_trouble_with_the_storage_does_not_hold_that_stop_up(trouble):
+    out = stopped_after_a_requeue().handle(trouble, 0.0)
+    assert [told.news for told in out[-2:]] == [r.AttemptEnded(was_lost=True), e.GroupEnded()]
 
 
 def test_a_group_that_cannot_start_ends_without_a_failure():

@@ -83,8 +83,8 @@ class GroupMachine:
 
     def _survey(self, event: m.GroupEvent) -> None:
         match event:
-            case i.StopGroup():  # A storage outage must not hold an abort up.
-                self._recover(e.StoredState(), None)
+            case m.Surveyed(found) if self._is_stopped:
+                self._recover(found if isinstance(found, e.StoredState) else e.StoredState(), None)
                 self._end()
             case i.WarnGroup() | m.Vacate():
                 self._early.append(event)
@@ -98,6 +98,11 @@ class GroupMachine:
                     self._recover(stored, self._loss)
                     self._pass_over_deleted(stored)
                 self._start_attempt() if self._log.goes_on else self._end()
+        # A stop waits only to learn what a lost agent has saved, and not through a storage outage.
+        is_worth_waiting = self._log.is_open and not self._has_told_of_outage
+        if self._is_stopped and self._stage is Stage.SURVEYING and not is_worth_waiting:
+            self._recover(e.StoredState(), None)
+            self._end()
 
     def _recover(self, stored: e.StoredState, cause: Fault | None) -> None:
         for record in self._log.recover(stored, cause, self._random):
