@@ -1,3 +1,5 @@
+from random import Random
+
 import pytest
 from msgspec.structs import replace
 
@@ -5,13 +7,15 @@ from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.group import messages as m
 from runward._core.group.attempt import PREEMPTION_NOTICE_S, SILENCE_WARNING_S, UNEVEN_WARNING_S
+from runward._core.group.machine import GroupMachine
 from runward._core.group.root_cause import CULPRIT_WAIT_S, PEERS_WAIT_S
-from runward._core.retry import PROGRESS_S
+from runward._core.retry import MAX_WARNED_ENDINGS, PROGRESS_S
 from runward._model import records as r
 from runward._model.exit_codes import Exit
 from runward._model.faults import Kind
 from runward._model.retry import Spent, Verdict
 from runward._model.spec import Script
+from runward._present.reasons import headline, say
 from tests.core.kit import (
     BUG,
     DISK_FULL,
@@ -21,8 +25,11 @@ from tests.core.kit import (
     KILLED,
     SLOW_SHARD,
     Group,
+    manifest,
     only,
     report,
+    row,
+    training,
 )
 
 SHARD = m.Shard("staged")
@@ -42,7 +49,7 @@ def test_connection_errors_wait_for_the_culprit_and_are_folded():
     group.wait(CULPRIT_WAIT_S - 1)
     assert group.send(m.Raised(1, BUG)) == [m.StopWorkers(GRACE_S)]
     [failure] = group.failures
-    assert failure.headline == "rank 1 raised ValueError: bad shape"
+    assert headline(failure) == "rank 1 raised ValueError: bad shape"
     assert failure.echoes == (replace(ECHO, ranks=(0, 2)),)
     assert group.decisions[0].verdict is Verdict.NOT_RETRIED
 
@@ -82,7 +89,7 @@ def test_after_a_death_by_signal_the_survivors_are_stopped_at_once():
 def test_a_rank_that_died_with_no_word_is_never_blamed_on_a_peer():
     group = Group(workers=3)
     group.send(m.Raised(0, BUG), m.Exited(1, KILLED))
-    assert group.failures[0].headline == "rank 1 was killed by SIGKILL"
+    assert headline(group.failures[0]) == "rank 1 was killed by SIGKILL"
 
 
 def test_an_abort_signal_may_be_the_echo_of_an_exception():
@@ -143,6 +150,30 @@ def test_progress_is_a_checkpoint_or_without_any_five_minutes(saves, lasts_s, ve
         lose_a_worker(group)
         group.wait(group.decisions[-1].delay_s)
     assert group.decisions[-1].verdict is verdict
+
+
+def stopped_after_a_requeue():
+    """Its first agent was lost in attempt 1, and its second has yet to survey the storage."""
+    order, sent = i.StartGroup(training(), 1, Spent(), None, 0), e.FromGroup(1, r.AttemptStarted(1))
+    machine = GroupMachine(order, 1, Random(0), [sent], KILLED)
+    machine.start()
+    assert machine.handle(i.StopGroup(GRACE_S), 0.0) == []
+    return machine
+
+
+def test_a_stop_after_a_requeue_still_tells_what_the_lost_agent_had_saved():
+    out = stopped_after_a_requeue().handle(m.Surveyed(e.StoredState((manifest(0),), row(7))), 0.0)
+    assert [told.news for told in out] == [
+        r.CheckpointCommitted(manifest(0)),
+        r.AttemptEnded(row(7), was_lost=True),
+        e.GroupEnded(),
+    ]
+
+
+@pytest.mark.parametrize("trouble", [m.Held("timed out"), m.Surveyed(DISK_FULL)])
+def test_trouble_with_the_storage_does_not_hold_that_stop_up(trouble):
+    out = stopped_after_a_requeue().handle(trouble, 0.0)
+    assert [told.news for told in out[-2:]] == [r.AttemptEnded(was_lost=True), e.GroupEnded()]
 
 
 def test_a_group_that_cannot_start_ends_without_a_failure():
@@ -232,7 +263,7 @@ def test_warned_workers_are_stopped_sooner_once_they_have_saved(saves, wait_s):
     group.report(1, shard=SHARD if saves else None)
     assert group.wait(wait_s - 1) == []
     assert group.wait(1) == [m.StopWorkers(GRACE_S)]
-    assert group.failures[0].headline == "ranks 0, 1 were preempted (SIGUSR1)"
+    assert headline(group.failures[0]) == "ranks 0, 1 were preempted (SIGUSR1)"
     assert group.decisions[0].spent == Spent(preemptions=1)
     assert only(m.SpawnWorkers, group.reap())
 
@@ -245,6 +276,15 @@ def test_after_a_warning_anything_but_a_bug_is_the_preemption(fault, kind):
     group = Group(workers=1)
     group.send(m.Warned(0, "SIGTERM"), m.Raised(0, fault))
     assert group.failures[0].cause.kind is kind
+
+
+def test_workers_that_always_leave_at_a_warning_and_never_save_are_not_restarted_for_ever():
+    group = Group(workers=1)
+    for _ in range(MAX_WARNED_ENDINGS):
+        group.send(m.Warned(0, "SIGUSR1"), m.Heard("SIGUSR1"), m.Returned(0))
+        group.reap()
+        group.wait(group.decisions[-1].delay_s)
+    assert (group.decisions[-1].verdict, group.news[-1]) == (Verdict.REPEATED, e.GroupEnded())
 
 
 def test_a_hang_after_a_warning_is_the_preemption_too():
@@ -328,7 +368,7 @@ def test_a_late_answer_is_not_taken_for_that_to_another_question():
 def test_a_disagreement_that_can_be_proved_is_an_error(events, message):
     group = Group()
     group.send(*events)
-    assert message in group.failures[0].cause.message
+    assert message in say(group.failures[0].cause.message)
     assert group.decisions[0].verdict is Verdict.NOT_RETRIED
 
 
