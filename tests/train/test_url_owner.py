@@ -48,7 +48,7 @@ def test_the_workers_refuse_it_if_the_controller_cannot_reach_the_url(lab, monke
     step_with(1)
     before = at_the_url()
     shutil.rmtree(lab.storage)
-    monkeypatch.setattr(url_claim, "briefly", lambda *_: None)
+    monkeypatch.setattr(url_claim, "try_within", lambda *_: None)
     with pytest.raises(train.TrainingFailedError, match="another experiment"):
         step_with(2)
     assert "differ in lr" in (lab.storage / "run" / "error.txt").read_text()

@@ -26,7 +26,7 @@ from runward._os.alarm import Alarm
 from runward._os.threads import on_loop
 from runward._protocol.controller import Address, Progress, ToAgent
 from runward._protocol.nodes import AskDumps, Dumps, StartWorkers, WorkersEvent
-from runward._store.checkpoints import commits
+from runward._store.checkpoints.folder_store import clear_staging
 from runward._store.checkpoints.store import store_for
 from runward._store.folder import Folder
 
@@ -116,7 +116,7 @@ class Group:
             case e.FromGroup(news=AttemptEnded()):
                 self._context.check_lease()
                 self._senders = []
-                commits.clear_staging(self._folder)
+                clear_staging(self._folder)
                 self._report(instruction)
             case e.FromGroup() | m.Suspend():
                 self._report(instruction)

@@ -4,13 +4,23 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from runward._core.experiment import GRID, Difference, Part, changes, is_allowed, setting_of
+from runward._core.experiment import (
+    GRID,
+    Allowed,
+    Difference,
+    Part,
+    changes,
+    is_allowed,
+    setting_of,
+)
+from runward._core.ownership import Conflict, Refusal
 from runward._core.tree import RunTree
 from runward._model.errors import UsageError
 from runward._model.records import ROOT
 from runward._model.spec import RootSpec, SweepSpec, TrainSpec
 from runward._model.states import State
 from runward._present.next_step import anew, resume_sees_fix
+from runward._store.checkpoints import marker
 from runward._store.intent import Intent
 from runward._values.words import counted
 
@@ -39,21 +49,40 @@ def check_changes(intent: Intent, tree: RunTree) -> None:
         return
     assert intent.spec is not None
     assert intent.spec.training is not None
-    keys = list(dict.fromkeys(map(setting_of, refused)))
-    keys = [*(intent.allowed or ()), *keys] if isinstance(intent.allowed, tuple) else keys
-    if intent.spec.training.is_script:
-        allow = " ".join(shlex.quote(f"--allow-change={key}") for key in keys)
-        ways = ["--name NEW", allow if len(keys) <= MAX_CHANGES else "--allow-change", "--fresh"]
-    else:
-        allow = f"allow_changes={keys if len(keys) <= MAX_CHANGES else True}"
-        ways = [f"RunConfig({way})" for way in ("name=...", allow, "fresh=True")]
-    raise UsageError(
-        f"{folder.name} has the results of another experiment: {listed(refused)}. "
-        "Nothing was changed. Choose one:\n"
-        f"  to start a new run, give it another name: {ways[0]}\n"
-        f"  to carry this run on with the change: {ways[1]}\n"
-        f"  to move this run aside, and start anew under its name: {ways[2]}"
+    name, allow, fresh = _options(intent.spec.training, refused, intent.allowed)
+    raise _choose_one(
+        f"{folder.name} has the results of another experiment: {listed(refused)}",
+        f"to start a new run, give it another name: {name}",
+        f"to carry this run on with the change: {allow}",
+        f"to move this run aside, and start anew under its name: {fresh}",
     )
+
+
+def url_refused(url: str, refusal: Refusal, spec: TrainSpec) -> UsageError:
+    name, allow, fresh = _options(spec, refusal.changes)
+    return _choose_one(
+        marker.told(url, refusal, listed(refusal.changes)),
+        f"to start a new run, give it another name or storage_path: {name}",
+        f"to start anew under this name, and leave those checkpoints as they are: {fresh}",
+        f"if that run's folder is lost, to carry it on with the change: {allow}"
+        if refusal.why is Conflict.OTHER_EXPERIMENT
+        else f"to carry that run on: runward resume {shlex.quote(refusal.owner.folder)}",
+    )
+
+
+def _options(spec: TrainSpec, refused: Sequence[Difference], allowed: Allowed = False) -> list[str]:
+    """Spell the three ways past a refusal: another name, allowing the changes, a fresh start."""
+    keys = list(dict.fromkeys(map(setting_of, refused)))
+    keys = [*allowed, *keys] if isinstance(allowed, tuple) else keys
+    if spec.is_script:
+        allow = " ".join(shlex.quote(f"--allow-change={key}") for key in keys)
+        return ["--name NEW", allow if len(keys) <= MAX_CHANGES else "--allow-change", "--fresh"]
+    allow = f"allow_changes={keys if len(keys) <= MAX_CHANGES else True}"
+    return [f"RunConfig({way})" for way in ("name=...", allow, "fresh=True")]
+
+
+def _choose_one(cause: str, *ways: str) -> UsageError:
+    return UsageError("\n  ".join([f"{cause}. Nothing was changed. Choose one:", *ways]))
 
 
 def listed(found: Sequence[Difference]) -> str:

@@ -14,7 +14,7 @@ from runward._model.records import ROOT, Role
 from runward._model.reports import Metrics, Row
 from runward._model.spec import JobSpec, RetentionPolicy, TrainSpec
 from runward._model.states import UNATTENDED, State
-from runward._store.checkpoints.presence import Stock
+from runward._store.checkpoints.presence import DeletionFinder
 from runward._store.folder import Folder
 from runward._store.journal.lease import is_held
 from runward._store.journal.segments import Journal, has_grown, read_journal
@@ -32,7 +32,7 @@ class Snapshot:
         self.folder, self.journal, self.held = folder, journal, held
         self.tree = journal.tree
         self.run: History = self.tree[folder.run]
-        self._stock: Stock = source._stock if source else Stock()
+        self._deletions: DeletionFinder = source._deletions if source else DeletionFinder()
         self.is_validated: Callable[[str], bool] = self.tree.is_validated
         if journal.length:  # The tree is no controller's, so it stays as it is.
             self.is_validated = source.is_validated if source else cache(self.tree.is_validated)
@@ -70,7 +70,7 @@ class Snapshot:
         """`run`, without the checkpoints that a person has deleted. It looks at the storage."""
         if not (kept := dict(self.run.checkpoints)):
             return self.run
-        gone = self._stock.gone(self.folder, self.training.storage_url, kept.values())
+        gone = self._deletions.gone(self.folder, self.training.storage_url, kept.values())
         return replace(self.run, checkpoints={at: kept[at] for at in kept if at not in gone})
 
     @property

@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,10 +22,12 @@ from runward._model.retry import Backoff
 from runward._values.words import one_line
 
 T = TypeVar("T")
+U = TypeVar("U")
 Listener = Callable[[str], None]
 
 ONCE = Backoff(0.0, 0.0, tries=1)
 
+_AT_ONCE = 16
 _FINAL = (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _FINAL_ERRNOS = (errno.ENAMETOOLONG, errno.EMSGSIZE, errno.EROFS, errno.ENOSYS)
 _FINAL_CODES = ("InvalidBucketName", "AuthorizationHeaderMalformed", "InvalidToken")
@@ -33,13 +35,38 @@ _listeners: list[Listener] = []
 
 
 def listen(listener: Listener) -> None:
-    """Hear of this process's setbacks, before each wait."""
+    """Have `listener` told of the problem before each wait for storage in this process."""
     _listeners.append(listener)
+
+
+def in_parallel(request: Callable[[T], U], items: Collection[T]) -> list[U]:
+    """Make several requests at a time. After an error, those under way end before it is raised."""
+    from runward._os.threads import DaemonThread
+
+    if len(items) < 2:
+        return [request(item) for item in items]
+    with DaemonThread(count=min(_AT_ONCE, len(items))) as threads:
+        futures = [threads.submit(request, item) for item in items]
+    try:
+        return [future.result() for future in futures]
+    except Exception:
+        for under_way in [future for future in futures if not future.cancel()]:
+            under_way.exception()
+        raise
+
+
+def try_within(request: Callable[[], T], wait_s: float) -> T | None:
+    """Return None if the storage refuses, is out of reach or slow, or holds a damaged file."""
+    from runward._os.threads import DaemonThread
+
+    with DaemonThread() as thread, suppress(OSError, ValueError):
+        return thread.submit(request).result(wait_s)
+    return None
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """Names are relative to `url`, and are never taken for patterns."""
+    """The files below one URL. Names are relative to it, and are never taken for patterns."""
 
     url: str
     on_setback: Listener | None = field(default=None, compare=False)
@@ -52,7 +79,7 @@ class Bucket:
         self._create(name, lambda fs, path: fs.pipe_file(path, data))
 
     def get(self, name: str, target: Path) -> bool:
-        """Whether it was there."""
+        """Download a file, and return whether it exists."""
         return self._persist(name, lambda fs, path: fs.get_file(path, str(target)), False) is None
 
     def put(self, source: Path, name: str) -> None:
@@ -66,7 +93,7 @@ class Bucket:
         return self._persist(folder, look, missing=[])
 
     def files(self, folder: str = "") -> list[str]:
-        """At any depth, relative to `folder`."""
+        """List the files at any depth, relative to `folder`."""
 
         def look(fs: Any, path: str) -> list[str]:
             found = (name for name in fs.find(path) if not name.endswith("/") and name != path)
@@ -77,8 +104,13 @@ class Bucket:
     def remove(self, name: str) -> None:
         self._persist(name, lambda fs, path: fs.rm_file(path), missing=None)
 
+    def remove_all(self, root: str, names: list[str], expected: Iterable[str] = ()) -> None:
+        """Remove these files below `root`, and the emptied folders of these and of `expected`."""
+        in_parallel(lambda name: self.remove(f"{root}/{name}"), names)
+        self.remove_empty_folders(root, [*names, *expected])
+
     def move(self, name: str, new_name: str) -> None:
-        """Within the storage: an object store copies it, and nothing passes through here."""
+        """Move a file within the storage, so that its data does not pass through this host."""
 
         def copy(fs: Any, path: str) -> None:
             target = path.removesuffix(name) + new_name
@@ -92,7 +124,7 @@ class Bucket:
         self.remove(name)
 
     def remove_empty_folders(self, root: str, names: Iterable[str]) -> None:
-        """Those of `root`, and of its folders that these names were in, which hold nothing."""
+        """Remove `root`, and its folders that these names were in, where they hold nothing."""
         inner = sorted({folder for name in names for folder in folders_of(name)}, reverse=True)
 
         def remove(fs: Any, path: str) -> None:
@@ -181,7 +213,7 @@ def _has_folders(fs: Any) -> bool:
 
 
 def _refusal(error: Exception) -> str | None:
-    """What to say, if asking again would get the same answer."""
+    """Return the cause if asking again would get the same answer, and otherwise None."""
     if "Credentials" in type(error).__name__:
         return "there are no keys for it. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
     if isinstance(error, ImportError):
@@ -196,6 +228,6 @@ def _refusal(error: Exception) -> str | None:
 
 
 def _words(error: Exception) -> str:
-    """With the endpoint, and without the file's name, so that one outage reads as one."""
+    """Word an error without the file's name, so that one outage always reads the same."""
     said = re.sub(r'"(https?://[^/"]+)[^"]*"', r"\1", " ".join(str(error).split()))
     return one_line(said, 200).rstrip(".") or type(error).__name__

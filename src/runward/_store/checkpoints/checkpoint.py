@@ -28,6 +28,7 @@ class Checkpoint:
     """A folder of files, here or at a URL, that holds the state of training."""
 
     path: str
+    _rank: int | None = None
 
     def __init__(self, path: StrPath, filesystem: None = None) -> None:
         if filesystem is not None:
@@ -47,20 +48,19 @@ class Checkpoint:
 
         From a URL, it is a temporary copy.
         """
-        if is_url(self.path):
+        if is_url(self._source):
             with tempfile.TemporaryDirectory(prefix="checkpoint-") as copy:
                 yield self.to_directory(copy)
         else:
-            sys.audit(OPENED_EVENT, self.path)
-            with pinned(Path(self.path)):
+            sys.audit(OPENED_EVENT, self._source)
+            with pinned(Path(self._source)):
                 yield self.path
 
     def to_directory(self, path: StrPath | None = None) -> str:
         """Copy the files to `path`, or to a new temporary folder, and return where they are."""
         target = os.fspath(path) if path else tempfile.mkdtemp(prefix="checkpoint-")
-        if is_url(self.path):
-            sys.audit(OPENED_EVENT, self.path)
-            transfer.download(self.path, Path(target))
+        if is_url(self._source):
+            self._download(Path(target))
         else:
             with self.as_directory() as source:
                 shutil.copytree(source, target, dirs_exist_ok=True)
@@ -82,6 +82,15 @@ class Checkpoint:
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
         self.set_metadata(self.get_metadata() | metadata)
+
+    @property
+    def _source(self) -> str:
+        """Where the files are stored. For one rank's view of a checkpoint, that isn't `path`."""
+        return self.path
+
+    def _download(self, target: Path) -> None:
+        sys.audit(OPENED_EVENT, self._source)
+        transfer.download(self._source, target, self._rank)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checkpoint) and other.path == self.path

@@ -17,7 +17,7 @@ METADATA = ".metadata.json"
 
 
 def write(folder: Folder, checkpoint: str, names: Iterable[str]) -> None:
-    """It isn't flushed: if a power cut takes it, the checkpoint is merely never deleted."""
+    """The file isn't flushed: if a power cut takes it, the checkpoint is merely never deleted."""
     path = folder.inventory / f"{checkpoint}.json"
     files.write_new(path, [json.dumps(list(names)).encode()], durably=False)
 
@@ -38,7 +38,7 @@ def checkpoints(folder: Folder) -> set[str]:
 
 
 def remove_files(folder: Folder, checkpoint: str) -> None:
-    """What can't be removed now stays in the inventory, and is tried again later."""
+    """Files that can't be removed now stay in the inventory, and are tried again later."""
     with suppress(OSError):
         if names := read(folder, checkpoint):
             _remove(f"{folder.checkpoints}/{checkpoint}", names)

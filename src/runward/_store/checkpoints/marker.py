@@ -1,12 +1,10 @@
-"""The marker at a URL, which says whose the URL is."""
+"""The marker file at a URL, which names the run that owns the URL."""
 
 import glob
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -18,26 +16,23 @@ from runward._model.errors import RunwardError, StorageError
 from runward._model.records import ROOT
 from runward._model.spec import TrainSpec
 from runward._store.checkpoints.bucket import Bucket
+from runward._store.checkpoints.remote import MARKER
 from runward._store.folder import Folder, is_run
 from runward._store.journal.segments import read_journal
 
-T = TypeVar("T")
-
-NAME = ".runward"
-
 
 def read(bucket: Bucket) -> Owner | None:
-    """None if there is no marker, or the empty one of format 1."""
-    data = bucket.read(NAME)
+    """Return None if the marker is missing or empty."""
+    data = bucket.read(MARKER)
     try:
         return msgspec.json.decode(data, type=Owner) if data else None
     except msgspec.DecodeError as error:
-        message = f"{bucket.url}/{NAME} is damaged ({error}). If the URL is this run's, delete it"
+        message = f"{bucket.url}/{MARKER} is damaged ({error}). If the URL is this run's, delete it"
         raise StorageError(message) from None
 
 
 def write(bucket: Bucket, owner: Owner) -> None:
-    bucket.write(NAME, msgspec.json.encode(owner))
+    bucket.write(MARKER, msgspec.json.encode(owner))
 
 
 def claimant(folder: Folder, spec: TrainSpec) -> Owner:
@@ -45,7 +40,7 @@ def claimant(folder: Folder, spec: TrainSpec) -> Owner:
 
 
 def fresh_urls(bucket: Bucket) -> list[str]:
-    """Those of the runs that were started afresh under this name, oldest first."""
+    """Return the URLs of the runs that were started afresh under this name, oldest first."""
     return [f"{bucket.url}/{name}" for name in bucket.names_in("") if FRESH.fullmatch(name)]
 
 
@@ -65,7 +60,7 @@ def has_checkpoints(bucket: Bucket) -> bool:
 
 
 def _other_folder(owner: Owner, mine: Owner) -> str | None:
-    """Where the owner's run is, as far as this host can see. `fresh` may have moved it aside."""
+    """Find the owner's folder, if this host can see it. `fresh` may have moved it aside."""
     for path in (owner.folder, *glob.glob(f"{glob.escape(owner.folder)}.[0-9]*")):
         with suppress(OSError, RunwardError):
             if is_run(Path(path)) and os.path.realpath(path) != os.path.realpath(mine.folder):
@@ -76,7 +71,7 @@ def _other_folder(owner: Owner, mine: Owner) -> str | None:
 
 
 def told(url: str, refused: Refusal, changes: str) -> str:
-    """Whose the URL is, and why it is refused."""
+    """Word a refusal's cause. It is here because agents, which can't use `_present`, refuse too."""
     whose = f"the run {refused.owner.folder} on {refused.owner.host}"
     return {
         Conflict.OTHER_EXPERIMENT: f"{url} belongs to another experiment, {whose}: {changes}",
@@ -92,9 +87,9 @@ def _error(url: str, refused: Refusal) -> StorageError:
 
 
 def claim(root: Bucket, folder: Folder, spec: TrainSpec) -> None:
-    """Before a group starts, since its controller may have had no way to reach the URL.
+    """Claim the URL before a group starts, since its controller may be unable to reach it.
 
-    It always writes, so that a wrong bucket or key shows before any training is done.
+    A marker is always written, so that a wrong bucket or key shows before any training.
     """
     try:
         owner, mine = read(root), claimant(folder, spec)
@@ -129,8 +124,6 @@ def _claim_for_trial(bucket: Bucket, sweep: Owner, spec: TrainSpec) -> None:
     write(bucket, mine)
 
 
-def if_owned(root: Bucket, token: str, work: Callable[[], T]) -> T:
-    """A run that has lost its URL commits and deletes nothing more there."""
+def check_owner(root: Bucket, token: str) -> None:
     if (owner := read(root)) and owner.token != token:
         raise _error(root.url, Refusal(Conflict.TAKEN_OVER, owner))
-    return work()

@@ -19,22 +19,51 @@ _SAMPLE_BYTES = 16 * 1024
 _OWN_FOLDER = re.compile(r"(.*/staging/\d+-\d+-own-)\d+")
 
 
-class Plan(NamedTuple):
+class Merge(NamedTuple):
+    """The renames that will join the ranks' staged folders."""
+
+    staged: Sequence[Shard]
     layout: shards.Layout
     folders: dict[int, str]
     """By rank, the staged folder that has its files."""
 
     @property
     def names(self) -> list[str]:
-        """All that the checkpoint will hold."""
+        """The checkpoint's inventory, in which "/" stands for its folder if that is empty."""
         stored, own = self.layout
-        return [*stored, *shards.twins(own), *([ranks.INDEX] if own else [])]
+        return [*stored, *shards.twins(own), *([ranks.INDEX] if own else [])] or ["/"]
+
+    def perform(self, target: Path, workers: int) -> None:
+        """Rename the first folder to `target`, and move in the files that it lacks."""
+        (stored, own), first = self.layout, self.folders[min(self.folders)]
+        os.rename(first, target)
+        moves = {place: at for place, at in stored.items() if self.folders[at[0]] != first}
+        twins, indexes = shards.twins(own), [ranks.INDEX] if own else []
+        inner = {each for name in (*moves, *twins, *indexes) for each in shards.folders_of(name)}
+        for folder in inner:
+            files.make_folder(target / folder)
+        for place, (rank, name) in moves.items():
+            if not name.endswith("/"):
+                # With thousands of shards, making `Path`s would cost as much as the system calls.
+                os.rename(f"{self.folders[rank]}/{name}", f"{target}/{place}")
+        if own:
+            ranks.link(target, target, twins)
+            files.write_new(target / ranks.INDEX, [ranks.Index(workers, own).encode()])
+        for folder in (*inner, "") if moves else ():
+            files.sync(target / folder)
+        files.sync(target.parent)
+        if len(self.folders) > 1:  # What is left are stale and identical copies.
+            for path in {*(shard.path for shard in self.staged), *self.folders.values()} - {first}:
+                try:
+                    os.rmdir(path)  # It is most often empty, and `remove_tree` takes many calls.
+                except OSError:
+                    files.remove_tree(Path(path))
 
 
-def plan(staged: Sequence[Shard]) -> Plan:
-    """It changes nothing, and takes as long as reading the files that several ranks saved."""
+def plan(staged: Sequence[Shard]) -> Merge | None:
+    """Compare the files that several ranks saved. Files outside the run need no merge."""
     if staged[0].external:
-        return Plan(shards.Layout({}, {}), {})
+        return None
     folders = {rank: shard.path for rank, shard in shards.carriers(staged).items()}
     folders |= _unreported(folders)
     names = {path: files.names_below(path) for path in dict.fromkeys(folders.values())}
@@ -44,7 +73,8 @@ def plan(staged: Sequence[Shard]) -> Plan:
         path: {name: _version(path, name, seen) if copies[name] > 1 else "" for name in found}
         for path, found in names.items()
     }
-    return Plan(shards.arrange({rank: versions[path] for rank, path in folders.items()}), folders)
+    layout = shards.arrange({rank: versions[path] for rank, path in folders.items()})
+    return Merge(staged, layout, folders)
 
 
 def _unreported(folders: dict[int, str]) -> dict[int, str]:
@@ -58,40 +88,8 @@ def _unreported(folders: dict[int, str]) -> dict[int, str]:
     return others
 
 
-def join(planned: Plan, target: Path, workers: int) -> None:
-    """The first folder becomes `target`, and the files that it lacks are moved in."""
-    (stored, own), first = planned.layout, planned.folders[min(planned.folders)]
-    os.rename(first, target)
-    moves = {place: at for place, at in stored.items() if planned.folders[at[0]] != first}
-    twins, indexes = shards.twins(own), [ranks.INDEX] if own else []
-    inner = {folder for name in (*moves, *twins, *indexes) for folder in shards.folders_of(name)}
-    for folder in inner:
-        files.make_folder(target / folder)
-    for place, (rank, name) in moves.items():
-        if not name.endswith("/"):
-            # With thousands of shards, making `Path`s would cost as much as the system calls.
-            os.rename(f"{planned.folders[rank]}/{name}", f"{target}/{place}")
-    if own:
-        ranks.link(target, target, twins)
-        files.write_new(target / ranks.INDEX, [ranks.Index(workers, own).encode()])
-    for folder in (*inner, "") if moves else ():
-        files.sync(target / folder)
-    files.sync(target.parent)
-
-
-def discard(staged: Sequence[Shard], planned: Plan) -> None:
-    """Remove what `join` left: stale and identical copies."""
-    for path in {*(shard.path for shard in staged), *planned.folders.values()}:
-        try:
-            os.rmdir(path)  # It is most often empty, and `remove_tree` takes many calls.
-        except FileNotFoundError:
-            continue
-        except OSError:
-            files.remove_tree(Path(path))
-
-
 def _version(folder: str, name: str, seen: dict[tuple[str, bytes], list[str]]) -> str:
-    """The path of the first file seen with this name and these bytes."""
+    """Return the path of the first file seen with this name and these bytes."""
     path = f"{folder}/{name}"
     if name.endswith("/"):
         return ""
@@ -106,7 +104,7 @@ def _version(folder: str, name: str, seen: dict[tuple[str, bytes], list[str]]) -
 
 
 def _sample(path: str) -> bytes:
-    """Tells most different files apart, so that many ranks' needn't be compared in pairs."""
+    """Hash three parts of a file, so that most files needn't be compared in pairs."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         starts = (0, size // 2, max(0, size - _SAMPLE_BYTES))

@@ -1,4 +1,4 @@
-"""Keeping a checkpoint's files while some process reads them.
+"""Pins: files that stop a checkpoint from being removed while a process reads it.
 
 A reader makes its pin and then looks for the manifest. Retention deletes the manifest and then
 looks for pins. So at least one sees the other, and whoever is last to leave removes the files.
@@ -17,7 +17,7 @@ from runward._store.holder import Holder
 
 
 def owner_of(path: Path) -> tuple[Folder, str] | None:
-    """The run and the checkpoint that this folder is, is inside, or is a rank's view of."""
+    """Return the run and the name of the checkpoint that a path, or a rank's view, is part of."""
     parts = path.parts
     for at, part in enumerate(parts):
         depth = {"checkpoints": 1, "views": 2}.get(part)
@@ -34,6 +34,7 @@ def manifest_path(folder: Folder, name: str) -> Path:
 
 @contextmanager
 def pinned(path: Path) -> Iterator[None]:
+    """Keep retention from removing the checkpoint at `path` until the block ends."""
     owner, pin = owner_of(path), None
     if owner is not None:
         holder = Holder.here()
@@ -53,7 +54,7 @@ def pinned(path: Path) -> Iterator[None]:
 
 
 def being_read(folder: Folder) -> set[str]:
-    """The names of the pinned checkpoints. The pins of readers that have died are removed."""
+    """Return the names of the pinned checkpoints, and remove the pins of dead readers."""
     names = set()
     for entry in files.names_in(folder.manifests):
         if entry.endswith(".pin"):

@@ -1,55 +1,49 @@
-"""Which of the checkpoints in a journal a person has deleted since."""
+"""Which of the checkpoints in a journal a person has deleted since. In doubt, none is."""
 
 import os
-import threading
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Collection, Iterable
 
 from runward._model.checkpoints import KeptCheckpoint, Manifest
-from runward._store.checkpoints import commits, marker, remote
-from runward._store.checkpoints.bucket import ONCE, Bucket
-from runward._store.folder import Folder
-
-T = TypeVar("T")
+from runward._store.checkpoints import inventory, remote
+from runward._store.checkpoints.bucket import ONCE, Bucket, try_within
+from runward._store.folder import Folder, is_url
 
 WAIT_S = 5.0
 """How long a look at a URL may take. With no answer by then, nothing counts as deleted."""
 
-_FRESH_S = 30.0
+_LISTING_LASTS_S = 30.0
 
 
-def gone(folder: Folder, url: str | None, manifests: Collection[Manifest]) -> set[int]:
-    """Their indexes. `url` is that of this run or trial."""
-    if url is None:
-        return {each.index for each in manifests if not commits.is_there(folder, each)}
-    bucket = Bucket(url, backoff=ONCE)
-
-    def look() -> set[int]:
-        """With no marker, this host may be looking at another server than the workers' own."""
-        listed = bucket.files()
-        return remote.gone(bucket, manifests, listed) if marker.NAME in listed else set()
-
-    return briefly(look) or set()
+def is_in_folder(folder: Folder, manifest: Manifest) -> bool:
+    """False once a person has deleted a checkpoint's manifest, its folder or all of its files."""
+    try:
+        os.stat(f"{folder.manifests}/{manifest.name}.json")
+        if is_url(manifest.location):
+            return True
+        with os.scandir(folder.locate(manifest.location)) as entries:
+            return any(entries) or inventory.read(folder, manifest.name) in ([], ["/"])
+    except OSError as error:  # Not being able to look is no sign of a deletion.
+        return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
-def briefly(ask: Callable[[], T], wait_s: float = WAIT_S) -> T | None:
-    """None if the storage refuses, or is out of reach or slow."""
-    answers: list[T] = []
+def gone(bucket: Bucket, manifests: Iterable[Manifest], listed: Iterable[str]) -> set[int]:
+    """Return the indexes of the checkpoints whose manifest, or every file, is not `listed`."""
+    names = set(listed)
+    filled = {name.split("/")[1] for name in names if name.startswith("checkpoints/")}
 
-    def work() -> None:
-        with suppress(OSError):
-            answers.append(ask())
+    def is_there(manifest: Manifest) -> bool:
+        key = remote.key_of(bucket.url, manifest)
+        if remote.manifest_of(key) not in names:
+            return False
+        is_ours = manifest.location == f"{bucket.url}/checkpoints/{key}"
+        return not is_ours or key in filled or not remote.had_files(bucket, key)
 
-    thread = threading.Thread(target=work, name="runward-look", daemon=True)
-    thread.start()
-    thread.join(wait_s)
-    return answers[0] if answers else None
+    return {manifest.index for manifest in manifests if not is_there(manifest)}
 
 
-class Stock:
-    """A reader's view. One listing of a URL serves a sweep's trials too."""
+class DeletionFinder:
+    """Finds deleted checkpoints for a reader. One listing of a URL serves all a sweep's trials."""
 
     def __init__(self) -> None:
         self._listed_at = 0.0
@@ -60,18 +54,18 @@ class Stock:
     ) -> set[int]:
         url = remote.url_of(storage_url, folder.run)
         if not (url and storage_url):
-            return gone(folder, None, [each.manifest for each in kept])
-        if time.time() - self._listed_at > _FRESH_S:
+            return {each.manifest.index for each in kept if not is_in_folder(folder, each.manifest)}
+        if time.time() - self._listed_at > _LISTING_LASTS_S:
             self._listed_at = time.time()
             may_ask = _may_ask(folder, storage_url)
-            self._listed = briefly(lambda: _by_run(storage_url)) if may_ask else None
+            self._listed = try_within(lambda: _by_run(storage_url), WAIT_S) if may_ask else None
         if self._listed is None:
             return set()
         listed = self._listed.get(url, [])
         older = [each.manifest for each in kept if each.committed_at < self._listed_at]
-        if marker.NAME not in listed:  # A URL of format 1 that can't be found is taken on trust.
+        if remote.MARKER not in listed:  # A manifest with no inventory is then taken on trust.
             older = [manifest for manifest in older if manifest.inventoried]
-        return briefly(lambda: remote.gone(Bucket(url, backoff=ONCE), older, listed)) or set()
+        return try_within(lambda: gone(Bucket(url, backoff=ONCE), older, listed), WAIT_S) or set()
 
 
 def _may_ask(folder: Folder, url: str) -> bool:
@@ -83,7 +77,7 @@ def _may_ask(folder: Folder, url: str) -> bool:
 
 
 def _by_run(url: str) -> dict[str, list[str]] | None:
-    """The files below the run's URL, and below each trial's. None if the bucket isn't there."""
+    """List the run's URL and each trial's, or return None if the bucket doesn't exist."""
     names = Bucket(url, backoff=ONCE).files()
     if not names and not Bucket("/".join(url.split("/")[:3]) + "/", backoff=ONCE).names_in(""):
         return None

@@ -13,6 +13,8 @@ INDEX = f"{RANKS}/index.json"
 
 
 class Index(NamedTuple):
+    """How many workers saved a checkpoint, and where their differing files are."""
+
     workers: int
     own: Own
 

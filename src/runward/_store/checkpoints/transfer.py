@@ -7,84 +7,36 @@ then moves them, within the storage, to where `_core.shards` puts them.
 import hashlib
 import json
 import os
-import queue
-import re
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from runward._core import shards
 from runward._core.group.messages import Shard
 from runward._model.errors import StorageError
 from runward._store.checkpoints import ranks
-from runward._store.checkpoints.bucket import Bucket
-
-T = TypeVar("T")
-U = TypeVar("U")
+from runward._store.checkpoints.bucket import Bucket, in_parallel
+from runward._store.checkpoints.remote import (
+    PLACE,
+    had_files,
+    inventory_of,
+    manifest_of,
+    read_inventories,
+)
 
 MAX_SENDINGS = 3
-"""Of a file that changes while it is sent."""
+"""A file that changes while it is sent is sent this many times at most."""
 
-KEY = r"report_\d+_[0-9a-f]{8}"
-PLACE = re.compile(rf"(.*)/checkpoints/({KEY})")
 RESERVED = (
     f"has {shards.RANKS} in it, with other ranks' files of an earlier checkpoint. Report a folder "
     "without that, such as a copy of get_checkpoint()"
 )
-_AT_ONCE = 16
 _VANISHED = "vanished"
 """The version of a file that was gone before it could be sent."""
 
-Versions = dict[str, str]
-"""By name, a digest of each file."""
 
-
-def manifest_of(key: str) -> str:
-    return f"manifests/{key}.json"
-
-
-def inventory_of(key: str, rank: int) -> str:
-    return f"inventory/{key}/{rank}.json"
-
-
-def sent_to(rank: int, name: str) -> str:
+def _sent_to(rank: int, name: str) -> str:
     return shards.aside(rank, name) if rank else name
-
-
-def read_inventories(bucket: Bucket, key: str) -> dict[int, Versions]:
-    """By rank, what it has sent or is about to."""
-    names = bucket.names_in(f"inventory/{key}")
-    senders = [int(name[:-5]) for name in names if re.fullmatch(r"\d+\.json", name)]
-    found = each(lambda rank: bucket.read(inventory_of(key, rank)), senders)
-    return {rank: json.loads(data) for rank, data in zip(senders, found, strict=True) if data}
-
-
-def each(request: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    """Several requests at a time. Unlike an executor's, these threads don't delay an exit."""
-    if len(pending := list(items)) < 2:
-        return [request(item) for item in pending]
-    results: dict[int, U] = {}
-    errors: queue.SimpleQueue[Exception] = queue.SimpleQueue()
-
-    def work(first: int) -> None:
-        try:
-            for at in range(first, len(pending), _AT_ONCE):
-                if errors.empty():
-                    results[at] = request(pending[at])
-        except Exception as error:
-            errors.put(error)
-
-    count = min(_AT_ONCE, len(pending))
-    threads = [threading.Thread(target=work, args=[n], daemon=True) for n in range(count)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if not errors.empty():
-        raise errors.get()
-    return [results[at] for at in range(len(pending))]
 
 
 def upload(source: Path, place: str, rank: int, *, is_alone: bool = False) -> None:
@@ -104,7 +56,7 @@ def upload(source: Path, place: str, rank: int, *, is_alone: bool = False) -> No
     run.write(inventory_of(key, rank), json.dumps(versions).encode())
     for name in names:
         if not name.endswith("/"):
-            versions[name] = _send(source / name, bucket, sent_to(rank, name), not is_alone)
+            versions[name] = _send(source / name, bucket, _sent_to(rank, name), not is_alone)
     if not is_alone:
         run.write(inventory_of(key, rank), json.dumps(versions).encode())
 
@@ -128,7 +80,7 @@ def _send(file: Path, bucket: Bucket, name: str, digested: bool) -> str:
 
 
 def _names_in(folder: Path, prefix: str = "") -> Iterator[str]:
-    """Unlike `os.walk`, it doesn't pass over a folder that it can't read. Links are followed."""
+    """Like `files.names_below`, but links to folders are followed."""
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir():
@@ -139,7 +91,7 @@ def _names_in(folder: Path, prefix: str = "") -> Iterator[str]:
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:
-    """None if it is gone, as another rank's temporary file may be."""
+    """Return a file's size and time, or None if it is gone, as a temporary file may be."""
     try:
         with file.open("rb") as opened:
             status = os.fstat(opened.fileno())
@@ -161,17 +113,16 @@ def join(run: Bucket, key: str, sent: Sequence[Shard], workers: int) -> None:
         for rank, by in carrier.items()
     }
     stored, own = shards.arrange(saved)
-    copies = {sent_to(r, name): v for r in inventories for name, v in inventories[r].items()}
+    copies = {_sent_to(r, name): v for r in inventories for name, v in inventories[r].items()}
     moves, needed = {}, set()
     for place, (rank, name) in stored.items():
-        source = place if copies.get(place) == saved[rank][name] else sent_to(carrier[rank], name)
+        source = place if copies.get(place) == saved[rank][name] else _sent_to(carrier[rank], name)
         needed.add(source)
         if source != place and not name.endswith("/"):
             moves[source] = place
     surplus = [name for name in copies.keys() - needed if not name.endswith("/")]
-    each(lambda name: run.remove(f"{root}/{name}"), surplus)
-    run.remove_empty_folders(root, surplus)
-    each(lambda source: run.move(f"{root}/{source}", f"{root}/{moves[source]}"), moves)
+    run.remove_all(root, surplus)
+    in_parallel(lambda source: run.move(f"{root}/{source}", f"{root}/{moves[source]}"), moves)
     run.remove_empty_folders(root, moves)
     if own:
         run.write(f"{root}/{ranks.INDEX}", ranks.Index(workers, own).encode())
@@ -185,7 +136,7 @@ def _empty_folders_of(key: str) -> str:
 
 
 def download(url: str, target: Path, rank: int | None = None) -> None:
-    """The whole checkpoint, or the files that a rank gets back."""
+    """Fetch the whole checkpoint, or the files that a rank gets back."""
     bucket, ours = Bucket(url), PLACE.fullmatch(url)
     names = bucket.files()
     if ours:
@@ -204,9 +155,3 @@ def download(url: str, target: Path, rank: int | None = None) -> None:
     is_there = Bucket(ours[1]).read(manifest_of(ours[2])) if ours else names
     if not (is_whole and is_there) or (ours and not names and had_files(Bucket(ours[1]), ours[2])):
         raise FileNotFoundError(f"there is no checkpoint at {url}; it may have been deleted")
-
-
-def had_files(run: Bucket, key: str) -> bool:
-    """Whether the ranks sent any. With no inventory, they are taken to have."""
-    inventories = read_inventories(run, key).values()
-    return not inventories or any(not name.endswith("/") for sent in inventories for name in sent)

@@ -1,10 +1,7 @@
 """A checkpoint as one rank gets it back, if the ranks saved different files under one name."""
 
 import os
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,19 +9,19 @@ from typing import Any
 from runward._core import shards
 from runward._model.errors import UsageError
 from runward._store import files
-from runward._store.checkpoints import ranks, remote, transfer
+from runward._store.checkpoints import ranks, remote
 from runward._store.checkpoints.bucket import Bucket
-from runward._store.checkpoints.checkpoint import OPENED_EVENT, Checkpoint
+from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.checkpoints.inventory import METADATA
 from runward._store.checkpoints.pins import pinned
-from runward._store.folder import Folder, StrPath, is_url
+from runward._store.folder import Folder, is_url
 from runward._values.words import counted
 
 
 def to_resume(
     folder: Folder, location: str, rank: int, workers: int, chosen: int | None = None
 ) -> Checkpoint:
-    """For a rank among so many workers, or for the rank that the user has `chosen`."""
+    """Return the checkpoint that `rank` resumes from, or that of the user's `chosen` rank."""
     whole = folder.locate(location)
     if (index := _index(folder, location)) is None:
         return Checkpoint(whole)
@@ -43,7 +40,7 @@ def to_resume(
 
 
 def to_list(folder: Folder, location: str, rank: int, workers: int) -> Checkpoint:
-    """One that another number of workers saved is given whole, as the driver sees it."""
+    """Return a rank's view of a checkpoint, or all of it if another number of workers saved it."""
     whole, index = folder.locate(location), _index(folder, location)
     if index is None or index.workers != workers:
         return Checkpoint(whole)
@@ -64,7 +61,7 @@ def _index_at(place: str) -> ranks.Index | None:
 
 
 class RankCheckpoint(Checkpoint):
-    """Its `path` is a folder that is made when first asked for: of hard links, or a download."""
+    """One rank's view of a checkpoint. Its `path` is made on first use, by links or a download."""
 
     def __init__(self, folder: Folder, whole: str, rank: int, index: ranks.Index) -> None:
         self._whole, self._rank, self._own = whole, rank, index.own.get(rank, {})
@@ -77,45 +74,27 @@ class RankCheckpoint(Checkpoint):
         if not self._view.exists():
             draft = files.make_folder(files.draft_of(self._view))
             try:
-                self._fill(draft)
+                self._make_view(draft)
             finally:
                 files.remove_tree(draft)
         return str(self._view)
 
-    def _fill(self, draft: Path) -> None:
-        if is_url(self._whole):
-            sys.audit(OPENED_EVENT, self._whole)
-            transfer.download(self._whole, draft, self._rank)
-            self._put_in_place(draft)
-            return
-        with pinned(whole := Path(self._whole)):
-            ranks.link(whole, draft, shards.view(files.names_below(whole), self._own))
-            self._put_in_place(draft)
+    @property
+    def _source(self) -> str:
+        return self._whole
 
-    def _put_in_place(self, draft: Path) -> None:
-        try:
-            draft.rename(self._view)
-        except OSError:
-            if not self._view.exists():  # Or else another process has made the same view.
-                raise
-
-    @contextmanager
-    def as_directory(self) -> Iterator[str]:
-        if is_url(self._whole):
-            with tempfile.TemporaryDirectory(prefix="checkpoint-") as copy:
-                yield self.to_directory(copy)
-        else:
-            sys.audit(OPENED_EVENT, self._whole)
-            with pinned(Path(self._whole)):
-                yield self.path
-
-    def to_directory(self, path: StrPath | None = None) -> str:
-        if not is_url(self._whole):
-            return super().to_directory(path)
-        target = os.fspath(path) if path else tempfile.mkdtemp(prefix="checkpoint-")
-        sys.audit(OPENED_EVENT, self._whole)
-        transfer.download(self._whole, Path(target), self._rank)
-        return target
+    def _make_view(self, draft: Path) -> None:
+        with ExitStack() as stack:
+            if not is_url(self._whole):
+                stack.enter_context(pinned(whole := Path(self._whole)))
+                ranks.link(whole, draft, shards.view(files.names_below(whole), self._own))
+            else:
+                self._download(draft)
+            try:
+                draft.rename(self._view)
+            except OSError:
+                if not self._view.exists():  # Or else another process has made the same view.
+                    raise
 
     def get_metadata(self) -> dict[str, Any]:
         return self._with_metadata.get_metadata()

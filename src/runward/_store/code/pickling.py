@@ -14,8 +14,8 @@ from typing import IO, Any
 import cloudpickle
 
 import runward
-from runward._store import format_1
 from runward._store.code import names
+from runward._store.format_1.pickles import Unpickler
 from runward._values import omega
 
 _HEADER = pickle.PROTO + b"\x05" + pickle.BININT1 + b"\x02" + pickle.POP
@@ -68,4 +68,4 @@ def dumps(value: object, on_buffer: OnBuffer | None = None) -> bytes:
 def loads(data: bytes | memoryview, buffers: Sequence[memoryview] = ()) -> Any:
     if data[: len(_HEADER)] == _HEADER:
         return pickle.loads(data, buffers=buffers)
-    return format_1.Unpickler(io.BytesIO(data), buffers=buffers).load()
+    return Unpickler(io.BytesIO(data), buffers=buffers).load()

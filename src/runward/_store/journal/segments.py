@@ -20,8 +20,8 @@ from runward._core.tree import RunTree
 from runward._model.data import Data
 from runward._model.errors import JournalError
 from runward._model.records import ROOT, Entry
-from runward._store import format_1_journal
 from runward._store.files import names_in
+from runward._store.format_1.journal import old_entry
 from runward._store.holder import Holder
 
 FORMAT = 2
@@ -53,7 +53,7 @@ class Segment(Data, frozen=True):
         return self.data.split(b"\n")[1:-1]
 
     def decode(self, line: bytes) -> Entry:
-        return _ENTRY.decode(line) if self.format == FORMAT else format_1_journal.entry(line)
+        return _ENTRY.decode(line) if self.format == FORMAT else old_entry(line)
 
 
 class Summary(Data, frozen=True):

@@ -14,7 +14,7 @@ _ENTRY = msgspec.json.Decoder(r.Entry)
 _VALIDATIONS_FAILED = re.compile(r"(.*), but (\d+) validations? failed", re.DOTALL)
 
 
-def entry(line: bytes) -> r.Entry:
+def old_entry(line: bytes) -> r.Entry:
     """Reasons were sentences, and stay so. A child's kind was all that told its role."""
     old = _ENTRY.decode(line)
     match record := old.record:

@@ -1,6 +1,6 @@
-"""Reading what format 1 stored. No other module knows an old format.
+"""The pickles of format 1, as today's objects.
 
-Its pickles name runward's private modules, and hold its objects' private attributes. They are
+They name runward's private modules, and hold its objects' private attributes. They are
 translated to the names and fields that `code.names` describes, which later renames don't change.
 """
 
