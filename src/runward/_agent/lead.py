@@ -12,7 +12,7 @@ from runward._agent.fork_servers import ForkServers
 from runward._agent.group import Group
 from runward._agent.node import NodeContext, Uplink, exit_agent
 from runward._agent.node_workers import Spawner, start_workers
-from runward._agent.validation import Validation
+from runward._agent.validation import ValidationRunner
 from runward._core import instructions as i
 from runward._core.events import FromGroup, GroupEnded, Reported, ValidationGone
 from runward._core.group.lead import ExitPolicy, JobLimits
@@ -61,7 +61,7 @@ class LeadAgent:
         self._policy = ExitPolicy(link.limits, time.monotonic())
         self._spawners: list[Spawner] = [partial(start_workers, self._context)]
         self._groups: dict[int, Group] = {}
-        self._validations: dict[int, Validation] = {}
+        self._validations: dict[int, ValidationRunner] = {}
         self._awaiting_verdict: dict[int, int] = {}
         """The report on which a group waits for the controller's verdict, by ticket."""
 
@@ -128,7 +128,7 @@ class LeadAgent:
                 self._groups[ticket] = Group(self._context, self._spawners, message, on_news)
                 self._groups[ticket].start(earlier, cause)
             case i.StartValidation():
-                self._validations[ticket] = Validation(self._spawners, message, on_news)
+                self._validations[ticket] = ValidationRunner(self._spawners, message, on_news)
             case i.CancelValidation(_, grace_s) if ticket in self._validations:
                 self._validations[ticket].cancel(grace_s)
             case AskStacks() if group is None:

@@ -16,7 +16,7 @@ from runward._protocol.controller import ToAgent
 from runward._protocol.nodes import StartWorkers, WorkersEvent
 
 
-class Validation:
+class ValidationRunner:
     """Starts a validation on one of the nodes, and reports once its process is gone."""
 
     def __init__(

@@ -4,7 +4,7 @@ import difflib
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -46,7 +46,7 @@ def instance(name: str, value: object, expected: type[T]) -> T:
 
 
 def mapping(name: str, value: object) -> Any:
-    """A dict, or any other mapping, such as OmegaConf's `DictConfig`."""
+    """Check for a dict or any other mapping, such as OmegaConf's `DictConfig`."""
     if not isinstance(value, Mapping):
         raise UsageError(f"{name} must be a dict, not {type(value).__name__}")
     return value
@@ -59,7 +59,7 @@ def one_of(name: str, value: T, *choices: object) -> T:
 
 
 def cpus_and_gpus(name: str, resources: Mapping[str, float] | None) -> dict[str, float]:
-    """A dict such as `{"CPU": 2, "gpu": 0.5, "memory": 4e9}`, with its keys in capitals."""
+    """Check a dict such as `{"CPU": 2, "gpu": 0.5}`, and return it with its keys in capitals."""
     checked = {}
     for key, value in mapping(name, {} if resources is None else resources).items():
         if str(key).upper() not in ("CPU", "GPU", "MEMORY"):
@@ -74,13 +74,13 @@ def cpus_and_gpus(name: str, resources: Mapping[str, float] | None) -> dict[str,
 
 
 def needs(workers: int, asked: Mapping[str, float]) -> Resources:
-    """`asked` is what `cpus_and_gpus` gave."""
+    """Return the resources of workers that each ask for a result of `cpus_and_gpus`."""
     memory_mb = math.ceil(asked.get("MEMORY", 0) / 2**20) or None
     return Resources(workers, asked.get("CPU"), asked.get("GPU", 0.0), memory_mb)
 
 
 def text(name: str, value: object) -> str:
-    """A string or a path, as it can be stored and passed to a program."""
+    """Check for a string or a path that can be stored and passed to a program."""
     found = value.__fspath__() if hasattr(value, "__fspath__") else value
     if not isinstance(found, str):
         raise UsageError(f"{name} must be text, not {value!r}")
@@ -90,13 +90,28 @@ def text(name: str, value: object) -> str:
 
 
 def filled(name: str, value: object) -> str:
-    """Text that isn't blank, as it would be from a shell variable that was never set."""
+    """Check for text that isn't blank, as an unset shell variable would leave it."""
     if not (found := text(name, value)).strip():
         raise UsageError(f"{name} is empty: give it a value, or leave it out")
     return found
 
 
 def texts(name: str, value: object) -> tuple[str, ...]:
-    """A list of those, or just one."""
+    """Check for a string or a path, or a list of them."""
     items = value if isinstance(value, list | tuple) else [value]
     return tuple(text(name, item) for item in items)
+
+
+
+def optional(check: Callable[..., T], name: str, value: object, *rest: object) -> T | None:
+    """Apply one of these checks to an argument that may also be None."""
+    return None if value is None else check(name, value, *rest)
+
+
+def provided(name: str, value: T, method: str, package: str) -> T:
+    """Check for an instance of one of a package's classes, all of which have this method."""
+    if isinstance(value, type):
+        raise UsageError(f"give an instance, not the class: {value.__name__}()")
+    if not hasattr(value, method):
+        raise UsageError(f"{name} must be one of those in {package}")
+    return value

@@ -7,14 +7,14 @@ from typing import Any
 from runward._values import omega
 
 
-def changed(config: Mapping[Any, Any], changes: Mapping[Any, Any]) -> Any:
-    """A copy of the same type, with some items replaced or added."""
+def changed(config: Any, changes: Mapping[Any, Any]) -> Any:
+    """Return a copy of a mapping or a list, of the same type, with some items replaced or added."""
     if omega.is_config(config):
         return omega.changed(config, changes)
-    if not isinstance(config, MutableMapping):
-        return type(config)({**config, **changes})  # type: ignore[call-arg]
+    if not isinstance(config, MutableMapping | list):
+        return type(config)({**config, **changes})
     # A shallow copy of any other mapping may share the dict that holds its items.
-    result = copy.copy(config) if isinstance(config, dict) else copy.deepcopy(config)
+    result = copy.copy(config) if isinstance(config, dict | list) else copy.deepcopy(config)
     for key, value in changes.items():
         result[key] = value
     return result

@@ -97,8 +97,7 @@ class Cluster:
 
     def __post_init__(self) -> None:
         for name in ("queue", "account", "qos", "workdir", "python"):
-            if getattr(self, name) is not None:
-                filled(name, getattr(self, name))
+            optional(filled, name, getattr(self, name))
         if self.workdir and (found := _UNEXPANDED.search(text("workdir", self.workdir))):
             raise UsageError(f"{found[1]} in workdir would not be expanded: write the path out")
         if self.time_limit is not None:
@@ -107,8 +106,7 @@ class Cluster:
         texts("directives", self.directives)
         cluster_spec(self)
         texts("launcher", self.launcher)
-        if self.workers_per_node is not None:
-            whole("workers_per_node", self.workers_per_node, 1, MAX_PROCESSES)
+        optional(whole, "workers_per_node", self.workers_per_node, 1, MAX_PROCESSES)
         whole("max_jobs", self.max_jobs, 1)
         if not 1 <= amount("warning_s", self.warning_s) <= 65_535:  # Slurm's own bounds.
             raise UsageError(f"warning_s must be from 1 to 65535, not {self.warning_s!r}")
@@ -136,7 +134,7 @@ def cluster_spec(cluster: Cluster) -> ClusterSpec:
 
 
 def seconds(duration: Duration) -> int:
-    """Anything else is read as it prints, so a bare number is refused for having no unit."""
+    """Return a time limit in seconds. A bare number is refused, since it has no unit."""
     if isinstance(duration, datetime.timedelta):
         return math.ceil(amount("time_limit", duration.total_seconds()))
     return parse_duration_s(str(duration))

@@ -31,9 +31,7 @@ class Ray:
     start_method: Literal["fork", "spawn"] | None = None
 
     def __post_init__(self) -> None:
-        if self.address is not None:
-            filled("address", self.address)
-        if self.workers_per_node is not None:
-            whole("workers_per_node", self.workers_per_node, 1, MAX_PROCESSES)
+        optional(filled, "address", self.address)
+        optional(whole, "workers_per_node", self.workers_per_node, 1, MAX_PROCESSES)
         one_of("snapshot", self.snapshot, True, False)
         Local(grace_period_s=self.grace_period_s, start_method=self.start_method)

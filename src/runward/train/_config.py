@@ -92,8 +92,7 @@ class FailureConfig:
         whole("max_failures", self.max_failures, -1)
         whole("max_preemption_failures", self.max_preemption_failures, -1)
         one_of("fail_fast", self.fail_fast, True, False)
-        if self.hang_timeout_s is not None:
-            amount("hang_timeout_s", self.hang_timeout_s)
+        optional(amount, "hang_timeout_s", self.hang_timeout_s)
         for rule in retry_rules(self):
             if isinstance(rule, int):
                 whole("an exit code in retry_on", rule, 1, 255)
@@ -130,10 +129,8 @@ class CheckpointConfig:
     checkpoint_score_order: Literal["max", "min"] = "max"
 
     def __post_init__(self) -> None:
-        if self.num_to_keep is not None:
-            whole("num_to_keep", self.num_to_keep, 1)
-        if self.checkpoint_score_attribute is not None:
-            instance("checkpoint_score_attribute", self.checkpoint_score_attribute, str)
+        optional(whole, "num_to_keep", self.num_to_keep, 1)
+        optional(instance, "checkpoint_score_attribute", self.checkpoint_score_attribute, str)
         one_of("checkpoint_score_order", self.checkpoint_score_order, "max", "min")
 
 
@@ -151,8 +148,7 @@ class ValidationTaskConfig:
     timeout_s: float | None = None
 
     def __post_init__(self) -> None:
-        if self.fn_kwargs is not None:
-            instance("fn_kwargs", self.fn_kwargs, dict)
+        optional(instance, "fn_kwargs", self.fn_kwargs, dict)
         if self.timeout_s not in (None, -1):
             amount("timeout_s", self.timeout_s)
 
@@ -178,8 +174,7 @@ class ValidationConfig:
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise UsageError(f"fn must be a function, not {type(self.fn).__name__}")
-        if self.task_config is not None:
-            instance("task_config", self.task_config, ValidationTaskConfig)
+        optional(instance, "task_config", self.task_config, ValidationTaskConfig)
         _check_call(self.fn, (self.task_config and self.task_config.fn_kwargs) or {})
         whole("max_in_flight", self.max_in_flight, 1, 64)
         cpus_and_gpus("resources", self.resources)

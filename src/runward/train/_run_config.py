@@ -63,16 +63,13 @@ class RunConfig:
     fresh: bool = False
 
     def __post_init__(self) -> None:
-        if self.name is not None:
-            check_name("a run's name", self.name)
+        optional(check_name, "a run's name", self.name)
         if not isinstance(self.storage_path, str | os.PathLike | None):
             raise UsageError(f"storage_path must be a path, not {self.storage_path!r}")
         if is_url(self.storage_path):
             check_url(str(self.storage_path))
-        if self.failure_config is not None:
-            instance("failure_config", self.failure_config, FailureConfig)
-        if self.checkpoint_config is not None:
-            instance("checkpoint_config", self.checkpoint_config, CheckpointConfig)
+        optional(instance, "failure_config", self.failure_config, FailureConfig)
+        optional(instance, "checkpoint_config", self.checkpoint_config, CheckpointConfig)
         if self.callbacks is not None:
             _check_callbacks(self.callbacks)
         if not isinstance(self.backend, Local | Cluster | Ray | str | None):

@@ -53,10 +53,8 @@ class DataParallelTrainer:
         validation_config: ValidationConfig | None = None,
     ) -> None:
         takes_config(train_loop_per_worker)
-        if train_loop_config is not None:
-            mapping("train_loop_config", train_loop_config)
-        if validation_config is not None:
-            instance("validation_config", validation_config, ValidationConfig)
+        optional(mapping, "train_loop_config", train_loop_config)
+        optional(instance, "validation_config", validation_config, ValidationConfig)
         self._function, self._config = train_loop_per_worker, train_loop_config
         self._scaling = instance("scaling_config", scaling_config or ScalingConfig(), ScalingConfig)
         self._run_config = instance("run_config", run_config or RunConfig(), RunConfig)

@@ -52,8 +52,7 @@ class TorchConfig:
     timeout_s: float = 1800
 
     def __post_init__(self) -> None:
-        if self.backend is not None:
-            instance("backend", self.backend, str)
+        optional(instance, "backend", self.backend, str)
         amount("timeout_s", self.timeout_s)
 
 

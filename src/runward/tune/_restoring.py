@@ -27,6 +27,7 @@ from runward.tune._trainables import Trainable, shared_training
 from runward.tune.search import BasicVariantGenerator
 
 Errored = Literal["keep", "resume", "restart"]
+_SPACE = Part.SPACE.key("")
 
 
 def revised(
@@ -45,20 +46,19 @@ def revised(
         training, resources_for = shared_training(trainable, space or {})
         trial, files = build_code(training, spec.trial, snapshot=bool(spec.trial.origin.source))
         # A sweep with no recorded experiment gets one only when its space is given too.
-        experiment = trial.experiment | _of_space_in(stored) if stored or space is not None else {}
+        of_old_space = {key: text for key, text in stored.items() if key.startswith(_SPACE)}
+        experiment = trial.experiment | of_old_space if stored or space is not None else {}
         spec = replace(spec, trial=replace(trial, experiment=experiment))
         plan = replace(plan, resources_for=resources_for)
     if space is not None:
         spec = replace(spec, planned=plan.searcher._plan(space, spec.num_samples, spec.objective))
-        intent = with_space(replace(intent, spec=spec), plan, space)
-    else:
-        intent = replace(intent, spec=spec)
+    intent = replace(intent, spec=spec)
+    if space is not None:
+        intent = with_space(intent, plan, space)
     files.append(ship(plan, {"param_space": space}))
     return with_plan(intent, files[-1]), files
 
 
-def _of_space_in(experiment: Experiment) -> Experiment:
-    return {key: text for key, text in experiment.items() if key.startswith(Part.SPACE.key(""))}
 
 
 def with_plan(intent: Intent, plan: Code) -> Intent:
@@ -71,9 +71,9 @@ def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
     spec, searcher = intent.spec, plan.searcher
     assert isinstance(spec, SweepSpec)
     if own := spec.trial.experiment:
-        rest = {key: own[key] for key in own.keys() - _of_space_in(own).keys()}
-        experiment = dict(sorted(rest.items())) | of_space(searcher._own_settings)
-        spec = replace(spec, trial=replace(spec.trial, experiment=experiment | of_space(space)))
+        rest = {key: own[key] for key in sorted(own) if not key.startswith(_SPACE)}
+        experiment = rest | of_space(searcher._own_settings) | of_space(space)
+        spec = replace(spec, trial=replace(spec.trial, experiment=experiment))
     intent = replace(intent, spec=spec)
     earlier = Snapshot.read(intent.folder) if is_run(intent.folder.path) else None
     if earlier is None or earlier.kind != "sweep" or intent.fresh:
@@ -83,7 +83,7 @@ def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
         intent = replace(intent, spec=(spec := replace(spec, trial=trial)))
     parts = {each.part for each in changes(earlier.training, spec.trial)}
     is_changed = bool(parts & {Part.SPACE, Part.SEARCH})
-    if is_changed and not earlier.tree.has_results:  # Its trials are not this space's.
+    if is_changed and not earlier.tree.has_results:  # The earlier trials are of another space.
         return replace(intent, fresh=bool(earlier.trials) and not earlier.has_live_job)
     if isinstance(searcher, BasicVariantGenerator):
         configs = [earlier.of(name).config or {} for name in earlier.trials]

@@ -32,7 +32,7 @@ from runward.train._specs import build, intent_of
 from runward.tune._restoring import Errored, revised, with_plan, with_space
 from runward.tune._trainables import Trainable, shared_training
 from runward.tune.search import BasicVariantGenerator
-from runward.tune.search._limiter import ConcurrencyLimiter, check_searcher, unwrapped
+from runward.tune.search._limiter import ConcurrencyLimiter, unwrapped
 
 _NUMBERED = "trials are numbered; see their configs with `runward status` or get_dataframe()"
 
@@ -73,31 +73,24 @@ class TuneConfig:
         one_of("mode", self.mode, "max", "min", None)
         if (self.metric is None) != (self.mode is None):
             raise UsageError('give both metric and mode, as in metric="loss", mode="min"')
-        if self.metric is not None:
-            instance("metric", self.metric, str)
+        optional(instance, "metric", self.metric, str)
         if not isinstance(self.search_alg, ConcurrencyLimiter | None):
-            check_searcher("search_alg", self.search_alg)
-        if isinstance(self.scheduler, type):
-            raise UsageError(f"give an instance, not the class: {self.scheduler.__name__}()")
-        if self.scheduler is not None and not hasattr(self.scheduler, "_judge"):
-            raise UsageError("scheduler must be one of those in runward.tune.schedulers")
+            provided("search_alg", self.search_alg, "_recall", "runward.tune.search")
+        optional(provided, "scheduler", self.scheduler, "_judge", "runward.tune.schedulers")
         if self.num_samples != -1:
             whole("num_samples", self.num_samples, 1)
-        _whole_or_none("max_concurrent_trials", self.max_concurrent_trials)
-        _whole_or_none("give_up_after", self.give_up_after)
-        if self.seed is not None:
-            whole("seed", self.seed, 0, 2**63 - 1)
+        optional(whole, "max_concurrent_trials", self.max_concurrent_trials, 1)
+        optional(whole, "give_up_after", self.give_up_after, 1)
+        optional(whole, "seed", self.seed, 0, 2**63 - 1)
         _budget_s(self)
 
 
-def _whole_or_none(name: str, value: int | None) -> int | None:
-    return None if value is None else whole(name, value, 1)
 
 
 def _budget_s(config: TuneConfig) -> float | None:
     budget = config.time_budget_s
     seconds = budget.total_seconds() if isinstance(budget, timedelta) else budget
-    return None if seconds is None else amount("time_budget_s", seconds)
+    return optional(amount, "time_budget_s", seconds)
 
 
 @unsupported()
@@ -218,7 +211,7 @@ class Tuner:
         if self._restored is not None:
             return self._restored()
         config, run_config = self._config, self._run_config
-        limit = _whole_or_none("max_concurrent_trials", config.max_concurrent_trials)
+        limit = optional(whole, "max_concurrent_trials", config.max_concurrent_trials, 1)
         chosen, limit = unwrapped(config.search_alg, limit)
         searcher, scheduler = chosen or BasicVariantGenerator(), config.scheduler
         objective = searcher._own_objective
@@ -247,7 +240,7 @@ class Tuner:
             max_concurrent=limit,
             time_budget_s=_budget_s(config),
             fail_fast=bool(run_config.failure_config and run_config.failure_config.fail_fast),
-            give_up_after=_whole_or_none("give_up_after", config.give_up_after),
+            give_up_after=optional(whole, "give_up_after", config.give_up_after, 1),
         )
         intent = replace(intent_of(folder, spec, run_config), errored="resume")
         intent = with_space(intent, plan, self._space)

@@ -19,7 +19,7 @@ from runward._model.reports import Mode
 from runward._model.spec import Objective
 from runward._values.metrics import brief_value, number
 from runward._values.unsupported import unsupported, unsupported_names
-from runward.tune._objective import OwnObjective
+from runward.tune._base import Ranking
 
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]
 
@@ -48,35 +48,29 @@ class FIFOScheduler:
         return Continue()
 
 
-class _RankingScheduler:
-    """The base of the schedulers that compare trials on one metric, at like `time_attr`."""
+class _RankingScheduler(Ranking):
+    """The base of the schedulers that compare trials on one metric, at equal `time_attr`."""
 
-    def __init__(self, time_attr: str, metric: str | None, mode: Mode | None, **rest: Any) -> None:
-        self._arguments = {"time_attr": time_attr, "metric": metric, "mode": mode, **rest}
-        self._time_attr = time_attr
-        self._own = OwnObjective(type(self).__name__, metric, mode)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self._arguments, "objective": getattr(self, "_objective", None)}
+    _STORED: ClassVar[tuple[str, ...]] = (*Ranking._STORED, "time_attr", "grace_period")
+    _time_attr: str
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        arguments = dict(state)
-        self._objective: Objective = arguments.pop("objective")
-        # The constructor of a user's subclass may take other arguments.
-        ours: Any = next(cls for cls in type(self).__mro__ if cls.__module__ == __name__)
-        ours.__init__(self, **arguments)
+        super().__setstate__(state)
+        self._reset()
+
+    def _reset(self) -> None:
+        """Start with no results."""
+        raise NotImplementedError
 
     def _plan(self, objective: Objective | None) -> Objective | None:
-        self._objective = self._own.resolve(objective, may_differ=True)
+        self._set_objective(objective, may_differ=True)
         return self._objective
 
     def _read(self, metrics: Mapping[str, Any]) -> tuple[float | None, float | None]:
-        """A result's time and its value, each None if it is missing."""
+        """Return a result's time and its value, each None if it is missing."""
         metrics = dict(metrics)
-        time = number(metrics, self._time_attr)
-        if time is not None and math.isnan(time):
-            time = None
-        return time, number(metrics, self._objective.metric)
+        time, value = number(metrics, self._time_attr), number(metrics, self._objective.metric)
+        return (None if time is None or math.isnan(time) else time), value
 
     def _score(self, value: float) -> float:
         return -math.inf if math.isnan(value) else self._signed(value)
@@ -88,10 +82,6 @@ class _RankingScheduler:
         metric = self._objective.metric
         return f"{metric}={brief_value(value)} at {self._time_attr} {brief_value(time)}"
 
-    def _require(self, holds: bool, rule: str, value: object) -> None:
-        if not holds:
-            raise UsageError(f"{type(self).__name__} needs {rule}, not {value!r}")
-
 
 class ASHAScheduler(_RankingScheduler):
     """Asynchronous successive halving (https://arxiv.org/abs/1810.05934).
@@ -101,6 +91,8 @@ class ASHAScheduler(_RankingScheduler):
     All stop at `max_t`, unless `stop_last_trials` is False. With several `brackets`, each has its
     first rung one later than the last, and fewer of the trials.
     """
+
+    _STORED = (*_RankingScheduler._STORED, "max_t", "reduction_factor", "brackets", "stop_last_trials")
 
     def __init__(
         self,
@@ -113,28 +105,22 @@ class ASHAScheduler(_RankingScheduler):
         brackets: int = 1,
         stop_last_trials: bool = True,
     ) -> None:
-        super().__init__(
-            time_attr,
-            metric,
-            mode,
-            max_t=max_t,
-            grace_period=grace_period,
-            reduction_factor=reduction_factor,
-            brackets=brackets,
-            stop_last_trials=stop_last_trials,
-        )
+        super().__init__(metric, mode)
         self._require(0 < max_t < math.inf, "max_t to be finite and above 0", max_t)
         self._require(grace_period > 0, "grace_period to be above 0", grace_period)
         self._require(grace_period <= max_t, f"grace_period to be at most {max_t=}", grace_period)
         self._require(reduction_factor > 1, "reduction_factor to be above 1", reduction_factor)
         self._require(brackets >= 1, "brackets to be 1 or more", brackets)
-        self._max_t = max_t
-        self._reduction_factor = reduction_factor
+        self._time_attr, self._grace_period, self._max_t = time_attr, grace_period, max_t
+        self._reduction_factor, self._brackets = reduction_factor, brackets
         self._stop_last_trials = stop_last_trials
-        times = [grace_period]
-        while times[-1] * reduction_factor <= max_t:
-            times.append(times[-1] * reduction_factor)
-        self._brackets = [[_Rung(time) for time in times[skip:]] for skip in range(brackets)]
+        self._reset()
+
+    def _reset(self) -> None:
+        times = [self._grace_period]
+        while (later := times[-1] * self._reduction_factor) <= self._max_t:
+            times.append(later)
+        self._rungs = [[_Rung(time) for time in times[skip:]] for skip in range(self._brackets)]
 
     def _judge(self, trial: str, metrics: Mapping[str, Any]) -> TrialVerdict:
         time, value = self._read(metrics)
@@ -163,11 +149,11 @@ class ASHAScheduler(_RankingScheduler):
         return Stop(f"{self._describe(value, time)} is not in the best {share} of {total} trials")
 
     def _bracket_of(self, trial: str) -> list["_Rung"]:
-        if len(self._brackets) == 1:
-            return self._brackets[0]
+        if self._brackets == 1:
+            return self._rungs[0]
         # Seeded by the name, so that a trial is in the same bracket after a resume.
-        weights = [math.exp(-skip) for skip in range(len(self._brackets))]
-        return random.Random(trial).choices(self._brackets, weights)[0]
+        weights = [math.exp(-skip) for skip in range(self._brackets)]
+        return random.Random(trial).choices(self._rungs, weights)[0]
 
 
 AsyncHyperBandScheduler = ASHAScheduler
@@ -182,7 +168,7 @@ class _Rung:
         self.scores: list[float] = []  # ascending
 
     def enter(self, trial: str, time: float, score: float) -> bool:
-        """Whether this is the result that counts. Of two at one time, the better does."""
+        """Keep the result if it is the trial's earliest, or its best at that time, and say so."""
         if trial in self.entries:
             old_time, old_score = self.entries[trial]
             if (time, -score) > (old_time, -old_score):
@@ -205,6 +191,8 @@ class MedianStoppingRule(_RankingScheduler):
     over an even sample of them, so that a report costs the same in a sweep of any size.
     """
 
+    _STORED = (*_RankingScheduler._STORED, "min_samples_required")
+
     def __init__(
         self,
         time_attr: str = "time_total_s",
@@ -213,19 +201,16 @@ class MedianStoppingRule(_RankingScheduler):
         grace_period: float = 60.0,
         min_samples_required: int = 3,
     ) -> None:
-        super().__init__(
-            time_attr,
-            metric,
-            mode,
-            grace_period=grace_period,
-            min_samples_required=min_samples_required,
-        )
+        super().__init__(metric, mode)
         self._require(grace_period >= 0, "grace_period to be 0 or more", grace_period)
         self._require(
             min_samples_required >= 1, "min_samples_required to be 1 or more", min_samples_required
         )
-        self._grace_period = grace_period
-        self._min_samples = min_samples_required
+        self._time_attr, self._grace_period = time_attr, grace_period
+        self._min_samples_required = min_samples_required
+        self._reset()
+
+    def _reset(self) -> None:
         self._best: dict[str, float] = {}
         self._curves: defaultdict[str, _Curve] = defaultdict(_Curve)
         self._progress: list[tuple[float, str]] = []  # each curve's last time, ascending
@@ -240,7 +225,7 @@ class MedianStoppingRule(_RankingScheduler):
             return Continue()
         self._record(trial, time, score)
         means = self._others_means(trial, time)
-        if len(means) < self._min_samples:
+        if len(means) < self._min_samples_required:
             return Continue()
         median = statistics.median(means)
         # An average of equal numbers can come out a hair above them.
@@ -261,7 +246,7 @@ class MedianStoppingRule(_RankingScheduler):
     def _others_means(self, trial: str, time: float) -> list[float]:
         first = bisect_left(self._progress, (time, ""))
         others = len(self._progress) - first - 1
-        step = max(others // max(_MEDIAN_SAMPLE, 2 * self._min_samples), 1)
+        step = max(others // max(_MEDIAN_SAMPLE, 2 * self._min_samples_required), 1)
         curves = [self._curves[name] for _, name in self._progress[first::step] if name != trial]
         return [curve.mean_until(time) for curve in curves if curve.times[0] <= time]
 
@@ -275,7 +260,7 @@ class _Curve:
         self._totals = array("d")
 
     def add(self, time: float, score: float) -> None:
-        """Of two results at one time, the better counts."""
+        """Add a score. Of two scores at one time, the better is kept."""
         at = bisect_left(self.times, time)
         if at < len(self.times) and self.times[at] == time:
             self._scores[at] = max(score, self._scores[at])

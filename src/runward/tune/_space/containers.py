@@ -49,20 +49,13 @@ def contents(value: Any) -> Mapping[Any, Any]:
 
 
 def rebuild(container: Any, changes: Mapping[Any, Any]) -> Any:
-    """A copy of a container, of the same type, with some of its contents replaced."""
+    """Return a copy of a container, of the same type, with some of its contents replaced."""
     if isinstance(container, tuple):
         items = [changes.get(position, item) for position, item in enumerate(container)]
         return getattr(container, "_make", type(container))(items)
-    if omega.is_config(container):
-        return omega.changed(container, changes)
     if _is_record(container):
         return dataclasses.replace(container, **changes)
-    if isinstance(container, Mapping):
-        return configs.changed(container, changes)
-    rebuilt = copy.copy(container)
-    for key, value in changes.items():
-        rebuilt[key] = value
-    return rebuilt
+    return configs.changed(container, changes)
 
 
 def _is_record(value: object) -> bool:

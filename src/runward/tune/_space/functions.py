@@ -174,6 +174,6 @@ def _refuse_base(function: str, base: object) -> None:
 
 
 def _count(bound: float, q: float, inwards: Callable[[float], int]) -> int:
-    """How many times `q` goes into `bound`, though 0.3 / 0.1 is a little under 3."""
+    """Return how often `q` goes into `bound`, allowing for 0.3 / 0.1 being just under 3."""
     ratio = bound / q
     return round(ratio) if math.isclose(ratio, round(ratio), rel_tol=1e-12) else inwards(ratio)

@@ -5,7 +5,7 @@ import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -29,13 +29,14 @@ MAX_COMPARED = 100_000
     max_concurrent="use TuneConfig(max_concurrent_trials=...)",
     constant_grid_search="draw the random values yourself, and list them in a grid_search",
 )
-class BasicVariantGenerator:
+class BasicVariantGenerator(StoredAsSettings):
     """The default searcher: `num_samples` passes over the grid, with fresh draws for each trial.
 
     Each of `points_to_evaluate` fixes some values for one of the first passes. `random_state`
     takes the place of the sweep's seed.
     """
 
+    _STORED = ("points_to_evaluate", "random_state", "param_space", "num_samples", "earlier_trials", "covered")
     _own_objective: Objective | None = None
 
     def __init__(
@@ -44,36 +45,23 @@ class BasicVariantGenerator:
         *,
         random_state: int | None = None,
     ) -> None:
-        self._points = as_points(points_to_evaluate)
+        self._points_to_evaluate = as_points(points_to_evaluate)
         self._random_state = None if random_state is None else as_seed(random_state)
-        self._space: Config = {}
+        self._param_space: Config = {}
         self._num_samples = 1
         self._earlier_trials = 0
         """The number of trials that the sweep had when its grid last changed."""
         self._covered: Sequence[int] = ()
         """Those trials' positions in the search. Without any, a trial's index is its position."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            "points_to_evaluate": self._points,
-            "random_state": self._random_state,
-            "param_space": self._space,
-            "num_samples": self._num_samples,
-            "earlier_trials": self._earlier_trials,
-            "covered": self._covered,
-        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._points, self._random_state = state["points_to_evaluate"], state["random_state"]
-        self._space, self._num_samples = state["param_space"], state["num_samples"]
-        self._earlier_trials, self._covered = state["earlier_trials"], state["covered"]
 
     @property
     def _own_settings(self) -> Config:
-        return {"points_to_evaluate": self._points} if self._points else {}
+        return {"points_to_evaluate": self._points_to_evaluate} if self._points_to_evaluate else {}
 
     def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
-        self._space, self._num_samples = space, num_samples
+        self._param_space, self._num_samples = space, num_samples
         self._earlier_trials, self._covered = 0, ()
         self._parse()
         for tree in self._passes:
@@ -81,8 +69,8 @@ class BasicVariantGenerator:
         return self._planned
 
     def _parse(self) -> None:
-        whole = parse_space(self._space)
-        pinned = [parse_space(pin(self._space, point)) for point in self._points]
+        whole = parse_space(self._param_space)
+        pinned = [parse_space(pin(self._param_space, point)) for point in self._points_to_evaluate]
         self._passes = [*pinned, whole]  # The last one repeats.
         self._starts = [0, *accumulate(tree.cells for tree in pinned)]
         self._has_functions = any(
@@ -93,7 +81,7 @@ class BasicVariantGenerator:
     def _planned(self) -> int | None:
         if self._num_samples == -1:
             return None
-        repeats = max(self._num_samples - len(self._points), 0)
+        repeats = max(self._num_samples - len(self._points_to_evaluate), 0)
         positions = self._starts[-1] + repeats * self._passes[-1].cells
         return positions - len(self._covered) + self._earlier_trials
 
@@ -135,11 +123,9 @@ class BasicVariantGenerator:
         cell = (position - self._starts[number]) % tree.cells
         # Text is hashed into a seed, so neighbouring trials and sweeps draw unrelated numbers.
         rng = random.Random(f"{self._seed}/{index}")
-        with ExitStack() as stack:
-            if self._has_functions:
-                stack.enter_context(_seeded_globals(rng))
+        with _seeded_globals(rng) if self._has_functions else nullcontext():
             config: Config = pick(tree, rng, cell)
-        if self._has_functions:  # They may have returned anything.
+        if self._has_functions:  # A `sample_from` function may have returned anything.
             refuse_hidden(config)
         return config
 

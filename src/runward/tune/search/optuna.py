@@ -21,7 +21,7 @@ from runward._store.code.pickling import Pickler, loads
 from runward._values.metrics import number
 from runward._values.unsupported import unsupported
 from runward._values.words import needs_extra
-from runward.tune._objective import OwnObjective
+from runward.tune._base import Ranking
 from runward.tune._space.domains import as_seed
 from runward.tune._space.points import as_points, pin
 from runward.tune.search._optuna_space import DeclaredSpace, DefineByRunSpace, merge
@@ -38,13 +38,15 @@ __all__ = ["OptunaSearch"]
     storage="the sweep's folder holds the history; Tuner.restore carries on from it",
     evaluated_rewards="list the points in points_to_evaluate alone, and they will be run",
 )
-class OptunaSearch:
+class OptunaSearch(Ranking):
     """Let an Optuna sampler, TPE by default, choose each config from the results so far.
 
     The space is the Tuner's `param_space`, with `space` laid over it: a dict that may hold Optuna's
     distributions, or a function of an Optuna trial, which may return a dict of further values.
     `seed` takes the place of the sweep's seed. A nested parameter is named like "optimizer/lr".
     """
+
+    _STORED = (*Ranking._STORED, "space", "points_to_evaluate", "pickled_sampler", "seed", "param_space", "max_trials")
 
     def __init__(
         self,
@@ -66,56 +68,35 @@ class OptunaSearch:
             raise UsageError(f"sampler must be one such as TPESampler(), not {sampler!r}")
         if sampler is not None and seed is not None:
             raise UsageError("seed is for the default sampler. Give it to your sampler instead")
-        self._own_space = space
-        self._own = OwnObjective("OptunaSearch", metric, mode)
-        self._points = as_points(points_to_evaluate)
+        self._space = space
+        super().__init__(metric, mode)
+        self._points_to_evaluate = as_points(points_to_evaluate)
         self._pickled_sampler = _pickle_with_locks(sampler)
         self._seed = None if seed is None else as_seed(seed, "seed")
         self._param_space: Config = {}
-        self._planned: int | None = None
+        self._max_trials: int | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            "space": self._own_space,
-            "metric": self._own.metric,
-            "mode": self._own.mode,
-            "points_to_evaluate": self._points,
-            "pickled_sampler": self._pickled_sampler,
-            "seed": self._seed,
-            "param_space": self._param_space,
-            "max_trials": self._planned,
-            "objective": getattr(self, "_objective", None),
-        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._own = OwnObjective("OptunaSearch", state["metric"], state["mode"])
-        self._own_space, self._points = state["space"], state["points_to_evaluate"]
-        self._pickled_sampler, self._seed = state["pickled_sampler"], state["seed"]
-        self._param_space, self._planned = state["param_space"], state["max_trials"]
-        self._objective: Objective = state["objective"]
 
-    @property
-    def _own_objective(self) -> Objective | None:
-        return self._own.complete
 
     @property
     def _own_settings(self) -> Config:
-        own = {"space": self._own_space, "points_to_evaluate": self._points}
+        own = {"space": self._space, "points_to_evaluate": self._points_to_evaluate}
         return {name: value for name, value in own.items() if value}
 
     def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
-        self._objective = self._own.resolve(objective)
-        self._param_space, self._planned = space, None if num_samples == -1 else num_samples
+        self._set_objective(objective)
+        self._param_space, self._max_trials = space, None if num_samples == -1 else num_samples
         self._parse()
-        return self._planned
+        return self._max_trials
 
     def _parse(self) -> None:
-        self._space: DeclaredSpace | DefineByRunSpace
-        if callable(self._own_space):
-            self._space = DefineByRunSpace(self._own_space, self._param_space)
+        self._parsed: DeclaredSpace | DefineByRunSpace
+        if callable(self._space):
+            self._parsed = DefineByRunSpace(self._space, self._param_space)
         else:
-            self._space = DeclaredSpace(merge(self._param_space, self._own_space or {}))
-        self._queue = [self._space.params_of_point(point) for point in self._points]
+            self._parsed = DeclaredSpace(merge(self._param_space, self._space or {}))
+        self._queue = [self._parsed.params_of_point(point) for point in self._points_to_evaluate]
 
     def _start(self, seed: int) -> None:
         import optuna
@@ -139,7 +120,7 @@ class OptunaSearch:
         self._recalled = 0
 
     def _suggest(self, index: int) -> Config | None:
-        if self._has_run_out or (self._planned is not None and index >= self._planned):
+        if self._has_run_out or (self._max_trials is not None and index >= self._max_trials):
             return None
         with _quiet():
             if self._recalled:
@@ -147,14 +128,14 @@ class OptunaSearch:
             trial = self._ask()
             if self._has_run_out:
                 return None
-            config = self._space.suggest(trial)
+            config = self._parsed.suggest(trial)
         self._running[index] = trial
-        if index < len(self._points) and isinstance(self._space, DeclaredSpace):
-            config = pin(config, self._points[index])  # constants too, and nothing rounded
+        if index < len(self._points_to_evaluate) and isinstance(self._parsed, DeclaredSpace):
+            config = pin(config, self._points_to_evaluate[index])  # constants too, and nothing rounded
         return config
 
     def _recall(self, index: int, config: Config) -> None:
-        import optuna
+        from optuna.samplers import PartialFixedSampler
 
         self._recalled += 1
         sampler = self._study.sampler
@@ -162,29 +143,23 @@ class OptunaSearch:
             trial = self._ask()
             try:
                 # Unlike a queued trial, this one passes through the sampler, which may label it.
-                params = self._space.params_of(config)
-                self._study.sampler = optuna.samplers.PartialFixedSampler(params, sampler)
-                self._space.suggest(trial)
+                params = self._parsed.params_of(config)
+                self._study.sampler = PartialFixedSampler(params, sampler)
+                self._parsed.suggest(trial)
             except ValueError:
-                # A chosen object isn't recognised. Better to lose the trial than to credit another.
-                self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
+                # No option matches a chosen object, so the trial fails lest another be credited.
+                self._study.tell(trial, None)
             else:
                 self._running[index] = trial
             finally:
                 self._study.sampler = sampler
 
     def _tell(self, index: int, metrics: Mapping[str, Any] | None, *, stopped_early: bool) -> None:
-        import optuna
-
-        trial = self._running.pop(index, None)
-        if trial is None:
-            return
-        value = number(dict(metrics or {}), self._objective.metric)
-        with _quiet():
-            if value is None or math.isnan(value):
-                self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
-            else:  # also if it was stopped early: most samplers learn nothing from a pruned trial
-                self._study.tell(trial, value)
+        # Optuna fails a trial whose value is None or NaN. A trial that was stopped early counts as
+        # complete, since most samplers learn nothing from a pruned one.
+        if trial := self._running.pop(index, None):
+            with _quiet():
+                self._study.tell(trial, number(dict(metrics or {}), self._objective.metric))
 
     def _ask(self) -> "Trial":
         trial = self._study.ask()
@@ -200,7 +175,7 @@ class OptunaSearch:
         self._has_run_out = True
 
     def _move_past_recalled(self) -> None:
-        """A sampler comes out of its pickle as new, and would draw its first points again."""
+        """Advance the sampler, which was unpickled as new and would repeat its first points."""
         import optuna
 
         study, sampler = self._study, self._study.sampler
@@ -214,7 +189,7 @@ class OptunaSearch:
 
 
 def _pickle_with_locks(sampler: object) -> bytes:
-    """Optuna's genetic samplers hold a lock, which can't be pickled. The copy gets a new one."""
+    """Pickle a sampler. Optuna's genetic samplers hold a lock, which plain pickle refuses."""
     file = io.BytesIO()
     _LockPickler(file).dump(sampler)
     return file.getvalue()
