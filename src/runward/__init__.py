@@ -7,7 +7,7 @@ _PACKAGES = ("backends", "jobs", "runs", "schedulers", "train", "tune")
 
 def _stored(name: str) -> object:
     """Stored pickles call this function to find runward's code, so it is never renamed or moved."""
-    from runward._store.code.names import find
+    from runward._store.pickle_names import find
 
     return find(name)
 

@@ -16,8 +16,8 @@ from runward._model.checkpoints import Manifest
 from runward._model.records import Entry
 from runward._protocol.controller import FromAgent, ToAgent
 from runward._protocol.mailbox import AllocationConfig
-from runward._store.code.names import TAGS, find, name_of, stored_fields, tag_of
 from runward._store.journal.segments import Header
+from runward._store.pickle_names import TAGS, find, name_of, stored_fields, tag_of
 from runward.train import TensorBoardCallback
 from runward.tune.schedulers import ASHAScheduler, MedianStoppingRule
 from runward.tune.search import BasicVariantGenerator, ConcurrencyLimiter

@@ -56,13 +56,13 @@ def claim_for(intent: Intent, spec: RootSpec, tree: RunTree) -> Claim:
     is_new = not tree or _url(tree.root.spec) != url
     if (look := try_within(partial(_look, url, mine, is_new=is_new), WAIT_S)) is None:
         return Claim(spec)
-    url, owner, refusal = look
+    chosen, owner, refusal = look
     if refusal:
-        raise url_refused(url, refusal, spec.training)
+        raise url_refused(chosen, refusal, spec.training)
     mine = ownership.succeeding(owner, mine)
     if isinstance(spec, SweepSpec) and mine.seed is not None and not tree:
         spec = replace(spec, seed=mine.seed)
-    return Claim(_at(spec, url), mine)
+    return Claim(_at(spec, chosen), mine)
 
 
 def _look(url: str, mine: Owner, *, is_new: bool) -> tuple[str, Owner | None, Refusal | None]:

@@ -17,7 +17,7 @@ from runward._model.reports import Row
 from runward._present.export.document import export
 from runward._present.export.lines import reporting_ranks
 from runward._present.why import findings, what_next
-from runward._store.journal.entries import entries_of
+from runward._store.entries import entries_of
 from runward._store.metrics import last_row
 from runward._store.snapshot import Snapshot
 from runward._values.metrics import flatten

@@ -18,11 +18,11 @@ from pathlib import Path
 
 import msgspec
 
+from runward._core.tree import RunTree
 from runward._model.data import Data
 from runward._store import files
 from runward._store.folder import Folder
 from runward._store.holder import Holder
-from runward._store.journal.segments import Journal
 
 
 class Kind(StrEnum):
@@ -65,13 +65,13 @@ def awaited_abort(folder: Folder, segment: int) -> Iterator[Path]:
             os.truncate(path, 0)
 
 
-def standing_aborts(directory: Path, journal: Journal) -> list[str]:
-    """The runs that the journal leaves unended, and whose abort a process on this host awaits."""
+def standing_aborts(directory: Path, segment: int, tree: RunTree) -> list[str]:
+    """The unended runs whose abort a process on this host awaits from that controller."""
     return [
         match[3]
         for match in filter(None, map(_NAME.fullmatch, files.names_in(directory)))
-        if (int(match[1]), match[2]) == (journal.segments, Kind.ABORT)
-        and (run := journal.tree.get(match[3]))
+        if (int(match[1]), match[2]) == (segment, Kind.ABORT)
+        and (run := tree.get(match[3]))
         and not run.is_terminal
         and _is_awaited(directory / match[0])
     ]

@@ -102,7 +102,6 @@ def texts(name: str, value: object) -> tuple[str, ...]:
     return tuple(text(name, item) for item in items)
 
 
-
 def optional(check: Callable[..., T], name: str, value: object, *rest: object) -> T | None:
     """Apply one of these checks to an argument that may also be None."""
     return None if value is None else check(name, value, *rest)

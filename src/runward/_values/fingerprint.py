@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -15,7 +14,11 @@ MAX_DEPTH = 16
 MAX_FIELDS = 200
 """A mapping that is deeper or larger is data, and is compared as one value."""
 
-_NOT_THE_USERS = ("<frozen", f"{os.path.dirname(os.__file__)}/", f"{__file__.rsplit('/', 2)[0]}/")
+_NOT_THE_USERS = (
+    "<frozen",
+    f"{inspect.__file__.rsplit('/', 1)[0]}/",
+    f"{__file__.rsplit('/', 2)[0]}/",
+)
 _SCALARS = {type(None), bool, int, float, str}
 
 

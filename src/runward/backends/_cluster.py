@@ -11,7 +11,7 @@ from runward._core.pool.placement import MAX_PROCESSES
 from runward._model.errors import UsageError
 from runward._model.retry import Backoff
 from runward._model.spec import ClusterSpec
-from runward._values.arguments import amount, filled, one_of, text, texts, whole
+from runward._values.arguments import amount, filled, one_of, optional, text, texts, whole
 from runward._values.units import parse_duration_s
 from runward._values.unsupported import unsupported
 from runward.backends._local import Local

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from runward._core.pool.placement import MAX_PROCESSES
-from runward._values.arguments import filled, one_of, whole
+from runward._values.arguments import filled, one_of, optional, whole
 from runward._values.unsupported import unsupported
 from runward.backends._local import Local
 

@@ -7,7 +7,15 @@ from typing import Any, Literal
 
 from runward._model.errors import UsageError
 from runward._model.spec import Resources
-from runward._values.arguments import amount, cpus_and_gpus, instance, needs, one_of, whole
+from runward._values.arguments import (
+    amount,
+    cpus_and_gpus,
+    instance,
+    needs,
+    one_of,
+    optional,
+    whole,
+)
 from runward._values.unsupported import unsupported
 
 RetryRule = type[BaseException] | int | Callable[[BaseException], bool]

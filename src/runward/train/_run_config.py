@@ -10,7 +10,7 @@ from runward._model.errors import UsageError
 from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.checkpoints.remote import check_url
 from runward._store.folder import StrPath, check_name, is_url
-from runward._values.arguments import instance, texts
+from runward._values.arguments import instance, optional, texts
 from runward._values.unsupported import unsupported
 from runward.backends import Cluster, Local, Ray
 from runward.train._config import CheckpointConfig, FailureConfig, ScalingConfig

@@ -8,7 +8,7 @@ from runward._model.states import State
 from runward._store.code.pickles import Code
 from runward._store.folder import Folder, folder_for
 from runward._store.intent import Intent
-from runward._values.arguments import instance, mapping
+from runward._values.arguments import instance, mapping, optional
 from runward._values.unsupported import unsupported, unsupported_members
 from runward.runs import Run
 from runward.runs._result import Result, result_of

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from runward._model.errors import UsageError
 from runward._model.spec import Torch
-from runward._values.arguments import amount, instance, one_of
+from runward._values.arguments import amount, instance, one_of, optional
 from runward._values.unsupported import unsupported, unsupported_names
 from runward._worker.session import current
 from runward.train._config import ScalingConfig, ValidationConfig

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from runward._core.children.search import Config, Plan
-from runward._core.experiment import SEED, Allowed, Experiment, Part, changes
+from runward._core.experiment import SEED, Allowed, Part, changes
 from runward._core.tree import Runs
 from runward._model.spec import SweepSpec, TrialSpec
 from runward._model.states import State
@@ -57,8 +57,6 @@ def revised(
         intent = with_space(intent, plan, space)
     files.append(ship(plan, {"param_space": space}))
     return with_plan(intent, files[-1]), files
-
-
 
 
 def with_plan(intent: Intent, plan: Code) -> Intent:

@@ -20,7 +20,7 @@ from runward._store.finding import find_run
 from runward._store.folder import Folder, StrPath, folder_for
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
-from runward._values.arguments import amount, instance, mapping, one_of, whole
+from runward._values.arguments import amount, instance, mapping, one_of, optional, provided, whole
 from runward._values.unsupported import unsupported
 from runward.runs import Run
 from runward.runs._grid import ResultGrid
@@ -83,8 +83,6 @@ class TuneConfig:
         optional(whole, "give_up_after", self.give_up_after, 1)
         optional(whole, "seed", self.seed, 0, 2**63 - 1)
         _budget_s(self)
-
-
 
 
 def _budget_s(config: TuneConfig) -> float | None:

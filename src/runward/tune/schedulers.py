@@ -11,10 +11,9 @@ from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from runward._core.verdicts import Continue, Stop, TrialVerdict
-from runward._model.errors import UsageError
 from runward._model.reports import Mode
 from runward._model.spec import Objective
 from runward._values.metrics import brief_value, number
@@ -92,7 +91,13 @@ class ASHAScheduler(_RankingScheduler):
     first rung one later than the last, and fewer of the trials.
     """
 
-    _STORED = (*_RankingScheduler._STORED, "max_t", "reduction_factor", "brackets", "stop_last_trials")
+    _STORED = (
+        *_RankingScheduler._STORED,
+        "max_t",
+        "reduction_factor",
+        "brackets",
+        "stop_last_trials",
+    )
 
     def __init__(
         self,

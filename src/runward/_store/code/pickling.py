@@ -14,7 +14,7 @@ from typing import IO, Any
 import cloudpickle
 
 import runward
-from runward._store.code import names
+from runward._store import pickle_names
 from runward._store.format_1.pickles import Unpickler
 from runward._values import omega
 
@@ -37,12 +37,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if omega.is_config(value):
             return omega.reduced(value)
-        if cls is MethodType and names.is_ours(value):  # cloudpickle would copy the method's code.
+        if cls is MethodType and pickle_names.is_ours(
+            value
+        ):  # cloudpickle would copy the method's code.
             return getattr, (value.__self__, value.__name__)
         is_code = cls is FunctionType or issubclass(cls, type)
-        if is_code and names.is_ours(value) and (name := names.name_of(value)):
+        if is_code and pickle_names.is_ours(value) and (name := pickle_names.name_of(value)):
             return runward._stored, (name,)
-        if names.is_ours(cls) and names.tag_of(cls) and (fields := names.stored_fields(cls)):
+        if (
+            pickle_names.is_ours(cls)
+            and pickle_names.tag_of(cls)
+            and (fields := pickle_names.stored_fields(cls))
+        ):
             return partial(cls, **{field: getattr(value, field) for field in fields}), ()
         reduced = super().reducer_override(value)
         if cls is FunctionType and reduced is not NotImplemented:

@@ -1,7 +1,7 @@
 """The pickles of format 1, as today's objects.
 
 They name runward's private modules, and hold its objects' private attributes. They are
-translated to the names and fields that `code.names` describes, which later renames don't change.
+translated to the names and fields that `pickle_names` describes, which later renames don't change.
 """
 
 import copy
@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Any, ClassVar
 
 from runward._model.errors import RunwardError
-from runward._store.code import names
+from runward._store import pickle_names
 
 _Attributes = dict[str, Any]
 
@@ -150,14 +150,14 @@ def _tensorboard(old: _Attributes) -> _Attributes:
 def _result(old: _Attributes) -> _Attributes:
     """A `Result` now has its run's history, which only the run's folder can give."""
     with suppress(RunwardError, OSError):
-        return {**vars(names.find("runward.train:Result").from_path(old["path"])), **old}
+        return {**vars(pickle_names.find("runward.train:Result").from_path(old["path"])), **old}
     return old
 
 
 def _result_grid(old: _Attributes) -> _Attributes:
     """A `ResultGrid` held its sweep's journal, which is read again from the sweep's folder."""
     with suppress(RunwardError, OSError):
-        tuner = names.find("runward.tune:Tuner").restore(old["_snapshot"].folder.path)
+        tuner = pickle_names.find("runward.tune:Tuner").restore(old["_snapshot"].folder.path)
         return dict(vars(tuner.get_results()))
     return old
 
@@ -206,21 +206,23 @@ class Unpickler(pickle._Unpickler):
         outer, _, inner = name.partition(".")
         moved = _MOVED.get(f"{module.removeprefix('runward.')}.{outer}")
         if moved in _STRUCT_FIELDS:
-            cls, fields = names.find(moved), _STRUCT_FIELDS[moved]
+            cls, fields = pickle_names.find(moved), _STRUCT_FIELDS[moved]
             return lambda *values: cls(**dict(zip(fields, values, strict=True)))
         package = importlib.import_module(module.partition("._")[0])
         if not moved and outer not in vars(package).get("__all__", ()):
             return _Dropped
-        found = names.find(moved) if moved else getattr(package, outer)
+        found = pickle_names.find(moved) if moved else getattr(package, outer)
         return attrgetter(inner)(found) if inner else found
 
     def load_build(self) -> None:
         target, state = self.stack[-2:]
         bases = () if isinstance(target, _Dropped) else type(target).__mro__
-        cls = next(filter(names.is_ours, bases), None)  # The target may be of a user's subclass.
-        if cls and (convert := _NEW_STATE.get(names.name_of(cls) or "")):
+        cls = next(
+            filter(pickle_names.is_ours, bases), None
+        )  # The target may be of a user's subclass.
+        if cls and (convert := _NEW_STATE.get(pickle_names.name_of(cls) or "")):
             self.stack[-1] = state = convert(state)
-        if cls and names.tag_of(cls) and (fields := names.stored_fields(cls)):
+        if cls and pickle_names.tag_of(cls) and (fields := pickle_names.stored_fields(cls)):
             self.stack.pop()
             target.__init__(**{field: state[field] for field in fields if field in state})
         else:

@@ -69,7 +69,9 @@ class Lease:
         self._length, self._checksum = journal.length, journal.checksum
         self._next_summary = SUMMARY_EVERY_BYTES
         self._flushed = True
-        self.standing_aborts = requests.standing_aborts(folder.requests, journal)
+        self.standing_aborts = requests.standing_aborts(
+            folder.requests, journal.segments, journal.tree
+        )
         """The runs whose abort the last controller left undone, and somebody still waits for."""
         self._fd = self._create_segment(journal, opening)
         for entry in opening:

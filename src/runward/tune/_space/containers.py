@@ -1,6 +1,5 @@
 """Looking into the containers that a space is made of, and copying them with changes."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any

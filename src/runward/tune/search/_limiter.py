@@ -1,11 +1,10 @@
 """Ray Tune's other way of saying `max_concurrent_trials`."""
 
-from typing import Any
-
 from runward._core.children.search import Searcher
 from runward._model.errors import UsageError
-from runward._values.arguments import whole
+from runward._values.arguments import provided, whole
 from runward._values.unsupported import unsupported
+from runward.tune._base import StoredAsSettings
 
 
 @unsupported()
@@ -19,10 +18,6 @@ class ConcurrencyLimiter(StoredAsSettings):
             raise UsageError("trials aren't batched: leave batch out, or use max_concurrent=1")
         self._searcher = provided("searcher", searcher, "_recall", "runward.tune.search")
         self._max_concurrent = whole("max_concurrent", max_concurrent, 1)
-
-
-
-
 
 
 def unwrapped(

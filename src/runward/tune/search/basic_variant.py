@@ -14,6 +14,7 @@ from runward._model.reports import Metrics
 from runward._model.spec import Objective
 from runward._values.metrics import view
 from runward._values.unsupported import unsupported
+from runward.tune._base import StoredAsSettings
 from runward.tune._space.description import cell_of
 from runward.tune._space.domains import Grid, SampleFrom, as_seed, parse_space, pick
 from runward.tune._space.hidden import refuse_hidden
@@ -36,7 +37,14 @@ class BasicVariantGenerator(StoredAsSettings):
     takes the place of the sweep's seed.
     """
 
-    _STORED = ("points_to_evaluate", "random_state", "param_space", "num_samples", "earlier_trials", "covered")
+    _STORED = (
+        "points_to_evaluate",
+        "random_state",
+        "param_space",
+        "num_samples",
+        "earlier_trials",
+        "covered",
+    )
     _own_objective: Objective | None = None
 
     def __init__(
@@ -53,8 +61,6 @@ class BasicVariantGenerator(StoredAsSettings):
         """The number of trials that the sweep had when its grid last changed."""
         self._covered: Sequence[int] = ()
         """Those trials' positions in the search. Without any, a trial's index is its position."""
-
-
 
     @property
     def _own_settings(self) -> Config:

@@ -6,7 +6,6 @@ its parameters read back from its config and held fixed.
 
 import importlib.util
 import io
-import math
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -46,7 +45,15 @@ class OptunaSearch(Ranking):
     `seed` takes the place of the sweep's seed. A nested parameter is named like "optimizer/lr".
     """
 
-    _STORED = (*Ranking._STORED, "space", "points_to_evaluate", "pickled_sampler", "seed", "param_space", "max_trials")
+    _STORED = (
+        *Ranking._STORED,
+        "space",
+        "points_to_evaluate",
+        "pickled_sampler",
+        "seed",
+        "param_space",
+        "max_trials",
+    )
 
     def __init__(
         self,
@@ -75,9 +82,6 @@ class OptunaSearch(Ranking):
         self._seed = None if seed is None else as_seed(seed, "seed")
         self._param_space: Config = {}
         self._max_trials: int | None = None
-
-
-
 
     @property
     def _own_settings(self) -> Config:
@@ -131,7 +135,9 @@ class OptunaSearch(Ranking):
             config = self._parsed.suggest(trial)
         self._running[index] = trial
         if index < len(self._points_to_evaluate) and isinstance(self._parsed, DeclaredSpace):
-            config = pin(config, self._points_to_evaluate[index])  # constants too, and nothing rounded
+            config = pin(
+                config, self._points_to_evaluate[index]
+            )  # constants too, and nothing rounded
         return config
 
     def _recall(self, index: int, config: Config) -> None:
