@@ -13,7 +13,7 @@ import msgspec
 from runward._core import events as e
 from runward._core.instructions import Leave, Tidy
 from runward._core.job.machine import JobMachine
-from runward._core.job.steps import Done, Failed, Refused, Seen, Step, StepEnded, Trouble, Verb
+from runward._core.job_steps import Done, Failed, Refused, Seen, Step, StepEnded, Trouble, Verb
 from runward._core.opening import open_to_abort, open_tree
 from runward._core.pool.faults import VACATED
 from runward._core.tree import RunTree

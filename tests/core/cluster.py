@@ -13,7 +13,7 @@ from runward._backends.batch.backend import LINGER_S, survivor_of
 from runward._backends.batch.job_nodes import JobNodes
 from runward._core import events as e
 from runward._core.group.lead import JobLimits, orders_to_replay
-from runward._core.job.steps import Refused, Seen, Verb
+from runward._core.job_steps import Refused, Seen, Verb
 from runward._core.pool import messages as m
 from runward._core.pool.allocation import LEAVE_WAIT_S, STATUS_LAG_S
 from runward._core.pool.faults import VACATED

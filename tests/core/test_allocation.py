@@ -7,7 +7,7 @@ import pytest
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.history import History
-from runward._core.job.steps import Seen
+from runward._core.job_steps import Seen
 from runward._core.pool import messages as m
 from runward._core.pool.allocation import LEAVE_WAIT_S, STATUS_LAG_S, AllocationMachine
 from runward._core.pool.allocation import AllocationState as S

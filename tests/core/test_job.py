@@ -9,7 +9,7 @@ from runward._core import events as e
 from runward._core.instructions import Leave, Tidy
 from runward._core.job import ending, pace
 from runward._core.job.machine import JobMachine
-from runward._core.job.steps import Done, Refused, Seen, Step, StepEnded, Verb
+from runward._core.job_steps import Done, Refused, Seen, Step, StepEnded, Verb
 from runward._core.opening import open_run
 from runward._core.tree import RunTree
 from runward._model import records as r
@@ -119,7 +119,7 @@ def test_a_refusal_ends_the_run_at_once_with_its_own_code(code):
     job = Job(outputs=("a",))
     job.answer(Verb.UPLOAD)
     job.answer(Verb.SUBMIT, Refused(code))
-    assert (job.history.status, exit_code_of(job.history)) == (State.ERRORED, code)
+    assert (job.history.status, exit_code_of(job.history.final_outcome)) == (State.ERRORED, code)
 
 
 def test_a_job_that_can_never_run_is_cancelled_first():
@@ -127,7 +127,7 @@ def test_a_job_that_can_never_run_is_cancelled_first():
     job.answer(Verb.POLL, Seen(JobStatus(Phase.NEVER_RUNNABLE, cause=TOO_LONG)))
     job.answer(Verb.CANCEL, Done("1"))
     job.answer(Verb.POLL, Seen(ended(Exit.CANCELLED)))
-    assert exit_code_of(job.history) == TOO_LONG
+    assert exit_code_of(job.history.final_outcome) == TOO_LONG
 
 
 def test_a_refusal_after_a_lost_reply_leaves_no_orphan():
@@ -137,7 +137,7 @@ def test_a_refusal_after_a_lost_reply_leaves_no_orphan():
     job.answer(Verb.CANCEL, Done("1"))
     assert not job.history.is_terminal
     job.answer(Verb.POLL, Seen(ABSENT))
-    assert exit_code_of(job.history) == NO_QUEUE
+    assert exit_code_of(job.history.final_outcome) == NO_QUEUE
 
 
 def test_an_outage_gets_backoff_then_a_pause_that_a_probe_ends():
@@ -249,7 +249,7 @@ def test_a_job_that_vanishes_without_a_word_is_never_failed_or_relaunched():
 def test_one_account_of_the_end_waits_for_the_other(seen, patience_s, exit_):
     job = Job().submit()
     assert patience_s <= job.see_gone_until_judged(seen) <= 1.25 * patience_s
-    assert exit_code_of(job.history).status == exit_
+    assert exit_code_of(job.history.final_outcome).status == exit_
 
 
 def test_outputs_are_retrieved_although_no_file_showed_that_the_job_started():
@@ -289,7 +289,7 @@ def test_a_verdict_stands_when_the_controller_dies_right_after_it():
     job.reopen(after=r.AttemptFailed)
     job.answer(Verb.CANCEL, Done("1"))
     job.answer(Verb.POLL, Seen(ABSENT, "1"))
-    assert exit_code_of(job.history).status == Exit.NODE_FAILURE
+    assert exit_code_of(job.history.final_outcome).status == Exit.NODE_FAILURE
     assert [a.decision.verdict for a in job.history.attempts] == [Verdict.OUT_OF_FAILURES]
 
 

@@ -72,7 +72,7 @@ def test_each_ending_is_judged_once_and_for_what_it_was(spec, site, endings, tro
         ending = site.jobs[attempt.job.id].ending
         expected = Exit.SETUP_FAILED if ending == "set-up" else ENDINGS[ending][0]
         assert (attempt.failure.cause.exit if attempt.failure else Exit.SUCCESS) is expected
-    assert exit_code_of(batch.history).status == expected
+    assert exit_code_of(batch.history.final_outcome).status == expected
     judged = only(r.AttemptFailed, [entry.record for entry in batch.journal])
     assert len(judged) == sum(attempt.failure is not None for attempt in attempts)
     restarts = [attempt.failure.cause for attempt in attempts[:-1]]

@@ -55,10 +55,13 @@ def statuses(run):
 def test_a_run_is_running_until_its_validations_settle():
     run = running(validations=2)
     run.end(returned=True)
-    assert (run.history.status, exit_code_of(run.history)) == (State.RUNNING, None)
+    assert (run.history.status, exit_code_of(run.history.final_outcome)) == (State.RUNNING, None)
     assert run.detail == "workers done, 2 validations pending"
     run.send(validated(0), validated(1))
-    assert (run.history.status, exit_code_of(run.history).status) == (State.FINISHED, 0)
+    assert (run.history.status, exit_code_of(run.history.final_outcome).status) == (
+        State.FINISHED,
+        0,
+    )
 
 
 def test_an_error_is_recorded_at_once_and_exported_after_validations():

@@ -130,7 +130,9 @@ def test_one_success_finishes_a_sweep_once_all_its_trials_have_ended():
 def test_a_sweep_with_no_success_is_errored():
     trials = Sweep(1)
     trials.fail(0)
-    assert exit_code_of(trials.history) == Exit.TRIALS_FAILED.because("0 of 1 trial finished")
+    assert exit_code_of(trials.history.final_outcome) == Exit.TRIALS_FAILED.because(
+        "0 of 1 trial finished"
+    )
 
 
 def test_a_sweep_ends_when_its_searcher_runs_out():

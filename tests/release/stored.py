@@ -12,6 +12,7 @@ import msgspec.inspect as types
 
 import runward
 from runward._agent import main, strays
+from runward._backends.batch.settings import BatchSettings
 from runward._model.checkpoints import Manifest
 from runward._model.records import Entry
 from runward._protocol.controller import FromAgent, ToAgent
@@ -55,7 +56,7 @@ def default_of(field):
 def records():
     lines = {}
     for info in types.multi_type_info(
-        [Header, Entry, Manifest, AllocationConfig, ToAgent, FromAgent]
+        [Header, Entry, Manifest, AllocationConfig, BatchSettings, ToAgent, FromAgent]
     ):
         spell(info, lines)
     return [line for _, own in sorted(lines.items()) for line in own]
