@@ -170,3 +170,17 @@ def test_the_stored_sweep_of_a_script_names_no_private_module(lab):
     [trial] = [each.spec for each in Snapshot.read(folder).trials.values()]
     assert len(stored) == 5
     assert PRIVATE.findall(b" ".join([*stored, trial.pickled])) == []
+
+
+def test_so_does_a_pickled_result_and_it_reads_as_before(lab):
+    def trial(config):
+        tune.report({"score": config["x"]})
+        return config["x"]
+
+    ranked = tune.TuneConfig(metric="score", mode="max")
+    grid = tune.Tuner(trial, param_space={"x": tune.grid_search([1, 2])}, tune_config=ranked).fit()
+    stored = dumps((grid, grid.get_best_result()))
+    assert PRIVATE.findall(stored) == []
+    again, best = loads(stored)
+    assert again.get_best_result() == best == grid.get_best_result()
+    assert (best.return_value, best.metrics_dataframe["score"][0]) == (2, 2)

@@ -351,3 +351,65 @@ def test_listing_a_checkpoint_is_not_reading_it(use, kept):
 
     fit(loop, num_to_keep=1)
     assert [metrics["start"] for _, metrics in fit(loop, num_to_keep=1).best_checkpoints] == kept
+
+
+def test_a_class_of_constants_is_a_config():
+    base = type("Base", (), {"epochs": 1})
+    fit(epochs, config={"cfg": type("CFG", (base,), {"lr": 1})})
+    fit(epochs, config={"cfg": type("CFG", (base,), {"lr": 1})})
+    with pytest.raises(ValueError, match="cfg/epochs was 1 and is now 2"):
+        fit(epochs, config={"cfg": type("CFG", (base,), {"lr": 1, "epochs": 2})})
+
+
+def test_a_captured_numpy_number_counts():
+    def at(lr):
+        return lambda: train.report({"lr": lr})
+
+    fit(at(np.float32(0.1)))
+    with pytest.raises(ValueError, match=r"lr was 0\.1\d* and is now 0\.5"):
+        fit(at(np.float32(0.5)))
+
+
+@pytest.mark.parametrize("file", ["exp.yaml", "exp.txt", "exp.py"])
+@pytest.mark.parametrize("way", ["config", "argument"])
+def test_so_does_a_file_that_a_function_is_given(lab, file, way):
+    source = """
+        import os, sys
+        from runward import train
+
+        path, named = (sys.argv[2:] or [os.environ["FILE"]])[0], train.RunConfig(name="r")
+        config = {} if sys.argv[1:] else {"path": path}
+        loop = lambda config: print(open(config.get("path", path)).read())
+        train.DataParallelTrainer(loop, train_loop_config=config, run_config=named).fit()
+        """
+    arguments = ["--cfg", file] * (way == "argument")
+    lab.write("lr = 1", file)
+    for _ in range(2):
+        lab.python(source, *arguments, FILE=file)
+    lab.write("lr = 2", file)
+    assert (
+        f"the file {file} has changed" in lab.python(source, *arguments, expect=1, FILE=file).output
+    )
+
+
+@pytest.mark.parametrize("has_results", [True, False])
+def test_resuming_a_failed_script_takes_a_fix_but_not_another_config(lab, has_results):
+    source = """
+        import sys, tempfile
+        from runward import train
+
+        lr = int(open(sys.argv[1]).read())
+        train.report({"lr": lr}, train.Checkpoint(tempfile.mkdtemp(dir=".")) if %s else None)
+        assert lr == 2
+        """
+    lab.write(source % has_results, "train.py")
+    lab.write("1", "cfg.yaml")
+    lab.cli("run", "--name", "r", "train.py", "cfg.yaml", expect=1)
+    lab.write("2", "cfg.yaml")
+    if has_results:
+        told = lab.cli("resume", "r", expect=2).output
+        assert "the file cfg.yaml has changed" in told
+        assert "runward run --allow-change=cfg.yaml ..." in told
+    else:
+        lab.cli("resume", "r")
+        assert list(runs.get("r").result().metrics_dataframe["lr"]) == [2]

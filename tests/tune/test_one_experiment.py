@@ -1,13 +1,15 @@
 """A sweep's name stands for one search. More samples and more grid values extend it."""
 
+import os
 import re
 
 import pytest
 
 from runward import runs, tune
-from tests.tune.kit import export, grid, load, mark, marks, save, statuses, sweep
+from tests.tune.kit import export, grid, load, mark, marks, save, statuses, sweep, wait_for
 
 pytestmark = pytest.mark.usefixtures("lab")
+EDITOR = "until [ -e read.mark ]; do sleep 0.02; done; echo edit > prompt.txt; echo > edited.mark"
 
 
 def echo(config):
@@ -84,3 +86,35 @@ def test_an_allowed_change_reaches_the_trials_that_have_not_finished():
     assert [(r.config["batch"], r.metrics["batch"]) for r in results] == [(64, 64), (32, 32)]
     assert load(results[1].checkpoint) == 2
     assert [attempt["config"]["batch"] for attempt in export(1)["attempts"]] == [64, 32]
+
+
+@pytest.mark.parametrize(
+    "domain",
+    [lambda f: f, lambda f: tune.choice([f]), tune.sample_from],
+    ids=["constant", "choice", "sample_from"],
+)
+def test_what_a_function_in_the_space_captures_counts(domain):
+    def space(lr):
+        return {"a": {"lr": domain(lambda _: lr)}}
+
+    for _ in range(2):
+        sweep(lambda _: None, space(0.1))
+    with pytest.raises(ValueError, match=r"lr was 0\.1 and is now 0\.5"):
+        sweep(lambda _: None, space(0.5))
+
+
+def test_a_file_that_the_space_names_is_read_as_it_was_and_counts(lab):
+    def read(config):
+        file = os.open(config["prompt"], os.O_RDONLY)
+        tune.report({"text": os.read(file, 99).decode()})
+        mark("read")
+        wait_for("edited")
+
+    lab.write("first", "prompt.txt")
+    editor = lab.start("sh", "-c", EDITOR)
+    space = grid(prompt=["prompt.txt"], n=[1, 2])
+    results = sweep(read, space, max_concurrent_trials=1)
+    editor.wait(0)
+    assert [result.metrics["text"] for result in results] == ["first", "first"]
+    with pytest.raises(ValueError, match=r"the file prompt\.txt has changed"):
+        sweep(read, space)

@@ -162,8 +162,9 @@ def run(
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
     from runward._controller import main
+    from runward._store.code.contents import with_inputs
     from runward.train._backends import backend_spec, find_backend, origin_of, runs_here
-    from runward.train._experiment import of_script, with_inputs
+    from runward.train._experiment import of_script
 
     backend = find_backend(on)
     is_local, nodes = isinstance(backend, Local), _nodes(nnodes)

@@ -6,6 +6,7 @@ from runward._model.exit_codes import Exit
 from runward._model.faults import Kind
 from runward._model.spec import Script, TrainSpec
 from runward._model.states import State
+from runward._store.code import contents
 from runward._store.code.pickles import Code
 from runward._store.code.source import Source
 from runward._store.intent import Intent
@@ -25,4 +26,8 @@ def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:
     if cause and (cause.kind is Kind.PREEMPTED or cause.exit is Exit.STORAGE_FULL):
         return intent, []
     source = Source(spec.origin, spec.task.argv)
-    return replace(intent, source=source.name), [source]
+    now = contents.of_files(contents.files_in(spec.experiment), spec.origin.cwd)
+    origin = replace(spec.origin, source=source.name)
+    spec = replace(spec, origin=origin, experiment=spec.experiment | now)
+    spec = contents.with_inputs(spec, intent.folder) if spec.experiment else spec
+    return replace(intent, spec=spec, is_resume=True), [source]

@@ -122,7 +122,7 @@ def _spec_for(intent: Intent, tree: RunTree) -> RootSpec:
     if intent.spec and tree and (reason := refusal_of(tree, intent.spec)):
         folder = intent.folder
         raise UsageError(say(reason, name=folder.name, path=folder.path, handle=folder.handle))
-    return spec_to_run(tree, intent.spec, new_token=os.urandom(4).hex(), new_source=intent.source)
+    return spec_to_run(tree, intent.spec, new_token=os.urandom(4).hex())
 
 
 def _check_runnable(spec: TrainSpec) -> None:
@@ -141,7 +141,7 @@ def _check_runnable(spec: TrainSpec) -> None:
 
 
 def _openings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[tuple[str, Opened]]:
-    if tree and intent.spec is None:  # The run may have ended between a person's look and now.
+    if tree and (intent.spec is None or intent.is_resume):  # It may have ended meanwhile.
         ending_stands = intent.abort or intent.unless_ended
         if is_done(tree) or (ending_stands and tree.root.is_terminal):
             raise RunEndedError(f"{intent.folder.name} is already {tree.root.state}")

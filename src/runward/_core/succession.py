@@ -28,14 +28,10 @@ def refusal_of(tree: RunTree, new: RootSpec) -> Reason | None:
     return None
 
 
-def spec_to_run(
-    tree: RunTree, new: RootSpec | None, *, new_token: str, new_source: str | None = None
-) -> RootSpec:
+def spec_to_run(tree: RunTree, new: RootSpec | None, *, new_token: str) -> RootSpec:
     """A run keeps its token and a sweep its seed. A batch job that is live is adopted as it is."""
     old = tree.root.spec if tree else new
     assert isinstance(old, RootSpec)
-    if new is None and new_source and isinstance(old, TrainSpec):
-        return replace(old, origin=replace(old.origin, source=new_source))
     if new is None or isinstance(new, JobSpec):
         return new if new and tree and tree.root.is_terminal else old
     token = old.training.token if tree and old.training else new_token

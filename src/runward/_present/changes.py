@@ -50,6 +50,8 @@ def check_changes(intent: Intent, tree: RunTree) -> None:
     assert intent.spec is not None
     assert intent.spec.training is not None
     name, allow, fresh = _options(intent.spec.training, refused, intent.allowed)
+    if intent.is_resume:
+        name, allow, fresh = (f"runward run {way} ..." for way in (name, allow, fresh))
     raise _choose_one(
         f"{folder.name} has the results of another experiment: {listed(refused)}",
         f"to start a new run, give it another name: {name}",

@@ -23,8 +23,8 @@ class Intent(Data, frozen=True):
     fresh: bool = False
     moved_to: str | None = None
     """The name that the earlier run has been given, for `fresh`."""
-    source: str | None = None
-    """A new snapshot for the spec that the run has."""
+    is_resume: bool = False
+    """`spec` is the run's own, with its files as they now are."""
     unless_ended: bool = False
     """The run was live when it was asked for, so an ending that has come since then stands."""
 

@@ -33,13 +33,23 @@ def settings(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, 
 
 
 def fields(value: Any) -> Mapping[Any, Any] | None:
-    """What a mapping, a dataclass or a namespace holds. None for any other value."""
+    """What a mapping, a dataclass, a namespace or a class of constants holds, or else None."""
     value = omega.shown(value) if omega.is_config(value) else value
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if type(value) is type:
+        return _constants(value)
     return vars(value) if type(value).__name__ in ("Namespace", "SimpleNamespace") else None
+
+
+def _constants(cls: type) -> dict[str, Any] | None:
+    """The attributes of a class that has no methods, such as `class CFG: lr = 0.1`."""
+    every = {key: item for base in cls.__mro__[-2::-1] for key, item in vars(base).items()}
+    found = {key: item for key, item in every.items() if not key.startswith("__")}
+    has_methods = any(hasattr(type(item), "__get__") for item in found.values())
+    return None if has_methods or not found else found
 
 
 def fingerprint(value: Any) -> str:

@@ -1,12 +1,13 @@
 """What a sweep produced."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, overload
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from runward._core.children.search import Config
 from runward._model.errors import RunwardError, UsageError
 from runward._model.reports import Mode
-from runward._model.spec import Objective, SweepSpec, TrialSpec
+from runward._model.spec import Objective, TrialSpec
 from runward._model.states import State
 from runward._present.reasons import headline
 from runward._present.trial_failures import failure_groups, parameters
@@ -30,10 +31,24 @@ class ResultGrid:
 
     def __init__(self, snapshot: Snapshot, *, unpickle: bool = False) -> None:
         """Only a `Tuner`, which runs the sweep's code anyway, has configs unpickled."""
-        assert isinstance(snapshot.run.spec, SweepSpec)
-        self._snapshot, self._unpickle = snapshot, unpickle
-        self._objective, self._ranking = snapshot.run.spec.objective, Ranking(snapshot)
-        self._trials, self._names = snapshot.trials, list(snapshot.trials)
+        self._folder, self._unpickle = snapshot.folder, unpickle
+        vars(self)["_snapshot"] = snapshot
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_folder": self._folder, "_unpickle": self._unpickle}
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        """Only a grid that was unpickled reads its folder again."""
+        return Snapshot.read(self._folder)
+
+    @cached_property
+    def _ranking(self) -> Ranking:
+        return Ranking(self._snapshot)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self._snapshot.trials)
 
     def __len__(self) -> int:
         return len(self._names)
@@ -56,7 +71,11 @@ class ResultGrid:
         return f"<ResultGrid {self.experiment_path}: {view_of(self._snapshot).detail()}>"
 
     def _repr_html_(self) -> str:
-        snapshot, objective, groups = self._snapshot, self._objective, failure_groups(self._trials)
+        snapshot, objective, groups = (
+            self._snapshot,
+            self._ranking.objective,
+            failure_groups(self._snapshot.trials),
+        )
         ranked_by = objective and f"{objective.metric} ({objective.mode})"
         failures = ([len(g.trials), g.trials[0], headline(g.failure)] for g in groups)
         return html.page(
@@ -68,18 +87,18 @@ class ResultGrid:
                     "path": self.experiment_path,
                 }
             ),
-            self._trials_html(),
+            self._snapshot.trials_html(),
             html.table(["failed", "first", "cause"], failures, len(groups)),
         )
 
     def _trials_html(self) -> str:
         """The best trials, with the parameters that tell them apart before those they share."""
-        objective = self._objective
+        objective = self._ranking.objective
         best = [name for name, _ in self._ranking.best_first(self._names)]
         shown = list(dict.fromkeys([*best, *self._names]))[: html.MAX_ROWS]
         rows = [self._ranking.row(name) for name in shown]
         metrics = [flatten(row.trial_metrics if row else {}) for row in rows]
-        configs = [parameters(self._trials[name]) for name in shown]
+        configs = [parameters(self._snapshot.trials[name]) for name in shown]
         varied = (key for c in configs for key in c if c[key] != configs[0].get(key))
         first = [objective.metric] if objective else []
         measured = html.columns((flatten(row.metrics) for row in rows if row), first)
@@ -136,11 +155,11 @@ class ResultGrid:
         """
         if not filter_nan_and_inf:
             raise UsageError("NaN never wins; to see such trials, use get_dataframe()")
-        objective = self._objective_of(metric, mode)
+        objective = self._ranking.objective_of(metric, mode)
         ranking = Ranking(self._snapshot, objective)
         by_best = one_of("scope", scope, "last", "all") == "all"
         if not (ranked := ranking.best_first(self._names, by_best=by_best)):
-            rows = map(ranking.row, self._trials.keys() - self._in(State.ERRORED))
+            rows = map(ranking.row, self._snapshot.trials.keys() - self._in(State.ERRORED))
             known = {k: v for row in rows if row for k, v in row.metrics.items()}
             why = f"they reported {kinds(known)}" if known else view_of(self._snapshot).detail()
             raise RunwardError(f"no trial has a number for {objective.metric!r}; {why}")
@@ -154,7 +173,11 @@ class ResultGrid:
         With a filter, the metrics are those of the trial's best report by it. Needs pandas.
         """
         filtered = bool(filter_metric or filter_mode)
-        objective = self._objective_of(filter_metric, filter_mode) if filtered else self._objective
+        objective = (
+            self._ranking.objective_of(filter_metric, filter_mode)
+            if filtered
+            else self._ranking.objective
+        )
         ranking, table = Ranking(self._snapshot, objective), []
         for name in self._names:
             row = ranking.best_row(name) if filtered else ranking.row(name)
@@ -166,17 +189,17 @@ class ResultGrid:
         return dataframe(table)
 
     def _in(self, state: State) -> list[str]:
-        return [name for name, trial in self._trials.items() if trial.state is state]
+        return [name for name, trial in self._snapshot.trials.items() if trial.state is state]
 
     def _objective_of(self, metric: str | None, mode: Mode | None) -> Objective:
-        own = self._objective
+        own = self._ranking.objective
         metric, mode = metric or (own.metric if own else None), mode or (own.mode if own else None)
         if metric is None or mode is None:
             raise UsageError("give a metric and a mode, here or in TuneConfig")
         return Objective(metric, one_of("mode", mode, "max", "min"))
 
     def _config(self, name: str) -> Config:
-        spec = self._trials[name].spec
+        spec = self._snapshot.trials[name].spec
         assert isinstance(spec, TrialSpec)
         config: Config = loads(spec.pickled) if self._unpickle else thaw(spec.config)
         return config

@@ -146,7 +146,16 @@ class Result:
     best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(repr=False)
     validation_failures: dict[str, WorkerFailure] = field(repr=False)
     config: dict[str, Any] | None = field(repr=False)
-    _run: History = field(repr=False, compare=False)
+    _value: Any = field(default=None, repr=False, compare=False)
+    _value_file: str | None = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_run"}
+
+    @cached_property
+    def _run(self) -> History:
+        """`result_of` sets this. Only a result that was unpickled reads its folder again."""
+        return Snapshot.read(find_run(self.path, storage_path=".")).present()
 
     @classmethod
     def from_path(cls, path: StrPath, storage_filesystem: None = None) -> "Result":
@@ -161,8 +170,8 @@ class Result:
     @cached_property
     def return_value(self) -> Any:
         """What rank 0 returned. What isn't plain data is unpickled now, for its owner only."""
-        file = self._run.value_file
-        return returned.load(Path(self.path, file)) if file else thaw(self._run.value)
+        file = self._value_file
+        return returned.load(Path(self.path, file)) if file else thaw(self._value)
 
     @cached_property
     def metrics_dataframe(self) -> "pandas.DataFrame":
@@ -206,7 +215,7 @@ def result_of(
     metrics = row and (row.trial_metrics if is_trial else _with_validation(run, row))
     kept = result_checkpoint(run, row if ranking.objective else None)
     ranked = worst_first(run.checkpoints.values(), snapshot.retention.objective)
-    return Result(
+    result = Result(
         status=snapshot.status,
         metrics=thaw(metrics or {} if is_trial else metrics),
         checkpoint=reported(folder, kept).checkpoint if kept else None,
@@ -218,8 +227,11 @@ def result_of(
         ],
         validation_failures={v.checkpoint: plain(v.fault) for v in run.validations if v.fault},
         config=thaw(snapshot.config) if config is None else config,
-        _run=run,
+        _value=run.value,
+        _value_file=run.value_file,
     )
+    vars(result)["_run"] = run
+    return result
 
 
 def _with_validation(run: History, row: Row) -> Metrics:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
 from itertools import pairwise
+from numbers import Integral, Real
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -93,13 +94,17 @@ class _Search:
                 self.visit(f"{prefix}{name}", value, own)
 
     def _add(self, name: str, value: Any, part: Part) -> None:
-        # A float of few digits is what a person typed. Times and random numbers have more.
-        is_typed = isinstance(value, float) and float(f"{value:.6g}") == value
+        is_typed = isinstance(value, Real) and not isinstance(value, Integral) and _is_short(value)
         if (part is Part.CLOSURE and not is_typed) or (part is Part.FIELD and "/" not in name):
             part = Part.VARIABLE
         text = fingerprint(value)
-        is_public = isinstance(value, int | float | None) or callable(value)
+        is_public = isinstance(value, Real | None) or callable(value)
         self.found[part.key(name)] = text if is_public else digest(text)  # Text may be a password.
+
+
+def _is_short(number: Any) -> bool:
+    """A float of few digits is what a person typed. Times and random numbers have more."""
+    return len(str(number).partition("e")[0].replace(".", "").strip("-0")) <= 6
 
 
 def _attributes(value: Any, *, of_module: bool = False) -> Mapping[Any, Any]:
@@ -142,4 +147,4 @@ def _is_setting(value: Any, depth: int) -> bool:
     if isinstance(value, list | tuple):
         is_small = depth > 0 and len(value) <= MAX_FIELDS
         return is_small and all(_is_setting(item, depth // 2) for item in value)
-    return isinstance(value, int | float | str | None | Enum | os.PathLike | type | FunctionType)
+    return isinstance(value, Real | str | None | Enum | os.PathLike | type | FunctionType)

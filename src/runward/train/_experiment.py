@@ -5,26 +5,19 @@ import os
 import re
 import sys
 from collections.abc import Callable, Container, Sequence
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from msgspec.structs import replace
-
-from runward._core.experiment import INPUTS, NAMED, Experiment, Part, described, of_arguments
-from runward._model.spec import TrainSpec
-from runward._store import files
+from runward._core.experiment import NAMED, Experiment, Part, described, of_arguments
+from runward._store.code.contents import digest_of, of_files
 from runward._store.code.frozen import copies
 from runward._store.code.frozen.kinds import is_secret, says_config, says_data
 from runward._store.code.source import Source
-from runward._store.folder import Folder
 from runward._values.fingerprint import digest, fields, fingerprint, is_installed
 from runward._worker.session import enclosing_trial
 from runward.train._captured import of_captured
 
-MAX_CONFIG_FILE_BYTES = 1024 * 1024
 MAX_CONFIG_FILES = 1000
 
 _THIS_PROCESS = os.urandom(4).hex()
@@ -39,7 +32,10 @@ _INCIDENTAL = re.compile(
 """Variables that differ from job to job, and those whose digests should not be stored."""
 
 
-def of_function(function: Callable[..., Any], config: Any, sources: Sequence[Source]) -> Experiment:
+def of_function(
+    function: Callable[..., Any], config: Any, candidates: Any, sources: Sequence[Source]
+) -> Experiment:
+    """`candidates` are the values that a sweep's space may put into the config, by name."""
     experiment = described(Part.CONFIG, config)
     bound: dict[str, Any] = {}
     function = inspect.unwrap(function, stop=lambda each: isinstance(each, partial))
@@ -58,11 +54,12 @@ def of_function(function: Callable[..., Any], config: Any, sources: Sequence[Sou
     configs = [path for source in sources for path in source.configs if says_config(path)]
     mentioned = [p for p in configs if any(os.path.basename(p) in text for text in texts)]
     named = [file for file in _files_in(sys.argv[1:]) if not says_data(os.path.basename(file))]
+    named += [path for source in sources for path in source.named]
     return {
         **described(Part.CONFIG, bound),
         **experiment,
         Part.CODE.key("function"): name.rpartition("<locals>.")[2],
-        **of_captured(body, owner, bound | dict(fields(config) or {})),
+        **of_captured(body, owner, bound | dict(fields(config) or {}) | candidates),
         **_of_contents([*named, *mentioned], sources),
         **_of_environment(texts),
         Part.CONTEXT.key("command"): digest(repr([sys.argv[1:], trial])),
@@ -83,36 +80,6 @@ def of_script(
     return experiment | contents | _of_file(file) | of_arguments(arguments)
 
 
-def with_inputs(spec: TrainSpec, folder: Folder) -> TrainSpec:
-    """List the files whose change makes another experiment, by what the run has done with them.
-
-    A file that Python did not open may be another program's input or its output. If a script's
-    arguments name it, it is an input once it has changed while the run was not live.
-    """
-    uses = set(os.fsdecode(copies.read(f"{folder.code}/{copies.USES}") or b"").splitlines())
-    journal = [f"{folder.journal}/{name}" for name in files.names_in(folder.journal)]
-    live_until, prefix = max(map(_modified_at, journal), default=0.0), Part.CONTENT.key("")
-
-    def was(verb: str, name: str) -> bool:
-        return f"{verb} {os.path.realpath(name)}" in uses
-
-    def is_input(name: str) -> bool:
-        is_named = spec.is_script and name in named and (journal or not says_data(name))
-        return was("read", name) or bool(is_named and _modified_at(name) > live_until)
-
-    known = [key.removeprefix(prefix) for key in spec.experiment if key.startswith(prefix)]
-    unwritten = [name for name in known if not was("wrote", name)]
-    named = [name for name in spec.experiment.get(NAMED, "").split("\n") if name in unwritten]
-    lists = {NAMED: "\n".join(named), INPUTS: "\n".join(filter(is_input, unwritten))}
-    return replace(spec, experiment=spec.experiment | lists)
-
-
-def _modified_at(path: str) -> float:
-    with suppress(OSError):
-        return os.path.getmtime(path)
-    return 0.0
-
-
 def _files_in(arguments: Sequence[str]) -> list[str]:
     words = (word for each in arguments for word in (each, *re.split("[=,@]", each)))
     return [word for word in words if os.path.isfile(word) and not is_secret(word)]
@@ -123,12 +90,9 @@ def _of_contents(
 ) -> Experiment:
     """The digests of the files that are named, and of the configs that the run may open."""
     configs = [path for source in sources for path in source.configs[:MAX_CONFIG_FILES]]
-    experiment = {NAMED: "\n".join(map(_short_name, named))}
-    for path in dict.fromkeys([*named, *configs]):
-        is_setting = not path.endswith(_PACKAGING) and os.path.realpath(path) not in left_out
-        if is_setting and (text := _digest_of(path)):
-            experiment[Part.CONTENT.key(_short_name(path))] = text
-    return experiment
+    paths = (path for path in (*named, *configs) if not path.endswith(_PACKAGING))
+    names = (_short_name(path) for path in paths if os.path.realpath(path) not in left_out)
+    return {NAMED: "\n".join(map(_short_name, named)), **of_files(names, os.getcwd())}
 
 
 def _short_name(path: str) -> str:
@@ -161,13 +125,5 @@ def _of_file(file: str | None) -> Experiment:
     path = os.path.realpath(file if file and os.path.exists(file) else ".")
     return {
         Part.CODE.key("file"): path.encode(errors="backslashreplace").decode(),
-        Part.CONTEXT.key("source"): _digest_of(path) or digest(path),
+        Part.CONTEXT.key("source"): digest_of(path) or digest(path),
     }
-
-
-def _digest_of(path: str) -> str | None:
-    with suppress(OSError):
-        if os.path.isfile(path) and os.path.getsize(path) <= MAX_CONFIG_FILE_BYTES:
-            text = Path(path).read_text(encoding="utf-8-sig", errors="backslashreplace")
-            return digest(text.strip())
-    return None

@@ -23,6 +23,7 @@ from runward._model.spec import (
     ValidationSpec,
 )
 from runward._store.checkpoints.remote import check_url
+from runward._store.code.contents import with_inputs
 from runward._store.code.pickles import Call, Code, Pickled
 from runward._store.folder import Folder, is_url
 from runward._store.intent import Intent
@@ -36,7 +37,7 @@ from runward.train._config import (
     ValidationTaskConfig,
     retry_rules,
 )
-from runward.train._experiment import of_function, with_inputs
+from runward.train._experiment import of_function
 from runward.train._listeners import callbacks_code
 from runward.train._run_config import RunConfig
 from runward.train._shipping import main_sources, preloads, ship
@@ -53,6 +54,8 @@ class Training(msgspec.Struct, frozen=True):
     validation: ValidationConfig | None = None
     torch: Torch | None = None
     trial_key: str | None = None
+    candidates: dict[str, Any] = {}
+    """What a sweep's space may put into a config: constants, options and functions, by name."""
 
 
 def build(
@@ -110,7 +113,7 @@ def build_code(
     code = ship(call, {"the training function": function, "train_loop_config": config})
     validation, validation_code = _validation(training.validation)
     portable = not runs_here(settings.backend)
-    named = [*sys.argv[1:], config]
+    named = [*sys.argv[1:], config, training.candidates]
     origin, source = origin_of(sys.path, portable=portable, snapshot=snapshot, arguments=named)
     spec = replace(
         settings,
@@ -120,7 +123,7 @@ def build_code(
         validation=validation,
         preload=preloads(function, code, torch=training.torch is not None),
         config=None if config is None else view(config),
-        experiment=of_function(function, config, source),
+        experiment=of_function(function, config, training.candidates, source),
     )
     return spec, [code, *source, *filter(None, [validation_code])]
 

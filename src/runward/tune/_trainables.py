@@ -16,6 +16,7 @@ from runward._worker.session import current
 from runward.train import DataParallelTrainer, ScalingConfig
 from runward.train._config import resources_of
 from runward.train._specs import Training, takes_config
+from runward.tune._space.description import candidates_in
 from runward.tune._space.hidden import domains_in
 
 Trainable = Callable[..., Any] | DataParallelTrainer
@@ -85,8 +86,11 @@ def shared_training(
             resources = trainable.resources
             function = ReportingFunction(trainable.func, **trainable.keywords)
         fixed = Resources() if callable(resources) else function_resources(resources, {})
-        return Training(function, None, fixed), partial(function_resources, resources)
-    training = replace(trainable._training(), trial_key="train_loop_config")
+        training = Training(function, None, fixed, candidates=candidates_in(space))
+        return training, partial(function_resources, resources)
+    training = replace(
+        trainable._training(), trial_key="train_loop_config", candidates=candidates_in(space)
+    )
     if stray := [key for key in space if key not in _TRAINER_KEYS]:
         raise UsageError(
             f"with a trainer, param_space can set only {' and '.join(_TRAINER_KEYS)}: "

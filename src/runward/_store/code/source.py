@@ -38,6 +38,11 @@ class Source:
         """The files that are not Python, with those that the program names first."""
         return [path for path in self._chosen.files if not path.endswith(".py")]
 
+    @property
+    def named(self) -> list[str]:
+        """The configs that the arguments name, whatever their suffixes."""
+        return [path for path in self._chosen.named if path in self._chosen.files]
+
     def save(self, folder: Folder) -> None:
         """Only its owner can enter it, since the project may be in a folder that others can't."""
         mirror, chosen = files.make_folder(folder.code) / self.name, self._chosen

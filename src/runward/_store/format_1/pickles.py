@@ -8,11 +8,9 @@ import copy
 import importlib
 import pickle
 from collections.abc import Callable
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any, ClassVar
 
-from runward._model.errors import RunwardError
 from runward._store import pickle_names
 
 _Attributes = dict[str, Any]
@@ -147,19 +145,9 @@ def _tensorboard(old: _Attributes) -> _Attributes:
     return {"log_dir": old["_log_dir"], "subclass_attributes": added}
 
 
-def _result(old: _Attributes) -> _Attributes:
-    """A `Result` now has its run's history, which only the run's folder can give."""
-    with suppress(RunwardError, OSError):
-        return {**vars(pickle_names.find("runward.train:Result").from_path(old["path"])), **old}
-    return old
-
-
 def _result_grid(old: _Attributes) -> _Attributes:
-    """A `ResultGrid` held its sweep's journal, which is read again from the sweep's folder."""
-    with suppress(RunwardError, OSError):
-        tuner = pickle_names.find("runward.tune:Tuner").restore(old["_snapshot"].folder.path)
-        return dict(vars(tuner.get_results()))
-    return old
+    """A `ResultGrid` held its sweep's journal, which is now read again from the sweep's folder."""
+    return {"_folder": old["_snapshot"].folder, "_unpickle": True}
 
 
 def _without_underscores(old: _Attributes, *keys: str) -> _Attributes:
@@ -172,7 +160,6 @@ _NEW_STATE: dict[str, Callable[[Any], Any]] = {
     "stop_function/1": lambda old: _without_underscores(old, "function"),
     "stop_goals/1": lambda old: _without_underscores(old, "goals", "validates"),
     "stop_stopper/1": lambda old: _without_underscores(old, "stopper"),
-    "runward.train:Result": _result,
     "runward.train:TensorBoardCallback": _tensorboard,
     "runward.tune:ResultGrid": _result_grid,
     "runward.tune.schedulers:ASHAScheduler": _asha,
@@ -217,9 +204,8 @@ class Unpickler(pickle._Unpickler):
     def load_build(self) -> None:
         target, state = self.stack[-2:]
         bases = () if isinstance(target, _Dropped) else type(target).__mro__
-        cls = next(
-            filter(pickle_names.is_ours, bases), None
-        )  # The target may be of a user's subclass.
+        # The target may be of a user's subclass.
+        cls = next(filter(pickle_names.is_ours, bases), None)
         if cls and (convert := _NEW_STATE.get(pickle_names.name_of(cls) or "")):
             self.stack[-1] = state = convert(state)
         if cls and pickle_names.tag_of(cls) and (fields := pickle_names.stored_fields(cls)):

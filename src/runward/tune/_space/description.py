@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from runward._core.experiment import GRID, Experiment, Part
-from runward._values.fingerprint import fingerprint, settings
+from runward._values.fingerprint import MAX_FIELDS, fingerprint, settings
 from runward.tune._space.containers import contents, join
 from runward.tune._space.domains import (
     Domain,
@@ -24,6 +24,21 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 def of_space(space: dict[str, Any]) -> Experiment:
     return {Part.SPACE.key(name): text for name, text in _parameters(parse_space(space), "")}
+
+
+def candidates_in(space: dict[str, Any]) -> dict[str, Any]:
+    """The constants, the options and the `sample_from` functions of a space, by name."""
+    found: dict[str, Any] = {}
+    for name, domain in parse_space(space).walk():
+        if isinstance(domain, SampleFrom):
+            found[name] = domain.func
+        elif isinstance(domain, Options):
+            values = enumerate(domain.values[:MAX_FIELDS])
+            found |= {f"{name}/{at}": value for at, value in values if at not in domain.parts}
+        elif isinstance(domain, Subspace):
+            items = contents(domain.container).items()
+            found |= {join(name, key): value for key, value in items if key not in domain.parts}
+    return found
 
 
 def _parameters(subspace: Subspace, prefix: str) -> Iterator[tuple[str, str]]:

@@ -105,6 +105,10 @@ class Copies:
         """Edited files of which this process has read the copy."""
         self._logged: set[str] = set()
 
+    @property
+    def _given(self) -> list[str]:
+        return [*sys.argv[1:], *self._index["named"]]
+
     def may_hold(self, path: str) -> bool:
         """A quick test, which all but a few of the files that a program opens fail."""
         is_known = path.endswith(SOURCE_SUFFIXES) or path.rpartition(os.sep)[2] in self._names
@@ -196,7 +200,7 @@ class Copies:
         """A later start under the run's name compares the configs that it only read."""
         name = path.rpartition(os.sep)[2]
         is_config = name in self._names and not name.endswith(".py") and self.may_hold(path)
-        if is_config or (name and any(word.endswith(name) for word in sys.argv[1:])):
+        if is_config or (name and any(word.endswith(name) for word in self._given)):
             line = f"{verb} {os.path.realpath(path)}\n"
             if (self.attempt or verb == "wrote") and line not in self._logged:
                 self._logged.add(line)

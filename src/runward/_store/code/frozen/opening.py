@@ -43,10 +43,12 @@ class StandIn:
 def serve() -> None:
     builtins.open = io.open = StandIn(io, "open", _open)
     io.open_code = StandIn(io, "open_code", _open_code)
-    original, os.stat = os.stat, StandIn(os, "stat", _stat)
-    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        if original in able:
-            able.add(os.stat)
+    for name, call in (("stat", _stat), ("open", _os_open)):
+        original = getattr(os, name)
+        setattr(os, name, StandIn(os, name, call))
+        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if original in able:
+                able.add(getattr(os, name))
     note_writes()
 
 
@@ -90,6 +92,11 @@ def _open(original: Callable[..., Any], file: Any, *arguments: Any, **keywords: 
     if is_served and (copy := _copy(file)):  # With an opener, its `name` stays the user's path.
         keywords["opener"] = lambda _, flags: os.open(copy, flags)
     return original(file, *arguments, **keywords)
+
+
+def _os_open(original: Callable[..., int], path: Any, flags: int, *mode: int, **more: Any) -> int:
+    is_plain = not flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC) and more.get("dir_fd") is None
+    return original((is_plain and _copy(path)) or path, flags, *mode, **more)
 
 
 def _is_called_by(module: str) -> bool:

@@ -1,0 +1,65 @@
+"""The files that are part of an experiment: their digests, and which of them the run reads."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from runward._core.experiment import INPUTS, NAMED, Experiment, Part
+from runward._model.spec import TrainSpec
+from runward._store import files
+from runward._store.code.frozen import copies
+from runward._store.code.frozen.kinds import MAX_CONFIG_BYTES, says_data
+from runward._store.folder import Folder
+from runward._values.fingerprint import digest
+
+
+def digest_of(path: str) -> str | None:
+    """None for what is too large to be a config, or is no file."""
+    with suppress(OSError):
+        if os.path.isfile(path) and os.path.getsize(path) <= MAX_CONFIG_BYTES:
+            text = Path(path).read_text(encoding="utf-8-sig", errors="backslashreplace")
+            return digest(text.strip())
+    return None
+
+
+def of_files(names: Iterable[str], cwd: str) -> Experiment:
+    digests = {name: digest_of(os.path.join(cwd, name)) for name in names}
+    return {Part.CONTENT.key(name): text for name, text in digests.items() if text}
+
+
+def files_in(experiment: Experiment) -> list[str]:
+    prefix = Part.CONTENT.key("")
+    return [key.removeprefix(prefix) for key in experiment if key.startswith(prefix)]
+
+
+def with_inputs(spec: TrainSpec, folder: Folder) -> TrainSpec:
+    """List the files whose change makes another experiment, by what the run has done with them.
+
+    A file that Python did not open may be another program's input or its output. If a script's
+    arguments name it, it is an input once it has changed while the run was not live.
+    """
+    uses = set(os.fsdecode(copies.read(f"{folder.code}/{copies.USES}") or b"").splitlines())
+    journal = [f"{folder.journal}/{name}" for name in files.names_in(folder.journal)]
+    live_until = max(map(_modified_at, journal), default=0.0)
+
+    def path_of(name: str) -> str:
+        return os.path.realpath(os.path.join(spec.origin.cwd, name))
+
+    def is_input(name: str) -> bool:
+        is_named = spec.is_script and name in named and (journal or not says_data(name))
+        was_edited = bool(is_named) and _modified_at(path_of(name)) > live_until
+        return was_edited or f"read {path_of(name)}" in uses
+
+    unwritten = [name for name in files_in(spec.experiment) if f"wrote {path_of(name)}" not in uses]
+    named = [name for name in spec.experiment.get(NAMED, "").split("\n") if name in unwritten]
+    lists = {NAMED: "\n".join(named), INPUTS: "\n".join(filter(is_input, unwritten))}
+    return replace(spec, experiment=spec.experiment | lists)
+
+
+def _modified_at(path: str) -> float:
+    with suppress(OSError):
+        return os.path.getmtime(path)
+    return 0.0
