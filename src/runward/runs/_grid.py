@@ -87,7 +87,7 @@ class ResultGrid:
                     "path": self.experiment_path,
                 }
             ),
-            self._snapshot.trials_html(),
+            self._trials_html(),
             html.table(["failed", "first", "cause"], failures, len(groups)),
         )
 
@@ -155,7 +155,7 @@ class ResultGrid:
         """
         if not filter_nan_and_inf:
             raise UsageError("NaN never wins; to see such trials, use get_dataframe()")
-        objective = self._ranking.objective_of(metric, mode)
+        objective = self._objective_of(metric, mode)
         ranking = Ranking(self._snapshot, objective)
         by_best = one_of("scope", scope, "last", "all") == "all"
         if not (ranked := ranking.best_first(self._names, by_best=by_best)):
@@ -174,9 +174,7 @@ class ResultGrid:
         """
         filtered = bool(filter_metric or filter_mode)
         objective = (
-            self._ranking.objective_of(filter_metric, filter_mode)
-            if filtered
-            else self._ranking.objective
+            self._objective_of(filter_metric, filter_mode) if filtered else self._ranking.objective
         )
         ranking, table = Ranking(self._snapshot, objective), []
         for name in self._names:
