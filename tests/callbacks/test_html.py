@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 from msgspec.structs import replace
 
 from runward import runs, tune
+from runward._core.tree import RunTree
 from runward._store.finding import find_run
 from runward._store.snapshot import Snapshot
 from support import PATIENCE_S
@@ -83,8 +84,8 @@ def test_a_page_stays_small_however_many_trials_and_metrics_there_are():
 
     snapshot = Snapshot.read(find_run("sweep"))
     trial = snapshot.trials["trial_00000"]
-    many = snapshot.journal.histories | {f"trial_{n:05d}": trial for n in range(10_000)}
-    large = Snapshot(snapshot.folder, replace(snapshot.journal, histories=many), held=False)
+    many = dict(snapshot.tree) | {f"trial_{n:05d}": trial for n in range(10_000)}
+    large = Snapshot(snapshot.folder, replace(snapshot.journal, tree=RunTree(many)), held=False)
     html = tune.ResultGrid(large)._repr_html_()
     assert "and 9,980 more" in html
     assert len(html) < 100_000

@@ -145,7 +145,7 @@ def test_a_failure_is_told_and_its_text_stays_text(page):
     expect(trace).to_be_hidden()
     page.get_by_text("Full trace", exact=True).click()
     expect(trace).to_be_visible()
-    expect(trace).to_contain_text("runward/_agent")
+    expect(trace).to_contain_text("runward/_worker")
 
 
 def test_a_sweep_is_sorted_and_leads_to_its_trials(page):

@@ -103,7 +103,7 @@ def test_abort_works_with_no_controller_and_ends_what_outlived_it(lab, a_success
         source = """
             from runward import runs
             from runward._controller import main
-            main._see_through = lambda *_: die()
+            main.control = lambda *_: die()
             runs.get("r").resume()
             """
         fit(lab, source, expect=-signal.SIGKILL)

@@ -63,8 +63,8 @@ def test_with_no_timeout_a_long_silence_gets_one_warning(lab):
         """
         import sys
         if "runward._agent.main" in " ".join(sys.orig_argv):
-            from runward._core.group import machine
-            machine.SILENCE_WARNING_S = 3.0
+            from runward._core.group import attempt
+            attempt.SILENCE_WARNING_S = 3.0
         """,
         "sitecustomize.py",
     )

@@ -80,7 +80,7 @@ def test_a_holder_that_finishes_during_a_takeover_is_not_undone(lab):
     controller = start_gated(lab)
     late = lab.start_python(
         program("""
-        from runward._controller.main import attend
+        from runward._controller.main import run_controller
         from runward._store.journal import lease
         from runward._store.intent import Intent
 
@@ -92,7 +92,7 @@ def test_a_holder_that_finishes_during_a_takeover_is_not_undone(lab):
             return last_beat(*arguments)
 
         lease._last_beat = slowly
-        attend(Intent(os.path.abspath("runs/r"), abort="too late"))
+        run_controller(Intent(os.path.abspath("runs/r"), abort=True))
         """)
     )
     pid_in(lab, "has-read")

@@ -198,10 +198,10 @@ def test_what_is_appended_to_a_replaced_segment_is_ignored(lab, unattended):
 
 def test_a_journal_from_a_newer_version_is_refused(lab, unattended):
     _, rest = unattended.read_text().split("\n", 1)
-    unattended.write_text('{"format":2,"owner":"laid out differently"}\n' + rest)
+    unattended.write_text('{"format":3,"owner":"laid out differently"}\n' + rest)
     before = contents(lab.storage)
     for command in ("status", "resume"):
-        assert "written by a newer runward, in format 2" in lab.cli(command, "r", expect=1).output
+        assert "written by a newer runward, in format 3" in lab.cli(command, "r", expect=1).output
     assert "UNREADABLE" in lab.cli("ls").output
     assert runs.find() == []
     assert contents(lab.storage) == before

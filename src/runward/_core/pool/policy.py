@@ -7,6 +7,7 @@ from runward._core.pool import messages as m
 from runward._core.pool.allocation import AllocationMachine, AllocationState
 from runward._core.pool.placement import Grants, most_processes, place_group
 from runward._model.data import Data
+from runward._model.spec import Resources
 
 
 class PoolPolicy(Data, frozen=True):
@@ -74,7 +75,15 @@ class PoolPolicy(Data, frozen=True):
         if suited and self.grows_slowly and len(allocations) - up >= max(1, up):
             return 0
         placed = [other for allocation in suited for other in allocation.workloads.values()]
-        alike = sum(other.is_group == workload.is_group for other in waiting)
-        alike += sum(not self.is_colocated(other) for other in placed)
-        room = sum(max(1, allocation.slots(workload.need)) for allocation in suited)
-        return max(alike, demand if workload.is_group else 0) - room
+        wanted = sum(other.is_group == workload.is_group for other in waiting)
+        if workload.is_group:
+            wanted = max(wanted, demand - sum(not self.is_colocated(other) for other in placed))
+        return wanted - sum(self._free_slots(allocation, workload.need) for allocation in suited)
+
+    def _free_slots(self, allocation: AllocationMachine, need: Resources) -> int:
+        """Co-located validations end soon, and so take no slot."""
+        placed = [other for other in allocation.workloads.values() if not self.is_colocated(other)]
+        slots = max(1, allocation.slots(need)) - len(placed)
+        if any(other.need != need for other in placed):
+            return min(slots, sum(free.room_for(need) for free in allocation.nodes) // need.workers)
+        return slots

@@ -101,7 +101,7 @@ def read_journal(folder: Path) -> Journal:
 
 
 def read_on(folder: Path, earlier: Journal) -> tuple[Journal, Iterator[Entry]]:
-    """The journal now, and the entries that `earlier` unsupported.
+    """The journal now, and the entries that `earlier` lacks.
 
     The new journal takes over the earlier one's histories, which catch up as each entry is drawn.
     If it doesn't begin as the earlier one did, they start afresh.
