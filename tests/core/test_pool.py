@@ -195,3 +195,12 @@ def test_a_group_fits_the_job_that_was_laid_out_for_it(need, groups, per_node, s
         assert len(used) == len(grant.gpus) * math.ceil(need.gpus)
         assert all(used.count(gpu) * min(need.gpus, 1) <= 1 for gpu in used)
         assert grant.cpus <= nodes[at].cpus
+
+
+def test_a_validation_does_not_wait_for_a_larger_group_that_fills_its_allocation():
+    pool = new_pool(replace(SWEEP, colocates_validations=False))
+    wait_for_room(pool, Resources(workers=2, cpus=1))
+    take_request(pool, Node(2), up=True)
+    pool.plan(0.0)
+    wait_for_room(pool, validation=0)
+    assert len(only(m.Acquire, pool.plan(0.0))) == 1
