@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from runward import runs, train, tune
+from support import eventually
 from tests.train.kit import NAME, contents, die, fit, is_open, open_gate, saved
 
 PROGRAM = """
@@ -413,3 +414,9 @@ def test_resuming_a_failed_script_takes_a_fix_but_not_another_config(lab, has_re
     else:
         lab.cli("resume", "r")
         assert list(runs.get("r").result().metrics_dataframe["lr"]) == [2]
+
+
+def test_a_refused_run_leaves_no_process(lab):
+    lab.python(PROGRAM % "", "--lr", 1)
+    lab.python(PROGRAM % "", "--lr", 2, expect=1)
+    eventually(lambda: not lab.processes())

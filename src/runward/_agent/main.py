@@ -18,14 +18,15 @@ def main(*arguments: str) -> None:
     processes.allow_many_files()
     first_server = processes.start_fork_server()
 
-    from runward._agent.fork_servers import ForkServers
-    from runward._agent.node import crash
-    from runward._os.awake_loop import AwakeLoop
+    with processes.importing():
+        from runward._agent.fork_servers import ForkServers
+        from runward._agent.node import crash
+        from runward._os.awake_loop import AwakeLoop
 
-    if len(arguments) == 1:
-        from runward._agent.socket_link import serve
-    else:
-        from runward._agent.mailbox_link import serve
+        if len(arguments) == 1:
+            from runward._agent.socket_link import serve
+        else:
+            from runward._agent.mailbox_link import serve
 
     loop = AwakeLoop()
     loop.set_exception_handler(crash)

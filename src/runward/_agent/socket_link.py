@@ -16,8 +16,9 @@ from runward._os.suspension import Watchdog
 from runward._protocol.channel import Channel
 from runward._protocol.controller import AgentConfig, ToAgent
 from runward._store import files
-from runward._store.journal.lease import BEAT_S
 
+_LOOK_S = 2.0
+"""With no orders, the lead agent checks its lease and its limits this often."""
 _TO_AGENT = msgspec.msgpack.Decoder(ToAgent)
 
 
@@ -58,7 +59,7 @@ class SocketLink(Channel):
 
     async def receive(self) -> list[ToAgent]:
         with suppress(TimeoutError):
-            async with asyncio.timeout(BEAT_S):
+            async with asyncio.timeout(_LOOK_S):
                 await self._has_orders.wait()
         self._has_orders.clear()
         orders, self._orders = self._orders, []

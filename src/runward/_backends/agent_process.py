@@ -1,7 +1,6 @@
 """Starting and ending an agent on this machine."""
 
 import os
-import socket
 import subprocess
 import threading
 from collections.abc import Callable, Mapping
@@ -9,6 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
+from runward._backends.spawning import WaitingAgent, early_agents, spawn_agent
 from runward._failures.classify import signal_name
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
@@ -25,19 +25,10 @@ _FROM_AGENT = msgspec.msgpack.Decoder(FromAgent)
 
 def start_agent(
     config: AgentConfig, token: str, env: Mapping[str, str], output: int
-) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """Start an agent in a session of its own, so that a Ctrl-C reaches the controller alone."""
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            processes.python_command("runward._agent.main", theirs.fileno()),
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            pass_fds=[theirs.fileno(), *filter(None, [config.listener_fd])],
-            env={**env, processes.TOKEN_VARIABLE: token},
-            start_new_session=True,
-        )
+) -> WaitingAgent:
+    fds = [config.listener_fd] if config.listener_fd else []
+    early = early_agents.pop(token, None)
+    process, ours = early or spawn_agent(token, env, output, fds)
     assert process.stdin is not None
     with suppress(BrokenPipeError), process.stdin as pipe:
         pipe.write(msgspec.msgpack.encode(config))

@@ -144,7 +144,8 @@ class Controller:
     def _step(self) -> bool:
         """Handle all that is ready. Returns whether the controller is to go on."""
         root = self._machines[ROOT]
-        self.pool.plan(root.demand)
+        if not self._events:
+            self.pool.plan(root.demand)
         while self._events and not self._is_leaving:
             while self._events:
                 self._decide(*self._events.popleft())

@@ -107,7 +107,7 @@ def take_over(intent: Intent) -> Lease:
     now = time.time()
     entries = [Entry(run, now, opened) for run, opened in _openings(intent, spec, journal.tree)]
     entries += [Entry(ROOT, now, Noted(text)) for text in warnings(intent, spec, journal.tree)]
-    lease = Lease(folder, journal, entries)
+    lease = Lease(folder, journal, entries, intent.token)
     claim.make()
     in_use = spec.code_files
     for name in files.names_in(folder.code) if not lease.tree.live_allocations else ():

@@ -1,5 +1,6 @@
 """Finding and ending descendants, and starting our own Python processes."""
 
+import gc
 import os
 import resource
 import signal
@@ -7,8 +8,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -45,6 +46,18 @@ def start_fork_server() -> ServerProcess:
             env=os.environ | {"PYTHONUNBUFFERED": "1"},
         )
     return ServerProcess(process, ours)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """What is loaded in this block stays for good, so the collector leaves it alone.
+
+    That saves a tenth of the start. And a forked child's first collection would copy every page.
+    """
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def allow_many_files() -> None:

@@ -16,7 +16,9 @@ CHECK_S = 1.0
 
 def is_suspended(pid: int) -> bool:
     """Whether a signal has stopped the process. A debugger's hold doesn't count."""
-    import psutil
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        return file.read().rpartition(b") ")[2].startswith(b"T")
+    import psutil  # It costs each of our processes 2 MiB, so it is only for systems with no /proc.
 
     with suppress(psutil.Error):
         return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)

@@ -38,7 +38,9 @@ def append(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def write_new(path: Path, parts: Iterable[bytes | memoryview], *, durably: bool = True) -> None:
+def write_new(
+    path: Path | str, parts: Iterable[bytes | memoryview], *, durably: bool = True
+) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, FILE_MODE)
     try:
         for part in parts:
@@ -46,7 +48,7 @@ def write_new(path: Path, parts: Iterable[bytes | memoryview], *, durably: bool 
         if durably:
             os.fsync(fd)
     except OSError:
-        path.unlink()
+        os.unlink(path)
         raise
     finally:
         os.close(fd)

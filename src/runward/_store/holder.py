@@ -18,9 +18,9 @@ class Holder(Data, frozen=True):
     """A service that starts with its machine may get the same pid, at the same moment, again."""
 
     @classmethod
-    def here(cls) -> "Holder":
-        pid = os.getpid()
-        return cls(_this_host(), pid, _start_of(pid) or 0.0, os.urandom(8).hex(), _this_boot())
+    def here(cls, token: str | None = None) -> "Holder":
+        pid, token = os.getpid(), token or os.urandom(8).hex()
+        return cls(_this_host(), pid, _start_of(pid) or 0.0, token, _this_boot())
 
     @property
     def is_local(self) -> bool:

@@ -25,6 +25,8 @@ class Intent(Data, frozen=True):
     """The name that the earlier run has been given, for `fresh`."""
     is_resume: bool = False
     """`spec` is the run's own, with its files as they now are."""
+    token: str | None = None
+    """The controller's token, if a process that it is to own has been started already."""
     unless_ended: bool = False
     """The run was live when it was asked for, so an ending that has come since then stands."""
 

@@ -10,7 +10,7 @@ takes the old keywords. Public classes with private attributes define `__getstat
 
 import dataclasses
 import importlib
-from pkgutil import resolve_name
+from operator import attrgetter
 from typing import Any
 
 TAGS = {
@@ -48,7 +48,8 @@ _EXPORTERS = ("runward.train", "runward.runs", "runward.schedulers", "runward.tu
 
 def find(name: str) -> Any:
     """The class or function that has this public name or tag."""
-    return resolve_name(TAGS.get(name, name))
+    module, _, path = TAGS.get(name, name).partition(":")  # `resolve_name` costs a trial 1 ms.
+    return attrgetter(path)(importlib.import_module(module))
 
 
 def is_ours(code: object) -> bool:

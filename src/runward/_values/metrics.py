@@ -28,7 +28,8 @@ _SPELLING = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 def freeze(metrics: Mapping[Any, Any], other: Callable[[Any], str] | None = None) -> Metrics:
     """The stored form. Values that JSON can't hold go through `other`, or are refused."""
     frozen = {}
-    for key, value in (omega.shown(metrics) if omega.is_config(metrics) else metrics).items():
+    is_omega = type(metrics) is not dict and omega.is_config(metrics)
+    for key, value in (omega.shown(metrics) if is_omega else metrics).items():
         try:
             frozen[str(key)] = _freeze(value, other, MAX_DEPTH)
         except TypeError as error:

@@ -5,7 +5,6 @@ too: an orphan reaches this process only once its worker has exited, and so any 
 is no worker is a stray, to be ended.
 """
 
-import gc
 import importlib
 import math
 import os
@@ -28,15 +27,17 @@ from runward._protocol.worker import WARNINGS
 
 
 def main(fd: str) -> None:
-    from runward._worker import main as worker
-
     for number in WARNINGS:
         signal.signal(number, lambda *_: None)
     processes.become_subreaper()
-    settings = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Settings)
-    os.environ.update(settings.env | dict(os.environ))
-    if not settings.spawn:
-        _preload(settings)
+    with processes.importing():
+        from runward._worker import main as worker
+
+        importlib.import_module("runward.train")  # Most workers use it, and the agent still loads.
+        settings = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Settings)
+        os.environ.update(settings.env | dict(os.environ))
+        if not settings.spawn:
+            _preload(settings)
 
     link, stacks = Server(socket.socket(fileno=int(fd))).serve()
 
@@ -55,7 +56,7 @@ def _preload(settings: Settings) -> None:
         with suppress(Exception):  # The worker will meet the same error, in the user's frames.
             importlib.import_module(module)
     sys.path[:] = own_path
-    gc.freeze()  # Otherwise a worker's first collection would copy every page.
+    sys.path_importer_cache.clear()  # Each worker would have to look through it.
 
 
 class Server:

@@ -9,7 +9,6 @@ from contextlib import suppress
 import msgspec
 
 from runward._core.group.messages import Answer, Exiting, FromWorker
-from runward._os.reader import READ_SIZE
 from runward._protocol.framing import Parser, frame
 from runward._protocol.worker import Launch, ShowStack, Stop
 
@@ -50,7 +49,7 @@ class Link:
     def receive(self) -> Launch | Stop | Answer | None:
         """The next message, or None once the agent is gone."""
         with suppress(OSError):
-            while not self._received and (data := self._socket.recv(READ_SIZE)):
+            while not self._received and (data := self._socket.recv(64 * 1024)):
                 for message in self._parser.feed(data):
                     if isinstance(message, ShowStack):
                         faulthandler.dump_traceback(self._stacks_fd)

@@ -72,7 +72,7 @@ def prepare(
 
 def _identity(source: Path, launch: Launch) -> str:
     """A name that is equal for two ranks only if they mean one folder, as /tmp/x may not be."""
-    if launch.local_size == launch.spec.resources.workers or not source.exists():
+    if launch.local_size == launch.world_size or not source.exists():
         return str(source)
     found = source.stat()
     return (
@@ -92,7 +92,7 @@ def _disk(device: int, mount: Path) -> str:
 
 
 def _upload(path: Path, place: str, launch: Launch, *, consume: bool) -> None:
-    transfer.upload(path, place, launch.rank, is_alone=launch.spec.resources.workers == 1)
+    transfer.upload(path, place, launch.rank, is_alone=launch.world_size == 1)
     if consume:
         files.remove_tree(path)
 

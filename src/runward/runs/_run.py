@@ -4,8 +4,6 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from runward._model.errors import RunwardError
-from runward._present.catalog import Catalog
-from runward._present.export.document import export
 from runward._store.finding import find_run
 from runward._store.folder import Folder, StrPath, storage
 from runward._store.snapshot import Snapshot
@@ -25,6 +23,8 @@ def find(
     *, status: str | None = None, kind: str | None = None, storage_path: StrPath | None = None
 ) -> list["Run"]:
     """The runs in storage, oldest first. Those whose journal can't be read are left out."""
+    from runward._present.catalog import Catalog
+
     catalog = Catalog(storage(storage_path))
     return [
         Run(catalog.folder(run.name))
@@ -57,6 +57,8 @@ class Run:
 
     def export(self) -> dict[str, Any]:
         """What `runward status --json` prints."""
+        from runward._present.export.document import export
+
         return export(Snapshot.read(self._folder))
 
     def wait(self, timeout_s: float | None = None) -> str:

@@ -4,7 +4,6 @@ import importlib.util
 import os
 import shlex
 import sys
-from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 from itertools import islice
@@ -127,5 +126,5 @@ def _texts_in(values: Iterable[object]) -> Iterator[str]:
         elif isinstance(value, dict | list | tuple):
             items = value.values() if isinstance(value, dict) else value
             pending += islice(items, min(_MAX_ITEMS, _MAX_VALUES - len(pending)))
-        elif isinstance(value, Namespace) or is_dataclass(value):
+        elif type(value).__name__ == "Namespace" or is_dataclass(value):
             pending += [getattr(value, "__dict__", {})] * (len(pending) < _MAX_VALUES)

@@ -1,8 +1,12 @@
 """The trainer."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
+from msgspec.structs import replace
+
+from runward._backends.spawning import early_agent
 from runward._model.spec import Torch
 from runward._model.states import State
 from runward._store.code.pickles import Code
@@ -10,8 +14,10 @@ from runward._store.folder import Folder, folder_for
 from runward._store.intent import Intent
 from runward._values.arguments import instance, mapping, optional
 from runward._values.unsupported import unsupported, unsupported_members
+from runward.backends._local import Local
 from runward.runs import Run
 from runward.runs._result import Result, result_of
+from runward.train._backends import find_backend
 from runward.train._config import ScalingConfig, ValidationConfig, resources_of
 from runward.train._listeners import check_detachable, listeners
 from runward.train._run_config import RunConfig
@@ -71,9 +77,15 @@ class DataParallelTrainer:
             TrainingFailedError: If the run ends ERRORED, or is aborted from elsewhere.
             KeyboardInterrupt: After Ctrl-C, once everything has been stopped.
         """
-        from runward._controller.main import run_controller
+        with (
+            early_agent()
+            if type(find_backend(self._run_config.backend)) is Local
+            else nullcontext() as token
+        ):
+            from runward._controller.main import run_controller
 
-        ending = run_controller(*self._prepare(), listeners(self._run_config))
+            intent, code = self._prepare()
+            ending = run_controller(replace(intent, token=token), code, listeners(self._run_config))
         if ending.snapshot.run.state is State.FINISHED:
             self._unfinished = None
         if ending.interrupted:

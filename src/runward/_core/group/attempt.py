@@ -7,7 +7,7 @@ attempt over. Faults that come after the first step are of our own making.
 
 import math
 from collections.abc import Iterable
-from enum import Enum, auto
+from enum import IntEnum, auto
 from random import Random
 
 from runward._core import events as e
@@ -31,7 +31,7 @@ PREEMPTION_NOTICE_S = 60.0
 """How long warned workers have to save. Once they have, only the grace period is left."""
 
 
-class Timer(Enum):
+class Timer(IntEnum):  # Each report hashes these, and a plain Enum does that in Python.
     ROOT_CAUSE = auto()
     SILENCE = auto()
     UNEVEN = auto()

@@ -18,7 +18,7 @@ METADATA = ".metadata.json"
 
 def write(folder: Folder, checkpoint: str, names: Iterable[str]) -> None:
     """The file isn't flushed: if a power cut takes it, the checkpoint is merely never deleted."""
-    path = folder.inventory / f"{checkpoint}.json"
+    path = f"{folder.inventory}/{checkpoint}.json"
     files.write_new(path, [json.dumps(list(names)).encode()], durably=False)
 
 

@@ -2,7 +2,6 @@
 
 import filecmp
 import glob
-import hashlib
 import os
 import re
 from collections import Counter
@@ -68,7 +67,7 @@ def plan(staged: Sequence[Shard]) -> Merge | None:
     folders |= _unreported(folders)
     names = {path: files.names_below(path) for path in dict.fromkeys(folders.values())}
     copies = Counter(name for found in names.values() for name in found)
-    seen: dict[tuple[str, bytes], list[str]] = {}
+    seen: dict[tuple[str, int], list[str]] = {}
     versions = {
         path: {name: _version(path, name, seen) if copies[name] > 1 else "" for name in found}
         for path, found in names.items()
@@ -88,7 +87,7 @@ def _unreported(folders: dict[int, str]) -> dict[int, str]:
     return others
 
 
-def _version(folder: str, name: str, seen: dict[tuple[str, bytes], list[str]]) -> str:
+def _version(folder: str, name: str, seen: dict[tuple[str, int], list[str]]) -> str:
     """Return the path of the first file seen with this name and these bytes."""
     path = f"{folder}/{name}"
     if name.endswith("/"):
@@ -103,10 +102,10 @@ def _version(folder: str, name: str, seen: dict[tuple[str, bytes], list[str]]) -
     return path
 
 
-def _sample(path: str) -> bytes:
+def _sample(path: str) -> int:
     """Hash three parts of a file, so that most files needn't be compared in pairs."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         starts = (0, size // 2, max(0, size - _SAMPLE_BYTES))
         parts = (os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)
-        return hashlib.sha256(b"".join(parts)).digest()
+        return hash(b"".join(parts))

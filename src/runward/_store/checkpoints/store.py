@@ -13,7 +13,6 @@ from runward._model.checkpoints import Manifest
 from runward._model.spec import TrainSpec
 from runward._store.checkpoints.bucket import Listener
 from runward._store.checkpoints.folder_store import FolderStore
-from runward._store.checkpoints.url_store import UrlStore
 from runward._store.folder import Folder
 
 
@@ -53,4 +52,8 @@ def store_for(
     folder: Folder, spec: TrainSpec | None, on_setback: Listener | None = None
 ) -> CheckpointStore:
     """`on_setback` is called on a thread before each wait for a URL, and may raise to end it."""
-    return UrlStore(folder, spec, on_setback) if spec and spec.storage_url else FolderStore(folder)
+    if not (spec and spec.storage_url):
+        return FolderStore(folder)
+    from runward._store.checkpoints.url_store import UrlStore  # Most runs are spared the import.
+
+    return UrlStore(folder, spec, on_setback)

@@ -4,7 +4,6 @@ Rank 0 sends its files to their plain names, and each other rank to a folder of 
 then moves them, within the storage, to where `_core.shards` puts them.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -69,8 +68,10 @@ def _send(file: Path, bucket: Bucket, name: str, digested: bool) -> str:
         try:
             bucket.put(file, name)
             if digested:
+                from hashlib import file_digest  # It loads OpenSSL, which few workers need.
+
                 with file.open("rb") as opened:
-                    version = hashlib.file_digest(opened, "sha256").hexdigest()
+                    version = file_digest(opened, "sha256").hexdigest()
         except (StorageError, FileNotFoundError):
             if _stamp(file) == before:
                 raise

@@ -59,9 +59,11 @@ def read_when_vacant(folder: Folder) -> Journal:
 class Lease:
     """A controller's hold on a run: it appends to the journal, and keeps a heartbeat."""
 
-    def __init__(self, folder: Folder, journal: Journal, opening: Sequence[Entry]) -> None:
+    def __init__(
+        self, folder: Folder, journal: Journal, opening: Sequence[Entry], token: str | None = None
+    ) -> None:
         """Take the run over from what `read_when_vacant` gave, or raise `RunBusyError`."""
-        self.folder, self.holder = folder, Holder.here()
+        self.folder, self.holder = folder, Holder.here(token)
         self.tree = journal.tree
         self.segment = journal.segments + 1
         self.successor = segment_path(folder.journal, self.segment + 1)

@@ -12,7 +12,6 @@ from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 
 from runward._store.code.frozen.copies import Copies, active, read
-from runward._store.code.frozen.kinds import is_in_site_packages
 
 _LOADERS = (
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
@@ -97,9 +96,8 @@ def _places(entry: str) -> set[str]:
 
 
 def _has_copies(entry: str) -> bool:
-    if not active or is_in_site_packages(f"{entry}/"):
-        return False
-    return any(_places(entry) & copies.folders for copies in active[-1:])
+    """The quick test comes first, as each new worker asks this of every folder that it knows."""
+    return any(c.may_hold(f"{entry}/any.py") and _places(entry) & c.folders for c in active[-1:])
 
 
 def _finder_for(entry: str) -> FileFinder:
