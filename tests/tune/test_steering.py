@@ -4,8 +4,9 @@ import signal
 
 import pytest
 
+from runward import tune
 from support import eventually
-from tests.tune.kit import export, mark, marks, statuses, wait_for
+from tests.tune.kit import export, mark, marks, save, statuses, tuner, wait_for
 
 FOUR_TRIALS = """
     from runward import tune
@@ -71,3 +72,23 @@ def test_a_pause_lets_running_trials_end_and_starts_no_more(lab, program):
     lab.cli("resume", "sweep")
     program.wait(0)
     assert statuses() == ["FINISHED"] * 4
+
+
+def test_a_search_that_is_slow_holds_up_no_running_trial_and_no_request(lab):
+    def propose(_):
+        mark("proposing")
+        if len(marks("proposing")) == 2:
+            wait_for("go")
+
+    def trial(_):
+        wait_for("proposing", 2)
+        save({})
+
+    space = {"x": tune.sample_from(propose)}
+    run = tuner(trial, space, num_samples=2).start()
+    eventually(lambda: statuses() == ["FINISHED"])
+    run.pause()
+    mark("go")
+    eventually(lambda: run.status == "PAUSED")
+    run.resume()
+    assert (run.wait(), statuses()) == ("FINISHED", ["FINISHED"] * 2)

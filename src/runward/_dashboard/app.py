@@ -89,7 +89,7 @@ def create_app(storage: Storage, token: str, metrics_token: str | None = None) -
             Route("/metrics", metrics),
             Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
         ],
-        middleware=[Middleware(Guard, token, metrics_token)],
+        middleware=[Middleware(Guard, token=token, metrics_token=metrics_token)],
         exception_handlers=dict.fromkeys((RunwardError, OSError, HTTPException), _explain),
     )
 
