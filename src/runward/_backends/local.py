@@ -18,6 +18,8 @@ from runward._protocol.controller import AgentConfig, ToAgent
 
 
 class LocalBackend(Backend):
+    """Has one allocation, which is this machine."""
+
     is_local = True
     policy = PoolPolicy(is_fixed=True, is_shared=True, max_allocations=1, linger_s=math.inf)
 

@@ -10,6 +10,8 @@ from runward._model.errors import RunwardError, UsageError
 
 
 class _Commands(click.Group):
+    """The CLI's group of commands. It imports a command's module only when that is run."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

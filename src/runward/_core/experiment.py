@@ -3,15 +3,12 @@
 An `Experiment` maps "part:name" to a text, as in `{"config:optimizer/lr": "0.1"}`.
 """
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from runward._model.spec import Script, TrainSpec
 from runward._values.fingerprint import fingerprint, settings
-from runward._values.metrics import thaw
 
 Experiment = dict[str, str]
 Allowed = bool | tuple[str, ...]
@@ -22,8 +19,6 @@ GRID = "grid_search"
 
 _OPTION = re.compile(r"--?(?=[^\d.-])([^=]+)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
-_CAPTURED = re.compile(r' \(with \w+=[^()"]*\)')
-"""What follows a function's name in a config as it is shown. Format 1 had only the name."""
 
 
 class Part(StrEnum):
@@ -92,28 +87,6 @@ def of_arguments(arguments: Sequence[str]) -> Experiment:
     return {
         Part.ARGUMENT.key(name): " ".join(map(fingerprint, words)) or "given"
         for name, words in given.items()
-    }
-
-
-def changes(old: TrainSpec, new: TrainSpec) -> list[Difference]:
-    """Format 1 stored no experiment, so its runs are compared by what they did store."""
-    if old.experiment and new.experiment:
-        return differences(old.experiment, new.experiment)
-    # Format 1 showed an OmegaConf config, and a long section, as a short text.
-    sections = {key for key, value in (new.config or {}).items() if isinstance(value, dict)}
-    unknown = {key for key in sections if isinstance((old.config or {}).get(key), str)}
-    return differences(_as_shown(old, unknown), _as_shown(new, unknown))
-
-
-def _as_shown(spec: TrainSpec, left_out: set[str]) -> Experiment:
-    if isinstance(spec.task, Script):
-        script = spec.task.argv[0].rpartition("/")[2]
-        return {Part.CODE.key("script"): script} | of_arguments(spec.task.argv[1:])
-    config = {key: value for key, value in (spec.config or {}).items() if key not in left_out}
-    shown = settings(thaw(json.loads(_CAPTURED.sub("", json.dumps(config)))))
-    return {Part.CODE.key("function"): "a function"} | {
-        Part.CONFIG.key(name): "an object" if " at 0x" in str(value) else fingerprint(value)
-        for name, value in shown
     }
 
 

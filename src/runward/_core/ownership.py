@@ -41,7 +41,7 @@ class Refusal(NamedTuple):
 
 
 def unallowed(owner: Owner, claimant: Owner) -> tuple[Difference, ...]:
-    """A run of format 1 has no experiment to compare."""
+    """The differences that `allow_changes` lacks. There are none if an experiment is unknown."""
     if not (owner.experiment and claimant.experiment):
         return ()
     found = differences(owner.experiment, claimant.experiment)

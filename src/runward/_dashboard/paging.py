@@ -10,6 +10,8 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class Page(Generic[_Item]):
+    """The rows of a long table that are shown at once."""
+
     rows: Sequence[_Item]
     number: int
     """The first page is number 1."""

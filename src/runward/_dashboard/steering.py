@@ -38,6 +38,8 @@ class Refusal(NamedTuple):
 
 
 class Steering:
+    """Aborts, pauses and resumes runs for the dashboard, by running the CLI."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._under_way: set[tuple[Path, str]] = set()

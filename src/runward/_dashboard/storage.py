@@ -12,6 +12,8 @@ from runward._store.snapshot import Snapshot
 
 
 class Storage(Catalog):
+    """The folder of runs that the dashboard shows, with what it has read of them."""
+
     def __init__(self, home: Path) -> None:
         super().__init__(home)
         self._real_home = os.path.realpath(home)

@@ -18,6 +18,8 @@ MAX_METRICS = 4
 
 
 class Trial(NamedTuple):
+    """One row of a sweep's table."""
+
     name: str
     snapshot: Snapshot
     reports: int
@@ -38,6 +40,8 @@ class Trial(NamedTuple):
 
 
 class TrialTable:
+    """A sweep's trials, with the columns that tell them apart."""
+
     def __init__(self, sweep: Snapshot, query: Query) -> None:
         assert isinstance(sweep.run.spec, SweepSpec)
         self.objective, self._query = sweep.run.spec.objective, query

@@ -9,7 +9,7 @@ from runward._core.experiment import (
     Allowed,
     Difference,
     Part,
-    changes,
+    differences,
     is_allowed,
     setting_of,
 )
@@ -21,6 +21,7 @@ from runward._model.spec import RootSpec, SweepSpec, TrainSpec
 from runward._model.states import State
 from runward._present.next_step import anew, resume_sees_fix
 from runward._store.checkpoints import marker
+from runward._store.format_1.experiments import comparable
 from runward._store.intent import Intent
 from runward._values.words import counted
 
@@ -33,7 +34,7 @@ def changes_of(intent: Intent, tree: RunTree) -> list[Difference]:
     old, new = tree.root.spec if tree else None, intent.spec
     if not isinstance(new, TrainSpec | SweepSpec) or not isinstance(old, type(new)):
         return []
-    return changes(old.training, new.training)
+    return differences(*comparable(old.training, new.training))
 
 
 def check_changes(intent: Intent, tree: RunTree) -> None:

@@ -166,6 +166,8 @@ _SPELLINGS: dict[str, Callable[[Any], str]] = {
 
 
 class _Speller(Formatter):
+    """Fills a reason's facts into its sentence."""
+
     def format_field(self, value: Any, format_spec: str) -> str:
         spell = _SPELLINGS.get(format_spec)
         return spell(value) if spell else counted(value, format_spec)

@@ -8,6 +8,8 @@ from runward._model.data import Data
 
 
 class Holder(Data, frozen=True):
+    """The process that holds a run's lease, or a pin on a checkpoint."""
+
     host: str
     pid: int
     started: float

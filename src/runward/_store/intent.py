@@ -10,6 +10,8 @@ from runward._store.folder import Folder
 
 
 class Intent(Data, frozen=True):
+    """What a would-be controller is to do: start a run, carry it on, or abort it."""
+
     root: str
     spec: RootSpec | None = None
     """By default, the one that the run has."""

@@ -24,7 +24,7 @@ from typing import Any
 
 from runward._os import processes
 from runward._protocol.worker import WARNINGS
-from runward._store.code.frozen.opening import StandIn
+from runward._store.code.frozen.opening import WrappedBuiltin
 
 LATE_WARNING_S = 1.0
 """How long after its children a worker may get the signal that killed them."""
@@ -93,8 +93,11 @@ class Children:
         """A program would inherit the blocked signals, and nothing could then terminate it."""
         unblocked = partial(_masked, signal.SIG_UNBLOCK)
         for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
-            setattr(os, name, StandIn(os, name, unblocked))
-        os.system, os.kill = StandIn(os, "system", self._system), StandIn(os, "kill", self._kill)
+            setattr(os, name, WrappedBuiltin(os, name, unblocked))
+        os.system, os.kill = (
+            WrappedBuiltin(os, "system", self._system),
+            WrappedBuiltin(os, "kill", self._kill),
+        )
         popen: Any = subprocess.Popen
         start, on_status = popen._execute_child, popen._handle_exitstatus
 

@@ -45,6 +45,8 @@ def check_start(step: int, validation: bool | ValidationTaskConfig, how_to_resum
 
 
 class PreemptionWatch:
+    """Tells a framework's callback when a warning of preemption calls for a checkpoint."""
+
     def __init__(self) -> None:
         self._warned = False
 

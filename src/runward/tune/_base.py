@@ -20,7 +20,7 @@ class StoredAsSettings:
         vars(self).update({f"_{key}": state[key] for key in self._STORED})
 
 
-class Ranking(StoredAsSettings):
+class OwnObjective(StoredAsSettings):
     """A searcher or scheduler that ranks trials on its own metric and mode, or else the sweep's."""
 
     _STORED: ClassVar[tuple[str, ...]] = ("metric", "mode", "objective")

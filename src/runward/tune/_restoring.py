@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from runward._core.children.search import Config, Plan
-from runward._core.experiment import SEED, Allowed, Part, changes
+from runward._core.experiment import SEED, Allowed, Part, differences
 from runward._core.tree import Runs
 from runward._model.spec import SweepSpec, TrialSpec
 from runward._model.states import State
@@ -14,6 +14,7 @@ from runward._store.code import pickles
 from runward._store.code.pickles import Code
 from runward._store.code.pickling import dumps, loads
 from runward._store.folder import Folder, is_run
+from runward._store.format_1.experiments import comparable
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
 from runward._values.configs import merged
@@ -79,7 +80,7 @@ def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
     if (seed := earlier.training.experiment.get(SEED)) and spec.trial.experiment:
         trial = replace(spec.trial, experiment={SEED: seed} | spec.trial.experiment)
         intent = replace(intent, spec=(spec := replace(spec, trial=trial)))
-    parts = {each.part for each in changes(earlier.training, spec.trial)}
+    parts = {each.part for each in differences(*comparable(earlier.training, spec.trial))}
     is_changed = bool(parts & {Part.SPACE, Part.SEARCH})
     if is_changed and not earlier.tree.has_results:  # The earlier trials are of another space.
         return replace(intent, fresh=bool(earlier.trials) and not earlier.has_live_job)

@@ -18,7 +18,7 @@ from runward._model.reports import Mode
 from runward._model.spec import Objective
 from runward._values.metrics import brief_value, number
 from runward._values.unsupported import unsupported, unsupported_names
-from runward.tune._base import Ranking
+from runward.tune._base import OwnObjective
 
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]
 
@@ -47,10 +47,10 @@ class FIFOScheduler:
         return Continue()
 
 
-class _RankingScheduler(Ranking):
+class _RankingScheduler(OwnObjective):
     """The base of the schedulers that compare trials on one metric, at equal `time_attr`."""
 
-    _STORED: ClassVar[tuple[str, ...]] = (*Ranking._STORED, "time_attr", "grace_period")
+    _STORED: ClassVar[tuple[str, ...]] = (*OwnObjective._STORED, "time_attr", "grace_period")
     _time_attr: str
 
     def __setstate__(self, state: dict[str, Any]) -> None:

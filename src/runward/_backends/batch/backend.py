@@ -44,6 +44,8 @@ LINGER_S = 30.0
 
 
 class BatchBackend(Backend):
+    """Gets each allocation by submitting a batch job, which outlives the controller."""
+
     outlives_controller = True
 
     def __init__(self, lease: Lease, training: TrainSpec) -> None:

@@ -29,6 +29,8 @@ from runward._store.journal.lease import Lease
 
 
 class GivenBackend(Backend):
+    """Uses the batch job that the controller itself runs in, as its one allocation."""
+
     def __init__(
         self, lease: Lease, training: TrainSpec, settings: BatchSettings, nodes: int
     ) -> None:

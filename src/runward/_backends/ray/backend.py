@@ -45,6 +45,8 @@ _FOR_STORAGE = (
 
 
 class RayBackend(Backend):
+    """Gets each allocation as a placement group of a Ray cluster."""
+
     def __init__(self, lease: Lease, training: TrainSpec) -> None:
         super().__init__(lease, training)
         self._per_node: int | None = training.backend.get("workers_per_node")

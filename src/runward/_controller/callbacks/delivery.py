@@ -92,6 +92,8 @@ def _unpickle(pickled: bytes, training: TrainSpec) -> Listener:
 
 
 class _CallbackThread(threading.Thread):
+    """Passes the news from a `Feed` to one callback, on a thread of that callback's own."""
+
     def __init__(
         self, name: str, load: Callable[[], Listener], feed: Feed, lease: Lease, warn: Warn
     ) -> None:

@@ -48,6 +48,8 @@ class News(Data, frozen=True):
 
 
 class Listener(Protocol):
+    """One of the user's callbacks, as the controller calls it."""
+
     @property
     def name(self) -> str: ...
 

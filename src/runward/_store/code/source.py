@@ -17,8 +17,7 @@ from runward._store import files
 from runward._store.code.frozen import copies
 from runward._store.code.selection import Selection, project_paths
 from runward._store.folder import Folder, is_run
-
-_EDITABLE_OF_FORMAT_1 = "editable.json"
+from runward._store.format_1.snapshots import editable_folders
 
 
 class Source:
@@ -109,7 +108,7 @@ def as_written(text: str, origin: Origin, folder: Folder) -> str:
 def place_of(project_folder: str, origin: Origin, folder: Folder) -> str:
     """Where a worker finds a folder of code: in the project, unless its node lacks that.
 
-    The workers of format 1 ran inside the snapshot, so their files are there.
+    A snapshot with no index can't be served from the project, so workers run inside it.
     """
     mirror = mirror_of(origin, folder)
     if not (mirror and origin.portable):
@@ -133,8 +132,8 @@ def search_path(origin: Origin, folder: Folder, own: Sequence[str]) -> list[str]
         return list(origin.sys_path)
     editable: list[str] = []
     if mirror := mirror_of(origin, folder):
-        index, table = copies.read_index(mirror), copies.read(f"{mirror}/{_EDITABLE_OF_FORMAT_1}")
-        editable = index["editable"] if index else json.loads(table or "[]")
+        index = copies.read_index(mirror)
+        editable = index["editable"] if index else editable_folders(mirror)
     first, last = (
         [place_of(entry, origin, folder) for entry in entries]
         for entries in (origin.sys_path, editable)

@@ -20,7 +20,7 @@ from runward._store.code.pickling import Pickler, loads
 from runward._values.metrics import number
 from runward._values.unsupported import unsupported
 from runward._values.words import needs_extra
-from runward.tune._base import Ranking
+from runward.tune._base import OwnObjective
 from runward.tune._space.domains import as_seed
 from runward.tune._space.points import as_points, pin
 from runward.tune.search._optuna_space import DeclaredSpace, DefineByRunSpace, merge
@@ -37,7 +37,7 @@ __all__ = ["OptunaSearch"]
     storage="the sweep's folder holds the history; Tuner.restore carries on from it",
     evaluated_rewards="list the points in points_to_evaluate alone, and they will be run",
 )
-class OptunaSearch(Ranking):
+class OptunaSearch(OwnObjective):
     """Let an Optuna sampler, TPE by default, choose each config from the results so far.
 
     The space is the Tuner's `param_space`, with `space` laid over it: a dict that may hold Optuna's
@@ -46,7 +46,7 @@ class OptunaSearch(Ranking):
     """
 
     _STORED = (
-        *Ranking._STORED,
+        *OwnObjective._STORED,
         "space",
         "points_to_evaluate",
         "pickled_sampler",

@@ -158,4 +158,4 @@ def _watch_commands() -> None:
         return returncode
 
     popen.__init__, popen.wait = starting, waiting
-    os.system = opening.StandIn(os, "system", _system)
+    os.system = opening.WrappedBuiltin(os, "system", _system)

@@ -1,13 +1,11 @@
 """One snapshot on disk, and the choice between a file's copy and the file as it is.
 
-    index.json     what was copied, and when
-    <full path>    a copy, such as home/me/project/model.py
-    .written/      a mark for each of those files that the program itself has written
-    .told/         a mark for each change that a person has been told of
-    .commands      when the program ran other programs, whose writes Python can't see
-    .inhabited     a worker ran inside the snapshot, which may hold what the worker wrote
-
-A snapshot of format 1 has no index, and links to whatever was not copied.
+index.json     what was copied, and when
+<full path>    a copy, such as home/me/project/model.py
+.written/      a mark for each of those files that the program itself has written
+.told/         a mark for each change that a person has been told of
+.commands      when the program ran other programs, whose writes Python can't see
+.inhabited     a worker ran inside the snapshot, which may hold what the worker wrote
 """
 
 import io

@@ -22,7 +22,7 @@ _MOVES = {
 _EVENTS = frozenset({"open", "os.truncate", *_MOVES})
 
 
-class StandIn:
+class WrappedBuiltin:
     """A wrapper of a built-in function. Like one, it pickles, and is no method in a class."""
 
     def __init__(self, module: ModuleType, name: str, call: Callable[..., Any]) -> None:
@@ -41,11 +41,11 @@ class StandIn:
 
 @cache
 def serve() -> None:
-    builtins.open = io.open = StandIn(io, "open", _open)
-    io.open_code = StandIn(io, "open_code", _open_code)
+    builtins.open = io.open = WrappedBuiltin(io, "open", _open)
+    io.open_code = WrappedBuiltin(io, "open_code", _open_code)
     for name, call in (("stat", _stat), ("open", _os_open)):
         original = getattr(os, name)
-        setattr(os, name, StandIn(os, name, call))
+        setattr(os, name, WrappedBuiltin(os, name, call))
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if original in able:
                 able.add(getattr(os, name))
