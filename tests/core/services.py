@@ -105,8 +105,8 @@ class Search:
             case i.TellResult(name):
                 assert self._world.tree[name].is_terminal
                 return self._promise(i.Post(run, e.ResultTold()))
-            case i.Judge(Row()):
-                return self._promise(i.Post(run, e.Judged()))
+            case i.Judge(Row(attempt)):
+                return self._promise(i.Post(run, e.Judged(attempt=attempt)))
             case i.Judge():
                 return self._promise()
 

@@ -204,3 +204,14 @@ def test_a_validation_does_not_wait_for_a_larger_group_that_fills_its_allocation
     pool.plan(0.0)
     wait_for_room(pool, validation=0)
     assert len(only(m.Acquire, pool.plan(0.0))) == 1
+
+
+def test_a_group_that_waits_for_a_larger_allocation_leaves_the_others_to_smaller_groups():
+    pool = new_pool(replace(SWEEP, max_allocations=1))
+    first = wait_for_room(pool)
+    take_request(pool, Node(1), up=True)
+    pool.plan(0.0)
+    wait_for_room(pool, Resources(cpus=4))
+    small = wait_for_room(pool)
+    end(pool, first)
+    assert only(m.Send, pool.plan(0.0)) == [start(small)]

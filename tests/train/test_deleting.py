@@ -1,5 +1,6 @@
 """runward deletes only what it made, and doesn't count on what a person has deleted."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -156,3 +157,29 @@ def test_a_restart_passes_over_one_that_was_deleted_meanwhile(where):
     open_gate("deleted")
     assert run.result().return_value == 1
     assert [a["checkpoint"] for a in run.export()["attempts"]] == [None, "checkpoint_000000"]
+
+
+def test_a_listing_that_fails_once_is_not_taken_for_a_deletion(lab, monkeypatch):
+    from fsspec.implementations.local import LocalFileSystem
+
+    listed, failed = LocalFileSystem.ls, set()
+
+    def fail_once(self, path, *arguments, **options):
+        name = os.path.basename(path)
+        if (
+            name in ("manifests", "checkpoints")
+            and name not in failed
+            and len(os.listdir(path)) > 2
+        ):
+            failed.add(name)
+            raise OSError(errno.EIO, "Input/output error")
+        return listed(self, path, *arguments, **options)
+
+    def loop():
+        for score in (9, 8, 1, 2):
+            train.report({"score": score}, saved(score=score))
+
+    monkeypatch.setattr(LocalFileSystem, "ls", fail_once)
+    result = fit(loop, storage_path=f"local://{lab.path}/far", **BEST_TWO)
+    assert failed
+    assert [metrics["score"] for _, metrics in result.best_checkpoints] == [2, 8, 9]

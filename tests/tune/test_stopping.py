@@ -1,12 +1,15 @@
 """Stopping trials early. Trials run one at a time where a verdict depends on their order."""
 
 import itertools
+import os
+import signal
 from datetime import timedelta
 
 import pytest
 
-from runward import train, tune
+from runward import runs, train, tune
 from runward.tune.schedulers import ASHAScheduler, MedianStoppingRule
+from support import eventually
 from tests.tune.kit import export, grid, load, mark, marks, save, statuses, sweep, wait_for
 
 pytestmark = pytest.mark.usefixtures("lab")
@@ -175,3 +178,19 @@ def test_an_errored_trial_is_no_success_because_its_sweep_has_since_stopped():
     for _ in range(2):
         sweep(trial, grid(acc=[1, 2, 9, 3]), run={"stop": GoodEnough()}, **IN_TURN)
         assert [each["status"] for each in export()["trials"]] == ["ERRORED"] * 2 + ["FINISHED"]
+
+
+def test_a_late_verdict_on_a_lost_attempt_does_not_release_the_next_one():
+    def loop():
+        mark("attempt", os.getpid())
+        for k in (0,) if len(marks("attempt")) == 1 else (1, 2):
+            train.report({"k": k})
+
+    def stop(_, metrics):
+        if metrics["k"] == 0:
+            os.kill(int(marks("attempt")[0]), signal.SIGKILL)
+            eventually(lambda: runs.get("r").export()["metrics"] == {"k": 1})
+        return metrics["k"] == 1
+
+    result = train.DataParallelTrainer(loop, run_config=train.RunConfig("r", stop=stop)).fit()
+    assert list(result.metrics_dataframe["k"]) == [1]

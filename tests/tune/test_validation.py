@@ -108,3 +108,15 @@ def test_validations_that_fail_are_told_once_and_the_rest_decide(capsys):
     printed = capsys.readouterr().err
     assert printed.count("Traceback") == 1
     assert "2 validated, 3 failed" in printed
+
+
+def test_max_t_holds_before_any_validation_has_returned():
+    def loop():
+        for epoch in range(1, 41):
+            train.report({"epoch": epoch, "loss": 1 / epoch})
+
+    trainer = train.DataParallelTrainer(
+        loop, validation_config=train.ValidationConfig(lambda _: {})
+    )
+    scheduler = tune.schedulers.ASHAScheduler(time_attr="epoch", max_t=5)
+    assert sweep(trainer, metric="loss", mode="min", scheduler=scheduler)[0].metrics["epoch"] == 5

@@ -10,7 +10,7 @@ from runward._model.errors import RunwardError, UsageError
 
 
 class _Commands(click.Group):
-    """The CLI's group of commands. It imports a command's module only when that is run."""
+    """The CLI's group of commands. It turns an error into one line and an exit code."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -184,7 +184,7 @@ class Controller:
             self.post(parent, e.ChildSettled(run))
 
     def _record_and_act(self) -> None:
-        """A batch shares one write, and one flush to disk."""
+        """Write the pending records with one flush, and then perform the pending instructions."""
         entries, self._entries = self._entries, []
         instructions, self._instructions = self._instructions, []
         if entries:

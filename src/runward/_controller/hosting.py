@@ -87,8 +87,8 @@ def _services(lease: Lease, make_console: Callable[[], Console]) -> Iterator[Ser
     )
 
     def store(run: str) -> CheckpointStore:
-        has_checkpoints = lease.tree[run].role is not Role.ALLOCATION
-        return store_for(lease.folder.of(run), training if has_checkpoints else None)
+        spec = None if lease.tree[run].role is Role.ALLOCATION else training
+        return store_for(lease.folder.of(run), spec, sees_outside=backend.is_local)
 
     def job_runner(run: str, show: Callable[[Lines], None]) -> "JobRunner":
         from runward._batch.runner import JobRunner  # Local runs are spared the import.

@@ -6,20 +6,20 @@ from runward._core.history import Validation
 from runward._core.ranking import hiding
 from runward._core.verdicts import Stop, TrialVerdict
 from runward._model.reports import Row
-from runward._values.metrics import numeric_names
 
 
 class Judging:
     """Passes results to the scheduler. A metric that validation returns counts only as validated.
 
     Until the first validation has returned, nobody knows those names. The scheduler can't take a
-    verdict back, so it learns the metrics of the reports until then only afterwards.
+    verdict back, so it learns the ranked metric of the reports until then only afterwards.
     """
 
-    def __init__(self, schedule: Callable[[str, Row], TrialVerdict], *, waits: bool) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Callable[[str, Row], TrialVerdict], withheld: str | None) -> None:
+        """`withheld` is the scheduler's metric, if a validation may yet return it."""
+        self._schedule, self._withheld = schedule, withheld
         self._validated: set[str] = set()
-        self._held: list[tuple[str, Row]] | None = [] if waits else None
+        self._held: list[tuple[str, Row]] | None = [] if withheld else None
         self._verdicts: dict[str, TrialVerdict] = {}
         """The stops that held reports have earned. Each is given at its trial's next result."""
 
@@ -32,7 +32,7 @@ class Judging:
     def judge(self, run: str, shown: Row) -> TrialVerdict:
         if self._held is not None:
             self._held.append((run, shown))
-            return self._schedule(run, hiding(shown, numeric_names(shown.metrics)))
+            return self._schedule(run, hiding(shown, {self._withheld or ""}))
         verdict = self._schedule(run, shown)
         return verdict if isinstance(verdict, Stop) else self._verdicts.pop(run, verdict)
 

@@ -103,7 +103,7 @@ class PoolDriver:
                     self._steer(name, instruction)
 
     def observe(self, run: str, event: e.Event) -> None:
-        """The machine of `run` has handled this event. It matters if that run is an allocation."""
+        """Pass a job's events on to its handle, and the root's `resume` to the live jobs."""
         if run == ROOT and isinstance(event, e.ResumeRequested):
             for name in self._tree.live_allocations:
                 self._host.post(name, event)

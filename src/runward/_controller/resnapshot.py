@@ -14,7 +14,7 @@ from runward._store.snapshot import Snapshot
 
 
 def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:
-    """A run that a full disk or a preemption ended needs no fix, and keeps its snapshot."""
+    """Add a new snapshot to the intent, if it resumes a local script that needs a fix."""
     if intent.spec or intent.abort:
         return intent, []
     run = Snapshot.read(intent.folder).run

@@ -14,7 +14,7 @@ from runward._controller.judging import Judging
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.children.search import Plan, StopRule, Warn
-from runward._core.history import Validation
+from runward._core.history import History, Validation
 from runward._core.verdicts import Continue, Stop, TrialVerdict
 from runward._failures.capture import capture
 from runward._model.errors import UsageError
@@ -64,7 +64,11 @@ class SearchDriver:
                 told = [i.Post(run, e.ResultTold())]
                 return self._run(lambda: tell() or told, told)
             case i.Judge(result):
-                go_on = [i.Post(run, e.Judged())] if isinstance(result, Row) else []
+                go_on = (
+                    [i.Post(run, e.Judged(attempt=result.attempt))]
+                    if isinstance(result, Row)
+                    else []
+                )
                 return self._run(partial(self._answer, run, result, go_on), go_on)
 
     def close(self) -> None:
@@ -93,17 +97,18 @@ class SearchDriver:
     def _load(self, snapshot: Snapshot) -> list[i.Post]:
         spec, training = snapshot.run.spec, snapshot.training
         sys.path += [entry for entry in training.origin.sys_path if entry not in sys.path]
-        passed = [
-            done for run in snapshot.tree.values() for done in run.validations if not done.fault
-        ]
-        waits = isinstance(spec, SweepSpec) and training.validation is not None and not passed
-        self._judging = Judging(self._schedule, waits=waits)
+        passed = [done for run in snapshot.tree.values() for done in _passed(run)]
+        withheld = None
+        if isinstance(spec, SweepSpec):
+            self._plan = plan = pickles.load(snapshot.folder, spec.code)
+            if plan.scheduler and training.validation and not passed:
+                withheld = plan.scheduler._plan(spec.objective)
+        self._judging = Judging(self._schedule, withheld.metric if withheld else None)
         for done in passed:
             self._judging.learn(done)
         if training.stop_code:
             self._stop_rule = pickles.load(snapshot.folder, training.stop_code)
         if isinstance(spec, SweepSpec):
-            self._plan = plan = pickles.load(snapshot.folder, spec.code)
             plan.searcher._start(spec.seed)
             self._replay(plan, snapshot)
         return []
@@ -117,8 +122,7 @@ class SearchDriver:
             # A trial that starts over has no past, though its metrics file does.
             if remembers and (trial.last or trial.open_attempt):
                 rows = [row for row in snapshot.of(name).rows() if row.attempt < trial.next_attempt]
-                passed = [done for done in trial.validations if not done.fault]
-                for result in list[Row | Validation]([*rows, *passed]):
+                for result in list[Row | Validation]([*rows, *_passed(trial)]):
                     self._judge(name, result, is_replay=True)
         for name, trial in snapshot.trials.items():
             if trial.is_terminal:
@@ -183,3 +187,7 @@ class SearchDriver:
     def _stop_all(self) -> list[i.Post]:
         verdict = self._stop_rule.judge_sweep()
         return [i.Post(ROOT, e.StopRequested(verdict.reason))] if isinstance(verdict, Stop) else []
+
+
+def _passed(run: History) -> list[Validation]:
+    return [done for done in run.validations if not done.fault]

@@ -85,7 +85,7 @@ def _remove(path: Path) -> None:
 
 
 def _check_vacant(folder: Folder) -> None:
-    """Files of a person's own in these places would be taken for debris."""
+    """Refuse a folder that is no run, if it has files where runward would clear debris away."""
     for path in (folder.checkpoints, folder.manifests, folder.staging, folder.outputs):
         if path.exists() and not is_run(folder.path):
             raise UsageError(

@@ -21,7 +21,7 @@ Recovered = r.CheckpointCommitted | r.AttemptStarted | r.AttemptFailed | r.Attem
 
 
 class AttemptLog:
-    """Where a group's attempts stand, folded from their records."""
+    """The state of a group's attempts, and the order for its next one."""
 
     def __init__(self, order: StartGroup) -> None:
         self.next = order

@@ -159,6 +159,8 @@ class Judged(Data, frozen=True):
     """The answer to the instruction `Judge`."""
 
     verdict: TrialVerdict = Continue()
+    attempt: int | None = None
+    """The attempt whose report may go on. A later one's report needs a verdict of its own."""
 
 
 class StopRequested(Data, frozen=True):

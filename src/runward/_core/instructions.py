@@ -43,6 +43,8 @@ class Proceed(Data, frozen=True, tag="Proceed"):
     """Release the ranks, if they wait for a verdict on this report."""
 
     report: int
+    attempt: int | None = None
+    """None stands for whichever attempt is running."""
 
 
 class ListCheckpoints(Data, frozen=True, tag="ListCheckpoints"):

@@ -14,10 +14,13 @@ class StoredAsSettings:
     """The keys of the stored state. The attribute `_key` holds each, or is not set yet."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: getattr(self, f"_{key}", None) for key in self._STORED}
+        added = {key: item for key, item in vars(self).items() if not key.startswith("_")}
+        stored = {key: getattr(self, f"_{key}", None) for key in self._STORED}
+        return stored | ({"subclass_attributes": added} if added else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({f"_{key}": state[key] for key in self._STORED})
+        vars(self).update(state.get("subclass_attributes", {}))
 
 
 class OwnObjective(StoredAsSettings):

@@ -11,7 +11,7 @@ from runward._protocol.controller import Dismiss, ToAgent
 
 
 class JobNodes(Nodes):
-    """Joins what a job's agents write with what the job's own machine learns from the scheduler."""
+    """One batch job's nodes: takes orders by mailbox, and yields their news and its status."""
 
     def __init__(self, job: JobHandle, client: MailboxClient, sizes: Sequence[Node]) -> None:
         self._job, self._client, self.sizes = job, client, sizes

@@ -41,7 +41,7 @@ _FOR_STORAGE = (
     *("AWS_RETRY_MODE", "AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION"),
     "FSSPEC_",
 )
-"""Those that name a file or a profile would mean nothing on another node."""
+"""The storage variables that agents get. Files and profiles would mean nothing on a node."""
 
 
 class RayBackend(Backend):

@@ -24,7 +24,7 @@ STOP_WAIT_S = 20.0
 QUIET_WAIT_S = 1
 """A placement that takes no longer than this goes unmentioned. Ray drops a timeout's fraction."""
 UNEXPLAINED_WAIT_S = 15.0
-"""The same, when the cluster seems to have enough."""
+"""How long a placement may take before the user is told, if no shortage explains it."""
 
 _LEAST = 0.001  # Ray takes no empty bundle.
 _SLACK = 1e-6

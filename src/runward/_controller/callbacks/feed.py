@@ -40,7 +40,7 @@ SAVE_EVERY_S = 1.0
 
 
 def feeds_for(lease: Lease, names: list[str]) -> list["Feed"]:
-    """A callback is known to later controllers by its name, and its place among its namesakes."""
+    """Make a feed for each callback. Later controllers find it by its name and its position."""
     return [Feed(lease, f"{name} {names[:at].count(name)}") for at, name in enumerate(names)]
 
 
@@ -57,7 +57,7 @@ class Feed:
         segment = segment_path(lease.folder.journal, lease.segment)
         written = segment.read_bytes()
         self._journal = RecordFollower(segment, r.Entry, offset=len(written))
-        self._runs = _Runs(self, lease.folder, tree, (lease.segment, written.count(b"\n") - 1))
+        self._runs = _TreeFeed(self, lease.folder, tree, (lease.segment, written.count(b"\n") - 1))
         self._openings = self._runs.follow_live({})
         self._has_begun = False
 
@@ -86,14 +86,14 @@ class Feed:
             return
         segment, _ = self._runs.position
         tree, entries = bookmark.split(self._folder.journal, saved.position, segment)
-        runs = _Runs(self, self._folder, tree, saved.position)
+        runs = _TreeFeed(self, self._folder, tree, saved.position)
         runs.follow_live(saved.reports)
         for position, entry in entries:
             yield from self._tell(runs, position, entry)
         for run_feed in runs.run_feeds.values():
             yield from run_feed.release()
 
-    def _tell(self, runs: "_Runs", position: Position, entry: r.Entry) -> Iterator[News]:
+    def _tell(self, runs: "_TreeFeed", position: Position, entry: r.Entry) -> Iterator[News]:
         has_told = False
         for news in self._saving(runs, runs.digest(entry)):
             has_told = True
@@ -102,21 +102,21 @@ class Feed:
         if has_told:
             self._save(runs)
 
-    def _saving(self, runs: "_Runs", news: Iterator[News]) -> Iterator[News]:
+    def _saving(self, runs: "_TreeFeed", news: Iterator[News]) -> Iterator[News]:
         for each in news:
             yield each  # The reader has heard it by the time that it asks for the next.
             if isinstance(each.what, Reported) and time.monotonic() >= self._save_at:
                 self._save(runs)
 
-    def _save(self, runs: "_Runs") -> None:
+    def _save(self, runs: "_TreeFeed") -> None:
         if not any(run_feed.is_holding for run_feed in runs.run_feeds.values()):
             reports = {run: run_feed.told_to for run, run_feed in runs.run_feeds.items()}
             bookmark.save(self._bookmark, Bookmark(runs.position, reports))
             self._save_at = time.monotonic() + SAVE_EVERY_S
 
 
-class _Runs:
-    """A run and its trials, as they were at one position in the journal."""
+class _TreeFeed:
+    """Applies journal entries to a tree of its own, and turns them into news."""
 
     def __init__(self, feed: Feed, folder: Folder, tree: RunTree, at: Position) -> None:
         self._feed, self._folder, self._tree = feed, folder, tree
@@ -159,7 +159,7 @@ class _Runs:
 
 
 class _RunFeed:
-    """The part of a feed that is about one run."""
+    """Merges one run's reports with its records, so that a failure follows its last reports."""
 
     def __init__(self, feed: Feed, folder: Folder, history: History, told_to: Place | None) -> None:
         self._feed, self._folder, self._history = feed, folder, history
@@ -220,7 +220,7 @@ class _RunFeed:
 
 
 def _start(history: History, workers: int) -> Place:
-    """An attempt that lost its controller is told from the last checkpoint which that one saw."""
+    """The report to start at without a bookmark: that of the last controller's last checkpoint."""
     attempt = history.open_attempt
     if attempt is None or len(attempt.workers) not in (0, workers):
         return history.next_attempt, 0

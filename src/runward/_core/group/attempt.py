@@ -125,8 +125,9 @@ class AttemptMachine:
                 self._ask_controller({rank}, e.CheckpointsWanted(rank, validated, timeout_s))
             case i.ListCheckpoints(rank, checkpoints, asked) if self._asking.get(rank) == asked:
                 self._answer({rank}, m.Answer(checkpoints=checkpoints))
-            case i.Proceed(report) if self._wants_verdict and report == lockstep.floor:
-                self._answer(set(self._asking), m.Answer())
+            case i.Proceed(report, attempt) if self._wants_verdict and report == lockstep.floor:
+                if attempt in (None, self._number):
+                    self._answer(set(self._asking), m.Answer())
             case m.Committed(manifest):
                 self._note_unread()
                 self._commits.finish(manifest)

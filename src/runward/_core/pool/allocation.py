@@ -27,6 +27,8 @@ LEAVE_WAIT_S = 30.0
 
 
 class AllocationState(Enum):
+    """Where an allocation is between its request and its release."""
+
     REQUESTED = auto()
     QUEUED = auto()
     UP = auto()
@@ -39,6 +41,8 @@ class AllocationState(Enum):
 
 
 class Trigger(Enum):
+    """What moves an allocation from one state to another."""
+
     ACCEPTED = auto()
     AGENTS_UP = auto()
     AGENTS_LEAVING = auto()
@@ -77,7 +81,7 @@ class AllocationMachine:
         """Instructions are appended to `out`."""
         self.name, self.need, self._out = name, need, out
         self.is_dedicated = is_dedicated
-        """It is for one group, whose order is sent early so that it starts with no controller."""
+        """True if it serves one group, whose order is sent early to start with no controller."""
         self.state = S.REQUESTED
         self.nodes: list[NodeResources] = []
         """Empty until their size is known."""
@@ -90,9 +94,9 @@ class AllocationMachine:
         self._job: History | None = None
         self._awaiting = e.Awaiting("")
         self._requeueable_at = math.inf
-        """From then on, a job that is said to wait has been requeued."""
+        """The time after which a status of WAITING means that the job was requeued."""
         self._cancel_at: dict[int | None, float] = {}
-        """When a workload that was told to stop must be gone, by ticket; under None, the agents."""
+        """When to cancel it, by the ticket of a stopping workload. None is for the agents."""
 
     @property
     def is_open(self) -> bool:
@@ -118,7 +122,7 @@ class AllocationMachine:
 
     @property
     def awaiting(self) -> e.Awaiting:
-        """What stands between the allocation and its nodes."""
+        """Why the allocation has no nodes yet, for the run's status."""
         if (run := self._job) is None:
             return self._awaiting
         reason, job, is_awaited = run.reason, run.job, not (self.has_agents or self.is_released)
@@ -209,6 +213,6 @@ class AllocationMachine:
             self._out += [i.Post(group.run, e.Requeued()) for group in groups]
 
     def _cancel_if_unheard(self) -> None:
-        """No agent is there to hear that its group is to stop, so the queue would only start it."""
+        """Cancel a job whose one group was stopped while no agent was there to hear of it."""
         if self._is_called_off and not self.has_agents:
             self._trigger(T.CANCEL)

@@ -22,7 +22,7 @@ NO_AGENTS = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, Why.AGENTS_NEVER_RAN())
 
 
 def for_workloads(fault: Fault, *, was_up: bool) -> Fault:
-    """`fault` is that of the job. The job `was_up` if its agents had got as far as saying so."""
+    """Turn a job's fault into its workloads'. `was_up` says that its agents had reported in."""
     fault = replace(fault, output=fault.output.rpartition(NEXT_LIFE)[2].strip("\n"))
     if fault.exit is Exit.OUT_OF_WALLTIME:
         return OUT_OF_TIME if was_up else replace(fault, kind=Kind.REFUSED)

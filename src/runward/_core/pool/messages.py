@@ -72,7 +72,7 @@ class WorkloadNews(Data, frozen=True):
 
 
 class JobSeen(Data, frozen=True):
-    """The batch job that holds the nodes has moved on, by these results of its steps."""
+    """The history of the allocation's batch job, and the new results of its steps."""
 
     job: History
     results: tuple[StepResult, ...] = ()

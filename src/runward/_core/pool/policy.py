@@ -16,12 +16,12 @@ class PoolPolicy(Data, frozen=True):
     is_fixed: bool = False
     """There is one allocation, whose size we don't choose."""
     is_shared: bool = False
-    """Groups follow each other, or run side by side. Else each has an allocation made for it."""
+    """An allocation may serve several groups. If not, each group has one made for it."""
     colocates_validations: bool = True
     """Validations run beside the groups, room or not. Else they have allocations of their own."""
     max_allocations: float = math.inf
     grows_slowly: bool = False
-    """No more allocations wait than are up, since asking for them can start machines."""
+    """Pending allocations don't outnumber those that are up, since asking can start machines."""
     linger_s: float = 0.0
     """How long an empty allocation is kept for the next workload."""
     stop_wait_s: float = math.inf

@@ -36,7 +36,7 @@ class AllocationPool:
         self._named = max((int(name.rpartition("_")[2]) for name in tree.allocations), default=0)
         self.allocations: dict[str, AllocationMachine] = {}
         self.workloads: dict[tuple[str, int | None], m.Workload] = {}
-        """By their run and their `index`."""
+        """The unended workloads, by run and checkpoint index. A group has no index."""
         self._waiting: dict[int, m.Workload] = {}
         self._awaiting = e.Awaiting("")
         self._out: list[m.PoolInstruction] = []
@@ -138,15 +138,16 @@ class AllocationPool:
         return self.allocations[name]
 
     def _place_waiting(self) -> None:
-        is_blocked = False
+        reserved: set[str] = set()  # For an earlier group, which waits for room in them.
         for workload in list(self._waiting.values()):
             suited = [each for each in self._open if self._policy.suits(each, workload)]
             if self._policy.is_fixed and self._open and not suited:
                 nodes = [free.node for free in self._open[0].nodes]
                 self._evict([workload], too_large(workload.need, nodes))
-            elif not (is_blocked and workload.is_group):
-                is_placed = any(self._place(allocation, workload) for allocation in suited)
-                is_blocked |= workload.is_group and not is_placed
+                continue
+            free = [each for each in suited if not (workload.is_group and each.name in reserved)]
+            if not any(self._place(each, workload) for each in free) and workload.is_group:
+                reserved.update(each.name for each in suited)
 
     def _place(self, allocation: AllocationMachine, workload: m.Workload) -> bool:
         if grants := self._policy.take_room(allocation, workload):
@@ -184,6 +185,7 @@ class AllocationPool:
     def _meet_full_queue(self, allocation: AllocationMachine, now: float) -> None:
         """Make do with the allocations that the queue has taken, if they can do the work."""
         others = [each for each in self._open if each.state is not AllocationState.REQUESTED]
+        others = [each for each in others if each is not allocation]
         if self._policy.is_shared and any(other.slots(allocation.need) for other in others):
             self._limit = len(others)
             allocation.release(now)

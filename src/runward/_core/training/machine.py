@@ -118,9 +118,11 @@ class TrainingMachine(Machine):
             case e.StopRequested(reason) | e.Judged(Stop(reason)) if self.history.outcome is None:
                 self._conclude(self._outcome_if_stopped(reason))
                 self._shut_down()
+            case e.Judged(_, int(attempt)) if attempt != self._news_attempt:
+                pass
             case e.Judged() | e.StopRequested() if self._group_alive:
                 if self.history.state is not State.SHUTTING_DOWN:
-                    self._emit(i.Proceed(self._report_to_judge))
+                    self._emit(i.Proceed(self._report_to_judge, self._news_attempt))
             case e.FailedOutright(fault):
                 self._fail_outright(fault)
                 self._shut_down()
@@ -159,7 +161,7 @@ class TrainingMachine(Machine):
         return min([self._wake_at, self._probe_at, *(question.until for question in questions)])
 
     def _finalize_outcome(self) -> None:
-        """A list of runs shows only the outcome, where a plain success would hide these."""
+        """Add the number of failed validations to a success, as lists show only the outcome."""
         outcome, failed = self.history.outcome, sum(bool(v.fault) for v in self.history.validations)
         if outcome and outcome.status == Exit.SUCCESS:
             reason = outcome.message
@@ -198,7 +200,7 @@ class TrainingMachine(Machine):
             self._emit(AttemptLog.of(history, self._spec, self._now).next)
 
     def _outcome_if_stopped(self, reason: Text) -> Outcome:
-        """Only work that was under way is a success. A trial that was to be redone stays failed."""
+        """The outcome of an early stop. It is a success only for a run that was under way."""
         last = self.history.attempts[-1] if self.history.attempts else None
         if last is None:
             return Outcome.of(Exit.ABORTED, Why.NEVER_STARTED(reason))

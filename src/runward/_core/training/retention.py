@@ -100,7 +100,7 @@ class Retention:
                 self._emit(i.DeleteCheckpoint(manifest))
 
     def check(self) -> None:
-        """Ask the store first, or a checkpoint that a person deleted would count among the best."""
+        """Ask the store which checkpoints still exist, so that `prune` ranks only those."""
         if self._spec.retention.keep is not None and not self.is_checking:
             self.is_checking = True
             self._emit(i.CheckCheckpoints())

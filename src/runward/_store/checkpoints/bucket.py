@@ -101,6 +101,15 @@ class Bucket:
 
         return self._persist(folder, look, missing=[])
 
+    def has_files(self, folder: str) -> bool:
+        """Unlike `files`, this raises if a folder can't be listed."""
+
+        def look(fs: Any, path: str) -> bool:
+            inside = (each for each in fs.ls(path, detail=True) if each["name"].rstrip("/") != path)
+            return any(each["type"] != "directory" or look(fs, each["name"]) for each in inside)
+
+        return self._persist(folder, look, missing=False)
+
     def remove(self, name: str) -> None:
         self._persist(name, lambda fs, path: fs.rm_file(path), missing=None)
 

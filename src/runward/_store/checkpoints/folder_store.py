@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,8 +39,9 @@ class _DraftManifest(NamedTuple):
 class FolderStore:
     """The `CheckpointStore` of a folder. A commit renames the ranks' staged files into place."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, *, sees_outside: bool = True) -> None:
         self._folder = folder
+        self._is_there = partial(presence.is_in_folder, folder, sees_outside=sees_outside)
         self._draft: _DraftManifest | None = None
 
     def in_folder(self, *, is_live: bool) -> StoredState:
@@ -48,7 +50,7 @@ class FolderStore:
             self._clear_debris()
         names = (name[:-5] for name in files.names_in(folder.manifests) if name.endswith(".json"))
         manifests = filter(None, map(self._read_manifest, names))
-        present = tuple(each for each in manifests if presence.is_in_folder(folder, each))
+        present = tuple(filter(self._is_there, manifests))
         return StoredState(present, last_row(folder.metrics(0)))
 
     async def survey(self, order: Survey) -> StoredState | None:
@@ -79,7 +81,7 @@ class FolderStore:
         return Committed(draft.manifest)
 
     async def gone(self, manifests: Collection[Manifest]) -> set[int]:
-        return {each.index for each in manifests if not presence.is_in_folder(self._folder, each)}
+        return {each.index for each in manifests if not self._is_there(each)}
 
     async def delete(self, manifest: Manifest) -> None:
         folder, name = self._folder, manifest.name

@@ -15,11 +15,14 @@ WAIT_S = 5.0
 _LISTING_LASTS_S = 30.0
 
 
-def is_in_folder(folder: Folder, manifest: Manifest) -> bool:
-    """False once a person has deleted a checkpoint's manifest, its folder or all of its files."""
+def is_in_folder(folder: Folder, manifest: Manifest, *, sees_outside: bool = True) -> bool:
+    """False once a person has deleted a checkpoint's manifest, its folder or all of its files.
+
+    Files outside the run's folder may be on a disk that only the workers' hosts have.
+    """
     try:
         os.stat(f"{folder.manifests}/{manifest.name}.json")
-        if is_url(manifest.location):
+        if is_url(manifest.location) or ("://" in manifest.location and not sees_outside):
             return True
         with os.scandir(folder.locate(manifest.location)) as entries:
             return any(entries) or inventory.read(folder, manifest.name) in ([], ["/"])
@@ -28,16 +31,20 @@ def is_in_folder(folder: Folder, manifest: Manifest) -> bool:
 
 
 def gone(bucket: Bucket, manifests: Iterable[Manifest], listed: Iterable[str]) -> set[int]:
-    """Return the indexes of the checkpoints whose manifest, or every file, is not `listed`."""
+    """Return the indexes of the checkpoints whose manifest, or every file, is missing.
+
+    A listing skips the folders that it fails to read, so what is not `listed` is looked for again.
+    """
     names = set(listed)
     filled = {name.split("/")[1] for name in names if name.startswith("checkpoints/")}
 
     def is_there(manifest: Manifest) -> bool:
         key = remote.key_of(bucket.url, manifest)
-        if remote.manifest_of(key) not in names:
+        if (file := remote.manifest_of(key)) not in names and bucket.read(file) is None:
             return False
-        is_ours = manifest.location == f"{bucket.url}/checkpoints/{key}"
-        return not is_ours or key in filled or not remote.had_files(bucket, key)
+        if manifest.location != f"{bucket.url}/checkpoints/{key}" or key in filled:
+            return True
+        return bucket.has_files(f"checkpoints/{key}") or not remote.had_files(bucket, key)
 
     return {manifest.index for manifest in manifests if not is_there(manifest)}
 

@@ -49,11 +49,18 @@ class CheckpointStore(Protocol):
 
 
 def store_for(
-    folder: Folder, spec: TrainSpec | None, on_setback: Listener | None = None
+    folder: Folder,
+    spec: TrainSpec | None,
+    on_setback: Listener | None = None,
+    *,
+    sees_outside: bool = True,
 ) -> CheckpointStore:
-    """`on_setback` is called on a thread before each wait for a URL, and may raise to end it."""
+    """`on_setback` is called on a thread before each wait for a URL, and may raise to end it.
+
+    `sees_outside` says that this host has the same disks as the workers.
+    """
     if not (spec and spec.storage_url):
-        return FolderStore(folder)
+        return FolderStore(folder, sees_outside=sees_outside)
     from runward._store.checkpoints.url_store import UrlStore  # Most runs are spared the import.
 
     return UrlStore(folder, spec, on_setback)

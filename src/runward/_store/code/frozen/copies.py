@@ -90,7 +90,7 @@ def _create(path: str, data: bytes = b"", flags: int = os.O_APPEND) -> None:
 
 
 class Copies:
-    """One process's view of a snapshot, which decides whether a file or its copy is read."""
+    """Redirects reads of edited files to their copies, and refuses writes that lose an edit."""
 
     def __init__(self, mirror: str, index: Index, attempt: str) -> None:
         """`attempt` is a name that the ranks of one attempt and their children share."""
@@ -195,7 +195,7 @@ class Copies:
             _create(f"{self.mirror}/.commands", os.fsencode(f"{self.attempt} {ended} {start}\n"))
 
     def _log_use(self, verb: str, path: str) -> None:
-        """A later start under the run's name compares the configs that it only read."""
+        """Note a read or a write of a config. A later start compares those that were only read."""
         name = path.rpartition(os.sep)[2]
         is_config = name in self._names and not name.endswith(".py") and self.may_hold(path)
         if is_config or (name and any(word.endswith(name) for word in self._given)):
