@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from runward._core import events as e
 from runward._core import instructions as i
+from runward._core.pool.faults import NO_AGENTS
 from runward._core.retry import PLACEMENT_BACKOFF, PROGRESS_S
 from runward._model import records as r
 from runward._model.checkpoints import CheckpointStatus
@@ -411,3 +412,13 @@ def test_a_validation_that_meets_an_outage_stays_pending_and_runs_afterwards():
     assert run.history.status is not State.PAUSED
     run.send(validated(0))
     assert run.history.status is State.FINISHED
+
+
+@pytest.mark.parametrize(("fault", "kept"), [(BUG, [2]), (NO_AGENTS, [0, 1, 2])])
+def test_a_checkpoint_whose_validation_could_not_start_is_not_deleted(fault, kept):
+    run = Run(validation=VALIDATION, retention=RetentionPolicy(keep=1))
+    run.start()
+    for index in range(3):
+        run.commit(validate=True)
+        run.send(e.ValidationGone(index, fault=fault))
+    assert list(run.history.checkpoints) == kept

@@ -9,10 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
-from runward import runs, train, tune
+from runward import __version__, runs, train, tune
 from runward._protocol.mailbox import Mailbox
 from runward._store.code.pickles import python_version
+from runward._store.finding import find_run
+from runward._store.format_1.python import with_current_python
+from runward._store.snapshot import Snapshot
 
 STORED = Path(__file__).with_name("format-1")
 MADE_IN = "/tmp/runward-format-1/runs"
@@ -135,3 +139,17 @@ def test_what_a_job_s_agents_were_told_and_have_told_is_understood(lab):
     assert mailbox.orders.read()[0].order.spec.retention.keep == 2
     told = [getattr(item.message, "news", None) for item in mailbox.news.read()]
     assert [news.manifest.index for news in told if hasattr(news, "manifest")] == [0, 1, 2]
+
+
+def test_new_jobs_get_this_python_if_the_stored_one_has_an_old_runward(lab):
+    spec = Snapshot.read(find_run("in_a_job")).training
+
+    def python_for(version):
+        stored = lab.write(f"#!/bin/sh\necho {version}", "python")
+        stored.chmod(0o755)
+        origin = replace(spec.origin, executable=str(stored))
+        old = replace(spec, origin=origin, backend=spec.backend | {"python": str(stored)})
+        return with_current_python(old).backend["python"]
+
+    assert python_for("0.1.0") == sys.executable
+    assert python_for(__version__) == str(lab.path / "python")

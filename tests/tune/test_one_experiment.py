@@ -118,3 +118,9 @@ def test_a_file_that_the_space_names_is_read_as_it_was_and_counts(lab):
     assert [result.metrics["text"] for result in results] == ["first", "first"]
     with pytest.raises(ValueError, match=r"the file prompt\.txt has changed"):
         sweep(read, space)
+
+
+def test_restoring_with_the_function_keeps_the_seed(lab):
+    before = [result.config for result in sweep(echo, {"x": tune.uniform(0, 1)}, seed=3)]
+    again = tune.Tuner.restore(lab.storage / "sweep", echo).fit()
+    assert [result.config for result in again] == before

@@ -28,6 +28,7 @@ from runward._store import files
 from runward._store.code.pickles import Code, python_version
 from runward._store.code.source import holds_only_copies
 from runward._store.folder import Folder, is_run
+from runward._store.format_1.python import with_current_python
 from runward._store.intent import Intent
 from runward._store.journal.lease import Lease, read_when_vacant
 from runward._store.journal.segments import read_journal
@@ -122,7 +123,8 @@ def _spec_for(intent: Intent, tree: RunTree) -> RootSpec:
     if intent.spec and tree and (reason := refusal_of(tree, intent.spec)):
         folder = intent.folder
         raise UsageError(say(reason, name=folder.name, path=folder.path, handle=folder.handle))
-    return spec_to_run(tree, intent.spec, new_token=os.urandom(4).hex())
+    spec = spec_to_run(tree, intent.spec, new_token=os.urandom(4).hex())
+    return spec if intent.spec or intent.abort else with_current_python(spec)
 
 
 def _check_runnable(spec: TrainSpec) -> None:

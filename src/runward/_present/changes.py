@@ -34,7 +34,7 @@ def changes_of(intent: Intent, tree: RunTree) -> list[Difference]:
     old, new = tree.root.spec if tree else None, intent.spec
     if not isinstance(new, TrainSpec | SweepSpec) or not isinstance(old, type(new)):
         return []
-    return differences(*comparable(old.training, new.training))
+    return differences(*comparable(old, new))
 
 
 def check_changes(intent: Intent, tree: RunTree) -> None:
@@ -123,7 +123,7 @@ def warnings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[str]:
         yield f"the earlier run of this name is now {intent.moved_to}"
     if (run := tree.get(ROOT)) is None or intent.abort:
         return
-    if tree.live_allocations and spec != run.spec:
+    if tree.live_allocations and intent.spec and spec != run.spec:
         yield (
             "what was submitted before goes on with the earlier code and settings. "
             "To change them, abort the run and start it again"

@@ -75,7 +75,9 @@ def _evidence(fault: Fault, *, full: bool, alone: bool = True) -> list[str]:
     return [part for part in (trace, output if fault.output else "") if part]
 
 
-def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
+def decided(
+    decision: Decision, fault: Fault, spec: TrainSpec | JobSpec, *, is_paused: bool = False
+) -> str:
     policy, spent = spec.retry, decision.spent
     is_job = isinstance(spec, JobSpec)
     script = isinstance(spec, TrainSpec) and spec.is_script
@@ -86,6 +88,7 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
             if fault.is_time_limit:
                 return f"Going on in the next allocation ({_budget(decision, fault, policy)})."
             when = f"in {duration(decision.delay_s)}" if decision.delay_s else "now"
+            when = "once it is resumed" if is_paused else when
             verb = "Submitting it again" if is_job else "Restarting"
             return f"{verb} {when} ({_budget(decision, fault, policy)})."
         case Verdict.REPEATED if fault.kind is Kind.PREEMPTED:
@@ -106,7 +109,7 @@ def decided(decision: Decision, fault: Fault, spec: TrainSpec | JobSpec) -> str:
             return f"Stopped after {restarts}, all that max_preemption_failures allows."
         case Verdict.OUT_OF_CONTINUATIONS:
             restarts = counted(spent.continuations, "continuation")
-            return f"Stopped after {restarts}, all that max_continuations allows."
+            return f"Stopped after {restarts}, all that --max-continuations allows."
         case Verdict.NO_PROGRESS:
             return "Stopped: it reached the time limit twice with no checkpoint between."
         case Verdict.CANNOT_RESUME:

@@ -88,7 +88,8 @@ def resume_sees_fix(run: History, fault: Fault) -> bool:
         return False
     if not isinstance(spec, TrainSpec):
         return fault.is_external and fault.kind is not Kind.REFUSED
-    if fault.kind not in (Kind.USER, Kind.REFUSED) or fault.exit in _OUTSIDE_THE_RUN:
+    is_bug = fault.kind is Kind.USER or fault.signal in failures.CRASHES
+    if not (is_bug or fault.kind is Kind.REFUSED) or fault.exit in _OUTSIDE_THE_RUN:
         return True
     is_read_anew = spec.origin.source is None or spec.is_local
-    return fault.kind is Kind.USER and spec.is_script and is_read_anew
+    return is_bug and spec.is_script and is_read_anew

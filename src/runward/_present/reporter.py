@@ -234,7 +234,8 @@ class Reporter:
 
     def _tell_failure(self, run: str, failed: r.AttemptFailed) -> None:
         failure, spec = failed.failure, self._snapshot.settings
-        decided = failures.decided(failed.decision, failure.cause, spec)
+        is_paused = self._tree[run].pause_wanted
+        decided = failures.decided(failed.decision, failure.cause, spec, is_paused=is_paused)
         if failed.decision.restarts and self._restarts_from_top(run):
             decided += " It runs from its top, with the same arguments."
         key = failure.cause.signature

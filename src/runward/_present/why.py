@@ -50,7 +50,8 @@ def _decided(snapshot: Snapshot, attempt: Attempt) -> str:
     assert attempt.decision is not None
     if attempt.decision.restarts and attempt is not snapshot.run.attempts[-1]:
         return "It was submitted again." if attempt.job else "The workers were restarted."
-    return failures.decided(attempt.decision, attempt.failure.cause, snapshot.settings)
+    cause, is_paused = attempt.failure.cause, snapshot.run.pause_wanted
+    return failures.decided(attempt.decision, cause, snapshot.settings, is_paused=is_paused)
 
 
 def _trials(snapshot: Snapshot) -> Iterator[Finding]:

@@ -47,8 +47,8 @@ def revised(
         training, resources_for = shared_training(trainable, space or {})
         trial, files = build_code(training, spec.trial, snapshot=bool(spec.trial.origin.source))
         # A sweep with no recorded experiment gets one only when its space is given too.
-        of_old_space = {key: text for key, text in stored.items() if key.startswith(_SPACE)}
-        experiment = trial.experiment | of_old_space if stored or space is not None else {}
+        of_search = {key: text for key, text in stored.items() if key.startswith((_SPACE, SEED))}
+        experiment = trial.experiment | of_search if stored or space is not None else {}
         spec = replace(spec, trial=replace(trial, experiment=experiment))
         plan = replace(plan, resources_for=resources_for)
     if space is not None:
@@ -80,7 +80,7 @@ def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
     if (seed := earlier.training.experiment.get(SEED)) and spec.trial.experiment:
         trial = replace(spec.trial, experiment={SEED: seed} | spec.trial.experiment)
         intent = replace(intent, spec=(spec := replace(spec, trial=trial)))
-    parts = {each.part for each in differences(*comparable(earlier.training, spec.trial))}
+    parts = {each.part for each in differences(*comparable(earlier.run.spec, spec))}
     is_changed = bool(parts & {Part.SPACE, Part.SEARCH})
     if is_changed and not earlier.tree.has_results:  # The earlier trials are of another space.
         return replace(intent, fresh=bool(earlier.trials) and not earlier.has_live_job)

@@ -6,6 +6,7 @@ from runward._core import instructions as i
 from runward._core.events import StoredState
 from runward._core.history import History
 from runward._core.machine import Emit
+from runward._core.pool.faults import would_recur
 from runward._model import records as r
 from runward._model.checkpoints import KeptCheckpoint
 from runward._model.reasons import Why
@@ -113,11 +114,19 @@ class Retention:
         for index in sorted(self._gone & checkpoints.keys() - validating):
             self._forget(index)
         for kept in surplus(checkpoints.values(), policy):
+            if kept.has_failed and self._was_never_scored(kept):
+                continue
             if policy.objective and not self._has_deleted:
                 self._warn_if_unscored(policy.objective.metric)
             self._has_deleted = True
             self._emit(r.CheckpointDropped(kept.manifest.index))
             self._emit(i.DeleteCheckpoint(kept.manifest))
+
+    def _was_never_scored(self, kept: KeptCheckpoint) -> bool:
+        """Whether its last validation could not be started, which says nothing against it."""
+        own = (v for v in reversed(self._history.validations) if v.checkpoint == kept.manifest.name)
+        last = next(own, None)
+        return bool(last and last.fault and would_recur(last.fault))
 
     def _forget(self, index: int) -> None:
         manifest = self._history.checkpoints[index].manifest

@@ -3,8 +3,8 @@
 import json
 import re
 
-from runward._core.experiment import Experiment, Part, of_arguments
-from runward._model.spec import Script, TrainSpec
+from runward._core.experiment import SEED, Experiment, Part, of_arguments
+from runward._model.spec import Script, Spec, SweepSpec, TrainSpec
 from runward._values.fingerprint import fingerprint, settings
 from runward._values.metrics import thaw
 
@@ -12,13 +12,19 @@ _CAPTURED = re.compile(r' \(with \w+=[^()"]*\)')
 """What follows a function's name in a config as it is shown. Format 1 had only the name."""
 
 
-def comparable(old: TrainSpec, new: TrainSpec) -> tuple[Experiment, Experiment]:
+def comparable(earlier: Spec, later: Spec) -> tuple[Experiment, Experiment]:
+    old, new = earlier.training, later.training
+    assert old is not None
+    assert new is not None
     if old.experiment and new.experiment:
         return old.experiment, new.experiment
     # Format 1 showed an OmegaConf config, and a long section, as a short text.
     sections = {key for key, value in (new.config or {}).items() if isinstance(value, dict)}
     unknown = {key for key in sections if isinstance((old.config or {}).get(key), str)}
-    return _as_shown(old, unknown), _as_shown(new, unknown)
+    before, after = _as_shown(old, unknown), _as_shown(new, unknown)
+    if isinstance(earlier, SweepSpec) and SEED in new.experiment:
+        before[SEED], after[SEED] = str(earlier.seed), new.experiment[SEED]
+    return before, after
 
 
 def _as_shown(spec: TrainSpec, left_out: set[str]) -> Experiment:
