@@ -5,7 +5,7 @@ import shlex
 
 from runward._core.history import History
 from runward._model.exit_codes import Exit
-from runward._model.faults import Fault, Kind
+from runward._model.faults import CRASHES, Fault, Kind
 from runward._model.records import ROOT
 from runward._model.retry import Verdict
 from runward._model.spec import JobSpec, SweepSpec, TrainSpec
@@ -88,7 +88,7 @@ def resume_sees_fix(run: History, fault: Fault) -> bool:
         return False
     if not isinstance(spec, TrainSpec):
         return fault.is_external and fault.kind is not Kind.REFUSED
-    is_bug = fault.kind is Kind.USER or fault.signal in failures.CRASHES
+    is_bug = fault.kind is Kind.USER or fault.signal in CRASHES
     if not (is_bug or fault.kind is Kind.REFUSED) or fault.exit in _OUTSIDE_THE_RUN:
         return True
     is_read_anew = spec.origin.source is None or spec.is_local
