@@ -102,6 +102,21 @@ def test_one_rank_s_file_can_be_another_s_folder(where):
     assert fit(loop, 2, **where).return_value == files
 
 
+def test_a_reader_does_not_get_the_draft_of_another_rank_s_metadata(lab, where):
+    def loop():
+        train.report({}, tree({"state": str(rank())}))
+        checkpoint = train.get_checkpoint()
+        if rank() == 0:
+            [stored] = lab.path.glob("**/checkpoints/*")
+            (stored / ".0123456789abcdef.draft").write_text("{")
+        barrier()
+        return all_gather(seen_every_way(checkpoint))
+
+    result = fit(loop, 2, **where)
+    assert result.return_value == [{"state": "0"}, {"state": "1"}]
+    assert not list(Path(result.checkpoint.to_directory("whole")).glob("*.draft"))
+
+
 def test_a_rank_s_files_can_be_listed_and_reported_again_and_retention_takes_them(lab, where):
     def loop():
         train.report({}, saved(state=f"rank {rank()}"))

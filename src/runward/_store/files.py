@@ -63,6 +63,11 @@ def is_draft(name: str) -> bool:
     return bool(re.fullmatch(r"\.[0-9a-f]+\.draft", name))
 
 
+def without_drafts(names: Iterable[str]) -> list[str]:
+    """Leave out the files that another process is still writing, and is about to rename."""
+    return [name for name in names if not is_draft(os.path.basename(name))]
+
+
 def replace(path: Path, data: bytes) -> None:
     """Replace a file atomically, without flushing it. A crash may lose the new content."""
     draft = draft_of(path)

@@ -63,7 +63,7 @@ class Checkpoint:
             self._download(Path(target))
         else:
             with self.as_directory() as source:
-                shutil.copytree(source, target, dirs_exist_ok=True)
+                shutil.copytree(source, target, ignore=_drafts, dirs_exist_ok=True)
         return target
 
     def get_metadata(self) -> dict[str, Any]:
@@ -100,3 +100,7 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.path!r})"
+
+
+def _drafts(_: str, names: list[str]) -> list[str]:
+    return list(filter(files.is_draft, names))

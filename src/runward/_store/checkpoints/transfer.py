@@ -13,6 +13,7 @@ from pathlib import Path
 from runward._core import shards
 from runward._core.group.messages import Shard
 from runward._model.errors import StorageError
+from runward._store import files
 from runward._store.checkpoints import ranks
 from runward._store.checkpoints.bucket import Bucket, in_parallel
 from runward._store.checkpoints.remote import (
@@ -139,7 +140,7 @@ def _empty_folders_of(key: str) -> str:
 def download(url: str, target: Path, rank: int | None = None) -> None:
     """Fetch the whole checkpoint, or the files that a rank gets back."""
     bucket, ours = Bucket(url), PLACE.fullmatch(url)
-    names = bucket.files()
+    names = files.without_drafts(bucket.files())
     if ours:
         names += json.loads(Bucket(ours[1]).read(_empty_folders_of(ours[2])) or "[]")
     index = bucket.read(ranks.INDEX) if ranks.INDEX in names else None

@@ -87,7 +87,8 @@ class RankCheckpoint(Checkpoint):
         with ExitStack() as stack:
             if not is_url(self._whole):
                 stack.enter_context(pinned(whole := Path(self._whole)))
-                ranks.link(whole, draft, shards.view(files.names_below(whole), self._own))
+                names = files.without_drafts(files.names_below(whole))
+                ranks.link(whole, draft, shards.view(names, self._own))
             else:
                 self._download(draft)
             try:
