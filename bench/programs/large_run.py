@@ -33,7 +33,7 @@ class Simulated(Backend):
         with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
             agent_config = AgentConfig(
                 str(lease.folder.root),
-                str(lease.successor),
+                str(lease.fence),
                 nodes=1 + config["nodes"],
                 cpus=0,
                 gpus=(),

@@ -22,7 +22,7 @@ class Toy(Backend):
     async def acquire(self, request):
         lease, token = self._lease, os.urandom(8).hex()
         cpus = max(2, request.need.workers)
-        config = AgentConfig(str(lease.folder.root), str(lease.successor), cpus=cpus)
+        config = AgentConfig(str(lease.folder.root), str(lease.fence), cpus=cpus)
         process, link = start_agent(config, token, os.environ, subprocess.DEVNULL)
         reader, writer = await asyncio.open_connection(sock=link)
         try:

@@ -155,6 +155,9 @@ class Client:
         self._read, self._repeats = len(self.allocation.news), []
         return news
 
+    async def collect_last(self):
+        return self.collect()
+
     async def wait(self):
         await self._wakeup.sleep()
 

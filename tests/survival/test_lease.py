@@ -52,14 +52,16 @@ def test_of_racing_controllers_exactly_one_wins(lab):
     kill_controller(lab, start_gated(lab))
     script = lab.write(
         program("""
-        link = os.link
+        from runward._store import files
+
+        publish = files.publish
 
         def together(*paths):
             mark(f"ready-{sys.argv[1]}")
             wait_for("race")
-            link(*paths)
+            publish(*paths)
 
-        os.link = together
+        files.publish = together
         trainer(gated).fit()
         """)
     )

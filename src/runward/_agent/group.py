@@ -5,6 +5,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import partial
 from random import Random
 from typing import Any, assert_never
 
@@ -61,7 +62,7 @@ class Group:
         self._now = asyncio.get_running_loop().time
         self._alarm = Alarm(lambda: self.feed([e.Tick()]))
         self._progress = Alarm(self._show_progress)
-        self._last_row = b""
+        self._last_row, self._attempt = b"", 0
         self._numbers = itertools.count()
         self._dumps: dict[int, tuple[int, list[Dumps], Callable[[str], None]]] = {}
 
@@ -116,7 +117,7 @@ class Group:
             case e.FromGroup(news=AttemptEnded()):
                 self._context.check_lease()
                 self._senders = []
-                clear_staging(self._folder)
+                clear_staging(self._folder, self._attempt)
                 self._report(instruction)
             case e.FromGroup() | m.Suspend():
                 self._report(instruction)
@@ -143,8 +144,9 @@ class Group:
 
     async def _commit(self, order: m.Commit) -> None:
         result: m.Committed | m.WriteFailed
+        check_lease = partial(self._context.check_lease, must_know=True)
         try:
-            result = await self._store.commit(order, len(self._node_of), self._context.check_lease)
+            result = await self._store.commit(order, len(self._node_of), check_lease)
         except OSError as error:
             result = m.WriteFailed(write_failure("a checkpoint", error))
         self.feed([result])
@@ -160,6 +162,7 @@ class Group:
     def _spawn(self, order: m.SpawnWorkers) -> None:
         """Rank 0's node goes first, as the others have to know where it listens."""
         tag, first_rank, starts = os.urandom(4).hex(), 0, []
+        self._attempt = order.attempt
         for node_rank, (spawner, grant) in enumerate(self._nodes):
             start = StartWorkers(
                 self._ticket,

@@ -15,7 +15,7 @@ from runward._agent.follower import follow
 from runward._agent.fork_servers import ForkServers
 from runward._agent.handshake import new_secret
 from runward._agent.lead import LeadAgent, Replayed
-from runward._agent.node import exit_agent, exit_if_replaced
+from runward._agent.node import at_exit, exit_agent, exit_if_replaced
 from runward._agent.peers import CONNECT_WAIT_S
 from runward._core.events import FromGroup
 from runward._core.group.lead import JobLimits, orders_to_replay
@@ -27,6 +27,9 @@ from runward._protocol.mailbox import FORMAT, Invitation, Mailbox, poll_gap_s
 from runward._store.journal.lease import STALE_S
 from runward.schedulers._registry import allocations_of
 
+LAST_NEWS_WAIT_S = 20.0
+"""How long an agent that is leaving keeps trying to write news that the storage has refused."""
+
 
 async def serve(servers: ForkServers, *arguments: str) -> None:
     folder, key = arguments
@@ -37,14 +40,14 @@ async def serve(servers: ForkServers, *arguments: str) -> None:
     node, name, cpus = allocations_of(allocation.scheduler).place(os.environ)
     config = AgentConfig(
         allocation.root,
-        allocation.successor,
+        allocation.fence,
         node=node if allocation.nodes > 1 else 0,
         nodes=allocation.nodes,
         name=name,
         cpus=allocation.node.cpus if allocation.node else cpus,
     )
     if config.node == 0:
-        if allocation.successor:  # The controller holds the other end of standard input.
+        if allocation.fence:  # The controller holds the other end of standard input.
             Reader(os.dup(0), lambda _: None, exit_agent)
         await LeadAgent(MailboxLink(mailbox, key, config), servers).run()
     clock = asyncio.get_running_loop().time
@@ -53,7 +56,8 @@ async def serve(servers: ForkServers, *arguments: str) -> None:
         if (waited_s := clock() - started) > CONNECT_WAIT_S:
             raise RunwardError(f"the first node's agent has left no address in {folder}")
         await asyncio.sleep(poll_gap_s(waited_s))
-    await follow(replace(config, lead=invitation.lead, secret=invitation.secret), servers)
+    config = replace(config, lead=invitation.lead, secret=invitation.secret, fence=invitation.fence)
+    await follow(config, servers)
 
 
 class MailboxLink:
@@ -64,10 +68,11 @@ class MailboxLink:
     def __init__(self, mailbox: Mailbox, key: str, config: AgentConfig) -> None:
         allocation = mailbox.brief
         self._mailbox, self._key, self._scheduler = mailbox, key, allocation.scheduler
-        self._life = mailbox.begin_life()
-        successor = config.successor or str(mailbox.news.path(self._life + 1))
-        self.config = replace(config, successor=successor)
-        is_our_job = not allocation.successor
+        life, fence = mailbox.begin_life()
+        self._news, self._asides = mailbox.news.writer(life), mailbox.asides.writer(life)
+        at_exit.callback(self._write_last_news)
+        self.config = replace(config, fence=config.fence or str(fence))
+        is_our_job = not allocation.fence
         self.limits = JobLimits(is_our_job, allocation.warning_s, allocation.warn_after_s)
         self._awake_time = asyncio.get_running_loop().time
         self._controller_seen_at, self._active_at = self._awake_time(), time.monotonic()
@@ -86,7 +91,7 @@ class MailboxLink:
     def listen(self) -> Iterator[tuple[socket.socket, bytes]]:
         listener, secret = socket.create_server(("", 0), backlog=socket.SOMAXCONN), new_secret()
         address = Address(os.uname().nodename, listener.getsockname()[1])
-        self._mailbox.invite(self._key, Invitation(address, secret))
+        self._mailbox.invite(self._key, Invitation(address, secret, self.config.fence))
         yield listener, secret
         self._mailbox.withdraw_invitation(self._key)
 
@@ -99,6 +104,8 @@ class MailboxLink:
     async def receive(self) -> list[ToAgent]:
         await asyncio.sleep(poll_gap_s(time.monotonic() - self._active_at))
         self._write_displays()
+        if self._news.is_behind:
+            self._news.flush()
         series = self._mailbox.orders
         changed_at, orders = series.changed_at, []
         with suppress(OSError):  # Training can go on through a file server's bad moment.
@@ -117,15 +124,20 @@ class MailboxLink:
             message = replace(message, message=replace(message.message, at=time.time()))
         self._write_displays()
         exit_if_replaced(self.config)
-        self._mailbox.news.append(self._life, [message])
+        self._news.send([message])
         self._active_at = time.monotonic()
 
     def _write_displays(self) -> None:
         displays, self._displays = self._displays, []
         if displays:
             exit_if_replaced(self.config)
-            with suppress(OSError):
-                self._mailbox.asides.append(self._life, displays)
+            self._asides.send([] if self._asides.is_behind else displays)
+
+    def _write_last_news(self) -> None:
+        until = time.monotonic() + LAST_NEWS_WAIT_S
+        while self._news.is_behind and time.monotonic() < until:
+            time.sleep(0.1)
+            self._news.flush()
 
     def _why_requeued(self) -> Fault:
         text = ""

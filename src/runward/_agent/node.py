@@ -16,6 +16,7 @@ from runward._model.errors import RunwardError
 from runward._os import hardware, processes
 from runward._os.hardware import LOOPBACK
 from runward._protocol.controller import AgentConfig, AgentMessage, FromAgent, Lines, Written
+from runward._store import fence
 from runward._store.metrics import MetricsFile
 
 at_exit = ExitStack()
@@ -70,9 +71,9 @@ class NodeContext:
             return _RelayedFile(str(path.relative_to(self.root)), heading, send)
         return open_sink(path, heading)
 
-    def check_lease(self) -> None:
+    def check_lease(self, *, must_know: bool = False) -> None:
         """Return only if this agent may still write to the run."""
-        exit_if_replaced(self._config)
+        exit_if_replaced(self._config, must_know=must_know)
 
 
 class _RelayedFile:
@@ -96,10 +97,17 @@ def open_sink(path: Path, heading: str | None) -> Sink:
     return MetricsFile(path) if heading is None else LogFile(path, heading)
 
 
-def exit_if_replaced(config: AgentConfig) -> None:
-    """End this agent if a new controller, or a later start of its job, has taken the run over."""
-    if config.successor and os.access(config.successor, os.F_OK):
-        exit_agent()
+def exit_if_replaced(config: AgentConfig, *, must_know: bool = False) -> None:
+    """End this agent if a new controller, or a later start of its job, has taken the run over.
+
+    If the storage fails, that is unknown. Only a commit must then wait for an answer.
+    """
+    try:
+        if config.fence and not fence.stands(config.fence):
+            exit_agent()
+    except OSError:
+        if must_know:
+            raise
 
 
 def exit_agent(code: int = 0) -> NoReturn:

@@ -26,9 +26,7 @@ class LocalBackend(Backend):
     @asynccontextmanager
     async def acquire(self, request: NodeRequest) -> AsyncIterator[Nodes]:
         lease, cores = self._lease, hardware.cores()
-        config = AgentConfig(
-            str(lease.folder.root), str(lease.successor), cpus=cores, gpus=self._gpus
-        )
+        config = AgentConfig(str(lease.folder.root), str(lease.fence), cpus=cores, gpus=self._gpus)
         with closing(
             LocalAgent(config, lease.holder.token, [Node(cores, len(self._gpus))])
         ) as nodes:

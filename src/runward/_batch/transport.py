@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from runward._os.processes import send_signal
+from runward._store import caches
 from runward.schedulers._replies import Reply, SchedulerError
 
 TIMEOUT_S = 180.0
@@ -60,6 +61,7 @@ class Transport:
 
 
 def _read(path: Path, offset: int) -> bytes:
+    caches.revalidate(path)
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offset)
         return file.read(MAX_READ_BYTES)

@@ -4,7 +4,7 @@ import click
 
 from runward._cli.common import run_argument, status_line
 from runward._present.why import findings, what_next
-from runward._store import requests
+from runward._store import caches, requests
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
 from runward.runs._steering import watch
@@ -36,7 +36,7 @@ def _stacks(snapshot: Snapshot) -> str:
     reply = requests.reply_path(request)
     try:
         for now in watch(snapshot.folder, STACKS_WAIT_S):
-            if reply.exists():
+            if caches.exists(reply):
                 stacks = reply.read_text(encoding="utf-8")
                 return f"Now: {stacks}" if stacks else ""
             if not now.attended:

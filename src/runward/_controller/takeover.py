@@ -52,7 +52,7 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
         yield intent
     except (OSError, RunwardError) as error:
         for item in code if folder.code.is_dir() else ():
-            _remove(folder.code / item.name)
+            files.remove(folder.code / item.name)
         with suppress(OSError):  # Only if they are empty.
             folder.code.rmdir()
             folder.root.rmdir()
@@ -79,10 +79,6 @@ def _move_aside(intent: Intent) -> str:
     except OSError as error:
         raise RunwardError(f"can't move {folder.path} aside: {error}") from None
     return aside.name
-
-
-def _remove(path: Path) -> None:
-    files.remove_tree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def _check_vacant(folder: Folder) -> None:
@@ -115,7 +111,7 @@ def take_over(intent: Intent) -> Lease:
         if name not in in_use and (
             name.endswith(".pickle") or holds_only_copies(folder.code / name)
         ):
-            _remove(folder.code / name)
+            files.remove(folder.code / name)
     return lease
 
 

@@ -18,8 +18,8 @@ class AgentConfig(Data, frozen=True):
 
     root: str
     """The run's folder or, if the agent `relays`, a stand-in on its own node."""
-    successor: str = ""
-    """Once this file exists, the run is no longer the agent's to write to."""
+    fence: str = ""
+    """Once this file is gone, the run is no longer the agent's to write to."""
     relays: bool = False
     node: int = 0
     """The node's number. The agent on node 0 leads, and the others follow."""

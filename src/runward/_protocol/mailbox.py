@@ -3,9 +3,11 @@
 Compute nodes need no network path to the controller, and either side may be away for hours. Each
 file has one writer, and is opened anew for every read and write, which is when NFS shows changes.
 A new controller starts the next file of a series, and so does each life of a job (each time that
-the scheduler starts it). From then on the file before is no longer read.
+the scheduler starts it). From then on the file before is no longer read. A life also has a fence,
+which the next life removes.
 """
 
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,9 +18,10 @@ import msgspec
 
 from runward._core.pool.placement import Node
 from runward._model.data import Data
+from runward._model.errors import JournalError
 from runward._model.spec import Resources
 from runward._protocol.controller import Address, FromAgent, ToAgent
-from runward._store import files
+from runward._store import caches, fence, files
 from runward._store.follower import FileFollower
 
 FORMAT = 2
@@ -43,8 +46,8 @@ class AllocationConfig(Data, frozen=True):
     """How long before the job's time limit the agents are warned."""
     warn_after_s: float | None = None
     """Where the scheduler gives no warning of the time limit, the lead warns itself this late."""
-    successor: str = ""
-    """In the user's own allocation, the agents end once this file shows a new controller."""
+    fence: str = ""
+    """In the user's own allocation, the agents end with the controller that has this fence."""
 
 
 class Invitation(Data, frozen=True):
@@ -52,13 +55,40 @@ class Invitation(Data, frozen=True):
 
     lead: Address
     secret: bytes
+    fence: str
+
+
+class MessageWriter(Generic[T]):
+    """The one writer of a file of messages. What the storage refuses is kept, and tried again."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._offset, self._unwritten = path, 0, bytearray()
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._unwritten)
+
+    def send(self, messages: Sequence[T]) -> None:
+        self._unwritten += msgspec.json.Encoder().encode_lines(messages)
+        self.flush()
+
+    def flush(self) -> None:
+        """Each try writes at the same offset, so it mends a line that the last one left torn."""
+        with suppress(OSError):
+            fd = os.open(self.path, os.O_WRONLY | os.O_CREAT, files.FILE_MODE)
+            with open(fd, "wb") as file:
+                file.seek(self._offset)
+                file.write(self._unwritten)
+            self._offset += len(self._unwritten)
+            self._unwritten = bytearray()
 
 
 class MessageSeries(Generic[T]):
     """Messages in numbered files of JSON lines. Each new writer starts the next file."""
 
-    def __init__(self, folder: Path, stem: str, kind: type[T]) -> None:
-        self._folder, self._stem = folder, stem
+    def __init__(self, folder: Path, stem: str, kind: type[T], *, is_lossy: bool = False) -> None:
+        """A series that `is_lossy` passes over damaged lines."""
+        self._folder, self._stem, self._is_lossy = folder, stem, is_lossy
         self._decode = msgspec.json.Decoder(kind).decode
         self._number, self._file = 0, FileFollower(self.path(0))
         self._lines: list[bytes] = []
@@ -78,8 +108,8 @@ class MessageSeries(Generic[T]):
         """The time stamp of the newest file at the last read, by the file server's clock."""
         return self._file.modified_at
 
-    def append(self, number: int, messages: Sequence[T]) -> None:
-        files.append(self.path(number), msgspec.json.Encoder().encode_lines(messages))
+    def writer(self, number: int) -> MessageWriter[T]:
+        return MessageWriter(self.path(number))
 
     def read(self) -> list[T]:
         """Return the messages that have come since the last call."""
@@ -88,8 +118,14 @@ class MessageSeries(Generic[T]):
                 self._number, self._file = number, FileFollower(self.path(number))
             if number == self._number:
                 self._lines += self._file.read_lines(stop_at_zeros=True)
-        lines, self._lines = self._lines, []
-        return list(map(self._decode, lines))
+        lines, self._lines, messages = self._lines, [], []
+        for line in lines:
+            try:
+                messages.append(self._decode(line))
+            except (msgspec.DecodeError, ValueError) as error:
+                if not self._is_lossy:
+                    raise JournalError(f"{self._file.path} is damaged ({error})") from None
+        return messages
 
     def skip(self) -> None:
         """Pass over the messages that have been written so far."""
@@ -108,7 +144,7 @@ class Mailbox:
         """Each controller writes the file with its segment's number, and touches it while alive."""
         self.news = MessageSeries(folder, "news", FromAgent)
         """The lead agent writes a file for each life of the job."""
-        self.asides = MessageSeries(folder, "asides", FromAgent)
+        self.asides = MessageSeries(folder, "asides", FromAgent, is_lossy=True)
         """Console output and progress go here, since a new controller need not read them."""
 
     def create(self, config: AllocationConfig) -> None:
@@ -118,16 +154,22 @@ class Mailbox:
 
     @property
     def brief(self) -> AllocationConfig:
-        return msgspec.json.decode((self.folder / "brief.json").read_bytes(), type=AllocationConfig)
+        caches.revalidate(path := self.folder / "brief.json")
+        return msgspec.json.decode(path.read_bytes(), type=AllocationConfig)
 
-    def begin_life(self) -> int:
-        """Start the next news file and return its number. Earlier agents end when they see it."""
+    def begin_life(self) -> tuple[int, Path]:
+        """End the agents of earlier lives. Returns the new life's number and its fence."""
+        own = self.mark("fence", os.urandom(8).hex())
+        own.touch(files.FILE_MODE)  # After a change of its own, a host lists a folder afresh.
         number = max(self.news.numbers, default=0) + 1
         self.news.path(number).touch(files.FILE_MODE, exist_ok=False)
-        return number
+        for name in files.names_in(self.folder):
+            if name.startswith("fence-") and name != own.name:
+                fence.remove(self.folder / name)
+        return number, own
 
     def clear(self) -> None:
-        """Remove all but the last news file, which still tells any earlier agents to end."""
+        """Remove all but the last news file, which is what ends agents of format 1."""
         for name in set(files.names_in(self.folder)) - {self.news.path(self.news.numbers[-1]).name}:
             (self.folder / name).unlink(missing_ok=True)
 
@@ -139,9 +181,9 @@ class Mailbox:
         draft.rename(self._invitation_path(key))
 
     def invitation(self, key: str) -> Invitation | None:
+        caches.revalidate(path := self._invitation_path(key))
         with suppress(FileNotFoundError):
-            if self._invitation_path(key).name in files.names_in(self.folder):
-                return msgspec.json.decode(self._invitation_path(key).read_bytes(), type=Invitation)
+            return msgspec.json.decode(path.read_bytes(), type=Invitation)
         return None
 
     def withdraw_invitation(self, key: str) -> None:

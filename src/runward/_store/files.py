@@ -1,5 +1,6 @@
 """Writing files so that they survive a crash, and only their owner can change them."""
 
+import errno
 import os
 import re
 import shutil
@@ -8,22 +9,34 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from runward._store import caches
+
 FILE_MODE = 0o644
 FOLDER_MODE = 0o755
+
+NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
+"""How filesystems refuse a hard link. BeeGFS allows one only within a folder."""
 
 
 def make_folder(path: Path, *, durably: bool = False) -> Path:
     """Make a folder and its parents with `FOLDER_MODE`, which `Path.mkdir` gives no parent."""
-    if not path.is_dir():
+    try:
+        path.mkdir(FOLDER_MODE)  # Unlike a look, this isn't answered from a cache.
+    except FileNotFoundError:
         make_folder(path.parent, durably=durably)
         path.mkdir(FOLDER_MODE, exist_ok=True)
-        if durably:
-            sync(path.parent)
+    except OSError:
+        if not path.is_dir():
+            raise
+        return path
+    if durably:
+        sync(path.parent)
     return path
 
 
 def open_to_append(path: Path) -> int:
     make_folder(path.parent)
+    caches.revalidate(path)  # Another host may have appended to it.
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, FILE_MODE)
 
 
@@ -75,6 +88,33 @@ def replace(path: Path, data: bytes) -> None:
     draft.replace(path)
 
 
+def publish(draft: Path, path: Path) -> None:
+    """Give a whole file a name that no other has, or raise `FileExistsError`.
+
+    Without hard links, the name is won by renaming a folder to `path.claim`, which fails once that
+    holds anything. The file travels in the folder, so a loser can finish a dead winner's work.
+    """
+    try:
+        os.link(draft, path)
+        return
+    except OSError as error:
+        if error.errno not in NO_LINKS:
+            raise
+    claim, parcel = path.with_suffix(".claim"), make_folder(draft_of(path))
+    write_new(parcel / "taken", [], durably=False)
+    draft.rename(parcel / path.name)
+    try:
+        parcel.rename(claim)
+    except OSError as error:
+        remove_tree(parcel)
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
+    finally:
+        with suppress(FileNotFoundError):
+            (claim / path.name).rename(path)
+
+
 def sync(path: Path | str) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
@@ -85,15 +125,29 @@ def sync(path: Path | str) -> None:
 
 def seal_tree(root: Path, *, restrict: bool = True) -> None:
     """Flush a tree to disk, and take write permission from everyone but its owner."""
-    for folder, _, names in os.walk(root, topdown=False):
+    for folder, _, names in os.walk(root, topdown=False, onerror=_raise_unless_gone):
         for path in (*(os.path.join(folder, name) for name in names), folder):
             with suppress(FileNotFoundError):  # Other ranks may still be writing beside us.
-                mode = os.lstat(path).st_mode
-                if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
-                    wanted = stat.S_IMODE(mode) & ~0o022 | (0o700 if stat.S_ISDIR(mode) else 0)
-                    if restrict and wanted != stat.S_IMODE(mode):
-                        os.chmod(path, wanted)
-                    sync(path)
+                seal_file(path, restrict=restrict)
+
+
+def seal_file(path: Path | str, *, restrict: bool = True) -> None:
+    mode = os.lstat(path).st_mode
+    if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
+        wanted = stat.S_IMODE(mode) & ~0o022 | (0o700 if stat.S_ISDIR(mode) else 0)
+        if restrict and wanted != stat.S_IMODE(mode):
+            os.chmod(path, wanted)
+        sync(path)
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a tree, if it is there."""
+    remove_tree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def remove_tree(path: Path) -> None:
@@ -102,10 +156,12 @@ def remove_tree(path: Path) -> None:
 
 
 def names_in(folder: Path | str) -> list[str]:
-    try:
+    with suppress(FileNotFoundError, NotADirectoryError):
         return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    with suppress(FileNotFoundError, NotADirectoryError):
+        caches.revalidate(folder)
+        return sorted(os.listdir(folder))
+    return []
 
 
 def names_below(folder: Path | str, prefix: str = "") -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runward._model.errors import UsageError
 from runward._model.records import ROOT
+from runward._store import caches
 from runward._store.files import names_in
 
 MAX_NAME_BYTES = 200
@@ -157,7 +158,10 @@ def folder_for(name: str | None, storage_path: StrPath | None, stem: str) -> Fol
 
 
 def is_run(path: Path) -> bool:
-    return os.path.exists(path / "journal" / "000001.jsonl")
+    first = path / "journal" / "000001.jsonl"
+    if not os.path.exists(first):
+        caches.revalidate(first)
+    return os.path.exists(first)
 
 
 def all_runs(home: Path) -> list[str]:

@@ -13,6 +13,8 @@ from typing import BinaryIO, Generic, Self, TypeVar
 
 import msgspec
 
+from runward._store import caches
+
 T = TypeVar("T")
 
 CHUNK_BYTES = 64 * 1024
@@ -54,6 +56,7 @@ class FileFollower:
         return lines
 
     def _open(self) -> BinaryIO:
+        caches.revalidate(self.path)
         file = self.path.open("rb")
         self.modified_at = os.fstat(file.fileno()).st_mtime
         file.seek(self.offset)

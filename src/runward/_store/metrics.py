@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from runward._model.reports import Row
-from runward._store import files
+from runward._store import caches, files
 from runward._values.metrics import number
 
 _ROW = msgspec.json.Decoder(Row)
@@ -25,6 +25,7 @@ class MetricsFile:
     def write(self, lines: bytes) -> None:
         if self._fd is None:
             self._fd = files.open_to_append(self._path)
+            caches.fetch_attributes(self._path)  # A stale size would cut another host's rows off.
             if os.fstat(self._fd).st_size:  # An earlier writer may have died in mid-line.
                 with mmap.mmap(self._fd, 0, access=mmap.ACCESS_READ) as data:
                     end = data.rfind(b"\n") + 1
@@ -42,6 +43,7 @@ class MetricsFile:
 
 def read_rows(path: Path) -> Iterator[Row]:
     """Yield a file's rows, passing over a line that a crash left torn."""
+    caches.revalidate(path)
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(msgspec.DecodeError):
@@ -50,6 +52,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 def last_row(path: Path) -> Row | None:
     """Return a file's last whole row, at a cost that doesn't grow with the file."""
+    caches.revalidate(path)
     with suppress(FileNotFoundError, msgspec.DecodeError), path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         for window in (1 << 13, 1 << 22):  # The second is more than twice the largest row.

@@ -15,7 +15,7 @@ from runward._os.processes import send_signal
 from runward._os.suspension import AwakeClock, is_suspended
 from runward._present.reasons import say
 from runward._present.views import view_of
-from runward._store import requests
+from runward._store import caches, requests
 from runward._store.folder import Folder
 from runward._store.intent import Intent
 from runward._store.journal.segments import read_on
@@ -112,7 +112,7 @@ def _ask(snapshot: Snapshot, kind: requests.Kind) -> bool:
         request = requests.send(snapshot.folder, kind, segment)
         for now, waited_s in _waiting(snapshot.folder):
             # In this order, since a new controller removes the last one's requests unread.
-            is_gone, snapshot = not request.exists(), now.refreshed()
+            is_gone, snapshot = not caches.exists(request), now.refreshed()
             if snapshot.journal.segments != segment:
                 break
             if is_gone:
@@ -128,7 +128,7 @@ def _ask(snapshot: Snapshot, kind: requests.Kind) -> bool:
 def _await_abort(folder: Folder, request: Path, segment: int, may_take_over: bool) -> bool:
     """Wait until the run ends or gets a new controller. Returns whether that was started here."""
     for now, waited_s in _waiting(folder):
-        if now.run.is_terminal or now.journal.segments != segment or not request.exists():
+        if now.run.is_terminal or now.journal.segments != segment or not caches.exists(request):
             break
         if now.attended:
             _continue_controller(now)

@@ -58,7 +58,7 @@ class GivenBackend(Backend):
                 node=None,
                 is_private=False,
                 warning_s=settings.warning_s,
-                successor=str(lease.successor),
+                fence=str(lease.fence),
             )
         )
         key = os.urandom(4).hex()
@@ -96,7 +96,7 @@ class JobStep(Nodes):
             yield self._client.collect()
             await self._client.wait()
         last, setup_line, was_released = (
-            self._client.collect(),
+            await self._client.collect_last(),
             self._setup_line(),
             self._is_released,
         )

@@ -35,4 +35,4 @@ class JobNodes(Nodes):
         failed = job.history.last_failed
         fault = failed.failure.cause if failed and failed.failure else None
         gone = m.Gone() if job.history.is_aborting else m.Gone(fault, is_exit=True)
-        yield [*self._client.collect(), gone]
+        yield [*await self._client.collect_last(), gone]

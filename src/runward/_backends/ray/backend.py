@@ -51,7 +51,9 @@ class RayBackend(Backend):
         super().__init__(lease, training)
         self._per_node: int | None = training.backend.get("workers_per_node")
         relays = training.storage_url is not None
-        self._config = AgentConfig(str(lease.folder.root), str(lease.successor), relays)
+        self._config = AgentConfig(
+            str(lease.folder.root), "" if relays else str(lease.fence), relays
+        )
         passed = ("RUNWARD_", "OMP_NUM_THREADS", *(_FOR_STORAGE if relays else ()))
         self._env = {name: value for name, value in os.environ.items() if name.startswith(passed)}
         self.policy = PoolPolicy(

@@ -1,6 +1,7 @@
 """Checkpoints in the run's folder. One exists exactly while its manifest does."""
 
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Collection
@@ -17,13 +18,15 @@ from runward._core.history import History
 from runward._model.checkpoints import Manifest
 from runward._model.errors import JournalError
 from runward._os.threads import in_thread
-from runward._store import files
+from runward._store import caches, files
 from runward._store.checkpoints import inventory, merging, presence
 from runward._store.checkpoints.pins import being_read, manifest_path, remove_if_unused
 from runward._store.folder import Folder, outside
 from runward._store.metrics import last_row
 
-_STAGED = re.compile(r"\d+-\d+(-own-\d+)?(-rank-\d+)?|copy-report_\d+_[0-9a-f]{8}-rank-\d+")
+_STAGED = re.compile(
+    r"(?P<attempt>\d+)-\d+(-own-\d+)?(-rank-\d+)?|copy-report_\d+_[0-9a-f]{8}-rank-\d+"
+)
 
 
 class _DraftManifest(NamedTuple):
@@ -67,12 +70,13 @@ class FolderStore:
         shards, draft = order.shards, self._draft
         # Comparing several ranks' files can take minutes.
         merge = await in_thread(merging.plan, shards) if len(shards) > 1 else merging.plan(shards)
-        check_lease()
         if draft is None or draft.order is not order:
             draft = self._write_draft(order)
         elif os.path.lexists(draft.checkpoint_folder):  # A person has taken the name meanwhile.
             draft.path.unlink()
             draft = self._write_draft(order)
+        # A successor removes drafts before it lists manifests, so it can't miss the rename below.
+        check_lease()
         inventory.write(self._folder, draft.manifest.name, merge.names if merge else [])
         if merge:
             merge.perform(draft.checkpoint_folder, workers)
@@ -106,13 +110,14 @@ class FolderStore:
 
     def _clear_debris(self) -> None:
         """None of the run's workers may be alive."""
-        clear_staging(folder := self._folder)
+        folder = self._folder
+        for name in filter(files.is_draft, files.names_in(folder.manifests)):
+            (folder.manifests / name).unlink(missing_ok=True)  # An earlier lead can't commit now.
+        clear_staging(folder)
         entries = set(files.names_in(folder.manifests))
         for name in inventory.checkpoints(folder) - being_read(folder):
             if manifest_path(folder, name).name not in entries:
                 remove_if_unused(folder, name)
-        for name in filter(files.is_draft, entries):
-            (folder.manifests / name).unlink(missing_ok=True)
         for rank in files.names_in(folder.views):
             for name in filter(files.is_draft, files.names_in(folder.views / rank)):
                 files.remove_tree(folder.views / rank / name)
@@ -128,12 +133,12 @@ class FolderStore:
         return _DraftManifest(order, manifest, path, final_path, folder.checkpoints / name)
 
     def _is_taken(self, name: str) -> bool:
-        has_files = os.path.lexists(f"{self._folder.checkpoints}/{name}")
-        return has_files or manifest_path(self._folder, name).exists()
+        caches.revalidate(path := f"{self._folder.checkpoints}/{name}")
+        return os.path.lexists(path) or caches.exists(manifest_path(self._folder, name))
 
     def _read_manifest(self, name: str) -> Manifest | None:
         """Return None for a person's file, such as a copy of a manifest under another name."""
-        path = manifest_path(self._folder, name)
+        caches.revalidate(path := manifest_path(self._folder, name))
         try:
             manifest = msgspec.json.decode(path.read_bytes(), type=Manifest)
         except (msgspec.DecodeError, IsADirectoryError) as error:
@@ -154,9 +159,11 @@ def new_manifest(order: Commit, name: str, location: str) -> Manifest:
     return Manifest(order.index, name, location, order.row, order.validation, inventoried=True)
 
 
-def clear_staging(folder: Folder) -> None:
+def clear_staging(folder: Folder, up_to_attempt: float = math.inf) -> None:
+    """Later attempts' files are spared, since an agent that was replaced may get this far."""
     for name in files.names_in(folder.staging):
-        if _STAGED.fullmatch(name) or files.is_draft(name):
+        staged = _STAGED.fullmatch(name)
+        if (staged and int(staged["attempt"] or 0) <= up_to_attempt) or files.is_draft(name):
             files.remove_tree(folder.staging / name)
     with suppress(OSError):
         folder.staging.rmdir()

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from runward._core.shards import RANKS, folders_of
-from runward._store import files
+from runward._store import caches, files
 from runward._store.folder import Folder
 
 METADATA = ".metadata.json"
@@ -23,14 +23,15 @@ def write(folder: Folder, checkpoint: str, names: Iterable[str]) -> None:
 
 
 def read(folder: Folder, checkpoint: str) -> list[str]:
+    caches.revalidate(path := folder.inventory / f"{checkpoint}.json")
     try:
-        return list(json.loads((folder.inventory / f"{checkpoint}.json").read_bytes()))
+        return list(json.loads(path.read_bytes()))
     except (FileNotFoundError, ValueError):
         return []
 
 
 def has(folder: Folder, checkpoint: str) -> bool:
-    return os.path.exists(f"{folder.inventory}/{checkpoint}.json")
+    return caches.exists(f"{folder.inventory}/{checkpoint}.json")
 
 
 def checkpoints(folder: Folder) -> set[str]:

@@ -1,5 +1,6 @@
 """Joining the ranks' staged folders into one checkpoint. No file is copied."""
 
+import errno
 import filecmp
 import glob
 import os
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from runward._core import shards
 from runward._core.group.messages import Shard
-from runward._store import files
+from runward._store import caches, files
 from runward._store.checkpoints import ranks
 
 _SAMPLE_BYTES = 16 * 1024
@@ -64,6 +65,9 @@ def plan(staged: Sequence[Shard]) -> Merge | None:
     if staged[0].external:
         return None
     folders = {rank: shard.path for rank, shard in shards.carriers(staged).items()}
+    for path in set(folders.values()):
+        if not caches.exists(path):  # It would pass for an empty folder.
+            raise FileNotFoundError(errno.ENOENT, "a rank's staged files are gone", path)
     folders |= _unreported(folders)
     names = {path: files.names_below(path) for path in dict.fromkeys(folders.values())}
     copies = Counter(name for found in names.values() for name in found)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from runward._store import files
+from runward._store import caches, files
 from runward._store.checkpoints import inventory
 from runward._store.folder import Folder, is_run
 from runward._store.holder import Holder
@@ -43,8 +43,8 @@ def pinned(path: Path) -> Iterator[None]:
             files.replace(pin, msgspec.json.encode(holder))
     try:
         # With neither a manifest nor an inventory, it is a person's own folder.
-        is_deleted = owner and not manifest_path(*owner).exists() and inventory.has(*owner)
-        if is_deleted or not path.exists():
+        is_deleted = owner and not caches.exists(manifest_path(*owner)) and inventory.has(*owner)
+        if is_deleted or not caches.exists(path):
             raise FileNotFoundError(f"there is no checkpoint at {path}; it may have been deleted")
         yield
     finally:
@@ -69,5 +69,5 @@ def being_read(folder: Folder) -> set[str]:
 
 def remove_if_unused(folder: Folder, name: str) -> None:
     """Remove a checkpoint's files, if it has neither a manifest nor a reader."""
-    if not manifest_path(folder, name).exists() and name not in being_read(folder):
+    if not caches.exists(manifest_path(folder, name)) and name not in being_read(folder):
         inventory.remove_files(folder, name)

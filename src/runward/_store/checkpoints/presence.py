@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from runward._model.checkpoints import KeptCheckpoint, Manifest
+from runward._store import caches
 from runward._store.checkpoints import inventory, remote
 from runward._store.checkpoints.bucket import ONCE, Bucket, try_within
 from runward._store.folder import Folder, is_url
@@ -20,6 +21,15 @@ def is_in_folder(folder: Folder, manifest: Manifest, *, sees_outside: bool = Tru
 
     Files outside the run's folder may be on a disk that only the workers' hosts have.
     """
+    if _looks_present(folder, manifest, sees_outside):
+        return True
+    caches.revalidate(f"{folder.manifests}/{manifest.name}.json")
+    if not is_url(manifest.location):
+        caches.revalidate(folder.locate(manifest.location))
+    return _looks_present(folder, manifest, sees_outside)
+
+
+def _looks_present(folder: Folder, manifest: Manifest, sees_outside: bool) -> bool:
     try:
         os.stat(f"{folder.manifests}/{manifest.name}.json")
         if is_url(manifest.location) or ("://" in manifest.location and not sees_outside):

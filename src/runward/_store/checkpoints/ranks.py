@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -29,10 +30,23 @@ class Index(NamedTuple):
 
 
 def link(source: Path, target: Path, places: Mapping[str, str]) -> None:
-    """Give `target` each name in `places`, as a hard link to that place in `source`."""
+    """Give `target` each name in `places`, as a hard link to that place in `source`.
+
+    Where there are no hard links, the file is copied.
+    """
     for name, place in places.items():
         if name.endswith("/"):
             files.make_folder(target / name)
         else:
             files.make_folder((target / name).parent)
-            os.link(source / place, target / name, follow_symlinks=False)
+            _link_or_copy(source / place, target / name)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError as error:
+        if error.errno not in files.NO_LINKS:
+            raise
+        shutil.copy(source, target, follow_symlinks=False)
+        files.seal_file(target)

@@ -8,7 +8,7 @@ from typing import Any
 
 from runward._core import shards
 from runward._model.errors import UsageError
-from runward._store import files
+from runward._store import caches, files
 from runward._store.checkpoints import ranks, remote
 from runward._store.checkpoints.bucket import Bucket
 from runward._store.checkpoints.checkpoint import Checkpoint
@@ -51,7 +51,7 @@ def _index(folder: Folder, location: str) -> ranks.Index | None:
     if is_url(location):
         return _index_at(location) if remote.is_place(location) else None
     path = Path(folder.locate(location), ranks.INDEX)
-    return ranks.Index.decode(path.read_bytes()) if path.is_file() else None
+    return ranks.Index.decode(path.read_bytes()) if caches.exists(path) else None
 
 
 @lru_cache(maxsize=1024)

@@ -1,14 +1,17 @@
 """The right to write a run's journal, which one controller has at a time.
 
-It is won by creating the next segment, which `link` does atomically even on NFS. A segment is
-born with its opening records, so a terminal run is never held, and a held one never terminal.
+It is won by creating the next segment, which only one contender can do. A segment is born with its
+opening records, so a terminal run is never held, and a held one never terminal.
+
+The holder's heartbeat file is also its fence, and that of the agents that end with it. A stalled
+heartbeat only decides when to take a run over. Removing the file is what makes that safe.
 """
 
 import os
 import threading
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +20,7 @@ import msgspec
 from runward import __version__
 from runward._model.errors import RunBusyError, RunwardError
 from runward._model.records import Entry
-from runward._store import files, requests
+from runward._store import caches, fence, files, requests
 from runward._store.folder import Folder
 from runward._store.holder import Holder
 from runward._store.journal.segments import (
@@ -41,7 +44,7 @@ _ENCODER = msgspec.json.Encoder()
 
 def is_held(folder: Folder, journal: Journal) -> bool:
     """A reader's view. For another host it has to trust that the clocks roughly agree."""
-    holder, beat = journal.holder, _last_beat(folder, journal)
+    holder, beat = journal.holder, _last_beat(folder, journal, caches.revalidate)
     if holder is None or beat is None:
         return False
     return holder.is_local or time.time() - beat < 2 * STALE_S
@@ -51,8 +54,13 @@ def read_when_vacant(folder: Folder) -> Journal:
     """The journal, as a holder that is gone has left it. Raises `RunBusyError` for a live one."""
     while True:
         journal = read_journal(folder.journal)
+        if journal.holder is None:
+            return journal
         _await_vacancy(folder, journal)
-        if not journal.segments or not has_grown(folder.journal, journal):
+        if not journal.tree.root.is_terminal:
+            fence.remove(_beat_path(folder, journal.holder))
+        caches.fetch_attributes(segment_path(folder.journal, journal.segments))
+        if not has_grown(folder.journal, journal):
             return journal
 
 
@@ -66,8 +74,7 @@ class Lease:
         self.folder, self.holder = folder, Holder.here(token)
         self.tree = journal.tree
         self.segment = journal.segments + 1
-        self.successor = segment_path(folder.journal, self.segment + 1)
-        self._beat = _beat_path(folder, self.holder)
+        self.fence = _beat_path(folder, self.holder)
         self._length, self._checksum = journal.length, journal.checksum
         self._next_summary = SUMMARY_EVERY_BYTES
         self._flushed = True
@@ -82,20 +89,19 @@ class Lease:
         threading.Thread(target=self._keep_beating, name="runward-heartbeat", daemon=True).start()
 
     def check(self) -> None:
-        if os.path.exists(self.successor):
+        if not fence.stands(self.fence):
             raise RunwardError(f"another controller has taken over {self.folder.name}")
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Write entries that `tree` already reflects. After an error, nothing more may be."""
         if not entries:
             return
-        self.check()
         data = _ENCODER.encode_lines(entries)
         files.write_all(self._fd, data)
         self._count(data)
         self._flushed = False
         if not self.tree.root.is_terminal:
-            self.check()  # A successor that read the journal just before would not know of these.
+            self.check()  # A successor that has read the journal doesn't know of these.
             if self._length >= self._next_summary:
                 self._summarise()
 
@@ -104,6 +110,8 @@ class Lease:
         if not self._flushed:
             os.fsync(self._fd)
             self._flushed = True
+            if not self.tree.root.is_terminal:
+                self.check()  # On NFS, only now could a successor have seen them.
 
     def __enter__(self) -> "Lease":
         return self
@@ -111,7 +119,7 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         self._released.set()
         with suppress(OSError):
-            self._beat.unlink()
+            self.fence.unlink()
         os.close(self._fd)
 
     def _create_segment(self, journal: Journal, opening: Sequence[Entry]) -> int:
@@ -125,11 +133,11 @@ class Lease:
         draft = files.draft_of(path)
         files.write_new(draft, [data])
         try:
-            files.write_new(self._beat, [], durably=False)
-            os.link(draft, path)
+            files.write_new(self.fence, [], durably=False)
+            files.publish(draft, path)
         except OSError as error:
-            self._beat.unlink(missing_ok=True)
-            if path.exists():
+            self.fence.unlink(missing_ok=True)
+            if caches.exists(path):
                 raise RunBusyError(
                     f"another controller has just taken {self.folder.name}"
                 ) from None
@@ -138,7 +146,7 @@ class Lease:
             draft.unlink(missing_ok=True)
         files.sync(directory)
         for left in debris:
-            left.unlink(missing_ok=True)
+            files.remove(left)
         self._count(data)
         return files.open_to_append(path)
 
@@ -156,20 +164,23 @@ class Lease:
     def _keep_beating(self) -> None:
         while not self._released.wait(BEAT_S):
             with suppress(OSError):
-                os.utime(self._beat)
+                os.utime(self.fence)
 
 
 def _beat_path(folder: Folder, holder: Holder) -> Path:
     return folder.journal / f"{holder.token}.heartbeat"
 
 
-def _last_beat(folder: Folder, journal: Journal) -> float | None:
+def _last_beat(
+    folder: Folder, journal: Journal, refresh: Callable[[Path], None] = caches.fetch_attributes
+) -> float | None:
     """None if the holder is known to be gone."""
     holder = journal.holder
     if holder is None or journal.tree.root.is_terminal or holder.is_dead:
         return None
     try:
-        with _beat_path(folder, holder).open("rb") as file:  # Opening gets past NFS's cache.
+        refresh(path := _beat_path(folder, holder))
+        with path.open("rb") as file:
             return os.fstat(file.fileno()).st_mtime
     except FileNotFoundError:
         return None

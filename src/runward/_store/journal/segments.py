@@ -20,6 +20,7 @@ from runward._core.tree import RunTree
 from runward._model.data import Data
 from runward._model.errors import JournalError
 from runward._model.records import ROOT, Entry
+from runward._store import caches
 from runward._store.files import names_in
 from runward._store.format_1.journal import old_entry
 from runward._store.holder import Holder
@@ -145,9 +146,10 @@ def stamp(folder: str) -> Stamp:
 
 def has_grown(folder: Path, journal: Journal) -> bool:
     """Whether a whole line or a segment has been added since it was read."""
-    with segment_path(folder, journal.segments).open("rb") as file:
+    caches.revalidate(last := segment_path(folder, journal.segments))
+    with last.open("rb") as file:
         file.seek(journal.end)
-        return b"\n" in file.read() or segment_path(folder, journal.segments + 1).exists()
+        return b"\n" in file.read() or caches.exists(segment_path(folder, journal.segments + 1))
 
 
 def _numbers(folder: Path | str) -> list[int]:
@@ -159,7 +161,7 @@ def read_segments(folder: Path | str, count: int) -> tuple[list[Segment], Holder
     segments: list[Segment] = []
     header = None
     for number in range(1, count + 1):
-        path = _segment_file(folder, number)
+        caches.revalidate(path := _segment_file(folder, number))
         try:
             with open(path, "rb", buffering=0) as file:
                 data = file.read()
