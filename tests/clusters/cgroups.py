@@ -1,4 +1,4 @@
-"""A memory cgroup for Slurm to put its jobs in, below our own so that our limit still holds."""
+"""A cgroup for Slurm to put its jobs in, below our own so that our limit still holds."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,9 +8,9 @@ from support import eventually
 
 
 @contextmanager
-def memory_cgroup(name: str) -> Iterator[Path | None]:
+def own_cgroup(controller: str, name: str) -> Iterator[Path | None]:
     """Yields None where there is no writable cgroup v1: Slurm's v2 plugin needs systemd."""
-    cgroup = _create(name)
+    cgroup = _create(controller, name)
     try:
         yield cgroup
     finally:
@@ -18,11 +18,11 @@ def memory_cgroup(name: str) -> Iterator[Path | None]:
             eventually(lambda: _remove(cgroup), f"{cgroup} to empty")
 
 
-def _create(name: str) -> Path | None:
+def _create(controller: str, name: str) -> Path | None:
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, ours = line.split(":", 2)
-        if controllers == "memory":
-            cgroup = Path(f"/sys/fs/cgroup/memory{ours}", name)
+        if controllers == controller:
+            cgroup = Path(f"/sys/fs/cgroup/{controller}{ours}", name)
             with suppress(OSError):
                 cgroup.mkdir()
                 return cgroup

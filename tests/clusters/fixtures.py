@@ -5,9 +5,9 @@ A test skips if this machine can't run its cluster, and fails if RUNWARD_REQUIRE
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -117,6 +117,18 @@ def slurm_without_accounting() -> Iterator[Slurm]:
     """A cluster for this test alone, which may do to it what it likes."""
     with skip_if_unavailable(), Slurm(accounting=False) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def own_slurm() -> Iterator[Callable[..., Slurm]]:
+    """Starts a cluster for this test alone, with `Slurm`'s arguments and no accounting."""
+    with skip_if_unavailable(), ExitStack() as clusters:
+
+        def start(kind: type[Slurm] = Slurm, **arguments: Any) -> Slurm:
+            with skip_if_unavailable():
+                return clusters.enter_context(kind(accounting=False, **arguments))
+
+        yield start
 
 
 @pytest.fixture

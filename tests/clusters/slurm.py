@@ -9,8 +9,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from clusters.cgroups import memory_cgroup
-from clusters.sandbox import USER, Sandbox, require
+from clusters.cgroups import own_cgroup
+from clusters.sandbox import USER, Sandbox, Unavailable, require
 from support import eventually
 
 NODES = ("n1", "n2")
@@ -76,18 +76,24 @@ ConstrainSwapSpace=yes
 
 
 class Slurm(Sandbox):
-    """`settings` are further lines for slurm.conf, such as "MinJobAge=2"."""
+    """`settings` are further lines for slurm.conf, such as "MinJobAge=2".
+
+    With `tracks_by_cgroup`, as at most sites, a signal reaches only what Slurm itself started.
+    """
 
     programs = ("munged", "slurmctld", "slurmd", "sbatch")
 
-    def __init__(self, *, accounting: bool = True, settings: str = "") -> None:
+    def __init__(
+        self, *, accounting: bool = True, settings: str = "", tracks_by_cgroup: bool = False
+    ) -> None:
         super().__init__()
         self._accounting = accounting
         self._settings = settings
+        self._controllers = ("memory", "freezer") if tracks_by_cgroup else ("memory",)
 
     @property
     def limits_memory(self) -> bool:
-        return self._cgroup is not None
+        return "memory" in self._cgroups
 
     @contextmanager
     def controller_stopped(self) -> Iterator[None]:
@@ -140,7 +146,13 @@ class Slurm(Sandbox):
     def _prepare(self) -> None:
         if self._accounting:
             require("slurmdbd", "mariadbd", "mariadb-install-db")
-        self._cgroup = self._cleanup.enter_context(memory_cgroup(self.root.name))
+        self._cgroups = {
+            controller: cgroup
+            for controller in self._controllers
+            if (cgroup := self._cleanup.enter_context(own_cgroup(controller, self.root.name)))
+        }
+        if "freezer" in self._controllers and "freezer" not in self._cgroups:
+            raise Unavailable("proctrack/cgroup needs a writable cgroup v1 freezer")
 
     def _boot(self) -> None:
         self._configure()
@@ -160,6 +172,8 @@ class Slurm(Sandbox):
             conf += _ACCOUNTING_CONF
         if self.limits_memory:
             conf += "TaskPlugin=task/cgroup\n"
+        if "freezer" in self._cgroups:
+            conf = conf.replace("proctrack/linuxproc", "proctrack/cgroup")
         files = {
             "slurm.conf": f"{conf}{self._settings}\n",
             "slurmdbd.conf": _SLURMDBD_CONF,
@@ -170,7 +184,7 @@ class Slurm(Sandbox):
             (self.root / name).write_text(text.replace("{root}", str(self.root)))
         self.admin("""
             chmod 600 slurmdbd.conf
-            mkdir -p state spool-n1 spool-n2 cgroup/memory
+            mkdir -p state spool-n1 spool-n2 cgroup/memory cgroup/freezer
             mknod /run/gpu0 c 1 3
             mknod /run/gpu1 c 1 3
         """)
@@ -203,13 +217,14 @@ class Slurm(Sandbox):
 
     def _start_node(self, node: str) -> None:
         slurmd = f"exec slurmd -D -N {node}"
-        if self._cgroup:
+        if self._cgroups:
             # In a cgroup namespace of its own, slurmd takes our cgroup for the machine's root.
-            mount = f"mount -t cgroup -o memory cgroup {self.root}/cgroup/memory"
-            slurmd = (
-                f"echo 0 >{self._cgroup}/cgroup.procs"
-                f" && exec unshare --cgroup --mount sh -c '{mount} && {slurmd}'"
+            join = " && ".join(f"echo 0 >{path}/cgroup.procs" for path in self._cgroups.values())
+            mount = " && ".join(
+                f"mount -t cgroup -o {name} cgroup {self.root}/cgroup/{name}"
+                for name in self._cgroups
             )
+            slurmd = f"{join} && exec unshare --cgroup --mount sh -c '{mount} && {slurmd}'"
         self.start(node, "sh", "-c", slurmd)
 
     def _await_nodes(self) -> None:

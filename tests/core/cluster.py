@@ -12,7 +12,7 @@ from runward._backends.base import Backend
 from runward._backends.batch.backend import LINGER_S, survivor_of
 from runward._backends.batch.job_nodes import JobNodes
 from runward._core import events as e
-from runward._core.group.lead import JobLimits, orders_to_replay
+from runward._core.group.lead import JobLimits, Notice, orders_to_replay
 from runward._core.job_steps import Refused, Seen, Verb
 from runward._core.pool import messages as m
 from runward._core.pool.allocation import LEAVE_WAIT_S, STATUS_LAG_S
@@ -76,9 +76,9 @@ class Allocation:
         agent, random = self.agent, self._world.random
         match trouble:
             case "time_limit" if agent and not agent.policy.is_vacating:
-                agent.vacate(agent.policy.on_tick(self._world.now, is_warned=True))
-            case "evict" if agent:
-                agent.vacate(agent.policy.on_signal("SIGTERM"))
+                agent.vacate(agent.policy.on_tick(self._world.now, Notice()))
+            case "evict" if agent and (vacate := agent.policy.on_signal("SIGTERM", Notice())):
+                agent.vacate(vacate)
             case "lose_node" if agent:
                 self._end("node", NODE_FAILED if random.random() < 0.7 else None)
             case "kill_agent" if agent:
@@ -207,8 +207,7 @@ class Cluster(Backend):
         self.policy = PoolPolicy(
             is_shared=is_sweep,
             colocates_validations=colocates,
-            # Workers may wait for their validations, which must then be able to get a job.
-            max_allocations=world.random.randint(1 if colocates else 2, 3),
+            max_allocations=world.random.randint(1, 3),
             linger_s=LINGER_S,
             stop_wait_s=LEAVE_WAIT_S,
         )
@@ -235,7 +234,7 @@ class Cluster(Backend):
         job, allocation = request.open_job(_JOB if read is None else None), self.allocations[name]
         self._clients.append(client := Client(self._world, allocation, job.changed, read or 0))
         try:
-            yield JobNodes(job, client, allocation.sizes)
+            yield JobNodes(job, client, allocation.sizes, len(self._kinds))
         finally:
             self._clients.remove(client)
         await job.recorded.wait()

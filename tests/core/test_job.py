@@ -109,9 +109,30 @@ def test_a_job_finishes_only_once_it_has_left_the_queue_and_its_outputs_are_back
     assert (job.history.outcome, job.step.hurry) == (None, True)
     job.answer(Verb.POLL, Seen(ABSENT, "1", ScriptOutcome(0)))
     assert (job.history.status, job.detail) == (State.RUNNING, "job ended, retrieving outputs")
-    job.answer(Verb.RETRIEVE, Done(missing=("b",)))
+    job.answer(Verb.LOOK)
+    job.answer(Verb.RETRIEVE, Done(missing=("b*",)))
     assert job.history.status is State.FINISHED
-    assert list(map(say, job.history.warnings)) == ["the job left no b"]
+    assert list(map(say, job.history.warnings)) == ["the job left no b*"]
+
+
+@pytest.mark.parametrize(("may_lag", "patience_s"), [(False, 10), (True, 60)])
+def test_a_named_output_is_awaited_and_then_fails_the_job_until_resume_finds_it(
+    may_lag, patience_s
+):
+    job, waited_s = Job(outputs=("a",)).submit(), 0
+    job.answer(Verb.POLL, Seen(ABSENT, "1", ScriptOutcome(0)))
+    job.answer(Verb.LOOK, Done(missing=("a",), may_lag=may_lag))
+    while job.step is None:
+        assert "waiting for the filesystem to show a" in job.detail
+        waited_s += job.wait()
+        job.answer(Verb.LOOK, Done(missing=("a",), may_lag=may_lag))
+    assert patience_s <= waited_s <= 1.25 * patience_s
+    job.answer(Verb.RETRIEVE, Done(missing=("a",)))
+    assert (job.history.status, job.history.outcome.name) == (State.ERRORED, "OUTPUT_MISSING")
+    job.reopen()
+    job.answer(Verb.LOOK)
+    job.answer(Verb.RETRIEVE)
+    assert (job.history.status, len(job.history.attempts)) == (State.FINISHED, 1)
 
 
 @pytest.mark.parametrize("code", [NO_QUEUE, ExitCode(999, "SITE_RULE", "no")])
@@ -179,7 +200,7 @@ def test_a_lock_out_waits_for_a_person_who_may_ask_to_abort_again():
     job.answer(Verb.CANCEL, LOCKED_OUT)
     assert (job.history.status, job.machine.deadline) == (State.PAUSED, math.inf)
     job.send(ABORT)
-    assert (job.history.status, job.step.verb) == (State.SCHEDULING, Verb.CANCEL)
+    assert (job.history.status, job.step.verb) == (State.PAUSED, Verb.CANCEL)
 
 
 def test_a_full_queue_spends_no_tries_and_leaves_no_duplicates():
@@ -255,7 +276,7 @@ def test_one_account_of_the_end_waits_for_the_other(seen, patience_s, exit_):
 def test_outputs_are_retrieved_although_no_file_showed_that_the_job_started():
     job = Job(outputs=("a",)).submit()
     job.see_gone_until_judged(Seen(ended(Exit.SUCCESS)))
-    assert job.step.verb is Verb.RETRIEVE
+    assert job.step.verb is Verb.LOOK
 
 
 def test_a_job_is_not_submitted_again_on_top_of_a_requeue():
@@ -300,6 +321,7 @@ def test_a_job_that_beat_its_abort_is_not_run_again_by_resume():
     job.answer(Verb.POLL, Seen(ABSENT, "1", ScriptOutcome(0)))
     assert job.history.status is State.ABORTED
     job.reopen()
+    job.answer(Verb.LOOK)
     job.answer(Verb.RETRIEVE)
     assert (job.history.status, len(job.history.attempts)) == (State.FINISHED, 1)
 

@@ -2,7 +2,7 @@
 
 from runward._core import events as e
 from runward._core import instructions as i
-from runward._core.group.lead import ExitPolicy, JobLimits, orders_to_replay
+from runward._core.group.lead import ExitPolicy, JobLimits, Notice, orders_to_replay
 from runward._core.group.messages import Vacate
 from runward._core.pool.faults import VACATED
 from runward._core.pool.messages import AgentsUp
@@ -26,9 +26,9 @@ def test_a_requeued_job_replays_only_the_orders_that_still_hold():
 def test_a_lead_that_keeps_the_time_vacates_once():
     policy = ExitPolicy(JobLimits(True, warning_s=40, warn_after_s=100), now=1000)
     policy.on_ready(1010)
-    assert policy.on_tick(1099, is_warned=False) is None
-    assert policy.on_tick(1100, is_warned=False) == Vacate(30, held_s=90)
-    assert policy.on_tick(1101, is_warned=True) is None
+    assert policy.on_tick(1099, None) is None
+    assert policy.on_tick(1100, None) == Vacate(30, held_s=90, sends="SIGUSR1")
+    assert policy.on_tick(1101, Notice()) is None
     assert policy.exit_status(is_idle=False, has_controller=True) is None
     policy.on_suspended()
     assert policy.exit_status(is_idle=True, has_controller=True) == VACATED
@@ -36,9 +36,11 @@ def test_a_lead_that_keeps_the_time_vacates_once():
 
 def test_sigterm_evicts_only_a_job_of_ours():
     local, job = ExitPolicy(JobLimits(), 0), ExitPolicy(JobLimits(is_evictable=True), 0)
-    assert local.on_signal("SIGTERM") == i.WarnGroup("SIGTERM")
-    assert job.on_signal("SIGUSR1") == i.WarnGroup("SIGUSR1")
-    assert job.on_signal("SIGTERM").signal == "SIGTERM"
+    assert local.on_signal("SIGTERM", Notice()) == i.WarnGroup("SIGTERM")
+    assert job.on_signal("SIGUSR1", Notice()) == i.WarnGroup("SIGUSR1")
+    assert job.on_signal("SIGTERM", Notice(kill_wait_s=30)) == Vacate(30, "SIGTERM")
+    assert job.on_signal("SIGTERM", Notice()) is None
+    assert job.on_notice(Notice(30, grace_s=100)) == Vacate(130, "SIGTERM")
     assert (local.is_evicted, job.is_evicted) == (False, True)
 
 

@@ -32,13 +32,13 @@ def test_a_script_from_windows_gets_its_inputs_and_gives_its_outputs(desk):
         "touch a.csv b.csv unwanted",
         "",
     ]
-    wanted = ("results", "*.csv", "a.csv", "absent")
+    wanted = ("results", "*.csv", "a.csv", "absent*")
     options = ["--input=data", "--setup=export GREETING=hello", *(f"--output={w}" for w in wanted)]
     output = desk.submit("\r\n".join(lines).encode(), *options).wait(0).output
 
     assert desk.ending() == FINISHED
     assert "to-stdout hello\nto-stderr\n" in output
-    assert "the job left no absent" in output
+    assert "the job left no absent*" in output
     assert desk.cli("logs", "job").output == "to-stdout hello\nto-stderr\n"
     outputs = desk.storage / "job/outputs"
     assert sorted(path.name for path in outputs.iterdir()) == ["a.csv", "b.csv", "results"]

@@ -42,13 +42,13 @@ def test_a_job_that_was_never_recorded_is_adopted_after_it_has_ended(where, requ
 
 
 def test_a_submission_that_lands_after_the_abort_never_runs(on_slurm):
-    on_slurm.shadow("sbatch", "pwd >$desk/folder; exec sleep 600")
+    on_slurm.shadow("sbatch", 'echo "$@" >$desk/arguments; exec sleep 600')
     controller = on_slurm.submit(ONCE)
-    (folder,) = eventually(lambda: on_slurm.lines("folder"))
+    (arguments,) = eventually(lambda: on_slurm.lines("arguments"))
     controller.process.send_signal(signal.SIGINT)
     controller.wait(130)
     (on_slurm.path / "bin/sbatch").unlink()
-    on_slurm.shell(f"cd {folder} && sbatch attempt-1.sh")
+    on_slurm.shell(f"sbatch {arguments}")
     eventually(lambda: not on_slurm.queue())
 
     assert on_slurm.ending() == ABORTED

@@ -105,8 +105,8 @@ def test_bad_input_gets_one_line_and_starts_nothing(lab, line, message):
     ("line", "message"),
     [
         ("job.sh --on slurm", "before the script"),
-        ("--on direct -p main job.sh", "Here it is --queue."),
-        ("--on direct --cpus-per-task=2 job.sh", "Here it is --cpus."),
+        ("--on direct -J main job.sh", "Here it is --name."),
+        ("--on direct -G 2 job.sh", "Here it is --gpus."),
         ("--on direct --exclusive job.sh", "go in --directive"),
     ],
 )

@@ -130,9 +130,7 @@ def test_a_line_break_cant_get_into_a_header(name: str, setting: str) -> None:
 @pytest.mark.parametrize(
     ("name", "line"),
     [
-        ("slurm", "#SBATCH -W"),
         ("slurm", "#SBATCH --test-only"),
-        ("slurm", "#SBATCH -d singleton"),
         ("sge", "#$ -sync yes"),
         ("pbs", "#PBS -W block=true"),
         ("lsf", "#BSUB -Is"),

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from runward import schedulers
+from runward._core.pool.placement import Node
 from runward._model.errors import UsageError
 from runward.schedulers._registry import allocations_of
 
@@ -63,5 +64,5 @@ def test_a_plugin_that_subclasses_slurm_inherits_its_allocations() -> None:
 def test_an_agent_whose_python_lacks_the_plugin_still_knows_its_node(name: str) -> None:
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2"}
     node = {"SLURM_NODEID": "1", "SLURMD_NODENAME": "b", "SLURM_CPUS_ON_NODE": "4"}
-    assert allocations_of(name).place(job | node) == (1, "b", 4)
+    assert allocations_of(name).place(job | node) == (1, "b", Node(4))
     assert allocations_of(name).place({}) == (0, None, None)

@@ -182,8 +182,20 @@ def test_slurm_states() -> None:
         (Phase.WAITING, (), None),
         (Phase.ABSENT, (), None),
     ]
-    with pytest.raises(SchedulerError, match="NAPPING"):
-        summary("slurm", framed((0, "1|NAPPING|main||None\n", "")), "1")
+    with pytest.raises(SchedulerError, match="no state"):
+        summary("slurm", framed((0, "1|no state|main||None\n", "")), "1")
+
+
+@pytest.mark.parametrize("state", ["REVOKED", "NAPPING"])
+def test_one_job_s_odd_state_does_not_fail_the_query_for_all(state) -> None:
+    answer = framed((0, f"1|{state}|main||None\n2|PENDING|main||Priority\n", ""))
+    phases = [phase for phase, _, _ in summary("slurm", answer, "1", "2")]
+    assert phases == [Phase.RUNNING, Phase.WAITING]
+
+
+def test_a_pbs_job_that_no_node_fits_waits_since_the_cluster_may_grow() -> None:
+    job = pbs_job(1, job_state="Q", comment="Can Never Run: Insufficient amount of resource: mem")
+    assert summary("pbs", framed((0, job, "")), "1.head") == [(Phase.WAITING, (), None)]
 
 
 def test_slurm_with_no_records_goes_by_the_log() -> None:
@@ -205,7 +217,7 @@ def test_pbs_states() -> None:
     stdout = (
         pbs_job(1, job_state="R", exec_host="a/0*4+a/1*4+lo\n\tng/0*4")
         + pbs_job(2, job_state="Q", comment="Not Running: Insufficient amount of resource: ncpus")
-        + pbs_job(3, job_state="Q", comment="Can Never Run: Insufficient amount of resource: mem")
+        + pbs_job(3, job_state="Q", comment="Can Never Run: Job would exceed user limit on mem")
         + pbs_job(4, job_state="C", exit_status=0)
     )
     stderr = (

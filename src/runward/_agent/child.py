@@ -99,7 +99,10 @@ class Child:
         else:
             is_oom = returncode == -signal.SIGKILL and oom_kills() > self._oom_kills
             _, fatal, dump = self.dump.decode(errors="replace").partition("Fatal Python error")
-            fault = death(returncode, self._output.tail, fatal + dump, out_of_memory=is_oom)
+            recent = self._output.last_lines() if returncode else ""
+            fault = death(
+                returncode, self._output.tail, fatal + dump, out_of_memory=is_oom, recent=recent
+            )
         self._on_events([m.Exited(self._launch.rank, fault)])
 
     def on_gone(self) -> None:

@@ -2,11 +2,10 @@
 
 import os
 import socket
-import sys
 from collections.abc import Sequence
-from functools import cache
 
 from runward._model.spec import Script, TrainSpec
+from runward._os import hardware, network
 from runward._protocol.controller import Address
 from runward._protocol.nodes import StartWorkers
 
@@ -16,15 +15,23 @@ _UNLIMITED = 2**31 - 1
 def gpu_environment(visible: Sequence[str], *, is_script: bool) -> dict[str, str]:
     """A process sees only the GPUs that its group was given, since others may be using the rest.
 
-    A script that asked for none chooses among them all, as it does under torchrun.
+    A script that asked for none chooses among all the job's, as it does under torchrun.
     """
-    return {} if is_script and not visible else {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
+    if is_script and not visible:
+        visible = hardware.granted_gpus() or ()
+        if not visible:
+            return {}
+    names = ["CUDA_VISIBLE_DEVICES", *({"HIP_VISIBLE_DEVICES"} & os.environ.keys())]
+    return dict.fromkeys(names, ",".join(visible))
 
 
 def group_environment(
-    request: StartWorkers, name: str, master: Address, own: str
+    request: StartWorkers, name: str, master: Address, own: str, *, is_chosen: bool
 ) -> dict[str, str]:
-    """Return the variables that a node's workers share. `own` is this node's address."""
+    """Return the variables that a node's workers share. `own` is this node's address.
+
+    NCCL finds the fastest network by itself, so it is told only of one that the user has chosen.
+    """
     spec = request.spec
     size, max_restarts = request.world_size, spec.retry.max_failures
     env = {
@@ -40,8 +47,10 @@ def group_environment(
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
     }
     # Left to itself, gloo listens where the host's name leads, which on Debian is 127.0.1.1.
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(own):
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_with(own):
         env["GLOO_SOCKET_IFNAME"] = interface
+    if is_chosen and request.nodes > 1 and (interface := network.interface_with(own)):
+        env["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME") or f"={interface}"
     if spec.is_script:  # Frameworks take these to mean that torchrun is in charge.
         env |= {
             "TORCHELASTIC_RUN_ID": name,
@@ -63,13 +72,3 @@ def choose_port(spec: TrainSpec, host: str) -> int:
     with socket.socket() as probe:
         probe.bind((host, 0))
         return int(probe.getsockname()[1])
-
-
-@cache
-def _interface_with(address: str) -> str | None:
-    if address.startswith("127."):
-        return "lo" if sys.platform == "linux" else "lo0"
-    import psutil
-
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if address in (a.address for a in own)), None)

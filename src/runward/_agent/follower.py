@@ -23,7 +23,6 @@ from runward._protocol.nodes import (
     ToWorkers,
     WorkersEvent,
 )
-from runward._protocol.worker import WARNINGS
 
 _TO_WORKERS = msgspec.msgpack.Decoder(ToWorkers)
 
@@ -54,9 +53,7 @@ class FollowerAgent:
         self._context.address = address
         self._workers: dict[int, NodeWorkers] = {}
         self._lead.send(Present(config.node, self._context.name, self._context.size))
-        for number in WARNINGS:
-            loop = asyncio.get_running_loop()
-            loop.add_signal_handler(number, self._lead.send, Signal(number.name))
+        self._context.listen_for_warnings(lambda name: self._lead.send(Signal(name)))
 
     def _on_messages(self, messages: list[ToWorkers]) -> None:
         for message in messages:

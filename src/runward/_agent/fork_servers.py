@@ -49,6 +49,10 @@ class ForkServers:
             self.running[threads] = ForkServer(self, started, launch, threads)
         return self.running[threads]
 
+    def pass_on_sigterm(self) -> None:
+        for server in self.running.values():
+            server.pass_on_sigterm()
+
     def close(self) -> None:
         """End the servers. Each ends its workers first, as Ray may kill the agent at any step."""
         for server in self.running.values():
@@ -104,6 +108,9 @@ class ForkServer:
             self._loop.call_soon(self._children.pop(id_).on_not_forked, "it was called off")
         elif id_ in self._children:
             self._send(Request.STOP, id_, grace_s)
+
+    def pass_on_sigterm(self) -> None:
+        self._send(Request.PASS_ON, 0, 0.0)
 
     def shut_down(self) -> None:
         """Have the server end with all that it started, and wait for that unless it hangs."""

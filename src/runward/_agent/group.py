@@ -7,11 +7,10 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from random import Random
-from typing import Any, assert_never
+from typing import Any, Protocol, assert_never
 
 from msgspec.structs import replace
 
-from runward._agent.node import NodeContext
 from runward._agent.node_workers import SendOrder, Spawner
 from runward._core import events as e
 from runward._core import instructions as i
@@ -23,15 +22,25 @@ from runward._failures.capture import write_failure
 from runward._model.errors import StorageOutageError
 from runward._model.faults import Fault
 from runward._model.records import AttemptEnded
+from runward._model.spec import TrainSpec
 from runward._os.alarm import Alarm
 from runward._os.threads import on_loop
-from runward._protocol.controller import Address, Progress, ToAgent
+from runward._protocol.controller import Address, AgentMessage, Progress, ToAgent
 from runward._protocol.nodes import AskDumps, Dumps, StartWorkers, WorkersEvent
-from runward._store.checkpoints.folder_store import clear_staging
-from runward._store.checkpoints.store import store_for
-from runward._store.folder import Folder
+from runward._store.checkpoints.bucket import Listener
+from runward._store.checkpoints.store import CheckpointStore
 
 SHOW_PROGRESS_S = 0.25
+
+
+class GroupHost(Protocol):
+    """What a group needs of the lead agent's node."""
+
+    random: Random
+
+    def send(self, ticket: int, run: str, message: AgentMessage) -> None: ...
+    def check_lease(self, *, must_know: bool = False) -> None: ...
+    def store_for(self, run: str, spec: TrainSpec, on_setback: Listener) -> CheckpointStore: ...
 
 
 class Group:
@@ -39,16 +48,15 @@ class Group:
 
     def __init__(
         self,
-        context: NodeContext,
+        host: GroupHost,
         spawners: Sequence[Spawner],
         order: ToAgent,
         report: Callable[[e.FromGroup | m.Suspend], None],
     ) -> None:
         assert isinstance(order.order, i.StartGroup)
-        self._context, self._report = context, report
+        self._host, self._report = host, report
         self._ticket, self._order, self._spec = order.ticket, order.order, order.order.spec
-        self._folder = Folder(context.root, order.run)
-        self._store = store_for(self._folder, self._spec, self._on_setback)
+        self._run, self._store = order.run, host.store_for(order.run, self._spec, self._on_setback)
         self._storage_task: asyncio.Task[None] | None = None
         self._nodes = [(spawners[node], grant) for node, grant in order.grants.items()]
         self._node_of = [at for at, (_, grant) in enumerate(self._nodes) for _ in grant.gpus]
@@ -68,7 +76,7 @@ class Group:
 
     def start(self, sent: Sequence[e.FromGroup] = (), loss: Fault | None = None) -> None:
         """In a requeued job, `sent` is the group's news so far, and `loss` what ended its agent."""
-        self._machine = GroupMachine(self._order, len(self._node_of), Random(), sent, loss)
+        self._machine = GroupMachine(self._order, len(self._node_of), self._host.random, sent, loss)
         for instruction in self._machine.start():
             self._perform(instruction)
 
@@ -115,9 +123,9 @@ class Group:
             case m.Commit():
                 self._use_storage(self._commit(instruction))
             case e.FromGroup(news=AttemptEnded()):
-                self._context.check_lease()
+                self._host.check_lease()
                 self._senders = []
-                clear_staging(self._folder, self._attempt)
+                self._store.end_attempt(self._attempt)
                 self._report(instruction)
             case e.FromGroup() | m.Suspend():
                 self._report(instruction)
@@ -144,7 +152,7 @@ class Group:
 
     async def _commit(self, order: m.Commit) -> None:
         result: m.Committed | m.WriteFailed
-        check_lease = partial(self._context.check_lease, must_know=True)
+        check_lease = partial(self._host.check_lease, must_know=True)
         try:
             result = await self._store.commit(order, len(self._node_of), check_lease)
         except OSError as error:
@@ -166,7 +174,7 @@ class Group:
         for node_rank, (spawner, grant) in enumerate(self._nodes):
             start = StartWorkers(
                 self._ticket,
-                self._folder.run,
+                self._run,
                 self._spec,
                 grant,
                 order.latest,
@@ -204,7 +212,7 @@ class Group:
         self.feed([])
 
     def _show_progress(self) -> None:
-        self._context.send(self._ticket, self._folder.run, Progress(decode_row(self._last_row)))
+        self._host.send(self._ticket, self._run, Progress(decode_row(self._last_row)))
 
     def _gather_dumps(self, dumps: Dumps) -> None:
         asked, heard, then = self._dumps[dumps.number]

@@ -2,28 +2,24 @@
 
 import asyncio
 import socket
-import time
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import NoReturn, Protocol
 
-from runward._agent.fork_servers import ForkServers
-from runward._agent.group import Group
-from runward._agent.node import NodeContext, Uplink, exit_agent
-from runward._agent.node_workers import Spawner, start_workers
+from runward._agent.group import Group, GroupHost
+from runward._agent.node import Uplink
+from runward._agent.node_workers import Spawner
 from runward._agent.validation import ValidationRunner
 from runward._core import instructions as i
 from runward._core.events import FromGroup, GroupEnded, Reported, ValidationGone
-from runward._core.group.lead import ExitPolicy, JobLimits
+from runward._core.group.lead import ExitPolicy, JobLimits, Notice
 from runward._core.group.messages import Suspend, Vacate
 from runward._core.pool.faults import VACATED
 from runward._core.pool.messages import AgentsLeaving, AgentsUp
-from runward._core.pool.placement import Node
 from runward._model.faults import Fault
 from runward._model.records import ROOT
 from runward._protocol.controller import AgentConfig, AskStacks, Dismiss, Stacks, ToAgent
-from runward._protocol.worker import WARNINGS
 
 Replayed = tuple[ToAgent, Sequence[FromGroup], Fault | None]
 """An order and, if it starts a group that ran before, the group's news and what interrupted it."""
@@ -40,8 +36,15 @@ class ControllerLink(Uplink, Protocol):
         """False while no controller is known to be alive."""
 
     @property
-    def is_warned(self) -> bool:
-        """True once the scheduler has warned of the job's time limit."""
+    def notice(self) -> Notice:
+        """What the scheduler said when the job started."""
+
+    @property
+    def warning(self) -> Notice | None:
+        """What it said when it warned the job of its time limit or its preemption, if it has."""
+
+    async def ask_notice(self) -> Notice:
+        """Ask the scheduler now."""
 
     def listen(self) -> AbstractContextManager[tuple[socket.socket, bytes]]:
         """Give the socket that the other nodes' agents will connect to, and their secret."""
@@ -53,69 +56,74 @@ class ControllerLink(Uplink, Protocol):
         """Wait for orders. It returns every few seconds at the latest, perhaps with none."""
 
 
+class LeadHost(GroupHost, Protocol):
+    """All that a lead agent reaches besides its controller. A simulation replaces it."""
+
+    def clock(self) -> float: ...
+
+    async def connect(self, lead: "LeadAgent") -> tuple[list[Spawner], AgentsUp]:
+        """Wait for all the nodes. From now on `lead` is told of signals and of lost nodes."""
+
+    def exit(self, status: int) -> NoReturn: ...
+
+
 class LeadAgent:
     """Runs an allocation's groups and validations, on all its nodes, as the controller orders."""
 
-    def __init__(self, link: ControllerLink, servers: ForkServers) -> None:
-        self._link, self._context = link, NodeContext(link.config, servers, link)
-        self._policy = ExitPolicy(link.limits, time.monotonic())
-        self._spawners: list[Spawner] = [partial(start_workers, self._context)]
+    def __init__(self, link: ControllerLink, host: LeadHost) -> None:
+        self._link, self._host = link, host
+        self._policy = ExitPolicy(link.limits, host.clock())
+        self._spawners: list[Spawner] = []
+        self._asking: asyncio.Task[None] | None = None
         self._groups: dict[int, Group] = {}
         self._validations: dict[int, ValidationRunner] = {}
         self._awaiting_verdict: dict[int, int] = {}
         """The report on which a group waits for the controller's verdict, by ticket."""
 
     async def run(self) -> NoReturn:
-        for number in WARNINGS:
-            asyncio.get_running_loop().add_signal_handler(number, self.on_signal, number.name)
-        sizes = await self._connect_followers() if self._link.config.nodes > 1 else []
-        self._context.send(0, ROOT, AgentsUp((self._context.size, *sizes)))
-        self._policy.on_ready(time.monotonic())
+        self._spawners, agents_up = await self._host.connect(self)
+        self._host.send(0, ROOT, agents_up)
+        self._policy.on_ready(self._host.clock())
         for replayed in self._link.replay():
             self._handle(*replayed)
         while True:
-            if vacate := self._policy.on_tick(time.monotonic(), is_warned=self._link.is_warned):
+            if vacate := self._policy.on_tick(self._host.clock(), self._link.warning):
                 self._vacate(vacate, is_first=True)
             self._review()
             orders = await self._link.receive()
             # A controller that was replaced while it was suspended closes no socket.
-            self._context.check_lease()
+            self._host.check_lease()
             for order in orders:
                 self._handle(order)
 
     def on_signal(self, name: str) -> None:
         """Act on a warning signal that the agent on any node has received."""
         was_vacating = self._policy.is_vacating
-        event = self._policy.on_signal(name)
+        event = self._policy.on_signal(name, self._link.notice)
         if isinstance(event, Vacate):
             self._vacate(event, is_first=not was_vacating)
             self._review()
-        else:
+            self._asking = asyncio.create_task(self._ask_for_grace())
+        elif event:
             self._feed_groups(event)
 
     def on_lost(self, fault: Fault) -> NoReturn:
         """Give the allocation up, because another node's agent is lost."""
         if self._policy.is_evicted:
-            exit_agent(VACATED)
-        self._context.send(0, ROOT, AgentsLeaving(fault))
-        exit_agent(1)
+            self._host.exit(VACATED)
+        self._host.send(0, ROOT, AgentsLeaving(fault))
+        self._host.exit(1)
 
-    async def _connect_followers(self) -> list[Node]:
-        """Wait for the other nodes' agents, and return their nodes' sizes."""
-        from runward._agent.peers import accept_followers  # One node need not load this.
-
-        count = self._link.config.nodes - 1
-        with self._link.listen() as (listener, secret):
-            peers = await accept_followers(listener, secret, count, self._context, self)
-        self._spawners += [peer.start_workers for peer in peers]
-        return [peer.present.result().size for peer in peers]
+    async def _ask_for_grace(self) -> None:
+        if vacate := self._policy.on_notice(await self._link.ask_notice()):
+            self._vacate(vacate, is_first=False)
 
     def _handle(
         self, message: ToAgent, earlier: Sequence[FromGroup] = (), cause: Fault | None = None
     ) -> None:
         """Perform an order. Its group or validation may have ended since the order was sent."""
         ticket, group = message.ticket, self._groups.get(message.ticket)
-        send = partial(self._context.send, ticket, message.run)
+        send = partial(self._host.send, ticket, message.run)
         on_news = partial(self._on_news, ticket, message.run)
         match message.order:
             case Dismiss():
@@ -125,7 +133,7 @@ class LeadAgent:
             case i.StartValidation(manifest=manifest) if self._policy.is_vacating:
                 send(ValidationGone(manifest.index))
             case i.StartGroup():
-                self._groups[ticket] = Group(self._context, self._spawners, message, on_news)
+                self._groups[ticket] = Group(self._host, self._spawners, message, on_news)
                 self._groups[ticket].start(earlier, cause)
             case i.StartValidation():
                 self._validations[ticket] = ValidationRunner(self._spawners, message, on_news)
@@ -140,7 +148,7 @@ class LeadAgent:
 
     def _vacate(self, vacate: Vacate, *, is_first: bool) -> None:
         if is_first:
-            self._context.send(0, ROOT, AgentsLeaving())
+            self._host.send(0, ROOT, AgentsLeaving())
         for validation in self._validations.values():
             validation.vacate(vacate.notice_s)
         self._feed_groups(vacate)
@@ -153,7 +161,7 @@ class LeadAgent:
         if isinstance(news, Suspend):
             self._policy.on_suspended()
         else:
-            self._context.send(ticket, run, news)
+            self._host.send(ticket, run, news)
         match news:
             case FromGroup(news=Reported(row)):
                 self._awaiting_verdict[ticket] = row.report
@@ -175,5 +183,5 @@ class LeadAgent:
         is_idle = not self._groups and not self._validations
         status = self._policy.exit_status(is_idle=is_idle, has_controller=has_controller)
         if status is not None:
-            self._context.send(0, ROOT, AgentsLeaving())
-            exit_agent(status)
+            self._host.send(0, ROOT, AgentsLeaving())
+            self._host.exit(status)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -14,14 +15,17 @@ from msgspec.structs import replace
 from runward._agent.follower import follow
 from runward._agent.fork_servers import ForkServers
 from runward._agent.handshake import new_secret
-from runward._agent.lead import LeadAgent, Replayed
+from runward._agent.lead import Replayed
+from runward._agent.lead_node import lead
 from runward._agent.node import at_exit, exit_agent, exit_if_replaced
 from runward._agent.peers import CONNECT_WAIT_S
 from runward._core.events import FromGroup
-from runward._core.group.lead import JobLimits, orders_to_replay
+from runward._core.group.lead import JobLimits, Notice, orders_to_replay
 from runward._model.errors import RunwardError
 from runward._model.faults import Fault
+from runward._os import network
 from runward._os.reader import Reader
+from runward._os.threads import in_thread
 from runward._protocol.controller import Address, AgentConfig, Display, FromAgent, ToAgent
 from runward._protocol.mailbox import FORMAT, Invitation, Mailbox, poll_gap_s
 from runward._store.journal.lease import STALE_S
@@ -37,19 +41,23 @@ async def serve(servers: ForkServers, *arguments: str) -> None:
     allocation = mailbox.brief
     if allocation.format > FORMAT:
         raise RunwardError(f"the runward in {sys.prefix} is not the version that submitted the job")
-    node, name, cpus = allocations_of(allocation.scheduler).place(os.environ)
+    node, name, given = allocations_of(allocation.scheduler).place(os.environ)
+    size = allocation.node or given
     config = AgentConfig(
         allocation.root,
         allocation.fence,
         node=node if allocation.nodes > 1 else 0,
         nodes=allocation.nodes,
         name=name,
-        cpus=allocation.node.cpus if allocation.node else cpus,
+        cpus=size.cpus if size else None,
+        memory_mb=size.memory_mb if size else None,
+        interface=allocation.interface,
+        is_evictable=not allocation.fence,
     )
     if config.node == 0:
         if allocation.fence:  # The controller holds the other end of standard input.
             Reader(os.dup(0), lambda _: None, exit_agent)
-        await LeadAgent(MailboxLink(mailbox, key, config), servers).run()
+        await lead(MailboxLink(mailbox, key, config), servers)
     clock = asyncio.get_running_loop().time
     started = clock()
     while (invitation := mailbox.invitation(key)) is None:
@@ -67,13 +75,18 @@ class MailboxLink:
 
     def __init__(self, mailbox: Mailbox, key: str, config: AgentConfig) -> None:
         allocation = mailbox.brief
-        self._mailbox, self._key, self._scheduler = mailbox, key, allocation.scheduler
+        self._mailbox, self._key = mailbox, key
+        self._allocations = allocations_of(allocation.scheduler)
         life, fence = mailbox.begin_life()
         self._news, self._asides = mailbox.news.writer(life), mailbox.asides.writer(life)
         at_exit.callback(self._write_last_news)
         self.config = replace(config, fence=config.fence or str(fence))
-        is_our_job = not allocation.fence
-        self.limits = JobLimits(is_our_job, allocation.warning_s, allocation.warn_after_s)
+        self.limits = JobLimits(
+            config.is_evictable,
+            allocation.warning_s,
+            allocation.warn_after_s,
+            allocation.warning_signal,
+        )
         self._awake_time = asyncio.get_running_loop().time
         self._controller_seen_at, self._active_at = self._awake_time(), time.monotonic()
         self._displays: list[FromAgent] = []
@@ -84,13 +97,27 @@ class MailboxLink:
         return self._awake_time() - self._controller_seen_at < STALE_S
 
     @property
-    def is_warned(self) -> bool:
-        return self._mailbox.mark("warned", self._key).exists()
+    def notice(self) -> Notice:
+        return self._parse_notice("")
+
+    @property
+    def warning(self) -> Notice | None:
+        is_warned = os.path.exists(self._mailbox.mark("warned", self._key))
+        return self._parse_notice(self._mark("warned")) if is_warned else None
+
+    async def ask_notice(self) -> Notice:
+        """In a container that lacks the scheduler's commands, nothing is learned."""
+        return self._parse_notice(
+            await in_thread(
+                subprocess.getoutput, self._allocations.notice_command, errors="replace"
+            )
+        )
 
     @contextmanager
     def listen(self) -> Iterator[tuple[socket.socket, bytes]]:
-        listener, secret = socket.create_server(("", 0), backlog=socket.SOMAXCONN), new_secret()
-        address = Address(os.uname().nodename, listener.getsockname()[1])
+        host = _chosen_address(self.config.interface) if self.config.interface else ""
+        listener, secret = socket.create_server((host, 0), backlog=socket.SOMAXCONN), new_secret()
+        address = Address(host or os.uname().nodename, listener.getsockname()[1])
         self._mailbox.invite(self._key, Invitation(address, secret, self.config.fence))
         yield listener, secret
         self._mailbox.withdraw_invitation(self._key)
@@ -140,7 +167,20 @@ class MailboxLink:
             self._news.flush()
 
     def _why_requeued(self) -> Fault:
-        text = ""
+        return self._allocations.parse_requeued(self._mark("requeued"))
+
+    def _parse_notice(self, said: str) -> Notice:
+        return self._allocations.parse_notice(self._mark("limits") + said)
+
+    def _mark(self, kind: str) -> str:
+        """Return what the job's script, which runs on this node, has noted."""
         with suppress(OSError):
-            text = self._mailbox.mark("requeued", self._key).read_text(errors="replace")
-        return allocations_of(self._scheduler).parse_requeued(text)
+            return self._mailbox.mark(kind, self._key).read_text(errors="replace")
+        return ""
+
+
+def _chosen_address(interface: str) -> str:
+    if (address := network.address_on(interface)) is None:
+        has = ", ".join(f"{name} ({own})" for name, own in network.addresses())
+        raise RunwardError(f"{os.uname().nodename} has no interface {interface!r}, only {has}")
+    return address

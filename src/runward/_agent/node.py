@@ -1,6 +1,8 @@
 """What every part of an agent shares: its node, its files, and how the agent exits."""
 
+import asyncio
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -16,6 +18,7 @@ from runward._model.errors import RunwardError
 from runward._os import hardware, processes
 from runward._os.hardware import LOOPBACK
 from runward._protocol.controller import AgentConfig, AgentMessage, FromAgent, Lines, Written
+from runward._protocol.worker import WARNINGS
 from runward._store import fence
 from runward._store.metrics import MetricsFile
 
@@ -41,6 +44,7 @@ class NodeContext:
         self.name = config.name or os.uname().nodename
         self.address = LOOPBACK
         """The address by which the other nodes reach this one."""
+        self.has_chosen_interface = bool(config.interface)
         self._skipped = 0
         at_exit.callback(servers.close)
 
@@ -51,7 +55,18 @@ class NodeContext:
     @property
     def size(self) -> Node:
         cpus = self._config.cpus
-        return Node(hardware.cores() if cpus is None else cpus, len(self.gpus))
+        return Node(
+            hardware.cores() if cpus is None else cpus, len(self.gpus), self._config.memory_mb
+        )
+
+    def listen_for_warnings(self, tell: Callable[[str], None]) -> None:
+        def on_signal(number: signal.Signals) -> None:
+            if number == signal.SIGTERM and self._config.is_evictable:
+                self.servers.pass_on_sigterm()
+            tell(number.name)
+
+        for number in WARNINGS:
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
 
     def send(self, ticket: int, run: str, message: AgentMessage) -> None:
         """Send a message to the controller. Console lines are dropped while the link is behind."""

@@ -87,7 +87,9 @@ class NodeWorkers:
         visible = [context.gpus[at] for at in grant.visible]
         shared = environment.gpu_environment(visible, is_script=request.spec.is_script)
         if master is not None:
-            shared |= environment.group_environment(request, self._folder.name, master, address)
+            shared |= environment.group_environment(
+                request, self._folder.name, master, address, is_chosen=context.has_chosen_interface
+            )
         for local_rank, (rank, gpus) in enumerate(zip(self._ranks, grant.gpus, strict=True)):
             launch = Launch(
                 root=str(context.root),

@@ -13,7 +13,7 @@ from runward._protocol.controller import Lines
 from runward._store import files
 from runward._values.words import counted
 
-TAIL_LINES = 10
+TAIL_LINES, RECENT_LINES = 10, 100
 REDRAW_S = 10.0
 """How often a progress bar, which redraws one line and never ends it, is passed on."""
 
@@ -58,7 +58,7 @@ class Output:
         self._log, self._source, self._show = log, source, show
         self._terminals = {False: Terminal(), True: Terminal()}
         self._is_mid_line = {False: False, True: False}
-        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._tail: deque[str] = deque(maxlen=RECENT_LINES)
         self._redrawn_at = time.monotonic()
 
     def take(self, is_stderr: bool, data: bytes) -> None:
@@ -84,7 +84,10 @@ class Output:
 
     @property
     def tail(self) -> str:
-        return "\n".join(without_colour(line)[:500] for line in self._tail).strip("\n")
+        return self.last_lines(TAIL_LINES)
+
+    def last_lines(self, count: int = RECENT_LINES) -> str:
+        return "\n".join(without_colour(line)[:500] for line in [*self._tail][-count:]).strip("\n")
 
     def _write_log(self, is_stderr: bool, data: bytes) -> None:
         self._is_mid_line[is_stderr] = not data.endswith(b"\n")

@@ -9,9 +9,10 @@ from pathlib import Path
 import msgspec
 
 from runward._agent.fork_servers import ForkServers
-from runward._agent.lead import LeadAgent, Replayed
+from runward._agent.lead import Replayed
+from runward._agent.lead_node import lead
 from runward._agent.node import at_exit, exit_agent
-from runward._core.group.lead import JobLimits
+from runward._core.group.lead import JobLimits, Notice
 from runward._os.suspension import Watchdog
 from runward._protocol.channel import Channel
 from runward._protocol.controller import AgentConfig, ToAgent
@@ -30,7 +31,7 @@ async def serve(servers: ForkServers, *arguments: str) -> None:
     if config.actor_pid:
         Watchdog(config.actor_pid).start()
     if config.node == 0:
-        await LeadAgent(link, servers).run()
+        await lead(link, servers)
     else:
         from runward._agent.follower import follow
 
@@ -42,7 +43,7 @@ class SocketLink(Channel):
 
     limits = JobLimits()
     has_controller = True
-    is_warned = False
+    notice, warning = Notice(), None
 
     def __init__(self, sock: socket.socket, config: AgentConfig) -> None:
         super().__init__(sock, _TO_AGENT, self._keep, exit_agent)
@@ -53,6 +54,9 @@ class SocketLink(Channel):
     def listen(self) -> nullcontext[tuple[socket.socket, bytes]]:
         assert self.config.listener_fd is not None
         return nullcontext((socket.socket(fileno=self.config.listener_fd), self.config.secret))
+
+    async def ask_notice(self) -> Notice:
+        return self.notice
 
     def replay(self) -> list[Replayed]:
         return []

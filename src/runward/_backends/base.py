@@ -59,6 +59,8 @@ class NodeRequest:
     """For progress until the nodes are there."""
     open_job: Callable[[JobSpec | None], JobHandle]
     """Has a batch job submitted or, with None, follows the one that an earlier controller left."""
+    avoid: tuple[str, ...] = ()
+    """Nodes to keep off, if others can serve."""
 
 
 class Nodes(ABC):
@@ -66,6 +68,8 @@ class Nodes(ABC):
 
     sizes: Sequence[Node] = ()
     """What each node has, if that is known before the agents say so."""
+    cluster_size = 0
+    """How many nodes like these the backend could choose among, if it knows."""
 
     @abstractmethod
     def send(self, message: ToAgent) -> None: ...

@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 
 from runward._agent.output import Output
 from runward._batch import wrapper
-from runward._batch.transport import MAX_READ_BYTES, Transport, execute
+from runward._batch.transport import MAX_READ_BYTES, Transport
 from runward._core.job_steps import Done, Refused
 from runward._model.exit_codes import Exit
 from runward._model.jobs import ScriptOutcome, Submission
@@ -23,7 +23,6 @@ from runward._model.spec import JobSpec
 from runward._protocol.controller import Lines
 from runward._store import files
 from runward._store.folder import Folder
-from runward.schedulers import SchedulerError
 
 STREAMS = ("out", "err", "log")
 """The job's output, its errors if it keeps them apart, and the scheduler's own messages."""
@@ -31,7 +30,6 @@ STREAMS = ("out", "err", "log")
 _NOBODY = "nobody"
 """The owner that `block_claim` writes into an attempt's claim."""
 _NOT_WRITABLE = re.compile(r"Permission denied|Read-only file system|Not a directory")
-_DANGLING_LINK = re.compile(r"File removed before we read it|Cannot stat: No such|previous errors")
 
 
 class JobProgress(NamedTuple):
@@ -111,36 +109,10 @@ class JobFolder:
         enter = f"[ -d {quote(self.path)} ] || exit 0; cd -- {quote(self.path)}"
         (await self._transport.run(f"{enter} && {command}")).check()
 
-    async def retrieve(self, workdir: str | None) -> Done:
-        """Copy the job's outputs into the run's folder, and say which patterns matched nothing."""
-        mark = os.urandom(16).hex()
-        # A job whose directory is missing has failed for that reason, and has left nothing.
-        folders = filter(None, (self._spec.cwd or wrapper.WORK, workdir))
-        enter = " && ".join(f"cd -- {quote(folder)}" for folder in folders)
-        lines = [f"{enter} || {{ echo {mark} all >&2; exit 0; }}", "set --"]
-        for index, pattern in enumerate(self._spec.outputs):
-            lines.append(
-                f'count=$#; for f in ./{_glob(pattern)}; do [ ! -e "$f" ] || set -- "$@" "$f";'
-                f" done; [ $# -gt $count ] || echo {mark} {index} >&2"
-            )
-        lines.append(f'printf {mark}; [ $# = 0 ] || LC_ALL=C tar -chf - "$@"')
-        with tempfile.TemporaryFile(dir=self._folder.path, buffering=0) as archive:
-            reply = await self._transport.run(
-                "\n".join(lines), self.path, stdout=archive, timeout_s=None
-            )
-            if f"{mark} all" in reply.stderr:
-                return Done(missing=self._spec.outputs)
-            complaints = re.findall(r"^tar: .*", reply.stderr, re.MULTILINE)
-            if not (complaints and all(map(_DANGLING_LINK.search, complaints))):
-                reply.check()
-            archive.seek(0)
-            start = archive.read(1 << 20).find(mark.encode())  # A login script may print first.
-            if start < 0:
-                raise SchedulerError("the outputs did not arrive")
-            if archive.seek(start + len(mark)) < os.fstat(archive.fileno()).st_size:
-                await self._unpack(archive)
-        missing = re.findall(rf"^{mark} (\d+)$", reply.stderr, re.MULTILINE)
-        return Done(missing=tuple(self._spec.outputs[int(index)] for index in missing))
+    async def measured_outputs(self, job: Submission) -> str:
+        """Return what the job wrote of its outputs' sizes as it ended."""
+        [data] = await self._transport.read(self.path, [(f"{wrapper.stem(job)}.outcome", 0)])
+        return data.decode(errors="replace")
 
     def close(self) -> None:
         for console in self._consoles.values():
@@ -164,16 +136,6 @@ class JobFolder:
             for name, source in self._spec.inputs.items() if with_inputs else ():
                 tar.add(source, f"{wrapper.WORK}/{name}", filter=_owner_writes_only)
 
-    async def _unpack(self, archive: IO[bytes]) -> None:
-        """The outputs appear all at once, or not at all."""
-        files.remove_tree(self._folder.staging)
-        staging = files.make_folder(self._folder.staging / "outputs")
-        (await execute(["tar", "-xof", "-", "-C", str(staging)], archive, None, None)).check()
-        await asyncio.to_thread(files.seal_tree, staging)
-        files.remove_tree(self._folder.outputs)
-        staging.rename(self._folder.outputs)
-        files.sync(self._folder.path)
-
 
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
@@ -182,9 +144,3 @@ def _size(path: Path) -> int:
 def _owner_writes_only(info: tarfile.TarInfo) -> tarfile.TarInfo:
     info.mode &= ~0o022
     return info
-
-
-def _glob(pattern: str) -> str:
-    """Quote a pattern for the shell, except for its wildcards."""
-    parts = re.split(r"([*?]|\[!?[\w.-]+\])", pattern)
-    return "".join(part if at % 2 else quote(part) for at, part in enumerate(parts) if part)

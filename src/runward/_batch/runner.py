@@ -13,6 +13,7 @@ from runward import schedulers
 from runward._agent.output import TAIL_LINES
 from runward._batch import wrapper
 from runward._batch.job_folder import JobFolder, JobProgress
+from runward._batch.outputs import Outputs
 from runward._batch.ssh import transport_for
 from runward._batch.status_cache import StatusCache
 from runward._batch.transport import LockedOutError
@@ -57,6 +58,7 @@ class JobRunner:
         self._status_cache: StatusCache | None = None
         self._progress = JobProgress()
         self._hurried_at: float | None = None
+        self._knows_why_requeued = False
 
     async def perform(self, step: Step) -> StepResult:
         try:
@@ -76,8 +78,7 @@ class JobRunner:
         match step.verb:
             case Verb.UPLOAD:
                 self._progress = JobProgress()
-                has_agents = self._lease.tree[self._run].role is Role.ALLOCATION
-                script = wrapper.write(scheduler, self._spec, job, has_agents=has_agents)
+                script = wrapper.write(scheduler, self._spec, job, has_agents=self._has_agents)
                 return await self._job_folder.upload(job, script, step.with_inputs)
             case Verb.FIND:
                 return Done(next(iter(await self._find(job)), None))
@@ -89,15 +90,24 @@ class JobRunner:
                 return await self._examine(job)
             case Verb.CANCEL:
                 return await self._cancel(job)
+            case Verb.LOOK:
+                return await self._outputs.look(await self._job_folder.measured_outputs(job))
             case Verb.RETRIEVE:
-                return await self._job_folder.retrieve(
-                    wrapper.own_request(scheduler, self._spec).workdir
-                )
+                return await self._outputs.fetch(self._folder)
             case Verb.PROBE:
                 scheduler.parse_probe_output(*await self._transport.run(scheduler.probe_command()))
                 return Done()
             case _:
                 assert_never(step.verb)
+
+    @property
+    def _outputs(self) -> Outputs:
+        folders = wrapper.start_folders(self._scheduler, self._spec)
+        return Outputs(self._transport, self._job_folder.path, folders, self._spec.outputs)
+
+    @property
+    def _has_agents(self) -> bool:
+        return self._lease.tree[self._run].role is Role.ALLOCATION
 
     def _request(self, job: Submission) -> Request:
         return self._scheduler.read_request(wrapper.header(self._scheduler, self._spec, job))
@@ -107,7 +117,10 @@ class JobRunner:
 
     async def _submit(self, job: Submission) -> Done | Refused:
         scheduler, request = self._scheduler, self._request(job)
-        reply = await self._ask(scheduler.submit_command(f"{wrapper.stem(job)}.sh", request))
+        sent = (
+            request if self._has_agents else wrapper.in_place(scheduler, self._spec, job, request)
+        )
+        reply = await self._ask(scheduler.submit_command(f"{wrapper.stem(job)}.sh", sent))
         answer = scheduler.parse_submit_output(*reply, request=request)
         if isinstance(answer, str):
             return Done(answer)
@@ -126,6 +139,7 @@ class JobRunner:
         return list(dict.fromkeys([_full_id(owner, found), *found] if owner else found))
 
     async def _cancel(self, job: Submission) -> Done:
+        self._hurried_at = None  # The job is expected to leave from now, whatever came before.
         await self._job_folder.block_claim(job)
         if ids := [job.id] if job.id else await self._find(job):
             reply = await self._transport.run(self._scheduler.cancel_command(ids))
@@ -152,7 +166,9 @@ class JobRunner:
                 status = None  # Another job's query came too soon for this one's reason.
             before, self._progress = self._progress, await self._job_folder.fetch_progress(job)
             if status or self._progress != before:
-                return self._seen(job, status)
+                return replace(
+                    self._seen(job, status), lost_node=await self._has_lost_node(job, status)
+                )
             age_s = time.time() - (job.submitted_at or 0.0)
             hurried_s = None if self._hurried_at is None else now - self._hurried_at
             least_s, jobs = self._spec.cluster.poll_interval_s, cache.size
@@ -167,6 +183,21 @@ class JobRunner:
                     continue
             look_s = pace.look_gap_s(age_s, jobs, remote=self._transport.is_remote)
             await asyncio.sleep(min(look_s, due_at - now) if due_at > now else look_s)
+
+    async def _has_lost_node(self, job: Submission, status: JobStatus | None) -> bool:
+        """Ask, once for each requeue, why a job that has run is waiting again."""
+        if status and status.phase is Phase.RUNNING:
+            self._knows_why_requeued = False
+        is_requeued = status and status.phase is Phase.WAITING and job.started_at
+        if not (is_requeued and job.id) or self._knows_why_requeued:
+            return False
+        support = self._scheduler._allocations
+        command = support.lives_command(job.id)
+        if command is None or wrapper.own_request(self._scheduler, self._spec).requeue:
+            return False
+        has_lost_node = support.has_lost_node(await self._transport.run(command))
+        self._knows_why_requeued = has_lost_node is not None
+        return bool(has_lost_node)
 
     async def _query(self, ids: list[str]) -> dict[str, JobStatus] | Failed:
         try:

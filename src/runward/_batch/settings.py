@@ -68,6 +68,21 @@ def stated(cluster: Cluster, script: bytes | None, raw: tuple[str, ...]) -> Requ
     return scheduler.read_request(header)
 
 
+def with_inherited(
+    cluster: Cluster, settings: dict[str, Any], raw: tuple[str, ...]
+) -> tuple[str, ...]:
+    """Add to the raw directives what this shell's variables, such as SBATCH_PARTITION, ask for."""
+    if cluster.host:
+        return raw
+    request = Request(**settings, directives=raw)
+    return scheduler_for(cluster_spec(cluster))._inherited(os.environ, request) + raw
+
+
+def with_units(cluster: Cluster, setting: str, typed: str | None) -> str | None:
+    """Read a time or a size on the command line as the cluster's own commands would."""
+    return typed and scheduler_for(cluster_spec(cluster))._own_units(setting, typed)
+
+
 def defaults(cluster: Cluster, own: Request) -> dict[str, Any]:
     """Return the cluster's settings, where the job's own directives leave them open."""
     given = {

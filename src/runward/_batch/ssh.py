@@ -4,19 +4,31 @@ All of a user's controllers share one multiplexed connection, and the user's own
 Only `log_in` may prompt, so a second factor is asked for once, of a person who is there.
 """
 
+import asyncio
 import os
+import random
 import re
 import shlex
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import IO
 
-from runward._batch.transport import MAX_READ_BYTES, LockedOutError, Transport, private_folder
+from runward._batch.transport import (
+    MAX_READ_BYTES,
+    TIMEOUT_S,
+    LockedOutError,
+    Transport,
+    private_folder,
+)
 from runward._model.spec import ClusterSpec
 from runward.schedulers import SchedulerError
 from runward.schedulers._replies import Reply
+
+SESSION_WAIT_S = 60.0
 
 _SSH_FAILED = 255
 _NEEDS_A_PERSON = re.compile(
@@ -28,6 +40,10 @@ _NEEDS_A_PERSON = re.compile(
 )
 _DEFAULTS = {"connecttimeout": ("none", "30"), "serveraliveinterval": ("0", "15")}
 """What `ssh -G` shows when the user has set nothing, and what we then set."""
+
+
+class _NoSessionError(SchedulerError):
+    """The command has not been run."""
 
 
 def transport_for(cluster: ClusterSpec) -> Transport:
@@ -48,10 +64,33 @@ class Ssh(Transport):
                 argv = [*self._ssh, "-n", "--", self._host, "true"]
                 subprocess.run(argv, stdout=subprocess.DEVNULL, check=False)
 
+    async def run(
+        self,
+        command: str,
+        folder: str | None = None,
+        *,
+        stdin: IO[bytes] | None = None,
+        stdout: IO[bytes] | None = None,
+        timeout_s: float | None = TIMEOUT_S,
+    ) -> Reply:
+        """Wait for a session while the shared connection has all that sshd's MaxSessions allows."""
+        until = time.monotonic() + SESSION_WAIT_S
+        while True:
+            try:
+                return await super().run(
+                    command, folder, stdin=stdin, stdout=stdout, timeout_s=timeout_s
+                )
+            except _NoSessionError:
+                if time.monotonic() > until:
+                    raise
+            await asyncio.sleep(random.uniform(0.2, 1.0))
+
     async def read(self, folder: str, files: Sequence[tuple[str, int]]) -> list[bytes]:
         mark = os.urandom(16).hex()
+        # As in `caches.revalidate`, a link that can't succeed has the name looked up afresh.
         reads = (
-            f"tail -c +{offset + 1} {shlex.quote(name)} 2>/dev/null | head -c {MAX_READ_BYTES}\n"
+            f"link / {shlex.quote(name)} 2>/dev/null;"
+            f" tail -c +{offset + 1} {shlex.quote(name)} 2>/dev/null | head -c {MAX_READ_BYTES}\n"
             for name, offset in files
         )
         command = "".join(f"printf {mark}; {read}" for read in reads) + f"printf {mark}"
@@ -71,6 +110,9 @@ class Ssh(Transport):
         if reply.returncode != _SSH_FAILED:
             return reply
         lines = [line for line in reply.stderr.splitlines() if line.strip()]
+        # Refused a session, ssh tries to log in anew, which fails where that needs a person.
+        if "Session open refused by peer" in reply.stderr and _NEEDS_A_PERSON.search(reply.stderr):
+            raise _NoSessionError(f"the connection to {self._host} has no session to spare")
         if refusals := [line for line in lines if _NEEDS_A_PERSON.search(line)]:
             raise LockedOutError(f"ssh {self._host}: {refusals[-1].strip()}")
         raise SchedulerError(lines[-1].strip() if lines else f"lost the connection to {self._host}")

@@ -3,26 +3,34 @@
 The user's script stays a file of its own, so that it runs as written, under its own `#!`.
 
 The outcome file gets a line for each change: the task (of an array), then `started`, `setup N`,
-`script`, `terminated`, `warned` or `exited STATUS`. The starts file says, for a log that is a link
-to a file of the user's, how much was in that file already.
+`script`, `terminated`, `warned`, `preempted` or `exited STATUS`. Before the last come the outputs'
+sizes. The starts file says, for a log that is a link to a file of the user's, how much was in that
+file already.
 """
 
 import os
 import re
 from collections.abc import Sequence
-from shlex import quote
 from typing import Any
 
+from msgspec.structs import asdict
+
+from runward._batch.outputs import enter_command, measure_command
+from runward._batch.shell import quoted
 from runward._model.jobs import ScriptOutcome, Submission
+from runward._model.retry import RetryPolicy
 from runward._model.spec import JobSpec
 from runward.schedulers import Request, Scheduler
+from runward.schedulers._jobs import InPlaceRequest
 
 SCRIPT = "script"
 WORK = "work"
 
 # Every name starts with rw_, since setting one that the user has exported would change it for them.
 _BODY = r"""
-readonly rw_job=$PWD rw_stem=$PWD/{stem} rw_task={task}
+# A job that was submitted from the user's directory is given its own folder.
+cd -- "${{1:-.}}" || exit 1
+readonly rw_job=$PWD rw_stem=$PWD/{stem} rw_task={task} rw_in_place=${{1-}}
 rw_id={id}
 case $rw_id in *\[*\]*) rw_id=${{rw_id%%\[*}}[]${{rw_id#*\]}} ;; esac
 rw_tell() {{ echo "$rw_task $*" >>"$rw_stem.outcome"; }}
@@ -38,7 +46,7 @@ rw_claim() (
 if rw_claim 2>/dev/null; then rw_first=yes; else rw_first=; fi
 rw_owner=$(cat "$rw_stem.claim") || exit 1
 if [ "$rw_owner" != "$rw_id" ]; then
-    echo "runward: job $rw_id is leaving, as this attempt belongs to $rw_owner"
+    echo "runward: job $rw_id is leaving, as this attempt belongs to $rw_owner" >>"$rw_stem.log"
     exit 0
 fi
 rw_tell started
@@ -54,13 +62,14 @@ rw_run() {{
     export RUNWARD_ATTEMPT={number}
 {lines}
 }}
-rw_run &
+rw_run <&0 &
 rw_child=$!
 
 rw_forward() {{
     rw_woken=yes rw_signal=$1
     kill -$1 $rw_child 2>/dev/null
-    if {warning_test}; then rw_tell warned; fi
+    rw_warning=$({warning_command})
+    [ -z "$rw_warning" ] || rw_tell "$rw_warning"
 }}
 trap 'rw_tell terminated; rw_forward TERM' TERM
 for rw_name in HUP INT QUIT USR1 USR2 ALRM URG XCPU; do
@@ -74,17 +83,22 @@ while [ -n "$rw_woken" ]; do
 done
 # bash 5.2 loses the status of a child that dies of a signal just as it gets one itself.
 [ $rw_status -ge 0 ] || rw_status=$((128 + $(kill -l $rw_signal)))
-rw_tell exited $rw_status
+{measure}rw_tell exited $rw_status
 exit $rw_status
 """
 
 _REDIRECT = r"""
 # The script names a file, or a folder, for its output. The attempt's log becomes a link to it.
 rw_redirect() {{
+    # The scheduler may have filled the name in and opened the file, as descriptor $3.
+    [ -z "$3" ] || [ -z "$rw_in_place" ] || set -- "$(readlink /proc/$$/fd/$3)" "$2" "" "$4"
     case $1 in /*) rw_file=$1 ;; *) rw_file=$PWD/$1 ;; esac
     case $1 in */) mkdir -p -- "$rw_file" ;; *) mkdir -p -- "${{rw_file%/*}}/" ;; esac || exit
     [ ! -d "$rw_file" ] || rw_file=$rw_file/{name}.${{2:0:1}}${{rw_id%%[.[]*}}
-    [ -n "$rw_first" ] || return 0
+    if [ -z "$rw_first" ]; then # $4 says that each task of an array has its own file.
+        [ -z "$4" ] || [ -n "${{SLURM_RESTART_COUNT-}}" ] || : {opening}"$rw_file"
+        return 0
+    fi
     : {opening}"$rw_file" || exit
     [ -f "$rw_file" ] || return 0
     echo "$2" $(wc -c <"$rw_file") >>"$rw_stem.starts"
@@ -92,12 +106,17 @@ rw_redirect() {{
 }}
 """
 
-_OUTCOME_LINE = re.compile(r"\w+ (started|setup \d+|script|terminated|warned|exited \d+)")
+_SIGNALS = ("terminated", "warned", "preempted")
+_OUTCOME_LINE = re.compile(rf"\w+ (started|setup \d+|script|{'|'.join(_SIGNALS)}|exited \d+)")
 _HOST = re.compile(r"^[\w.-]*:(?=/)")
-_PLACEHOLDER = re.compile(r"(%\d*[%AaIJjNux]|\$(?:JOB_ID|JOB_NAME|TASK_ID|USER|HOME|HOSTNAME)\b)")
+_PLACEHOLDER = re.compile(
+    r"(%\d*[%AaIJjNnrtux]|\$(?:JOB_ID|JOB_NAME|TASK_ID|USER|HOME|HOSTNAME)\b)"
+)
 _NUMBERS = {
     **dict.fromkeys(("A", "J", "JOB_ID"), '"$rw_id"'),
     "j": '"${SLURM_JOB_ID:-$rw_id}"',
+    **dict.fromkeys(("n", "t"), "0"),
+    "r": '"${SLURM_RESTART_COUNT:-0}"',
     **dict.fromkeys(("a", "I", "TASK_ID"), '"$rw_task"'),
 }
 _WORDS = {
@@ -123,11 +142,47 @@ def header(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
         stderr=f"{stem(job)}.log",
         workdir=".",
         shell="/bin/bash",
-        requeue=own_request(scheduler, spec).requeue,
+        requeue=own_request(scheduler, spec).requeue or (False if _counts_reruns(spec) else None),
         avoid_nodes=job.avoid,
         directives=spec.directives,
     )
     return scheduler.header(request, os.fsdecode(spec.script or b""))
+
+
+def _counts_reruns(spec: JobSpec) -> bool:
+    """Whether the user has set a budget, which a scheduler's own requeues would not keep to."""
+    own, usual = spec.retry, RetryPolicy()
+    return (own.max_failures, own.max_preemptions) != (usual.max_failures, usual.max_preemptions)
+
+
+def in_place(scheduler: Scheduler, spec: JobSpec, job: Submission, request: Request) -> Request:
+    """Add what a scheduler needs to be called as the user would have called it."""
+    if not scheduler._submits_in_place:
+        return request
+    own = own_request(scheduler, spec)
+    stdout, stderr = (_for_scheduler(path, own, spec) for path in (own.stdout, own.stderr))
+    if own.stderr is None and stdout != os.devnull:
+        stderr = stdout
+    return InPlaceRequest(
+        **asdict(request),
+        start_dir=spec.cwd or WORK,
+        own=Request(workdir=own.workdir, stdout=stdout, stderr=stderr),
+        output=f"{stem(job)}.out",
+    )
+
+
+def _for_scheduler(pattern: str | None, own: Request, spec: JobSpec) -> str | None:
+    """Put the job's plain name into an output path. None if the wrapper has to make its folder."""
+    if pattern is None:
+        return None
+    name = (own.name or spec.name).replace("%", "%%")
+    filled = re.sub(r"%%|(%\d*x)", lambda found: name if found[1] else found[0], pattern)
+    return None if re.search(r"%.*/|/$", filled) else filled
+
+
+def start_folders(scheduler: Scheduler, spec: JobSpec) -> list[str]:
+    """The folders that lead, one after another, from the job's own to where its script starts."""
+    return list(filter(None, (spec.cwd or WORK, own_request(scheduler, spec).workdir)))
 
 
 def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: bool = False) -> str:
@@ -135,32 +190,40 @@ def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: b
     own = own_request(scheduler, spec)
     name, lines = own.name or spec.name, []
     if variable := scheduler.job_name_variable:  # Scripts build paths from it, so no token.
-        lines.append(f"export {variable}={_quoted(name)}")
+        lines.append(f"export {variable}={quoted(name)}")
     if own.workdir not in (None, "."):
-        lines.append(f"cd -- {_quoted(own.workdir)} || exit")
+        lines.append(f"cd -- {quoted(own.workdir)} || exit")
+
+    def redirect_to(path: str, stream: str, fd: int) -> str:
+        opened = fd if _for_scheduler(path, own, spec) else "''"
+        per_task = "yes" if re.search(r"%\d*[aJj]", path) else "''"
+        return f"rw_redirect {_quoted_path(path, name)} {stream} {opened} {per_task}"
+
     if own.stdout:
-        lines.append(f'rw_redirect {_quoted_path(own.stdout, name)} out; exec >>"$rw_file" 2>&1')
+        lines.append(f'{redirect_to(own.stdout, "out", 1)}; exec >>"$rw_file" 2>&1')
     if own.stderr and own.stderr != own.stdout:
-        lines.append(f'rw_redirect {_quoted_path(own.stderr, name)} err; exec 2>>"$rw_file"')
+        lines.append(f'{redirect_to(own.stderr, "err", 2)}; exec 2>>"$rw_file"')
     for index, line in enumerate(spec.setup):
-        lines += [f"rw_tell setup {index}", f"eval {_quoted(line)} || exit"]
+        lines += [f"rw_tell setup {index}", f"eval {quoted(line)} || exit"]
     program = [] if spec.script is None else [f'"$rw_job"/{SCRIPT}']
     if spec.script is not None and not spec.script.startswith(b"#!"):
-        program.insert(0, _quoted(own.shell or "/bin/bash"))
-    lines += ["rw_tell script", " ".join(["exec --", *program, *map(_quoted, spec.argv)])]
-    redirect = _REDIRECT.format(name=_quoted(name), opening=">>" if own.appends else ">")
+        program.insert(0, quoted(own.shell or "/bin/bash"))
+    lines += ["rw_tell script", " ".join(["exec --", *program, *map(quoted, spec.argv)])]
+    redirect = _REDIRECT.format(name=quoted(name), opening=">>" if own.appends else ">")
     head = header(scheduler, spec, job)
-    warning_test = scheduler._allocations.warning_test(
-        () if has_agents else scheduler.read_request(head).directives
+    directives = () if has_agents else scheduler.read_request(head).directives
+    measure = (
+        f"{enter_command(start_folders(scheduler, spec))} || exit; {measure_command(spec.outputs)}"
     )
     return head + _BODY.format(
-        warning_test=warning_test or "false",
+        warning_command=scheduler._allocations.warning_command(directives) or ":",
+        measure=f'({measure}) >>"$rw_stem.outcome" 2>/dev/null\n' if spec.outputs else "",
         stem=stem(job),
         id=_first_set(scheduler.array_id_variables, f"${scheduler.job_id_variable}"),
         task=_first_set(scheduler.task_variables, "0"),
         redirect=redirect if own.stdout or own.stderr else "",
         number=job.attempt,
-        base=_quoted(spec.cwd or WORK),
+        base=quoted(spec.cwd or WORK),
         lines="\n".join(f"    {line}" for line in lines),
     )
 
@@ -192,15 +255,17 @@ def read_outcome(data: bytes) -> ScriptOutcome | None:
         tasks[task] = [words] if words == ["started"] else [*tasks.get(task, []), words]
     outcomes = []
     for events in tasks.values():
-        signals = ["terminated"] in events, ["warned"] in events
-        match [words for words in events if words not in (["terminated"], ["warned"])]:
+        signals = [[signal] in events for signal in _SIGNALS]
+        match [words for words in events if words[0] not in _SIGNALS]:
             case [*_, ["setup", line], ["exited", status]]:
                 outcomes.append(ScriptOutcome(int(status), int(line), *signals))
             case [*_, ["exited", status]]:
                 outcomes.append(ScriptOutcome(int(status), None, *signals))
             case _:
                 return None
-    return max(outcomes, key=lambda o: (o.terminated, o.exit_status, o.warned), default=None)
+    return max(
+        outcomes, key=lambda o: (o.terminated, o.exit_status, o.preempted, o.warned), default=None
+    )
 
 
 def read_starts(data: bytes) -> dict[str, int]:
@@ -212,16 +277,9 @@ def _first_set(variables: Sequence[str], otherwise: str) -> str:
     return "".join(f"${{{name}:-" for name in variables) + otherwise + "}" * len(variables)
 
 
-def _quoted(text: str) -> str:
-    """Quote text for bash on one line, since Grid Engine obeys any line that starts with `#$`."""
-    if text.isprintable():
-        return quote(text)
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
-
-
 def _quoted_path(pattern: str, name: str) -> str:
     """Quote an output path of the user's, filling in the schedulers' usual placeholders."""
-    meanings = _NUMBERS | _WORDS | dict.fromkeys(("x", "JOB_NAME"), _quoted(name))
+    meanings = _NUMBERS | _WORDS | dict.fromkeys(("x", "JOB_NAME"), quoted(name))
 
     def fill(placeholder: str) -> str:
         key = placeholder[1:].lstrip("0123456789")
@@ -230,4 +288,4 @@ def _quoted_path(pattern: str, name: str) -> str:
         return f'"$(printf %0{width}d {meanings[key]})"' if is_padded else meanings[key]
 
     parts = _PLACEHOLDER.split(_HOST.sub("", pattern))
-    return "".join(fill(part) if at % 2 else _quoted(part) for at, part in enumerate(parts) if part)
+    return "".join(fill(part) if at % 2 else quoted(part) for at, part in enumerate(parts) if part)

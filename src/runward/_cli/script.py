@@ -11,14 +11,15 @@ import click
 
 from runward._cli import completion
 from runward._cli.common import detach_option, exit_as
+from runward._cli.resources import scheduler_options
+from runward._cli.script_layout import Layout
 from runward._cli.script_source import preloads, source_of
 from runward._model.errors import UsageError
 from runward._model.retry import RetryPolicy
-from runward._model.spec import Resources, Script, TrainSpec
+from runward._model.spec import Script, TrainSpec
 from runward._store.folder import folder_for
 from runward._store.intent import Intent
 from runward._values.arguments import amount
-from runward.backends import Cluster, Local
 
 _ANYTHING = "*"
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "[::1]")
@@ -64,7 +65,7 @@ class _Command(click.Command):
         return args
 
 
-def _option(name: str, **settings: Any) -> Callable[[Any], Any]:
+def _option(name: str, *aliases: str, **settings: Any) -> Callable[[Any], Any]:
     """Declare an option, and a hidden twin with underscores, since torchrun takes both."""
 
     def decorate(command: Any) -> Any:
@@ -74,7 +75,7 @@ def _option(name: str, **settings: Any) -> Callable[[Any], Any]:
             click.option(f"--{key}", f"_{key}", callback=_pass_to_dashed, is_eager=True, **hidden)(
                 command
             )
-        return click.option(f"--{name}", key, **settings)(command)
+        return click.option(f"--{name}", *aliases, key, **settings)(command)
 
     return decorate
 
@@ -85,7 +86,9 @@ def _pass_to_dashed(ctx: click.Context, option: click.Parameter, value: object) 
 
 
 @click.command(cls=_Command, context_settings={"allow_interspersed_args": False})
-@_option("nproc-per-node", default="1", metavar="N|gpu|cpu|auto", help="Workers on each node.")
+@_option(
+    "nproc-per-node", "--ntasks-per-node", metavar="N|gpu|cpu|auto", help="Workers on each node: 1."
+)
 @_option(
     "max-restarts",
     type=click.IntRange(-1),
@@ -117,12 +120,27 @@ def _pass_to_dashed(ctx: click.Context, option: click.Parameter, value: object) 
     shell_complete=completion.backends,
     help="local, ray, a scheduler, or a named cluster.",
 )
-@_option("nnodes", default="1", metavar="N", help="The number of nodes, on Slurm or Ray.")
-@click.option("--queue", "--partition", help="On a scheduler. runward.toml can set these three.")
-@click.option("--account")
-@click.option("--time", "--time-limit", "time_limit", help="Such as 90m, 1h30m or 1-12:00:00.")
-@click.option("--cpus-per-proc", type=click.IntRange(1), help="CPUs to set aside for each worker.")
-@click.option("--gpus-per-proc", type=click.IntRange(0), default=0, help="Likewise, GPUs.")
+@_option(
+    "nnodes",
+    "--nodes",
+    "-N",
+    default="1",
+    metavar="N",
+    help="The number of nodes, on Slurm or Ray.",
+)
+@click.option("--tasks", "--ntasks", "-n", type=click.IntRange(1), help="Workers in all.")
+@click.option(
+    "--cpus-per-proc",
+    "--cpus",
+    "--cpus-per-task",
+    "-c",
+    "cpus_per_proc",
+    type=click.IntRange(1),
+    help="CPUs to set aside for each worker.",
+)
+@click.option("--gpus-per-proc", "--gpus-per-task", type=click.IntRange(0), help="Likewise, GPUs.")
+@click.option("--gpus", "--gpus-per-node", type=click.IntRange(0), help="GPUs on each node.")
+@scheduler_options(short_time=False)
 @detach_option
 @click.option(
     "--standalone", is_flag=True, expose_value=False, help="Always so. For torchrun users."
@@ -137,7 +155,6 @@ def _pass_to_dashed(ctx: click.Context, option: click.Parameter, value: object) 
 def run(
     script: str,
     arguments: tuple[str, ...],
-    nproc_per_node: str,
     max_restarts: int | None,
     module: bool,
     no_python: bool,
@@ -150,12 +167,9 @@ def run(
     start_method: Literal["fork", "spawn"] | None,
     detach: bool,
     on: str,
-    nnodes: str,
-    cpus_per_proc: int | None,
-    gpus_per_proc: int,
     master_addr: str | None,
     rdzv_endpoint: str | None,
-    **for_scheduler: str | None,
+    **layout: Any,
 ) -> None:
     """Run a script on several workers, as torchrun does. Options go before the script.
 
@@ -167,16 +181,8 @@ def run(
     from runward.train._experiment import of_script
 
     backend = find_backend(on)
-    is_local, nodes = isinstance(backend, Local), _nodes(nnodes)
     _check_rendezvous(master_addr, rdzv_endpoint)
-    if is_local and nodes > 1:
-        raise UsageError(f"--nnodes {nnodes} needs a cluster: add --on slurm, or --on ray")
-    per_node = _workers(nproc_per_node, is_local)
-    settings: dict[str, Any] = {} if is_local else {"workers_per_node": per_node}
-    if given := {key: value for key, value in for_scheduler.items() if value is not None}:
-        if not isinstance(backend, Cluster):
-            raise UsageError("--queue, --account and --time are for a scheduler: add --on slurm")
-        settings |= given
+    resources, settings = Layout(**layout).on(backend)
     if grace_period is not None:
         settings["grace_period_s"] = amount("--grace-period", grace_period, allow_zero=True)
     backend = dataclasses.replace(
@@ -197,7 +203,7 @@ def run(
     spec = TrainSpec(
         task=Script((script, *arguments), form, master_port),
         origin=origin,
-        resources=Resources(nodes * per_node, cpus_per_proc, gpus_per_proc),
+        resources=resources,
         retry=RetryPolicy() if max_restarts is None else RetryPolicy(max_restarts, any_error=True),
         hang_timeout_s=None if hang_timeout is None else amount("--hang-timeout", hang_timeout),
         backend=backend_spec(backend),
@@ -215,37 +221,8 @@ def run(
         exit_as(main.run_controller(intent, source).snapshot)
 
 
-def _nodes(asked: str) -> int:
-    least, _, most = asked.partition(":")
-    if not least.isdecimal() or int(least) < 1 or most not in ("", least):
-        raise UsageError(
-            f"--nnodes takes one number above 0, not {asked!r}: groups have a fixed size"
-        )
-    return int(least)
-
-
 def _check_rendezvous(master_addr: str | None, rdzv_endpoint: str | None) -> None:
     here = (*_THIS_HOST, os.uname().nodename)
     for address in filter(None, (master_addr, rdzv_endpoint)):
         if address not in here and address.rpartition(":")[0] not in here:
             raise UsageError(f"runward arranges where the workers meet, so leave {address} out")
-
-
-def _workers(asked: str, is_local: bool) -> int:
-    from runward._os import hardware
-
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
-    if asked not in ("gpu", "cpu", "auto"):
-        raise UsageError(
-            f"--nproc-per-node takes a number above 0, gpu, cpu or auto, not {asked!r}"
-        )
-    if not is_local:
-        raise UsageError(
-            f"--nproc-per-node {asked} would count what this machine has. On a cluster give a "
-            "number, and ask for GPUs with --gpus-per-proc"
-        )
-    gpus = 0 if asked == "cpu" else len(hardware.gpus())
-    if asked == "gpu" and not gpus:
-        raise UsageError("--nproc-per-node gpu needs a GPU, but this machine has none")
-    return gpus or hardware.cores()

@@ -9,6 +9,7 @@ import click
 
 from runward._cli import completion
 from runward._cli.common import detach_option, exit_as
+from runward._cli.resources import scheduler_options
 from runward._model.errors import UsageError
 
 _OTHER_SPELLINGS = {
@@ -16,12 +17,8 @@ _OTHER_SPELLINGS = {
     for ours, spellings in {
         "--on": "--cluster --scheduler --backend",
         "--name": "-J --job-name",
-        "--tasks": "-n --ntasks",
-        "--cpus": "-c --cpus-per-task",
-        "--gpus": "-G --gpus-per-node",
-        "--time": "-t --walltime",
-        "--queue": "-p",
-        "--account": "-A",
+        "--gpus": "-G",
+        "--time": "--walltime",
     }.items()
     for theirs in spellings.split()
 }
@@ -53,19 +50,11 @@ class _Submit(click.Command):
 )
 @click.option("--host", help="Reach the scheduler over SSH.")
 @click.option("--name", help="The run's name. If a job of this name is live, it is adopted.")
-@click.option("--nodes", type=int)
-@click.option("--tasks", type=int, help="In all.")
-@click.option("--cpus", type=int, help="For each task.")
-@click.option("--gpus", type=int, help="On each node.")
-@click.option("--memory", "--mem", metavar="SIZE", help="On each node, such as 4G.")
-@click.option("--time", "--time-limit", "time_limit", help="Such as 90m, 1h30m or 1-12:00:00.")
-@click.option("--queue", "--partition")
-@click.option("--account")
-@click.option("--qos")
-@click.option(
-    "--directive", "directives", multiple=True, help="An option in the scheduler's words."
-)
-@click.option("--setup", multiple=True, metavar="LINE", help="A shell line to run first.")
+@click.option("--nodes", "-N", type=int)
+@click.option("--tasks", "--ntasks", "-n", type=int, help="In all.")
+@click.option("--cpus", "--cpus-per-task", "-c", type=int, help="For each task.")
+@click.option("--gpus", "--gpus-per-node", type=int, help="On each node.")
+@scheduler_options(short_time=True)
 @click.option(
     "--input",
     "inputs",
@@ -102,13 +91,15 @@ def submit(
     Ctrl-C cancels the job. If the terminal closes it runs on, and `runward resume` adopts it.
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
-    from runward._batch.settings import find_cluster
+    from runward._batch.settings import find_cluster, with_units
     from runward.jobs import Job
 
     if on is None:
         raise UsageError("say where to run it, before the script: --on slurm, or a cluster's name")
     cluster = find_cluster(on)
     backend = dataclasses.replace(cluster, host=cluster.host if host is None else host)
+    for setting in ("time_limit", "memory"):
+        settings[setting] = with_units(cluster, setting, settings[setting])
     script, args = (words, ()) if is_command else (words[0], words[1:])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)

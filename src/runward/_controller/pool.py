@@ -146,7 +146,9 @@ class PoolDriver:
         name, held = order.allocation, self._held[order.allocation]
         feed = partial(self._feed, name)
         open_job = partial(self._open_job, name)
-        request = NodeRequest(name, order.need, order.count, order.is_dedicated, feed, open_job)
+        request = NodeRequest(
+            name, order.need, order.count, order.is_dedicated, feed, open_job, order.avoid
+        )
         try:
             async with asyncio.timeout(
                 0 if m.Cancel(name) in held.early else None
@@ -156,7 +158,7 @@ class PoolDriver:
                     held.nodes = nodes
                     for instruction in held.early:
                         self._steer(name, instruction)
-                    feed(m.Connected(tuple(nodes.sizes)))
+                    feed(m.Connected(tuple(nodes.sizes), nodes.cluster_size))
                     for news in backlog:
                         feed(news)
                     async for batch in nodes.events():

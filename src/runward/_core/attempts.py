@@ -9,7 +9,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from runward._core import retry
+from runward._core import bad_nodes, retry
 from runward._core.events import GroupNews, StoredState
 from runward._core.history import History
 from runward._core.instructions import StartGroup
@@ -76,6 +76,7 @@ class AttemptLog:
             was_late=was_late,
             may_overwrite=self._has_run and not order.can_resume,
         )
+        decision = bad_nodes.blame(decision, failure.cause, may_move=order.may_move)
         return r.AttemptFailed(failure, decision)
 
     def recover(self, stored: StoredState, cause: Fault | None, random: Random) -> list[Recovered]:

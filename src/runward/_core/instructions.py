@@ -23,6 +23,8 @@ class StartGroup(Data, frozen=True, tag="StartGroup"):
     next_index: int
     can_resume: bool = False
     """An earlier attempt has read its checkpoint, or has handled warnings."""
+    may_move: bool = False
+    """The pool knows of another node that could take the place of a bad one."""
 
 
 class StopGroup(Data, frozen=True, tag="StopGroup"):

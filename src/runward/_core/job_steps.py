@@ -17,6 +17,7 @@ class Verb(StrEnum):
     POLL = auto()
     EXAMINE = auto()
     CANCEL = auto()
+    LOOK = auto()
     RETRIEVE = auto()
     PROBE = auto()
 
@@ -37,7 +38,9 @@ class Done(Data, frozen=True):
     job_id: str | None = None
     """The job that was submitted, found or cancelled."""
     missing: tuple[str, ...] = ()
-    """The outputs that the job didn't leave."""
+    """The outputs that aren't there or, after a look, aren't all there."""
+    may_lag: bool = False
+    """The job saw more of its outputs than the look did, or has not said what it saw."""
 
 
 class Refused(Data, frozen=True):
@@ -55,6 +58,8 @@ class Seen(Data, frozen=True):
     doubtful: bool = False
     """Part of it may have failed, whatever its exit status says."""
     tail: str = ""
+    lost_node: bool = False
+    """It waits because its scheduler has requeued it, unasked, after a node's failure."""
 
 
 class Trouble(StrEnum):

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from traceback import FrameSummary, StackSummary, TracebackException
 from typing import Any
 
-from runward._failures.classify import classify
+from msgspec.structs import replace
+
+from runward._failures.classify import fault_for
 from runward._failures.stacks import is_ours
 from runward._model.errors import StorageOutageError
 from runward._model.faults import Fault, Frame
@@ -56,7 +58,7 @@ def _without_idle_marks(frame: str) -> str:
 
 def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
     if isinstance(error, StorageOutageError):  # The client's own frames would fill a screen.
-        return Fault(*classify(error), _fit(f"could not read a checkpoint: {error}"))
+        return fault_for(error, _fit(f"could not read a checkpoint: {error}"))
     trace = TracebackException.from_exception(error, compact=True)
     full = "".join(trace.format())
     # With no frame of the user's the bug is ours, and is shown whole. A syntax error has no frame.
@@ -64,13 +66,10 @@ def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
         for link in _links(trace):
             own = [frame for frame in link.stack if not is_ours(frame.filename)]
             link.stack = _Folded.of(own)
-    kind, exit_ = classify(error)
     cls = type(error)
     module = "" if cls.__module__ in ("builtins", "__main__") else f"{cls.__module__}."
-    return Fault(
-        kind,
-        exit_,
-        _fit(str(trace), MAX_MESSAGE),
+    return replace(
+        fault_for(error, _fit(str(trace), MAX_MESSAGE)),
         exception=module + cls.__qualname__.rpartition("<locals>.")[2],
         frames=tuple(
             Frame(_fit(frame.filename), frame.lineno or 0, frame.name, _fit(frame.line or ""))
@@ -85,7 +84,7 @@ def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
 def write_failure(what: str, error: BaseException) -> Fault:
     """The fault of one of runward's own writes, for which a traceback would only be noise."""
     why = error if isinstance(error, OSError) else repr(error)
-    return Fault(*classify(error), _fit(f"could not write {what}: {why}"))
+    return fault_for(error, _fit(f"could not write {what}: {why}"))
 
 
 def _is_users(file: str) -> bool:

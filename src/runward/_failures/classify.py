@@ -5,6 +5,8 @@ import re
 import signal
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from runward._failures import stacks
 from runward._model.errors import StorageError, StorageOutageError
 from runward._model.exit_codes import Exit
@@ -22,35 +24,62 @@ _TRANSPORT = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _TRANSPORT_TYPES = {"DistNetworkError", "DistStoreError"}
-_DEVICE_LOST = re.compile(
+_TIMEOUT = re.compile(r"collective operation timeout|gloo.*Timed out waiting", re.I | re.DOTALL)
+_HARDWARE = re.compile(
     r"uncorrectable (ECC|NVLink) error|ECC_?Uncorrectable|fallen off the bus|GPU is lost"
-    r"|CUDA.*device[ _-]?(is |was |has been )?lost",
+    r"|CUDA.*device[ _-]?(is |was |has been )?lost|cudaErrorUnknown|NvlinkUncorrectable"
+    r"|(CUDA|HIP) (error: )?unknown error|Cuda failure( 999)? 'unknown error'"
+    r"|devices?(\(s\))? (is/are|is|are) busy or unavailable|system not yet initialized"
+    r"|peer GPU memory over nvlink",
     re.IGNORECASE,
 )
+_MAY_BE_HARDWARE = re.compile(r"unspecified launch failure")
+_KERNEL_BUG = re.compile(
+    r"device-side assert triggered|illegal (memory access|instruction) was enc"
+)
+_LAST_WORDS = re.compile(r"^ *what\(\): |watchdog thread terminated|Watchdog caught", re.MULTILINE)
+"""What a C++ exception, and NCCL's watchdog, print before they abort the process."""
 _STORAGE_FULL = re.compile(
     r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing file"
 )
 _OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|MPS).*out of memory|DefaultCPUAllocator.*memory")
 
 
-def classify(error: BaseException) -> tuple[Kind, Exit]:
+def fault_for(error: BaseException, message: str) -> Fault:
     """Frameworks wrap errors, and `finally` blocks raise new ones, so the whole chain counts."""
     for link in _chain(error):
         first = link.args[0] if link.args and isinstance(link, RuntimeError) else ""
-        text = first[:4000] if isinstance(first, str) else ""
         code = link.errno if isinstance(link, OSError) else None
         if isinstance(link, StorageError):
             kind = Kind.OUTAGE if isinstance(link, StorageOutageError) else Kind.USER
-            return kind, Exit.STORAGE_UNUSABLE
-        if isinstance(link, MemoryError) or _OUT_OF_MEMORY.search(text):
-            return Kind.USER, Exit.OUT_OF_MEMORY
-        if code in (errno.ENOSPC, errno.EDQUOT) or _STORAGE_FULL.search(text):
-            return Kind.USER, Exit.STORAGE_FULL
-        if code in (errno.ESTALE, errno.EIO) or _DEVICE_LOST.search(text):
-            return Kind.LOST, Exit.WORKER_LOST
-        if type(link).__name__ in _TRANSPORT_TYPES or _TRANSPORT.search(text):
-            return Kind.TRANSPORT, Exit.WORKER_LOST
-    return Kind.USER, Exit.EXCEPTION
+            return Fault(kind, Exit.STORAGE_UNUSABLE, message)
+        if isinstance(link, MemoryError):
+            return Fault(Kind.USER, Exit.OUT_OF_MEMORY, message)
+        if code in (errno.ENOSPC, errno.EDQUOT):
+            return Fault(Kind.USER, Exit.STORAGE_FULL, message)
+        if code in (errno.ESTALE, errno.EIO):
+            return Fault(Kind.LOST, Exit.WORKER_LOST, message)
+        if known := _by_words(first[:4000] if isinstance(first, str) else "", message):
+            return known
+        if type(link).__name__ in _TRANSPORT_TYPES:
+            return Fault(Kind.TRANSPORT, Exit.WORKER_LOST, message)
+    return Fault(Kind.USER, Exit.EXCEPTION, message)
+
+
+def _by_words(text: str, message: str) -> Fault | None:
+    """NCCL wraps a GPU's own errors in its words, so those are looked for first."""
+    if _OUT_OF_MEMORY.search(text):
+        return Fault(Kind.USER, Exit.OUT_OF_MEMORY, message)
+    if _STORAGE_FULL.search(text):
+        return Fault(Kind.USER, Exit.STORAGE_FULL, message)
+    if _KERNEL_BUG.search(text):
+        return Fault(Kind.USER, Exit.EXCEPTION, message)
+    if (is_hardware := bool(_HARDWARE.search(text))) or _MAY_BE_HARDWARE.search(text):
+        return Fault(Kind.LOST, Exit.WORKER_LOST, message, is_hardware=is_hardware)
+    if _TRANSPORT.search(text):
+        is_timeout = bool(_TIMEOUT.search(text))
+        return Fault(Kind.TRANSPORT, Exit.WORKER_LOST, message, is_timeout=is_timeout)
+    return None
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -61,31 +90,45 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
-def death(returncode: int, output: str, dump: str, *, out_of_memory: bool) -> Fault:
-    """The fault of a process that ended with no exception. `dump` is what faulthandler wrote."""
+def death(
+    returncode: int, output: str, dump: str, *, out_of_memory: bool, recent: str = ""
+) -> Fault:
+    """The fault of a process that ended with no exception. `dump` is what faulthandler wrote.
+
+    `output` is its last lines, and `recent` reaches back over a C++ backtrace.
+    """
     if returncode >= 0:
         message = f"exited with code {returncode}" + " before returning" * (returncode == 0)
-        if _TRANSPORT.search(output):  # A program that we only run prints its own traceback.
-            kind, exit_ = Kind.TRANSPORT, Exit.WORKER_LOST
-        else:
-            kind, exit_ = Kind.USER, Exit.NONZERO_EXIT
-        return Fault(kind, exit_, message, exit_code=returncode, output=output)
+        # A program that we only run prints its own traceback. A shell exits 134 for its abort.
+        known = _by_words(output, message) or (returncode == 134 and _abort(recent, message))
+        if not known or known.exit is Exit.EXCEPTION:
+            known = Fault(Kind.USER, Exit.NONZERO_EXIT, message)
+        return replace(known, exit_code=returncode, output=output)
     name = signal_name(-returncode)
     if out_of_memory:
         message = "was killed by the kernel for running out of memory"
         return Fault(Kind.USER, Exit.OUT_OF_MEMORY, message, signal=name, output=output)
     frames = stacks.parse(dump, crashed=True)
     own = stacks.without_ours(frames) or frames
-    return Fault(
-        Kind.LOST,
-        Exit.WORKER_LOST,
-        f"was killed by {name}" + " (a segmentation fault)" * (name == "SIGSEGV"),
+    message = f"was killed by {name}" + " (a segmentation fault)" * (name == "SIGSEGV")
+    known = _abort(recent, message) if name == "SIGABRT" else None
+    return replace(
+        known or Fault(Kind.LOST, Exit.WORKER_LOST, message),
         frames=own,
         traceback=stacks.show(own) if own else "",
         full_traceback=dump.strip(),
         signal=name,
         output=output,
     )
+
+
+def _abort(recent: str, message: str) -> Fault | None:
+    """Find the cause in the lines with which a library announced its abort."""
+    if not (found := list(_LAST_WORDS.finditer(recent))):
+        return None
+    lines = recent[recent.rfind("\n", 0, found[-1].start()) + 1 :].splitlines()[:4]
+    said = re.sub(r".*(what\(\):|with exception:|\]) +", "", lines[0])
+    return _by_words("\n".join(lines), f"{message} after this error: {said}")
 
 
 def signal_name(number: int) -> str:

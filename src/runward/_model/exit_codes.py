@@ -52,6 +52,7 @@ class Exit(IntEnum):
     LIMIT_EXCEEDED = 242
 
     SETUP_FAILED = 250
+    OUTPUT_MISSING = 251
 
     def because(self, message: str) -> ExitCode:
         return ExitCode(self.value, self.name, message)

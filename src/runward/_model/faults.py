@@ -54,6 +54,12 @@ class Fault(Data, frozen=True):
     """The last lines printed by a process that ended with no exception."""
     retry_wanted: bool = False
     """`retry_on` names this exception. Only the process that raised it can tell."""
+    is_hardware: bool = False
+    """It points at the node's GPUs or their links."""
+    is_timeout: bool = False
+    """The rank waited in a collective for others that never came."""
+    node: str = ""
+    """The one node that it happened on, where that is worth telling."""
 
     @property
     def summary(self) -> Reason:

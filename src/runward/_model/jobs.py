@@ -1,10 +1,14 @@
 """Where a batch job stands: as its scheduler says, as it says itself, and as we have recorded."""
 
+import re
 from enum import StrEnum
 
 from runward._model.data import Data
 from runward._model.exit_codes import ExitCode
 from runward._model.reasons import Reason, Why
+
+WILDCARD = re.compile(r"([*?]|\[!?[\w.-]+\])")
+"""In the name of an output."""
 
 
 class Phase(StrEnum):
@@ -27,6 +31,8 @@ class JobStatus(Data, frozen=True):
     """Why it can never run, or how it ended if the scheduler says, `Exit.SUCCESS` included."""
     exit_status: int | None = None
     """The script's, if the scheduler says: as in a shell, 128 + N after signal N."""
+    cancelled_by_other: bool | None = None
+    """Whether someone but the job's owner cancelled it, if the scheduler says who did."""
 
 
 class ScriptOutcome(Data, frozen=True):
@@ -39,6 +45,8 @@ class ScriptOutcome(Data, frozen=True):
     """It got SIGTERM, so even an exit status of 0 may mean that it was cut short."""
     warned: bool = False
     """It got the warning of its time limit that it had asked for."""
+    preempted: bool = False
+    """It got that signal because it was being preempted."""
 
 
 class Submission(Data, frozen=True):

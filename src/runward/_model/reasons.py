@@ -53,6 +53,8 @@ class Why(StrEnum):
     VALIDATION_OUT_OF_TIME = auto()
 
     # The workers of a group.
+    BAD_NODE = auto()
+    ABSENT_FROM_COLLECTIVE = auto()
     SILENT = auto()
     HUNG = auto()
     PREEMPTED = auto()
@@ -74,8 +76,11 @@ class Why(StrEnum):
     JOB_EXITED = auto()
     JOB_TERMINATED = auto()
     JOB_STOPPED_AT_WARNING = auto()
+    JOB_STOPPED_AT_PREEMPTION = auto()
+    JOB_CANCELLED_IN_QUEUE = auto()
     JOB_VANISHED = auto()
     SETUP_FAILED = auto()
+    OUTPUTS_AWAITED = auto()
     OUTPUTS_MISSING = auto()
     QUEUE_FULL = auto()
     STEP_FAILED = auto()

@@ -53,6 +53,9 @@ class Spent(Data, frozen=True):
     continuations: int = 0
     since_progress: tuple[str, ...] = ()
     """The signature of each failure since the run last made progress."""
+    suspects: tuple[str, ...] = ()
+    """The nodes that have lost workers."""
+    bad_nodes: tuple[str, ...] = ()
 
     def after_progress(self) -> "Spent":
         return replace(self, since_progress=()) if self.since_progress else self
@@ -74,6 +77,8 @@ class Decision(Data, frozen=True):
     verdict: Verdict
     spent: Spent
     delay_s: float = 0.0
+    moves: bool = False
+    """The restart is to be on other nodes."""
 
     @property
     def restarts(self) -> bool:

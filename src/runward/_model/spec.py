@@ -225,6 +225,8 @@ class JobSpec(_Spec, frozen=True, tag="job"):
     """Their paths here, by their names there."""
     outputs: tuple[str, ...] = ()
     retry: RetryPolicy = RetryPolicy()
+    avoid: tuple[str, ...] = ()
+    """Nodes that are known to be bad."""
 
     config: ClassVar[None] = None
 

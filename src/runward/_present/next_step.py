@@ -32,6 +32,8 @@ def next_step(snapshot: Snapshot) -> str:
     resume, owner = f"runward resume {root.handle}", snapshot.tree.root
     if snapshot.status in (UNATTENDED, State.PAUSED, State.ABORTED):
         return resume
+    if (outcome := run.final_outcome) and outcome.status == Exit.OUTPUT_MISSING:
+        return f"To look for it again, without running the job again: {resume}"
     groups = failure_groups(snapshot.trials)
     if (failure := run.fatal or (groups[0].failure if groups else None)) is None:
         if run is owner and run.is_terminal and run.failed_checkpoints:

@@ -33,6 +33,11 @@ def _fault(
     return f"{name_ranks(ranks)} {text}" if ranks else text
 
 
+def _bad_node(cause: str, node: str, is_hardware: bool, moves: bool) -> str:
+    what = "has a hardware fault" if is_hardware else "has lost workers twice"
+    return f"node {node} {what}" + ", so the run is moving off it" * moves
+
+
 def _job_status(cause: str, id: str, phase: str | None, nodes: list[str]) -> str:
     where = f" on {one_line(', '.join(nodes), 60)}" if nodes else ""
     why = f" ({cause})" if cause else ""
@@ -67,6 +72,8 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.START_DELAYED: "{cause}; trying again in {delay_s:time}",
     Why.START_GIVEN_UP: "could not start in {tries} tries: {cause}",
     Why.GONE_FROM_FOLDER: "{checkpoint} is gone from the run's folder",
+    Why.BAD_NODE: _bad_node,
+    Why.ABSENT_FROM_COLLECTIVE: "did not join the collective in which the other ranks timed out",
     Why.GONE_FROM_STORAGE: "{checkpoint} is gone from the run's storage",
     Why.CHECKPOINT_UNREAD: "attempt {attempt} did not call get_checkpoint(), so it has not "
     "continued from {checkpoint}, which is kept",
@@ -106,8 +113,11 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.JOB_EXITED: "the job exited with status {status}",
     Why.JOB_TERMINATED: "the job got SIGTERM, and the scheduler doesn't say why",
     Why.JOB_STOPPED_AT_WARNING: "the job stopped at the warning of its time limit",
+    Why.JOB_STOPPED_AT_PREEMPTION: "the job stopped at the warning of its preemption",
+    Why.JOB_CANCELLED_IN_QUEUE: "{cause} before it had started",
     Why.JOB_VANISHED: "it is not in the queue, and has left no outcome. If it is lost, abort it",
     Why.SETUP_FAILED: "the set-up line {line!r} failed with status {status}",
+    Why.OUTPUTS_AWAITED: "waiting for the filesystem to show {names:list}",
     Why.OUTPUTS_MISSING: "the job left no {names:list}",
     Why.QUEUE_FULL: "waiting for room in the queue: {cause}",
     Why.STEP_FAILED: "could not {verb:step}: {cause}",
@@ -140,6 +150,7 @@ _STEPS = {
     Verb.POLL: "ask about the job",
     Verb.EXAMINE: "learn how the job ended",
     Verb.CANCEL: "cancel the job",
+    Verb.LOOK: "look for the outputs",
     Verb.RETRIEVE: "retrieve the outputs",
     Verb.PROBE: "reach the scheduler",
 }

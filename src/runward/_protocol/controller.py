@@ -28,6 +28,11 @@ class AgentConfig(Data, frozen=True):
     cpus: float | None = None
     gpus: tuple[str, ...] | None = None
     """By default the agent finds its name, CPUs and GPUs out for itself."""
+    memory_mb: int | None = None
+    interface: str | None = None
+    """The network that the user has chosen for the nodes to meet on."""
+    is_evictable: bool = False
+    """SIGTERM means that a scheduler is ending the job."""
     lead: Address | None = None
     listener_fd: int | None = None
     secret: bytes = b""

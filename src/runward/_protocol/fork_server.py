@@ -16,6 +16,8 @@ class Request(IntEnum):
     """The child's four descriptors come along. The value is the grace period for its orphans."""
     STOP = 2
     """The value is the grace period."""
+    PASS_ON = 3
+    """The agent has had a SIGTERM, which the workers are to get unless they have had it too."""
 
 
 class Notice(IntEnum):

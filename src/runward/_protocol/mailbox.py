@@ -46,6 +46,10 @@ class AllocationConfig(Data, frozen=True):
     """How long before the job's time limit the agents are warned."""
     warn_after_s: float | None = None
     """Where the scheduler gives no warning of the time limit, the lead warns itself this late."""
+    warning_signal: str = "SIGUSR1"
+    interface: str | None = None
+    cluster_size: int = 0
+    """How many of the queue's nodes could serve, if that is known."""
     fence: str = ""
     """In the user's own allocation, the agents end with the controller that has this fence."""
 

@@ -5,6 +5,7 @@ too: an orphan reaches this process only once its worker has exited, and so any 
 is no worker is a stray, to be ended.
 """
 
+import glob
 import importlib
 import math
 import os
@@ -25,6 +26,12 @@ from runward._os.suspension import CHECK_S, Watchdog
 from runward._protocol.fork_server import MESSAGE, Notice, Request, Settings
 from runward._protocol.worker import WARNINGS
 
+SAME_SIGNAL_S = 0.25
+"""A scheduler that signals every process reaches this one within this long of the agent."""
+
+_GPU_DRIVERS = ("/nvidia-uvm", "/kfd")
+"""CUDA and ROCm open these devices when they start. Merely counting GPUs opens neither."""
+
 
 def main(fd: str) -> None:
     for number in WARNINGS:
@@ -38,11 +45,12 @@ def main(fd: str) -> None:
         os.environ.update(settings.env | dict(os.environ))
         if not settings.spawn:
             _preload(settings)
+    spawns = settings.spawn or _has_started_gpus()
 
     link, stacks = Server(socket.socket(fileno=int(fd))).serve()
 
     # Only a forked child gets here.
-    if settings.spawn:
+    if spawns:
         os.set_inheritable(link, True)
         os.set_inheritable(stacks, True)
         command = processes.python_command(worker.__name__, link, stacks)
@@ -59,6 +67,12 @@ def _preload(settings: Settings) -> None:
     sys.path_importer_cache.clear()  # Each worker would have to look through it.
 
 
+def _has_started_gpus() -> bool:
+    """A fork of a process in which an import has started CUDA could use no GPU."""
+    opened = (os.path.realpath(path) for path in glob.glob("/proc/self/fd/*"))
+    return any(path.endswith(_GPU_DRIVERS) for path in opened)
+
+
 class Server:
     """The fork server's loop, which forks workers for the agent, stops them and reaps them."""
 
@@ -70,6 +84,8 @@ class Server:
         """The grace period of every worker that isn't yet gone with its descendants, by id."""
         self._kill_at: dict[int, float] = {}
         self._terminated: set[int] = set()
+        self._pass_on_at, self._heard_at = math.inf, -math.inf
+        signal.signal(signal.SIGTERM, self._hear_sigterm)
         self._wake, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -83,7 +99,7 @@ class Server:
         self._notify(Notice.READY)
         agent = Watchdog(os.getppid())  # In a batch job, no controller is near to do this.
         while True:
-            wait_s = min(self._kill_at.values(), default=math.inf) - time.monotonic()
+            wait_s = min([self._pass_on_at, *self._kill_at.values()]) - time.monotonic()
             ready = dict(poll.poll(min(max(wait_s, 0.01), CHECK_S) * 1000))
             if self._wake in ready:
                 os.read(self._wake, 4096)
@@ -91,10 +107,23 @@ class Server:
                 request, child, value, fds = self._receive()
                 if request == Request.STOP:
                     self._stop(child, value)
+                elif request == Request.PASS_ON:
+                    self._pass_on_at = min(self._pass_on_at, time.monotonic() + SAME_SIGNAL_S)
                 elif self._fork(child, value, fds) == 0:
                     return self._become_worker(fds)
+            self._pass_on_if_due()
             self._reap()
             agent.check()
+
+    def _hear_sigterm(self, *_: object) -> None:
+        self._heard_at = time.monotonic()
+
+    def _pass_on_if_due(self) -> None:
+        """Slurm's proctrack/cgroup signals only the agent, and proctrack/linuxproc everyone."""
+        if time.monotonic() >= self._pass_on_at:
+            if self._heard_at < self._pass_on_at - 20 * SAME_SIGNAL_S:
+                processes.send_signal(list(self._workers), signal.SIGTERM)
+            self._pass_on_at = math.inf
 
     def _receive(self) -> tuple[int, int, float, Sequence[int]]:
         try:

@@ -33,7 +33,7 @@ from runward._store.code.source import (
     working_directory,
 )
 from runward._worker.link import Link
-from runward._worker.rendezvous import keep_off_dns, reseed
+from runward._worker.rendezvous import keep_off_dns, leave_group, reseed
 from runward._worker.session import Session
 from runward._worker.tasks import Misuse, Task
 
@@ -144,6 +144,8 @@ def _exit_quickly(code: int) -> NoReturn:
     with suppress(BaseException):
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+    if code == 0:  # After a failure the peers may be stuck in a collective, which this waits for.
+        leave_group()
     for item in gc.get_objects():
         if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError):

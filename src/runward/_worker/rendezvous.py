@@ -85,6 +85,14 @@ def form_group(session: Session, settings: Torch) -> None:
     session.join(Op.BARRIER)  # Or rank 0 might leave, with the store, while others still need it.
 
 
+def leave_group() -> None:
+    """NCCL may hang or abort a process that exits with its communicators open."""
+    dist = sys.modules.get("torch.distributed")
+    with suppress(Exception):
+        if dist and dist.is_initialized():
+            dist.destroy_process_group()
+
+
 def reseed() -> None:
     """Seed numpy and torch afresh, since a fork leaves every worker with the same state."""
     global _arbitrary_seed

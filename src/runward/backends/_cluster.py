@@ -64,6 +64,8 @@ class Cluster:
         max_jobs: How many jobs a run may have at once, for its trials or its validations.
         validation_jobs: Validate in jobs apart from the training job, and not beside the workers.
         warning_s: How long before a time limit workers are warned: at most a quarter of it.
+        interface: The network on which the nodes meet, such as "ib0" or "10.1.0.0/16". By default,
+            the one that the first node's host name leads to.
         snapshot: Run the project's source as it was at the start, whatever is edited later.
         grace_period_s: As for `Local`.
         start_method: As for `Local`.
@@ -91,12 +93,13 @@ class Cluster:
     max_jobs: int = 4
     validation_jobs: bool = True
     warning_s: float = 120.0
+    interface: str | None = None
     snapshot: bool = True
     grace_period_s: float = 5.0
     start_method: Literal["fork", "spawn"] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("queue", "account", "qos", "workdir", "python"):
+        for name in ("queue", "account", "qos", "workdir", "python", "interface"):
             optional(filled, name, getattr(self, name))
         if self.workdir and (found := _UNEXPANDED.search(text("workdir", self.workdir))):
             raise UsageError(f"{found[1]} in workdir would not be expanded: write the path out")

@@ -9,7 +9,14 @@ from typing import Any
 
 from runward._batch import wrapper
 from runward._batch.runner import scheduler_for
-from runward._batch.settings import defaults, find_cluster, lines_of, setup_lines, stated
+from runward._batch.settings import (
+    defaults,
+    find_cluster,
+    lines_of,
+    setup_lines,
+    stated,
+    with_inherited,
+)
 from runward._model.errors import RunBusyError, UsageError
 from runward._model.jobs import Submission
 from runward._model.retry import RetryPolicy
@@ -123,14 +130,15 @@ class Job:
             raise UsageError(f"tasks counts those on all {nodes} nodes, so it can't be {tasks}")
         raw = lines_of("directives", cluster.directives) + lines_of("directives", directives)
         own = stated(cluster, source, raw)
+        settings = defaults(cluster, own) | settings
         parent = jobs_folder(cluster)  # Other machines may have runs of this name there too.
         self._spec = JobSpec(
             cluster=cluster_spec(cluster),
             name=name or own.name or Path(words[0]).stem,
             script=source,
             argv=(*words[is_file:], *texts("args", args)),
-            settings=defaults(cluster, own) | settings,
-            directives=raw,
+            settings=settings,
+            directives=with_inherited(cluster, settings, raw),
             setup=setup_lines(cluster.setup) + setup_lines(setup),
             folder=parent and f"{parent}/{self._folder.name}-{os.urandom(3).hex()}",
             cwd=None if staged or cluster.host else os.getcwd(),

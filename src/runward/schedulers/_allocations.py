@@ -2,11 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 
+from runward._core.group.lead import Notice
 from runward._core.pool.placement import Node
+from runward._model.data import Data
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
 from runward.schedulers._jobs import Request
 from runward.schedulers._replies import Reply
+
+
+class Wishes(Data, frozen=True):
+    """What a user's directives ask for, besides the settings of a `Request`."""
+
+    cpus_per_gpu: int | None = None
+    warning_signal: str = "SIGUSR1"
+    warning_s: float | None = None
 
 
 class AllocationSupport:
@@ -19,18 +29,33 @@ class AllocationSupport:
     """Run inside a job, this puts the job back into the queue."""
     requeued_command = "true"
     """Run at the start of a job, this prints what `parse_requeued` reads."""
-    nodes_command: str | None = None
-    """This lists the cluster's nodes, for `parse_nodes`."""
+    limits_command = notice_command = "true"
+    """Run at a job's start, and when it is signalled, these print what `parse_notice` reads."""
+    defaults_cpus_per_gpu = False
+    """True if a site may give each GPU some CPUs, unless the job says how many it wants."""
 
-    def parse_nodes(self, reply: Reply, request: Request) -> list[Node]:
+    def nodes_command(self, request: Request) -> str | None:
+        """Return a command that lists the cluster's nodes, for `parse_nodes`."""
+        return None
+
+    def parse_nodes(self, reply: Reply, request: Request) -> dict[str, Node]:
         """Return the nodes that the request could get. Raises `SchedulerError` for an outage."""
-        return []
+        return {}
 
-    def directives(self, warning_s: int, *, requeue: bool) -> tuple[str, ...]:
-        return ()
+    def wishes(self, request: Request) -> Wishes:
+        return Wishes()
 
-    def warning_test(self, directives: Sequence[str]) -> str | None:
-        """Return a bash test of whether signal $1 is the time limit's warning, if one is due."""
+    def directives(
+        self, given: Sequence[str], warning_s: int, *, requeue: bool, least_cpus: int | None
+    ) -> tuple[str, ...]:
+        """Return the user's directives, with those that an allocation needs."""
+        return tuple(given)
+
+    def parse_notice(self, text: str) -> Notice:
+        return Notice()
+
+    def warning_command(self, directives: Sequence[str]) -> str | None:
+        """Return bash that prints `warned` or `preempted` if signal $1 is the job's warning."""
         return None
 
     def on_each_node(self, nodes: int) -> str:
@@ -41,9 +66,17 @@ class AllocationSupport:
         """Return the number of nodes of the job that this environment is in, or 0 outside a job."""
         return 0
 
-    def place(self, environment: Mapping[str, str]) -> tuple[int, str | None, float | None]:
-        """Return the index, the name and the CPUs of the job's node that has this environment."""
+    def place(self, environment: Mapping[str, str]) -> tuple[int, str | None, Node | None]:
+        """Return the index, the name and the size of the job's node that has this environment."""
         return 0, None, None
+
+    def lives_command(self, job_id: str) -> str | None:
+        """Return a command that lists how each start of a job has ended, for `has_lost_node`."""
+        return None
+
+    def has_lost_node(self, reply: Reply) -> bool | None:
+        """Whether a job was last requeued for a node's failure. None until that is on record."""
+        return False
 
     def parse_requeued(self, text: str) -> Fault:
         return Fault(Kind.LOST, Exit.NODE_FAILURE, "the job lost a node, and was requeued")

@@ -36,8 +36,11 @@ class Request(Data, frozen=True, kw_only=True):
     """Where the job starts. If nobody sets this, where it was submitted."""
     shell: str | None = None
     """What runs the script. Grid Engine and PBS take this from a directive and ignore `#!`."""
-    requeue: bool = False
-    """Whether the scheduler may run the job again, under the same id. A header always says."""
+    requeue: bool | None = False
+    """Whether the scheduler may run the job again, under the same id.
+
+    A plugin may read None as False. Slurm's leaves it to the script and the site.
+    """
     appends: bool = False
     """Whether output is added to a file that exists. It is read from directives, not written."""
     avoid_nodes: tuple[str, ...] = ()
@@ -76,6 +79,16 @@ class Request(Data, frozen=True, kw_only=True):
         if not name[0].isalpha():
             name = f"job{name}"
         return f"{name[:40]}.{self.token}" if self.token else name
+
+
+class InPlaceRequest(Request, frozen=True, kw_only=True):
+    """A job that may be submitted from the user's directory, with its folder as its argument."""
+
+    start_dir: str
+    own: Request
+    """The user's working directory, and those of their output files that the scheduler can open."""
+    output: str
+    """The file in the job's folder that takes the output, if `own` names none."""
 
 
 ABSENT = JobStatus(Phase.ABSENT)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from pkgutil import resolve_name
 from typing import cast
 
+from runward._core.pool.placement import Node
 from runward._model.errors import UsageError
 from runward._values.arguments import closest
 from runward.schedulers._allocations import AllocationSupport
@@ -45,7 +46,7 @@ class _WithoutPlugin(AllocationSupport):
     A plugin's jobs span nodes only if it subclasses a built-in, which recognises their environment.
     """
 
-    def place(self, environment: Mapping[str, str]) -> tuple[int, str | None, float | None]:
+    def place(self, environment: Mapping[str, str]) -> tuple[int, str | None, Node | None]:
         for support in map(allocations_of, _BUILT_IN):
             if support.given_nodes(environment):
                 return support.place(environment)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 from runward._model.errors import UsageError
@@ -39,6 +39,8 @@ class Scheduler(ABC):
     """A job whose script or output matches can fail in part, so it always gets a post-mortem."""
 
     _allocations: ClassVar[AllocationSupport] = AllocationSupport()
+    _submits_in_place: ClassVar[bool] = False
+    """True if `submit_command` makes use of an `InPlaceRequest`."""
 
     def __init__(self, *, refusals: Iterable[str] = (), queue_full: Iterable[str] = ()) -> None:
         self._site_refusals = _compile(refusals)
@@ -59,6 +61,14 @@ class Scheduler(ABC):
     def read_directives(self, directives: Sequence[str]) -> Request:
         """Like `read_request`, for directives that stand alone, with or without their prefix."""
         return self.read_request(self.header(Request(directives=tuple(directives))))
+
+    def _inherited(self, environment: Mapping[str, str], request: Request) -> tuple[str, ...]:
+        """The directives that variables stand for, where the request leaves the matter open."""
+        return ()
+
+    def _own_units(self, setting: str, text: str) -> str:
+        """Spell out a time or a size that only this scheduler's conventions give a unit."""
+        return text
 
     @abstractmethod
     def submit_command(self, path: str, request: Request) -> str:

@@ -70,7 +70,7 @@ def backend_spec(backend: Backend) -> BackendSpec:
         if importlib.util.find_spec("ray") is None:
             raise UsageError(needs_extra("the backend 'ray'", "ray"))
         return {"type": "ray", **workers, "address": backend.address, "workers_per_node": per_node}
-    from runward._batch.settings import defaults, lines_of, setup_lines, stated
+    from runward._batch.settings import defaults, lines_of, setup_lines, stated, with_inherited
     from runward.backends._cluster import cluster_spec
 
     if backend.host:
@@ -79,18 +79,20 @@ def backend_spec(backend: Backend) -> BackendSpec:
             f"SSH to {backend.host}: start it there, on a cluster that has no 'host'"
         )
     directives = lines_of("directives", backend.directives)
+    given = defaults(backend, stated(backend, None, directives))
     launcher = _words(backend.launcher)
     settings = BatchSettings(
         cluster=cluster_spec(backend),
         python=os.path.expanduser(backend.python or ("python3" if launcher else sys.executable)),
         max_jobs=int(backend.max_jobs),
         warning_s=float(backend.warning_s),
-        settings=defaults(backend, stated(backend, None, directives)),
-        directives=directives,
+        settings=given,
+        directives=with_inherited(backend, given, directives),
         setup=setup_lines(backend.setup),
         launcher=launcher,
         workers_per_node=per_node,
         validation_jobs=bool(backend.validation_jobs),
+        interface=backend.interface,
     )
     stored: BackendSpec = msgspec.json.decode(msgspec.json.encode(settings))
     return stored | workers

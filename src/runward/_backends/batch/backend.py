@@ -5,19 +5,15 @@ import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from random import Random
-from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
-from runward._backends.base import AllocationError, Backend, NodeRequest, Nodes, for_pool
+from runward._backends.base import Backend, NodeRequest, Nodes, for_pool
 from runward._backends.batch.given import GivenBackend
 from runward._backends.batch.job_nodes import JobNodes
 from runward._backends.batch.mailbox_client import MailboxClient
-from runward._backends.batch.script import job_for
 from runward._backends.batch.settings import BatchSettings
-from runward._batch import wrapper
-from runward._batch.runner import scheduler_for
+from runward._backends.batch.sizing import plan_job, stated_in
 from runward._batch.transport import Transport
 from runward._core import instructions as i
 from runward._core.events import Awaiting
@@ -25,18 +21,13 @@ from runward._core.job.backoff import StepBackoff
 from runward._core.job_steps import Failed, Trouble, Verb
 from runward._core.pool import messages as m
 from runward._core.pool.allocation import LEAVE_WAIT_S
-from runward._core.pool.placement import Node, lay_out
+from runward._core.pool.placement import Node
 from runward._core.pool.policy import PoolPolicy
-from runward._model.errors import UsageError
-from runward._model.exit_codes import Exit
-from runward._model.faults import Fault, Kind
-from runward._model.jobs import Submission
-from runward._model.reasons import Why
-from runward._model.spec import JobSpec, TrainSpec
+from runward._model.spec import TrainSpec
 from runward._protocol.controller import FromAgent, ToAgent
 from runward._protocol.mailbox import FORMAT, AllocationConfig, Mailbox
 from runward._store.journal.lease import Lease
-from runward.schedulers import Request, SchedulerError
+from runward.schedulers import SchedulerError
 from runward.schedulers._registry import allocations_of
 
 LINGER_S = 30.0
@@ -51,9 +42,8 @@ class BatchBackend(Backend):
     def __init__(self, lease: Lease, training: TrainSpec) -> None:
         super().__init__(lease, training)
         self._settings = settings = msgspec.convert(training.backend, BatchSettings)
-        self._scheduler = scheduler_for(settings.cluster)
         self._allocations = allocations_of(settings.cluster.scheduler)
-        self._kinds: list[Node] | None = None
+        self._nodes: dict[str, Node] | None = None
         self._adopted: dict[str, Mailbox] = {}
         self.policy = PoolPolicy(
             is_shared=self._has_many_groups,
@@ -78,13 +68,17 @@ class BatchBackend(Backend):
         if mailbox := self._adopted.pop(request.name, None):
             job = request.open_job(None)
         else:
-            spec, config = await self._prepare(request)
-            mailbox = Mailbox(self._lease.folder.of(request.name).mailbox)
+            folder, nodes = self._lease.folder.of(request.name), await self._list_nodes(request)
+            spec, config = plan_job(
+                self._settings, self._training, self.policy, request, folder, nodes
+            )
+            mailbox = Mailbox(folder.mailbox)
             mailbox.create(config)
             job = request.open_job(spec)
         client = MailboxClient(mailbox, self._lease.segment, job.changed)
         try:
-            yield JobNodes(job, client, _sizes(mailbox.brief))
+            config = mailbox.brief
+            yield JobNodes(job, client, _sizes(config), config.cluster_size)
         finally:
             if job.has_ended:  # Should a node that was cut off come back, it writes no more.
                 mailbox.begin_life()
@@ -98,53 +92,21 @@ class BatchBackend(Backend):
             mailbox.asides.skip()
             yield survivor_of(name, config, orders, news)
 
-    async def _prepare(self, request: NodeRequest) -> tuple[JobSpec, AllocationConfig]:
-        settings, scheduler, allocations = self._settings, self._scheduler, self._allocations
-        given: dict[str, Any] = dict(settings.settings)
-        stated = scheduler.read_request(
-            scheduler.header(Request(**given, directives=settings.directives))
-        )
-        need, kinds = request.need, await self._node_kinds(request, stated)
-        if need.cpus is None and stated.cpus:
-            need = replace(need, cpus=stated.cpus)
-        nodes = lay_out(need, request.count, kinds, settings.workers_per_node)
-        if len(nodes) > 1 and not allocations.spans_nodes:
-            reason = Why.ONE_NODE_ONLY(scheduler=settings.cluster.scheduler, nodes=len(nodes))
-            raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, reason))
-        limit_s, warning_s = stated.time_limit_s, settings.warning_s
-        warning_s = max(1.0, min(warning_s, limit_s / 4)) if limit_s else warning_s
-        folder = self._lease.folder.of(request.name)
-        config = AllocationConfig(
-            FORMAT,
-            str(folder.root),
-            settings.cluster.scheduler,
-            request.need,
-            len(nodes),
-            nodes[0],
-            request.is_dedicated,
-            warning_s,
-            warn_after_s=limit_s - warning_s if limit_s and not allocations.warns else None,
-        )
-        spec = job_for(settings, folder, config, self._training.origin.cwd)
-        try:
-            wrapper.write(scheduler, spec, Submission(attempt=1, token="TOKEN"))
-        except UsageError as error:
-            raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_OPTION, str(error))) from None
-        return spec, config
-
-    async def _node_kinds(self, request: NodeRequest, stated: Request) -> list[Node]:
-        """The nodes that the queue has, if the scheduler can tell and it matters."""
-        command = None if self._settings.workers_per_node else self._allocations.nodes_command
+    async def _list_nodes(self, request: NodeRequest) -> dict[str, Node]:
+        """The nodes that the queue has, if the scheduler can tell."""
+        stated = stated_in(self._settings)
+        command = self._allocations.nodes_command(stated)
         backoff = StepBackoff(self._settings.cluster.backoff, Random())
-        while command and self._kinds is None:
+        while command and self._nodes is None:
             try:
-                reply = await Transport().run(command)
-                self._kinds = self._allocations.parse_nodes(reply, stated)
+                self._nodes = self._allocations.parse_nodes(await Transport().run(command), stated)
             except (SchedulerError, OSError) as error:
+                if self._settings.workers_per_node:  # The job can be sized without them.
+                    break
                 wait = backoff.add(Verb.PROBE, Failed(Trouble.OUTAGE, str(error)))
                 request.report(Awaiting(wait.reason, stalled=wait.pauses))
                 await asyncio.sleep(wait.delay_s)
-        return self._kinds or []
+        return self._nodes or {}
 
 
 def survivor_of(

@@ -58,6 +58,7 @@ class GivenBackend(Backend):
                 node=None,
                 is_private=False,
                 warning_s=settings.warning_s,
+                interface=settings.interface,
                 fence=str(lease.fence),
             )
         )

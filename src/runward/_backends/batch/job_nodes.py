@@ -13,8 +13,10 @@ from runward._protocol.controller import Dismiss, ToAgent
 class JobNodes(Nodes):
     """One batch job's nodes: takes orders by mailbox, and yields their news and its status."""
 
-    def __init__(self, job: JobHandle, client: MailboxClient, sizes: Sequence[Node]) -> None:
-        self._job, self._client, self.sizes = job, client, sizes
+    def __init__(
+        self, job: JobHandle, client: MailboxClient, sizes: Sequence[Node], cluster_size: int
+    ) -> None:
+        self._job, self._client, self.sizes, self.cluster_size = job, client, sizes, cluster_size
 
     def send(self, message: ToAgent) -> None:
         self._client.send(message)

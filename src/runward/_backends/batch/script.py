@@ -17,9 +17,14 @@ from runward.schedulers._registry import allocations_of
 _JOB_SCRIPT = """\
 #!/bin/bash
 box={mailbox} job_log={log} key=$(date +%s)-$$ token={name}-$$
-trap ': >"$box/warned-$key"' USR1
+warn() {{
+    {{ {notice}; }} >"$box/asked-$key" 2>/dev/null
+    mv "$box/asked-$key" "$box/warned-$key"
+}}
+trap warn USR1
 trap {on_term} TERM
 {{ {requeued}; }} >"$box/requeued-$key" 2>/dev/null
+{{ {limits}; }} >"$box/limits-$key" 2>/dev/null &
 [ ! -e {first_news} ] || echo {next_life}
 (trap - INT QUIT; export {token}=$token; {start_agents}) &
 agents=$!
@@ -57,15 +62,28 @@ def script_in_given_allocation(
     return "\n".join([*setup, f": >{mark}", start])
 
 
-def job_for(settings: BatchSettings, folder: Folder, config: AllocationConfig, cwd: str) -> JobSpec:
-    """Build an allocation's batch job. It is never retried: the run asks for another if need be."""
+def job_for(
+    settings: BatchSettings,
+    folder: Folder,
+    config: AllocationConfig,
+    cwd: str,
+    *,
+    leaves_cpus: bool,
+) -> JobSpec:
+    """Build an allocation's batch job. It is never retried: the run asks for another if need be.
+
+    If it `leaves_cpus` to the site, it asks only for the least that it needs.
+    """
     allocations, node = allocations_of(settings.cluster.scheduler), config.node
     assert node is not None
-    several = config.nodes if config.nodes > 1 else None
+    # Even one node gets a job step, since Slurm tells only steps that a grace time has begun.
+    several = config.nodes if allocations.spans_nodes else None
     script = _JOB_SCRIPT.format(
         mailbox=quote(str(folder.mailbox)),
         log=quote(str(Path(folder.job, "attempt-1.log"))),
-        on_term=":" if config.nodes > 1 else "'kill -TERM $agents'",
+        notice=allocations.notice_command,
+        limits=allocations.limits_command,
+        on_term=":" if several else "'kill -TERM $agents'",
         requeued=allocations.requeued_command,
         first_news=quote(str(Mailbox(folder.mailbox).news.path(1))),
         next_life=quote(NEXT_LIFE),
@@ -79,18 +97,23 @@ def job_for(settings: BatchSettings, folder: Folder, config: AllocationConfig, c
     size = {
         "nodes": allocations.spans_nodes and config.nodes,
         "tasks": allocations.spans_nodes and config.nodes,
-        "cpus": node.cpus > 1 and int(node.cpus),
+        "cpus": node.cpus > 1 and not leaves_cpus and int(node.cpus),
         "gpus": node.gpus,
         "memory_mb": node.memory_mb,
     }
-    ours = allocations.directives(int(config.warning_s), requeue=config.is_private)
+    directives = allocations.directives(
+        settings.directives,
+        int(config.warning_s),
+        requeue=config.is_private,
+        least_cpus=int(node.cpus) if leaves_cpus else None,
+    )
     return JobSpec(
         cluster=settings.cluster,
         name=folder.root.name,
         script=script.encode(errors="surrogateescape"),
         argv=(),
         settings=settings.settings | {key: value for key, value in size.items() if value},
-        directives=(*ours, *settings.directives),
+        directives=directives,
         setup=(_IGNORE_WARNINGS, *settings.setup) if settings.setup else (),
         cwd=cwd,
         retry=RetryPolicy(max_failures=0, max_preemptions=0),

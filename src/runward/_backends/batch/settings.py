@@ -16,3 +16,4 @@ class BatchSettings(Data, frozen=True, kw_only=True, tag="batch"):
     launcher: tuple[str, ...] = ()
     workers_per_node: int | None = None
     validation_jobs: bool = True
+    interface: str | None = None

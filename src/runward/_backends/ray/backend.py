@@ -87,7 +87,9 @@ class RayBackend(Backend):
         nodes = RayNodes(Reservation(ray, request.need, self._per_node), self._lease.folder)
         try:
             try:
-                await nodes.thread.run(nodes.reservation.request)
+                nodes.cluster_size = await nodes.thread.run(
+                    nodes.reservation.request, request.avoid
+                )
                 request.report(m.Accepted())
                 await nodes.thread.run(nodes.reservation.wait, on_loop(say))
                 await nodes.thread.run(

@@ -1,9 +1,10 @@
 """A placement group, with an actor and its agent on each node."""
 
+import inspect
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -57,9 +58,25 @@ class Reservation:
         self._marks: dict[str, tuple[Any, str]] = {}
         """What `kill_actor` needs: a call that gives the actor's pid, and its token."""
 
-    def request(self) -> None:
-        strategy = "STRICT_SPREAD" if self._per_node else "PACK"
-        self._group = self._ray.util.placement_group(list(map(self._bundle, self._sizes)), strategy)
+    def request(self, avoid: Collection[str] = ()) -> int:
+        """Returns how many nodes could serve, or 0 if this Ray can't be told to leave one out."""
+        make, bundles = self._ray.util.placement_group, list(map(self._bundle, self._sizes))
+        can_avoid = "bundle_label_selector" in inspect.signature(make).parameters
+        nodes = [node for node in self._ray.nodes() if node["Alive"] and self._room_on(node)]
+        bad = [node["NodeID"] for node in nodes if _name_of(node) in avoid]
+        room = sum(self._room_on(node) for node in nodes if node["NodeID"] not in bad)
+        options = {}
+        if can_avoid and bad and room >= len(bundles):
+            selector = {"ray.io/node-id": f"!in({','.join(bad)})"}
+            options["bundle_label_selector"] = [selector] * len(bundles)
+        self._group = make(bundles, "STRICT_SPREAD" if self._per_node else "PACK", **options)
+        return len(nodes) if can_avoid else 0
+
+    def _room_on(self, node: dict[str, Any]) -> int:
+        """How many of the bundles an empty node could take."""
+        bundle = self._bundle(self._sizes[0]).items()
+        count = min(int(node["Resources"].get(name, 0) / size + _SLACK) for name, size in bundle)
+        return min(count, 1) if self._per_node else count
 
     def close(self, error: Exception | None) -> Fault:
         """Stop the agents, and remove the group. Returns the fault that `error` or a loss means."""
@@ -132,6 +149,7 @@ class Reservation:
                 node=number,
                 name=self._names[node],
                 cpus=self._cpus * sum(self._sizes[bundle] for bundle in own),
+                memory_mb=(self._need.memory_mb or 0) * sum(self._sizes[b] for b in own) or None,
                 gpus=tuple(dict.fromkeys(str(gpu) for bundle in own for gpu in gpus[bundle])),
             )
             started.append(self._actors[node].start.remote(__version__, own_config, code, env))

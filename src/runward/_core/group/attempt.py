@@ -17,7 +17,7 @@ from runward._core.group import messages as m
 from runward._core.group.commits import CommitQueue
 from runward._core.group.lockstep import Disagreement, Lockstep
 from runward._core.group.outbox import Outbox
-from runward._core.group.root_cause import RootCause
+from runward._core.group.root_cause import RootCause, locate
 from runward._core.group.warning import TIME_LIMIT, PreemptionWarning
 from runward._model import records as r
 from runward._model.exit_codes import Exit
@@ -49,7 +49,7 @@ class AttemptMachine:
         self._spec, self._number, self._started_at = order.spec, order.attempt, outbox.now
         self._lockstep = Lockstep(size, order.latest.row.report if order.latest else 0)
         self._commits = CommitQueue(outbox, self._lockstep)
-        self._root_cause, self._warning = RootCause(), PreemptionWarning()
+        self._root_cause, self._warning = RootCause(size), PreemptionWarning()
         self._timers: dict[Timer, float] = {}
         self._workers: dict[int, r.Worker] = {}
         self._alive = set(range(size))
@@ -171,7 +171,7 @@ class AttemptMachine:
             case i.WarnGroup(signal) if not is_settled:
                 self._take_warning(signal, range(self._size))
                 self._outbox.do(m.SignalWorkers(signal))
-            case m.Vacate() if not is_settled and self._vacate is None:
+            case m.Vacate() if not is_settled:
                 self._begin_vacating(event)
             case i.StopGroup(grace_s):
                 self._settle(grace_s)
@@ -265,12 +265,14 @@ class AttemptMachine:
             self._fail_as_group(Fault(Kind.LOST, Exit.WORKER_HUNG, hung, traceback=stacks))
 
     def _begin_vacating(self, vacate: m.Vacate) -> None:
-        self._vacate, now = vacate, self._outbox.now
+        """A later notice corrects an earlier one, unless the workers have saved meanwhile."""
+        is_first, self._vacate, now = self._vacate is None, vacate, self._outbox.now
         self._take_warning(vacate.signal or TIME_LIMIT, range(self._size))
-        self._timers[Timer.PREEMPTION] = now + vacate.notice_s
+        if is_first or not self._warning.is_saved:
+            self._timers[Timer.PREEMPTION] = now + vacate.notice_s
         self._was_late = retry.is_late(now - self._started_at, vacate.held_s)
-        if vacate.signal is None:  # The scheduler's own signal goes to every process.
-            self._outbox.do(m.SignalWorkers("SIGUSR1"))
+        if vacate.sends:
+            self._outbox.do(m.SignalWorkers(vacate.sends))
 
     def _take_warning(self, signal: Text, ranks: Iterable[int]) -> None:
         if self._warning.signal is None:
@@ -336,13 +338,18 @@ class AttemptMachine:
                 self._settle(self._spec.grace_s)
                 return
             failure = Failure((OUT_OF_TIME,))
-        failed = self._outbox.log.fail(
-            failure, self._outbox.now, self._random, was_late=self._was_late
-        )
-        self.restart_in_s = failed.decision.delay_s if failed.decision.restarts else None
+        failure = locate(failure, self._workers, is_local=self._spec.is_local)
+        log, cause = self._outbox.log, failure.cause
+        was_bad = cause.node in log.next.spent.bad_nodes
+        failed = log.fail(failure, self._outbox.now, self._random, was_late=self._was_late)
+        decision = failed.decision
+        self.restart_in_s = decision.delay_s if decision.restarts else None
         self._outbox.tell(failed)
+        if cause.node in decision.spent.bad_nodes and not was_bad:
+            self._note(
+                Why.BAD_NODE(node=cause.node, is_hardware=cause.is_hardware, moves=decision.moves)
+            )
         # Survivors of a loss are stuck in a collective, and would only use the grace period up.
-        cause = failure.cause
         is_loss = cause.kind in (Kind.LOST, Kind.TRANSPORT) or cause.signal is not None
         self._settle(grace_s=0.0 if is_loss else self._spec.grace_s)
 

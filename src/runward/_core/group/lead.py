@@ -6,7 +6,6 @@ from typing import Protocol, TypeVar
 
 from runward._core import instructions as i
 from runward._core.events import FromGroup, GroupEnded, ValidationGone
-from runward._core.group.attempt import PREEMPTION_NOTICE_S
 from runward._core.group.messages import Vacate
 from runward._core.pool.faults import VACATED
 from runward._model.data import Data
@@ -56,6 +55,17 @@ class JobLimits(Data, frozen=True):
     """True if SIGTERM means that the scheduler is ending the job, and is not only a warning."""
     warning_s: float = 0.0
     warn_after_s: float | None = None
+    warning_signal: str = "SIGUSR1"
+    """What the workers are warned with."""
+
+
+class Notice(Data, frozen=True):
+    """What a scheduler says of the time that a job has left."""
+
+    kill_wait_s: float = 30.0
+    """Between its SIGTERM and its SIGKILL. This default is Slurm's."""
+    grace_s: float | None = None
+    """If the job is being preempted, how long it may still run before that SIGTERM."""
 
 
 class ExitPolicy:
@@ -64,7 +74,7 @@ class ExitPolicy:
     def __init__(self, limits: JobLimits, now: float) -> None:
         self._limits = limits
         self._started_at = self._ready_at = now
-        self._is_dismissed = self._has_suspended = False
+        self._is_dismissed = self._has_suspended = self._was_terminated = False
         self.is_vacating = False
         """True once the nodes are being given up. No new work is started then."""
         self.is_evicted = False
@@ -82,21 +92,29 @@ class ExitPolicy:
         """A group has vacated the nodes with its work unfinished."""
         self._has_suspended = True
 
-    def on_signal(self, name: str) -> Vacate | i.WarnGroup:
-        """Return what a warning signal means for the groups."""
-        if name == "SIGTERM" and self._limits.is_evictable:
-            self.is_vacating = self.is_evicted = True
-            return Vacate(PREEMPTION_NOTICE_S, name)
-        return i.WarnGroup(name)
+    def on_signal(self, name: str, notice: Notice) -> Vacate | i.WarnGroup | None:
+        """Return what a warning signal means for the groups. Each node's agent tells of its own."""
+        if name != "SIGTERM" or not self._limits.is_evictable:
+            return i.WarnGroup(name)
+        is_first = not self._was_terminated
+        self.is_vacating = self.is_evicted = self._was_terminated = True
+        return Vacate(notice.kill_wait_s, name) if is_first else None
 
-    def on_tick(self, now: float, *, is_warned: bool) -> Vacate | None:
-        """Return a `Vacate`, once, when the job's time limit is near."""
-        after_s = self._limits.warn_after_s
-        is_late = after_s is not None and now - self._started_at >= after_s
-        if self.is_vacating or not (is_warned or is_late):
+    def on_notice(self, notice: Notice) -> Vacate | None:
+        """The scheduler has been asked about its SIGTERM, which may only begin a grace time."""
+        return Vacate(notice.grace_s + notice.kill_wait_s, "SIGTERM") if notice.grace_s else None
+
+    def on_tick(self, now: float, warning: Notice | None) -> Vacate | None:
+        """Return a `Vacate`, once, when the job's time limit or its preemption is near."""
+        limits = self._limits
+        is_late = limits.warn_after_s is not None and now - self._started_at >= limits.warn_after_s
+        if self.is_vacating or not (warning or is_late):
             return None
-        self.is_vacating = True
-        return Vacate(SAVING_SHARE * self._limits.warning_s, held_s=now - self._ready_at)
+        self.is_vacating, sends = True, limits.warning_signal
+        if warning and warning.grace_s is not None:
+            self.is_evicted = True
+            return Vacate(warning.grace_s + warning.kill_wait_s, sends, sends=sends)
+        return Vacate(SAVING_SHARE * limits.warning_s, None, now - self._ready_at, sends)
 
     def exit_status(self, *, is_idle: bool, has_controller: bool) -> int | None:
         """Return the status to exit with now, or None if the agent should stay."""

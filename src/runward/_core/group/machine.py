@@ -107,7 +107,9 @@ class GroupMachine:
     def _recover(self, stored: e.StoredState, cause: Fault | None) -> None:
         for record in self._log.recover(stored, cause, self._random):
             if isinstance(record, r.AttemptFailed):  # The queue has been backoff enough.
-                record = replace(record, decision=replace(record.decision, delay_s=0.0))
+                record = replace(
+                    record, decision=replace(record.decision, delay_s=0.0, moves=False)
+                )
             self._outbox.send(record)
 
     def _pass_over_deleted(self, stored: e.StoredState) -> None:

@@ -189,6 +189,8 @@ class Vacate(Data, frozen=True):
     """None at the time limit. What a signal means, only the scheduler's records will tell."""
     held_s: float = 0.0
     """How long the agents have had the nodes."""
+    sends: str | None = None
+    """The signal that the workers are yet to be warned with."""
 
 
 class Surveyed(Data, frozen=True):

@@ -6,11 +6,14 @@ depends on what is known so far.
 """
 
 import math
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from runward._model.exit_codes import Exit
-from runward._model.faults import Failure, Fault, Kind, alike
+from runward._model.faults import Failure, Fault, Kind, alike, ranks_of
+from runward._model.reasons import Why
+from runward._model.records import Worker
 
 CULPRIT_WAIT_S = 10.0
 """How long connection errors wait for a better explanation."""
@@ -25,7 +28,8 @@ MAX_TRACES = 32
 class RootCause:
     """Collects an attempt's faults until `deadline`, and then tells causes from echoes."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
+        self._size = size
         self.faults: dict[int, Fault] = {}
         self.deadline = math.inf
 
@@ -34,10 +38,10 @@ class RootCause:
         if rank in self.faults:
             return
         self.faults[rank] = fault
-        if fault.signal:
-            wait_s = 0.0
-        elif fault.kind is Kind.TRANSPORT:
+        if fault.kind is Kind.TRANSPORT:
             wait_s = CULPRIT_WAIT_S
+        elif fault.signal:
+            wait_s = 0.0
         else:
             wait_s = PEERS_WAIT_S
         self.deadline = min(self.deadline, now + wait_s)
@@ -55,7 +59,11 @@ class RootCause:
         faults = [replace(fault, ranks=tuple(sorted(ranks))) for fault, ranks in sharing.items()]
         echoes = [fault for fault in faults if fault.kind is Kind.TRANSPORT]
         causes = [fault for fault in faults if fault.kind is not Kind.TRANSPORT]
-        if not causes:
+        if not causes and (absent := self._absent):
+            causes = [
+                Fault(Kind.LOST, Exit.WORKER_HUNG, Why.ABSENT_FROM_COLLECTIVE(), ranks=absent)
+            ]
+        elif not causes:
             causes, echoes = echoes, []
         cause, *others = sorted(causes, key=_could_be_an_echo)
         if warned and (
@@ -63,6 +71,26 @@ class RootCause:
         ):
             cause = replace(cause, kind=Kind.PREEMPTED, exit=Exit.PREEMPTED)
         return Failure((cause, *others), tuple(echoes))
+
+    @property
+    def _absent(self) -> tuple[int, ...]:
+        """If most ranks have timed out in a collective, the rest are what they waited for."""
+        rest = tuple(rank for rank in range(self._size) if rank not in self.faults)
+        has_timed_out = any(fault.is_timeout for fault in self.faults.values())
+        return rest if has_timed_out and len(rest) <= len(self.faults) else ()
+
+
+def locate(failure: Failure, workers: Mapping[int, Worker], *, is_local: bool) -> Failure:
+    """Name the node, if all the root causes were on one. On a lone machine only hardware counts."""
+    cause, ranks = failure.cause, ranks_of(failure.faults)
+    hosts = {
+        workers[rank].host
+        for rank in (cause.ranks if cause.is_hardware else ranks)
+        if rank in workers
+    }
+    if len(hosts) != 1 or (is_local and not cause.is_hardware):
+        return failure
+    return replace(failure, faults=(replace(cause, node=hosts.pop()), *failure.faults[1:]))
 
 
 def _could_be_an_echo(fault: Fault) -> bool:

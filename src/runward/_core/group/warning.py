@@ -19,7 +19,7 @@ class PreemptionWarning:
         self.ranks: set[int] = set()
         self.heard: Text | None = None
         """Set once the code knows of a signal. If it then ends, it may not have done its work."""
-        self._is_told = self._is_saved = False
+        self._is_told = self.is_saved = False
 
     @property
     def has_come(self) -> bool:
@@ -27,14 +27,14 @@ class PreemptionWarning:
 
     def answer(self, left_s: float) -> Preemption | None:
         """For `get_preemption_info()`, which gives a warning until it has led to a checkpoint."""
-        if self.signal is None or self._is_saved:
+        if self.signal is None or self.is_saved:
             return None
         self.heard, self._is_told = self.signal, True
         signal = self.signal if isinstance(self.signal, str) else "SIGUSR1"
         return Preemption(signal, tuple(sorted(self.ranks)), left_s)
 
     def note_checkpoint(self) -> None:
-        self._is_saved = self._is_told
+        self.is_saved = self._is_told
 
     def was_handled_by_program(self, fault: Fault | None) -> bool:
         """For a program that isn't Python and has ended. With no handler, the signal kills it."""

@@ -37,10 +37,11 @@ def is_clean(seen: Seen) -> bool:
 class JobEnding:
     """What has been learned of a job since it was first missed from the queue."""
 
-    def __init__(self, now: float) -> None:
-        self._since = now
+    def __init__(self, now: float, *, has_started: bool) -> None:
+        self._since, self._has_started = now, has_started
         self._cause: ExitCode | None = None
         self._exit_status: int | None = None
+        self._cancelled_by_other: bool | None = None
         self._seen = Seen(None)
 
     def hear(self, seen: Seen, now: float) -> None:
@@ -50,8 +51,11 @@ class JobEnding:
         # Slurm's queue says of any job that a signal has killed that it could not be launched.
         was_launched = status and status.exit_status is not None
         is_refuted = imposed and imposed.status == Exit.LAUNCH_FAILED and was_launched
-        if status and status.cause and (is_refuted or not imposed):
+        names_canceller = status and status.cancelled_by_other is not None
+        if status and status.cause and (is_refuted or names_canceller or not imposed):
             self._cause, self._exit_status = status.cause, status.exit_status
+            self._cancelled_by_other = status.cancelled_by_other
+        self._has_started |= bool(seen.claimed_by or (status and status.nodes))
         self._seen = seen
         if self._accounts != had:
             self._since = now
@@ -68,6 +72,8 @@ class JobEnding:
             # All this may be about a duplicate, which exits 0 without having run anything.
             return math.inf if outcome is None and self.fault(()) is None else FILE_LAG_S
         if outcome is None:
+            if self._was_cancelled_in_queue and self._cancelled_by_other is None:
+                return RECORD_LAG_S
             if self._imposed:
                 return 0.0
             return RECORD_LAG_S if (self._exit_status or 0) > _SIGNALLED else FILE_LAG_S
@@ -80,6 +86,8 @@ class JobEnding:
         """None for a success. If the scheduler ended the job, the script's exit is an effect."""
         cause, outcome, status = self._cause, self._seen.outcome, self._exit_status
         reason: Text
+        if cause and self._was_cancelled_in_queue and self._cancelled_by_other:
+            return Fault(Kind.LOST, Exit.CANCELLED, Why.JOB_CANCELLED_IN_QUEUE(cause.message))
         if imposed := self._imposed:
             exit_, reason = exit_of(imposed), imposed.message
         elif outcome is not None and outcome.setup_line is not None:
@@ -88,6 +96,8 @@ class JobEnding:
                 Exit.SETUP_FAILED,
                 Why.SETUP_FAILED(line=line, status=outcome.exit_status),
             )
+        elif outcome is not None and outcome.preempted:
+            exit_, reason = Exit.PREEMPTED, Why.JOB_STOPPED_AT_PREEMPTION()
         elif outcome is not None and outcome.warned and not outcome.exit_status:
             exit_, reason = Exit.OUT_OF_WALLTIME, Why.JOB_STOPPED_AT_WARNING()
         elif outcome is not None and outcome.terminated and cause is None:
@@ -102,6 +112,10 @@ class JobEnding:
         own_status = status if exit_ is Exit.NONZERO_EXIT else None
         kind = _KINDS.get(exit_, Kind.USER)
         return Fault(kind, exit_, reason, exit_code=own_status, output=self._seen.tail)
+
+    @property
+    def _was_cancelled_in_queue(self) -> bool:
+        return bool(self._cause and self._cause.status == Exit.CANCELLED and not self._has_started)
 
     @property
     def _accounts(self) -> tuple[bool, bool]:

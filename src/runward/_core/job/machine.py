@@ -12,8 +12,6 @@ pause and a new controller all carry on in the same way, by `_plan`.
 """
 
 import math
-from collections import Counter
-from collections.abc import Sequence
 from random import Random
 from typing import Any
 
@@ -21,10 +19,11 @@ from msgspec.structs import replace
 
 from runward._core import events as e
 from runward._core import retry
-from runward._core.history import Attempt, History
+from runward._core.history import History
 from runward._core.instructions import Leave
-from runward._core.job import ending
+from runward._core.job import ending, retrieval
 from runward._core.job.backoff import StepBackoff
+from runward._core.job.nodes import known_nodes, nodes_to_avoid
 from runward._core.job_steps import (
     Done,
     Failed,
@@ -45,10 +44,10 @@ from runward._model.reasons import Text, Why
 from runward._model.spec import JobSpec
 from runward._model.states import State
 
-NODE_STRIKES = 2
 EXAMINE_AGAIN_S = 1.0
 
 _SUCCESS = Outcome.of(Exit.SUCCESS, Why.JOB_EXITED(status=0))
+_NODE_FAILED = Fault(Kind.LOST, Exit.NODE_FAILURE, "one of the job's nodes failed")
 _VANISHED = Failed(Trouble.OUTAGE, Why.JOB_VANISHED())
 
 
@@ -69,6 +68,7 @@ class JobMachine(Machine):
         self._cancelled: set[str | None] = set()
         """The attempt's jobs that have been told to go. None stands for all that have its token."""
         self._ending: ending.JobEnding | None = None
+        self._outputs_awaited_since = math.inf
 
     def _react(self, event: e.Event) -> None:
         step, history = self._under_way, self.history
@@ -150,7 +150,8 @@ class JobMachine(Machine):
         if self.history.open_attempt is None:
             self._emit(r.AttemptStarted(self.history.next_attempt))
         attempts, token = self.history.attempts, f"{self._random.getrandbits(40):010x}"
-        self._emit(r.JobChanged(Submission(attempts[-1].number, token, _bad_nodes(attempts))))
+        avoid = nodes_to_avoid(attempts, self._spec.avoid)
+        self._emit(r.JobChanged(Submission(attempts[-1].number, token, avoid)))
         self._cancelled, self._ending = set(), None
         self._show_state()
 
@@ -181,7 +182,7 @@ class JobMachine(Machine):
             assert history.attempts[-1].decision is not None
             self._wake_at = self._now + history.attempts[-1].decision.delay_s
         elif self._spec.outputs and not history.is_aborting and history.job_may_have_run:
-            self._step(Verb.RETRIEVE)
+            self._step(Verb.LOOK)
         else:
             self._finish()
 
@@ -209,10 +210,10 @@ class JobMachine(Machine):
                 self._hurry = True
                 self._update_job(id=self._job.id or job_id)
                 self._go_on()
-            case Verb.RETRIEVE, Done(missing=missing):
-                if missing:
-                    self._emit(r.Noted(Why.OUTPUTS_MISSING(names=list(missing))))
-                self._finish()
+            case Verb.LOOK, Done() as looked:
+                self._await_outputs(step.job, looked)
+            case Verb.RETRIEVE, Done() as fetched:
+                self._take_outputs(fetched)
             case Verb.FIND, Done(None):
                 self._submit()  # With no recovery, or a submit could fail for ever unpaused.
             case Verb.FIND | Verb.SUBMIT, Done(job_id):
@@ -220,13 +221,33 @@ class JobMachine(Machine):
                 self._update_job(id=job_id, submitted_at=self._now)
                 self._go_on()
 
+    def _await_outputs(self, job: Submission, looked: Done) -> None:
+        since = self._outputs_awaited_since = min(self._outputs_awaited_since, self._now)
+        has_succeeded = self.history.success is not None
+        if self._now - since >= retrieval.patience_s(looked, job, has_succeeded=has_succeeded):
+            self._step(Verb.RETRIEVE)
+        else:
+            self._show_state()
+            self._explain(Why.OUTPUTS_AWAITED(names=list(looked.missing)))
+            self._wake_at = self._now + max(EXAMINE_AGAIN_S, (self._now - since) / 4)
+
+    def _take_outputs(self, fetched: Done) -> None:
+        success = self.history.success
+        outcome = success and retrieval.outcome_of(fetched, success)
+        if fetched.missing and outcome == success:
+            self._emit(r.Noted(Why.OUTPUTS_MISSING(names=list(fetched.missing))))
+        if outcome and outcome != self.history.outcome:
+            self._emit(r.Concluded(outcome))
+        self._finish()
+
     # The state that is shown, and trouble.
 
     def _show_state(self) -> None:
         """Move to the state that the job is in."""
         history, job = self.history, self._job
         if history.outcome is not None:
-            if history.state is State.PAUSED:  # A hidden state would leave it showing.
+            # A hidden state leaves PAUSED showing, which in an abort is all that is known.
+            if history.state is State.PAUSED and not history.is_aborting:
                 last = history.job
                 self._move(State.RUNNING if last and last.started_at else State.SCHEDULING)
             self._move(State.SHUTTING_DOWN)
@@ -289,16 +310,18 @@ class JobMachine(Machine):
                 self._show_state()
             self._plan()
         elif status.phase in (Phase.ENDED, Phase.ABSENT):
-            self._update_job(nodes=_nodes(job, status))
+            self._update_job(nodes=known_nodes(job, status))
             self._confirm_cancelled(seen, status) if self._is_over else self._examine(
                 seen, examined
             )
+        elif seen.lost_node and not self._is_over:  # The run's own budget and choice of nodes hold.
+            self._end(_NODE_FAILED, is_queued=True)
         elif status.phase is Phase.NEVER_RUNNABLE and status.cause and not self._is_over:
             self._refuse(status.cause)
         else:
             self._ending = None
             if not (has_just_started and status.phase is Phase.WAITING):  # Files are read last.
-                nodes = _nodes(job, status) if status.phase is Phase.RUNNING else status.nodes
+                nodes = known_nodes(job, status) if status.phase is Phase.RUNNING else job.nodes
                 self._update_job(phase=status.phase, reason=status.reason, nodes=nodes)
             self._go_on()
 
@@ -312,7 +335,8 @@ class JobMachine(Machine):
     def _examine(self, seen: Seen, examined: bool) -> None:
         job = self._job
         assert job is not None
-        job_ending = self._ending = self._ending or ending.JobEnding(self._now)
+        job_ending = self._ending or ending.JobEnding(self._now, has_started=bool(job.started_at))
+        self._ending = job_ending
         job_ending.hear(seen, self._now)
         waited_s, patience_s = (
             job_ending.waited_s(self._now),
@@ -328,7 +352,7 @@ class JobMachine(Machine):
         else:
             self._back_off(Verb.EXAMINE, _VANISHED)
 
-    def _end(self, fault: Fault | None) -> None:
+    def _end(self, fault: Fault | None, *, is_queued: bool = False) -> None:
         job, spent = self._job, self.history.spent
         assert job is not None
         if fault is None:
@@ -341,7 +365,7 @@ class JobMachine(Machine):
             self._emit(r.AttemptFailed(Failure((fault,)), decision))
             self._conclude_if_failed()
         # Before a restart even an ended job is cancelled, as its scheduler may yet requeue it.
-        if self.history.outcome is not None and not job.doubled:
+        if self.history.outcome is not None and not (job.doubled or is_queued):
             self._update_job(phase=Phase.ENDED, reason="")
         self._go_on()
 
@@ -362,17 +386,3 @@ class JobMachine(Machine):
         attempt = self.history.open_attempt
         if attempt and attempt.failure and attempt.decision and not attempt.decision.restarts:
             self._conclude(Outcome.of(attempt.failure.cause.exit, attempt.failure.cause.message))
-
-
-def _nodes(job: Submission, status: JobStatus) -> tuple[str, ...]:
-    """For a job that is on its way out, Slurm names only the nodes that it has yet to leave."""
-    return job.nodes if set(status.nodes) <= set(job.nodes) else status.nodes
-
-
-def _bad_nodes(attempts: Sequence[Attempt]) -> tuple[str, ...]:
-    """The nodes to leave out, unless the scheduler has refused a job that did so."""
-    failed = [(a.job, a.failure.cause) for a in attempts if a.job and a.failure]
-    if any(job.avoid and fault.kind is Kind.REFUSED for job, fault in failed):
-        return ()
-    strikes = Counter(n for job, f in failed if f.exit is Exit.NODE_FAILURE for n in job.nodes)
-    return tuple(sorted(node for node, count in strikes.items() if count >= NODE_STRIKES))

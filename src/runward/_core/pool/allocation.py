@@ -85,7 +85,14 @@ class AllocationMachine:
         self.state = S.REQUESTED
         self.nodes: list[NodeResources] = []
         """Empty until their size is known."""
+        self.names: tuple[str, ...] = ()
+        self.cluster_size = 0
+        self.avoid: tuple[str, ...] = ()
+        """The nodes that it was asked to keep off."""
+        self.bad: set[int] = set()
+        """Those of its nodes, by position, that workloads are kept off."""
         self.workloads: dict[int, m.Workload] = {}
+        self.met_full_queue = False
         self.was_used = False
         """True once any workload has been placed here."""
         self.empty_since = math.inf
@@ -135,16 +142,20 @@ class AllocationMachine:
         """How many workloads with this need it holds when it is empty."""
         if not self.nodes:
             return int(need == self.need)
+        if need.memory_mb and not self.need.memory_mb:  # It has only the site's default.
+            return 0
         return sum(free.node.holds(need) for free in self.nodes) // need.workers
 
     def handle(self, event: m.AllocationEvent, now: float) -> None:
         match event:
             case m.Accepted():
                 self._trigger(T.ACCEPTED)
-            case m.Connected(nodes):
+            case m.Connected(nodes, cluster_size):
+                self.cluster_size = cluster_size
                 self.nodes = self.nodes or [NodeResources(node) for node in nodes]
                 self._awaiting = e.Awaiting("")
-            case m.AgentsUp(nodes):
+            case m.AgentsUp(nodes, names):
+                self.names, self.bad = names, set()
                 self.nodes = self.nodes or [NodeResources(node) for node in nodes]
                 self._was_up, self._last_fault = True, None
                 self._requeueable_at = now + STATUS_LAG_S

@@ -55,4 +55,4 @@ def too_large(need: Resources, nodes: Sequence[Node]) -> Fault:
 def would_recur(fault: Fault) -> bool:
     """Whether another allocation would fail alike, or is not wanted by whoever cancelled this."""
     final = (Exit.CANCELLED, Exit.SETUP_FAILED, Exit.LAUNCH_FAILED, Exit.LIMIT_EXCEEDED)
-    return fault.kind is Kind.REFUSED or fault.exit in final
+    return fault.kind is Kind.REFUSED or (fault.exit in final and fault.kind is not Kind.LOST)

@@ -1,5 +1,6 @@
 """The allocation pool's events and instructions, and the workloads that it places."""
 
+import math
 from dataclasses import dataclass, field
 
 from runward._core import events as e
@@ -22,6 +23,12 @@ class Workload:
     order: i.Start
     grants: Grants = field(default_factory=dict)
     allocation: str | None = None
+    is_moving: bool = False
+    """A group that is to leave a bad node, and has not yet been told to stop."""
+    waits_since: float = math.inf
+    """When a group's workers began to wait for their validations."""
+    joins_group: bool = False
+    """A validation that runs beside its group after all, or a group whose validations do."""
 
     @property
     def index(self) -> int | None:
@@ -52,12 +59,14 @@ class Connected(Data, frozen=True):
 
     nodes: tuple[Node, ...]
     """Empty if only the agents can tell what the nodes have."""
+    cluster_size: int = 0
 
 
 class AgentsUp(Data, frozen=True, tag="Hello"):
     """The agents of all the nodes have met."""
 
     nodes: tuple[Node, ...]
+    names: tuple[str, ...] = ()
 
 
 class AgentsLeaving(Data, frozen=True, tag="Leaving"):
@@ -112,6 +121,7 @@ class Acquire(Data, frozen=True):
     need: Resources
     count: int
     is_dedicated: bool
+    avoid: tuple[str, ...] = ()
 
 
 class Send(Data, frozen=True):

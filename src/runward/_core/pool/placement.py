@@ -1,4 +1,4 @@
-"""Sharing nodes' cores and GPUs among groups and validations."""
+"""Sharing nodes' cores, GPUs and memory among groups and validations."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -30,6 +30,10 @@ class Node(Data, frozen=True):
             counts.append(self.memory_mb // need.memory_mb)
         return min(counts)
 
+    def covers(self, part: "Node") -> bool:
+        has_memory = (self.memory_mb or math.inf) >= (part.memory_mb or 0)
+        return self.cpus >= part.cpus and self.gpus >= part.gpus and has_memory
+
 
 def _by_cpus(free: float, need: Resources) -> int:
     each = 1.0 if need.cpus is None else need.cpus
@@ -53,6 +57,7 @@ class Grant(Data, frozen=True):
     """The GPUs of each process, counted among the node's."""
     gpu_share: float
     """How much of each of those it has."""
+    memory_mb: int = 0
 
     @property
     def visible(self) -> list[int]:
@@ -71,12 +76,13 @@ def gpus_needed(need: Resources) -> int:
 
 
 class NodeResources:
-    """The cores and GPUs of one node that are still free."""
+    """The cores, GPUs and memory of one node that are still free."""
 
     def __init__(self, node: Node) -> None:
         self.node, self._cores = node, max(1, int(node.cpus))
         self._free_cpus = float(node.cpus)
         self._free_gpus = dict.fromkeys(range(node.gpus), 1.0)
+        self._free_mb = node.memory_mb or math.inf
         self._groups = self._processes = 0
 
     @property
@@ -90,7 +96,9 @@ class NodeResources:
     def room_for(self, need: Resources) -> int:
         """How many more processes with this need fit."""
         by_gpus = _by_gpus(self._free_gpus.values(), need)
-        return min(MAX_PROCESSES - self._processes, _by_cpus(self._free_cpus, need), by_gpus)
+        by_memory = max(0, self._free_mb) / need.memory_mb if need.memory_mb else math.inf
+        by_cpus = _by_cpus(self._free_cpus, need)
+        return int(min(MAX_PROCESSES - self._processes, by_cpus, by_gpus, by_memory))
 
     def take_for_group(self, need: Resources) -> Grant | None:
         """None if the group must wait. One that is alone never does, however large it is."""
@@ -116,6 +124,7 @@ class NodeResources:
         self._groups += sign * group
         self._processes += sign * len(grant.gpus)
         self._free_cpus -= sign * grant.cpus
+        self._free_mb -= sign * grant.memory_mb
         for own in grant.gpus:
             for gpu in own:
                 self._free_gpus[gpu] -= sign * grant.gpu_share
@@ -123,7 +132,8 @@ class NodeResources:
     def _fit(self, need: Resources, threads: int, *, squeeze: bool) -> Grant | None:
         cpus = need.workers * (threads if need.cpus is None else need.cpus)
         fits = cpus <= self._free_cpus + _SLACK and self._processes + need.workers <= MAX_PROCESSES
-        if not fits and not squeeze:
+        memory_mb = need.workers * (need.memory_mb or 0)
+        if not (fits and memory_mb <= max(0, self._free_mb)) and not squeeze:
             return None
         share, free, gpus = min(need.gpus, 1.0), dict(self._free_gpus), []
         for _ in range(need.workers):
@@ -138,7 +148,8 @@ class NodeResources:
             gpus.append(own)
         self._free_cpus, self._free_gpus = self._free_cpus - cpus, free
         self._processes += need.workers
-        return Grant(threads, cpus, tuple(gpus), share)
+        self._free_mb -= memory_mb
+        return Grant(threads, cpus, tuple(gpus), share, memory_mb)
 
 
 Grants = dict[int, Grant]

@@ -29,13 +29,15 @@ class PoolPolicy(Data, frozen=True):
     per_node: int | None = None
 
     def is_colocated(self, workload: m.Workload) -> bool:
-        return self.colocates_validations and not workload.is_group
+        return (self.colocates_validations or workload.joins_group) and not workload.is_group
 
     def suits(self, allocation: AllocationMachine, workload: m.Workload) -> bool:
         """Whether the allocation could hold the workload, if it were empty."""
         need, nodes = workload.need, [free.node for free in allocation.nodes]
         if self.is_fixed or self.is_colocated(workload):
             return not nodes or sum(most_processes(nodes, need, self.per_node)) >= need.workers
+        if allocation.bad:
+            return False
         if allocation.is_dedicated:
             return workload.is_group and not allocation.was_used
         is_welcome = self.is_shared or not workload.is_group
@@ -47,9 +49,17 @@ class PoolPolicy(Data, frozen=True):
         takes_early_orders = allocation.is_dedicated or self.is_fixed
         if not nodes or not (allocation.state is AllocationState.UP or takes_early_orders):
             return None
+        sound = [at for at in range(len(nodes)) if at not in allocation.bad]
+        if (
+            sum(most_processes([nodes[at].node for at in sound], need, self.per_node))
+            < need.workers
+        ):
+            sound = list(range(len(nodes)))
         if not self.is_colocated(workload):
-            return place_group(nodes, need, self.per_node, spread=not self.is_shared)
-        able = [at for at, free in enumerate(nodes) if most_processes([free.node], need, None)[0]]
+            pools = [nodes[at] for at in sound]
+            grants = place_group(pools, need, self.per_node, spread=not self.is_shared)
+            return grants and {sound[at]: grant for at, grant in grants.items()}
+        able = [at for at in sound if most_processes([nodes[at].node], need, None)[0]]
         at = max(able, key=lambda at: nodes[at].room_for(need))
         return {at: nodes[at].take_for_validation(need, workload.order.spec.resources)}
 

@@ -5,7 +5,7 @@ Workloads are placed in order, so that a stream of small ones can't starve a lar
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -16,14 +16,18 @@ from runward._core.pool import messages as m
 from runward._core.pool.adoption import still_owed
 from runward._core.pool.allocation import AllocationMachine, AllocationState
 from runward._core.pool.faults import for_validation, too_large, would_recur
+from runward._core.pool.placement import most_processes
 from runward._core.pool.policy import PoolPolicy
 from runward._core.tree import RunTree
 from runward._model.faults import Fault
-from runward._model.records import ROOT, AttemptStarted
+from runward._model.records import ROOT, AttemptFailed, AttemptStarted
 from runward._model.spec import Resources
 
 ABORT_WAIT_S = 15.0
 """In an abort, an allocation is cancelled if a workload outlasts its grace period by this much."""
+
+VALIDATION_WAIT_S = 60.0
+"""Workers that have waited this long for a validation to get nodes share theirs with it."""
 
 
 class AllocationPool:
@@ -38,6 +42,7 @@ class AllocationPool:
         self.workloads: dict[tuple[str, int | None], m.Workload] = {}
         """The unended workloads, by run and checkpoint index. A group has no index."""
         self._waiting: dict[int, m.Workload] = {}
+        self._bad_nodes: set[str] = set()
         self._awaiting = e.Awaiting("")
         self._out: list[m.PoolInstruction] = []
         self.demand = 0
@@ -56,9 +61,9 @@ class AllocationPool:
     def deadline(self) -> float:
         """When `plan` is next due, if nothing else happens."""
         since = min((allocation.empty_since for allocation in self._open), default=math.inf)
-        return min(
-            [since + self._policy.linger_s, *(a.deadline for a in self.allocations.values())]
-        )
+        waits = (group.waits_since + VALIDATION_WAIT_S for _, group in self._awaited_validations())
+        allocations = (allocation.deadline for allocation in self.allocations.values())
+        return min([since + self._policy.linger_s, *allocations, *waits])
 
     def adopt(self, survivors: Iterable[m.Survivor]) -> dict[str, list[m.WorkloadNews]]:
         """Take over what the last controller left. Returns each allocation's news to hear again."""
@@ -72,6 +77,7 @@ class AllocationPool:
             placed += [(workload, allocation) for workload in unfinished]
         for workload, allocation in sorted(placed, key=lambda pair: -pair[0].ticket):
             if self.workloads.setdefault((workload.run, workload.index), workload) is workload:
+                workload.joins_group = allocation.is_dedicated and not workload.is_group
                 for at, grant in workload.grants.items():
                     is_colocated = self._policy.is_colocated(workload)
                     allocation.nodes[at].take_again(grant, group=not is_colocated)
@@ -92,6 +98,8 @@ class AllocationPool:
             return  # The order has crossed the news that its workload has ended.
         if workload.allocation is not None:
             wait_s = math.inf
+            if isinstance(order, i.ListCheckpoints):
+                workload.waits_since = math.inf
             if isinstance(order, i.StopGroup | i.CancelValidation):
                 is_abort = self._tree.root.is_aborting
                 wait_s = order.grace_s + (ABORT_WAIT_S if is_abort else self._policy.stop_wait_s)
@@ -104,18 +112,22 @@ class AllocationPool:
         match event:
             case m.WorkloadNews(ticket, news):
                 if workload := allocation.workloads.get(ticket):
-                    self._pass_on(workload, news)
+                    self._pass_on(workload, news, now)
             case m.Gone():
                 self._lose(allocation, allocation.fault_of(event))
             case _:
                 allocation.handle(event, now)
         if isinstance(event, m.AgentsUp):  # Whatever made us do with fewer may have passed.
             self._limit = min(self._policy.max_allocations, self._limit + 1)
+            self._bad_nodes -= {*allocation.avoid} & {*event.names}  # The cluster had no others.
+            self._mark_bad_nodes()
         elif isinstance(event, m.JobSeen) and any(map(_is_queue_full, event.results)):
             self._meet_full_queue(allocation, now)
 
     def plan(self, now: float) -> list[m.PoolInstruction]:
         """The instructions that follow from all that has happened since the last call."""
+        self._move_groups(now)
+        self._join_groups(now)
         self._place_waiting()
         for allocation in self.allocations.values():
             allocation.tick(now)
@@ -137,6 +149,43 @@ class AllocationPool:
         self.allocations[name] = AllocationMachine(name, need, self._out, is_dedicated=is_dedicated)
         return self.allocations[name]
 
+    def _mark_bad_nodes(self) -> None:
+        for allocation in self.allocations.values():
+            allocation.bad = {
+                at for at, name in enumerate(allocation.names) if name in self._bad_nodes
+            }
+
+    def _move_groups(self, now: float) -> None:
+        """Stop the groups that are to leave a bad node. Their runs then order new ones."""
+        for group in [each for each in self.workloads.values() if each.is_moving]:
+            group.is_moving = False
+            self.order(group.run, i.StopGroup(group.order.spec.grace_s), now)
+
+    def _awaited_validations(self) -> Iterator[tuple[m.Workload, m.Workload]]:
+        """Each validation with no nodes in sight whose group waits for it, and could host it."""
+        policy = self._policy
+        for validation in () if policy.colocates_validations else self._waiting.values():
+            group = self.workloads.get((validation.run, None))
+            if validation.is_group or validation.joins_group or not (group and group.allocation):
+                continue
+            nodes = [free.node for free in self.allocations[group.allocation].nodes]
+            fits = any(most_processes(nodes, validation.need, None))
+            has_nodes = any(a.has_agents and policy.suits(a, validation) for a in self._open)
+            if group.waits_since < math.inf and fits and not has_nodes:
+                yield validation, group
+
+    def _join_groups(self, now: float) -> None:
+        """A job for validations may never start while the workers' own is there."""
+        for validation, group in list(self._awaited_validations()):
+            coming = [each for each in self._open if self._policy.suits(each, validation)]
+            is_refused = any(
+                a.met_full_queue and a.state is AllocationState.REQUESTED for a in coming
+            )
+            is_at_limit = not coming and len(self._open) >= self._limit
+            is_overdue = now >= group.waits_since + VALIDATION_WAIT_S
+            if group.joins_group or is_refused or is_at_limit or is_overdue:
+                validation.joins_group = group.joins_group = True
+
     def _place_waiting(self) -> None:
         reserved: set[str] = set()  # For an earlier group, which waits for room in them.
         for workload in list(self._waiting.values()):
@@ -154,6 +203,11 @@ class AllocationPool:
             del self._waiting[workload.ticket]
             workload.allocation, workload.grants = allocation.name, grants
             allocation.workloads[workload.ticket], allocation.was_used = workload, True
+            others = len(allocation.nodes) if self._policy.is_fixed else allocation.cluster_size
+            if isinstance(workload.order, i.StartGroup) and others - len(self._bad_nodes) > len(
+                grants
+            ):
+                workload.order = replace(workload.order, may_move=True)
             allocation.send(workload, workload.order)
         return bool(grants)
 
@@ -178,22 +232,41 @@ class AllocationPool:
                 self._named += 1
                 name, need, is_group = f"job_{self._named:03d}", workload.need, workload.is_group
                 is_dedicated = is_group and not (policy.is_shared or policy.is_fixed)
-                self._add(name, need, is_dedicated)
-                self._out.append(m.Acquire(name, need, count if is_group else 1, is_dedicated))
+                own = (
+                    workload.order.spent.bad_nodes
+                    if isinstance(workload.order, i.StartGroup)
+                    else ()
+                )
+                avoid = tuple(sorted({*self._bad_nodes, *own}))
+                self._add(name, need, is_dedicated).avoid = avoid
+                self._out.append(
+                    m.Acquire(name, need, count if is_group else 1, is_dedicated, avoid)
+                )
                 return
 
     def _meet_full_queue(self, allocation: AllocationMachine, now: float) -> None:
         """Make do with the allocations that the queue has taken, if they can do the work."""
+        allocation.met_full_queue = True
         others = [each for each in self._open if each.state is not AllocationState.REQUESTED]
         others = [each for each in others if each is not allocation]
         if self._policy.is_shared and any(other.slots(allocation.need) for other in others):
             self._limit = len(others)
             allocation.release(now)
 
-    def _pass_on(self, workload: m.Workload, news: e.FromGroup | e.ValidationGone) -> None:
+    def _pass_on(
+        self, workload: m.Workload, news: e.FromGroup | e.ValidationGone, now: float
+    ) -> None:
         match news:
-            case e.FromGroup(news=AttemptStarted() as started) if workload.allocation in self._tree:
-                news = replace(news, news=replace(started, allocation=workload.allocation))
+            case e.FromGroup(news=AttemptStarted() as started):
+                workload.is_moving, workload.waits_since = False, math.inf
+                if workload.allocation in self._tree:
+                    news = replace(news, news=replace(started, allocation=workload.allocation))
+            case e.FromGroup(news=AttemptFailed(failure, decision)) if decision.moves:
+                workload.is_moving = True
+                self._bad_nodes.add(failure.cause.node)
+                self._mark_bad_nodes()
+            case e.FromGroup(news=e.CheckpointsWanted(_, True)):
+                workload.waits_since = min(workload.waits_since, now)
             case e.FromGroup(news=e.GroupEnded()) | e.ValidationGone():
                 self._remove(workload)
         self._out.append(i.Post(workload.run, news))

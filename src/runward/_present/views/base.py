@@ -8,6 +8,7 @@ from typing import Any
 
 from runward._core.history import History
 from runward._model.checkpoints import CheckpointStatus
+from runward._model.exit_codes import Exit
 from runward._model.jobs import Submission, status_of
 from runward._model.reports import Metrics, Row
 from runward._model.states import UNATTENDED, State
@@ -70,7 +71,9 @@ class View(ABC):
         title = f"{self.folder.name} {self.snapshot.status} in {duration(took_s)}"
         if run.fatal:  # The failure itself has been told already.
             title += f" with exit code {outcome.status} ({outcome.name})"
-        elif not run.is_aborting and (self.snapshot.trials or not run.attempts[-1].returned):
+        elif outcome.status == Exit.OUTPUT_MISSING or (
+            not run.is_aborting and (self.snapshot.trials or not run.attempts[-1].returned)
+        ):
             title += f": {say(outcome.message)}"
         return "\n".join([title, *self.facts()])
 

@@ -31,7 +31,9 @@ _AT_ONCE = 16
 _FINAL = (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _FINAL_ERRNOS = (errno.ENAMETOOLONG, errno.EMSGSIZE, errno.EROFS, errno.ENOSYS)
 _FINAL_CODES = ("InvalidBucketName", "AuthorizationHeaderMalformed", "InvalidToken")
+_TRIES_FOR_KEYS = 3
 _listeners: list[Listener] = []
+_had_keys: set[str] = set()
 
 
 def listen(listener: Listener) -> None:
@@ -184,20 +186,35 @@ class Bucket:
         while True:
             try:
                 fs = _filesystem(origin)
-                return request(fs, posixpath.join(fs._strip_protocol(self.url), name).rstrip("/"))
+                answer = request(fs, posixpath.join(fs._strip_protocol(self.url), name).rstrip("/"))
+                _had_keys.add(origin)
+                return answer
             except Exception as error:  # Each filesystem's client has exceptions of its own.
                 if isinstance(error, FileNotFoundError) and missing is not ...:
                     return missing  # type: ignore[no-any-return]
                 if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                     raise
-                if refusal := _refusal(error):
-                    raise StorageError(f"{where}: {refusal}") from None
                 failures, problem = failures + 1, f"{where} is out of reach: {_words(error)}"
+                if "Credential" in type(error).__name__:
+                    self._look_for_keys_again(origin, where, failures)
+                elif refusal := _refusal(error):
+                    raise StorageError(f"{where}: {refusal}") from None
                 if self.backoff.is_spent(failures):
                     raise StorageOutageError(problem) from None
             for listener in [self.on_setback] if self.on_setback else _listeners:
                 listener(problem)
             time.sleep(self.backoff.delay_s(failures, Random()))
+
+    def _look_for_keys_again(self, origin: str, where: str, failures: int) -> None:
+        """The service that hands keys out may be busy. Raises if there never seem to be any.
+
+        A worker, which has listeners, is started only after its agent has used the keys.
+        """
+        is_spent = failures >= _TRIES_FOR_KEYS or self.backoff.is_spent(failures)
+        if is_spent and not (_listeners or origin in _had_keys):
+            advice = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            raise StorageError(f"{where}: there are no keys for it. {advice}") from None
+        _filesystem(origin).clear_instance_cache()  # A client looks for keys only once.
 
 
 def _filesystem(origin: str) -> Any:
@@ -223,8 +240,6 @@ def _has_folders(fs: Any) -> bool:
 
 def _refusal(error: Exception) -> str | None:
     """Return the cause if asking again would get the same answer, and otherwise None."""
-    if "Credentials" in type(error).__name__:
-        return "there are no keys for it. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
     if isinstance(error, ImportError):
         return f"{os.uname().nodename} lacks its client: {_words(error)}"
     is_final = (

@@ -84,6 +84,10 @@ class FolderStore:
         files.sync(self._folder.manifests)
         return Committed(draft.manifest)
 
+    def end_attempt(self, attempt: int) -> None:
+        with suppress(OSError):
+            clear_staging(self._folder, attempt)
+
     async def gone(self, manifests: Collection[Manifest]) -> set[int]:
         return {each.index for each in manifests if not self._is_there(each)}
 

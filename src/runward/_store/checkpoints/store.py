@@ -33,6 +33,9 @@ class CheckpointStore(Protocol):
     ) -> Committed:
         """Join the ranks' files and write the manifest. `check_lease` is called just before."""
 
+    def end_attempt(self, attempt: int) -> None:
+        """Remove the files that its workers, which are gone, had staged. This never raises."""
+
     async def gone(self, manifests: Collection[Manifest]) -> set[int]:
         """Return the indexes of the checkpoints that a person has certainly deleted."""
 

@@ -26,7 +26,12 @@ from runward._os.threads import in_thread
 from runward._store import files
 from runward._store.checkpoints import marker, presence, ranks, remote, transfer
 from runward._store.checkpoints.bucket import ONCE, Bucket, Listener, in_parallel, try_within
-from runward._store.checkpoints.folder_store import FolderStore, free_name, new_manifest
+from runward._store.checkpoints.folder_store import (
+    FolderStore,
+    clear_staging,
+    free_name,
+    new_manifest,
+)
 from runward._store.checkpoints.inventory import METADATA
 from runward._store.checkpoints.remote import inventory_of, key_of, manifest_of
 from runward._store.folder import Folder, outside
@@ -66,6 +71,10 @@ class UrlStore:
     ) -> Committed:
         check_lease()
         return await self._if_owned(_commit, self._patient, order, workers)
+
+    def end_attempt(self, attempt: int) -> None:
+        with suppress(OSError):
+            clear_staging(self._folder, attempt)
 
     async def gone(self, manifests: Collection[Manifest]) -> set[int]:
         def look() -> set[int]:

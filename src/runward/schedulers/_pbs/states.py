@@ -34,7 +34,8 @@ _COMMENTED = (
     (_CANCELLED, r"terminated"),
 )
 _NEVER_RUNNABLE = (
-    (Exit.INVALID_RESOURCES, r"^Can Never Run"),
+    # PBS says this of a job that no node fits today, and a cluster that grows then adds one.
+    (Exit.INVALID_RESOURCES, r"^Can Never Run(?!.*(Insufficient|Not enough))"),
     (Exit.LAUNCH_FAILED, r"too many failed attempts to run"),
 )
 

@@ -1,7 +1,7 @@
 """Slurm, as tested on 22.05. An id is a number, with `;cluster` where Slurm names one."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from shlex import quote
 
 from runward._model.exit_codes import Exit
@@ -10,9 +10,10 @@ from runward.schedulers._directives import UserOptions
 from runward.schedulers._jobs import Request, by_job
 from runward.schedulers._replies import Reply, frame, mark_start, unexpected, unframe
 from runward.schedulers._slurm.allocations import SlurmAllocationSupport
-from runward.schedulers._slurm.directives import Sbatch
+from runward.schedulers._slurm.directives import TOKEN_MARK, Sbatch, read_seconds
 from runward.schedulers._slurm.refusals import REFUSALS
 from runward.schedulers._slurm.states import base_id, read_post_mortem, read_state
+from runward.schedulers._slurm.submission import sbatch_command
 from runward.schedulers._tabular import OUTAGE, Choices, TabularScheduler
 
 # Filters in a user's profile would hide their job from us, and we would take it for gone.
@@ -27,24 +28,6 @@ _SCANCEL = (
 _COLUMNS = "--format='%F|%T|%P|%N|%r'"
 _SACCT = "sacct --noheader --parsable2"
 _UNKNOWN_ID = r"Invalid job id specified"
-
-# To sbatch, these variables count for more than the script's directives.
-_OVERRIDES = {
-    "name": "SBATCH_JOB_NAME",
-    "gpus": "SBATCH_GRES SBATCH_GPUS SBATCH_GPUS_PER_NODE SBATCH_GPUS_PER_TASK",
-    "memory_mb": "SBATCH_MEM_PER_NODE SBATCH_MEM_PER_CPU SBATCH_MEM_PER_GPU",
-    "time_limit_s": "SBATCH_TIMELIMIT",
-    "queue": "SBATCH_PARTITION",
-    "account": "SBATCH_ACCOUNT",
-    "qos": "SBATCH_QOS",
-    "stdout": "SBATCH_OUTPUT",
-    "stderr": "SBATCH_ERROR",
-    "requeue": "SBATCH_REQUEUE SBATCH_NO_REQUEUE",
-}
-
-# Slurm 22.05 puts the folder before a relative output path and then fills in the whole, so the job
-# fails to launch in a folder with % or \ in its name. One backslash turns off every placeholder.
-_ESCAPED_FOLDER = r"""$(printf %s "$PWD" | sed -e '/\\/!s/%/%%/g' -e 's/\\/&&/g')"""
 
 _ASSOCIATIONS = 'sacctmgr --noheader --parsable2 show associations user="$(id -un)"'
 
@@ -68,19 +51,18 @@ class Slurm(TabularScheduler):
     }
     _cancel_is_done = rf"{_UNKNOWN_ID}|already completing"
     _allocations = SlurmAllocationSupport()
+    _submits_in_place = True
 
     def submit_command(self, path: str, request: Request) -> str:
-        settings = {self._dialect.settings.get(o.key) for o in self._dialect.merge(request)}
-        overrides = [names for setting, names in _OVERRIDES.items() if setting in settings]
-        outputs = [
-            f'{key}="{_ESCAPED_FOLDER}"/{quote(file)}'
-            for key, file in (("--output", request.stdout), ("--error", request.stderr))
-            if file and not file.startswith("/") and request.workdir in (None, ".")
-        ]
-        sbatch = " ".join(["sbatch --parsable", *outputs, "--", quote(path)])
-        # A job submitted from an array's task would inherit these, and take itself for that task.
-        inherited = (*self.array_id_variables, *self.task_variables)
-        return mark_start(f"unset SBATCH_WAIT {' '.join([*inherited, *overrides])}; {sbatch}")
+        return mark_start(sbatch_command(path, request, self._dialect.merge(request)))
+
+    def _inherited(self, environment: Mapping[str, str], request: Request) -> tuple[str, ...]:
+        return tuple(Sbatch().inherited(environment, request))
+
+    def _own_units(self, setting: str, text: str) -> str:
+        if setting == "time_limit" and re.fullmatch(r"\d+(:\d+)?", text.strip()):
+            return f"{read_seconds(text)}s"
+        return f"{text.strip()}M" if setting == "memory" and text.strip().isdecimal() else text
 
     def read_job_id(self, stdout: str) -> str | None:
         # Sites wrap sbatch, and not every wrapper passes --parsable on.
@@ -89,11 +71,14 @@ class Slurm(TabularScheduler):
         return _join(*found[-1]) if found else None
 
     def find_command(self, request: Request) -> str:
-        which = f"--name={quote(request.job_name)}"
-        clusters = self._clusters(request)
-        queues = [f'{_SQUEUE}{_on(c)} {which} --user="$(id -u)" --format=%F' for c in clusters]
+        is_marked, clusters = bool(self._mark(request)), self._clusters(request)
+        which = f"--name={quote((is_marked and request.name) or request.job_name)}"
+        columns = "'%F|%k'" if is_marked else "%F"
+        queues = [
+            f'{_SQUEUE}{_on(c)} {which} --user="$(id -u)" --format={columns}' for c in clusters
+        ]
         # sacct looks no further back than midnight unless it is told to.
-        since = "--allocations --starttime=now-7days --format=JobID"
+        since = "--allocations --starttime=now-7days --format=JobID" + ",Comment" * is_marked
         return frame(*queues, *(f"{_SACCT}{_on(c)} {which} {since}" for c in clusters))
 
     def parse_find_output(
@@ -103,9 +88,10 @@ class Slurm(TabularScheduler):
         replies = unframe(returncode, stdout, stderr, 2 * len(clusters))
         queues, accounts = replies[: len(clusters)], replies[len(clusters) :]
         found = {
-            (_number(line), cluster)
+            (_number(line.partition("|")[0]), cluster)
             for cluster, queue, account in zip(clusters, queues, accounts, strict=True)
             for line in _rows(queue.check()) + ([] if account.returncode else _rows(account))
+            if self._mark(request) in line
         }
         # A site may have no accounting. But if it is only down, the job may be in it.
         for account in accounts:
@@ -149,7 +135,8 @@ class Slurm(TabularScheduler):
         return frame(
             f"{_SACCT}{_on(cluster)} --jobs={quote(number)} --format=JobID,State,ExitCode,NodeList",
             f"scontrol{_on(cluster)} --oneliner show job {quote(number)}",
-            f'for log in {logs}; do tail -c 1000000 <"$log"; done | grep -aE {about_job}',
+            f'echo "uid=$(id -u)"; for log in {logs}; do tail -c 1000000 <"$log"; done'
+            f" | grep -aE {about_job}",
         )
 
     def parse_post_mortem_output(
@@ -171,6 +158,11 @@ class Slurm(TabularScheduler):
     def probe_command(self) -> str:
         # Not `scontrol ping`, which fails where a backup controller is down.
         return "sinfo --noheader --summarize --format=%R"
+
+    def _mark(self, request: Request) -> str:
+        """What tells the job from others of its name, if it is a singleton. Else it is empty."""
+        comment = UserOptions(self._dialect.merge(request)).value("--comment")
+        return "".join(comment.rpartition(TOKEN_MARK)[1:]) if TOKEN_MARK in comment else ""
 
     def _clusters(self, request: Request) -> list[str]:
         return UserOptions(self._dialect.merge(request)).value("--clusters").split(",")

@@ -2,13 +2,22 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
+from shlex import quote
 
+from msgspec.structs import replace
+
+from runward._core.group.lead import Notice
 from runward._core.pool.placement import Node
+from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit
 from runward._model.faults import OUT_OF_TIME, Fault, Kind
-from runward.schedulers._allocations import AllocationSupport
+from runward.schedulers._allocations import AllocationSupport, Wishes
+from runward.schedulers._directives import UserOptions
 from runward.schedulers._jobs import Request
 from runward.schedulers._replies import Reply
+from runward.schedulers._slurm.directives import Sbatch
+from runward.schedulers._slurm.hostlist import expand
 
 # These describe the job's own tasks. To srun they are options, and would give an agent one task's.
 _PER_TASK = (
@@ -16,7 +25,8 @@ _PER_TASK = (
     " SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_DISTRIBUTION SLURM_GPU_BIND SLURM_TRES_BIND"
 )
 _NOT_FOUND = 127
-_SIGNAL = re.compile(r"""--signal[= ]+["']?R?BR?:(?:SIG)?(\w+)(?:@(\d+))?""", re.IGNORECASE)
+_NO_CLUSTER = r"No cluster .* known|can't be reached now|invalid entry for"
+_SIGNAL = re.compile(r"(?:(?P<to>[RB]+):)?(?:SIG)?(?P<name>\w+)(?:@(?P<s>\d+))?", re.IGNORECASE)
 _EARLY_S = 90
 """Slurm may send the signal a minute early, and the node's clock may differ from its own."""
 
@@ -36,56 +46,114 @@ class SlurmAllocationSupport(AllocationSupport):
         ' sacct --noheader --parsable2 --allocations --duplicates --jobs="$SLURM_JOB_ID"'
         " --format=State; }"
     )
-    nodes_command = "unset SINFO_PARTITION; sinfo --noheader --Node --all --format='%N|%P|%c|%m|%G'"
+    limits_command = "timeout 5 scontrol show config | grep '^KillWait'"
+    notice_command = (
+        'echo "Now=$(date +%s)";'
+        ' SLURM_TIME_FORMAT=%s timeout 5 scontrol --oneliner show job "$SLURM_JOB_ID"'
+    )
+    defaults_cpus_per_gpu = True
 
-    def parse_nodes(self, reply: Reply, request: Request) -> list[Node]:
-        if reply.returncode == _NOT_FOUND:  # The submission will say so.
-            return []
+    def nodes_command(self, request: Request) -> str:
+        clusters = _options(request.directives).value("--clusters")
+        on = f" --clusters={quote(clusters)}" if clusters else ""
+        return f"unset SINFO_PARTITION; sinfo{on} --noheader --Node --all --format='%N|%P|%c|%m|%G'"
+
+    def parse_nodes(self, reply: Reply, request: Request) -> dict[str, Node]:
+        if reply.returncode == _NOT_FOUND or reply.says(_NO_CLUSTER):  # The submission will say so.
+            return {}
         wanted, nodes = (request.queue or "").split(","), {}
         for row in (line.split("|") for line in reply.check().lines):
             if len(row) == 5 and row[2].isdecimal() and row[3].isdecimal():
                 name, partition, cpus, memory_mb, gres = row
-                if partition.rstrip("*") in wanted or (
-                    partition.endswith("*") and not request.queue
-                ):
-                    gpus = re.findall(r"\bgpu:(?:[^:,(]+:)*(\d+)(?=[,(]|$)", gres)
-                    # A site that doesn't schedule memory gives each node 1 MB.
-                    memory = int(memory_mb) if int(memory_mb) > 1 else None
+                is_default = partition.endswith("*") and not request.queue
+                gpus = re.findall(r"\bgpu:(?:[^:,(]+:)*(\d+)(?=[,(]|$)", gres)
+                # A site that doesn't schedule memory gives each node 1 MB.
+                memory = int(memory_mb) if int(memory_mb) > 1 else None
+                has_memory = not memory or memory >= (request.memory_mb or 0)
+                if (partition.rstrip("*") in wanted or is_default) and has_memory:
                     nodes[name] = Node(int(cpus), sum(map(int, gpus)), memory)
-        return list(nodes.values())
+        given = _options(request.directives)
+        demanded, excluded = (expand(given.value(key)) for key in ("--nodelist", "--exclude"))
+        allowed = (nodes.keys() & demanded or nodes.keys()) - {*excluded}
+        return {name: node for name, node in nodes.items() if name in allowed}
 
-    def directives(self, warning_s: int, *, requeue: bool) -> tuple[str, ...]:
-        # Without B:, the signal would go to every process, and kill data loaders.
-        return f"--signal=B:USR1@{warning_s}", "--requeue" if requeue else "--no-requeue"
+    def wishes(self, request: Request) -> Wishes:
+        given = _options(request.directives)
+        cpus = given.value("--cpus-per-gpu")
+        wishes = Wishes(int(cpus) if cpus.isdecimal() else None)
+        if not (asked := _SIGNAL.fullmatch(given.value("--signal"))):
+            return wishes
+        name = {"10": "USR1", "15": "TERM"}.get(asked["name"], asked["name"].upper())
+        if name not in ("USR1", "TERM"):
+            raise UsageError(
+                f"--signal={asked[0]} can't be honoured: workers are warned with USR1 or TERM"
+            )
+        return replace(wishes, warning_signal=f"SIG{name}", warning_s=float(asked["s"] or 60))
 
-    def warning_test(self, directives: Sequence[str]) -> str | None:
+    def directives(
+        self, given: Sequence[str], warning_s: int, *, requeue: bool, least_cpus: int | None
+    ) -> tuple[str, ...]:
+        # The last --signal counts. Without B:, it would go to every process, and kill data loaders.
+        least = [f"--mincpus={least_cpus}"] if least_cpus else []
+        requeueing = "--requeue" if requeue else "--no-requeue"
+        return requeueing, *least, *given, f"--signal=B:USR1@{warning_s}"
+
+    def parse_notice(self, text: str) -> Notice:
+        """A job that is no longer RUNNING has been preempted with no grace time."""
+        fields = dict(re.findall(r"\b(KillWait|Now|JobState|PreemptTime|EndTime) *= *(\w+)", text))
+        numbers = {name: int(value) for name, value in fields.items() if value.isdecimal()}
+        notice = Notice(numbers["KillWait"]) if "KillWait" in numbers else Notice()
+        if fields.get("JobState", "RUNNING") != "RUNNING":
+            return replace(notice, grace_s=0.0)
+        if {"PreemptTime", "EndTime", "Now"} <= numbers.keys():
+            return replace(notice, grace_s=max(0.0, numbers["EndTime"] - numbers["Now"]))
+        return notice
+
+    def warning_command(self, directives: Sequence[str]) -> str | None:
         """A person may send the signal too, so it is no warning if the job's end is far off."""
-        if not (asked := [found for text in directives if (found := _SIGNAL.match(text))]):
+        asked = _SIGNAL.fullmatch(_options(directives).value("--signal"))
+        if not asked or "B" not in (asked["to"] or "").upper():
             return None
-        name, before_s = asked[-1][1].upper(), int(asked[-1][2] or 60)
-        end = 'SLURM_TIME_FORMAT=%s squeue --noheader --all --jobs="$SLURM_JOB_ID" --format=%e'
+        name, before_s = asked["name"].upper(), int(asked["s"] or 60)
+        times = (
+            'SLURM_TIME_FORMAT=%s squeue --noheader --all --jobs="$SLURM_JOB_ID"'
+            " --Format=EndTime:30,PreemptTime:30"
+        )
         return (
             f'{{ [ "$1" = {name} ] || [ "$(kill -l "$1")" = {name} ]; }} &&'
-            f" {end} 2>/dev/null | awk -v soon=$(($(date +%s) + {before_s + _EARLY_S}))"
-            " '!/^[0-9]+$/ || $1 > soon { late++ } END { exit NR && late == NR }'"
+            f" {times} 2>/dev/null | awk -v soon=$(($(date +%s) + {before_s + _EARLY_S}))"
+            " '$2 ~ /^[0-9]+$/ { cut++ } $1 !~ /^[0-9]+$/ || $1 > soon { late++ }"
+            """ END { if (cut) print "preempted"; else if (!NR || late < NR) print "warned" }'"""
         )
 
     def on_each_node(self, nodes: int) -> str:
         unset = " ".join(f"-u {name}" for name in _PER_TASK.split())
         return (
             f"env {unset} srun --nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 --whole"
-            " --overlap --cpu-bind=none --mpi=none --export=ALL --input=0 --kill-on-bad-exit=0"
-            " --wait=10 --job-name=runward"
+            " --overlap --cpu-bind=none --gpu-bind=none --mpi=none --export=ALL --input=0"
+            " --kill-on-bad-exit=0 --wait=10 --job-name=runward"
         )
 
     def given_nodes(self, environment: Mapping[str, str]) -> int:
-        count = environment.get("SLURM_JOB_NUM_NODES", "")
-        return int(count) if count.isdecimal() and environment.get("SLURM_JOB_ID") else 0
+        return _number(environment, "SLURM_JOB_NUM_NODES") if environment.get("SLURM_JOB_ID") else 0
 
-    def place(self, environment: Mapping[str, str]) -> tuple[int, str | None, float | None]:
-        cpus = environment.get("SLURM_CPUS_ON_NODE", "")
-        number, name = int(environment.get("SLURM_NODEID", 0)), environment.get("SLURMD_NODENAME")
-        return number, name, float(cpus) if cpus.isdecimal() else None
+    def place(self, environment: Mapping[str, str]) -> tuple[int, str | None, Node | None]:
+        number = partial(_number, environment)
+        cpus = number("SLURM_CPUS_ON_NODE")
+        memory_mb = number("SLURM_MEM_PER_NODE") or cpus * number("SLURM_MEM_PER_CPU")
+        size = Node(cpus, memory_mb=memory_mb or None) if cpus else None
+        return number("SLURM_NODEID"), environment.get("SLURMD_NODENAME"), size
+
+    def lives_command(self, job_id: str) -> str:
+        number, _, cluster = job_id.partition(";")
+        on = f" --clusters={quote(cluster)}" if cluster else ""
+        columns = "--noheader --parsable2 --allocations --duplicates --format=JobID,State"
+        return f"sacct{on} {columns} --jobs={quote(number)}"
+
+    def has_lost_node(self, reply: Reply) -> bool | None:
+        """An array's tasks, whose ids aren't plain numbers, are left to Slurm."""
+        states = re.findall(r"^\d+\|(?!PENDING)(\w+)", reply.stdout, re.MULTILINE)
+        return None if "RUNNING" in states else states[-1:] == ["NODE_FAIL"]
 
     def parse_requeued(self, text: str) -> Fault:
         """Accounting comes last and wins: the log words a node's failure like a requeue."""
@@ -100,3 +168,11 @@ class SlurmAllocationSupport(AllocationSupport):
             case "TIMEOUT" | "TIME LIMIT":
                 return OUT_OF_TIME
         return super().parse_requeued(text)
+
+
+def _options(directives: Sequence[str]) -> UserOptions:
+    return UserOptions(Sbatch().merge(Request(directives=tuple(directives), requeue=None)))
+
+
+def _number(environment: Mapping[str, str], name: str) -> int:
+    return int(value) if (value := environment.get(name, "")).isdecimal() else 0

@@ -1,9 +1,10 @@
 """`#SBATCH` lines."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from runward._model.errors import UsageError
+from msgspec.structs import replace
+
 from runward._values.units import clock, parse_duration_s, parse_size_mb
 from runward.schedulers._directives import FLAG, Dialect, Option, UserOptions, base_60
 from runward.schedulers._jobs import Request
@@ -58,16 +59,46 @@ _SETTINGS = {
     "--requeue": "requeue",
     "--no-requeue": "requeue",
     "--exclude": "avoid_nodes",
+    "--comment": "comment",
 }
 
 
-def _seconds(text: str) -> int:
+VARIABLES = {
+    "SBATCH_ACCOUNT": "--account",
+    "SBATCH_CLUSTERS": "--clusters",
+    "SBATCH_CPUS_PER_GPU": "--cpus-per-gpu",
+    "SBATCH_ERROR": "--error",
+    "SBATCH_GPUS": "--gpus",
+    "SBATCH_GPUS_PER_NODE": "--gpus-per-node",
+    "SBATCH_GPUS_PER_TASK": "--gpus-per-task",
+    "SBATCH_GRES": "--gres",
+    "SBATCH_JOB_NAME": "--job-name",
+    "SBATCH_MEM_PER_CPU": "--mem-per-cpu",
+    "SBATCH_MEM_PER_GPU": "--mem-per-gpu",
+    "SBATCH_MEM_PER_NODE": "--mem",
+    "SBATCH_NO_REQUEUE": "--no-requeue",
+    "SBATCH_OPEN_MODE": "--open-mode",
+    "SBATCH_OUTPUT": "--output",
+    "SBATCH_PARTITION": "--partition",
+    "SBATCH_QOS": "--qos",
+    "SBATCH_REQUEUE": "--requeue",
+    "SBATCH_SIGNAL": "--signal",
+    "SBATCH_TIMELIMIT": "--time",
+    "SLURM_CLUSTERS": "--clusters",
+}
+"""The variables that sbatch reads as options, among the options that runward has to know of."""
+
+TOKEN_MARK = "runward-token:"
+"""In the comment of a job whose name can't carry its token."""
+
+
+def read_seconds(text: str) -> int:
     if "-" in text:
         return parse_duration_s(text)
     return base_60(text) if ":" in text else int(text) * 60
 
 
-def _megabytes(text: str) -> int:
+def read_megabytes(text: str) -> int:
     return int(text) if text.isdecimal() else parse_size_mb(text)
 
 
@@ -82,12 +113,24 @@ class Sbatch(Dialect):
         "--cpus-per-task": int,
         "--gres": lambda text: int(re.sub(r"^gpu:([\w.-]+:)?", "", text)),
         "--gpus-per-node": lambda text: int(text.rpartition(":")[2]),
-        "--mem": _megabytes,
-        "--time": _seconds,
+        "--mem": read_megabytes,
+        "--time": read_seconds,
     }
     additive = frozenset({"--gres"})
-    unsupported = frozenset({"--wait", "--quiet", "--test-only", "--wrap"})
+    unsupported = frozenset({"--test-only", "--wrap"})
     requeueing = "--requeue"
+
+    @staticmethod
+    def setting_of(key: str) -> str:
+        """Options with the same setting replace each other."""
+        return _SETTINGS.get(key, key)
+
+    def inherited(self, environment: Mapping[str, str], request: Request) -> Iterator[str]:
+        taken = {self.setting_of(each.key) for each in self.merge(replace(request, requeue=None))}
+        for name, key in VARIABLES.items():
+            if environment.get(name) and self.setting_of(key) not in taken:
+                is_flag = self.setting_of(key) == "requeue"
+                yield key if is_flag else self.option(key, environment[name]).text
 
     def appends(self, given: UserOptions) -> bool:
         return given.value("--open-mode").lower().startswith("a")
@@ -102,7 +145,8 @@ class Sbatch(Dialect):
                 key = fits[0]
         elif key[:2] in _LONG:
             key, attached = _LONG[key[:2]], key[2:]
-        yield Option(key, attached or option.value, option.text)
+        if key not in ("--wait", "--quiet"):  # runward waits anyway, and needs to see the job's id.
+            yield Option(key, attached or option.value, option.text)
 
     def quote(self, value: str) -> str:
         if re.fullmatch(r"[\w@%+=:,./\[\]-]+", value):
@@ -110,14 +154,15 @@ class Sbatch(Dialect):
         return '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
 
     def write(self, request: Request, given: UserOptions) -> Iterator[Option]:
-        if request.token and "singleton" in given.value("--dependency"):
-            raise UsageError(
-                "--dependency=singleton would have no effect, because runward gives each job a"
-                " name of its own: remove it"
-            )
+        name, comment = request._given_name, None
+        if request.token and "singleton" in given.value("--dependency"):  # That goes by the name.
+            name = given.value("--job-name") or request.name
+            comment = f"{given.value('--comment')} {TOKEN_MARK}{request.token}".strip()
+        requeue = "--requeue" if request.requeue else "--no-requeue"
         yield from self.options(
             {
-                "--job-name": request._given_name,
+                "--job-name": name,
+                "--comment": comment,
                 "--nodes": request.nodes,
                 "--ntasks": request.tasks,
                 "--cpus-per-task": request.cpus,
@@ -131,7 +176,7 @@ class Sbatch(Dialect):
                 "--error": request.stderr,
                 "--chdir": request.workdir,
                 "--exclude": _excluded(request.avoid_nodes, given),
-                "--requeue" if request.requeue else "--no-requeue": FLAG,
+                requeue: None if request.requeue is None else FLAG,
             }
         )
         if request.requeue and not given.last("--open-mode"):

@@ -13,7 +13,6 @@ from runward.schedulers._slurm.refusals import NEVER_RUNNABLE
 from runward.schedulers._tabular import first_match
 
 _WAITING = r"PENDING|CONFIGURING|REQUEUE(D|_FED|_HOLD)|RESV_DEL_HOLD|SPECIAL_EXIT|EXPEDITING"
-_RUNNING = r"RUNNING|COMPLETING|SUSPENDED|STOPPED|SIGNALING|RESIZING|STAGE_OUT|POWER_UP_NODE"
 _ENDED = {
     "COMPLETED": (Exit.SUCCESS, "the job completed"),
     "FAILED": (Exit.NONZERO_EXIT, "the job failed"),
@@ -62,10 +61,12 @@ def read_state(state: str, reason: str, hostlist: str, partitions: str = "") -> 
         return JobStatus(Phase.NEVER_RUNNABLE, reason, cause=cause)
     if re.fullmatch(_WAITING, name):
         return JobStatus(Phase.WAITING, reason if name == "PENDING" else name)
-    if re.fullmatch(_RUNNING, name):
-        return JobStatus(Phase.RUNNING, "" if name == "RUNNING" else name, nodes)
-    if name not in _ENDED:
+    if not re.fullmatch(r"[A-Z_]{4,}", name):
         raise unexpected(state)
+    # A REVOKED job runs on another cluster of a federation. Any state that is new to us may have
+    # processes too, and must not fail a query that is about other jobs as well.
+    if name not in _ENDED:
+        return JobStatus(Phase.RUNNING, "" if name == "RUNNING" else name, nodes)
     if name == "FAILED" and reason == "JobLaunchFailure":
         return JobStatus(Phase.ENDED, nodes=nodes, cause=_NOT_LAUNCHED)
     code, message = _ENDED[name]
@@ -89,6 +90,10 @@ def read_post_mortem(sacct: Reply, scontrol: Reply, log: Reply) -> JobStatus:
     if not ended:
         return read_state(logged, "", "") if logged else ABSENT
     status = by_job([""], (("", record) for record in ended))[""]
+    owner = re.match(r"uid=(\d+)", log.stdout.strip())
+    canceller = re.search(r"\|CANCELLED by (\d+)\|", sacct.stdout)
+    if owner and canceller and status.cause and status.cause.status == Exit.CANCELLED:
+        return replace(status, cancelled_by_other=canceller[1] != owner[1])
     # In Slurm 22.05, a step that runs out of memory leaves the job FAILED, or even COMPLETED.
     starved = logged == "OUT_OF_MEMORY" or any(row[1] == "OUT_OF_MEMORY" for row in rows)
     if starved and status.exit_status is not None:

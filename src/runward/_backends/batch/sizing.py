@@ -1,0 +1,90 @@
+"""Turning what workers need, and what the user's directives say, into the job to submit."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from runward._backends.base import AllocationError, NodeRequest
+from runward._backends.batch.script import job_for
+from runward._backends.batch.settings import BatchSettings
+from runward._batch import wrapper
+from runward._batch.runner import scheduler_for
+from runward._core.pool.placement import Node, lay_out
+from runward._core.pool.policy import PoolPolicy
+from runward._model.errors import UsageError
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
+from runward._model.jobs import Submission
+from runward._model.reasons import Why
+from runward._model.spec import JobSpec, TrainSpec
+from runward._protocol.mailbox import FORMAT, AllocationConfig
+from runward._store.folder import Folder
+from runward.schedulers import Request
+from runward.schedulers._registry import allocations_of
+
+
+def stated_in(settings: BatchSettings) -> Request:
+    scheduler = scheduler_for(settings.cluster)
+    given: dict[str, Any] = dict(settings.settings)
+    return scheduler.read_request(
+        scheduler.header(Request(**given, directives=settings.directives))
+    )
+
+
+def plan_job(
+    settings: BatchSettings,
+    training: TrainSpec,
+    policy: PoolPolicy,
+    request: NodeRequest,
+    folder: Folder,
+    cluster: Mapping[str, Node],
+) -> tuple[JobSpec, AllocationConfig]:
+    """`cluster` has the queue's nodes by name, if they are known."""
+    allocations, stated = allocations_of(settings.cluster.scheduler), stated_in(settings)
+    try:
+        wishes, need = allocations.wishes(stated), request.need
+        if need.cpus is None:
+            need = replace(need, cpus=stated.cpus or (wishes.cpus_per_gpu or 0) * need.gpus or None)
+        nodes = lay_out(need, request.count, list(cluster.values()), settings.workers_per_node)
+        if len(nodes) > 1 and not allocations.spans_nodes:
+            reason = Why.ONE_NODE_ONLY(scheduler=settings.cluster.scheduler, nodes=len(nodes))
+            raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, reason))
+        able = {name for name, node in cluster.items() if node.covers(nodes[0])}
+        limit_s, warning_s = stated.time_limit_s, settings.warning_s
+        warning_s = wishes.warning_s or max(
+            1.0, min(warning_s, limit_s / 4 if limit_s else warning_s)
+        )
+        config = AllocationConfig(
+            FORMAT,
+            str(folder.root),
+            settings.cluster.scheduler,
+            request.need,
+            len(nodes),
+            _with_validations(nodes[0], training, cluster)
+            if policy.colocates_validations
+            else nodes[0],
+            request.is_dedicated,
+            warning_s,
+            warn_after_s=limit_s - warning_s if limit_s and not allocations.warns else None,
+            warning_signal=wishes.warning_signal,
+            interface=settings.interface,
+            cluster_size=len(able),
+        )
+        leaves_cpus = allocations.defaults_cpus_per_gpu and need.cpus is None and need.gpus > 0
+        spec = job_for(settings, folder, config, training.origin.cwd, leaves_cpus=leaves_cpus)
+        if len(able - {*request.avoid}) >= len(nodes):
+            spec = replace(spec, avoid=request.avoid)
+        wrapper.write(scheduler_for(settings.cluster), spec, Submission(attempt=1, token="TOKEN"))
+    except UsageError as error:
+        raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_OPTION, str(error))) from None
+    return spec, config
+
+
+def _with_validations(node: Node, training: TrainSpec, cluster: Mapping[str, Node]) -> Node:
+    """Add memory for a validation beside the workers, if the queue's nodes have it."""
+    extra_mb = training.validation.resources.memory_mb if training.validation else None
+    if not (node.memory_mb and extra_mb):
+        return node
+    larger = replace(node, memory_mb=node.memory_mb + extra_mb)
+    return larger if not cluster or any(each.covers(larger) for each in cluster.values()) else node
