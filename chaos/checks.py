@@ -62,7 +62,7 @@ class Reference:
         require(not left, f"debris was left: {left}")
 
 
-def check_status(subject, export):
+def check_status(subject, export, *, may_be_aborted=False):
     """A terminal status must be the truth at the moment that it is first seen."""
     twice = [mark.name.removeprefix("twice-") for mark in subject.scratch.glob("twice-*")]
     require(not twice, f"these ranks ran twice at once: {twice}")
@@ -73,6 +73,8 @@ def check_status(subject, export):
     require(not alive, f"{status}, while these were alive: {alive}")
     held = subject.site.reservations()
     require(not held, f"{status}, while the cluster still had {held}")
+    if status == "ABORTED" and may_be_aborted:
+        return
     require(not pending(export), f"{status}, with validations pending")
     if status == "FINISHED":
         epoch = export["checkpoints"][-1]["metrics"]["epoch"]

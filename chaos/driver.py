@@ -9,13 +9,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from chaos.checks import TERMINAL, Violation, check_status, pending, require
-from chaos.subject import kill
+from chaos.subject import kill, stop_for
 
 MOMENTS = {"in training": 55, "in a commit": 30, "in start-up": 15}
 PATIENCE_S = 120
 BLOWS_TO_A_VALIDATION = 2
 """One that is lost a third time fails, as it should, and retention then differs."""
 WHOLESALE = {"everything", "every process"}
+RACE, STOPPED = "racing commands", "stopped "
 UPSETS_FOR_VALIDATIONS = {"node down", "preemption"}
 
 
@@ -35,6 +36,8 @@ class Driver:
         self._export = subject.export()
         self._reopening = False
         """A new controller has been started, and the run still shows how the last one ended."""
+        self._has_raced = False
+        """Commands have raced since the driver last started a controller."""
 
     def run(self, faults):
         """Takes faults from the queue until the run has finished."""
@@ -45,7 +48,10 @@ class Driver:
                     faults.popleft()
             self._watch(lambda: False)
             code = self._subject.controller.wait(PATIENCE_S)
-            require(code in (0, -9), f"the controller of a FINISHED run exited with {code}")
+            require(
+                code in (0, -9) or self._has_raced,
+                f"the controller of a FINISHED run exited with {code}",
+            )
         finally:
             self._subject.clear_up()
 
@@ -70,7 +76,7 @@ class Driver:
 
     def _await(self, moment, fault):
         if moment == "in start-up":  # Of whatever replaces the last victim.
-            young = fault in ("rank", "validation")
+            young = fault in ("rank", "validation") or fault.startswith(STOPPED)
             time.sleep(self._random.uniform(0, 0.01 if young else self._site.start_up_s))
             self._look()
             return
@@ -88,21 +94,47 @@ class Driver:
         attempt = (self._export["attempts"] or [{"workers": []}])[-1]
         ranks = {worker["rank"]: worker["pid"] for worker in attempt["workers"]}
         cast = self._subject.cast(ranks)
-        upsets = [self._site.upsets[blow] for blow in blows if blow not in cast]
+        known = self._site.upsets | {RACE: self._race}
+        upsets = [known[blow] for blow in blows if blow in known]
         victims = [self._pick(cast, blow) for blow in blows if blow in cast]
+        sleepers = [self._pick(cast, b.removeprefix(STOPPED)) for b in blows if STOPPED in b]
         doomed = [process for victim in victims for process in victim]
         may_hit_validation = self._may_hit_validation(blows, doomed, cast, ranks)
         worn = any(self._blows[name] >= BLOWS_TO_A_VALIDATION for name in pending(self._export))
-        if not all(victims) or (may_hit_validation and worn):
+        if not all(victims + sleepers) or (may_hit_validation and worn):
             return False
         until = time.monotonic() + 0.1 * in_commit
         while not (committing := self._subject.is_committing) and time.monotonic() < until:
             time.sleep(0.0005)
-        if (doomed and not kill(doomed)) or not all(upset(self._random) for upset in upsets):
+
+        def strike():
+            return (not doomed or kill(doomed)) and all(upset(self._random) for upset in upsets)
+
+        # Mostly for a few steps, and now and then for longer than a heartbeat.
+        stop_s = self._random.uniform(0, 3.0 if self._random.random() < 0.02 else 0.1)
+        if not stop_for([each for [each] in sleepers], stop_s, strike):
             return False
         if may_hit_validation:
             self._blows.update(pending(self._subject.export()))
         self._count(" + ".join(blows), committing)
+        return True
+
+    def _race(self, random):
+        """Whichever process then holds the run is the controller."""
+        subject, until = self._subject, time.monotonic() + PATIENCE_S
+        if not subject.exists:
+            return False
+        verbs = random.sample(["pause", "abort", "resume", "resume"], 3)
+        racers = {subject.command(verb): verb for verb in verbs}
+        holders = [subject.controller, *(racer for racer in racers if racers[racer] == "resume")]
+        while True:
+            alive = [each for each in {*holders, *racers} if each.poll() is None]
+            if len(alive) <= 1 and {*alive} <= {*holders}:
+                break
+            require(time.monotonic() < until, f"of {verbs}, these never settled: {alive}")
+            time.sleep(0.01)
+        subject.controller = alive[0] if alive else subject.controller
+        self._has_raced = self._reopening = True
         return True
 
     def _pick(self, cast, blow):
@@ -152,7 +184,7 @@ class Driver:
         while not self._finished and not condition():
             if time.monotonic() > until:
                 raise Violation(f"the run is stuck: {self._export['detail']}")
-            time.sleep(0.01)
+            time.sleep(0.02)
             self._look()
 
     def _look(self):
@@ -160,15 +192,20 @@ class Driver:
         code = subject.controller.poll()
         self._export = subject.export()
         status = self._export["status"]
-        if status == "ERRORED" and code is None and self._reopening:
+        is_aborted = status == "ABORTED" and (self._has_raced or self._reopening)
+        if code is None and (is_aborted or (status == "ERRORED" and self._reopening)):
             return
         self._reopening = False
-        check_status(subject, self._export)
+        if is_aborted and subject.others():  # An abort may have had to start a controller.
+            return
+        check_status(subject, self._export, may_be_aborted=is_aborted)
         self._tally.counts["statuses read"] += 1
         if status == "PAUSED" and code is None:
             subject.wake()
         elif code is not None and not self._finished:
-            require(code == -9 or status == "ERRORED", f"the controller exited with {code}")
+            is_expected = code == -9 or status == "ERRORED" or self._has_raced
+            require(is_expected, f"the controller exited with {code}")
+            self._has_raced = False
             self._tally.counts["resumes"] += 1
             if not self._site.outlives_controller:
                 self._blows.clear()

@@ -1,7 +1,7 @@
 """The run under attack: `python -m chaos.model SITE NAME`.
 
-Each rank keeps a momentum of its own, so losing, repeating or mixing up any shard of any
-checkpoint changes the final weights.
+It is DDP with Adam, on three ranks. Each also keeps a running mean of its own inputs, so losing,
+repeating or mixing up any shard of any checkpoint changes the final weights.
 """
 
 import fcntl
@@ -16,8 +16,9 @@ from pathlib import Path
 from chaos.sites import SITES
 from runward import train
 from runward.train.collective import all_gather
+from runward.train.torch import TorchTrainer
 
-EPOCHS, STEPS, RANKS, FEATURES = 40, 3, 2, 16
+EPOCHS, STEPS, RANKS, FEATURES = 120, 2, 3, 16
 MODES = list(train.CheckpointUploadMode)
 
 
@@ -30,11 +31,11 @@ def digest_of(folder):
 
 
 def batch(*seed):
-    import numpy as np
+    import torch
 
-    random = np.random.default_rng(seed)
-    x = random.normal(size=(8, FEATURES))
-    return x, x @ np.linspace(-1, 1, FEATURES) + random.normal(size=8)
+    random = torch.Generator().manual_seed(hash(seed))
+    x, noise = torch.randn(8, FEATURES, generator=random), torch.randn(8, generator=random)
+    return x, (x @ torch.linspace(-1, 1, FEATURES) + noise)[:, None]
 
 
 def start_stray():
@@ -51,26 +52,61 @@ def claim(rank, scratch):
         Path(scratch, f"twice-{rank}").touch()
 
 
+def network():
+    import torch
+
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(FEATURES, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)
+    return torch.nn.Sequential(*layers)
+
+
+def flatten(tensors):
+    return b"".join(tensor.detach().numpy().tobytes() for tensor in tensors)
+
+
+def fill(tensors, data):
+    import torch
+
+    values = torch.frombuffer(bytearray(data), dtype=torch.float32)
+    for tensor in tensors:
+        tensor.data.copy_(values[: tensor.numel()].view_as(tensor))
+        values = values[tensor.numel() :]
+
+
 def train_loop(config):
-    import numpy as np
+    import torch
 
     start_stray()
     context = train.get_context()
-    rank, first = context.get_world_rank(), 0
+    rank = context.get_world_rank()
     claim(rank, config["scratch"])
-    weights, momentum = np.zeros(FEATURES), np.zeros(FEATURES)
+    # DDP otherwise rebuilds its buckets after its first step, and so adds in another order.
+    model = torch.nn.parallel.DistributedDataParallel(network(), find_unused_parameters=True)
+    adam = torch.optim.Adam(model.parameters(), lr=0.01)
+    for weights in model.parameters():
+        moments = {name: torch.zeros_like(weights) for name in ("exp_avg", "exp_avg_sq")}
+        adam.state[weights] = {"step": torch.tensor(0.0), **moments}
+    done, mean = torch.zeros(1), torch.zeros(FEATURES)
+    state = [
+        *model.parameters(),
+        *(t for own in adam.state.values() for t in own.values()),
+        mean,
+        done,
+    ]
     if checkpoint := train.get_checkpoint():
         with checkpoint.as_directory() as folder:
-            state = np.fromfile(Path(folder, f"rank-{rank}"))
-        first, (weights, momentum) = int(state[0]) + 1, np.split(state[1:], 2)
-    for epoch in range(first, EPOCHS):
+            fill(state, Path(folder, f"rank-{rank}").read_bytes())
+    for epoch in range(int(done), EPOCHS):
         for step in range(STEPS):
             x, y = batch(epoch, step, rank)
-            momentum = 0.5 * momentum + x.T @ (x @ weights - y) / len(y)
-            weights = weights - 0.03 * sum(all_gather(momentum))
+            mean.lerp_(x.mean(0), 0.1)
+            adam.zero_grad()
+            torch.nn.functional.mse_loss(model(x - mean), y).backward()
+            adam.step()
             train.report({"epoch": epoch, "step": step})
             time.sleep(config["step_s"])
-        shard = np.concatenate([[epoch], weights, momentum]).tobytes()
+        done += 1
+        shard = flatten(state)
         metrics = {"epoch": epoch, "digest": digest(all_gather(shard))}
         mode = MODES[epoch % len(MODES)]
         in_place = mode is train.CheckpointUploadMode.NO_UPLOAD
@@ -82,19 +118,17 @@ def train_loop(config):
 
 
 def validate(checkpoint):
-    import numpy as np
-
     start_stray()
     time.sleep(0.02)
     with checkpoint.as_directory() as folder:
-        weights = np.fromfile(Path(folder, "rank-0"))[1 : 1 + FEATURES]
-        x, y = batch(EPOCHS)
-        return {"loss": float(np.mean((x @ weights - y) ** 2)), "validated": digest_of(folder)}
+        model, (x, y) = network(), batch(EPOCHS)
+        fill(model.parameters(), Path(folder, "rank-0").read_bytes())
+        return {"loss": (model(x) - y).square().mean().item(), "validated": digest_of(folder)}
 
 
 if __name__ == "__main__":
     site = SITES[sys.argv[1]]
-    train.DataParallelTrainer(
+    TorchTrainer(
         train_loop,
         train_loop_config={"step_s": site.step_s, "scratch": tempfile.gettempdir()},
         scaling_config=train.ScalingConfig(num_workers=RANKS),

@@ -1,7 +1,8 @@
 """Where a run is attacked, and with what.
 
 A site's `deck` has so many cards of each fault. A fault is one blow, or several at once, joined by
-" + ". A blow either kills the process that it names, or is one of the site's `upsets`.
+" + ". A blow kills the process that it names, stops it for a while ("stopped rank"), races several
+commands against each other, or is one of the site's `upsets`.
 
 "everything" is all that runward started, and spares the workers' strays for the next controller, or
 the batch job's script, to find. On Ray nothing would be left to, so they go too: "every process".
@@ -16,17 +17,22 @@ from runward import backends
 
 class Local:
     name = backend = "local"
-    faults = 1000
-    deck = {
-        "rank": 40,
-        "validation": 20,
-        "fork server": 12,
-        "agent": 12,
-        "controller": 13,
-        "everything": 3,
+    faults = 10_000
+    deck = {  # The last five cost an `import torch`, and so ten times as long as the others.
+        "rank": 100,
+        "validation": 30,
+        "stopped rank": 30,
+        "stopped controller": 20,
+        "stopped agent": 4,
+        "stopped controller + rank": 6,
+        "racing commands": 3,
+        "fork server": 2,
+        "agent": 2,
+        "controller": 2,
+        "everything": 1,
     }
-    step_s = 0.005
-    start_up_s = 0.3
+    step_s = 0.0
+    start_up_s = 2.0
     """About how long it takes to replace an agent."""
     is_cluster = outlives_controller = False
     upsets = {}
@@ -41,13 +47,13 @@ class Local:
 
 
 class _Cluster(Local):
-    """Two nodes, with a rank on each. Validations have agents of their own.
+    """Two nodes, with two ranks on the first. Validations have agents of their own.
 
     `line` leads out of the sandbox: see `chaos.sandboxed`.
     """
 
-    step_s = 0.06
-    start_up_s = 2.0
+    step_s = 0.09
+    start_up_s = 4.0
     is_cluster = True
 
     def __init__(self, line):
@@ -67,16 +73,21 @@ class _Cluster(Local):
 class Slurm(_Cluster):
     name = "slurm"
     backend = backends.Cluster(
-        "slurm", workers_per_node=1, poll_interval_s=0.5, backoff_s=0.2, grace_period_s=1
+        "slurm", workers_per_node=2, poll_interval_s=0.5, backoff_s=0.2, grace_period_s=1
     )
     deck = {
-        "rank": 2,
-        "validation": 1,
+        "rank": 10,
+        "stopped rank": 3,
+        "stopped controller": 2,
+        "stopped lead agent": 1,
+        "stopped follower agent": 1,
+        "racing commands": 2,
+        "validation": 4,
         "fork server": 1,
         "lead agent": 1,
         "follower agent": 1,
         "agent": 1,
-        "controller": 2,
+        "controller": 3,
         "controller + rank": 1,
         "controller + follower agent": 1,
         "everything": 1,
@@ -87,7 +98,7 @@ class Slurm(_Cluster):
         "scheduler outage": 1,
         "lead agent + scheduler stall": 1,
     }
-    faults = sum(deck.values())
+    faults = 200
     outlives_controller = True
 
     @property
@@ -119,7 +130,7 @@ class Slurm(_Cluster):
 
 class Ray(_Cluster):
     name = "ray"
-    backend = backends.Ray(workers_per_node=1, grace_period_s=1)
+    backend = backends.Ray(workers_per_node=2, grace_period_s=1)
     deck = {
         "rank": 3,
         "validation": 1,

@@ -44,10 +44,13 @@ class Subject:
         return {"status": None, "detail": "", "attempts": [], "checkpoints": []}
 
     def fit(self):
-        self._start("chaos.model", self.site.name, self.name)
+        self.controller = self._start("chaos.model", self.site.name, self.name)
 
     def resume(self):
-        self._start("runward", "resume", self.name)
+        self.controller = self.command("resume")
+
+    def command(self, verb):
+        return self._start("runward", verb, self.name)
 
     def wake(self):
         runs.get(self.path).resume()
@@ -59,7 +62,7 @@ class Subject:
     def _start(self, module, *arguments):
         self.note(" ".join([module, *arguments]))
         with self.log.open("ab") as log:
-            self.controller = psutil.Popen(
+            return psutil.Popen(
                 [sys.executable, "-m", module, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -89,7 +92,7 @@ class Subject:
             "fork server": servers,
             "agent": agents,
             "lead agent": [agent for agent in agents if agent in lineages.get(0, ())],
-            "follower agent": [agent for agent in agents if agent in lineages.get(1, ())],
+            "follower agent": [agent for agent in agents if agent in lineages.get(2, ())],
             "actor": [
                 parent for agent in agents for parent in _lineage(agent)[1:2] if _acts(parent)
             ],
@@ -124,6 +127,22 @@ def kill(processes):
                 process.kill()
                 killed += 1
     return killed
+
+
+def stop_for(processes, seconds, meanwhile):
+    """Suspend the processes, and return what `meanwhile()` gives, or False if one had gone."""
+    try:
+        for process in processes:
+            process.suspend()
+        outcome = meanwhile()
+        time.sleep(seconds if processes else 0)
+        return outcome
+    except psutil.NoSuchProcess:
+        return False
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def agents_among(processes):
