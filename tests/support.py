@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 MARK = "RUNWARD_TEST_MARK"
-PATIENCE_S = 90
+PATIENCE_S = float(os.environ.get("RUNWARD_TEST_PATIENCE_S", 90))
 
 
 def eventually(condition, what="a condition", timeout_s=PATIENCE_S):

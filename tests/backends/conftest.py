@@ -1,7 +1,11 @@
+from contextlib import ExitStack
+from functools import cache
+
 import pytest
 
-from backends.kit import OnLocal, OnRay, OnSlurm, OnToy
-from clusters.fixtures import WITH_RAY
+from backends.kit import OnHosts, OnLocal, OnRay, OnSlurm, OnToy
+from clusters.fixtures import WITH_RAY, skip_if_unavailable
+from clusters.hosts import SlurmOnHosts
 
 
 @pytest.fixture
@@ -17,6 +21,34 @@ def on_toy(lab):
 @pytest.fixture
 def on_slurm(slurm, lab):
     return OnSlurm(lab, slurm)
+
+
+@pytest.fixture(scope="session")
+def hosts_with_lag():
+    """Gives a cluster of separate hosts for each length of their caches."""
+    with ExitStack() as clusters:
+
+        @cache
+        def cluster(lag_s):
+            with skip_if_unavailable():
+                return clusters.enter_context(SlurmOnHosts(accounting=False, lag_s=lag_s))
+
+        yield cluster
+
+
+def _on_hosts(cluster, lab):
+    yield OnHosts(lab, cluster)
+    cluster.cancel_all()
+
+
+@pytest.fixture
+def on_lag_3(hosts_with_lag, lab):
+    yield from _on_hosts(hosts_with_lag(3), lab)
+
+
+@pytest.fixture
+def on_lag_30(hosts_with_lag, lab):
+    yield from _on_hosts(hosts_with_lag(30), lab)
 
 
 @pytest.fixture

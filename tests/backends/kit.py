@@ -115,6 +115,14 @@ class OnSlurm(Site):
         return self.shell("squeue -h -o '%i %j %T'").splitlines()
 
 
+class OnHosts(OnSlurm):
+    """The runs are on storage that each host mounts for itself. The test sees it as it truly is."""
+
+    def __init__(self, lab, sandbox):
+        super().__init__(lab, sandbox)
+        self.storage = sandbox.folder(sandbox.shared)
+
+
 class OnRay(Site):
     backend = "ray"
 

@@ -1,5 +1,6 @@
 """The five promises, on every backend. The user's program is the same on each.
 
+`lag_3` and `lag_30` are Slurm on separate hosts, whose storage has caches of so many seconds.
 Starting a run on a cluster takes seconds, so each test checks all that one run can show.
 """
 
@@ -14,7 +15,9 @@ FINISHED = ("FINISHED", "SUCCESS")
 NOISE = re.compile(r"srun|slurmstepd|sbatch:|raylet|ray::|ray\.\w|pid=|site-packages|\bINFO\b")
 
 
-@pytest.fixture(params=["local", "toy", "slurm", pytest.param("ray", marks=WITH_RAY)])
+@pytest.fixture(
+    params=["local", "toy", "slurm", "lag_3", "lag_30", pytest.param("ray", marks=WITH_RAY)]
+)
 def site(request):
     return request.getfixturevalue(f"on_{request.param}")
 

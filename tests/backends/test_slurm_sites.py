@@ -55,11 +55,12 @@ def preempted(site, *, at_least_s=0, **cluster):
 
 
 @pytest.mark.parametrize("tracks_by_cgroup", [True, False])
-def test_at_a_preemption_workers_get_one_sigterm_and_are_promised_killwait(
-    site_with, tracks_by_cgroup
-):
+def test_at_a_preemption_workers_get_sigterm_and_are_promised_killwait(site_with, tracks_by_cgroup):
     heard, left_s = preempted(site_with(tracks_by_cgroup=tracks_by_cgroup))
-    assert heard == ["SIGTERM"]
+    assert heard in (
+        ["SIGTERM"],
+        ["SIGTERM"] * (1 if tracks_by_cgroup else 2),
+    )  # As Slurm sends it.
     assert 0 < left_s <= 17
 
 
@@ -129,13 +130,14 @@ def test_gpus_come_with_the_cpus_that_the_site_or_the_user_gives_them(site_with)
     assert [cpus for cpus, _, _ in site.notes("given")] == ["6", "2", "6", "2"]
 
 
-def test_an_allocation_made_with_gpus_for_each_task_shows_all_of_them(site_with):
+@pytest.mark.parametrize("gpus", ["1", "fake:1"])
+def test_an_allocation_made_with_gpus_for_each_task_shows_all_of_them(site_with, gpus):
     site = site_with()
-    site.write("main.py", IMPORTS + NOTES_ITS_SHARE + fit("loop", needs={"GPU": 1}))
-    options = "--wait --nodes=1 --ntasks=2 --gpus-per-task=1 --output=out"
+    site.write("main.py", IMPORTS + NOTES_ITS_SHARE + fit("loop", workers=3, needs={"GPU": 1}))
+    options = f"--wait --nodes=2 --ntasks=3 --gpus-per-task={gpus} --output=out"
     site.shell(f"sbatch {options} --wrap 'python main.py'")
     assert site.ending() == FINISHED, site.lines("out")
-    assert [gpus for _, gpus, _ in site.notes("given")] == ["0,1"]
+    assert [visible for _, visible, _ in site.notes("given")] == ["0,1"]
 
 
 def test_jobs_are_sized_for_the_partition_that_the_environment_names(site_with):

@@ -225,7 +225,10 @@ class Slurm(Sandbox):
                 for name in self._cgroups
             )
             slurmd = f"{join} && exec unshare --cgroup --mount sh -c '{mount} && {slurmd}'"
-        self.start(node, "sh", "-c", slurmd)
+        self._launch_node(node, slurmd)
+
+    def _launch_node(self, node: str, command: str) -> None:
+        self.start(node, "sh", "-c", command)
 
     def _await_nodes(self) -> None:
         def ready() -> bool:

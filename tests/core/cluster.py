@@ -12,9 +12,8 @@ from runward._backends.base import Backend
 from runward._backends.batch.backend import LINGER_S, survivor_of
 from runward._backends.batch.job_nodes import JobNodes
 from runward._core import events as e
-from runward._core.group.lead import JobLimits, Notice, orders_to_replay
+from runward._core.group.lead import JobLimits, orders_to_replay
 from runward._core.job_steps import Refused, Seen, Verb
-from runward._core.pool import messages as m
 from runward._core.pool.allocation import LEAVE_WAIT_S, STATUS_LAG_S
 from runward._core.pool.faults import VACATED
 from runward._core.pool.placement import Node, lay_out
@@ -22,13 +21,10 @@ from runward._core.pool.policy import PoolPolicy
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
 from runward._model.jobs import Phase
-from runward._model.records import ROOT
 from runward._model.retry import RetryPolicy
-from runward._protocol.controller import FromAgent
 from runward._protocol.mailbox import FORMAT, AllocationConfig
-from tests.core.agent import Agent
 from tests.core.batch import FULL, NO_QUEUE, OUTAGE, Site, job_spec
-from tests.core.kit import AGENT_LOST
+from tests.core.lead import Agent
 
 NODE_FAILED = Fault(Kind.LOST, Exit.NODE_FAILURE, "the job lost a node")
 EVICTED = Fault(Kind.PREEMPTED, Exit.PREEMPTED, "the job was preempted")
@@ -37,6 +33,7 @@ OF_QUEUES = ("full_queue", "outage", "lost_reply")
 """These delay a run, and never fail it."""
 FATAL = ("refusal", "cancel_job")
 
+NODES = ["n1", "n2", "n3", "n4"]
 _JOB = job_spec(retry=RetryPolicy(max_failures=0, max_preemptions=0))
 _LIMITS = JobLimits(is_evictable=True, warning_s=40.0)
 
@@ -44,8 +41,10 @@ _LIMITS = JobLimits(is_evictable=True, warning_s=40.0)
 class Allocation:
     """What is really so of one allocation: its jobs in the queue, its mailbox and its agent."""
 
-    def __init__(self, world, name, config):
+    def __init__(self, world, name, config, avoid):
         self._world, self.name, self.config = world, name, config
+        others = [node for node in NODES if node not in avoid]
+        self._nodes = others if len(others) >= config.nodes else NODES
         self.sizes = (config.node,) * config.nodes
         self._site = Site(world.random)
         self.orders, self.news = [], []
@@ -76,14 +75,14 @@ class Allocation:
         agent, random = self.agent, self._world.random
         match trouble:
             case "time_limit" if agent and not agent.policy.is_vacating:
-                agent.vacate(agent.policy.on_tick(self._world.now, Notice()))
-            case "evict" if agent and (vacate := agent.policy.on_signal("SIGTERM", Notice())):
-                agent.vacate(vacate)
+                agent.warn()
+            case "evict" if agent:
+                agent.evict()
             case "lose_node" if agent:
                 self._end("node", NODE_FAILED if random.random() < 0.7 else None)
             case "kill_agent" if agent:
                 if self.config.nodes > 1 and random.random() < 0.5:  # It was not the lead.
-                    self._write(FromAgent(0, ROOT, m.AgentsLeaving(AGENT_LOST)))
+                    agent.lose_follower()
                 self._end("exit 3")
             case "cancel_job":
                 for job in self._site.live:
@@ -99,11 +98,14 @@ class Allocation:
 
     def _start_agent(self, job):
         assert self.agent is None, "two jobs run one allocation's agents"
-        self._job, self.agent = job, Agent(self._world, self.sizes, self._write, _LIMITS)
-        self._orders_read = len(self.orders)
+        self._job, self._orders_read = job, len(self.orders)
         news = [(item.ticket, item.message) for item in self.news]
-        for order, earlier in orders_to_replay(self.orders, news):
-            self.agent.take(order, earlier, self._loss if earlier else None)
+        replayed = [
+            (order, earlier, self._loss if earlier else None)
+            for order, earlier in orders_to_replay(self.orders, news)
+        ]
+        names = tuple(self._world.random.sample(self._nodes, len(self.sizes)))
+        self.agent = Agent(self._world, self.sizes, names, self._write, _LIMITS, replayed)
 
     def _deliver_order(self):
         self._orders_read += 1
@@ -115,7 +117,6 @@ class Allocation:
         self.news.append(item)
 
     def _exit(self):
-        self._write(FromAgent(0, ROOT, m.AgentsLeaving()))
         if self.agent.policy.is_evicted:
             self._end("preempted", EVICTED)
         elif self.agent.exit_status == VACATED:
@@ -199,7 +200,7 @@ class Cluster(Backend):
 
     def __init__(self, world):
         self._world, self.allocations, self._clients, self._adopted = world, {}, [], {}
-        self._kinds = [world.random.choice([Node(2, 2), Node(6, 4)])] * 4
+        self._kinds = [world.random.choice([Node(2, 2), Node(6, 4)])] * len(NODES)
         self._troubles = []
         """What is in store for the next steps."""
         is_sweep = world.spec is not world.spec.training
@@ -230,7 +231,7 @@ class Cluster(Backend):
             config = AllocationConfig(
                 FORMAT, "", "model", request.need, len(nodes), nodes[0], request.is_dedicated, 40.0
             )
-            self.allocations[name] = Allocation(self._world, name, config)
+            self.allocations[name] = Allocation(self._world, name, config, request.avoid)
         job, allocation = request.open_job(_JOB if read is None else None), self.allocations[name]
         self._clients.append(client := Client(self._world, allocation, job.changed, read or 0))
         try:

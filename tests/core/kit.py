@@ -32,6 +32,7 @@ from runward._values.metrics import freeze
 BUG = Fault(Kind.USER, Exit.EXCEPTION, "bad shape", exception="ValueError")
 EXITED = Fault(Kind.USER, Exit.NONZERO_EXIT, "exited with code 1", exit_code=1)
 KILLED = Fault(Kind.LOST, Exit.WORKER_LOST, "was killed by SIGKILL", signal="SIGKILL")
+ECC = Fault(Kind.LOST, Exit.WORKER_LOST, "uncorrectable ECC error", is_hardware=True)
 ECHO = Fault(Kind.TRANSPORT, Exit.WORKER_LOST, "Connection closed", exception="RuntimeError")
 PREEMPTED = Fault(Kind.PREEMPTED, Exit.PREEMPTED, "was preempted (SIGTERM)")
 AGENT_LOST = Fault(Kind.LOST, Exit.WORKER_LOST, "the agent was killed by signal 9")

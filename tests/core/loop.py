@@ -39,6 +39,15 @@ class SteppedLoop(asyncio.AbstractEventLoop):
             self.turn()
         assert all(task.done() for task in self._tasks), "a task has outlived its cancellation"
 
+    def abandon(self):
+        """As when its process dies: nothing more runs."""
+        self._ready.clear()
+        self._timers.clear()
+        for task in self._tasks:
+            task._log_destroy_pending = False
+            task.get_coro().close()
+            _ = task.done() and (task.cancelled() or task.exception())
+
     # What asyncio's tasks, futures and timeouts ask of a loop.
 
     def time(self):
@@ -52,6 +61,9 @@ class SteppedLoop(asyncio.AbstractEventLoop):
         timer = asyncio.TimerHandle(when, callback, args, self, context)
         self._timers[id(timer)] = timer
         return timer
+
+    def call_later(self, delay, callback, *args, context=None):
+        return self.call_at(self.time() + delay, callback, *args, context=context)
 
     def _timer_handle_cancelled(self, handle):
         self._timers.pop(id(handle), None)

@@ -19,7 +19,8 @@ from runward._model.states import State
 from tests.core.agent import Elastic, Machine
 from tests.core.cluster import FATAL, OF_JOBS, OF_QUEUES, Cluster
 from tests.core.kit import only, sweep, training
-from tests.core.node import MISHAPS, REPORTS, STEPS, Disk, SimulatedGroup
+from tests.core.node import MISHAPS, STEPS, Disk, SimulatedGroup
+from tests.core.simulation import saves_in
 from tests.core.world import HARMLESS, MAX_MOVES, SURVIVABLE, TROUBLES, World
 
 thorough = settings(max_examples=300)
@@ -55,11 +56,6 @@ plain_sweeps = st.builds(sweep, st.integers(1, 4), trainings)
 def some(troubles):
     """A few kinds at a time go deeper than all at once, of which one would soon end the run."""
     return st.lists(st.sampled_from(troubles), min_size=1, max_size=5)
-
-
-def saves_in(steps):
-    reports = [step for step in steps if step in REPORTS]
-    return [number for number, step in enumerate(reports, 1) if step != "report"]
 
 
 def run_group(programs, random, mishaps=(), **settings):

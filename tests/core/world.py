@@ -1,4 +1,4 @@
-"""The real controller, under a simulated clock, disk and backend.
+"""The real controller and lead agents, under a simulated clock, disk, scheduler and network.
 
 Whatever could happen next is a move: a worker's step, a message's arrival, a service's answer or a
 turn of the controller's event loop. Moves are picked at random, so one seed gives one order of
@@ -35,7 +35,17 @@ REQUESTS = {
     "code_fails": e.FailedOutright(BUG),
 }
 HARMLESS = ("pause", "resume", "repeat_news", "kill_controller")
-SURVIVABLE = (*HARMLESS, "sigusr1", "warn", "kill", "echo", "no_fork", "kill_agent", "time_passes")
+SURVIVABLE = (
+    *HARMLESS,
+    "sigusr1",
+    "warn",
+    "kill",
+    "echo",
+    "ecc",
+    "no_fork",
+    "kill_agent",
+    "time_passes",
+)
 _OTHERS = ("stop_early", "break_validation", "abort_unattended", "dismiss")
 TROUBLES = tuple(dict.fromkeys((*SURVIVABLE, *REQUESTS, *MISHAPS, *_OTHERS)))
 MAX_MOVES = 20_000
@@ -149,20 +159,19 @@ class World:
             case "stop_early":
                 self.controller.post(choice([ROOT, *self.trials]), e.StopRequested("good enough"))
             case "break_validation":
-                if found := [(each, ticket) for each in self.agents for ticket in each.validations]:
-                    agent, ticket = choice(found)
-                    agent.end_validation(ticket, choice([BUG, KILLED]))
+                if found := [share for share in self._shares if share.is_validating]:
+                    choice(found).end_validation(choice([BUG, KILLED]))
             case _ if trouble in REQUESTS:
                 self.controller.post(ROOT, REQUESTS[trouble])
             case _ if trouble in MISHAPS:
-                if groups := self._groups:
-                    choice(groups).suffer(trouble)
+                if found := [share for share in self._shares if share.workers.alive]:
+                    choice(found).workers.suffer(trouble, self.random)
             case _:
                 self.backend.suffer(trouble)
 
     @property
-    def _groups(self):
-        return [group for agent in self.agents for group in agent.groups.values()]
+    def _shares(self):
+        return [share for agent in self.agents for share in agent.shares]
 
     def _move(self):
         """Do one thing that can happen now, or else skip to the next deadline."""
@@ -177,7 +186,7 @@ class World:
         if moves:
             self.random.choice(moves)()
             return True
-        deadline = min([self.loop.deadline, *(group.machine.deadline for group in self._groups)])
+        deadline = min([self.loop.deadline, *(agent.deadline for agent in self.agents)])
         self.now = self.now if deadline == math.inf else deadline
         return deadline < math.inf
 

@@ -21,8 +21,11 @@ from runward._agent.node import at_exit, exit_agent, exit_if_replaced
 from runward._agent.peers import CONNECT_WAIT_S
 from runward._core.events import FromGroup
 from runward._core.group.lead import JobLimits, Notice, orders_to_replay
+from runward._core.pool.messages import AgentsLeaving
 from runward._model.errors import RunwardError
-from runward._model.faults import Fault
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
+from runward._model.records import ROOT
 from runward._os import network
 from runward._os.reader import Reader
 from runward._os.threads import in_thread
@@ -115,7 +118,7 @@ class MailboxLink:
 
     @contextmanager
     def listen(self) -> Iterator[tuple[socket.socket, bytes]]:
-        host = _chosen_address(self.config.interface) if self.config.interface else ""
+        host = self._chosen_address(self.config.interface) if self.config.interface else ""
         listener, secret = socket.create_server((host, 0), backlog=socket.SOMAXCONN), new_secret()
         address = Address(host or os.uname().nodename, listener.getsockname()[1])
         self._mailbox.invite(self._key, Invitation(address, secret, self.config.fence))
@@ -178,9 +181,11 @@ class MailboxLink:
             return self._mailbox.mark(kind, self._key).read_text(errors="replace")
         return ""
 
-
-def _chosen_address(interface: str) -> str:
-    if (address := network.address_on(interface)) is None:
-        has = ", ".join(f"{name} ({own})" for name, own in network.addresses())
-        raise RunwardError(f"{os.uname().nodename} has no interface {interface!r}, only {has}")
-    return address
+    def _chosen_address(self, interface: str) -> str:
+        if (address := network.address_on(interface)) is None:
+            has = ", ".join(f"{name} ({own})" for name, own in network.addresses())
+            problem = f"{os.uname().nodename} has no interface {interface!r}, only {has}"
+            fault = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, problem)
+            self.send(FromAgent(0, ROOT, AgentsLeaving(fault)))
+            raise RunwardError(problem)
+        return address

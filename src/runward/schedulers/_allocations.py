@@ -58,8 +58,8 @@ class AllocationSupport:
         """Return bash that prints `warned` or `preempted` if signal $1 is the job's warning."""
         return None
 
-    def on_each_node(self, nodes: int) -> str:
-        """Return the prefix that makes a command, inside a job, run once on each node."""
+    def on_each_node(self, nodes: int, environment: Mapping[str, str]) -> str:
+        """Return the prefix that runs a command once on each node. The user's job has variables."""
         return ""
 
     def given_nodes(self, environment: Mapping[str, str]) -> int:

@@ -58,7 +58,8 @@ def script_in_given_allocation(
         f"printf %s {quote(line)} >{mark}; eval {quote(line)} </dev/null || exit"
         for line in settings.setup
     ]
-    start = _start_agents(settings, nodes, quote(str(mailbox.folder)), quote(key))
+    spread = allocations_of(settings.cluster.scheduler).on_each_node(nodes, os.environ)
+    start = _start_agents(settings, spread, quote(str(mailbox.folder)), quote(key))
     return "\n".join([*setup, f": >{mark}", start])
 
 
@@ -77,26 +78,26 @@ def job_for(
     allocations, node = allocations_of(settings.cluster.scheduler), config.node
     assert node is not None
     # Even one node gets a job step, since Slurm tells only steps that a grace time has begun.
-    several = config.nodes if allocations.spans_nodes else None
+    spread = allocations.on_each_node(config.nodes, {})
     script = _JOB_SCRIPT.format(
         mailbox=quote(str(folder.mailbox)),
         log=quote(str(Path(folder.job, "attempt-1.log"))),
         notice=allocations.notice_command,
         limits=allocations.limits_command,
-        on_term=":" if several else "'kill -TERM $agents'",
+        on_term=":" if spread else "'kill -TERM $agents'",
         requeued=allocations.requeued_command,
         first_news=quote(str(Mailbox(folder.mailbox).news.path(1))),
         next_life=quote(NEXT_LIFE),
         name=os.urandom(8).hex(),
         token=TOKEN_VARIABLE,
-        start_agents=_start_agents(settings, several, '"$box"', '"$key"'),
-        kill_strays=_on_nodes(settings, several, "runward._agent.strays"),
+        start_agents=_start_agents(settings, spread, '"$box"', '"$key"'),
+        kill_strays=_on_nodes(settings, spread, "runward._agent.strays"),
         vacated=VACATED,
         requeue=allocations.requeue_command if config.is_private else "false",
     )
     size = {
         "nodes": allocations.spans_nodes and config.nodes,
-        "tasks": allocations.spans_nodes and config.nodes,
+        "tasks": allocations.spans_nodes and not leaves_cpus and config.nodes,
         "cpus": node.cpus > 1 and not leaves_cpus and int(node.cpus),
         "gpus": node.gpus,
         "memory_mb": node.memory_mb,
@@ -120,13 +121,12 @@ def job_for(
     )
 
 
-def _start_agents(settings: BatchSettings, nodes: int | None, mailbox: str, key: str) -> str:
+def _start_agents(settings: BatchSettings, spread: str, mailbox: str, key: str) -> str:
     """Return the line that replaces a shell with the agents. `mailbox` and `key` come quoted."""
-    return f"exec {_on_nodes(settings, nodes, 'runward._agent.main')} {mailbox} {key}"
+    return f"exec {_on_nodes(settings, spread, 'runward._agent.main')} {mailbox} {key}"
 
 
-def _on_nodes(settings: BatchSettings, nodes: int | None, module: str) -> str:
-    """Return a command that runs a module on each node or, with no `nodes`, where the shell is."""
-    spread = allocations_of(settings.cluster.scheduler).on_each_node(nodes) if nodes else ""
+def _on_nodes(settings: BatchSettings, spread: str, module: str) -> str:
+    """Return a command that runs a module on each node. `spread` is from `on_each_node`."""
     python = [*settings.launcher, settings.python, *python_command(module)[1:]]
     return f"{spread} {join(python)}".strip()

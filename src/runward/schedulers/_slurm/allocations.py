@@ -20,9 +20,10 @@ from runward.schedulers._slurm.directives import Sbatch
 from runward.schedulers._slurm.hostlist import expand
 
 # These describe the job's own tasks. To srun they are options, and would give an agent one task's.
+_GPU_BINDING = "SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND"
 _PER_TASK = (
     "SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK"
-    " SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_DISTRIBUTION SLURM_GPU_BIND SLURM_TRES_BIND"
+    f" SLURM_DISTRIBUTION {_GPU_BINDING}"
 )
 _NOT_FOUND = 127
 _NO_CLUSTER = r"No cluster .* known|can't be reached now|invalid entry for"
@@ -93,10 +94,11 @@ class SlurmAllocationSupport(AllocationSupport):
     def directives(
         self, given: Sequence[str], warning_s: int, *, requeue: bool, least_cpus: int | None
     ) -> tuple[str, ...]:
+        if least_cpus:  # Each task gets a CPU, and unlike --cpus-per-task this keeps DefCpuPerGPU.
+            others = (o.text for o in _options(given) if Sbatch.setting_of(o.key) != "tasks")
+            given = (*others, f"--ntasks-per-node={least_cpus}")
         # The last --signal counts. Without B:, it would go to every process, and kill data loaders.
-        least = [f"--mincpus={least_cpus}"] if least_cpus else []
-        requeueing = "--requeue" if requeue else "--no-requeue"
-        return requeueing, *least, *given, f"--signal=B:USR1@{warning_s}"
+        return "--requeue" if requeue else "--no-requeue", *given, f"--signal=B:USR1@{warning_s}"
 
     def parse_notice(self, text: str) -> Notice:
         """A job that is no longer RUNNING has been preempted with no grace time."""
@@ -126,13 +128,16 @@ class SlurmAllocationSupport(AllocationSupport):
             """ END { if (cut) print "preempted"; else if (!NR || late < NR) print "warned" }'"""
         )
 
-    def on_each_node(self, nodes: int) -> str:
-        unset = " ".join(f"-u {name}" for name in _PER_TASK.split())
-        return (
-            f"env {unset} srun --nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 --whole"
-            " --overlap --cpu-bind=none --gpu-bind=none --mpi=none --export=ALL --input=0"
-            " --kill-on-bad-exit=0 --wait=10 --job-name=runward"
+    def on_each_node(self, nodes: int, environment: Mapping[str, str]) -> str:
+        srun = (
+            f"srun --nodes={nodes} --whole --overlap --cpu-bind=none --mpi=none --export=ALL"
+            " --input=0 --kill-on-bad-exit=0 --job-name=runward"
         )
+        # Such a job's GPUs come only with its tasks. So all of them start, and one on a node stays.
+        if environment.get("SLURM_GPUS_PER_TASK"):
+            first = quote('[ "$SLURM_LOCALID" != 0 ] || exec "$@"')
+            return f"{_without(_GPU_BINDING)} {srun} --wait=0 sh -c {first} sh"
+        return f"{_without(_PER_TASK)} {srun} --ntasks={nodes} --ntasks-per-node=1 --wait=10"
 
     def given_nodes(self, environment: Mapping[str, str]) -> int:
         return _number(environment, "SLURM_JOB_NUM_NODES") if environment.get("SLURM_JOB_ID") else 0
@@ -168,6 +173,10 @@ class SlurmAllocationSupport(AllocationSupport):
             case "TIMEOUT" | "TIME LIMIT":
                 return OUT_OF_TIME
         return super().parse_requeued(text)
+
+
+def _without(variables: str) -> str:
+    return " ".join(["env", *(f"-u {name}" for name in variables.split())])
 
 
 def _options(directives: Sequence[str]) -> UserOptions:

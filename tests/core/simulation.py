@@ -1,0 +1,65 @@
+"""One simulation from one seed: a spec, a backend, some troubles, and what must come of them."""
+
+import math
+from random import Random
+
+from runward._model.checkpoints import CheckpointStatus
+from runward._model.records import ROOT
+from runward._model.retry import RetryPolicy
+from runward._model.spec import Objective, RetentionPolicy, ValidationSpec
+from runward._model.states import State
+from tests.core.agent import Elastic, Machine
+from tests.core.cluster import FATAL, OF_JOBS, OF_QUEUES, Cluster
+from tests.core.kit import sweep, training
+from tests.core.node import REPORTS, STEPS
+from tests.core.world import HARMLESS, SURVIVABLE, TROUBLES, World
+
+
+def saves_in(steps):
+    reports = [step for step in steps if step in REPORTS]
+    return [number for number, step in enumerate(reports, 1) if step != "report"]
+
+
+def simulate(seed):
+    """Return the world after its run has ended. It asserts its own promises on the way."""
+    random = Random(seed)
+    choice, steps = random.choice, random.choices(STEPS, k=random.randint(0, 6))
+    backend = choice([Machine, Elastic, Cluster, Cluster])
+    of_jobs, of_queues, fatal = (OF_JOBS * 3, OF_QUEUES, FATAL) if backend is Cluster else [()] * 3
+    harmless = [*HARMLESS, *of_queues]
+    kinds = choice(
+        [harmless, [*SURVIVABLE, *of_jobs, *of_queues], [*TROUBLES, *of_jobs, *of_queues, *fatal]]
+    )
+    # A few kinds at a time go deeper than all at once, of which one would soon end the run.
+    troubles = random.choices(kinds, k=random.randint(1, 5))
+    spec = trial = _training(random)
+    if random.random() < 0.3:
+        spec = sweep(random.randint(1, 4), trial, max_concurrent=choice([None, 1, 2]))
+    world = World(spec, steps, random, backend, configs=math.inf)
+    world.shake(troubles, random.randint(0, 300))
+    world.finish()
+
+    for name, run in (world.trials or {ROOT: world.root}).items():
+        saved = [commit.row.report for commit in world.disks[name].commits]
+        assert saved == saves_in(steps)[: len(saved)], "a checkpoint was skipped or made twice"
+        if kinds is harmless:
+            assert (run.state, saved) == (State.FINISHED, saves_in(steps))
+            validated = sorted((done.row.report, done.status) for done in run.validations)
+            wanted = saved if trial.validation else []
+            assert validated == [(number, CheckpointStatus.VALIDATED) for number in wanted]
+    return world
+
+
+def _training(random):
+    choice = random.choice
+    return training(
+        workers=random.randint(1, 3),
+        gpus=choice([0.0, 0.5, 1.0]),
+        retry=RetryPolicy(
+            random.randint(-1, 3), random.randint(-1, 2), any_error=choice([True, False])
+        ),
+        hang_timeout_s=choice([None, 30.0]),
+        retention=RetentionPolicy(choice([None, 1, 2]), choice([None, Objective("acc", "max")])),
+        validation=choice([None, ValidationSpec("validate", random.randint(1, 2))]),
+        judged=choice([True, False]),
+    )
