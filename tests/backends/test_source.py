@@ -36,6 +36,7 @@ class Taken:
         options = {"portable": True, "snapshot": True} | options
         self.origin, sources = origin_of(list(map(str, paths)), **options)
         for taken in sources:
+            self.folder.code.mkdir(parents=True, exist_ok=True)
             taken.save(self.folder)
         write(self.folder.journal, "000001.jsonl")
         self.mirror = source.mirror_of(self.origin, self.folder)

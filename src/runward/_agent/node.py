@@ -84,7 +84,7 @@ class NodeContext:
         """Open a log or, with no heading, a metrics file."""
         if self._config.relays:
             return _RelayedFile(str(path.relative_to(self.root)), heading, send)
-        return open_sink(path, heading)
+        return open_sink(path, heading, self.root)
 
     def check_lease(self, *, must_know: bool = False) -> None:
         """Return only if this agent may still write to the run."""
@@ -104,12 +104,15 @@ class _RelayedFile:
         self._send(Written(self._path, data, self._opens, self._heading))
         self._opens = False
 
+    def flush(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
 
-def open_sink(path: Path, heading: str | None) -> Sink:
-    return MetricsFile(path) if heading is None else LogFile(path, heading)
+def open_sink(path: Path, heading: str | None, root: Path) -> Sink:
+    return MetricsFile(path, root) if heading is None else LogFile(path, heading)
 
 
 def exit_if_replaced(config: AgentConfig, *, must_know: bool = False) -> None:

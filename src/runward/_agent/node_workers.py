@@ -127,11 +127,16 @@ class NodeWorkers:
         return Output(self._context.open(log, heading, self._send), source, self._send)
 
     def _on_child_events(self, rank: int, events: list[m.FromChild]) -> None:
-        """Pass events on, once their metrics are written. A rank's file is flushed at its end."""
-        if rows := [event.row for event in events if isinstance(event, m.Report)]:
+        """Pass events on, once their metrics are written. A rank's file is flushed at its end.
+
+        Rank 0's is also flushed before each checkpoint, as a restart doesn't repeat those reports.
+        """
+        if reports := [event for event in events if isinstance(event, m.Report)]:
             self._context.check_lease()
             try:
-                self._metrics[rank].write(b"".join(rows))
+                self._metrics[rank].write(b"".join(report.row for report in reports))
+                if rank == 0 and any(report.shard for report in reports):
+                    self._metrics[rank].flush()
             except OSError as error:
                 events = [m.WriteFailed(write_failure("metrics", error)), *events]
         if any(isinstance(event, m.Returning | m.Returned) for event in events):

@@ -29,6 +29,7 @@ class Sink(Protocol):
     """A file in the run's folder that is being written, here or through the controller."""
 
     def write(self, data: bytes, /) -> None: ...
+    def flush(self) -> None: ...
     def close(self) -> None: ...
 
 
@@ -45,6 +46,9 @@ class LogFile:
             if os.fstat(self._fd).st_size:
                 data = f"--- {self._heading} ---\n".encode() + data
         files.write_all(self._fd, data)
+
+    def flush(self) -> None:
+        """A power cut may take the end of a log."""
 
     def close(self) -> None:
         if self._fd is not None:

@@ -64,6 +64,8 @@ class JobFolder:
             words = reply.stderr.strip().splitlines()[0]
             return Refused(Exit.NOT_PERMITTED.because(f"the job's folder can't be made: {words}"))
         reply.check()
+        if self._spec.folder is None:  # The journal is about to say that the job may be queued.
+            await asyncio.to_thread(self._flush, job)
         return Done()
 
     async def fetch_progress(self, job: Submission) -> JobProgress:
@@ -117,6 +119,11 @@ class JobFolder:
     def close(self) -> None:
         for console in self._consoles.values():
             console.close()
+
+    def _flush(self, job: Submission) -> None:
+        scripts = [f"{wrapper.stem(job)}.sh", *[wrapper.SCRIPT] * (self._spec.script is not None)]
+        for path in (*(Path(self.path, name) for name in scripts), self.path, self._folder.path):
+            files.sync(path)
 
     def _pack(self, archive: IO[bytes], job: Submission, script: str, with_inputs: bool) -> None:
         stem = wrapper.stem(job)

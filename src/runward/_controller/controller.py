@@ -71,6 +71,7 @@ class Controller:
                 while self._step():
                     await self._wakeup.sleep(min(self.pool.due_in_s, self._due_in_s))
                     self._tick()
+                self._lease.append(self._entries)  # A job may have been opened as the caller left.
                 self._lease.flush()
         finally:
             for run in list(self._job_runners):

@@ -47,15 +47,19 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
     elif intent.spec:  # Asked again under the lease. A refusal here has touched nothing.
         check_changes(intent, read_journal(folder.journal).tree)
     try:
-        for item in code:
-            item.save(folder)
+        files.make_folder(folder.root, durably=True)
+        if code:
+            files.make_folder(folder.code)
+            for item in code:
+                item.save(folder)
+            files.sync(folder.code)
         yield intent
     except (OSError, RunwardError) as error:
         for item in code if folder.code.is_dir() else ():
             files.remove(folder.code / item.name)
-        with suppress(OSError):  # Only if they are empty.
-            folder.code.rmdir()
-            folder.root.rmdir()
+        for made in (folder.code, folder.root):
+            with suppress(OSError):  # Only if it is empty.
+                made.rmdir()
         if isinstance(error, OSError):
             raise RunwardError(f"can't write the run's folder {folder.path}: {error}") from None
         raise

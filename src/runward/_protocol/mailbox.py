@@ -155,6 +155,7 @@ class Mailbox:
         files.remove_tree(self.folder)
         files.make_folder(self.folder, durably=True)
         files.write_new(self.folder / "brief.json", [msgspec.json.encode(config)])
+        files.sync(self.folder)
 
     @property
     def brief(self) -> AllocationConfig:

@@ -100,19 +100,25 @@ def publish(draft: Path, path: Path) -> None:
     except OSError as error:
         if error.errno not in NO_LINKS:
             raise
-    claim, parcel = path.with_suffix(".claim"), make_folder(draft_of(path))
+    parcel = make_folder(draft_of(path))
     write_new(parcel / "taken", [], durably=False)
     draft.rename(parcel / path.name)
+    sync(parcel)
     try:
-        parcel.rename(claim)
+        parcel.rename(path.with_suffix(".claim"))
     except OSError as error:
         remove_tree(parcel)
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
     finally:
-        with suppress(FileNotFoundError):
-            (claim / path.name).rename(path)
+        finish_publishing(path)
+
+
+def finish_publishing(path: Path) -> None:
+    """Give a file its name, if its publisher has won that and got no further."""
+    with suppress(FileNotFoundError):
+        (path.with_suffix(".claim") / path.name).rename(path)
 
 
 def sync(path: Path | str) -> None:
@@ -121,6 +127,12 @@ def sync(path: Path | str) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def sync_up_to(folder: Path, root: Path) -> None:
+    """Make the names in `folder` last, and its own name in each folder from there up to `root`."""
+    for each in (folder, *folder.parents[: len(folder.parts) - len(root.parts)]):
+        sync(each)
 
 
 def seal_tree(root: Path, *, restrict: bool = True) -> None:

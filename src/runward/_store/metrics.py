@@ -18,9 +18,10 @@ _ROW = msgspec.json.Decoder(Row)
 class MetricsFile:
     """A rank's metrics file. It is opened at the first write, so a silent rank leaves none."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, root: Path) -> None:
+        self._path, self._root = path, root
         self._fd: int | None = None
+        self._is_flushed = self._is_name_flushed = False
 
     def write(self, lines: bytes) -> None:
         if self._fd is None:
@@ -30,15 +31,23 @@ class MetricsFile:
                 with mmap.mmap(self._fd, 0, access=mmap.ACCESS_READ) as data:
                     end = data.rfind(b"\n") + 1
                 os.ftruncate(self._fd, end)
+        self._is_flushed = False
         files.write_all(self._fd, lines)
 
+    def flush(self) -> None:
+        if self._fd is not None and not self._is_flushed:
+            os.fsync(self._fd)
+            if not self._is_name_flushed:
+                files.sync_up_to(self._path.parent, self._root)
+            self._is_flushed = self._is_name_flushed = True
+
     def close(self) -> None:
-        fd, self._fd = self._fd, None
-        if fd is not None:
-            try:
-                os.fsync(fd)
-            finally:
-                os.close(fd)
+        try:
+            self.flush()
+        finally:
+            if self._fd is not None:
+                os.close(self._fd)
+            self._fd = None
 
 
 def read_rows(path: Path) -> Iterator[Row]:

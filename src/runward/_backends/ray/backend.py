@@ -171,7 +171,7 @@ class RayNodes(Nodes):
         path = self._folder.root / message.path
         try:
             if message.opens:
-                with closing(open_sink(path, message.heading)) as sink:
+                with closing(open_sink(path, message.heading, self._folder.root)) as sink:
                     sink.write(message.data)
             else:
                 files.append(path, message.data)

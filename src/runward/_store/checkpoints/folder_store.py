@@ -46,6 +46,7 @@ class FolderStore:
         self._folder = folder
         self._is_there = partial(presence.is_in_folder, folder, sees_outside=sees_outside)
         self._draft: _DraftManifest | None = None
+        self._has_flushed_folders = False
 
     def in_folder(self, *, is_live: bool) -> StoredState:
         folder = self._folder
@@ -129,7 +130,10 @@ class FolderStore:
     def _write_draft(self, order: Commit) -> _DraftManifest:
         folder, first = self._folder, order.shards[0]
         for needed in (folder.manifests, folder.checkpoints, folder.inventory):
-            files.make_folder(needed, durably=True)
+            files.make_folder(needed)
+        if not self._has_flushed_folders:  # A rank may have made the trial's, and not flushed.
+            files.sync_up_to(folder.path, folder.root)
+            self._has_flushed_folders = True
         name = free_name(order, self._is_taken)
         location = outside(first.path) if first.external else f"{folder.checkpoints.name}/{name}"
         manifest, final_path = new_manifest(order, name, location), manifest_path(folder, name)

@@ -48,6 +48,8 @@ class Merge(NamedTuple):
                 os.rename(f"{self.folders[rank]}/{name}", f"{target}/{place}")
         if own:
             ranks.link(target, target, twins)
+            for twin in twins:  # It is a copy, where there are no hard links.
+                files.seal_file(target / twin)
             files.write_new(target / ranks.INDEX, [ranks.Index(workers, own).encode()])
         for folder in (*inner, "") if moves else ():
             files.sync(target / folder)

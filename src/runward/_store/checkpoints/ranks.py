@@ -49,4 +49,3 @@ def _link_or_copy(source: Path, target: Path) -> None:
         if error.errno not in files.NO_LINKS:
             raise
         shutil.copy(source, target, follow_symlinks=False)
-        files.seal_file(target)

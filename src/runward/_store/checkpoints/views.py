@@ -89,6 +89,7 @@ class RankCheckpoint(Checkpoint):
                 stack.enter_context(pinned(whole := Path(self._whole)))
                 names = files.without_drafts(files.names_below(whole))
                 ranks.link(whole, draft, shards.view(names, self._own))
+                files.seal_tree(draft)  # The next attempt would trust a view that a power cut tore.
             else:
                 self._download(draft)
             try:

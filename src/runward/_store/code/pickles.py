@@ -41,7 +41,8 @@ class Code(Protocol):
 
     name: str
 
-    def save(self, folder: Folder) -> None: ...
+    def save(self, folder: Folder) -> None:
+        """Write and flush the file. The caller makes the `code` folder, and flushes that."""
 
 
 class Pickled:
@@ -54,9 +55,7 @@ class Pickled:
         self._parts = [memoryview(self.data), *(buffer.raw() for buffer in buffers)]
 
     def save(self, folder: Folder) -> None:
-        directory = files.make_folder(folder.code, durably=True)
-        files.write_new(directory / self.name, self._chunks())
-        files.sync(directory)
+        files.write_new(folder.code / self.name, self._chunks())
 
     def _chunks(self) -> Iterator[bytes | memoryview]:
         sizes = json.dumps([len(part) for part in self._parts]).encode() + b"\n"

@@ -44,7 +44,7 @@ class Source:
 
     def save(self, folder: Folder) -> None:
         """Only its owner can enter it, since the project may be in a folder that others can't."""
-        mirror, chosen = files.make_folder(folder.code) / self.name, self._chosen
+        mirror, chosen = folder.code / self.name, self._chosen
         mirror.mkdir(0o700)
         for parent in set(map(os.path.dirname, chosen.files)):
             files.make_folder(Path(f"{mirror}{parent}"))
@@ -70,6 +70,15 @@ class Source:
             editable=chosen.editable,
         )
         files.write_new(mirror / copies.INDEX, [json.dumps(index).encode()], durably=False)
+        _flush([mirror, *mirror.rglob("*")])
+
+
+def _flush(paths: list[Path]) -> None:
+    """A disk takes many flushes at once for little more than the cost of one."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1 + min(len(paths) // 16, 15)) as threads:
+        list(threads.map(lambda path: files.sync(path), paths))
 
 
 def holds_only_copies(mirror: Path) -> bool:

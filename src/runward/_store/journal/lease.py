@@ -54,6 +54,9 @@ def read_when_vacant(folder: Folder) -> Journal:
     """The journal, as a holder that is gone has left it. Raises `RunBusyError` for a live one."""
     while True:
         journal = read_journal(folder.journal)
+        files.finish_publishing(following := segment_path(folder.journal, journal.segments + 1))
+        if caches.exists(following):
+            continue
         if journal.holder is None:
             return journal
         _await_vacancy(folder, journal)

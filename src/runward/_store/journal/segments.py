@@ -149,7 +149,17 @@ def has_grown(folder: Path, journal: Journal) -> bool:
     caches.revalidate(last := segment_path(folder, journal.segments))
     with last.open("rb") as file:
         file.seek(journal.end)
-        return b"\n" in file.read() or caches.exists(segment_path(folder, journal.segments + 1))
+        return b"\n" in _before_hole(file.read()) or caches.exists(
+            segment_path(folder, journal.segments + 1)
+        )
+
+
+def _before_hole(data: bytes) -> bytes:
+    """An unflushed write may be lost, and read as zeros, though a later one is kept.
+
+    Nothing that was acted on lies beyond such a hole, since a flush would have filled it.
+    """
+    return data.partition(b"\0")[0]
 
 
 def _numbers(folder: Path | str) -> list[int]:
@@ -164,7 +174,7 @@ def read_segments(folder: Path | str, count: int) -> tuple[list[Segment], Holder
         caches.revalidate(path := _segment_file(folder, number))
         try:
             with open(path, "rb", buffering=0) as file:
-                data = file.read()
+                data = _before_hole(file.read())
         except FileNotFoundError:
             raise _damaged(path, 1, "the file is missing") from None
         header = _read_header(path, data)
