@@ -1,29 +1,63 @@
-"""`python -m chaos`: kill a run's processes, upset its cluster, and check that nothing is lost."""
+"""`python -m chaos`: upset a run's processes, cluster and disk, and check that nothing is lost."""
 
 import argparse
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+from chaos import crashes
 from chaos.campaign import campaign
 from chaos.sites import SITES, Local
+from tests.core.simulation import simulate
+
+SIZES = {"simulation": 100_000, "crashes": None} | {
+    name: site.faults for name, site in SITES.items()
+}
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m chaos", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="SITE", help=f"any of {', '.join(SITES)}")
-    usual = ", ".join(f"{name} {site.faults}" for name, site in SITES.items())
-    parser.add_argument("--faults", type=int, metavar="N", help=f"on each (default: {usual})")
+    parser.add_argument("names", nargs="*", metavar="PART", help=f"any of {', '.join(SIZES)}")
+    usual = ", ".join(f"{name} {size or 'all'}" for name, size in SIZES.items())
+    parser.add_argument(
+        "--faults", type=int, metavar="N", help=f"or seeds, in each (default: {usual})"
+    )
     parser.add_argument("--seed", type=int, default=0, metavar="S")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in SITES]:
-        parser.error(f"there is no site {unknown[0]!r}: choose from {', '.join(SITES)}")
+    if unknown := [name for name in options.names if name not in SIZES]:
+        parser.error(f"there is no part {unknown[0]!r}: choose from {', '.join(SIZES)}")
     return options
+
+
+def simulations_hold(count, first):
+    started = time.monotonic()
+    for seed in range(first, first + count):
+        try:
+            simulate(seed)
+        except BaseException:
+            replay = f"python -m chaos simulation --faults 1 --seed {seed}"
+            print(f"simulation: seed {seed} FAILED. To replay it: {replay}", file=sys.stderr)
+            raise
+    print(f"simulation: {count} seeds from {first} hold ({time.monotonic() - started:.0f} s)")
+    return True
+
+
+def crashes_are_survived(most, seed):
+    reports = {
+        subject: crashes.report_on(subject, most, most, seed) for subject in crashes.SUBJECTS
+    }
+    for subject, report in reports.items():
+        counts = (f"{count} {name}" for name, count in report.items() if isinstance(count, int))
+        print(f"crashes, {subject}: {', '.join(counts)}", flush=True)
+    return not any(report["violations"] for report in reports.values())
 
 
 def survives(name, faults, seed):
     """The folder of a campaign that fails is kept."""
+    if name not in SITES:
+        return (simulations_hold if name == "simulation" else crashes_are_survived)(faults, seed)
     home = Path(tempfile.mkdtemp(prefix="runward-chaos-"))
     if name == Local.name:
         survived = campaign(Local(), home, faults, seed)
@@ -39,8 +73,8 @@ def survives(name, faults, seed):
 def main():
     options = parse()
     outcomes = [
-        survives(name, options.faults or SITES[name].faults, options.seed)
-        for name in options.names or SITES
+        survives(name, options.faults or SIZES[name], options.seed)
+        for name in options.names or SIZES
     ]
     return int(not all(outcomes))
 

@@ -3,8 +3,8 @@
 import argparse
 import errno
 import json
-import shutil
 import stat
+import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -12,11 +12,10 @@ from pathlib import Path
 from random import Random
 
 from chaos.checks import Violation, require
-from chaos.crashes import power, promises
+from chaos.crashes import SUBJECTS, power, promises
 from chaos.crashes.machine import Machine
 from runward import runs
 
-SUBJECTS = ("run", "sweep", "job", "run_in_job")
 _NEEDS_ROOM = ("create", "mkdir", "write", "rename", "link", "flush")
 
 
@@ -133,6 +132,7 @@ def main():
     parser.add_argument("--failures", type=int, help="by default, all")
     parser.add_argument("--seed", type=int, default=0)
     options, home = parser.parse_args(), Path(tempfile.mkdtemp(prefix="runward-crashes-"))
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", home], check=True)  # It is written a lot.
     try:
         campaign = Campaign(Machine(home, options.subject), options.seed)
         states = campaign.cut_everywhere()
@@ -145,7 +145,8 @@ def main():
             "violations": campaign.violations,
         }
     finally:
-        shutil.rmtree(home)
+        subprocess.run(["umount", "--lazy", home], check=True)
+        home.rmdir()
     print(json.dumps(counts | {"flushes": flushes, "needless": needless}))
     return int(campaign.violations > 0)
 

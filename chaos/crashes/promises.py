@@ -36,7 +36,7 @@ def check(root: Path, code):
     try:
         snapshot = Snapshot.read(Folder(root / RUN))
         _check_code(snapshot, code)
-        _check_jobs(snapshot, jobs)
+        _check_jobs(snapshot, jobs, has_begun=bool(notes))
         for name in {words[1] for words in notes if words[0] in ("began", "confirmed")}:
             require(name in snapshot.tree, f"{name} has begun, but is not on record")
             confirmed = [int(words[2]) for words in notes if words[:2] == ["confirmed", name]]
@@ -72,7 +72,7 @@ def _check_code(snapshot, code):
             require((snapshot.folder.code / name).read_bytes() == data, f"code/{name} is not whole")
 
 
-def _check_jobs(snapshot, jobs):
+def _check_jobs(snapshot, jobs, has_begun):
     attempts = [attempt for run in snapshot.tree.values() for attempt in run.attempts]
     sent = {attempt.job.token for attempt in attempts if attempt.job and attempt.job.sent}
     for name in (name for job in jobs for name in job.read_text().split()[:1]):
@@ -80,6 +80,8 @@ def _check_jobs(snapshot, jobs):
     for name, run in snapshot.tree.live_allocations.items():
         folder = snapshot.folder.of(name)
         require(Mailbox(folder.mailbox).brief, f"{name} can't be adopted")
+        if has_begun and len(snapshot.allocations) == 1:
+            require(Mailbox(folder.mailbox).news.read(), f"{name}'s agents seem never to have run")
         if run.job and run.job.sent:
             scripts = (folder.job / file for file in ("script", f"attempt-{run.job.attempt}.sh"))
             require(all(path.read_text().endswith("status\n") for path in scripts), "no script")

@@ -13,6 +13,7 @@ from clusters.fixtures import skip_if_unavailable
 from clusters.sandbox import Sandbox
 from runward import train
 from runward._model.errors import StorageError, UsageError
+from runward._model.retry import Backoff
 from runward._store.checkpoints import bucket, transfer
 from support import eventually
 
@@ -389,3 +390,28 @@ def test_an_outage_at_the_start_is_told_and_one_in_a_commit_can_be_aborted(serve
     assert site.ending() == ("ABORTED", "ABORTED")
     assert not site.failures()
     assert not site.checkpoints()
+
+
+@pytest.mark.parametrize(("has_worked", "misses"), [(False, 2), (True, 4)])
+def test_keys_that_can_t_be_had_for_a_moment_are_waited_for(
+    tmp_path, monkeypatch, has_worked, misses
+):
+    from botocore.exceptions import NoCredentialsError
+    from fsspec.implementations.local import LocalFileSystem
+
+    monkeypatch.setattr(bucket, "_had_keys", set())
+    (tmp_path / "file").write_text("data")
+    stored, cat = (
+        bucket.Bucket(f"local://{tmp_path}", backoff=Backoff(0, 0, 6)),
+        LocalFileSystem.cat_file,
+    )
+    assert not has_worked or stored.read("file")
+    errors = [NoCredentialsError()] * misses
+
+    def cat_file(*arguments):
+        if errors:
+            raise errors.pop()
+        return cat(*arguments)
+
+    monkeypatch.setattr(LocalFileSystem, "cat_file", cat_file)
+    assert stored.read("file") == b"data"

@@ -16,9 +16,9 @@ class Sshd:
 
     host = "cluster"
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, settings: str = "") -> None:
         require("sshd", "ssh", "ssh-keygen")
-        self.sandbox = sandbox
+        self.sandbox, self._settings = sandbox, settings
         self.config = sandbox.home / ".ssh/config"
         self._configure()
         sandbox.start("sshd", "/usr/sbin/sshd", "-D", "-e", "-f", sandbox.root / "sshd_config")
@@ -62,6 +62,7 @@ class Sshd:
             AuthenticationMethods publickey
             Subsystem sftp internal-sftp
             SetEnv {environment}
+            {self._settings}
         """)
         ssh.mkdir(mode=0o700)
         self.config.write_text(f"""

@@ -86,3 +86,12 @@ def test_a_group_squeezed_in_beside_validations_does_not_crowd_itself(share, wor
         pool.take_for_validation(gpu_share(1), beside=need)
     used = [gpu for own in pool.take_for_group(need).gpus for gpu in own]
     assert max(map(used.count, used)) * min(share, 1) <= 1
+
+
+def test_groups_share_a_node_only_as_far_as_its_memory_goes():
+    pool, need = NodeResources(Node(8, memory_mb=10_000)), Resources(cpus=1, memory_mb=4000)
+    first, _ = fill(pool, need)
+    assert pool.room_for(need) == 0
+    assert pool.room_for(ONE_CORE) == 6
+    pool.give_back(first, group=True)
+    assert len(fill(pool, need)) == 1

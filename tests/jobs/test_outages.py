@@ -6,7 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from jobs.desk import ABORTED, gated
+from clusters.sshd import Sshd
+from jobs.desk import ABORTED, FINISHED, Desk, gated
 from support import eventually
 
 
@@ -137,3 +138,24 @@ def test_one_query_serves_all_controllers_and_status_makes_none(on_slurm):
 
     on_slurm.release()
     assert [on_slurm.until("FINISHED", name=name)["name"] for name in names] == list(names)
+
+
+def test_a_connection_with_no_session_to_spare_is_no_lock_out(sandbox, lab):
+    """As where a second factor is asked for: only the connection that is open lets anyone in."""
+    desk = Desk(lab, "direct", sandbox, Sshd(sandbox, "MaxSessions 1").host)
+    socket = f"-oControlPath={desk.path}/socket"
+    desk.configure(ssh_options=[socket])
+    hold = f"touch {desk.path}/held; until [ -e {desk.path}/go ]; do sleep 0.1; done"
+    holder = desk.start(
+        "ssh", socket, "-oControlMaster=yes", "-oControlPersist=60", "cluster", hold
+    )
+    eventually((desk.path / "held").exists)
+    (sandbox.home / ".ssh/authorized_keys").unlink()
+    calls = desk.count_calls("ssh")
+    controller = desk.submit("echo done")
+    eventually(lambda: calls() > 3)
+    assert desk.export()["status"] == "SCHEDULING"
+    desk.release()
+    holder.wait(0)
+    controller.wait(0)
+    assert desk.ending() == FINISHED

@@ -6,6 +6,8 @@ import pytest
 from runward import schedulers
 from runward._model.errors import UsageError
 from runward.schedulers import Request
+from runward.schedulers._registry import allocations_of
+from runward.schedulers._replies import Reply
 
 NAMES = ("slurm", "sge", "pbs", "lsf", "direct")
 FULL: dict[str, Any] = {
@@ -160,3 +162,11 @@ def test_commands_parse_as_sh_whatever_text_they_hold(name: str) -> None:
         scheduler.probe_command(),
     ):
         subprocess.run(["sh", "-n", "-c", command], check=True)
+
+
+def test_nodes_are_listed_on_the_cluster_that_is_named_and_must_have_the_memory() -> None:
+    support = allocations_of("slurm")
+    request = Request(memory_mb=9000, directives=("-M other", "--exclude=c"))
+    assert "sinfo --clusters=other " in support.nodes_command(request)
+    listing = "CLUSTER: other\na|main*|8|8000|(null)\nb|main*|8|16000|(null)\nc|main*|8|16000|gpu:1"
+    assert list(support.parse_nodes(Reply(0, listing, ""), request)) == ["b"]

@@ -21,7 +21,7 @@ from runward._agent.node import at_exit, exit_agent, exit_if_replaced
 from runward._agent.peers import CONNECT_WAIT_S
 from runward._core.events import FromGroup
 from runward._core.group.lead import JobLimits, Notice, orders_to_replay
-from runward._core.pool.messages import AgentsLeaving
+from runward._core.pool.messages import AgentsLeaving, AgentsUp
 from runward._model.errors import RunwardError
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
@@ -31,6 +31,7 @@ from runward._os.reader import Reader
 from runward._os.threads import in_thread
 from runward._protocol.controller import Address, AgentConfig, Display, FromAgent, ToAgent
 from runward._protocol.mailbox import FORMAT, Invitation, Mailbox, poll_gap_s
+from runward._store import files
 from runward._store.journal.lease import STALE_S
 from runward.schedulers._registry import allocations_of
 
@@ -155,6 +156,10 @@ class MailboxLink:
         self._write_displays()
         exit_if_replaced(self.config)
         self._news.send([message])
+        if isinstance(message.message, AgentsUp):  # Else the job would pass for one that can't run.
+            with suppress(OSError):
+                files.sync(self._news.path)
+                files.sync(self._mailbox.folder)
         self._active_at = time.monotonic()
 
     def _write_displays(self) -> None:

@@ -29,6 +29,7 @@ STREAMS = ("out", "err", "log")
 
 _NOBODY = "nobody"
 """The owner that `block_claim` writes into an attempt's claim."""
+_WHOLE_CLAIM = re.compile(rb"[^\0]+\n")
 _NOT_WRITABLE = re.compile(r"Permission denied|Read-only file system|Not a directory")
 
 
@@ -91,7 +92,8 @@ class JobFolder:
             if max(map(len, chunks)) < MAX_READ_BYTES:
                 break
             await asyncio.sleep(0)
-        owner = claim.decode(errors="replace").strip()
+        # Part of an id could be another job's, so a torn claim counts as none.
+        owner = claim.decode(errors="replace").strip() if _WHOLE_CLAIM.fullmatch(claim) else ""
         return JobProgress(None if owner in ("", _NOBODY) else owner, wrapper.read_outcome(outcome))
 
     def tail(self, job: Submission, size: int) -> str:
@@ -122,7 +124,7 @@ class JobFolder:
 
     def _flush(self, job: Submission) -> None:
         scripts = [f"{wrapper.stem(job)}.sh", *[wrapper.SCRIPT] * (self._spec.script is not None)]
-        for path in (*(Path(self.path, name) for name in scripts), self.path, self._folder.path):
+        for path in (*(Path(self.path, name) for name in (*scripts, ".")), self._folder.path):
             files.sync(path)
 
     def _pack(self, archive: IO[bytes], job: Submission, script: str, with_inputs: bool) -> None:

@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ import click
 
 from runward._cli import completion
 from runward._model.errors import RunwardError
-from runward._store import files
+from runward._store import caches, files
 from runward._store.folder import storage
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def doctor(cluster: str | None) -> None:
     clusters = {name: find_cluster(name) for name in ([cluster] if cluster else named_clusters())}
     is_sound = _check(
         f"storage in {storage()}",
-        lambda: tempfile.TemporaryFile(dir=files.make_folder(storage())).close(),
+        _try_storage,
         "Set RUNWARD_STORAGE to a folder that you can write.",
     )
     for path in config_files():
@@ -43,6 +44,16 @@ def doctor(cluster: str | None) -> None:
         click.echo(f"No cluster is named in {where_named()}.")
         click.echo("To check a scheduler: runward doctor slurm")
     sys.exit(0 if is_sound else 1)
+
+
+def _try_storage() -> None:
+    """Do what a run does to take its lease and to commit."""
+    with tempfile.TemporaryDirectory(dir=files.make_folder(storage()), prefix=".doctor-") as name:
+        staged = files.make_folder(Path(name, "staged"))
+        files.write_new(staged / "draft", [b"\n"])
+        files.publish(staged / "draft", staged / "file")
+        caches.fetch_attributes(staged / "file")
+        files.sync(staged.rename(Path(name, "committed")))
 
 
 def _check(subject: str, action: Callable[[], object], fix: str) -> bool:
