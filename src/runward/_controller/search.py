@@ -5,6 +5,7 @@ make the controller look dead. What that thread needs of the tree is copied for 
 """
 
 import asyncio
+import errno
 import sys
 from collections.abc import Awaitable, Callable
 from functools import cache, cached_property, partial
@@ -88,6 +89,8 @@ class SearchDriver:
             try:
                 return call() if self._is_usable else otherwise
             except BaseException as error:
+                if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE):
+                    raise  # The storage has failed, and not the code. The run can be resumed.
                 self._is_usable, is_plain = False, isinstance(error, UsageError)
                 fault = Fault(Kind.USER, Exit.EXCEPTION, str(error)) if is_plain else capture(error)
                 return [i.Post(ROOT, e.FailedOutright(fault))]

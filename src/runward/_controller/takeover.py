@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -55,8 +55,12 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
             files.sync(folder.code)
         yield intent
     except (OSError, RunwardError) as error:
-        for item in code if folder.code.is_dir() else ():
-            files.remove(folder.code / item.name)
+        with suppress(OSError, RunwardError):  # The error may have come after the run was won.
+            tree = read_journal(folder.journal).tree if is_run(folder.path) else None
+            for name in {item.name for item in code} - (
+                tree.root.spec.code_files if tree else set()
+            ):
+                files.remove(folder.code / name)
         for made in (folder.code, folder.root):
             with suppress(OSError):  # Only if it is empty.
                 made.rmdir()
@@ -108,15 +112,20 @@ def take_over(intent: Intent) -> Lease:
     now = time.time()
     entries = [Entry(run, now, opened) for run, opened in _openings(intent, spec, journal.tree)]
     entries += [Entry(ROOT, now, Noted(text)) for text in warnings(intent, spec, journal.tree)]
-    lease = Lease(folder, journal, entries, intent.token)
-    claim.make()
-    in_use = spec.code_files
-    for name in files.names_in(folder.code) if not lease.tree.live_allocations else ():
-        if name not in in_use and (
-            name.endswith(".pickle") or holds_only_copies(folder.code / name)
-        ):
-            files.remove(folder.code / name)
+    with ExitStack() as on_error:
+        lease = on_error.enter_context(Lease(folder, journal, entries, intent.token))
+        claim.make()
+        on_error.pop_all()
+    if not lease.tree.live_allocations:
+        _remove_old_code(folder, spec)
     return lease
+
+
+def _remove_old_code(folder: Folder, spec: RootSpec) -> None:
+    with suppress(OSError):  # The next controller tries again.
+        for name in {*files.names_in(folder.code)} - spec.code_files:
+            if name.endswith(".pickle") or holds_only_copies(folder.code / name):
+                files.remove(folder.code / name)
 
 
 def _spec_for(intent: Intent, tree: RunTree) -> RootSpec:

@@ -85,7 +85,12 @@ class Lease:
             folder.requests, journal.segments, journal.tree
         )
         """The runs whose abort the last controller left undone, and somebody still waits for."""
-        self._fd = self._create_segment(journal, opening)
+        try:
+            self._fd = self._create_segment(journal, opening)
+        except BaseException:  # This process may live on, and must not seem to hold the run.
+            with suppress(OSError):
+                self.fence.unlink()
+            raise
         for entry in opening:
             self.tree.apply(entry)
         self._released = threading.Event()
@@ -138,13 +143,10 @@ class Lease:
         try:
             files.write_new(self.fence, [], durably=False)
             files.publish(draft, path)
-        except OSError as error:
-            self.fence.unlink(missing_ok=True)
-            if caches.exists(path):
-                raise RunBusyError(
-                    f"another controller has just taken {self.folder.name}"
-                ) from None
-            raise error
+        except (FileExistsError, FileNotFoundError):  # The winner may have removed our draft.
+            if not caches.exists(path):
+                raise
+            raise RunBusyError(f"another controller has just taken {self.folder.name}") from None
         finally:
             draft.unlink(missing_ok=True)
         files.sync(directory)
