@@ -1,6 +1,7 @@
 """What every part of an agent shares: its node, its files, and how the agent exits."""
 
 import asyncio
+import errno
 import os
 import signal
 import sys
@@ -13,13 +14,14 @@ from typing import Any, NoReturn, Protocol
 
 from runward._agent.fork_servers import ForkServers
 from runward._agent.output import MAX_BACKLOG_BYTES, LogFile, Sink, fell_behind
+from runward._core.pool.faults import STORAGE_FAILED
 from runward._core.pool.placement import Node
 from runward._model.errors import RunwardError
 from runward._os import hardware, processes
 from runward._os.hardware import LOOPBACK
 from runward._protocol.controller import AgentConfig, AgentMessage, FromAgent, Lines, Written
 from runward._protocol.worker import WARNINGS
-from runward._store import fence
+from runward._store import fence, files
 from runward._store.metrics import MetricsFile
 
 at_exit = ExitStack()
@@ -138,9 +140,10 @@ def exit_agent(code: int = 0) -> NoReturn:
 def crash(_: object, context: dict[str, Any]) -> None:
     """Exit after an uncaught error, as nothing can be trusted. The controller sees a lost agent."""
     error = context.get("exception") or RuntimeError(context["message"])
+    code = error.errno if isinstance(error, OSError) else None
     with suppress(OSError):
-        if isinstance(error, RunwardError):
+        if isinstance(error, RunwardError) or code in (*files.PASSING, errno.ENOSPC, errno.EDQUOT):
             print(f"runward: {error}", file=sys.stderr, flush=True)
         else:
             traceback.print_exception(error)
-    exit_agent(1)
+    exit_agent(STORAGE_FAILED if code in files.PASSING else 1)

@@ -5,7 +5,6 @@ make the controller look dead. What that thread needs of the tree is copied for 
 """
 
 import asyncio
-import errno
 import sys
 from collections.abc import Awaitable, Callable
 from functools import cache, cached_property, partial
@@ -27,6 +26,7 @@ from runward._model.spec import SweepSpec, TrialSpec
 from runward._model.states import State
 from runward._os.hardware import gpus
 from runward._os.threads import DaemonThread
+from runward._store import files
 from runward._store.code import pickles
 from runward._store.code.pickling import dumps, loads
 from runward._store.ranking import Ranking
@@ -89,7 +89,7 @@ class SearchDriver:
             try:
                 return call() if self._is_usable else otherwise
             except BaseException as error:
-                if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE):
+                if isinstance(error, OSError) and error.errno in files.PASSING:
                     raise  # The storage has failed, and not the code. The run can be resumed.
                 self._is_usable, is_plain = False, isinstance(error, UsageError)
                 fault = Fault(Kind.USER, Exit.EXCEPTION, str(error)) if is_plain else capture(error)

@@ -14,6 +14,9 @@ from runward._store import caches
 FILE_MODE = 0o644
 FOLDER_MODE = 0o755
 
+PASSING = (errno.EIO, errno.ESTALE)
+"""The errors of a shared filesystem's bad moment."""
+
 NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
 """How filesystems refuse a hard link. BeeGFS allows one only within a folder."""
 

@@ -13,6 +13,9 @@ from runward._model.spec import Resources
 VACATED = 75
 """The exit status of agents that left a group unfinished because they were told to go."""
 
+STORAGE_FAILED = 74
+"""The exit status of an agent whose storage gave an error that may pass."""
+
 NEXT_LIFE = "runward: the job has started again"
 """In the log of a job that was requeued, this line separates one start from the next."""
 
@@ -31,7 +34,7 @@ def for_workloads(fault: Fault, *, was_up: bool) -> Fault:
         return fault if is_telling else replace(fault, output="")
     if fault.exit_code == VACATED:
         return _EVICTED
-    if was_up or (fault.exit_code or 0) > 128:
+    if was_up or fault.exit_code == STORAGE_FAILED or (fault.exit_code or 0) > 128:
         return Fault(
             Kind.LOST, Exit.WORKER_LOST, Why.AGENTS_LOST(fault.message), output=fault.output
         )
