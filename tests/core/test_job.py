@@ -348,3 +348,16 @@ def test_a_job_s_nodes_are_remembered_while_it_leaves_them():
     job.answer(Verb.POLL, Seen(JobStatus(Phase.RUNNING, "COMPLETING", ("n1",))))
     job.answer(Verb.POLL, Seen(ended(Exit.SUCCESS), "1", ScriptOutcome(0)))
     assert job.history.attempts[-1].job.nodes == ("n1", "n2")
+
+
+def test_outputs_that_stay_smaller_than_the_job_saw_them_fail_it():
+    job = Job(outputs=("*.csv",)).submit()
+    job.answer(Verb.POLL, Seen(ABSENT, "1", ScriptOutcome(0)))
+    job.answer(Verb.LOOK, short := Done(short=("*.csv",), may_lag=True))
+    while job.step is None:
+        job.wait()
+        job.answer(Verb.LOOK, short)
+    job.answer(Verb.RETRIEVE)
+    assert say(job.history.final_outcome.message) == (
+        "the filesystem shows less of *.csv than the job wrote"
+    )

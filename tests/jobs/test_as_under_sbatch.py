@@ -1,6 +1,6 @@
 """A script that runs under sbatch behaves the same under `runward submit`."""
 
-from jobs.desk import ABORTED, FINISHED, gated
+from jobs.desk import ABORTED, FINISHED, Desk, gated
 from support import eventually
 
 LOOKS_AROUND = """\
@@ -106,3 +106,18 @@ def test_a_lost_job_is_aborted_with_the_next_query_and_never_shows_as_running(on
     assert desk.ending() == ABORTED
     assert statuses <= {"PAUSED", "ABORTED"}
     assert queries() - before <= 3
+
+
+def test_a_step_s_own_output_file_is_emptied_and_not_added_to(on_slurm):
+    on_slurm.write("result.csv", "from an earlier job\n")
+    on_slurm.submit("srun --output=result.csv echo new", "--mem", "0").wait(0)
+    assert on_slurm.lines("result.csv") == ["new"]
+
+
+def test_a_job_that_is_held_after_its_prolog_failed_is_submitted_again(own_slurm, lab):
+    cluster = own_slurm(settings="Prolog={root}/prolog")
+    (cluster.root / "prolog").write_text('#!/bin/sh\n[ "$SLURMD_NODENAME" != n1 ]\n')
+    (cluster.root / "prolog").chmod(0o755)
+    desk = Desk(lab, "slurm", cluster)
+    desk.submit("echo $SLURMD_NODENAME >>starts").wait(0)
+    assert (desk.lines("starts"), len(desk.jobs())) == (["n2"], 2)

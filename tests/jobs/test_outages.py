@@ -153,9 +153,10 @@ def test_a_connection_with_no_session_to_spare_is_no_lock_out(sandbox, lab):
     (sandbox.home / ".ssh/authorized_keys").unlink()
     calls = desk.count_calls("ssh")
     controller = desk.submit("echo done")
-    eventually(lambda: calls() > 3)
+    eventually(lambda: calls() > 6)
     assert desk.export()["status"] == "SCHEDULING"
     desk.release()
     holder.wait(0)
+    assert (sandbox.root / "sshd.log").read_text().count("[preauth]") == 1
     controller.wait(0)
     assert desk.ending() == FINISHED

@@ -20,8 +20,7 @@ def test_a_file_and_a_pattern_that_show_late_are_fetched(on_slurm):
 
 
 def test_a_pattern_waits_for_all_that_the_job_saw(on_slurm):
-    hide = "cd $desk; [ -e hidden ] || [ ! -e b.csv ] || { mv b.csv hidden; cp hidden moved; }"
-    on_slurm.shadow("xargs", f'[ -e $desk/moved ] || ({hide}); exec "$real" "$@"')
+    on_slurm.shadow("timeout", '"$real" "$@"; mv $desk/b.csv $desk/hidden')  # Once it has measured.
     controller = on_slurm.submit("echo 1 >a.csv; echo 2 >b.csv", "--output=*.csv")
     shows_late(on_slurm, "*.csv")
     (on_slurm.path / "hidden").rename(on_slurm.path / "b.csv")

@@ -168,5 +168,7 @@ def test_nodes_are_listed_on_the_cluster_that_is_named_and_must_have_the_memory(
     support = allocations_of("slurm")
     request = Request(memory_mb=9000, directives=("-M other", "--exclude=c"))
     assert "sinfo --clusters=other " in support.nodes_command(request)
-    listing = "CLUSTER: other\na|main*|8|8000|(null)\nb|main*|8|16000|(null)\nc|main*|8|16000|gpu:1"
-    assert list(support.parse_nodes(Reply(0, listing, ""), request)) == ["b"]
+    rows = [("a", 8000, "idle"), ("b", 16000, "mix"), ("c", 16000, "idle"), ("d", 16000, "drain")]
+    listing = "CLUSTER: other\n" + "".join("{}|main*|8|{}|(null)|{}\n".format(*row) for row in rows)
+    nodes = support.parse_nodes(Reply(0, listing, ""), request)
+    assert [(node.name, node.is_up) for node in nodes] == [("b", True), ("d", False)]

@@ -166,13 +166,15 @@ class MailboxLink:
         displays, self._displays = self._displays, []
         if displays:
             exit_if_replaced(self.config)
-            self._asides.send([] if self._asides.is_behind else displays)
+            with suppress(OSError):
+                self._asides.send([] if self._asides.is_behind else displays)
 
     def _write_last_news(self) -> None:
         until = time.monotonic() + LAST_NEWS_WAIT_S
-        while self._news.is_behind and time.monotonic() < until:
-            time.sleep(0.1)
-            self._news.flush()
+        with suppress(OSError):
+            while self._news.is_behind and time.monotonic() < until:
+                time.sleep(0.1)
+                self._news.flush()
 
     def _why_requeued(self) -> Fault:
         return self._allocations.parse_requeued(self._mark("requeued"))

@@ -107,8 +107,9 @@ class Peer:
             self._lose(f"did not stop its workers within {duration(STOP_WAIT_S)}")
 
     def _lose(self, how: str = "was lost") -> None:
-        name = self.present.result().name if self.present.done() else "a node"
-        self._lead.on_lost(Fault(Kind.LOST, Exit.NODE_FAILURE, f"the agent on {name} {how}"))
+        name = self.present.result().name if self.present.done() else ""
+        message = f"the agent on {name or 'a node'} {how}"
+        self._lead.on_lost(Fault(Kind.LOST, Exit.NODE_FAILURE, message, node=name))
 
 
 async def accept_followers(

@@ -7,7 +7,7 @@ import asyncio
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO
 
 from runward._batch.shell import quoted, quoted_glob
@@ -18,27 +18,29 @@ from runward._store.folder import Folder
 from runward.schedulers import SchedulerError
 
 _DANGLING_LINK = re.compile(r"File removed before we read it|Cannot stat: No such|previous errors")
+_NOTHING, _MAX_REFRESHED = (0,), 200
 _COUNT = """awk '/^-/ { files++; bytes += $5 } END { printf "%d %.0f", files, bytes }'"""
 
 
-def enter_command(folders: Sequence[str]) -> str:
+def _enter_command(folders: Sequence[str]) -> str:
     return " && ".join(f"cd -- {quoted(folder)}" for folder in folders)
 
 
-def measure_command(patterns: Sequence[str]) -> str:
+def measure_command(folders: Sequence[str], patterns: Mapping[int, str]) -> str:
     """Print a line for each pattern: its index, and its matches, files and bytes."""
-    return "; ".join(
+    measures = (
         f'set -- ./{quoted_glob(pattern)}; [ $# != 1 ] || [ -e "$1" ] || set --;'
         f' echo size {index} $# $([ $# = 0 ] || find -L "$@" -type f -exec ls -lnL {{}} +'
         f" 2>/dev/null | {_COUNT})"
-        for index, pattern in enumerate(patterns)
+        for index, pattern in patterns.items()
     )
+    return "; ".join([f"{_enter_command(folders)} || exit 0", *measures])
 
 
 def _read_sizes(text: str) -> dict[int, tuple[int, ...]]:
-    """An array's tasks each measure, and the largest counts."""
+    """An array's tasks each measure, and the last counts."""
     rows = (map(int, row.split()) for row in re.findall(r"\bsize (\d+(?: \d+)+)$", text, re.M))
-    return {index: tuple(size) for index, *size in sorted(map(tuple, rows))}
+    return {index: tuple(size) for index, *size in rows}
 
 
 class Outputs:
@@ -48,20 +50,24 @@ class Outputs:
         self, transport: Transport, job_folder: str, folders: Sequence[str], patterns: Sequence[str]
     ) -> None:
         self._transport, self._job_folder = transport, job_folder
-        self._enter, self._patterns = enter_command(folders), patterns
+        self._folders, self._enter, self._patterns = folders, _enter_command(folders), patterns
 
     async def look(self, measured: str) -> Done:
-        """Say which patterns match nothing, or less than the job has `measured`."""
-        # As in `caches.revalidate`, a link that can't succeed has the name looked up afresh.
-        names = " ".join(f"./{quoted_glob(pattern)}" for pattern in self._patterns)
-        refresh = f'printf "%s\\0" {names} | xargs -0 -n 1 link / 2>/dev/null'
-        command = f"{self._enter} || exit 0; {refresh}; {measure_command(self._patterns)}"
-        reply = (await self._transport.run(command, self._job_folder, timeout_s=None)).check()
-        here, there = _read_sizes(reply.stdout), _read_sizes(measured)
-        behind = {at for at, size in there.items() if here.get(at, (0,)) < size}
-        empty = {at for at in range(len(self._patterns)) if here.get(at, (0,)) == (0,)}
-        missing = tuple(self._patterns[at] for at in sorted(behind | empty))
-        return Done(missing=missing, may_lag=bool(behind or not there))
+        """Say which patterns match nothing, and which match less than the job has `measured`."""
+        command = measure_command(self._folders, dict(enumerate(self._patterns)))
+        here, there = _read_sizes(await self._run(command)), _read_sizes(measured)
+        seen = {pattern: here.get(at, _NOTHING) for at, pattern in enumerate(self._patterns)}
+        missing = tuple(pattern for pattern in seen if seen[pattern] == _NOTHING)
+        behind = [self._patterns[at] for at in there if seen[self._patterns[at]] < there[at]]
+        if doubted := " ".join(f"./{quoted_glob(pattern)}" for pattern in {*missing, *behind}):
+            # As in `caches.revalidate`, a link that can't succeed has the name looked up afresh.
+            links = f'for f in "${{@:1:{_MAX_REFRESHED}}}"; do link / "$f"; done 2>/dev/null'
+            await self._run(f"{self._enter} && set -- {doubted} && {links}; true")
+        short = tuple(pattern for pattern in behind if pattern not in missing)
+        return Done(missing=missing, short=short, may_lag=bool(behind or not there))
+
+    async def _run(self, command: str) -> str:
+        return (await self._transport.run(command, self._job_folder, timeout_s=None)).check().stdout
 
     async def fetch(self, folder: Folder) -> Done:
         """Copy the outputs into the run's folder, and say which patterns matched nothing."""

@@ -1,6 +1,7 @@
 """Performing a job machine's steps with a scheduler's commands."""
 
 import asyncio
+import os
 import re
 import time
 from collections.abc import Callable
@@ -58,7 +59,7 @@ class JobRunner:
         self._status_cache: StatusCache | None = None
         self._progress = JobProgress()
         self._hurried_at: float | None = None
-        self._knows_why_requeued = False
+        self._knows_why_requeued, self._uploaded = False, b""
 
     async def perform(self, step: Step) -> StepResult:
         try:
@@ -79,6 +80,7 @@ class JobRunner:
             case Verb.UPLOAD:
                 self._progress = JobProgress()
                 script = wrapper.write(scheduler, self._spec, job, has_agents=self._has_agents)
+                self._uploaded = os.fsencode(script)
                 return await self._job_folder.upload(job, script, step.with_inputs)
             case Verb.FIND:
                 return Done(next(iter(await self._find(job)), None))
@@ -115,12 +117,16 @@ class JobRunner:
     async def _ask(self, command: str) -> Reply:
         return await self._transport.run(command, self._job_folder.path)
 
+    async def _script_at(self, path: str) -> bytes:
+        """An earlier controller may have uploaded it."""
+        return self._uploaded or (await self._transport.read(self._job_folder.path, [(path, 0)]))[0]
+
     async def _submit(self, job: Submission) -> Done | Refused:
         scheduler, request = self._scheduler, self._request(job)
-        sent = (
-            request if self._has_agents else wrapper.in_place(scheduler, self._spec, job, request)
-        )
-        reply = await self._ask(scheduler.submit_command(f"{wrapper.stem(job)}.sh", sent))
+        path, sent = f"{wrapper.stem(job)}.sh", request
+        if not self._has_agents and wrapper.takes_folder(await self._script_at(path)):
+            sent = wrapper.in_place(scheduler, self._spec, job, request)
+        reply = await self._ask(scheduler.submit_command(path, sent))
         answer = scheduler.parse_submit_output(*reply, request=request)
         if isinstance(answer, str):
             return Done(answer)
@@ -186,12 +192,14 @@ class JobRunner:
 
     async def _has_lost_node(self, job: Submission, status: JobStatus | None) -> bool:
         """Ask, once for each requeue, why a job that has run is waiting again."""
+        support = self._scheduler._allocations
+        if status and support.is_held_after_failure(status.reason):
+            return True
         if status and status.phase is Phase.RUNNING:
             self._knows_why_requeued = False
         is_requeued = status and status.phase is Phase.WAITING and job.started_at
         if not (is_requeued and job.id) or self._knows_why_requeued:
             return False
-        support = self._scheduler._allocations
         command = support.lives_command(job.id)
         if command is None or wrapper.own_request(self._scheduler, self._spec).requeue:
             return False

@@ -78,9 +78,13 @@ def with_inherited(
     return scheduler_for(cluster_spec(cluster))._inherited(os.environ, request) + raw
 
 
-def with_units(cluster: Cluster, setting: str, typed: str | None) -> str | None:
-    """Read a time or a size on the command line as the cluster's own commands would."""
-    return typed and scheduler_for(cluster_spec(cluster))._own_units(setting, typed)
+def as_typed(cluster: Cluster, options: dict[str, Any]) -> dict[str, Any]:
+    """Read a command line's `time_limit` and `memory` as the cluster's own commands would."""
+    spell = scheduler_for(cluster_spec(cluster))._own_units
+    options = options | {k: spell(k, options[k]) for k in ("time_limit", "memory") if options[k]}
+    if (options["memory"] or "").startswith("--"):
+        return options | {"memory": None, "directives": (*options["directives"], options["memory"])}
+    return options
 
 
 def defaults(cluster: Cluster, own: Request) -> dict[str, Any]:

@@ -57,6 +57,8 @@ class Ssh(Transport):
 
     def __init__(self, host: str, options: Sequence[str]) -> None:
         self._host, self._options = host, list(options)
+        self._is_crowded = False
+        """The shared connection has been full, and a login beside it was refused."""
 
     def log_in(self) -> None:
         with suppress(OSError, SchedulerError):  # The next command will tell what is wrong.
@@ -102,7 +104,8 @@ class Ssh(Transport):
     def _argv(self, command: str) -> list[str]:
         # sbatch exits 255 as ssh does, so on the way a command's own 255 is called 254.
         command = f"(\n{command}\n); status=$?; exit $((status == {_SSH_FAILED} ? 254 : status))"
-        return [*self._ssh, "-oBatchMode=yes", "--", self._host, _for_any_shell(command)]
+        ssh = self._without_login if self._is_crowded else self._ssh
+        return [*ssh, "-oBatchMode=yes", "--", self._host, _for_any_shell(command)]
 
     def _interpret(self, reply: Reply) -> Reply:
         if reply.returncode == 254:
@@ -111,11 +114,23 @@ class Ssh(Transport):
             return reply
         lines = [line for line in reply.stderr.splitlines() if line.strip()]
         # Refused a session, ssh tries to log in anew, which fails where that needs a person.
-        if "Session open refused by peer" in reply.stderr and _NEEDS_A_PERSON.search(reply.stderr):
+        is_full = "Session open refused by peer" in reply.stderr
+        self._is_crowded = is_full and bool(
+            self._is_crowded or _NEEDS_A_PERSON.search(reply.stderr)
+        )
+        if self._is_crowded:
             raise _NoSessionError(f"the connection to {self._host} has no session to spare")
         if refusals := [line for line in lines if _NEEDS_A_PERSON.search(line)]:
             raise LockedOutError(f"ssh {self._host}: {refusals[-1].strip()}")
         raise SchedulerError(lines[-1].strip() if lines else f"lost the connection to {self._host}")
+
+    @cached_property
+    def _without_login(self) -> list[str]:
+        """A command that uses the shared connection or fails, as failed logins may get a ban."""
+        shown = subprocess.run([*self._ssh, "-G", "--", self._host], capture_output=True, text=True)
+        socket = dict(line.partition(" ")[::2] for line in shown.stdout.splitlines())["controlpath"]
+        options = ("ControlMaster=no", "ProxyCommand=false", "RemoteCommand=none", "LogLevel=ERROR")
+        return ["ssh", "-T", "-S", socket.replace("%", "%%"), *(f"-o{each}" for each in options)]
 
     @cached_property
     def _ssh(self) -> list[str]:

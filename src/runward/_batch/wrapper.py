@@ -3,7 +3,7 @@
 The user's script stays a file of its own, so that it runs as written, under its own `#!`.
 
 The outcome file gets a line for each change: the task (of an array), then `started`, `setup N`,
-`script`, `terminated`, `warned`, `preempted` or `exited STATUS`. Before the last come the outputs'
+`script`, `terminated`, `warned`, `preempted` or `exited STATUS`. After that come the outputs'
 sizes. The starts file says, for a log that is a link to a file of the user's, how much was in that
 file already.
 """
@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from runward._batch.outputs import enter_command, measure_command
+from runward._batch.outputs import measure_command
 from runward._batch.shell import quoted
 from runward._model.jobs import ScriptOutcome, Submission
 from runward._model.retry import RetryPolicy
@@ -83,28 +83,33 @@ while [ -n "$rw_woken" ]; do
 done
 # bash 5.2 loses the status of a child that dies of a signal just as it gets one itself.
 [ $rw_status -ge 0 ] || rw_status=$((128 + $(kill -l $rw_signal)))
-{measure}rw_tell exited $rw_status
-exit $rw_status
+trap '' TERM HUP INT QUIT USR1 USR2 ALRM URG XCPU
+rw_tell exited $rw_status
+{measure}exit $rw_status
 """
 
 _REDIRECT = r"""
 # The script names a file, or a folder, for its output. The attempt's log becomes a link to it.
 rw_redirect() {{
-    # The scheduler may have filled the name in and opened the file, as descriptor $3.
-    [ -z "$3" ] || [ -z "$rw_in_place" ] || set -- "$(readlink /proc/$$/fd/$3)" "$2" "" "$4"
-    case $1 in /*) rw_file=$1 ;; *) rw_file=$PWD/$1 ;; esac
-    case $1 in */) mkdir -p -- "$rw_file" ;; *) mkdir -p -- "${{rw_file%/*}}/" ;; esac || exit
-    [ ! -d "$rw_file" ] || rw_file=$rw_file/{name}.${{2:0:1}}${{rw_id%%[.[]*}}
-    if [ -z "$rw_first" ]; then # $4 says that each task of an array has its own file.
-        [ -z "$4" ] || [ -n "${{SLURM_RESTART_COUNT-}}" ] || : {opening}"$rw_file"
+    local rw_path=$1 rw_stream=$2 rw_opened_as=$3 rw_is_per_task=$4
+    # The scheduler may have filled the name in, and opened the file as this descriptor.
+    [ -z "$rw_opened_as" ] || [ -z "$rw_in_place" ] || rw_path=$(readlink /proc/$$/fd/$rw_opened_as)
+    case $rw_path in /*) rw_file=$rw_path ;; *) rw_file=$PWD/$rw_path ;; esac
+    case $rw_path in */) mkdir -p -- "$rw_file" ;; *) mkdir -p -- "${{rw_file%/*}}/" ;; esac || exit
+    [ ! -d "$rw_file" ] || rw_file=$rw_file/{name}.${{rw_stream:0:1}}${{rw_id%%[.[]*}}
+    if [ -z "$rw_first" ]; then
+        [ -z "$rw_is_per_task" ] || [ -n "${{SLURM_RESTART_COUNT-}}" ] || : {opening}"$rw_file"
         return 0
     fi
     : {opening}"$rw_file" || exit
     [ -f "$rw_file" ] || return 0
-    echo "$2" $(wc -c <"$rw_file") >>"$rw_stem.starts"
-    ln -sf -- "$rw_file" "$rw_stem.$2" || exit
+    echo "$rw_stream" $(wc -c <"$rw_file") >>"$rw_stem.starts"
+    ln -sf -- "$rw_file" "$rw_stem.$rw_stream" || exit
 }}
 """
+
+_MEASURE = 'timeout -s KILL 10 bash -c {} >>"$rw_stem.outcome" 2>/dev/null\n'
+"""A job whose script has ended must not meet its time limit over a large tree of outputs."""
 
 _SIGNALS = ("terminated", "warned", "preempted")
 _OUTCOME_LINE = re.compile(rf"\w+ (started|setup \d+|script|{'|'.join(_SIGNALS)}|exited \d+)")
@@ -151,8 +156,15 @@ def header(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
 
 def _counts_reruns(spec: JobSpec) -> bool:
     """Whether the user has set a budget, which a scheduler's own requeues would not keep to."""
+    if b"scontrol requeue" in (spec.script or b""):
+        return False
     own, usual = spec.retry, RetryPolicy()
     return (own.max_failures, own.max_preemptions) != (usual.max_failures, usual.max_preemptions)
+
+
+def takes_folder(script: bytes) -> bool:
+    """Whether an uploaded script can be submitted in place. One of format 1 can't."""
+    return b"rw_in_place" in script
 
 
 def in_place(scheduler: Scheduler, spec: JobSpec, job: Submission, request: Request) -> Request:
@@ -191,6 +203,8 @@ def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: b
     name, lines = own.name or spec.name, []
     if variable := scheduler.job_name_variable:  # Scripts build paths from it, so no token.
         lines.append(f"export {variable}={quoted(name)}")
+    if scheduler._submits_in_place and not own.appends:  # The job's srun would take ours over.
+        lines.append("unset SLURM_OPEN_MODE")
     if own.workdir not in (None, "."):
         lines.append(f"cd -- {quoted(own.workdir)} || exit")
 
@@ -212,12 +226,10 @@ def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: b
     redirect = _REDIRECT.format(name=quoted(name), opening=">>" if own.appends else ">")
     head = header(scheduler, spec, job)
     directives = () if has_agents else scheduler.read_request(head).directives
-    measure = (
-        f"{enter_command(start_folders(scheduler, spec))} || exit; {measure_command(spec.outputs)}"
-    )
+    measure = measure_command(start_folders(scheduler, spec), dict(enumerate(spec.outputs)))
     return head + _BODY.format(
         warning_command=scheduler._allocations.warning_command(directives) or ":",
-        measure=f'({measure}) >>"$rw_stem.outcome" 2>/dev/null\n' if spec.outputs else "",
+        measure=_MEASURE.format(quoted(measure)) if spec.outputs else "",
         stem=stem(job),
         id=_first_set(scheduler.array_id_variables, f"${scheduler.job_id_variable}"),
         task=_first_set(scheduler.task_variables, "0"),

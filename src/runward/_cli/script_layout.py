@@ -42,30 +42,28 @@ class Layout:
         gpus = _share(
             "--gpus", self.gpus, per_node, "workers", "--gpus-per-proc", self.gpus_per_proc
         )
-        settings, memory = self._for_scheduler(backend), self.memory
-        if isinstance(backend, Cluster):
-            from runward._batch.settings import with_units
-
-            memory = with_units(backend, "memory", memory)
+        settings = self._for_scheduler(backend)
+        memory = settings.pop("memory")
         memory_mb = None if memory is None else math.ceil(parse_size_mb(memory) / per_node)
         need = Resources(nodes * per_node, self.cpus_per_proc, gpus or 0, memory_mb)
         return need, settings | ({} if is_local else {"workers_per_node": per_node})
 
     def _for_scheduler(self, backend: Local | Cluster | Ray) -> dict[str, Any]:
         names = ("queue", "account", "qos", "time_limit", "directives", "setup")
-        given = {name: value for name in names if (value := getattr(self, name)) not in (None, ())}
-        if not given:
-            return {}
+        given = {name: getattr(self, name) for name in (*names, "memory")}
         if not isinstance(backend, Cluster):
+            if all(given[name] in (None, ()) for name in names):
+                return {"memory": self.memory}
             raise UsageError(
                 "--queue, --account, --qos, --time, --directive and --setup are for a scheduler: "
                 "add --on slurm"
             )
-        from runward._batch.settings import lines_of, setup_lines, with_units
+        from runward._batch.settings import as_typed, lines_of, setup_lines
 
-        return given | {
-            "time_limit": with_units(backend, "time_limit", self.time_limit) or backend.time_limit,
-            "directives": (*lines_of("directives", backend.directives), *self.directives),
+        given = as_typed(backend, given)
+        return {name: value for name, value in given.items() if value is not None} | {
+            "memory": given["memory"],
+            "directives": (*lines_of("directives", backend.directives), *given["directives"]),
             "setup": (*setup_lines(backend.setup), *self.setup),
         }
 

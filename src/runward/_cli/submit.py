@@ -91,15 +91,14 @@ def submit(
     Ctrl-C cancels the job. If the terminal closes it runs on, and `runward resume` adopts it.
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
-    from runward._batch.settings import find_cluster, with_units
+    from runward._batch.settings import as_typed, find_cluster
     from runward.jobs import Job
 
     if on is None:
         raise UsageError("say where to run it, before the script: --on slurm, or a cluster's name")
     cluster = find_cluster(on)
     backend = dataclasses.replace(cluster, host=cluster.host if host is None else host)
-    for setting in ("time_limit", "memory"):
-        settings[setting] = with_units(cluster, setting, settings[setting])
+    settings = as_typed(cluster, settings)
     script, args = (words, ()) if is_command else (words[0], words[1:])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)

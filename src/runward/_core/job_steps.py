@@ -38,7 +38,9 @@ class Done(Data, frozen=True):
     job_id: str | None = None
     """The job that was submitted, found or cancelled."""
     missing: tuple[str, ...] = ()
-    """The outputs that aren't there or, after a look, aren't all there."""
+    """The outputs that aren't there."""
+    short: tuple[str, ...] = ()
+    """Those of which a look saw some, but less than the job did."""
     may_lag: bool = False
     """The job saw more of its outputs than the look did, or has not said what it saw."""
 

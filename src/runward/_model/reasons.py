@@ -82,6 +82,7 @@ class Why(StrEnum):
     SETUP_FAILED = auto()
     OUTPUTS_AWAITED = auto()
     OUTPUTS_MISSING = auto()
+    OUTPUTS_SHORT = auto()
     QUEUE_FULL = auto()
     STEP_FAILED = auto()
     STEP_DELAYED = auto()
@@ -96,6 +97,7 @@ class Why(StrEnum):
     AGENTS_LOST = auto()
     TOO_LARGE = auto()
     ONE_NODE_ONLY = auto()
+    NO_JOB_TO_SPARE = auto()
     JOB_STEP_EXITED = auto()
 
     # A run that supervises children.

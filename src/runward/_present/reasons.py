@@ -118,6 +118,9 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.JOB_VANISHED: "it is not in the queue, and has left no outcome. If it is lost, abort it",
     Why.SETUP_FAILED: "the set-up line {line!r} failed with status {status}",
     Why.OUTPUTS_AWAITED: "waiting for the filesystem to show {names:list}",
+    Why.OUTPUTS_SHORT: "the filesystem shows less of {names:list} than the job wrote",
+    Why.NO_JOB_TO_SPARE: "the workers wait for it, their nodes can't hold it, and max_jobs allows "
+    "no other job",
     Why.OUTPUTS_MISSING: "the job left no {names:list}",
     Why.QUEUE_FULL: "waiting for room in the queue: {cause}",
     Why.STEP_FAILED: "could not {verb:step}: {cause}",

@@ -7,8 +7,10 @@ the scheduler starts it). From then on the file before is no longer read. A life
 which the next life removes.
 """
 
+import math
 import os
 import re
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +28,8 @@ from runward._store.follower import FileFollower
 
 FORMAT = 2
 MAX_READ_BYTES = 64 * 1024 * 1024
+MAX_FAILING_S = 120.0
+"""After this long, a write that keeps failing raises its error."""
 
 T = TypeVar("T")
 
@@ -67,6 +71,7 @@ class MessageWriter(Generic[T]):
 
     def __init__(self, path: Path) -> None:
         self.path, self._offset, self._unwritten = path, 0, bytearray()
+        self._failing_since = math.inf
 
     @property
     def is_behind(self) -> bool:
@@ -78,13 +83,18 @@ class MessageWriter(Generic[T]):
 
     def flush(self) -> None:
         """Each try writes at the same offset, so it mends a line that the last one left torn."""
-        with suppress(OSError):
+        try:
             fd = os.open(self.path, os.O_WRONLY | os.O_CREAT, files.FILE_MODE)
             with open(fd, "wb") as file:
                 file.seek(self._offset)
                 file.write(self._unwritten)
+        except OSError:
+            self._failing_since = min(self._failing_since, time.monotonic())
+            if time.monotonic() - self._failing_since > MAX_FAILING_S:
+                raise
+        else:
             self._offset += len(self._unwritten)
-            self._unwritten = bytearray()
+            self._unwritten, self._failing_since = bytearray(), math.inf
 
 
 class MessageSeries(Generic[T]):

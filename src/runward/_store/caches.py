@@ -5,10 +5,14 @@ that changes something is sure to reach the file server. So safety rests on such
 create, a rename, a removal, or `fetch_attributes`. `revalidate` only spares a reader the wait.
 """
 
+import errno
 import os
 import stat
 from contextlib import suppress
 from pathlib import Path
+
+_NO_CHMOD = (errno.EPERM, errno.EACCES, errno.EROFS, errno.ENOSYS, errno.ENOTSUP)
+"""The file is another user's, or its filesystem has no modes."""
 
 
 def fetch_attributes(path: Path | str) -> None:
@@ -18,7 +22,9 @@ def fetch_attributes(path: Path | str) -> None:
     """
     try:
         os.chmod(path, stat.S_IMODE(os.stat(path).st_mode))
-    except PermissionError:  # It is another user's, or the filesystem has no modes.
+    except OSError as error:
+        if error.errno not in _NO_CHMOD:
+            raise
         revalidate(path)
         os.stat(path)
 

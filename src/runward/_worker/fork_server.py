@@ -29,6 +29,9 @@ from runward._protocol.worker import WARNINGS
 SAME_SIGNAL_S = 0.25
 """A scheduler that signals every process reaches this one within this long of the agent."""
 
+HEARD_BEFORE_S = 5.0
+"""A SIGTERM that this process got so recently is the one that a busy agent now tells of."""
+
 _GPU_DRIVERS = ("/nvidia-uvm", "/kfd")
 """CUDA and ROCm open these devices when they start. Merely counting GPUs opens neither."""
 
@@ -121,7 +124,7 @@ class Server:
     def _pass_on_if_due(self) -> None:
         """Slurm's proctrack/cgroup signals only the agent, and proctrack/linuxproc everyone."""
         if time.monotonic() >= self._pass_on_at:
-            if self._heard_at < self._pass_on_at - 20 * SAME_SIGNAL_S:
+            if self._heard_at < self._pass_on_at - HEARD_BEFORE_S:
                 processes.send_signal(list(self._workers), signal.SIGTERM)
             self._pass_on_at = math.inf
 

@@ -11,6 +11,12 @@ from runward.schedulers._jobs import Request
 from runward.schedulers._replies import Reply
 
 
+class ListedNode(Data, frozen=True):
+    name: str
+    size: Node
+    is_up: bool
+
+
 class Wishes(Data, frozen=True):
     """What a user's directives ask for, besides the settings of a `Request`."""
 
@@ -38,9 +44,9 @@ class AllocationSupport:
         """Return a command that lists the cluster's nodes, for `parse_nodes`."""
         return None
 
-    def parse_nodes(self, reply: Reply, request: Request) -> dict[str, Node]:
+    def parse_nodes(self, reply: Reply, request: Request) -> list[ListedNode]:
         """Return the nodes that the request could get. Raises `SchedulerError` for an outage."""
-        return {}
+        return []
 
     def wishes(self, request: Request) -> Wishes:
         return Wishes()
@@ -59,7 +65,10 @@ class AllocationSupport:
         return None
 
     def on_each_node(self, nodes: int, environment: Mapping[str, str]) -> str:
-        """Return the prefix that runs a command once on each node. The user's job has variables."""
+        """Return the prefix that runs a command once on each node.
+
+        `environment` is that of the user's own job, and is empty for one that we submit.
+        """
         return ""
 
     def given_nodes(self, environment: Mapping[str, str]) -> int:
@@ -69,6 +78,10 @@ class AllocationSupport:
     def place(self, environment: Mapping[str, str]) -> tuple[int, str | None, Node | None]:
         """Return the index, the name and the size of the job's node that has this environment."""
         return 0, None, None
+
+    def is_held_after_failure(self, reason: str) -> bool:
+        """Whether a job that waits for this reason failed to launch, and will wait for ever."""
+        return False
 
     def lives_command(self, job_id: str) -> str | None:
         """Return a command that lists how each start of a job has ended, for `has_lost_node`."""

@@ -67,7 +67,10 @@ class Scheduler(ABC):
         return ()
 
     def _own_units(self, setting: str, text: str) -> str:
-        """Spell out a time or a size that only this scheduler's conventions give a unit."""
+        """Spell out a time or a size that only this scheduler's conventions give a unit.
+
+        A size that only a directive can say comes back as that directive.
+        """
         return text
 
     @abstractmethod

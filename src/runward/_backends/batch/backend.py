@@ -28,6 +28,7 @@ from runward._protocol.controller import FromAgent, ToAgent
 from runward._protocol.mailbox import FORMAT, AllocationConfig, Mailbox
 from runward._store.journal.lease import Lease
 from runward.schedulers import SchedulerError
+from runward.schedulers._allocations import ListedNode
 from runward.schedulers._registry import allocations_of
 
 LINGER_S = 30.0
@@ -43,7 +44,7 @@ class BatchBackend(Backend):
         super().__init__(lease, training)
         self._settings = settings = msgspec.convert(training.backend, BatchSettings)
         self._allocations = allocations_of(settings.cluster.scheduler)
-        self._nodes: dict[str, Node] | None = None
+        self._nodes: list[ListedNode] | None = None
         self._adopted: dict[str, Mailbox] = {}
         self.policy = PoolPolicy(
             is_shared=self._has_many_groups,
@@ -92,9 +93,11 @@ class BatchBackend(Backend):
             mailbox.asides.skip()
             yield survivor_of(name, config, orders, news)
 
-    async def _list_nodes(self, request: NodeRequest) -> dict[str, Node]:
+    async def _list_nodes(self, request: NodeRequest) -> list[ListedNode]:
         """The nodes that the queue has, if the scheduler can tell."""
         stated = stated_in(self._settings)
+        if request.avoid:  # Which of the others are up may have changed.
+            self._nodes = None
         command = self._allocations.nodes_command(stated)
         backoff = StepBackoff(self._settings.cluster.backoff, Random())
         while command and self._nodes is None:
@@ -106,7 +109,7 @@ class BatchBackend(Backend):
                 wait = backoff.add(Verb.PROBE, Failed(Trouble.OUTAGE, str(error)))
                 request.report(Awaiting(wait.reason, stalled=wait.pauses))
                 await asyncio.sleep(wait.delay_s)
-        return self._nodes or {}
+        return self._nodes or []
 
 
 def survivor_of(

@@ -1,6 +1,6 @@
 """Turning what workers need, and what the user's directives say, into the job to submit."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from runward._model.spec import JobSpec, TrainSpec
 from runward._protocol.mailbox import FORMAT, AllocationConfig
 from runward._store.folder import Folder
 from runward.schedulers import Request
+from runward.schedulers._allocations import ListedNode
 from runward.schedulers._registry import allocations_of
 
 
@@ -38,19 +39,25 @@ def plan_job(
     policy: PoolPolicy,
     request: NodeRequest,
     folder: Folder,
-    cluster: Mapping[str, Node],
+    cluster: Sequence[ListedNode],
 ) -> tuple[JobSpec, AllocationConfig]:
-    """`cluster` has the queue's nodes by name, if they are known."""
+    """`cluster` has the queue's nodes, if they are known."""
     allocations, stated = allocations_of(settings.cluster.scheduler), stated_in(settings)
     try:
         wishes, need = allocations.wishes(stated), request.need
         if need.cpus is None:
             need = replace(need, cpus=stated.cpus or (wishes.cpus_per_gpu or 0) * need.gpus or None)
-        nodes = lay_out(need, request.count, list(cluster.values()), settings.workers_per_node)
+        kinds = [each.size for each in cluster]
+        nodes = lay_out(need, request.count, kinds, settings.workers_per_node)
         if len(nodes) > 1 and not allocations.spans_nodes:
             reason = Why.ONE_NODE_ONLY(scheduler=settings.cluster.scheduler, nodes=len(nodes))
             raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, reason))
-        able = {name for name, node in cluster.items() if node.covers(nodes[0])}
+        able = {each.name for each in cluster if each.is_up and each.size.covers(nodes[0])}
+        node = (
+            _with_validations(nodes[0], training, kinds)
+            if policy.colocates_validations
+            else nodes[0]
+        )
         limit_s, warning_s = stated.time_limit_s, settings.warning_s
         warning_s = wishes.warning_s or max(
             1.0, min(warning_s, limit_s / 4 if limit_s else warning_s)
@@ -61,9 +68,7 @@ def plan_job(
             settings.cluster.scheduler,
             request.need,
             len(nodes),
-            _with_validations(nodes[0], training, cluster)
-            if policy.colocates_validations
-            else nodes[0],
+            node,
             request.is_dedicated,
             warning_s,
             warn_after_s=limit_s - warning_s if limit_s and not allocations.warns else None,
@@ -81,10 +86,10 @@ def plan_job(
     return spec, config
 
 
-def _with_validations(node: Node, training: TrainSpec, cluster: Mapping[str, Node]) -> Node:
+def _with_validations(node: Node, training: TrainSpec, kinds: Sequence[Node]) -> Node:
     """Add memory for a validation beside the workers, if the queue's nodes have it."""
     extra_mb = training.validation.resources.memory_mb if training.validation else None
     if not (node.memory_mb and extra_mb):
         return node
     larger = replace(node, memory_mb=node.memory_mb + extra_mb)
-    return larger if not cluster or any(each.covers(larger) for each in cluster.values()) else node
+    return larger if not kinds or any(each.covers(larger) for each in kinds) else node

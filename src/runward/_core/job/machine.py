@@ -68,7 +68,7 @@ class JobMachine(Machine):
         self._cancelled: set[str | None] = set()
         """The attempt's jobs that have been told to go. None stands for all that have its token."""
         self._ending: ending.JobEnding | None = None
-        self._outputs_awaited_since = math.inf
+        self._outputs_awaited_since, self._looked = math.inf, Done()
 
     def _react(self, event: e.Event) -> None:
         step, history = self._under_way, self.history
@@ -213,7 +213,7 @@ class JobMachine(Machine):
             case Verb.LOOK, Done() as looked:
                 self._await_outputs(step.job, looked)
             case Verb.RETRIEVE, Done() as fetched:
-                self._take_outputs(fetched)
+                self._take_outputs(replace(fetched, short=self._looked.short))
             case Verb.FIND, Done(None):
                 self._submit()  # With no recovery, or a submit could fail for ever unpaused.
             case Verb.FIND | Verb.SUBMIT, Done(job_id):
@@ -223,20 +223,20 @@ class JobMachine(Machine):
 
     def _await_outputs(self, job: Submission, looked: Done) -> None:
         since = self._outputs_awaited_since = min(self._outputs_awaited_since, self._now)
-        has_succeeded = self.history.success is not None
+        self._looked, has_succeeded = looked, self.history.success is not None
         if self._now - since >= retrieval.patience_s(looked, job, has_succeeded=has_succeeded):
             self._step(Verb.RETRIEVE)
         else:
             self._show_state()
-            self._explain(Why.OUTPUTS_AWAITED(names=list(looked.missing)))
+            self._explain(Why.OUTPUTS_AWAITED(names=[*looked.missing, *looked.short]))
             self._wake_at = self._now + max(EXAMINE_AGAIN_S, (self._now - since) / 4)
 
     def _take_outputs(self, fetched: Done) -> None:
         success = self.history.success
-        outcome = success and retrieval.outcome_of(fetched, success)
-        if fetched.missing and outcome == success:
-            self._emit(r.Noted(Why.OUTPUTS_MISSING(names=list(fetched.missing))))
-        if outcome and outcome != self.history.outcome:
+        failure = retrieval.failure_of(fetched) if success else None
+        for warning in () if failure else retrieval.shortfalls(fetched):
+            self._emit(r.Noted(warning))
+        if success and (outcome := failure or success) != self.history.outcome:
             self._emit(r.Concluded(outcome))
         self._finish()
 
@@ -246,7 +246,7 @@ class JobMachine(Machine):
         """Move to the state that the job is in."""
         history, job = self.history, self._job
         if history.outcome is not None:
-            # A hidden state leaves PAUSED showing, which in an abort is all that is known.
+            # SHUTTING_DOWN is hidden, so the last status stays. In an abort, that may be PAUSED.
             if history.state is State.PAUSED and not history.is_aborting:
                 last = history.job
                 self._move(State.RUNNING if last and last.started_at else State.SCHEDULING)

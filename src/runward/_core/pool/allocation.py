@@ -3,6 +3,8 @@
 import math
 from enum import Enum, auto
 
+from msgspec.structs import replace
+
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.history import History
@@ -11,7 +13,7 @@ from runward._core.pool import messages as m
 from runward._core.pool.faults import NO_AGENTS, for_workloads
 from runward._core.pool.placement import NodeResources
 from runward._model.exit_codes import Exit
-from runward._model.faults import Fault
+from runward._model.faults import Fault, Kind
 from runward._model.jobs import Phase, status_of
 from runward._model.reasons import Why
 from runward._model.spec import Resources
@@ -205,6 +207,8 @@ class AllocationMachine:
             fault = NO_AGENTS
         if self._last_fault and (fault is None or fault.exit is Exit.WORKER_LOST):
             return self._last_fault  # The lead agent knew which node it was.
+        if fault and fault.kind is Kind.LOST and self._job and len(self.names) == 1:
+            return replace(fault, node=self.names[0])
         return fault
 
     def _trigger(self, trigger: Trigger) -> None:

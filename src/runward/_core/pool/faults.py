@@ -21,6 +21,7 @@ NEXT_LIFE = "runward: the job has started again"
 
 _EVICTED = Fault(Kind.PREEMPTED, Exit.PREEMPTED, Why.AGENTS_EVICTED())
 
+NO_JOB_TO_SPARE = Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, Why.NO_JOB_TO_SPARE())
 NO_AGENTS = Fault(Kind.REFUSED, Exit.LAUNCH_FAILED, Why.AGENTS_NEVER_RAN())
 
 

@@ -15,7 +15,7 @@ from runward._core.job_steps import Failed, StepResult, Trouble
 from runward._core.pool import messages as m
 from runward._core.pool.adoption import still_owed
 from runward._core.pool.allocation import AllocationMachine, AllocationState
-from runward._core.pool.faults import for_validation, too_large, would_recur
+from runward._core.pool.faults import NO_JOB_TO_SPARE, for_validation, too_large, would_recur
 from runward._core.pool.placement import most_processes
 from runward._core.pool.policy import PoolPolicy
 from runward._core.tree import RunTree
@@ -61,7 +61,10 @@ class AllocationPool:
     def deadline(self) -> float:
         """When `plan` is next due, if nothing else happens."""
         since = min((allocation.empty_since for allocation in self._open), default=math.inf)
-        waits = (group.waits_since + VALIDATION_WAIT_S for _, group in self._awaited_validations())
+        hosts = (
+            group for each, group in self._awaited_validations() if self._can_host(group, each)
+        )
+        waits = (group.waits_since + VALIDATION_WAIT_S for group in hosts)
         allocations = (allocation.deadline for allocation in self.allocations.values())
         return min([since + self._policy.linger_s, *allocations, *waits])
 
@@ -162,17 +165,18 @@ class AllocationPool:
             self.order(group.run, i.StopGroup(group.order.spec.grace_s), now)
 
     def _awaited_validations(self) -> Iterator[tuple[m.Workload, m.Workload]]:
-        """Each validation with no nodes in sight whose group waits for it, and could host it."""
+        """Each validation with no nodes in sight whose group waits for it, with that group."""
         policy = self._policy
         for validation in () if policy.colocates_validations else self._waiting.values():
             group = self.workloads.get((validation.run, None))
-            if validation.is_group or validation.joins_group or not (group and group.allocation):
-                continue
-            nodes = [free.node for free in self.allocations[group.allocation].nodes]
-            fits = any(most_processes(nodes, validation.need, None))
+            is_awaited = group and group.waits_since < math.inf and not validation.joins_group
             has_nodes = any(a.has_agents and policy.suits(a, validation) for a in self._open)
-            if group.waits_since < math.inf and fits and not has_nodes:
+            if group and is_awaited and not has_nodes:
                 yield validation, group
+
+    def _can_host(self, group: m.Workload, validation: m.Workload) -> bool:
+        nodes = [free.node for free in self.allocations[group.allocation or ""].nodes]
+        return any(most_processes(nodes, validation.need, None))
 
     def _join_groups(self, now: float) -> None:
         """A job for validations may never start while the workers' own is there."""
@@ -183,7 +187,9 @@ class AllocationPool:
             )
             is_at_limit = not coming and len(self._open) >= self._limit
             is_overdue = now >= group.waits_since + VALIDATION_WAIT_S
-            if group.joins_group or is_refused or is_at_limit or is_overdue:
+            if not self._can_host(group, validation):
+                self._evict([validation] if is_at_limit else [], NO_JOB_TO_SPARE)
+            elif group.joins_group or is_refused or is_at_limit or is_overdue:
                 validation.joins_group = group.joins_group = True
 
     def _place_waiting(self) -> None:
@@ -203,10 +209,9 @@ class AllocationPool:
             del self._waiting[workload.ticket]
             workload.allocation, workload.grants = allocation.name, grants
             allocation.workloads[workload.ticket], allocation.was_used = workload, True
-            others = len(allocation.nodes) if self._policy.is_fixed else allocation.cluster_size
-            if isinstance(workload.order, i.StartGroup) and others - len(self._bad_nodes) > len(
-                grants
-            ):
+            choice = len(allocation.nodes) if self._policy.is_fixed else allocation.cluster_size
+            has_spare_node = choice - len(self._bad_nodes) > len(grants)
+            if isinstance(workload.order, i.StartGroup) and has_spare_node:
                 workload.order = replace(workload.order, may_move=True)
             allocation.send(workload, workload.order)
         return bool(grants)

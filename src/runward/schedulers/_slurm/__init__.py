@@ -62,7 +62,9 @@ class Slurm(TabularScheduler):
     def _own_units(self, setting: str, text: str) -> str:
         if setting == "time_limit" and re.fullmatch(r"\d+(:\d+)?", text.strip()):
             return f"{read_seconds(text)}s"
-        return f"{text.strip()}M" if setting == "memory" and text.strip().isdecimal() else text
+        if setting == "memory" and text.strip().isdecimal():
+            return f"{int(text)}M" if int(text) else "--mem=0"  # That is all of a node's.
+        return text
 
     def read_job_id(self, stdout: str) -> str | None:
         # Sites wrap sbatch, and not every wrapper passes --parsable on.

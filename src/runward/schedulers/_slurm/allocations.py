@@ -12,7 +12,7 @@ from runward._core.pool.placement import Node
 from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit
 from runward._model.faults import OUT_OF_TIME, Fault, Kind
-from runward.schedulers._allocations import AllocationSupport, Wishes
+from runward.schedulers._allocations import AllocationSupport, ListedNode, Wishes
 from runward.schedulers._directives import UserOptions
 from runward.schedulers._jobs import Request
 from runward.schedulers._replies import Reply
@@ -25,6 +25,8 @@ _PER_TASK = (
     "SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK"
     f" SLURM_DISTRIBUTION {_GPU_BINDING}"
 )
+_UP = re.compile(r"(idle|mix|alloc|comp|plnd)[^*$]?")
+"""A suffix of ~ or # is a node that is powered down or up. With * it doesn't answer."""
 _NOT_FOUND = 127
 _NO_CLUSTER = r"No cluster .* known|can't be reached now|invalid entry for"
 _SIGNAL = re.compile(r"(?:(?P<to>[RB]+):)?(?:SIG)?(?P<name>\w+)(?:@(?P<s>\d+))?", re.IGNORECASE)
@@ -57,26 +59,29 @@ class SlurmAllocationSupport(AllocationSupport):
     def nodes_command(self, request: Request) -> str:
         clusters = _options(request.directives).value("--clusters")
         on = f" --clusters={quote(clusters)}" if clusters else ""
-        return f"unset SINFO_PARTITION; sinfo{on} --noheader --Node --all --format='%N|%P|%c|%m|%G'"
+        return (
+            f"unset SINFO_PARTITION; sinfo{on} --noheader --Node --all --format='%N|%P|%c|%m|%G|%t'"
+        )
 
-    def parse_nodes(self, reply: Reply, request: Request) -> dict[str, Node]:
+    def parse_nodes(self, reply: Reply, request: Request) -> list[ListedNode]:
         if reply.returncode == _NOT_FOUND or reply.says(_NO_CLUSTER):  # The submission will say so.
-            return {}
+            return []
         wanted, nodes = (request.queue or "").split(","), {}
         for row in (line.split("|") for line in reply.check().lines):
-            if len(row) == 5 and row[2].isdecimal() and row[3].isdecimal():
-                name, partition, cpus, memory_mb, gres = row
+            if len(row) == 6 and row[2].isdecimal() and row[3].isdecimal():
+                name, partition, cpus, memory_mb, gres, state = row
                 is_default = partition.endswith("*") and not request.queue
                 gpus = re.findall(r"\bgpu:(?:[^:,(]+:)*(\d+)(?=[,(]|$)", gres)
                 # A site that doesn't schedule memory gives each node 1 MB.
                 memory = int(memory_mb) if int(memory_mb) > 1 else None
                 has_memory = not memory or memory >= (request.memory_mb or 0)
                 if (partition.rstrip("*") in wanted or is_default) and has_memory:
-                    nodes[name] = Node(int(cpus), sum(map(int, gpus)), memory)
+                    size = Node(int(cpus), sum(map(int, gpus)), memory)
+                    nodes[name] = ListedNode(name, size, bool(_UP.fullmatch(state)))
         given = _options(request.directives)
         demanded, excluded = (expand(given.value(key)) for key in ("--nodelist", "--exclude"))
         allowed = (nodes.keys() & demanded or nodes.keys()) - {*excluded}
-        return {name: node for name, node in nodes.items() if name in allowed}
+        return [node for name, node in nodes.items() if name in allowed]
 
     def wishes(self, request: Request) -> Wishes:
         given = _options(request.directives)
@@ -148,6 +153,9 @@ class SlurmAllocationSupport(AllocationSupport):
         memory_mb = number("SLURM_MEM_PER_NODE") or cpus * number("SLURM_MEM_PER_CPU")
         size = Node(cpus, memory_mb=memory_mb or None) if cpus else None
         return number("SLURM_NODEID"), environment.get("SLURMD_NODENAME"), size
+
+    def is_held_after_failure(self, reason: str) -> bool:
+        return bool(re.search(r"fail\w*[ _]requeued[ _]held", reason))
 
     def lives_command(self, job_id: str) -> str:
         number, _, cluster = job_id.partition(";")
