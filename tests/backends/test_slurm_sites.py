@@ -5,6 +5,7 @@ import pytest
 from backends.kit import IMPORTS, OnSlurm
 from backends.slurm_kit import fill_cluster, fit, job_ids
 from backends.test_contract import FINISHED
+from support import eventually
 
 SETTINGS = """
 KillWait=17
@@ -188,3 +189,15 @@ def test_with_one_job_allowed_workers_that_wait_for_validations_host_them(on_slu
     assert site.ending() == FINISHED
     assert site.notes("seen") == [1, 2]
     assert not site.leftovers()
+
+
+@pytest.mark.parametrize("step", ["srun sleep 100", "bash step.sh"], ids=["shown", "hidden"])
+def test_a_batch_job_whose_step_is_ended_by_a_grace_time_has_not_finished(site_with, step):
+    site = site_with()
+    site.write("step.sh", "srun sleep 100")
+    site.write("job.sh", f"#!/bin/bash\n{step}; echo done")
+    site.start_cli("submit", "--on=slurm", "--queue=spot", "--name=run", "job.sh")
+    eventually(lambda: "sleep 100" in site.shell("ps -C sleep -o args= || true"))
+    fill_cluster(site, "urgent")
+    site.until("SCHEDULING", "is waiting")
+    assert site.failures() == [("PREEMPTED", [], "restart")]

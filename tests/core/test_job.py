@@ -359,5 +359,5 @@ def test_outputs_that_stay_smaller_than_the_job_saw_them_fail_it():
         job.answer(Verb.LOOK, short)
     job.answer(Verb.RETRIEVE)
     assert say(job.history.final_outcome.message) == (
-        "the filesystem shows less of *.csv than the job wrote"
+        "less can be read of *.csv than the job wrote"
     )

@@ -121,3 +121,20 @@ def test_a_job_that_is_held_after_its_prolog_failed_is_submitted_again(own_slurm
     desk = Desk(lab, "slurm", cluster)
     desk.submit("echo $SLURMD_NODENAME >>starts").wait(0)
     assert (desk.lines("starts"), len(desk.jobs())) == (["n2"], 2)
+
+
+def test_an_array_some_of_whose_tasks_were_cancelled_has_not_finished(on_slurm):
+    controller = on_slurm.submit(gated("#SBATCH --array=0-3%1"))
+    on_slurm.wait_for_starts()
+    on_slurm.shell(f"scancel '{on_slurm.job_id()}_[1-2]'")
+    on_slurm.release()
+    assert "2 tasks of the array never ran" in controller.wait(1).output
+    assert on_slurm.ending() == ("ERRORED", "CANCELLED")
+
+
+def test_an_array_s_failure_names_its_task_and_quotes_no_other_s_output(on_slurm):
+    script = "#SBATCH --array=0-1%1 -o %a.log\necho fine; exit $((7 * SLURM_ARRAY_TASK_ID))"
+    on_slurm.submit(script).wait(1)
+    told = on_slurm.cli("why", "job").output
+    assert "task 1 of the array exited with status 7" in told
+    assert "fine" not in told

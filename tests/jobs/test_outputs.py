@@ -42,3 +42,19 @@ def test_a_job_that_lacks_a_named_file_fails_and_resume_only_looks_again(on_dire
     assert desk.ending() == FINISHED
     assert desk.lines("runs/job/outputs/model.bin") == ["weights"]
     assert desk.lines("starts") == ["once"]
+
+
+def test_two_stars_match_at_any_depth_and_a_link_that_loops_does_no_harm(on_slurm):
+    script = "mkdir -p a/b out; touch top.csv a/mid.csv a/b/deep.csv out/kept; ln -s . out/self"
+    on_slurm.submit(script, "--output=**/*.csv", "--output=out").wait(0)
+    outputs = on_slurm.storage / "job/outputs"
+    fetched = {str(path.relative_to(outputs)) for path in outputs.rglob("*") if path.is_file()}
+    assert fetched == {"top.csv", "a/mid.csv", "a/b/deep.csv", "out/kept"}
+
+
+def test_a_file_that_can_t_be_read_is_named_and_the_others_are_fetched(on_slurm):
+    script = "mkdir out; echo 1 | tee out/open >out/closed; chmod 0 out/closed"
+    assert (
+        "less can be read of out/closed" in on_slurm.submit(script, "--output=out").wait(1).output
+    )
+    assert on_slurm.lines("runs/job/outputs/out/open") == ["1"]

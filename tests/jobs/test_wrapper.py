@@ -8,6 +8,7 @@ import pytest
 
 from runward import schedulers
 from runward._batch import wrapper
+from runward._batch.outcome import read_outcome
 from runward._model.jobs import ScriptOutcome, Submission
 from runward.jobs import Job
 from support import eventually
@@ -34,7 +35,7 @@ class Attempt:
 
     @property
     def outcome(self):
-        return wrapper.read_outcome(self.read("outcome").encode())
+        return read_outcome(self.read("outcome").encode())
 
 
 def pbs(number):
@@ -126,7 +127,7 @@ def test_output_goes_where_the_scheduler_would_put_it(lab, scheduler, directive,
     ids=["torn", "one task is left", "terminated", "mangled"],
 )
 def test_an_outcome_is_read_only_from_whole_lines(data, outcome):
-    assert wrapper.read_outcome(data) == outcome
+    assert read_outcome(data) == outcome
 
 
 def test_a_set_up_line_that_leaves_quietly_fails_the_job(lab):

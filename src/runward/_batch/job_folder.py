@@ -13,8 +13,11 @@ from pathlib import Path
 from shlex import quote
 from typing import IO, NamedTuple
 
+from msgspec.structs import replace
+
 from runward._agent.output import Output
 from runward._batch import wrapper
+from runward._batch.outcome import read_outcome, read_starts
 from runward._batch.transport import MAX_READ_BYTES, Transport
 from runward._core.job_steps import Done, Refused
 from runward._model.exit_codes import Exit
@@ -82,7 +85,7 @@ class JobFolder:
                 offsets[stream] = self._starts.get(stream, 0) + _size(log)
             wanted = [(f"{stem}.{suffix}", at) for suffix, at in (offsets | {"starts": 0}).items()]
             outcome, claim, *chunks, starts = await self._transport.read(self.path, wanted)
-            assumed, self._starts = self._starts, wrapper.read_starts(starts)
+            assumed, self._starts = self._starts, read_starts(starts)
             if self._starts != assumed:
                 continue
             for stream, log, chunk in zip(STREAMS, logs, chunks, strict=True):
@@ -94,7 +97,7 @@ class JobFolder:
             await asyncio.sleep(0)
         # Part of an id could be another job's, so a torn claim counts as none.
         owner = claim.decode(errors="replace").strip() if _WHOLE_CLAIM.fullmatch(claim) else ""
-        return JobProgress(None if owner in ("", _NOBODY) else owner, wrapper.read_outcome(outcome))
+        return JobProgress(None if owner in ("", _NOBODY) else owner, read_outcome(outcome))
 
     def tail(self, job: Submission, size: int) -> str:
         """Return the last `size` bytes of each of the attempt's logs."""
@@ -112,6 +115,15 @@ class JobFolder:
         command = f"umask go-w; {taken} || (set -C; echo {_NOBODY} >{claim}) || {taken}"
         enter = f"[ -d {quote(self.path)} ] || exit 0; cd -- {quote(self.path)}"
         (await self._transport.run(f"{enter} && {command}")).check()
+
+    async def recount_tasks(self, job: Submission, outcome: ScriptOutcome) -> ScriptOutcome:
+        """Go by the tasks' own files, since a line of the outcome file may have been lost."""
+        stem = wrapper.stem(job)
+        command = f"echo begun $(ls {stem}.tasks | wc -l); grep -a -m 1 ' of ' {stem}.outcome"
+        said = (await self._transport.run(command, self.path)).check().stdout
+        if not (counts := re.search(r"begun +(\d+)\n.* of (\d+)", said)):
+            return outcome
+        return replace(outcome, unstarted=max(0, int(counts[2]) - int(counts[1])))
 
     async def measured_outputs(self, job: Submission) -> str:
         """Return what the job wrote of its outputs' sizes as it ended."""

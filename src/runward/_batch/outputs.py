@@ -17,13 +17,15 @@ from runward._store import files
 from runward._store.folder import Folder
 from runward.schedulers import SchedulerError
 
-_DANGLING_LINK = re.compile(r"File removed before we read it|Cannot stat: No such|previous errors")
+_OF_ONE_FILE = re.compile(r"File removed before|Cannot stat|Permission denied|previous errors")
+_UNREADABLE = re.compile(r"^(?:tar|find): '?\./(.*?)'?: (?:Cannot \w+: )?Permission denied", re.M)
 _NOTHING, _MAX_REFRESHED = (0,), 200
 _COUNT = """awk '/^-/ { files++; bytes += $5 } END { printf "%d %.0f", files, bytes }'"""
 
 
 def _enter_command(folders: Sequence[str]) -> str:
-    return " && ".join(f"cd -- {quoted(folder)}" for folder in folders)
+    """From then on, `**` matches at any depth."""
+    return "shopt -s globstar; " + " && ".join(f"cd -- {quoted(folder)}" for folder in folders)
 
 
 def measure_command(folders: Sequence[str], patterns: Mapping[int, str]) -> str:
@@ -80,7 +82,9 @@ class Outputs:
                 ' [ ! -e "$f" ] || set -- "$@" "$f";'
                 f" done; [ $# -gt $count ] || echo {mark} {index} >&2"
             )
-        lines.append(f'printf {mark}; [ $# = 0 ] || LC_ALL=C tar -chf - "$@"')
+        # Unlike tar, find notices a link that leads back to a folder above it.
+        pack = 'find -L "$@" -print0 | tar -chf - --no-recursion --null -T -'
+        lines.append(f"export LC_ALL=C; printf {mark}; [ $# = 0 ] || {pack}")
         with tempfile.TemporaryFile(dir=folder.path, buffering=0) as archive:
             reply = await self._transport.run(
                 "\n".join(lines), self._job_folder, stdout=archive, timeout_s=None
@@ -88,7 +92,7 @@ class Outputs:
             if f"{mark} all" in reply.stderr:
                 return Done(missing=tuple(self._patterns))
             complaints = re.findall(r"^tar: .*", reply.stderr, re.MULTILINE)
-            if not (complaints and all(map(_DANGLING_LINK.search, complaints))):
+            if not (complaints and all(map(_OF_ONE_FILE.search, complaints))):
                 reply.check()
             archive.seek(0)
             start = archive.read(1 << 20).find(mark.encode())  # A login script may print first.
@@ -97,7 +101,8 @@ class Outputs:
             if archive.seek(start + len(mark)) < os.fstat(archive.fileno()).st_size:
                 await _unpack(archive, folder)
         missing = re.findall(rf"^{mark} (\d+)$", reply.stderr, re.MULTILINE)
-        return Done(missing=tuple(self._patterns[int(index)] for index in missing))
+        unreadable = tuple(dict.fromkeys(_UNREADABLE.findall(reply.stderr)))
+        return Done(missing=tuple(self._patterns[int(at)] for at in missing), short=unreadable)
 
 
 async def _unpack(archive: IO[bytes], folder: Folder) -> None:

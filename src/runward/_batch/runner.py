@@ -221,7 +221,10 @@ class JobRunner:
         request = replace(self._request(job), stderr=f"{wrapper.stem(job)}.{errors}")
         reply = await self._ask(self._scheduler.post_mortem_command(job.id, request))
         status = self._scheduler.parse_post_mortem_output(*reply, job_id=job.id, request=request)
-        self._progress = await self._job_folder.fetch_progress(job)
+        owner, outcome = await self._job_folder.fetch_progress(job)
+        if outcome and outcome.unstarted:
+            outcome = await self._job_folder.recount_tasks(job, outcome)
+        self._progress = JobProgress(owner, outcome)
         return self._seen(job, status)
 
     def _seen(self, job: Submission, status: JobStatus | None) -> Seen:
@@ -236,13 +239,12 @@ class JobRunner:
         if status.phase not in (Phase.ENDED, Phase.ABSENT):
             return seen
         tail = self._job_folder.tail(job, 64 * 1024)
-        script = (self._spec.script or b"").decode(errors="replace")
-        steps = self._scheduler.step_pattern
-        return replace(
-            seen,
-            doubtful=bool(steps and re.search(steps, "\n".join([script, *self._spec.argv, tail]))),
-            tail="\n".join(line[:500] for line in tail.strip().splitlines()[-TAIL_LINES:]),
-        )
+        doubtful = wrapper.may_have_steps(self._scheduler, self._spec, tail)
+        own = wrapper.own_request(self._scheduler, self._spec)
+        if outcome and outcome.task and wrapper.is_per_task(own.stdout):
+            tail = ""  # The log may be another task's.
+        lines = tail.strip().splitlines()[-TAIL_LINES:]
+        return replace(seen, doubtful=doubtful, tail="\n".join(line[:500] for line in lines))
 
 
 def _full_id(claimed: str, ids: list[str]) -> str:

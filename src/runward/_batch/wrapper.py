@@ -1,11 +1,6 @@
 """The script that is submitted. It claims the attempt, runs the user's, and writes the outcome.
 
 The user's script stays a file of its own, so that it runs as written, under its own `#!`.
-
-The outcome file gets a line for each change: the task (of an array), then `started`, `setup N`,
-`script`, `terminated`, `warned`, `preempted` or `exited STATUS`. After that come the outputs'
-sizes. The starts file says, for a log that is a link to a file of the user's, how much was in that
-file already.
 """
 
 import os
@@ -17,7 +12,7 @@ from msgspec.structs import asdict
 
 from runward._batch.outputs import measure_command
 from runward._batch.shell import quoted
-from runward._model.jobs import ScriptOutcome, Submission
+from runward._model.jobs import Submission
 from runward._model.retry import RetryPolicy
 from runward._model.spec import JobSpec
 from runward.schedulers import Request, Scheduler
@@ -50,6 +45,11 @@ if [ "$rw_owner" != "$rw_id" ]; then
     exit 0
 fi
 rw_tell started
+# Lines that several nodes append may be lost, so each task of an array also leaves a file.
+if [ -n "${{SLURM_ARRAY_TASK_COUNT-}}" ]; then
+    (umask go-w; mkdir -p "$rw_stem.tasks"; : >"$rw_stem.tasks/$rw_task")
+    rw_tell of "$SLURM_ARRAY_TASK_COUNT"
+fi
 {redirect}
 rw_run() {{
     trap - INT QUIT # The shell ignores these in what it starts with &.
@@ -84,7 +84,7 @@ done
 # bash 5.2 loses the status of a child that dies of a signal just as it gets one itself.
 [ $rw_status -ge 0 ] || rw_status=$((128 + $(kill -l $rw_signal)))
 trap '' TERM HUP INT QUIT USR1 USR2 ALRM URG XCPU
-rw_tell exited $rw_status
+{after_steps}rw_tell exited $rw_status
 {measure}exit $rw_status
 """
 
@@ -111,8 +111,6 @@ rw_redirect() {{
 _MEASURE = 'timeout -s KILL 10 bash -c {} >>"$rw_stem.outcome" 2>/dev/null\n'
 """A job whose script has ended must not meet its time limit over a large tree of outputs."""
 
-_SIGNALS = ("terminated", "warned", "preempted")
-_OUTCOME_LINE = re.compile(rf"\w+ (started|setup \d+|script|{'|'.join(_SIGNALS)}|exited \d+)")
 _HOST = re.compile(r"^[\w.-]*:(?=/)")
 _PLACEHOLDER = re.compile(
     r"(%\d*[%AaIJjNnrtux]|\$(?:JOB_ID|JOB_NAME|TASK_ID|USER|HOME|HOSTNAME)\b)"
@@ -210,7 +208,7 @@ def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: b
 
     def redirect_to(path: str, stream: str, fd: int) -> str:
         opened = fd if _for_scheduler(path, own, spec) else "''"
-        per_task = "yes" if re.search(r"%\d*[aJj]", path) else "''"
+        per_task = "yes" if is_per_task(path) else "''"
         return f"rw_redirect {_quoted_path(path, name)} {stream} {opened} {per_task}"
 
     if own.stdout:
@@ -227,8 +225,11 @@ def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: b
     head = header(scheduler, spec, job)
     directives = () if has_agents else scheduler.read_request(head).directives
     measure = measure_command(start_folders(scheduler, spec), dict(enumerate(spec.outputs)))
+    has_steps = not has_agents and may_have_steps(scheduler, spec)
+    preempted = scheduler._allocations.preempted_test if has_steps else None
     return head + _BODY.format(
         warning_command=scheduler._allocations.warning_command(directives) or ":",
+        after_steps=f"{{ {preempted}; }} && rw_tell preempted\n" if preempted else "",
         measure=_MEASURE.format(quoted(measure)) if spec.outputs else "",
         stem=stem(job),
         id=_first_set(scheduler.array_id_variables, f"${scheduler.job_id_variable}"),
@@ -238,6 +239,17 @@ def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: b
         base=quoted(spec.cwd or WORK),
         lines="\n".join(f"    {line}" for line in lines),
     )
+
+
+def may_have_steps(scheduler: Scheduler, spec: JobSpec, output: str = "") -> bool:
+    """Whether the job starts steps, which can fail or be signalled without its script."""
+    texts = [(spec.script or b"").decode(errors="replace"), *spec.argv, output]
+    return bool(scheduler.step_pattern and re.search(scheduler.step_pattern, "\n".join(texts)))
+
+
+def is_per_task(path: str | None) -> bool:
+    """Whether each task of an array fills this output path in differently."""
+    return bool(re.search(r"%\d*[aJj]", path or ""))
 
 
 def own_request(scheduler: Scheduler, spec: JobSpec) -> Request:
@@ -255,34 +267,6 @@ def own_request(scheduler: Scheduler, spec: JobSpec) -> Request:
         requeue=both.requeue,
         appends=both.appends,
     )
-
-
-def read_outcome(data: bytes) -> ScriptOutcome | None:
-    """Return the worst outcome among the tasks, or None while one has started and not exited."""
-    tasks: dict[str, list[list[str]]] = {}
-    for line in data.decode(errors="replace").split("\n")[:-1]:
-        if not _OUTCOME_LINE.fullmatch(line):  # NFS mangles what two nodes append at once.
-            continue
-        task, *words = line.split(" ")
-        tasks[task] = [words] if words == ["started"] else [*tasks.get(task, []), words]
-    outcomes = []
-    for events in tasks.values():
-        signals = [[signal] in events for signal in _SIGNALS]
-        match [words for words in events if words[0] not in _SIGNALS]:
-            case [*_, ["setup", line], ["exited", status]]:
-                outcomes.append(ScriptOutcome(int(status), int(line), *signals))
-            case [*_, ["exited", status]]:
-                outcomes.append(ScriptOutcome(int(status), None, *signals))
-            case _:
-                return None
-    return max(
-        outcomes, key=lambda o: (o.terminated, o.exit_status, o.preempted, o.warned), default=None
-    )
-
-
-def read_starts(data: bytes) -> dict[str, int]:
-    """Return the offset at which this attempt's output begins, for each stream."""
-    return {s.decode(): int(at) for s, at in re.findall(rb"(out|err) (\d+)\n", data)}
 
 
 def _first_set(variables: Sequence[str], otherwise: str) -> str:

@@ -25,7 +25,8 @@ _ANYTHING = "*"
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "[::1]")
 _LOGS = "each rank's output goes to the console and to its own log: see `runward logs --rank`"
 _UNSUPPORTED = {
-    **dict.fromkeys(("r", "redirects", "t", "tee", "log-dir", "logs-specs"), _LOGS),
+    **dict.fromkeys(("r", "redirects", "tee", "log-dir", "logs-specs"), _LOGS),
+    "t": f"{_LOGS}. For a time limit, use --time",
     **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), _LOGS),
     **dict.fromkeys(("rdzv-conf", "local-addr"), "runward arranges where the workers meet"),
     "local-ranks-filter": _LOGS,
@@ -49,7 +50,8 @@ class _Command(click.Command):
         except click.NoSuchOption as error:
             if advice := _UNSUPPORTED.get(error.option_name.lstrip("-").replace("_", "-")):
                 raise UsageError(f"leave torchrun's {error.option_name} out: {advice}") from None
-            raise
+            advice = "A scheduler's own options go in --directive."
+            raise click.UsageError(f"{error.format_message()} {advice}", ctx) from None
 
     def _fill_allow_change(self, args: list[str]) -> list[str]:
         """`--allow-change` may have no key, so the word after it may be the script."""

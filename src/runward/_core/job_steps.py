@@ -40,7 +40,7 @@ class Done(Data, frozen=True):
     missing: tuple[str, ...] = ()
     """The outputs that aren't there."""
     short: tuple[str, ...] = ()
-    """Those of which a look saw some, but less than the job did."""
+    """Those of which less can be read than the job wrote."""
     may_lag: bool = False
     """The job saw more of its outputs than the look did, or has not said what it saw."""
 

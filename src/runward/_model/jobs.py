@@ -46,7 +46,11 @@ class ScriptOutcome(Data, frozen=True):
     warned: bool = False
     """It got the warning of its time limit that it had asked for."""
     preempted: bool = False
-    """It got that signal because it was being preempted."""
+    """It got that signal, or its steps got one, because it was being preempted."""
+    task: str | None = None
+    """In an array, the task that failed."""
+    unstarted: int = 0
+    """How many of an array's tasks have not begun."""
 
 
 class Submission(Data, frozen=True):

@@ -74,6 +74,8 @@ class Why(StrEnum):
     # A batch job.
     JOB_STATUS = auto()
     JOB_EXITED = auto()
+    TASK_EXITED = auto()
+    TASKS_NEVER_RAN = auto()
     JOB_TERMINATED = auto()
     JOB_STOPPED_AT_WARNING = auto()
     JOB_STOPPED_AT_PREEMPTION = auto()

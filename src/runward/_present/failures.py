@@ -88,6 +88,7 @@ def decided(
             if fault.is_time_limit:
                 return f"Going on in the next allocation ({_budget(decision, fault, policy)})."
             when = f"in {duration(decision.delay_s)}" if decision.delay_s else "now"
+            when = "on other nodes" if decision.moves else when
             when = "once it is resumed" if is_paused else when
             verb = "Submitting it again" if is_job else "Restarting"
             return f"{verb} {when} ({_budget(decision, fault, policy)})."
@@ -173,6 +174,8 @@ def remedy(fault: Fault) -> str:
             return "Fix the request, in the backend's settings or the resources asked for"
         case Exit.WORKER_HUNG:
             return "See why the odd rank out is stuck, or allow a longer hang timeout"
+        case Exit.WORKER_LOST if fault.is_hardware and fault.node:
+            return f"Have {fault.node}'s GPUs checked, or keep the run off it"
         case Exit.WORKER_LOST if fault.signal in CRASHES:
             return "Look for the bug in the native code called there"
         case Exit.WORKER_LOST | Exit.PREEMPTED | Exit.NODE_FAILURE:

@@ -39,7 +39,7 @@ def _bad_node(cause: str, node: str, is_hardware: bool, moves: bool) -> str:
 
 
 def _job_status(cause: str, id: str, phase: str | None, nodes: list[str]) -> str:
-    where = f" on {one_line(', '.join(nodes), 60)}" if nodes else ""
+    where = f" on {one_line(', '.join(nodes), 60)}" if nodes and phase != "waiting" else ""
     why = f" ({cause})" if cause else ""
     return f"job {id} is {phase}{where}{why}" if phase else f"submitted job {id}"
 
@@ -111,6 +111,8 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     "from {before:ranks}. If that isn't meant, some rank has made an extra report().",
     Why.JOB_STATUS: _job_status,
     Why.JOB_EXITED: "the job exited with status {status}",
+    Why.TASK_EXITED: "task {task} of the array exited with status {status}",
+    Why.TASKS_NEVER_RAN: "{count:task} of the array never ran",
     Why.JOB_TERMINATED: "the job got SIGTERM, and the scheduler doesn't say why",
     Why.JOB_STOPPED_AT_WARNING: "the job stopped at the warning of its time limit",
     Why.JOB_STOPPED_AT_PREEMPTION: "the job stopped at the warning of its preemption",
@@ -118,7 +120,7 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.JOB_VANISHED: "it is not in the queue, and has left no outcome. If it is lost, abort it",
     Why.SETUP_FAILED: "the set-up line {line!r} failed with status {status}",
     Why.OUTPUTS_AWAITED: "waiting for the filesystem to show {names:list}",
-    Why.OUTPUTS_SHORT: "the filesystem shows less of {names:list} than the job wrote",
+    Why.OUTPUTS_SHORT: "less can be read of {names:list} than the job wrote",
     Why.NO_JOB_TO_SPARE: "the workers wait for it, their nodes can't hold it, and max_jobs allows "
     "no other job",
     Why.OUTPUTS_MISSING: "the job left no {names:list}",

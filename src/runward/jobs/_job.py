@@ -131,14 +131,15 @@ class Job:
         raw = lines_of("directives", cluster.directives) + lines_of("directives", directives)
         own = stated(cluster, source, raw)
         settings = defaults(cluster, own) | settings
+        raw = with_inherited(cluster, settings, raw)
         parent = jobs_folder(cluster)  # Other machines may have runs of this name there too.
         self._spec = JobSpec(
             cluster=cluster_spec(cluster),
-            name=name or own.name or Path(words[0]).stem,
+            name=name or stated(cluster, source, raw).name or Path(words[0]).stem,
             script=source,
             argv=(*words[is_file:], *texts("args", args)),
             settings=settings,
-            directives=with_inherited(cluster, settings, raw),
+            directives=raw,
             setup=setup_lines(cluster.setup) + setup_lines(setup),
             folder=parent and f"{parent}/{self._folder.name}-{os.urandom(3).hex()}",
             cwd=None if staged or cluster.host else os.getcwd(),

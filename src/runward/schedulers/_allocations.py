@@ -35,6 +35,8 @@ class AllocationSupport:
     """Run inside a job, this puts the job back into the queue."""
     requeued_command = "true"
     """Run at the start of a job, this prints what `parse_requeued` reads."""
+    preempted_test: str | None = None
+    """Run inside a job, this succeeds if its preemption has begun."""
     limits_command = notice_command = "true"
     """Run at a job's start, and when it is signalled, these print what `parse_notice` reads."""
     defaults_cpus_per_gpu = False

@@ -6,6 +6,7 @@ the queue may only have met an empty reply.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from runward._core.job_steps import Seen
 from runward._model.exit_codes import Exit, ExitCode
@@ -104,9 +105,12 @@ class JobEnding:
             exit_, reason = Exit.CANCELLED, Why.JOB_TERMINATED()
         elif outcome is not None and outcome.exit_status:
             status = outcome.exit_status
-            exit_, reason = Exit.NONZERO_EXIT, Why.JOB_EXITED(status=status)
+            why = partial(Why.TASK_EXITED, task=outcome.task) if outcome.task else Why.JOB_EXITED
+            exit_, reason = Exit.NONZERO_EXIT, why(status=status)
         elif cause is not None and cause.status != Exit.SUCCESS:
             exit_, reason = exit_of(cause), cause.message
+        elif outcome is not None and outcome.unstarted:  # Slurm keeps no record of such tasks.
+            exit_, reason = Exit.CANCELLED, Why.TASKS_NEVER_RAN(count=outcome.unstarted)
         else:
             return None
         own_status = status if exit_ is Exit.NONZERO_EXIT else None

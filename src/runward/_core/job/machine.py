@@ -213,7 +213,7 @@ class JobMachine(Machine):
             case Verb.LOOK, Done() as looked:
                 self._await_outputs(step.job, looked)
             case Verb.RETRIEVE, Done() as fetched:
-                self._take_outputs(replace(fetched, short=self._looked.short))
+                self._take_outputs(replace(fetched, short=fetched.short + self._looked.short))
             case Verb.FIND, Done(None):
                 self._submit()  # With no recovery, or a submit could fail for ever unpaused.
             case Verb.FIND | Verb.SUBMIT, Done(job_id):

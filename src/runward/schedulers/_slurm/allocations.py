@@ -49,6 +49,9 @@ class SlurmAllocationSupport(AllocationSupport):
         ' sacct --noheader --parsable2 --allocations --duplicates --jobs="$SLURM_JOB_ID"'
         " --format=State; }"
     )
+    preempted_test = (
+        'timeout 5 scontrol --oneliner show job "$SLURM_JOB_ID" | grep -q " PreemptTime=[0-9]"'
+    )
     limits_command = "timeout 5 scontrol show config | grep '^KillWait'"
     notice_command = (
         'echo "Now=$(date +%s)";'

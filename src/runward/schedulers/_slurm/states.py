@@ -90,6 +90,9 @@ def read_post_mortem(sacct: Reply, scontrol: Reply, log: Reply) -> JobStatus:
     if not ended:
         return read_state(logged, "", "") if logged else ABSENT
     status = by_job([""], (("", record) for record in ended))[""]
+    # A grace time begins with a signal to the steps alone, and the script may then exit as usual.
+    if status.exit_status is not None and re.search(r" PreemptTime=\d", scontrol.stdout):
+        return read_state("PREEMPTED", "", ",".join(status.nodes))
     owner = re.match(r"uid=(\d+)", log.stdout.strip())
     canceller = re.search(r"\|CANCELLED by (\d+)\|", sacct.stdout)
     if owner and canceller and status.cause and status.cause.status == Exit.CANCELLED:
