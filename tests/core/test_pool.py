@@ -215,3 +215,34 @@ def test_a_group_that_waits_for_a_larger_allocation_leaves_the_others_to_smaller
     small = wait_for_room(pool)
     end(pool, first)
     assert only(m.Send, pool.plan(0.0)) == [start(small)]
+
+
+def waiting_group(policy, validation_needs):
+    """A group whose workers wait for a validation. Returns the pool and that validation."""
+    pool = new_pool(policy)
+    spec = training(validation=ValidationSpec("v", resources=validation_needs))
+    pool.order(r.ROOT, i.StartGroup(spec, 1, Spent(), None, 0), 0.0)
+    pool.plan(0.0)
+    accept(pool, "job_001", Node(2), up=True)
+    pool.plan(0.0)
+    asked = e.FromGroup(1, e.CheckpointsWanted(0, True))
+    pool.handle("job_001", m.WorkloadNews(pool.workloads[r.ROOT, None].ticket, asked), 0.0)
+    pool.order(r.ROOT, i.StartValidation(spec, manifest(0)), 0.0)
+    return pool, pool.workloads[r.ROOT, 0]
+
+
+def test_a_validation_whose_job_stays_in_the_queue_joins_the_workers_that_wait_for_it():
+    pool, validation = waiting_group(TRAINING, ONE_CORE)
+    pool.plan(0.0)
+    accept(pool, "job_002", Node(1))
+    pool.plan(59.0)
+    assert (validation.allocation, pool.deadline) == (None, 60.0)
+    pool.plan(60.0)
+    assert validation.allocation == "job_001"
+
+
+def test_with_no_job_to_spare_a_validation_that_can_t_join_its_workers_fails():
+    pool, _ = waiting_group(replace(TRAINING, max_allocations=1), Resources(gpus=1))
+    *_, post = only(i.Post, pool.plan(0.0))
+    assert isinstance(post.event, e.ValidationGone)
+    assert post.event.fault.exit.name == "INVALID_RESOURCES"

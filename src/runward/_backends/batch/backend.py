@@ -8,7 +8,7 @@ from random import Random
 
 import msgspec
 
-from runward._backends.base import Backend, NodeRequest, Nodes, for_pool
+from runward._backends.base import AllocationError, Backend, NodeRequest, Nodes, for_pool
 from runward._backends.batch.given import GivenBackend
 from runward._backends.batch.job_nodes import JobNodes
 from runward._backends.batch.mailbox_client import MailboxClient
@@ -23,7 +23,10 @@ from runward._core.pool import messages as m
 from runward._core.pool.allocation import LEAVE_WAIT_S
 from runward._core.pool.placement import Node
 from runward._core.pool.policy import PoolPolicy
-from runward._model.spec import TrainSpec
+from runward._model.errors import UsageError
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
+from runward._model.spec import JobSpec, TrainSpec
 from runward._protocol.controller import FromAgent, ToAgent
 from runward._protocol.mailbox import FORMAT, AllocationConfig, Mailbox
 from runward._store.journal.lease import Lease
@@ -69,11 +72,8 @@ class BatchBackend(Backend):
         if mailbox := self._adopted.pop(request.name, None):
             job = request.open_job(None)
         else:
-            folder, nodes = self._lease.folder.of(request.name), await self._list_nodes(request)
-            spec, config = plan_job(
-                self._settings, self._training, self.policy, request, folder, nodes
-            )
-            mailbox = Mailbox(folder.mailbox)
+            spec, config = await self._plan(request)
+            mailbox = Mailbox(self._lease.folder.of(request.name).mailbox)
             mailbox.create(config)
             job = request.open_job(spec)
         client = MailboxClient(mailbox, self._lease.segment, job.changed)
@@ -92,6 +92,14 @@ class BatchBackend(Backend):
             config, orders, news = mailbox.brief, mailbox.orders.read(), mailbox.news.read()
             mailbox.asides.skip()
             yield survivor_of(name, config, orders, news)
+
+    async def _plan(self, request: NodeRequest) -> tuple[JobSpec, AllocationConfig]:
+        folder = self._lease.folder.of(request.name)
+        try:
+            nodes = await self._list_nodes(request)
+            return plan_job(self._settings, self._training, self.policy, request, folder, nodes)
+        except UsageError as error:
+            raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_OPTION, str(error))) from None
 
     async def _list_nodes(self, request: NodeRequest) -> list[ListedNode]:
         """The nodes that the queue has, if the scheduler can tell."""

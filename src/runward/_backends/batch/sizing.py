@@ -1,5 +1,6 @@
 """Turning what workers need, and what the user's directives say, into the job to submit."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ from runward._batch import wrapper
 from runward._batch.runner import scheduler_for
 from runward._core.pool.placement import Node, lay_out
 from runward._core.pool.policy import PoolPolicy
-from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
 from runward._model.jobs import Submission
@@ -41,48 +41,40 @@ def plan_job(
     folder: Folder,
     cluster: Sequence[ListedNode],
 ) -> tuple[JobSpec, AllocationConfig]:
-    """`cluster` has the queue's nodes, if they are known."""
+    """`cluster` has the queue's nodes, if they are known. Bad directives raise `UsageError`."""
     allocations, stated = allocations_of(settings.cluster.scheduler), stated_in(settings)
-    try:
-        wishes, need = allocations.wishes(stated), request.need
-        if need.cpus is None:
-            need = replace(need, cpus=stated.cpus or (wishes.cpus_per_gpu or 0) * need.gpus or None)
-        kinds = [each.size for each in cluster]
-        nodes = lay_out(need, request.count, kinds, settings.workers_per_node)
-        if len(nodes) > 1 and not allocations.spans_nodes:
-            reason = Why.ONE_NODE_ONLY(scheduler=settings.cluster.scheduler, nodes=len(nodes))
-            raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, reason))
-        able = {each.name for each in cluster if each.is_up and each.size.covers(nodes[0])}
-        node = (
-            _with_validations(nodes[0], training, kinds)
-            if policy.colocates_validations
-            else nodes[0]
-        )
-        limit_s, warning_s = stated.time_limit_s, settings.warning_s
-        warning_s = wishes.warning_s or max(
-            1.0, min(warning_s, limit_s / 4 if limit_s else warning_s)
-        )
-        config = AllocationConfig(
-            FORMAT,
-            str(folder.root),
-            settings.cluster.scheduler,
-            request.need,
-            len(nodes),
-            node,
-            request.is_dedicated,
-            warning_s,
-            warn_after_s=limit_s - warning_s if limit_s and not allocations.warns else None,
-            warning_signal=wishes.warning_signal,
-            interface=settings.interface,
-            cluster_size=len(able),
-        )
-        leaves_cpus = allocations.defaults_cpus_per_gpu and need.cpus is None and need.gpus > 0
-        spec = job_for(settings, folder, config, training.origin.cwd, leaves_cpus=leaves_cpus)
-        if len(able - {*request.avoid}) >= len(nodes):
-            spec = replace(spec, avoid=request.avoid)
-        wrapper.write(scheduler_for(settings.cluster), spec, Submission(attempt=1, token="TOKEN"))
-    except UsageError as error:
-        raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_OPTION, str(error))) from None
+    wishes, need, kinds = allocations.wishes(stated), request.need, [each.size for each in cluster]
+    if need.cpus is None:
+        need = replace(need, cpus=stated.cpus or (wishes.cpus_per_gpu or 0) * need.gpus or None)
+    nodes = lay_out(need, request.count, kinds, settings.workers_per_node)
+    if len(nodes) > 1 and not allocations.spans_nodes:
+        reason = Why.ONE_NODE_ONLY(scheduler=settings.cluster.scheduler, nodes=len(nodes))
+        raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, reason))
+    node = nodes[0]
+    if policy.colocates_validations:
+        node = _with_validations(node, training, kinds)
+    able = {each.name for each in cluster if each.is_up and each.size.covers(node)}
+    limit_s = stated.time_limit_s
+    warning_s = wishes.warning_s or max(1.0, min(settings.warning_s, (limit_s or math.inf) / 4))
+    config = AllocationConfig(
+        FORMAT,
+        str(folder.root),
+        settings.cluster.scheduler,
+        request.need,
+        len(nodes),
+        node,
+        request.is_dedicated,
+        warning_s,
+        warn_after_s=limit_s - warning_s if limit_s and not allocations.warns else None,
+        warning_signal=wishes.warning_signal,
+        interface=settings.interface,
+        cluster_size=len(able),
+    )
+    leaves_cpus = allocations.defaults_cpus_per_gpu and need.cpus is None and need.gpus > 0
+    spec = job_for(settings, folder, config, training.origin.cwd, leaves_cpus=leaves_cpus)
+    if len(able - {*request.avoid}) >= len(nodes):
+        spec = replace(spec, avoid=request.avoid)
+    wrapper.write(scheduler_for(settings.cluster), spec, Submission(attempt=1, token="TOKEN"))
     return spec, config
 
 

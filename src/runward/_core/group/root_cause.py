@@ -24,6 +24,8 @@ PEERS_WAIT_S = 0.5
 MAX_TRACES = 32
 """Past this many, faults that differ only in their numbers are kept as one."""
 
+_ABSENT = Fault(Kind.LOST, Exit.WORKER_HUNG, Why.ABSENT_FROM_COLLECTIVE())
+
 
 class RootCause:
     """Collects an attempt's faults until `deadline`, and then tells causes from echoes."""
@@ -60,9 +62,7 @@ class RootCause:
         echoes = [fault for fault in faults if fault.kind is Kind.TRANSPORT]
         causes = [fault for fault in faults if fault.kind is not Kind.TRANSPORT]
         if not causes and (absent := self._absent):
-            causes = [
-                Fault(Kind.LOST, Exit.WORKER_HUNG, Why.ABSENT_FROM_COLLECTIVE(), ranks=absent)
-            ]
+            causes = [replace(_ABSENT, ranks=absent)]
         elif not causes:
             causes, echoes = echoes, []
         cause, *others = sorted(causes, key=_could_be_an_echo)
@@ -74,7 +74,7 @@ class RootCause:
 
     @property
     def _absent(self) -> tuple[int, ...]:
-        """If most ranks have timed out in a collective, the rest are what they waited for."""
+        """If half the ranks have timed out in a collective, the rest are what they waited for."""
         rest = tuple(rank for rank in range(self._size) if rank not in self.faults)
         has_timed_out = any(fault.is_timeout for fault in self.faults.values())
         return rest if has_timed_out and len(rest) <= len(self.faults) else ()
@@ -82,12 +82,9 @@ class RootCause:
 
 def locate(failure: Failure, workers: Mapping[int, Worker], *, is_local: bool) -> Failure:
     """Name the node, if all the root causes were on one. On a lone machine only hardware counts."""
-    cause, ranks = failure.cause, ranks_of(failure.faults)
-    hosts = {
-        workers[rank].host
-        for rank in (cause.ranks if cause.is_hardware else ranks)
-        if rank in workers
-    }
+    cause = failure.cause
+    ranks = cause.ranks if cause.is_hardware else ranks_of(failure.faults)
+    hosts = {workers[rank].host for rank in ranks if rank in workers}
     if len(hosts) != 1 or (is_local and not cause.is_hardware):
         return failure
     return replace(failure, faults=(replace(cause, node=hosts.pop()), *failure.faults[1:]))

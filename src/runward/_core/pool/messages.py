@@ -40,6 +40,11 @@ class Workload:
         return self.index is None
 
     @property
+    def bad_nodes(self) -> tuple[str, ...]:
+        """Those that its run's earlier attempts have shown to be bad."""
+        return self.order.spent.bad_nodes if isinstance(self.order, i.StartGroup) else ()
+
+    @property
     def need(self) -> Resources:
         spec = self.order.spec
         return (

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from runward._core.pool import messages as m
 from runward._core.pool.allocation import AllocationMachine, AllocationState
-from runward._core.pool.placement import Grants, most_processes, place_group
+from runward._core.pool.placement import Grants, Node, most_processes, place_group
 from runward._model.data import Data
 from runward._model.spec import Resources
 
@@ -34,10 +34,10 @@ class PoolPolicy(Data, frozen=True):
     def suits(self, allocation: AllocationMachine, workload: m.Workload) -> bool:
         """Whether the allocation could hold the workload, if it were empty."""
         need, nodes = workload.need, [free.node for free in allocation.nodes]
-        if self.is_fixed or self.is_colocated(workload):
-            return not nodes or sum(most_processes(nodes, need, self.per_node)) >= need.workers
-        if allocation.bad:
+        if allocation.bad and not self.is_fixed:
             return False
+        if self.is_fixed or self.is_colocated(workload):
+            return not nodes or self._can_hold(nodes, need)
         if allocation.is_dedicated:
             return workload.is_group and not allocation.was_used
         is_welcome = self.is_shared or not workload.is_group
@@ -50,10 +50,7 @@ class PoolPolicy(Data, frozen=True):
         if not nodes or not (allocation.state is AllocationState.UP or takes_early_orders):
             return None
         sound = [at for at in range(len(nodes)) if at not in allocation.bad]
-        if (
-            sum(most_processes([nodes[at].node for at in sound], need, self.per_node))
-            < need.workers
-        ):
+        if not self._can_hold([nodes[at].node for at in sound], need):
             sound = list(range(len(nodes)))
         if not self.is_colocated(workload):
             pools = [nodes[at] for at in sound]
@@ -89,6 +86,9 @@ class PoolPolicy(Data, frozen=True):
         if workload.is_group:
             wanted = max(wanted, demand - sum(not self.is_colocated(other) for other in placed))
         return wanted - sum(self._free_slots(allocation, workload.need) for allocation in suited)
+
+    def _can_hold(self, nodes: Sequence[Node], need: Resources) -> bool:
+        return sum(most_processes(nodes, need, self.per_node)) >= need.workers
 
     def _free_slots(self, allocation: AllocationMachine, need: Resources) -> int:
         """Co-located validations end soon, and so take no slot."""

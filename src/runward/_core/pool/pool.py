@@ -15,8 +15,8 @@ from runward._core.job_steps import Failed, StepResult, Trouble
 from runward._core.pool import messages as m
 from runward._core.pool.adoption import still_owed
 from runward._core.pool.allocation import AllocationMachine, AllocationState
+from runward._core.pool.awaited import Awaited
 from runward._core.pool.faults import NO_JOB_TO_SPARE, for_validation, too_large, would_recur
-from runward._core.pool.placement import most_processes
 from runward._core.pool.policy import PoolPolicy
 from runward._core.tree import RunTree
 from runward._model.faults import Fault
@@ -25,9 +25,6 @@ from runward._model.spec import Resources
 
 ABORT_WAIT_S = 15.0
 """In an abort, an allocation is cancelled if a workload outlasts its grace period by this much."""
-
-VALIDATION_WAIT_S = 60.0
-"""Workers that have waited this long for a validation to get nodes share theirs with it."""
 
 
 class AllocationPool:
@@ -61,10 +58,7 @@ class AllocationPool:
     def deadline(self) -> float:
         """When `plan` is next due, if nothing else happens."""
         since = min((allocation.empty_since for allocation in self._open), default=math.inf)
-        hosts = (
-            group for each, group in self._awaited_validations() if self._can_host(group, each)
-        )
-        waits = (group.waits_since + VALIDATION_WAIT_S for group in hosts)
+        waits = (awaited.joins_at for awaited in self._awaited())
         allocations = (allocation.deadline for allocation in self.allocations.values())
         return min([since + self._policy.linger_s, *allocations, *waits])
 
@@ -164,33 +158,21 @@ class AllocationPool:
             group.is_moving = False
             self.order(group.run, i.StopGroup(group.order.spec.grace_s), now)
 
-    def _awaited_validations(self) -> Iterator[tuple[m.Workload, m.Workload]]:
-        """Each validation with no nodes in sight whose group waits for it, with that group."""
-        policy = self._policy
-        for validation in () if policy.colocates_validations else self._waiting.values():
+    def _awaited(self) -> Iterator[Awaited]:
+        for validation in () if self._policy.colocates_validations else self._waiting.values():
             group = self.workloads.get((validation.run, None))
-            is_awaited = group and group.waits_since < math.inf and not validation.joins_group
-            has_nodes = any(a.has_agents and policy.suits(a, validation) for a in self._open)
-            if group and is_awaited and not has_nodes:
-                yield validation, group
-
-    def _can_host(self, group: m.Workload, validation: m.Workload) -> bool:
-        nodes = [free.node for free in self.allocations[group.allocation or ""].nodes]
-        return any(most_processes(nodes, validation.need, None))
+            if group and group.allocation and group.waits_since < math.inf:
+                coming = [each for each in self._open if self._policy.suits(each, validation)]
+                if not (validation.joins_group or any(each.has_agents for each in coming)):
+                    yield Awaited(validation, group, self.allocations[group.allocation], coming)
 
     def _join_groups(self, now: float) -> None:
-        """A job for validations may never start while the workers' own is there."""
-        for validation, group in list(self._awaited_validations()):
-            coming = [each for each in self._open if self._policy.suits(each, validation)]
-            is_refused = any(
-                a.met_full_queue and a.state is AllocationState.REQUESTED for a in coming
-            )
-            is_at_limit = not coming and len(self._open) >= self._limit
-            is_overdue = now >= group.waits_since + VALIDATION_WAIT_S
-            if not self._can_host(group, validation):
-                self._evict([validation] if is_at_limit else [], NO_JOB_TO_SPARE)
-            elif group.joins_group or is_refused or is_at_limit or is_overdue:
-                validation.joins_group = group.joins_group = True
+        for awaited in list(self._awaited()):
+            is_at_limit = not awaited.coming and len(self._open) >= self._limit
+            if is_at_limit and not awaited.fits:
+                self._evict([awaited.validation], NO_JOB_TO_SPARE)
+            elif is_at_limit or now >= awaited.joins_at:
+                awaited.validation.joins_group = awaited.group.joins_group = True
 
     def _place_waiting(self) -> None:
         reserved: set[str] = set()  # For an earlier group, which waits for room in them.
@@ -237,16 +219,10 @@ class AllocationPool:
                 self._named += 1
                 name, need, is_group = f"job_{self._named:03d}", workload.need, workload.is_group
                 is_dedicated = is_group and not (policy.is_shared or policy.is_fixed)
-                own = (
-                    workload.order.spent.bad_nodes
-                    if isinstance(workload.order, i.StartGroup)
-                    else ()
-                )
-                avoid = tuple(sorted({*self._bad_nodes, *own}))
+                avoid = tuple(sorted({*self._bad_nodes, *workload.bad_nodes}))
                 self._add(name, need, is_dedicated).avoid = avoid
-                self._out.append(
-                    m.Acquire(name, need, count if is_group else 1, is_dedicated, avoid)
-                )
+                count = count if is_group else 1
+                self._out.append(m.Acquire(name, need, count, is_dedicated, avoid))
                 return
 
     def _meet_full_queue(self, allocation: AllocationMachine, now: float) -> None:
