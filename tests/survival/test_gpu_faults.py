@@ -110,7 +110,7 @@ def test_workers_are_not_forked_from_an_import_that_has_started_cuda(lab, device
     site = lab.path / "site-packages"
     site.mkdir()
     (site / "torch.py").write_text(
-        f"import os\nIMPORTED_BY, DEVICE = os.getpid(), open('{lab.path}/{device}', 'w')"
+        f"import os, random as default_generator\nIMPORTED_BY, DEVICE = os.getpid(), open('{lab.path}/{device}', 'w')"
     )
     script = lab.write("import os, torch; print(torch.IMPORTED_BY == os.getpid())")
     output = lab.cli("run", script, PYTHONPATH=str(site)).output

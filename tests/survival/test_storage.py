@@ -1,5 +1,6 @@
 """A full disk, debris, and journals that are torn, damaged or too new."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -176,6 +177,19 @@ def test_a_damaged_line_is_named_and_nothing_is_touched(lab, unattended, damage)
         assert len(output.splitlines()) == 1
     assert complaint in fit(lab, "trainer(gated).fit()", expect=1)
     assert contents(lab.storage) == before
+
+
+@pytest.mark.parametrize(("later_s", "expect"), [(0, 0), (60, 1)], ids=["unflushed", "flushed"])
+def test_zeros_end_a_journal_only_if_they_can_be_a_write_that_was_lost(
+    lab, unattended, later_s, expect
+):
+    *lines, lost, kept, last = unattended.read_bytes().splitlines(keepends=True)
+    entry = json.loads(last)
+    last = json.dumps(entry | {"time": entry["time"] + later_s}, separators=(",", ":")).encode()
+    unattended.write_bytes(b"".join([*lines, bytes(len(lost)), kept, last, b"\n"]))
+    assert ("is damaged" if expect else "UNATTENDED") in lab.cli(
+        "status", "r", expect=expect
+    ).output
 
 
 def test_an_earlier_segment_that_was_cut_or_lost_is_damage(lab, unattended):

@@ -50,8 +50,11 @@ def to_list(folder: Folder, location: str, rank: int, workers: int) -> Checkpoin
 def _index(folder: Folder, location: str) -> ranks.Index | None:
     if is_url(location):
         return _index_at(location) if remote.is_place(location) else None
-    path = Path(folder.locate(location), ranks.INDEX)
-    return ranks.Index.decode(path.read_bytes()) if caches.exists(path) else None
+    caches.revalidate(whole := folder.locate(location))
+    try:
+        return ranks.Index.decode(Path(whole, ranks.INDEX).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 @lru_cache(maxsize=1024)

@@ -27,6 +27,8 @@ from runward._store.holder import Holder
 
 FORMAT = 2
 _SEGMENT = re.compile(r"\d{6}\.jsonl")
+_TIME = re.compile(rb'^\{"run":"[^"]*","time":(\d+)\.', re.MULTILINE)
+_UNFLUSHED_S = 10.0
 _ENTRY = msgspec.json.Decoder(Entry)
 _UNREADABLE = (msgspec.DecodeError, ValueError)  # In older msgspec, the one is not the other.
 
@@ -149,17 +151,28 @@ def has_grown(folder: Path, journal: Journal) -> bool:
     caches.revalidate(last := segment_path(folder, journal.segments))
     with last.open("rb") as file:
         file.seek(journal.end)
-        return b"\n" in _before_hole(file.read()) or caches.exists(
+        return b"\n" in _before_hole(file.read(), journal.end) or caches.exists(
             segment_path(folder, journal.segments + 1)
         )
 
 
-def _before_hole(data: bytes) -> bytes:
-    """An unflushed write may be lost, and read as zeros, though a later one is kept.
+def _before_hole(data: bytes, offset: int = 0) -> bytes:
+    """An unflushed write may be lost, and read as zeros, though later ones are kept.
 
-    Nothing that was acted on lies beyond such a hole, since a flush would have filled it.
+    Such a hole ends where a write or a sector does, and only the last moments' records follow it.
+    Nothing that was acted on lies beyond it, since a flush would have filled it. Other zeros are
+    damage, and stay to be reported. `offset` is where in its file `data` begins.
     """
-    return data.partition(b"\0")[0]
+    before, zero, rest = data.partition(b"\0")
+    if not zero:
+        return data
+    after = rest.lstrip(b"\0")
+    is_in_place = (
+        b'{"run"'.startswith(after[:6].rstrip(b"\0"))
+        or (offset + len(data) - len(after)) % 512 == 0
+    )
+    times = [float(time) for time in _TIME.findall(after)] or [0.0]
+    return before if is_in_place and max(times) - min(times) < _UNFLUSHED_S else data
 
 
 def _numbers(folder: Path | str) -> list[int]:
