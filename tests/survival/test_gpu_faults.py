@@ -109,10 +109,10 @@ def test_a_script_that_asks_for_no_gpu_still_sees_only_the_job_s(lab, monkeypatc
 def test_workers_are_not_forked_from_an_import_that_has_started_cuda(lab, device):
     site = lab.path / "site-packages"
     site.mkdir()
-    (site / "torch.py").write_text(
-        f"import os, random as default_generator\nIMPORTED_BY, DEVICE = os.getpid(), open('{lab.path}/{device}', 'w')"
+    (site / "numpy.py").write_text(
+        f"import os\nIMPORTED_BY, DEVICE = os.getpid(), open('{lab.path}/{device}', 'w')"
     )
-    script = lab.write("import os, torch; print(torch.IMPORTED_BY == os.getpid())")
+    script = lab.write("import os, numpy; print(numpy.IMPORTED_BY == os.getpid())")
     output = lab.cli("run", script, PYTHONPATH=str(site)).output
     assert str(device == "nvidia-uvm") in output
 
