@@ -12,6 +12,11 @@ def test_the_promises_hold(first):
         assert simulate(seed).root.is_terminal
 
 
+@pytest.mark.parametrize("seed", [1129, 6039])
+def test_the_promises_hold_where_they_once_did_not(seed):
+    assert simulate(seed).root.is_terminal
+
+
 def test_a_seed_replays_exactly():
     for seed in range(20):
         assert simulate(seed).journal.lines == simulate(seed).journal.lines

@@ -92,7 +92,8 @@ def test_an_array_is_one_job_that_fails_if_a_task_does(where, request):
         echo "I am $task"; exit $((task == 2 ? 5 : 0))
     """).wait(1)
 
-    assert desk.export()["exit_code"]["message"] == "the job exited with status 5"
+    who = {"slurm": "task 2 of the array", "sge": "the job"}[desk.scheduler]
+    assert desk.export()["exit_code"]["message"] == f"{who} exited with status 5"
     assert [desk.lines(f"task-0{task}") for task in "123"] == [[f"I am {task}"] for task in "123"]
     assert desk.queue() == []
 

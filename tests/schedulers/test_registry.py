@@ -55,7 +55,7 @@ def test_a_name_that_gives_no_scheduler_says_why(name: str, message: str) -> Non
 @pytest.mark.usefixtures("plugins")
 def test_a_plugin_that_subclasses_slurm_inherits_its_allocations() -> None:
     assert allocations_of("mine").spans_nodes
-    assert "srun --nodes=2" in allocations_of("mine").on_each_node(2)
+    assert "srun --nodes=2" in allocations_of("mine").on_each_node(2, {})
     assert not allocations_of("flux").spans_nodes
 
 

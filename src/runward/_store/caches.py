@@ -37,13 +37,13 @@ def revalidate(path: Path | str) -> None:
     """
     parent = os.path.dirname(path) or "."
     try:
-        os.close(os.open(parent, os.O_RDONLY))
+        os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
     except FileNotFoundError:
         if parent != ".":
             revalidate(parent)
-    except OSError:
+    except (OSError, ValueError):
         pass
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         os.link("/", path)
 
 

@@ -46,7 +46,8 @@ class PoolPolicy(Data, frozen=True):
     def take_room(self, allocation: AllocationMachine, workload: m.Workload) -> Grants | None:
         """The workload's part of the allocation's nodes, or None if it must wait."""
         nodes, need = allocation.nodes, workload.need
-        takes_early_orders = allocation.is_dedicated or self.is_fixed
+        # Agents that are leaving send a validation straight back, though their job may seem queued.
+        takes_early_orders = (allocation.is_dedicated and workload.is_group) or self.is_fixed
         if not nodes or not (allocation.state is AllocationState.UP or takes_early_orders):
             return None
         sound = [at for at in range(len(nodes)) if at not in allocation.bad]
