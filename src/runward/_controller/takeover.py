@@ -31,7 +31,7 @@ from runward._store.folder import Folder, is_run
 from runward._store.format_1.python import with_current_python
 from runward._store.intent import Intent
 from runward._store.journal.lease import Lease, read_when_vacant
-from runward._store.journal.segments import read_journal
+from runward._store.journal.segments import read_journal, segment_path
 
 
 @contextmanager
@@ -56,6 +56,8 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
         yield intent
     except (OSError, RunwardError) as error:
         with suppress(OSError, RunwardError):  # The error may have come after the run was won.
+            following = read_journal(folder.journal).segments + 1
+            files.finish_publishing(segment_path(folder.journal, following))
             tree = read_journal(folder.journal).tree if is_run(folder.path) else None
             for name in {item.name for item in code} - (
                 tree.root.spec.code_files if tree else set()
