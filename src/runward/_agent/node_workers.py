@@ -33,6 +33,12 @@ def start_workers(context: NodeContext, request: StartWorkers, on_events: OnEven
     return NodeWorkers(context, request, on_events).handle
 
 
+def _may_lead_to_commit(event: m.FromChild) -> bool:
+    if isinstance(event, m.Report):
+        return event.shard is not None
+    return isinstance(event, m.Saved | m.Offer | m.Exited)
+
+
 class NodeWorkers:
     """The processes that one attempt, or one validation, has on this node."""
 
@@ -131,14 +137,14 @@ class NodeWorkers:
 
         Rank 0's is also flushed before each checkpoint, as a restart doesn't repeat those reports.
         """
-        if reports := [event for event in events if isinstance(event, m.Report)]:
-            self._context.check_lease()
-            try:
-                self._metrics[rank].write(b"".join(report.row for report in reports))
-                if rank == 0 and any(report.shard for report in reports):
-                    self._metrics[rank].flush()
-            except OSError as error:
-                events = [m.WriteFailed(write_failure("metrics", error)), *events]
+        try:
+            if rows := b"".join(event.row for event in events if isinstance(event, m.Report)):
+                self._context.check_lease()
+                self._metrics[rank].write(rows)
+            if rank == 0 and any(map(_may_lead_to_commit, events)):
+                self._metrics[rank].flush()
+        except OSError as error:
+            events = [m.WriteFailed(write_failure("metrics", error)), *events]
         if any(isinstance(event, m.Returning | m.Returned) for event in events):
             events = [each for event in events for each in self._keep_returned(event)]
         if events and isinstance(events[-1], m.Gone):

@@ -53,7 +53,8 @@ class AttemptLog:
                 self.next = replace(self.next, can_resume=True)
             case r.CheckpointCommitted(manifest):
                 spent, index = self.next.spent.after_progress(), manifest.index + 1
-                self.next = replace(self.next, latest=manifest, next_index=index, spent=spent)
+                latest = manifest if manifest.is_resumable else self.next.latest
+                self.next = replace(self.next, latest=latest, next_index=index, spent=spent)
             case r.AttemptFailed(_, decision):
                 self.next = replace(self.next, spent=decision.spent)
                 self._is_decided, self.goes_on = True, decision.restarts

@@ -115,7 +115,17 @@ class History(msgspec.Struct, omit_defaults=True):
 
     @property
     def latest(self) -> Manifest | None:
+        """The checkpoint that the run would go on from."""
+        manifests = (kept.manifest for kept in reversed(self.checkpoints.values()))
+        return next((manifest for manifest in manifests if manifest.is_resumable), None)
+
+    @property
+    def newest(self) -> Manifest | None:
         return next((kept.manifest for kept in reversed(self.checkpoints.values())), None)
+
+    @property
+    def reported(self) -> list[KeptCheckpoint]:
+        return [kept for kept in self.checkpoints.values() if not kept.manifest.is_automatic]
 
     @property
     def pending(self) -> list[Manifest]:
@@ -261,6 +271,9 @@ class History(msgspec.Struct, omit_defaults=True):
     def _keep(self, manifest: Manifest, time: float) -> None:
         wanted = manifest.validation is not None
         status = CheckpointStatus.PENDING_VALIDATION if wanted else CheckpointStatus.COMMITTED
+        if manifest.is_suspect and (before := self.latest) and not before.is_suspect:
+            for index, kept in self.checkpoints.items():
+                kept.is_fallback = index == before.index
         self.checkpoints[manifest.index] = KeptCheckpoint(
             manifest, status, time, line=self._line_of(manifest)
         )
@@ -269,7 +282,7 @@ class History(msgspec.Struct, omit_defaults=True):
 
     def _line_of(self, manifest: Manifest) -> int:
         """An attempt that has not read the latest checkpoint starts a new line of them."""
-        line = self.checkpoints[self.latest.index].line if self.latest else 0
+        line = self.checkpoints[self.newest.index].line if self.newest else 0
         attempt = self.attempts[-1] if self.attempts else None
         if attempt is None or attempt.number != manifest.row.attempt or attempt.has_saved:
             return line

@@ -50,6 +50,6 @@ def result_checkpoint(run: History, row: Row | None) -> KeptCheckpoint | None:
     """The checkpoint that came with that report, or else the latest."""
     kept = list(run.checkpoints.values())
     place = row and (row.attempt, row.report)
-    carried = [k for k in kept if (k.manifest.row.attempt, k.manifest.row.report) == place]
+    carried = [k for k in run.reported if (k.manifest.row.attempt, k.manifest.row.report) == place]
     earned = any(validation.row is row for validation in run.validations)
     return next(reversed(carried or ([] if earned else kept)), None)

@@ -176,7 +176,7 @@ def _redone(entries: Iterable[r.Entry]) -> Iterator[tuple[float, float]]:
                 if is_known and unsaved_since is not None:
                     yield unsaved_since, max(unsaved_since, at or entry.time)
                 unsaved_since = at or entry.time
-            case r.CheckpointCommitted(manifest):
+            case r.CheckpointCommitted(manifest) if manifest.is_resumable:
                 unsaved_since, is_known = manifest.row.time, True
             case r.AttemptEnded(returned=True):
                 unsaved_since = None

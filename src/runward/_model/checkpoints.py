@@ -24,6 +24,25 @@ class ValidationRequest(Data, frozen=True):
     timeout_s: float | None = None
 
 
+class SaveKind(StrEnum):
+    """How a checkpoint came about in a run that has a `State`."""
+
+    AUTOMATIC = "automatic"
+    """It is no report, and is kept only while the run would go on from it."""
+    REPORTED = "reported"
+    ASIDE = "aside"
+    """It was reported, but has the user's own files, or was taken part-way through a step."""
+
+
+class StateSave(Data, frozen=True):
+    """What a `State` says of a checkpoint."""
+
+    kind: SaveKind
+    step: int
+    is_suspect: bool = False
+    """Its weights are not finite, or it was rescued after a hardware fault."""
+
+
 class Manifest(Data, frozen=True):
     """A checkpoint exists once this is on disk."""
 
@@ -36,6 +55,19 @@ class Manifest(Data, frozen=True):
     validation: ValidationRequest | None = None
     inventoried: bool = False
     """Its files are listed in an inventory. If not, all that its folder holds counts as its own."""
+    state: StateSave | None = None
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.state is not None and self.state.kind is SaveKind.AUTOMATIC
+
+    @property
+    def is_resumable(self) -> bool:
+        return self.state is None or self.state.kind is not SaveKind.ASIDE
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.state is not None and self.state.is_suspect
 
 
 class KeptCheckpoint(msgspec.Struct, omit_defaults=True):
@@ -45,6 +77,8 @@ class KeptCheckpoint(msgspec.Struct, omit_defaults=True):
     validated: Metrics = {}
     line: int = 0
     """Shared by checkpoints that follow from each other. It is the index of the first of them."""
+    is_fallback: bool = False
+    """It is the last sound checkpoint before a suspect one."""
 
     @property
     def metrics(self) -> Metrics:

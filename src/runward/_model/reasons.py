@@ -70,6 +70,8 @@ class Why(StrEnum):
     SHARD_COUNTS_DIFFER = auto()
     SHARD_PLACES_DIFFER = auto()
     SHARD_RANKS_CHANGED = auto()
+    LOOP_LEFT_UNEVENLY = auto()
+    NOT_RESCUED = auto()
 
     # A batch job.
     JOB_STATUS = auto()

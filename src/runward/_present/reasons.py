@@ -38,6 +38,11 @@ def _bad_node(cause: str, node: str, is_hardware: bool, moves: bool) -> str:
     return f"node {node} {what}" + ", so the run is moving off it" * moves
 
 
+def _not_rescued(cause: str, step: int, saved: int, late: bool) -> str:
+    why = "its rescue ran out of time" if late else "no worker still held all of it"
+    return f"the state after step {step} is lost, as {why}. Training goes back to step {saved}"
+
+
 def _job_status(cause: str, id: str, phase: str | None, nodes: list[str]) -> str:
     where = f" on {one_line(', '.join(nodes), 60)}" if nodes and phase != "waiting" else ""
     why = f" ({cause})" if cause else ""
@@ -107,6 +112,9 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     + _RULE,
     Why.SHARD_PLACES_DIFFER: "the shards of report {report} can't be merged: with NO_UPLOAD, all "
     "ranks must give the same folder, or folders inside the run",
+    Why.LOOP_LEFT_UNEVENLY: "only {ranks:ranks} left State's loop at step {step}. Every rank must "
+    "leave it at the same step: decide on a value that all have, as from all_gather()",
+    Why.NOT_RESCUED: _not_rescued,
     Why.SHARD_RANKS_CHANGED: "this checkpoint has files from {now:ranks}, but the last had them "
     "from {before:ranks}. If that isn't meant, some rank has made an extra report().",
     Why.JOB_STATUS: _job_status,

@@ -141,9 +141,9 @@ class Reporter:
             case r.CheckpointRead(checkpoint) if checkpoint:
                 has_failed = any(a.failure for a in self._tree[run].attempts[self._earlier :])
                 known = (kept.manifest for kept in self._tree[run].checkpoints.values())
-                reports = (each.row.report for each in known if each.name == checkpoint)
+                found = (each for each in known if each.name == checkpoint)
                 text = f"continuing {self._folder.of(run).name} from {checkpoint}"
-                text += "".join(f" (report {report})" for report in reports)
+                text += "".join(f" (report {m.row.report})" for m in found if not m.is_automatic)
                 (self._log if has_failed else routine)(run, text)
             case r.WorkersReady() if not self._has_checked_gpus:
                 self._has_checked_gpus = True

@@ -8,11 +8,12 @@ from contextlib import suppress
 
 import msgspec
 
-from runward._core.group.messages import Answer, Exiting, FromWorker
+from runward._core.group.messages import Answer, AskOffer, Exiting, FromWorker, WriteRescue
 from runward._protocol.framing import Parser, frame
 from runward._protocol.worker import Launch, ShowStack, Stop
 
-_TO_WORKER = msgspec.msgpack.Decoder(Launch | Stop | ShowStack | Answer)
+Received = Launch | Stop | Answer | AskOffer | WriteRescue
+_TO_WORKER = msgspec.msgpack.Decoder(Received | ShowStack)
 
 
 class Link:
@@ -23,7 +24,7 @@ class Link:
         self._socket = socket.socket(fileno=fd)
         self._socket.set_inheritable(False)
         self._parser = Parser(_TO_WORKER)
-        self._received: deque[Launch | Stop | Answer] = deque()
+        self._received: deque[Received] = deque()
         self._sending = threading.RLock()
         self._is_sending = False
 
@@ -46,7 +47,7 @@ class Link:
             else:
                 self.send(message)
 
-    def receive(self) -> Launch | Stop | Answer | None:
+    def receive(self) -> Received | None:
         """The next message, or None once the agent is gone."""
         with suppress(OSError):
             while not self._received and (data := self._socket.recv(64 * 1024)):

@@ -21,6 +21,7 @@ from runward._failures.stacks import is_ours
 from runward._model.errors import RunwardError
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
+from runward._model.reasons import Why
 from runward._model.spec import Script
 from runward._os import processes
 from runward._protocol.worker import STACK_SIGNAL, Launch
@@ -34,8 +35,10 @@ from runward._store.code.source import (
 )
 from runward._worker.link import Link
 from runward._worker.rendezvous import keep_off_dns, leave_group, reseed
-from runward._worker.session import Session
+from runward._worker.session import STOPPED, Session, Trained
 from runward._worker.tasks import Misuse, Task
+
+News = Returned | Raised | Exiting
 
 
 def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
@@ -58,7 +61,7 @@ def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
 def _run(session: Session) -> int:
     """Run the task and tell the agent how it went. Returns the exit code."""
     launch, task, pid = session.launch, Task(session), os.getpid()
-    news: Returned | Raised | Exiting
+    news: News
     try:
         _set_up(session)
         code, news = 0, task.run()
@@ -74,6 +77,9 @@ def _run(session: Session) -> int:
         code, news = 1, Raised(launch.rank, _in_own_files(_fault_of(error, session, task), session))
     if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
         return code
+    if session.state:
+        news = _end_state(session, session.state, news)
+        code = code or int(isinstance(news, Raised))
     if isinstance(news, Returned):
         session.warnings.check_programs()
         if launch.spec.is_script:
@@ -81,7 +87,26 @@ def _run(session: Session) -> int:
         session.finish_uploads()
     session.leaving = code != 0
     session.link.send(news)
+    if code and session.state and session.state.holds_steps:
+        with suppress(SystemExit):
+            session.ask()  # Only a stop ends this wait, and it comes after the rescue.
     return code
+
+
+def _end_state(session: Session, state: Trained, news: News) -> News:
+    """A handler that exits in the middle of a step leaves that step to be rescued."""
+    signal = session.warnings.heard
+    if isinstance(news, Returned) and signal and state.holds_steps:
+        news = Raised(
+            session.rank, Fault(Kind.PREEMPTED, Exit.PREEMPTED, Why.ENDED_AFTER_WARNING(signal))
+        )
+    try:
+        state.note_end(is_clean=isinstance(news, Returned))
+    except SystemExit:
+        return Exiting(STOPPED)
+    except Exception as error:
+        return session.unwritten(error)
+    return news
 
 
 def _set_up(session: Session) -> None:

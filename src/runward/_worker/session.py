@@ -4,26 +4,28 @@ A thread listens to the agent, so that a stop, or the agent's death, takes effec
 user's code is deep inside a library.
 """
 
+import itertools
 import os
 import queue
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 from msgspec.structs import replace
 
 from runward._core.group import messages as m
 from runward._failures.capture import write_failure
-from runward._model.checkpoints import ValidationRequest
+from runward._model.checkpoints import StateSave, ValidationRequest
 from runward._model.errors import RunwardError, UsageError
 from runward._model.records import ROOT
-from runward._model.reports import Row
+from runward._model.reports import Metrics, Row
 from runward._os import processes
 from runward._protocol.worker import WARNINGS, Launch, Stop
 from runward._store.checkpoints import bucket, ranks, remote
@@ -41,8 +43,36 @@ if TYPE_CHECKING:
 MAX_ROW_BYTES = 1024 * 1024
 STOPPED = 128 + signal.SIGTERM
 
+Writer = Callable[[Path], StateSave | None]
+"""Writes a rank's files into a new folder, and describes them. It may have none."""
+
 _encode = msgspec.json.Encoder().encode
 _current: "Session | None" = None
+
+
+class Trained(Protocol):
+    """What a session needs of the worker's `State`."""
+
+    @property
+    def holds_steps(self) -> bool:
+        """Whether its memory has steps that no checkpoint may have."""
+
+    @property
+    def own_files(self) -> StateSave:
+        """What to say of a checkpoint that the user has written."""
+
+    def is_repeat(self) -> bool:
+        """Whether the run had the report that is now being made before its checkpoint."""
+
+    def answer_rescue(self, order: m.AskOffer | m.WriteRescue) -> None:
+        """Called on a thread of its own, whatever the user's code is doing."""
+
+    def note_end(self, *, is_clean: bool) -> None:
+        """The user's code has ended."""
+
+
+def is_worker() -> bool:
+    return _current is not None
 
 
 def current(caller: str, *, or_validation: bool = False, or_child: bool = False) -> "Session":
@@ -75,13 +105,15 @@ class Session:
         self.disowned = False
         """This is a worker's forked child, which knows its rank but can't report."""
         self.retry_on: tuple[Any, ...] = ()
+        self.state: Trained | None = None
         restored = launch.checkpoint
         self._first_report = self._reports = restored.row.report if restored else 0
         self._clock_zero = time.monotonic() - (restored.row.elapsed_s if restored else 0.0)
         self._blocked_s = 0.0
         self._lock = threading.RLock()
         self._answers: queue.SimpleQueue[m.Answer | None] = queue.SimpleQueue()
-        self._waiting = self._stopped = self._had_outage = False
+        self.is_waiting = self._stopped = self._had_outage = False
+        self._saves = itertools.count(1)
         self._has_read = self._is_watching = False
         self.warnings = Warnings(link, self.rank)
         self._uploads: ThreadPoolExecutor | None = None
@@ -107,10 +139,7 @@ class Session:
         called_at, frozen = time.monotonic(), freeze(metrics)
         with self._lock:
             number = self._reports + 1
-            elapsed_s = time.monotonic() - self._clock_zero
-            attempt, saves = self.launch.attempt, upload is not None
-            told = Row(attempt, number, time.time(), elapsed_s, frozen, self._blocked_s, saves)
-            row = _encode(told) + b"\n"
+            row = _encode(self.row(number, frozen, upload is not None)) + b"\n"
             if len(row) > MAX_ROW_BYTES:
                 raise UsageError("a report's metrics must fit in 1 MiB; save more in a checkpoint")
             if upload is None:
@@ -126,6 +155,31 @@ class Session:
     def reports(self) -> int:
         """The number of this rank's reports, with those up to the checkpoint it started from."""
         return self._reports
+
+    def row(self, report: int, metrics: Metrics, has_checkpoint: bool = False) -> Row:
+        attempt, elapsed_s = self.launch.attempt, time.monotonic() - self._clock_zero
+        return Row(
+            attempt, report, time.time(), elapsed_s, metrics, self._blocked_s, has_checkpoint
+        )
+
+    def save(self, row: Row, write: Writer, *, is_rescue: bool = False) -> None:
+        """Stage files of a `State` that belong to no report. Any thread may call this."""
+        launch, number, shard = self.launch, next(self._saves), None
+        folder = self.state_folder(number)
+        if state := write(folder):
+            url = remote.url_of(launch.spec.storage_url, launch.run)
+            tag = zlib.crc32(f"{launch.tag} {number} {is_rescue}".encode())
+            place = url and remote.place_for(url, row.report, f"{tag:08x}")
+            upload = Upload(str(folder), None, move=True, leave=False, in_background=True)
+            shard, steps = prepare(self._real_folder, upload, folder, place, launch)
+            for step in steps:
+                step()
+            shard = replace(shard, state=state)
+        self.link.send(m.Saved(self.rank, row, shard, is_rescue))
+
+    def state_folder(self, save: int = 0) -> Path:
+        """Where this rank stages a `State`: for its next report, or for a numbered save."""
+        return self._real_folder.staging / f"{self._staging_name}-state-{save}-{self.rank}"
 
     def staging_folder(self) -> Path:
         """This rank's own folder for the files of its next report."""
@@ -172,12 +226,12 @@ class Session:
     def ask(self, *messages: m.FromWorker) -> m.Answer:
         """Send messages and await the last one's answer. A stop raises SystemExit instead."""
         with self._lock:
-            self._waiting = True
+            self.is_waiting = True
             self.link.send(*messages)
             answer = None if self._stopped else self._answers.get()
             if answer is None:
                 raise SystemExit(STOPPED)
-            self._waiting = False
+            self.is_waiting = False
             return answer
 
     def wants_retry(self, error: BaseException) -> bool:
@@ -203,7 +257,7 @@ class Session:
         target = Path(f"{self._real_folder.staging}/{self._staging_name}-rank-{self.rank}")
         shard, steps = prepare(self._real_folder, upload, target, place, self.launch)
         # Told first, so that the agent drafts the manifest while the files are copied and flushed.
-        self.link.send(m.Report(self.rank, row, shard, validation))
+        self.link.send(m.Report(self.rank, row, replace(shard, state=upload.state), validation))
         self._reports = number
         if not upload.in_background:
             self.ask(self._stage(number, steps), m.AwaitCommits(self.rank))
@@ -220,9 +274,12 @@ class Session:
             for step in steps:
                 step()
         except BaseException as error:  # Such as a signal handler's `sys.exit`.
-            fault = write_failure("a checkpoint", error)
-            return m.Raised(self.rank, replace(fault, retry_wanted=self.wants_retry(error)))
+            return self.unwritten(error)
         return m.Staged(self.rank, number)
+
+    def unwritten(self, error: BaseException) -> m.Raised:
+        fault = write_failure("a checkpoint", error)
+        return m.Raised(self.rank, replace(fault, retry_wanted=self.wants_retry(error)))
 
     def _on_outage(self, reason: str) -> None:
         """Report that the storage is out of reach. A worker that was stopped doesn't wait."""
@@ -242,13 +299,21 @@ class Session:
                 self._answers.put(message)
             elif isinstance(message, Stop):
                 self._stop()
+            elif isinstance(message, m.AskOffer | m.WriteRescue):
+                self._answer_rescue(message)
         processes.send_signal(processes.with_descendants([os.getpid()])[::-1], signal.SIGKILL)
+
+    def _answer_rescue(self, order: m.AskOffer | m.WriteRescue) -> None:
+        if self.state is None:
+            self.link.send(m.Offer(self.rank, ()))
+        else:
+            threading.Thread(target=self.state.answer_rescue, args=[order], daemon=True).start()
 
     def _stop(self) -> None:
         """Do what SIGTERM would have done, had we not made it a mere warning."""
         self._stopped = True
         self._answers.put(None)
-        if self.warnings.is_sigterm_unhandled and not self._waiting and not self.leaving:
+        if self.warnings.is_sigterm_unhandled and not self.is_waiting and not self.leaving:
             self.finish_uploads()
             os._exit(STOPPED)
 

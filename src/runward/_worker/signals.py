@@ -32,6 +32,8 @@ class Warnings:
         self._link, self._rank, self._pid = link, rank, os.getpid()
         self._signal: str | None = None
         self._has_told_of_handler = self._may_break = False
+        self.heard: str | None = None
+        """The signal that a handler of the user's has got."""
         self._children = Children()
 
     def listen(self) -> None:
@@ -83,8 +85,8 @@ class Warnings:
 
     def _on_heard(self, number: int) -> None:
         if os.getpid() == self._pid and not self._children.sent_the_signal():
-            self._may_break = True
-            self._link.send_from_handler(m.Heard(signal.Signals(number).name))
+            self._may_break, self.heard = True, signal.Signals(number).name
+            self._link.send_from_handler(m.Heard(self.heard))
 
     def _set_handler(self, number: int, handler: Any) -> Any:
         if number not in WARNINGS or not callable(handler) or handler == self._on_warning:

@@ -15,6 +15,7 @@ import msgspec
 
 from runward._core.group.messages import Shard
 from runward._core.shards import RANKS
+from runward._model.checkpoints import StateSave
 from runward._model.errors import UsageError
 from runward._protocol.worker import Launch
 from runward._store import files
@@ -41,6 +42,7 @@ class Upload(msgspec.Struct):
     move: bool
     leave: bool
     in_background: bool
+    state: StateSave | None = None
 
 
 def prepare(

@@ -133,7 +133,7 @@ class Result:
         checkpoint: The latest. For such a trial, the one that earned its score.
         error: Why the run is ERRORED or ABORTED, or None.
         path: The run's folder.
-        best_checkpoints: Every checkpoint kept, with its metrics. The best comes last.
+        best_checkpoints: Every reported checkpoint kept, with its metrics. The best comes last.
         validation_failures: By checkpoint name, the validations that failed or timed out.
         config: The run's config. Outside a `Tuner`, what isn't plain data appears as text.
     """
@@ -183,7 +183,7 @@ class Result:
         """The kept checkpoint that is best by this metric. NaN is never best."""
         one_of("mode", mode, "max", "min")
         is_trial = isinstance(self._run.spec, TrialSpec)
-        listed = [_counted(kept) if is_trial else kept for kept in self._run.checkpoints.values()]
+        listed = [_counted(kept) if is_trial else kept for kept in self._run.reported]
         if (top := best(listed, Objective(metric, mode))) is None:
             known = {k: v for _, metrics in self.best_checkpoints for k, v in metrics.items()}
             have = f"they have {kinds(known)}" if known else "none has any metric"
@@ -214,7 +214,7 @@ def result_of(
     is_trial = isinstance(run.spec, TrialSpec)
     metrics = row and (row.trial_metrics if is_trial else _with_validation(run, row))
     kept = result_checkpoint(run, row if ranking.objective else None)
-    ranked = worst_first(run.checkpoints.values(), snapshot.retention.objective)
+    ranked = worst_first(run.reported, snapshot.retention.objective)
     result = Result(
         status=snapshot.status,
         metrics=thaw(metrics or {} if is_trial else metrics),

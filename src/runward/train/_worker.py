@@ -19,13 +19,15 @@ from runward._store.folder import check_name, is_url
 from runward._values.arguments import amount, instance, whole
 from runward._values.metrics import freeze
 from runward._values.unsupported import unsupported_members
-from runward._worker.session import Session, current
+from runward._worker.session import Session, current, is_worker
 from runward._worker.staging import Upload
 from runward.runs._result import ReportedCheckpoint, reported
 from runward.train._config import ValidationTaskConfig
 from runward.train._specs import limit
 
 MAX_KWARGS_BYTES = 1024 * 1024
+
+_is_debugging = False
 
 
 class CheckpointUploadMode(Enum):
@@ -71,7 +73,12 @@ def report(
         checkpoint_upload_fn: Not supported.
         validation: Have this report's checkpoint validated. Any rank may ask.
     """
+    if _is_debugging and not is_worker():
+        freeze(metrics)
+        return
     session = current("report()")
+    if session.state and session.state.is_repeat():
+        return
     if type(metrics) is not dict and not isinstance(metrics, Mapping):
         raise UsageError(f"metrics must be a dict, not {type(metrics).__name__}")
     if checkpoint_upload_fn is not None:
@@ -89,13 +96,26 @@ def report(
             move=mode is CheckpointUploadMode.ASYNC if move is None else move,
             leave=mode is CheckpointUploadMode.NO_UPLOAD,
             in_background=mode is CheckpointUploadMode.ASYNC,
+            state=session.state.own_files if session.state else None,
         )
-    session.report(metrics, upload, _request(session, validation) if validation else None)
+    session.report(metrics, upload, validation_request(session, validation) if validation else None)
+    end_if_done(session, metrics)
+
+
+def allow_reports_outside_workers() -> None:
+    """A script that has a `State` can be tried with plain `python`."""
+    global _is_debugging
+    _is_debugging = True
+
+
+def end_if_done(session: Session, metrics: Mapping[str, Any]) -> None:
     if session.launch.run != ROOT and freeze({"done": metrics.get("done")}) == {"done": True}:
         session.end_trial()
 
 
-def _request(session: Session, validation: bool | ValidationTaskConfig) -> ValidationRequest:
+def validation_request(
+    session: Session, validation: bool | ValidationTaskConfig
+) -> ValidationRequest:
     if session.launch.spec.validation is None:
         raise UsageError("to validate checkpoints, give the trainer a validation_config")
     if not isinstance(validation, ValidationTaskConfig):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,16 +12,24 @@ from runward._model.errors import UsageError
 from runward._model.spec import Torch
 from runward._values.arguments import amount, instance, one_of, optional
 from runward._values.unsupported import unsupported, unsupported_names
-from runward._worker.session import current
+from runward._worker.session import current, is_worker
 from runward.train._config import ScalingConfig, ValidationConfig
 from runward.train._run_config import RunConfig
+from runward.train._state.api import State
 from runward.train._trainer import NOT_IN_TRAINERS, DataParallelTrainer
 
 if TYPE_CHECKING:
     import torch
     from torch.utils.data import DataLoader
 
-__all__ = ["TorchConfig", "TorchTrainer", "get_device", "prepare_data_loader", "prepare_model"]
+__all__ = [
+    "State",
+    "TorchConfig",
+    "TorchTrainer",
+    "get_device",
+    "prepare_data_loader",
+    "prepare_model",
+]
 
 _AUTOCAST = "use torch.autocast and torch.amp.GradScaler"
 
@@ -84,9 +93,18 @@ class TorchTrainer(DataParallelTrainer):
 
 
 def get_device() -> torch.device:
-    """The GPU of this worker or validation, or the CPU if it was given none."""
+    """The GPU of this worker or validation, or the CPU if it was given none.
+
+    Outside a run, it is torch's current GPU if there is one.
+    """
     import torch
 
+    if not is_worker():
+        return (
+            torch.device("cuda", torch.cuda.current_device())
+            if torch.cuda.is_available()
+            else torch.device("cpu")
+        )
     index = current("get_device()", or_validation=True).launch.device
     return torch.device("cpu") if index is None else torch.device("cuda", index)
 
@@ -104,13 +122,13 @@ def prepare_model(
     device = move_to_device if isinstance(move_to_device, torch.device) else get_device()
     if move_to_device:
         model = model.to(device)
-    if parallel_strategy is None or current("prepare_model()").size == 1:
+    if parallel_strategy is None or _is_alone("prepare_model()"):
         return model
     keywords = parallel_strategy_kwargs or {}
     if parallel_strategy == "fsdp":
         from torch.distributed.fsdp import FullyShardedDataParallel
 
-        return FullyShardedDataParallel(model, **keywords)
+        return FullyShardedDataParallel(model, **({"device_id": device} | keywords))
     if device.type == "cuda":
         keywords = {"device_ids": [device], "output_device": device} | keywords
     return torch.nn.parallel.DistributedDataParallel(model, **keywords)
@@ -131,8 +149,10 @@ def prepare_data_loader(
 
     from runward.train._loaders import indexed, streams, wrapper
 
-    session = current("prepare_data_loader()")
-    if add_dist_sampler:
+    if not is_worker():
+        _is_alone("prepare_data_loader()")
+    elif add_dist_sampler:
+        session = current("prepare_data_loader()")
         is_stream = isinstance(data_loader.dataset, IterableDataset)
         shard = streams.shard if is_stream else indexed.shard
         data_loader = shard(data_loader, session.rank, session.size)
@@ -140,3 +160,10 @@ def prepare_data_loader(
     if move_to_device and device.type != "cpu":
         return wrapper.OnDevice(data_loader, device, auto_transfer)
     return data_loader
+
+
+def _is_alone(caller: str) -> bool:
+    """Plain `python` counts as one worker. A group that runward has not started is refused."""
+    if not is_worker() and os.environ.get("WORLD_SIZE", "1") == "1":
+        return True
+    return current(caller).size == 1

@@ -183,7 +183,7 @@ class _RunFeed:
 
     def digest(self, record: r.Record, time: float) -> Iterator[News]:
         match record:
-            case r.CheckpointCommitted(manifest):
+            case r.CheckpointCommitted(manifest) if not manifest.is_automatic:
                 yield from self.reports_through(place_of(manifest.row), manifest)
             case r.AttemptFailed(failure):
                 yield from self.in_turn(Failed(failure), time)
@@ -224,4 +224,4 @@ def _start(history: History, workers: int) -> Place:
     attempt = history.open_attempt
     if attempt is None or len(attempt.workers) not in (0, workers):
         return history.next_attempt, 0
-    return max((attempt.number, 0), place_of(history.latest.row) if history.latest else (0, 0))
+    return max((attempt.number, 0), place_of(history.newest.row) if history.newest else (0, 0))

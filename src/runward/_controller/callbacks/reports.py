@@ -45,7 +45,7 @@ class Reports:
         if not self._ahead:
             return None
         attempt = history.attempts[-1].number
-        committed = place_of(history.latest.row) if history.latest else (0, 0)
+        committed = place_of(history.newest.row) if history.newest else (0, 0)
 
         def is_clear(rows: list[Row]) -> bool:
             is_held = any(row.has_checkpoint for row in rows) and place_of(rows[0]) > committed

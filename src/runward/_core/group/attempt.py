@@ -1,22 +1,25 @@
 """The attempt machine: one set of worker processes, from their start until all are gone.
 
 An attempt ends in two steps. First its fate is settled: the workers returned, a failure was
-concluded, or a stop was ordered. Then they are stopped, and only when every one is gone is the
-attempt over. Faults that come after the first step are of our own making.
+concluded, or a stop was ordered. Then, after any rescue of their `State`, they are stopped, and
+only when every one is gone is the attempt over. Faults after the first step are of our own making.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum, auto
+from functools import partial
 from random import Random
 
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core import retry
 from runward._core.group import messages as m
+from runward._core.group.autosave import Autosave
 from runward._core.group.commits import CommitQueue
 from runward._core.group.lockstep import Disagreement, Lockstep
 from runward._core.group.outbox import Outbox
+from runward._core.group.rescue import Rescue
 from runward._core.group.root_cause import RootCause, locate
 from runward._core.group.warning import TIME_LIMIT, PreemptionWarning
 from runward._model import records as r
@@ -49,10 +52,14 @@ class AttemptMachine:
         self._spec, self._number, self._started_at = order.spec, order.attempt, outbox.now
         self._lockstep = Lockstep(size, order.latest.row.report if order.latest else 0)
         self._commits = CommitQueue(outbox, self._lockstep)
+        self._autosave = Autosave(outbox, self._commits, size)
+        self._rescue = Rescue(outbox, self._autosave, self._commits)
+        self._after_rescue: list[Callable[[], None]] = []
+        self._awaits_saves = False
         self._root_cause, self._warning = RootCause(size), PreemptionWarning()
         self._timers: dict[Timer, float] = {}
         self._workers: dict[int, r.Worker] = {}
-        self._alive = set(range(size))
+        self._alive, self._exited = set(range(size)), set[int]()
         self._has_met = self._is_ready = self._has_reported = self._is_settled = False
         self._asking: dict[int, int] = {}
         """Ranks that wait for the controller, and so aren't hung, with their questions' numbers."""
@@ -73,11 +80,11 @@ class AttemptMachine:
 
     @property
     def deadline(self) -> float:
-        return min(self._timers.values(), default=math.inf)
+        return min([self._rescue.deadline, *self._timers.values()])
 
     @property
     def is_over(self) -> bool:
-        return self._is_settled and not self._alive and not self._commits.is_busy
+        return self._is_settled and not (self._alive or self._commits.is_busy or self._after_rescue)
 
     def handle(self, event: m.GroupEvent) -> None:
         try:
@@ -90,6 +97,8 @@ class AttemptMachine:
             self._fail_as_group(warning.fault(has_left=True) if warning.heard else fault)
         if not self._is_settled:
             self._review()
+        elif self._after_rescue:
+            self._end_if_rescued()
 
     def end(self) -> None:
         """Tell the controller that the attempt is over."""
@@ -121,6 +130,14 @@ class AttemptMachine:
             case m.Join(rank, op, value) if not is_settled:
                 if (values := lockstep.join(rank, op, value)) is not None:
                     self._complete(op, values)
+            case m.Stepped(rank):
+                self._autosave.arrived[rank] = event
+                if not is_settled and lockstep.join(rank, m.Op.STEP, None) is not None:
+                    self._complete(m.Op.STEP, ())
+            case m.Saved(is_rescue=is_rescue):
+                (self._rescue if is_rescue else self._autosave).note_staged(event)
+            case m.Offer(rank, steps):
+                self._rescue.note_offer(rank, steps)
             case m.AskCheckpoints(rank, validated, timeout_s):
                 self._ask_controller({rank}, e.CheckpointsWanted(rank, validated, timeout_s))
             case i.ListCheckpoints(rank, checkpoints, asked) if self._asking.get(rank) == asked:
@@ -131,8 +148,10 @@ class AttemptMachine:
             case m.Committed(manifest):
                 self._note_unread()
                 self._commits.finish(manifest)
+                self._autosave.note_committed(manifest)
                 self._expect_life()
-                if Timer.PREEMPTION in self._timers:
+                is_heeded = self._warning.is_saved or not self._autosave.completed
+                if Timer.PREEMPTION in self._timers and is_heeded:
                     soon = self._outbox.now + self._spec.grace_s
                     self._timers[Timer.PREEMPTION] = min(self._timers[Timer.PREEMPTION], soon)
             case m.WriteFailed(fault):
@@ -151,8 +170,12 @@ class AttemptMachine:
                 self._returned = event if rank == 0 else self._returned
             case m.Done() if not is_settled and not self._root_cause.faults:
                 self._has_succeeded = True
-                self._settle(self._spec.grace_s)
-            case m.Raised(rank, fault) | m.Exited(rank, fault):
+                self._stop(self._spec.grace_s)
+            case m.Raised(rank, fault):
+                self._note_end(rank, fault)
+            case m.Exited(rank, fault):
+                self._exited.add(rank)
+                self._rescue.note_offer(rank, ())
                 self._note_end(rank, fault)
             case m.Reads() if not self._has_read:
                 self._outbox.tell(r.CheckpointRead(self._unread.name if self._unread else None))
@@ -174,7 +197,7 @@ class AttemptMachine:
             case m.Vacate() if not is_settled:
                 self._begin_vacating(event)
             case i.StopGroup(grace_s):
-                self._settle(grace_s)
+                self._stop(grace_s)
             case m.StacksDumped(number, text) if number == self._number and not is_settled:
                 self._judge_silence(text)
             case e.Tick():
@@ -215,6 +238,9 @@ class AttemptMachine:
         if self._is_settled or self._root_cause.faults:
             return
         self._lockstep.check()
+        if self._awaits_saves and not self._commits.has_automatic:
+            self._awaits_saves = False
+            self._outbox.do(m.Reply(tuple(range(self._size)), m.Answer()))
         if not self._lockstep.looks_uneven:
             self._timers.pop(Timer.UNEVEN, None)
         elif Timer.UNEVEN not in self._timers and Why.REPORTS_UNEVEN not in self._noted:
@@ -226,6 +252,16 @@ class AttemptMachine:
             row = self._lockstep.last_row
             assert row is not None
             self._ask_controller(set(everyone), e.Reported(row))
+            return
+        if op is m.Op.SAVED:
+            self._awaits_saves = True
+            return
+        if op is m.Op.STEP:
+            warning = self._warning
+            is_warned, is_heard = warning.has_come, bool(warning.heard)
+            step = self._autosave.complete_step(is_warned=is_warned, is_heard=is_heard)
+            self._outbox.do(m.Reply(tuple(everyone), m.Answer(next_step=step)))
+            self._expect_life()
             return
         if op is m.Op.PREEMPTION:
             self._note_handling()
@@ -315,6 +351,8 @@ class AttemptMachine:
         if faults := self._root_cause.faults:
             if self._lockstep.is_at_rest(faults):
                 self._conclude_root_cause()
+        elif self._autosave.is_stopping and not self._autosave.is_saving:
+            self._preempt(self._warning.ranks, has_left=False)
         elif len(self._lockstep.returned) == self._size and not self._commits.is_busy:
             if self._warning.heard:
                 self._preempt(range(self._size), has_left=True)
@@ -332,6 +370,29 @@ class AttemptMachine:
             )
 
     def _fail(self, failure: Failure) -> None:
+        """The rescue comes first, as the retry policy must know of the progress that it saves."""
+        is_suspect = any(fault.is_hardware for fault in failure.faults)
+        self._rescue_before(partial(self._decide, failure), math.inf, is_suspect=is_suspect)
+
+    def _stop(self, grace_s: float) -> None:
+        self._rescue_before(partial(self._settle, grace_s), grace_s)
+
+    def _rescue_before(
+        self, end: Callable[[], None], limit_s: float, *, is_suspect: bool = False
+    ) -> None:
+        self._is_settled, self._timers = True, {}
+        self._rescue.begin(self._alive - self._exited, limit_s, is_suspect=is_suspect)
+        self._after_rescue.append(end)
+        self._end_if_rescued()
+
+    def _end_if_rescued(self) -> None:
+        self._rescue.advance()
+        if not self._rescue.is_under_way and not self._commits.has_automatic:
+            ends, self._after_rescue = self._after_rescue, []
+            for end in ends:
+                end()
+
+    def _decide(self, failure: Failure) -> None:
         if self._vacate and failure.cause.kind is Kind.PREEMPTED:
             if self._vacate.signal:
                 self.is_left_open = True

@@ -109,7 +109,9 @@ class Lockstep:
             return round_
         if not round_.shards:
             raise Disagreement(Why.NOTHING_TO_VALIDATE(report=number))
-        if len(set(round_.ordinals.values())) > 1:
+        # A `State` has files from a rank only while that rank's parts differ from rank 0's.
+        is_users = not any(shard.state for shard in round_.shards.values())
+        if is_users and len(set(round_.ordinals.values())) > 1:
             counts = [[rank, count] for rank, count in sorted(round_.ordinals.items())]
             raise Disagreement(Why.SHARD_COUNTS_DIFFER(report=number, counts=counts))
         if len({shard.path if shard.external else "" for shard in round_.shards.values()}) > 1:

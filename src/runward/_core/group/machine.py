@@ -113,7 +113,8 @@ class GroupMachine:
             self._outbox.send(record)
 
     def _pass_over_deleted(self, stored: e.StoredState) -> None:
-        latest, left = self._log.next.latest, {each.index: each for each in stored.manifests}
+        latest = self._log.next.latest
+        left = {each.index: each for each in stored.manifests if each.is_resumable}
         if latest and latest.index not in left:
             self._outbox.send(r.Noted(Why.GONE_FROM_STORAGE(checkpoint=latest.name)))
             self._log.next = replace(self._log.next, latest=left[max(left)] if left else None)

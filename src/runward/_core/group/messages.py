@@ -5,7 +5,13 @@ from typing import Any
 
 from runward._core.events import FromGroup, StoredState, Tick
 from runward._core.instructions import GroupOrder
-from runward._model.checkpoints import KeptCheckpoint, Manifest, ValidationRequest
+from runward._model.checkpoints import (
+    KeptCheckpoint,
+    Manifest,
+    SaveKind,
+    StateSave,
+    ValidationRequest,
+)
 from runward._model.data import Data
 from runward._model.faults import Fault
 from runward._model.reports import Row
@@ -20,6 +26,8 @@ class Op(StrEnum):
     ALL_GATHER = "all_gather()"
     PREEMPTION = "get_preemption_info()"
     VERDICT = "report()"
+    STEP = "a step of State's loop"
+    SAVED = "a save of State"
 
 
 class Shard(Data, frozen=True):
@@ -33,6 +41,7 @@ class Shard(Data, frozen=True):
     """The same for ranks that copied them from one folder."""
     taken_at: float = 0.0
     rank: int = 0
+    state: StateSave | None = None
 
 
 # From a worker.
@@ -67,6 +76,42 @@ class AskCheckpoints(Data, frozen=True, tag="AskCheckpoints"):
     rank: int
     validated: bool
     timeout_s: float | None = None
+
+
+class Stepped(Data, frozen=True, tag="Stepped"):
+    """A rank with a `State` is between two steps. It waits for a `NextStep`."""
+
+    rank: int
+    step: int
+    size: int = 0
+    """The bytes that a save would write."""
+    period_s: float | None = None
+    """The time between saves, if the user has chosen it."""
+    wants_save: bool = False
+    has_left: bool = False
+    """The rank has left the loop."""
+    holds: bool = False
+    """The rank keeps each step's state until the next, so that it can be rescued."""
+    digests: dict[str, int] = {}
+    """Of each part that it now holds."""
+    parts: dict[str, bytes] = {}
+    """Small parts, whole. If the rank dies, no other may have the same."""
+
+
+class Saved(Data, frozen=True, tag="Saved"):
+    """A rank has staged its files, if it has any, for an automatic save or a rescue."""
+
+    rank: int
+    row: Row
+    shard: Shard | None
+    is_rescue: bool = False
+
+
+class Offer(Data, frozen=True, tag="Offer"):
+    """The steps after which a rank holds the whole state. It stays as it is from now on."""
+
+    rank: int
+    steps: tuple[int, ...]
 
 
 class Warned(Data, frozen=True, tag="Warned"):
@@ -134,6 +179,9 @@ FromWorker = (
     | AwaitCommits
     | Join
     | AskCheckpoints
+    | Stepped
+    | Saved
+    | Offer
     | Warned
     | Heard
     | Handles
@@ -217,6 +265,33 @@ class Preemption(Data, frozen=True):
     left_s: float
 
 
+class NextStep(Data, frozen=True):
+    """What all ranks are to do between these two steps."""
+
+    saves: bool = False
+    stops: bool = False
+    """After the save, they are to wait until they are stopped."""
+    is_warned: bool = False
+    holds: bool = False
+    differing: tuple[str, ...] = ()
+    """The parts that are not the same on every rank."""
+    unannounced: int = 0
+    """So many steps may pass before the next `Stepped`."""
+
+
+class AskOffer(Data, frozen=True, tag="AskOffer"):
+    pass
+
+
+class WriteRescue(Data, frozen=True, tag="WriteRescue"):
+    """Stage the state that was held after this step. Answer `Saved`, or an empty `Offer`."""
+
+    step: int
+    parts: dict[str, dict[int, bytes | None]]
+    """Each part of rank 0's, and of ranks where it differs. None stands for the writer's own."""
+    is_suspect: bool
+
+
 class Answer(Data, frozen=True, tag="Answer"):
     """What a waiting worker is told. Which field is set depends on what it asked."""
 
@@ -224,11 +299,12 @@ class Answer(Data, frozen=True, tag="Answer"):
     latest: str | None = None
     checkpoints: tuple[KeptCheckpoint, ...] = ()
     preemption: Preemption | None = None
+    next_step: NextStep | None = None
 
 
 class Reply(Data, frozen=True, tag="Reply"):
     ranks: tuple[int, ...]
-    answer: Answer
+    answer: Answer | AskOffer | WriteRescue
 
 
 class SpawnWorkers(Data, frozen=True):
@@ -253,7 +329,14 @@ class Commit(Data, frozen=True):
     validation: ValidationRequest | None
 
     @property
+    def state(self) -> StateSave | None:
+        said = [shard.state for shard in self.shards if shard.state]
+        return max(said, key=lambda state: state.is_suspect, default=None)
+
+    @property
     def name(self) -> str:
+        if self.state and self.state.kind is SaveKind.AUTOMATIC:
+            return f"step_{self.state.step:06d}"
         return next(filter(None, (s.name for s in self.shards)), f"checkpoint_{self.index:06d}")
 
 

@@ -177,8 +177,7 @@ class TrainingMachine(Machine):
         for rank, question in [] if self._retention.is_checking else list(self._questions.items()):
             if settled or self._now >= question.until:
                 del self._questions[rank]
-                kept = tuple(self.history.checkpoints.values())
-                self._emit(i.ListCheckpoints(rank, kept, question.number))
+                self._emit(i.ListCheckpoints(rank, tuple(self.history.reported), question.number))
 
     # Placement and endings.
 

@@ -57,7 +57,17 @@ def best(
 def surplus(
     checkpoints: Iterable[KeptCheckpoint], retention: RetentionPolicy
 ) -> list[KeptCheckpoint]:
-    """The checkpoints to delete: all but the best k, the latest, and any that await validation.
+    """The checkpoints to delete. An automatic one stays only for the run to go on from."""
+    in_order = list(checkpoints)
+    needed = {*{k.line: k.manifest.index for k in in_order if k.manifest.is_resumable}.values()}
+    automatic = [kept for kept in in_order if kept.manifest.is_automatic]
+    reported = [kept for kept in in_order if not kept.manifest.is_automatic]
+    unwanted = automatic + _outranked(reported, retention)
+    return [kept for kept in unwanted if not (kept.manifest.index in needed or kept.is_fallback)]
+
+
+def _outranked(in_order: list[KeptCheckpoint], retention: RetentionPolicy) -> list[KeptCheckpoint]:
+    """All but the best k, the latest, and any that await validation.
 
     An earlier line keeps its own latest and best, since no later checkpoint follows from them.
     One that awaits validation doesn't count among the k, so it never displaces a known good one,
@@ -65,7 +75,6 @@ def surplus(
     """
     if retention.keep is None:
         return []
-    in_order = list(checkpoints)
     ranked = worst_first((kept for kept in in_order if not kept.is_pending), retention.objective)
     spared: list[KeptCheckpoint | None] = []
     for line, latest in {kept.line: kept for kept in in_order}.items():
@@ -102,7 +111,11 @@ class Retention:
 
     def check(self) -> None:
         """Ask the store which checkpoints still exist, so that `prune` ranks only those."""
-        if self._spec.retention.keep is not None and not self.is_checking:
+        kept = self._history.checkpoints.values()
+        may_prune = self._spec.retention.keep is not None or any(
+            each.manifest.is_automatic for each in kept
+        )
+        if may_prune and not self.is_checking:
             self.is_checking = True
             self._emit(i.CheckCheckpoints())
 
@@ -116,9 +129,9 @@ class Retention:
         for kept in surplus(checkpoints.values(), policy):
             if kept.has_failed and self._was_never_scored(kept):
                 continue
-            if policy.objective and not self._has_deleted:
+            if policy.objective and not (self._has_deleted or kept.manifest.is_automatic):
+                self._has_deleted = True
                 self._warn_if_unscored(policy.objective.metric)
-            self._has_deleted = True
             self._emit(r.CheckpointDropped(kept.manifest.index))
             self._emit(i.DeleteCheckpoint(kept.manifest))
 
@@ -137,6 +150,6 @@ class Retention:
 
     def _warn_if_unscored(self, metric: str) -> None:
         """A mistyped name would otherwise show only after the best checkpoints were gone."""
-        known = [kept.metrics for kept in self._history.checkpoints.values()]
+        known = [kept.metrics for kept in self._history.reported]
         if not self._history.pending and all(number(each, metric) is None for each in known):
             self._emit(r.Noted(Why.CHECKPOINTS_UNSCORED(metric=metric, last=known[-1])))

@@ -110,6 +110,8 @@ def _checkpoint(snapshot: Snapshot, kept: KeptCheckpoint) -> dict[str, Any]:
         "status": kept.status.value,
         "attempt": kept.manifest.row.attempt,
         "report": kept.manifest.row.report,
+        "step": state.step if (state := kept.manifest.state) else None,
+        "automatic": kept.manifest.is_automatic,
         "committed_at": kept.committed_at,
         "metrics": thaw(kept.metrics, str),
     }

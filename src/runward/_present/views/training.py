@@ -53,9 +53,9 @@ class TrainingView(View):
         found = [("metrics", progress_of(snapshot.last))] if snapshot.last else []
         if top := best(run.checkpoints.values(), objective):
             found.append(("best checkpoint", self._checkpoint(top)))
-        if run.latest and (top is None or top.manifest is not run.latest):
-            found.append(("last checkpoint", self._checkpoint(run.checkpoints[run.latest.index])))
-        if objective and top is None and run.checkpoints and not run.pending:
+        if run.newest and (top is None or top.manifest is not run.newest):
+            found.append(("last checkpoint", self._checkpoint(run.checkpoints[run.newest.index])))
+        if objective and top is None and run.reported and not run.pending:
             found.append(("warning", f"no checkpoint has a number for {objective.metric!r}"))
         found += validation_facts([run]) + self._restarts()
         if run.fatal and prints_errors():

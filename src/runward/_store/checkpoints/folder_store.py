@@ -25,7 +25,7 @@ from runward._store.folder import Folder, outside
 from runward._store.metrics import last_row
 
 _STAGED = re.compile(
-    r"(?P<attempt>\d+)-\d+(-own-\d+)?(-rank-\d+)?|copy-report_\d+_[0-9a-f]{8}-rank-\d+"
+    r"(?P<attempt>\d+)-\d+(-own-\d+|-state-\d+-\d+)?(-rank-\d+)?|copy-report_\d+_[0-9a-f]{8}-rank-\d+"
 )
 
 
@@ -164,7 +164,7 @@ def free_name(order: Commit, is_taken: Callable[[str], bool]) -> str:
 
 
 def new_manifest(order: Commit, name: str, location: str) -> Manifest:
-    return Manifest(order.index, name, location, order.row, order.validation, inventoried=True)
+    return Manifest(order.index, name, location, order.row, order.validation, True, order.state)
 
 
 def clear_staging(folder: Folder, up_to_attempt: float = math.inf) -> None:

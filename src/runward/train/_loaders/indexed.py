@@ -67,12 +67,16 @@ class RankSampler(data.DistributedSampler):
         """How often this rank has begun the present pass only to take a batch."""
         self._is_open = False
         self._is_new = True
+        self._seed: object = None
         if shuffle:
             self._agree_on_seed()
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self._given_epoch = int(epoch)
         self._passes, self._looks, self._is_open = 0, 0, False
+
+    def set_seed(self, seed: int) -> None:
+        self._seed, self._is_unseeded = seed, False
 
     def begin_pass(self, *, again: bool) -> None:
         if self.shuffle and self._is_new and self._is_unseeded and chosen_seed() is not None:

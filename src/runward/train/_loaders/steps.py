@@ -42,7 +42,7 @@ class Steps:
         """Only some ranks will have a last batch, so they must not wait for the others in it."""
         one_step_tells = is_next and self.begun == 1 and _activity() != self._at_step
         if self.have_collectives or self._have_reports or one_step_tells:
-            raise _uneven_end()
+            raise uneven_end()
         if is_next and not self.begun:  # With fewer items than ranks, no earlier step can tell.
             hook = torch.nn.modules.module.register_module_forward_pre_hook(_refuse_training)
             self._hooks.callback(hook.remove)
@@ -50,10 +50,10 @@ class Steps:
 
 def _refuse_training(module: object, _: object) -> None:
     if isinstance(module, torch.nn.parallel.DistributedDataParallel) and torch.is_grad_enabled():
-        raise _uneven_end()
+        raise uneven_end()
 
 
-def _uneven_end() -> UsageError:
+def uneven_end() -> UsageError:
     return UsageError(
         "some workers would have no item for the epoch's last step, in which the others "
         "would wait for them. Give the DataLoader drop_last=True to leave that step out, "

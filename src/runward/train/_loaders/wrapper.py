@@ -18,6 +18,10 @@ class Wrapper:
             raise AttributeError(name)
         return getattr(self._loader, name)
 
+    @property
+    def inner(self) -> Any:
+        return self._loader
+
     def __len__(self) -> int:
         return len(self._loader)
 
@@ -30,15 +34,15 @@ class OnDevice(Wrapper):
         self._device, self._non_blocking = device, non_blocking
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._move, self._loader)
+        return map(self.move, self._loader)
 
-    def _move(self, batch: Any) -> Any:
+    def move(self, batch: Any) -> Any:
         if isinstance(batch, torch.Tensor):
             return batch.to(self._device, non_blocking=self._non_blocking)
         if hasattr(batch, "to"):
             return batch.to(self._device)
         if isinstance(batch, Mapping):
-            return {key: self._move(item) for key, item in batch.items()}
+            return {key: self.move(item) for key, item in batch.items()}
         if isinstance(batch, list | tuple):
-            return getattr(batch, "_make", type(batch))(map(self._move, batch))
+            return getattr(batch, "_make", type(batch))(map(self.move, batch))
         return batch

@@ -1,0 +1,131 @@
+"""Reading the user's loader step after step, through the epochs, and keeping the place in it."""
+
+import copy
+from collections.abc import Generator, Iterable
+from typing import Any
+
+from runward._model.errors import UsageError
+from runward.train._loaders.items import Fingerprint
+from runward.train._loaders.streams import StreamShare
+from runward.train._loaders.wrapper import OnDevice
+from runward.train._state.feeds import Deal, Dealt, Feed, Keys, StatefulFeed
+from runward.train._state.group import Group
+from runward.train._state.indexed import IndexedFeed, is_indexed
+from runward.train._state.parts import Part
+from runward.train._state.progress import Progress
+from runward.train._state.seeds import derive
+
+
+class LoaderState(Part):
+    """What a stream's loader knows of its place, as of the last completed step."""
+
+    has_bulk = False
+
+    def get(self) -> Any:
+        return self.value
+
+    def set(self, saved: Any) -> None:
+        self.value = saved
+
+    def settings(self) -> Any:
+        return {}
+
+    def misfit(self, saved: Any) -> str | None:
+        return None
+
+
+class Reading:
+    """One loader. With `micro_batches` the ranks share it, and without, each has its own."""
+
+    def __init__(
+        self, loader: Any, micro_batches: int | None, group: Group, is_alike: bool
+    ) -> None:
+        """`is_alike` says that the user's code has given all ranks one seed."""
+        self.loader, self.micro_batches, self._group = loader, micro_batches, group
+        self._move = loader.move if isinstance(loader, OnDevice) else None
+        self._feed = _feed(loader.inner if self._move else loader, micro_batches, group, is_alike)
+        salts, counts = zip(*group.gather((self._feed.salt, self._feed.batches)), strict=True)
+        self._salt, self.batches = salts[0], self._feed.batches
+        if len(set(counts)) > 1:
+            raise UsageError(
+                f"the ranks' loaders have {min(counts)} to {max(counts)} batches, so some ranks "
+                "would wait for ever. Give every rank the whole dataset"
+                + ("" if micro_batches else ", and divide it with prepare_data_loader()")
+            )
+
+    @property
+    def drops_last(self) -> bool:
+        return bool(getattr(self._feed.loader, "drop_last", False))
+
+    def adopt(self, progress: Progress, state: LoaderState, *, is_same_loop: bool) -> None:
+        """Make the place one in this loader, whose batches or dataset may be others than before."""
+        feed = self._feed
+        if progress.data != feed.data:
+            if progress.batch:
+                self._group.tell(
+                    f"the data is now a {feed.data}, and was a {progress.data}, so epoch "
+                    f"{progress.epoch} starts from its first batch"
+                )
+            progress.batch, progress.order, state.value = 0, None, {}
+        elif not (progress.batch or is_same_loop):
+            state.value = {}
+        progress.batch = progress.batch * progress.batch_items // feed.batch_items
+        progress.data, progress.batch_items = feed.data, feed.batch_items
+
+    def epoch(self, progress: Progress, state: LoaderState) -> Generator[Dealt]:
+        """The steps that are left of the present epoch."""
+        if progress.order is None:
+            progress.order = derive(progress.seed, self._salt, progress.epoch)
+        steps, is_first = self._feed.open(progress, state.value), True
+        while True:
+            dealt = next(steps, None)
+            if self.batches is None and not isinstance(self._feed.loader, StreamShare):
+                self._check_even(dealt is not None, progress)
+            if dealt is None:
+                break
+            if is_first and self.micro_batches:
+                self._check_shared(dealt.first)
+            is_first = False
+            yield dealt._replace(batches=map(self._move, dealt.batches)) if self._move else dealt
+        if progress.batch == 0:
+            raise UsageError(
+                f"the loader has no batch in epoch {progress.epoch}. It may be empty, smaller than "
+                "one batch with drop_last=True, or an iterator that an earlier epoch has used up"
+            )
+        self.note_place(state)
+
+    def note_place(self, state: LoaderState) -> None:
+        if isinstance(self._feed, StatefulFeed):
+            state.value = copy.deepcopy(self._feed.state())
+
+    def _check_even(self, has_batch: bool, progress: Progress) -> None:
+        have = self._group.gather(has_batch)
+        if any(have) and not all(have):
+            raise UsageError(
+                f"rank {have.index(False)}'s stream ended after {progress.batch} batches, and rank "
+                f"{have.index(True)}'s did not. Pass the loader through prepare_data_loader(), "
+                "which evens them out, or make the streams endless and give max_steps"
+            )
+
+    def _check_shared(self, first: Any) -> None:
+        if self._group.size > 1 and len(set(self._group.gather(Fingerprint(first).digest))) > 1:
+            raise UsageError(
+                "steps() divides the loader's batches among the ranks, but theirs begin "
+                "differently. Give every rank the same loader, with all of the data"
+            )
+
+
+def _feed(loader: Any, micro_batches: int | None, group: Group, is_alike: bool) -> Feed:
+    if not isinstance(loader, Iterable) or isinstance(loader, str | dict):
+        raise UsageError(f"give the loop a DataLoader, not a {type(loader).__name__}")
+    is_share = isinstance(loader, StreamShare)
+    if micro_batches:
+        deal, keys = Deal(micro_batches, group.rank, group.size), Keys()
+        if is_share:
+            raise UsageError("steps() divides a stream itself: leave prepare_data_loader() out")
+    else:
+        deal, keys = Deal(), Keys(group.rank, None if is_alike or is_share else group.rank)
+    if is_indexed(loader):
+        return IndexedFeed(loader, deal, keys, is_whole=bool(micro_batches))
+    is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    return (StatefulFeed if is_stateful else Feed)(loader, deal, keys)

@@ -1,0 +1,286 @@
+"""The loop behind `State.batches` and `State.steps`."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+from runward._core.group import messages as m
+from runward._model.checkpoints import SaveKind, StateSave
+from runward._model.errors import UsageError
+from runward._os.frames import is_left_on_purpose
+from runward._values.metrics import freeze
+from runward._worker.rendezvous import chosen_seed
+from runward.train._config import ValidationTaskConfig
+from runward.train._state import files, parts, sharded
+from runward.train._state.checkpointer import Checkpointer
+from runward.train._state.feeds import Dealt
+from runward.train._state.group import Group
+from runward.train._state.progress import Progress
+from runward.train._state.reading import LoaderState, Reading
+from runward.train._state.resuming import Resumption, experiment_of
+from runward.train._state.seeds import derive, reseed
+from runward.train._state.updates import Updates
+from runward.train._worker import end_if_done, get_checkpoint, validation_request
+
+
+class Training:
+    """Counts and seeds the steps, and has the parts held and saved between them."""
+
+    def __init__(
+        self, given: Mapping[str, Any], seed: int | None, save_every: float | None
+    ) -> None:
+        group = self._group = Group()
+        session = group.session
+        if session and session.state:
+            raise UsageError("a run has one State: give it all the parts, and use it in every loop")
+        found = sharded.adapted(dict(x for item in given.items() for x in parts.parts_of(*item)))
+        seeds, names = zip(*group.gather((chosen_seed(), list(found))), strict=True)
+        if odd := {name for own in names for name in own if any(name not in x for x in names)}:
+            raise UsageError(f"only some ranks have the part {min(odd)!r}: give it to all")
+        self._is_alike = None not in seeds and len(set(seeds)) == 1
+        self.progress = Progress(
+            seed
+            if seed is not None
+            else derive(seeds[0] if seeds[0] is not None else self._token()),
+            workers=group.size,
+            experiment=experiment_of(session) if session else "",
+            parts=list(found),
+            settings={name: files.numbers_of(part.settings()) for name, part in found.items()},
+        )
+        self._updates, self._stream = Updates(found, group.size), LoaderState({})
+        found |= {files.GRADIENTS: self._updates.gradients, files.LOADER: self._stream}
+        self._reading: Reading | None = None
+        self._step: Dealt | None = None
+        """The step that the user's code is in, or has left for no known reason."""
+        self._late_error: BaseException | None = None
+        self._limits_met: list[int | None] | None = None
+        self._reports_at_end = 0
+        self._resumption, self._checkpointer = None, None
+        if session is None:
+            group.tell("State saves nothing here. To have it saved, start with `runward run`")
+        else:
+            if checkpoint := get_checkpoint():
+                self._resumption = Resumption(checkpoint, group, found, self.progress.copy())
+                self._go_on_from(self._resumption.saved, keeps_seed=seed is None)
+            self._checkpointer = Checkpointer(session, group, found, save_every)
+            self._checkpointer.saved_step = self.progress.step
+            self._checkpointer.is_replicated = self._updates.is_replicated
+            self._updates.before_update = self._checkpointer.holder.before_update
+            session.state = self
+        if seed is not None:
+            reseed(seed, "start", group.rank)
+
+    def loop(
+        self, loader: Any, micro_batches: int | None, limits: list[int | None], where: str
+    ) -> Iterator[Any]:
+        progress = self.progress
+        if not (reading := self._begin(loader, micro_batches, limits, where)):
+            return
+        while not self._is_at(limits):
+            with closing(reading.epoch(progress, self._stream)) as steps:
+                for dealt in steps:
+                    if (step := self._open(dealt, reading)) is _DROPPED:
+                        continue
+                    try:
+                        yield step
+                    except GeneratorExit:
+                        if is_left_on_purpose(sys._getframe()):
+                            self._leave()
+                        raise
+                    self._complete(dealt)
+                    self._between_steps()
+                    if self._is_at(limits):
+                        break
+                else:
+                    if progress.epoch + 1 == limits[0]:  # A restart must come back to this loop.
+                        self._between_steps(has_left=True)
+                    progress.epoch, progress.batch, progress.order = progress.epoch + 1, 0, None
+                    continue
+            self._between_steps(has_left=True)
+        self._limits_met = limits
+        self._end_loop()
+
+    def report(self, metrics: Mapping[str, Any], validation: bool | ValidationTaskConfig) -> None:
+        self._raise_late_error()
+        session, frozen = self._group.session, freeze(metrics)
+        if not (session and self._checkpointer) or self.is_repeat():
+            return
+        if self._updates.is_stepping:
+            raise UsageError("the optimizer's step was cut short, so the state is not whole")
+        request = validation_request(session, validation) if validation else None
+        progress = self.progress.copy()
+        if self._step is None:
+            progress.reports_after = session.reports + 1 - self._reports_at_end
+        elif self._has_trained:
+            self._advance(progress, self._step)
+        else:
+            progress.reports_end_steps = False
+        self._updates.share_buffers()
+        self._checkpointer.report(progress, metrics, request)
+        end_if_done(session, frozen)
+
+    # For the session.
+
+    @property
+    def holds_steps(self) -> bool:
+        return bool(self._checkpointer and self._checkpointer.holder.held)
+
+    @property
+    def own_files(self) -> StateSave:
+        return StateSave(SaveKind.ASIDE, self.progress.step)
+
+    def is_repeat(self) -> bool:
+        return bool(self._resumption and self._resumption.is_repeat())
+
+    def answer_rescue(self, order: m.AskOffer | m.WriteRescue) -> None:
+        assert self._checkpointer is not None
+        self._checkpointer.holder.answer(order)
+
+    def note_end(self, *, is_clean: bool) -> None:
+        assert self._checkpointer is not None
+        self._checkpointer.holder.is_idle = True
+        if is_clean:
+            self._raise_late_error()
+            self._checkpointer.wait()
+
+    # The loop's parts.
+
+    def _begin(
+        self, loader: Any, micro_batches: int | None, limits: list[int | None], where: str
+    ) -> Reading | None:
+        """Returns None if the run has been through this loop before."""
+        self._raise_late_error()
+        progress, resumption, reading = self.progress, self._resumption, self._reading
+        if self._step:
+            self._complete(self._step) if self._has_trained else None
+            self._step = None
+        if resumption and not resumption.is_over:
+            if resumption.has_ended(where, limits, self._is_at(limits)):
+                self._end_loop()
+                return None
+        elif limits == self._limits_met:
+            raise UsageError(
+                "this loop would be empty, as epochs and max_steps count from the run's start. For "
+                "one more epoch, pass epochs=state.epoch + 1"
+            )
+        if not (reading and reading.loader is loader and reading.micro_batches == micro_batches):
+            reading = self._reading = Reading(loader, micro_batches, self._group, self._is_alike)
+        reading.adopt(progress, self._stream, is_same_loop=where == progress.loop)
+        if progress.loop not in ("", where, *progress.earlier_loops):
+            progress.earlier_loops = [*progress.earlier_loops, progress.loop]
+        progress.loop, progress.limits, progress.is_left = where, limits, False
+        self._updates.begin_loop(is_resumed=progress.step > 0, accumulates=bool(micro_batches))
+        if micro_batches and self._updates.is_sharded:
+            self._is_dropped(micro_batches, drops_last=False)
+            self._is_dropped((reading.batches or 0) % micro_batches, drops_last=reading.drops_last)
+        self._between_steps()
+        return reading
+
+    def _open(self, dealt: Dealt, reading: Reading) -> Any:
+        """What the loop yields for this step."""
+        progress, updates = self.progress, self._updates
+        if reading.micro_batches is None:
+            step = next(dealt.batches)
+            reseed(progress.seed, progress.step, self._group.rank)
+        elif updates.is_sharded and self._is_dropped(dealt.total, drops_last=reading.drops_last):
+            return _DROPPED
+        else:
+            step, updates.is_accumulating = Step(dealt, updates, progress.seed, progress.step), True
+            reseed(progress.seed, progress.step, "before")
+        self._step, updates.has_stepped = dealt, False
+        return step
+
+    def _is_dropped(self, micro_batches: int, *, drops_last: bool) -> bool:
+        """Every rank takes part in each forward pass of a sharded model."""
+        if (left_over := micro_batches % self._group.size) and not drops_last:
+            raise UsageError(
+                f"{self._group.size} ranks can't share {micro_batches} batches in a sharded "
+                f"step. Make micro_batches a multiple of {self._group.size}, and give the "
+                "DataLoader drop_last=True to leave an epoch's short last step out"
+            )
+        return bool(left_over)
+
+    def _complete(self, dealt: Dealt) -> None:
+        deque(dealt.batches, maxlen=0)
+        self._advance(self.progress, dealt)
+        self._step, self._updates.is_accumulating = None, False
+
+    def _advance(self, progress: Progress, dealt: Dealt) -> None:
+        assert self._reading is not None
+        progress.step, progress.batch = progress.step + 1, progress.batch + dealt.total
+        self._reading.note_place(self._stream)
+
+    def _between_steps(self, *, has_left: bool = False) -> None:
+        self._updates.share_buffers()
+        if self._checkpointer:
+            self._checkpointer.between_steps(self.progress, has_left=has_left)
+
+    def _leave(self) -> None:
+        """After a `break`. Python would only print an error from here, so it is raised later."""
+        try:
+            if self._step and self._has_trained:
+                self._complete(self._step)
+            self._step, self._updates.is_accumulating, self.progress.is_left = None, False, True
+            self._between_steps(has_left=True)
+            self._end_loop()
+        except SystemExit as stop:
+            os._exit(stop.code if isinstance(stop.code, int) else 1)
+        except Exception as error:
+            self._late_error = error
+
+    def _end_loop(self) -> None:
+        self._reports_at_end = self._group.session.reports if self._group.session else 0
+        reseed(self.progress.seed, self.progress.step, "after", self._group.rank)
+
+    def _raise_late_error(self) -> None:
+        error, self._late_error = self._late_error, None
+        if error:
+            raise error
+
+    @property
+    def _has_trained(self) -> bool:
+        """Whether the present step counts, if the user's code goes no further in it."""
+        return self._updates.has_stepped or not self._updates.has_optimizer
+
+    def _is_at(self, limits: list[int | None]) -> bool:
+        counts = self.progress.epoch, self.progress.step
+        return any(most is not None and at >= most for at, most in zip(counts, limits, strict=True))
+
+    def _go_on_from(self, saved: Progress, *, keeps_seed: bool) -> None:
+        now, self.progress = self.progress, saved.copy()
+        self.progress.seed = saved.seed if keeps_seed else now.seed
+        self.progress.reports_after, self.progress.is_finite = None, True
+        for name in ("workers", "experiment", "parts", "settings"):
+            setattr(self.progress, name, getattr(now, name))
+
+    def _token(self) -> object:
+        """With no seed from the user, one that every rank and every attempt of the run has."""
+        if session := self._group.session:
+            return session.launch.spec.token, session.launch.run
+        return self._group.gather(os.urandom(8))[0]
+
+
+_DROPPED = object()
+
+
+class Step:
+    """This rank's micro-batches of one step. After the last, the gradient is the group's mean."""
+
+    def __init__(self, dealt: Dealt, updates: Updates, *keys: int) -> None:
+        self._dealt, self._updates, self._keys, self._is_used = dealt, updates, keys, False
+
+    def __len__(self) -> int:
+        return len(self._dealt.numbers)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._is_used:
+            raise UsageError("a step's batches can be read only once")
+        self._is_used = True
+        with self._updates.accumulating(self._dealt.total):
+            for number, batch in zip(self._dealt.numbers, self._dealt.batches, strict=True):
+                reseed(*self._keys, number)
+                yield batch
+        reseed(*self._keys, "after")
