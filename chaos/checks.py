@@ -62,14 +62,13 @@ class Reference:
         require(not left, f"debris was left: {left}")
 
 
-def check_status(subject, export, *, may_be_aborted=False):
+def check_status(subject, export, alive, *, may_be_aborted=False):
     """A terminal status must be the truth at the moment that it is first seen."""
     twice = [mark.name.removeprefix("twice-") for mark in subject.scratch.glob("twice-*")]
     require(not twice, f"these ranks ran twice at once: {twice}")
     status = export["status"]
     if status not in TERMINAL:
         return
-    alive = subject.others()
     require(not alive, f"{status}, while these were alive: {alive}")
     held = subject.site.reservations()
     require(not held, f"{status}, while the cluster still had {held}")

@@ -196,9 +196,10 @@ class Driver:
         if code is None and (is_aborted or (status == "ERRORED" and self._reopening)):
             return
         self._reopening = False
-        if is_aborted and subject.others():  # An abort may have had to start a controller.
+        alive = subject.others() if status in TERMINAL else []
+        if is_aborted and alive:  # A next controller starts its agent before it takes the run over.
             return
-        check_status(subject, self._export, may_be_aborted=is_aborted)
+        check_status(subject, self._export, alive, may_be_aborted=is_aborted)
         self._tally.counts["statuses read"] += 1
         if status == "PAUSED" and code is None:
             subject.wake()

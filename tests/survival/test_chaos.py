@@ -34,11 +34,11 @@ def test_the_checks_notice_a_rank_that_runs_twice(lab):
     subject = Subject(Local(), lab.path, "run")
     claim(0, subject.scratch)
     claim(1, subject.scratch)
-    check_status(subject, subject.export())
+    check_status(subject, subject.export(), subject.others())
 
     claim(1, subject.scratch)
     with pytest.raises(Violation, match=r"twice at once: \['1'\]"):
-        check_status(subject, subject.export())
+        check_status(subject, subject.export(), subject.others())
 
 
 def test_the_checks_notice_damage(lab):
@@ -49,7 +49,7 @@ def test_the_checks_notice_damage(lab):
 
     subject.site.reservations = lambda: ["7 job-1 RUNNING"]
     with pytest.raises(Violation, match="the cluster still had"):
-        check_status(subject, subject.export())
+        check_status(subject, subject.export(), subject.others())
 
     (subject.path / "checkpoints" / "half-written").mkdir()
     with pytest.raises(Violation, match="debris"):

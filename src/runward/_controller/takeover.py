@@ -40,12 +40,15 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
     folder = intent.folder
     if intent.spec and intent.spec.training:
         _check_runnable(intent.spec.training)
-    if not is_run(folder.path):
-        _check_vacant(folder)
-    elif intent.fresh:
-        intent = replace(intent, moved_to=_move_aside(intent))
-    elif intent.spec:  # Asked again under the lease. A refusal here has touched nothing.
-        check_changes(intent, read_journal(folder.journal).tree)
+    try:
+        if not is_run(folder.path):
+            _check_vacant(folder)
+        elif intent.fresh:
+            intent = replace(intent, moved_to=_move_aside(intent))
+        elif intent.spec:  # Asked again under the lease. A refusal here has touched nothing.
+            check_changes(intent, read_journal(folder.journal).tree)
+    except OSError as error:
+        raise RunwardError(f"can't read the run's folder {folder.path}: {error}") from None
     try:
         files.make_folder(folder.root, durably=True)
         if code:
