@@ -1,5 +1,6 @@
 """An exception, flattened to plain data in the process that raised it. It is never pickled."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -60,9 +61,12 @@ def capture(error: BaseException, *, retry_wanted: bool = False) -> Fault:
     if isinstance(error, StorageOutageError):  # The client's own frames would fill a screen.
         return fault_for(error, _fit(f"could not read a checkpoint: {error}"))
     trace = TracebackException.from_exception(error, compact=True)
+    is_users = any(_is_users(frame.filename) for frame in trace.stack)
+    if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE) and not is_users:
+        return fault_for(error, _fit(f"could not read the run's storage: {error}"))
     full = "".join(trace.format())
     # With no frame of the user's the bug is ours, and is shown whole. A syntax error has no frame.
-    if isinstance(error, SyntaxError) or any(_is_users(f.filename) for f in trace.stack):
+    if isinstance(error, SyntaxError) or is_users:
         for link in _links(trace):
             own = [frame for frame in link.stack if not is_ours(frame.filename)]
             link.stack = _Folded.of(own)
