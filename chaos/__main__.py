@@ -7,12 +7,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from chaos import crashes
+from chaos import crashes, state
 from chaos.campaign import campaign
 from chaos.sites import SITES, Local
 from tests.core.simulation import simulate
 
-SIZES = {"simulation": 100_000, "crashes": None} | {
+SIZES = {"simulation": 100_000, "crashes": None, "state": 1000} | {
     name: site.faults for name, site in SITES.items()
 }
 
@@ -56,8 +56,13 @@ def crashes_are_survived(most, seed):
 
 def survives(name, faults, seed):
     """The folder of a campaign that fails is kept."""
-    if name not in SITES:
-        return (simulations_hold if name == "simulation" else crashes_are_survived)(faults, seed)
+    others = {
+        "simulation": simulations_hold,
+        "crashes": crashes_are_survived,
+        "state": state.campaign,
+    }
+    if name in others:
+        return others[name](faults, seed)
     home = Path(tempfile.mkdtemp(prefix="runward-chaos-"))
     if name == Local.name:
         survived = campaign(Local(), home, faults, seed)

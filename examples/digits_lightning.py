@@ -58,13 +58,7 @@ def train_loop(config):
         logger=False,
         enable_model_summary=False,
     )
-    trainer = prepare_trainer(trainer)
-    # After a lost worker, the function starts again with the last checkpoint.
-    if checkpoint := train.get_checkpoint():
-        with checkpoint.as_directory() as folder:
-            trainer.fit(model, loader, ckpt_path=Path(folder, TrainReportCallback.CHECKPOINT_NAME))
-    else:
-        trainer.fit(model, loader)
+    prepare_trainer(trainer).fit(model, loader)  # It goes on from the run's checkpoint.
 
 
 @torch.no_grad()

@@ -3,7 +3,6 @@
 Needs torch and scikit-learn. On GPUs, add `use_gpu=True` to the `ScalingConfig`.
 """
 
-import tempfile
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from runward import train
-from runward.train.torch import TorchTrainer, prepare_data_loader, prepare_model
+from runward.train.torch import State, TorchTrainer, prepare_data_loader, prepare_model
 
 images, labels = load_digits(return_X_y=True)
 x_train, x_test, y_train, y_test = train_test_split(
@@ -25,49 +24,27 @@ def make_model():
     return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
-def load(checkpoint):
-    with checkpoint.as_directory() as folder:
-        return torch.load(Path(folder, "state.pt"), map_location="cpu")
-
-
 def train_loop(config):
     torch.manual_seed(0)
-    model = make_model()
-    parallel = prepare_model(model)
+    model = prepare_model(make_model())
     optimizer = torch.optim.Adam(model.parameters(), lr=config["lr"])
     dataset = TensorDataset(torch.tensor(x_train), torch.tensor(y_train))
     loader = prepare_data_loader(DataLoader(dataset, batch_size=32, shuffle=True))
-    done = 0
-    # After a lost worker, the function starts again with the last checkpoint.
-    if checkpoint := train.get_checkpoint():
-        state = load(checkpoint)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        done = state["epoch"]
-
-    context = train.get_context()
-    for epoch in range(done + 1, config["epochs"] + 1):
-        loader.sampler.set_epoch(epoch)
-        for x, y in loader:
-            loss = nn.functional.cross_entropy(parallel(x), y)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-
-        metrics = {"epoch": epoch, "loss": loss}
-        if context.get_world_rank() == 0:  # All ranks have the same weights, so one of them saves.
-            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            with tempfile.TemporaryDirectory() as folder:
-                torch.save({**state, "epoch": epoch}, Path(folder, "state.pt"))
-                train.report(metrics, train.Checkpoint.from_directory(folder), validation=True)
-        else:
-            train.report(metrics)
+    state = State(model=model, optimizer=optimizer)  # After a lost worker, this restores both.
+    for x, y in state.batches(loader, epochs=config["epochs"]):
+        loss = nn.functional.cross_entropy(model(x), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if (state.step + 1) % len(loader) == 0:
+            state.report({"epoch": state.epoch + 1, "loss": loss}, validation=True)
 
 
 @torch.no_grad()
 def validate(checkpoint):
     model = make_model()
-    model.load_state_dict(load(checkpoint)["model"])
+    with checkpoint.as_directory() as folder:
+        model.load_state_dict(torch.load(Path(folder, "model.pt")))
     predictions = model(torch.tensor(x_test)).argmax(dim=1)
     return {"accuracy": (predictions.numpy() == y_test).mean()}
 

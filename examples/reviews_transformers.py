@@ -55,13 +55,7 @@ def train_loop(config):
         processing_class=tokenizer,
         callbacks=[TrainReportCallback(validation=True)],
     )
-    trainer = prepare_trainer(trainer)
-    # After a lost worker, the function starts again with the last checkpoint.
-    if checkpoint := train.get_checkpoint():
-        with checkpoint.as_directory() as folder:
-            trainer.train(resume_from_checkpoint=f"{folder}/{TrainReportCallback.CHECKPOINT_NAME}")
-    else:
-        trainer.train()
+    prepare_trainer(trainer).train()  # It goes on from the run's checkpoint.
 
 
 def validate(checkpoint):

@@ -68,7 +68,8 @@ def _disturbed(loop, kill_at, config):
         record_steps("resumed")
     else:
         # In the same processes, since a run of its own would import the framework all over again.
-        with record_steps("undisturbed"), mock.patch.object(Session, "report"):
+        uncounted = mock.patch("runward.train._frameworks._trainings", 0)
+        with record_steps("undisturbed"), mock.patch.object(Session, "report"), uncounted:
             loop(config)
         record_steps("killed", partial(signal_rank_one, signal.SIGKILL, kill_at))
     loop(config)

@@ -6,7 +6,7 @@ import pytest
 
 from runward import train
 from runward.train.torch import TorchTrainer
-from tests.train.kit import fit
+from tests.train.kit import die, fit, rank
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -24,6 +24,9 @@ def test_lightning_goes_on_exactly_from_every_checkpoint(size):
         class Stream(IterableDataset):
             def __iter__(self):
                 return iter(items[torch.randperm(4)])
+
+        def noisy(batch):
+            return torch.stack(batch) + torch.rand(1)
 
         class Model(L.LightningModule):
             def __init__(self):
@@ -65,7 +68,9 @@ def test_lightning_goes_on_exactly_from_every_checkpoint(size):
 
         loaders = [
             lambda: DataLoader(items, shuffle=True),
-            lambda: DataLoader(items, shuffle=True, num_workers=1, persistent_workers=True),
+            lambda: DataLoader(
+                items, shuffle=True, num_workers=1, persistent_workers=True, collate_fn=noisy
+            ),
             lambda: DataLoader(items, shuffle=True, generator=torch.Generator().manual_seed(1)),
             lambda: DataLoader(Stream()),
         ]
@@ -125,3 +130,46 @@ def test_an_evaluation_of_earlier_weights_is_reported_without_the_checkpoint():
     kept = [(metrics["step"], "eval_loss" in metrics) for _, metrics in result.best_checkpoints]
     assert kept == [(2, False), (4, False), (6, True), (6, False)]
     assert result.metrics_dataframe.dropna(subset="eval_loss").step.tolist() == [3, 6, 4]
+
+
+def test_lightning_resumes_each_model_from_its_own_checkpoint_and_exactly_on_three_ranks():
+    def loop():
+        import lightning as L
+        import torch
+
+        from runward.train import lightning as ours
+        from tests.state import kit
+
+        class Model(L.LightningModule):
+            def __init__(self, dies):
+                super().__init__()
+                self.net, self.dies, self.steps = kit.network(), dies, 0
+
+            def training_step(self, batch):
+                if self.dies and self.global_step == 6 and rank() == 1 and kit.is_first():
+                    die()
+                self.steps += 1
+                return kit.loss_of(self.net, batch)
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters(), lr=0.01)
+
+        def run(dies):
+            L.seed_everything(0, verbose=False)
+            model = Model(dies)
+            trainer = L.Trainer(
+                max_epochs=3,
+                strategy=ours.DDPStrategy(),
+                plugins=[ours.LightningEnvironment()],
+                callbacks=[ours.TrainReportCallback()],
+                logger=False,
+                enable_checkpointing=False,
+            )
+            ours.prepare_trainer(trainer).fit(model, torch.utils.data.DataLoader(kit.Noisy(), 4))
+            return model.steps, kit.digest(model.state_dict())
+
+        return run(dies=True), run(dies=False)
+
+    (resumed_steps, resumed), (whole_steps, whole) = fit(loop, 3, cls=TorchTrainer).return_value
+    assert (resumed_steps, whole_steps) == (10, 15)
+    assert resumed == whole

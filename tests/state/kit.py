@@ -106,7 +106,7 @@ def usual(config):
         model, "module"
     ) else None
     first = next(model.parameters())
-    first.register_hook(lambda _: fault("backward"))
+    first.register_hook(lambda gradient: fault("backward") or gradient.clamp(-1, 1))
     optimizer.register_step_pre_hook(lambda *_: fault("before update"))
     for batch in state.batches(loader, epochs=config.get("epochs", 4)):
         log("begun", state.step)

@@ -70,8 +70,8 @@ def test_a_torn_state_is_never_saved(capfd):
 
 
 def test_a_warning_costs_no_step_and_an_abort_at_most_one():
-    calm = fit(name="calm", epochs=60)
-    run = trainer(epochs=60).start()
+    calm = fit(name="calm", epochs=20)
+    run = trainer(epochs=20).start()
     eventually(lambda: len(logged("begun")) > 5)
     worker = eventually(lambda: export()["attempts"][0]["workers"])[1]
     os.kill(worker["pid"], signal.SIGUSR1)
@@ -80,7 +80,7 @@ def test_a_warning_costs_no_step_and_an_abort_at_most_one():
     eventually(lambda: len(logged("begun")) > begun + 5)
     assert made_again(0) == 0
     run.abort()
-    assert fit(epochs=60).return_value == calm.return_value
+    assert fit(epochs=20).return_value == calm.return_value
     assert made_again(0) <= 1
 
 

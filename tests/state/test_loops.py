@@ -34,7 +34,11 @@ def accumulating(config):
     if hasattr(model, "module"):
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-        model.register_comm_hook(None, lambda *a: reductions.append(1) or allreduce_hook(*a))
+        def counted(group, bucket):
+            reductions.append(bucket.index())
+            return allreduce_hook(group, bucket)
+
+        model.register_comm_hook(None, counted)
     for step in state.steps(loader, epochs=config.get("epochs", 2), micro_batches=7):
         reductions.clear()
         kit.log("begun", state.step)
@@ -235,7 +239,7 @@ def test_a_loop_that_was_left_stays_left_and_an_exception_is_no_break():
         from tqdm import tqdm
 
         kit, model, optimizer, state, fault = set_up(config)
-        bar = tqdm(state.batches([kit.Noisy()[:4]] * 5), disable=True)
+        bar = tqdm(state.batches([(x := kit.Noisy().x[:4], x[:, :1])] * 5), disable=True)
         for _, batch in enumerate(bar):
             kit.loss_of(model, batch).backward()
             optimizer.step()
@@ -248,7 +252,7 @@ def test_a_loop_that_was_left_stays_left_and_an_exception_is_no_break():
         return state.step, state.epoch, kit.digest(model.state_dict())
 
     calm = fit(loop, 2, "calm", last=7)
-    assert calm.return_value[:2] == (8, 1)
+    assert calm.return_value[:2] == [8, 1]
     assert contents(calm.checkpoint) == {"export": "mine"}
     faults = [["all", 3, "updated", "raise"], [1, 8, "after"]]
     more = {"retry_on": [ValueError], "allow_changes": True}

@@ -113,7 +113,7 @@ def test_bad_arguments_are_refused_with_their_cause():
         import torch
 
         def refusal(action):
-            with pytest.raises(ValueError, match=".") as caught:
+            with pytest.raises(ValueError, match=r"\w") as caught:
                 action()
             return str(caught.value)
 

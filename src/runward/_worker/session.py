@@ -187,7 +187,7 @@ class Session:
 
     def latest(self) -> str | None:
         """The location of the latest checkpoint, as of this rank's last report."""
-        if self._reports > self._first_report:
+        if self._reports > self._first_report or self.state:
             return self.ask(m.AwaitCommits(self.rank)).latest
         return self.launch.checkpoint.location if self.launch.checkpoint else None
 

@@ -1,17 +1,27 @@
 """What the helpers for Lightning and for Transformers share."""
 
+import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
+from typing import Any, TypeVar
 
 from runward._model.errors import UsageError
+from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._values.unsupported import unsupported_names
 from runward._worker.session import current
 from runward.train._config import ValidationTaskConfig
-from runward.train._worker import get_context, get_preemption_info
+from runward.train._worker import get_checkpoint, get_context, get_preemption_info
 from runward.train.collective import barrier
 
-_has_trained = False
+T = TypeVar("T")
+
+_TRAINING = "runward_training"
+"""In a checkpoint's metadata, the number of trainings that its worker had begun before that one."""
+
+_trainings = 0
 
 
 def without_ray_names(module: str, names: Sequence[str], **lacking: str) -> Callable[[str], object]:
@@ -31,17 +41,66 @@ def checked_validation(validation: object) -> bool | ValidationTaskConfig:
 
 def check_start(step: int, validation: bool | ValidationTaskConfig, how_to_resume: str) -> None:
     """Say now what would otherwise show only at the first checkpoint, or never."""
-    global _has_trained
+    global _trainings
     launch = current("TrainReportCallback").launch
     if validation and launch.spec.validation is None:
         raise UsageError("to validate checkpoints, give the TorchTrainer a validation_config")
-    if launch.checkpoint and launch.rank == 0 and step == 0 and not _has_trained:
+    if launch.checkpoint and launch.rank == 0 and step == 0 and not _trainings:
         print(
             f"runward: training starts from step 0, though the run has {launch.checkpoint.name}. "
             f"To carry on from train.get_checkpoint(), use {how_to_resume}",
             file=sys.stderr,
         )
-    _has_trained = True
+    _trainings += 1
+
+
+def resuming(train: Callable[..., T], argument: str, name: str) -> Callable[..., T]:
+    """Make a trainer's method take the run's checkpoint for an `argument` that is left out."""
+
+    @wraps(train)
+    def resumed(*arguments: Any, **keywords: Any) -> T:
+        call = inspect.signature(train).bind(*arguments, **keywords)
+        if call.arguments.get(argument) is not None:
+            return train(*arguments, **keywords)
+        with _to_resume(name) as path:
+            call.arguments |= {argument: path} if path else {}
+            return train(*call.args, **call.kwargs)
+
+    return resumed
+
+
+@contextmanager
+def _to_resume(name: str) -> Iterator[str | None]:
+    """The framework's file or folder in the run's checkpoint, if the next training had made it.
+
+    A function may train several models in turn, and none must get another's.
+    """
+    session = current("prepare_trainer()")
+    location = session.latest()
+    made_by = location and Checkpoint(session.folder.locate(location)).get_metadata().get(
+        _TRAINING, 0
+    )
+    if not (made_by in (None, _trainings) and (checkpoint := get_checkpoint())):
+        yield None
+        return
+    with checkpoint.as_directory() as folder:
+        yield str(path) if (path := Path(folder, name)).exists() else None
+
+
+def of_this_training(folder: Path) -> Checkpoint:
+    checkpoint = Checkpoint(folder)
+    if _trainings > 1:
+        checkpoint.update_metadata({_TRAINING: _trainings - 1})
+    return checkpoint
+
+
+def settle_ddp(model: Any) -> None:
+    """Without this, a run on three ranks or more drifts from an unbroken one once it is resumed."""
+    from runward.train._state.ddp import Replicas, settle_buckets
+
+    for ddp in Replicas(list(model.parameters())).wrappers:
+        if not ddp.static_graph:
+            settle_buckets(ddp)
 
 
 class PreemptionWatch:

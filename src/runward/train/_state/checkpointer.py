@@ -34,7 +34,7 @@ class Checkpointer:
         self._models = [name for name, part in found.items() if isinstance(part, parts.Module)]
         self.holder, self._background = Holder(session, self._models), saving.Background(session)
         self.is_replicated: Callable[[parts.Part], bool] = lambda _: False
-        self.saved_step = 0
+        self.saved_step, self._lacks_whole_weights = 0, False
         self._next = m.NextStep(holds=self._can_hold())
         self._announce_at = self._size = self._slow_steps = 0
         self._stepped_at = time.monotonic()
@@ -45,7 +45,8 @@ class Checkpointer:
         """Every rank calls this at the same places. It may never return, after a warning."""
         step, wants_save = progress.step, self._was_report_no_save(progress)
         is_due = has_left or (self._every_steps and step % self._every_steps == 0)
-        wants_save |= bool(is_due and step > self.saved_step) or (has_left and progress.is_left)
+        wants_save |= bool(is_due and step > self.saved_step)
+        wants_save |= has_left and (progress.is_left or self._lacks_whole_weights)
         if step < self._announce_at and not (wants_save or has_left or self._reported):
             return
         self._reported = None
@@ -147,7 +148,10 @@ class Checkpointer:
     def _save(self, taken: saving.Taken, progress: Progress, reports: int, gathers: bool) -> None:
         own = saving.Files(self._group, taken, progress.copy(), self._models, gathers=gathers)
         self._background.start(own, self._session.row(reports, {}))
-        self.saved_step = progress.step
+        self.saved_step, self._lacks_whole_weights = (
+            progress.step,
+            bool(taken.shards) and not gathers,
+        )
 
     def _save_held(self) -> None:
         """Save the last completed step, if it is at hand, as the report's own save may not do."""

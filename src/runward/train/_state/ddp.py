@@ -69,13 +69,14 @@ def settle_buckets(ddp: Any) -> None:
     if ddp.static_graph or ddp.find_unused_parameters or ddp._has_rebuilt_buckets:
         return
     gradients = [(each, each.grad) for each in ddp.parameters()]
-    syncs = ddp.require_forward_param_sync
+    syncs = ddp.require_forward_param_sync, ddp.require_backward_grad_sync
+    ddp.require_backward_grad_sync = True
     for _ in range(2):
         ddp.zero_grad()
         _reduce(ddp)
     for parameter, gradient in gradients:
         parameter.grad = gradient
-    ddp.require_forward_param_sync = syncs
+    ddp.require_forward_param_sync, ddp.require_backward_grad_sync = syncs
 
 
 class _Touch(torch.autograd.Function):
@@ -94,7 +95,7 @@ def _reduce(ddp: Any) -> None:
     """Have DDP average the gradients as they stand. A rank needs no batch to take part."""
     parameters, are_sparse = ddp._build_params_for_reducer()
     ddp.require_forward_param_sync = False
-    with torch.enable_grad():
+    with torch.enable_grad(), _without_hooks(parameters):
         chain = torch.zeros((), device=parameters[0].device)
         ddp._pre_forward(chain)
         for parameter, is_sparse in zip(parameters, are_sparse, strict=True):
@@ -102,6 +103,20 @@ def _reduce(ddp: Any) -> None:
                 parameter.grad = torch.zeros_like(parameter).to_sparse(1)
             chain = _Touch.apply(chain, parameter)
         ddp._post_forward(chain).backward()
+
+
+@contextmanager
+def _without_hooks(parameters: Sequence[Any]) -> Iterator[None]:
+    """The user's hooks on gradients would be given None."""
+    tables = (t for x in parameters for t in (x._backward_hooks, x._post_accumulate_grad_hooks))
+    taken = [(table, table.copy()) for table in tables if table]
+    for table, _ in taken:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in taken:
+            table.update(hooks)
 
 
 def _average_by_hand(parameter: torch.Tensor, size: int) -> None:

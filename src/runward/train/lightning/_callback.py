@@ -4,15 +4,21 @@ from pathlib import Path
 from typing import Any
 
 from runward._model.errors import UsageError
-from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._values.arguments import whole
 from runward.train._config import ValidationTaskConfig
-from runward.train._frameworks import PreemptionWatch, check_start, checked_validation, is_carrier
+from runward.train._frameworks import (
+    PreemptionWatch,
+    check_start,
+    checked_validation,
+    is_carrier,
+    of_this_training,
+    settle_ddp,
+)
 from runward.train._worker import CheckpointUploadMode, get_context, report
 from runward.train.collective import all_gather, broadcast_from_rank_zero
 from runward.train.lightning import _resuming as resuming
 from runward.train.lightning._package import pl
-from runward.train.lightning._prepare import join_group
+from runward.train.lightning._prepare import CHECKPOINT_NAME, join_group
 
 
 class TrainReportCallback(pl.Callback):
@@ -27,7 +33,7 @@ class TrainReportCallback(pl.Callback):
         checkpoint_frequency: Report after every so many epochs, and after the last.
     """
 
-    CHECKPOINT_NAME = "checkpoint.ckpt"
+    CHECKPOINT_NAME = CHECKPOINT_NAME
 
     def __init__(
         self,
@@ -63,7 +69,8 @@ class TrainReportCallback(pl.Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._step = trainer.global_step
-        check_start(self._step, self.validation, "fit(ckpt_path=...)")
+        check_start(self._step, self.validation, "prepare_trainer()")
+        settle_ddp(pl_module)
         states, self._random_states = self._random_states, []
         if not states:
             return
@@ -117,7 +124,7 @@ class TrainReportCallback(pl.Callback):
         self._random_states = []  # They would be stale in another callback's checkpoints.
         report(
             metrics,
-            Checkpoint(folder) if is_carrier(folder) else None,
+            of_this_training(folder) if is_carrier(folder) else None,
             checkpoint_upload_mode=self.checkpoint_upload_mode,
             delete_local_checkpoint_after_upload=True,
             validation=self.validation,

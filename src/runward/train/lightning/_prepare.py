@@ -4,17 +4,21 @@ from typing import Any, TypeVar
 
 from runward._model.errors import UsageError
 from runward._worker.session import current
+from runward.train._frameworks import resuming
 from runward.train.lightning._package import pl
 from runward.train.lightning._plugins import LightningEnvironment, OnAssignedDevice
 from runward.train.torch import get_device
 
 Trainer = TypeVar("Trainer")
 
+CHECKPOINT_NAME = "checkpoint.ckpt"
+
 
 def prepare_trainer(trainer: Trainer) -> Trainer:
     """Check that the workers will train as one group, and return the same `Trainer`.
 
-    It then leaves signals to runward, and draws no progress bar.
+    Its `fit()` then goes on from the run's checkpoint, unless it is given a `ckpt_path`. It leaves
+    signals to runward, and draws no progress bar.
     """
     if not isinstance(trainer, pl.Trainer):
         raise UsageError(
@@ -25,6 +29,7 @@ def prepare_trainer(trainer: Trainer) -> Trainer:
     join_group(trainer, "prepare_trainer()")
     if bar := trainer.progress_bar_callback:
         bar.disable()
+    trainer.fit = resuming(trainer.fit, "ckpt_path", CHECKPOINT_NAME)  # type: ignore[method-assign]
     return trainer
 
 

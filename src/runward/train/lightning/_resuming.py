@@ -63,6 +63,9 @@ class EpochReplay:
 
     def _before_opening(self, load_states: Callable[[], None]) -> None:
         load_states()
+        for loader in self._trainer.fit_loop._combined_loader.flattened:
+            if isinstance(loader, DataLoader):  # Workers would keep their random state, unsaved.
+                vars(loader)["persistent_workers"] = False
         self.states = {"at_opening": get_random_state(self._trainer)}
 
     def _start(self, start: Callable[[Any, Any], None], epoch_loop: Any, fetcher: Any) -> None:
@@ -88,8 +91,6 @@ class EpochReplay:
         combined.reset()
         skipper = _SkippingSampler.install(combined.flattened)
         for loader in combined.flattened:
-            if getattr(loader, "persistent_workers", False) and trainer.current_epoch > 0:
-                iter(loader)  # Starting them draws a seed, which only the first epoch did.
             _set_epoch(loader, trainer.current_epoch)
         unread = done - 1 if skipper else 0
         if skipper:
@@ -121,7 +122,8 @@ class _SkippingSampler:
         loader = loaders[0]
         if len(loaders) > 1 or not isinstance(loader, DataLoader) or loader.batch_sampler is None:
             return None
-        if isinstance(loader.dataset, IterableDataset):
+        # Loader workers get to their random state only by loading the same batches again.
+        if isinstance(loader.dataset, IterableDataset) or loader.num_workers:
             return None
         skipper = vars(loader)["batch_sampler"] = cls(loader.batch_sampler)
         return skipper

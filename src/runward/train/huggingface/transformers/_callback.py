@@ -9,9 +9,16 @@ from transformers import TrainerCallback
 from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._worker.session import current
 from runward.train._config import ValidationTaskConfig
-from runward.train._frameworks import PreemptionWatch, check_start, checked_validation, is_carrier
+from runward.train._frameworks import (
+    PreemptionWatch,
+    check_start,
+    checked_validation,
+    is_carrier,
+    of_this_training,
+    settle_ddp,
+)
 from runward.train._worker import report
-from runward.train.huggingface.transformers._prepare import join_group
+from runward.train.huggingface.transformers._prepare import CHECKPOINT_NAME, join_group
 
 
 class TrainReportCallback(TrainerCallback):
@@ -24,7 +31,7 @@ class TrainReportCallback(TrainerCallback):
         validation: Have each checkpoint validated by the run's `validation_config`.
     """
 
-    CHECKPOINT_NAME = "checkpoint"
+    CHECKPOINT_NAME = CHECKPOINT_NAME
 
     def __init__(self, *, validation: bool | ValidationTaskConfig = False) -> None:
         self.validation = checked_validation(validation)
@@ -33,9 +40,10 @@ class TrainReportCallback(TrainerCallback):
         self._in_output_dir: set[Path] = set()
         """The run's checkpoints that are also in `output_dir`."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         join_group(args, "TrainReportCallback")
-        check_start(state.global_step, self.validation, "train(resume_from_checkpoint=...)")
+        check_start(state.global_step, self.validation, "prepare_trainer()")
+        settle_ddp(given["model"])
         self._reported_step, self._in_output_dir = state.global_step, set()
         if state.global_step and current("TrainReportCallback").launch.checkpoint:
             self._in_output_dir = {_folder(args, state)}
@@ -91,7 +99,7 @@ class TrainReportCallback(TrainerCallback):
             (outer / self.CHECKPOINT_NAME).symlink_to(saved)
         else:
             saved.rename(outer / self.CHECKPOINT_NAME)
-        return Checkpoint(outer)
+        return of_this_training(outer)
 
 
 def _rereads_checkpoints(args: Any) -> bool:

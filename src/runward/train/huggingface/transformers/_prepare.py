@@ -7,16 +7,19 @@ from transformers import PrinterCallback, ProgressCallback
 
 from runward._model.errors import UsageError
 from runward._worker.session import current
+from runward.train._frameworks import resuming
 from runward.train._worker import get_context
 
 Trainer = TypeVar("Trainer", bound=Any)
+
+CHECKPOINT_NAME = "checkpoint"
 
 
 def prepare_trainer(trainer: Trainer) -> Trainer:
     """Check that the workers will train as one group, and return the same `Trainer`.
 
-    It then prints its logs in place of a progress bar. A sweep's trial gets a folder of its own
-    inside `output_dir`.
+    Its `train()` then goes on from the run's checkpoint, unless told what to resume from. It prints
+    its logs in place of a progress bar. A sweep's trial gets its own folder inside `output_dir`.
     """
     if not hasattr(trainer, "callback_handler"):
         kind = type(trainer).__name__
@@ -24,6 +27,7 @@ def prepare_trainer(trainer: Trainer) -> Trainer:
     join_group(trainer.args, "prepare_trainer()")
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(PrinterCallback)
+    trainer.train = resuming(trainer.train, "resume_from_checkpoint", CHECKPOINT_NAME)
     return trainer
 
 
