@@ -14,10 +14,12 @@ FAST_TESTS = \
 	$(addprefix tests/jobs/test_,settings.py wrapper.py) \
 	tests/release/test_format_1.py
 
-# Starting, a kill and a restart, `runward run`, and prepared loaders.
+# Starting, a kill and a restart, `runward run`, prepared loaders, and State.
 TORCH_TESTS = \
 	$(addprefix tests/train/test_,torch.py loaders.py) \
-	tests/survival/test_scripts.py::test_a_torch_script_restarts_on_a_fixed_port
+	tests/survival/test_scripts.py::test_a_torch_script_restarts_on_a_fixed_port \
+	tests/state/test_exact.py::test_any_rank_may_die_at_any_point \
+	tests/state/test_loops.py::test_accumulation_is_exact_through_deaths
 
 .PHONY: demo test test-fast test-oldest lint bench chaos
 
@@ -69,7 +71,7 @@ chaos: .venv/ready
 		--python .tools/torch-oldest/bin/python .venv-oldest
 	.venv/bin/uv pip install --quiet --python .venv-oldest/bin/python --resolution lowest-direct -e .
 	.venv/bin/uv pip install --quiet --python .venv-oldest/bin/python \
-		hypothesis pytest pytest-timeout pytest-xdist
+		hypothesis pandas pytest pytest-timeout pytest-xdist
 	touch $@
 
 .venv-demo/ready: pyproject.toml

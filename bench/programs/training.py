@@ -3,6 +3,7 @@
 Each rank notes its pid, and rank 0 each step that it begins, with the batches trained on so far.
 """
 
+import glob
 import itertools
 import json
 import os
@@ -160,7 +161,7 @@ def large(config):
     for _ in state.batches(range(9), max_steps=6):
         if left_at:
             probe.note(blocked_s=time.perf_counter() - left_at)
-        while state.step and not os.path.exists(f"{run}/checkpoints/step_{state.step:06d}"):
+        while state.step and not glob.glob(f"{run}/manifests/*_step_{state.step}.json"):
             time.sleep(0.05)
         time.sleep(0.5)
         started = time.perf_counter()

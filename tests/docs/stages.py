@@ -134,5 +134,20 @@ STAGES = {
         finished=1,
         in_a_worker=True,
     ),
+    ("state.md", "python"): Stage(
+        before="""
+            import torch
+            from runward import train
+
+            model, criterion = torch.nn.Linear(1, 1), torch.nn.MSELoss()
+            optimizer = torch.optim.SGD(model.parameters())
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10)
+            loader = torch.utils.data.DataLoader([(torch.ones(1), torch.ones(1))] * 4)
+            evaluate = lambda model: 0.5
+            """,
+        after="assert (state.epoch, state.step) == (30, 90)",
+        finished=1,
+        in_a_worker=True,
+    ),
     ("scripts.md", "sh"): Stage(finished=2, site={"4 --gpus-per-proc": "2 --gpus-per-proc"}),
 }

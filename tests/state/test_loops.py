@@ -305,11 +305,7 @@ def test_a_script_is_rescued_under_run_and_saves_nothing_under_plain_python(lab)
     lab.cli("run", "--nproc-per-node", 3, "--name", "calm", "main.py")
     lab.cli("run", "--nproc-per-node", 3, "--name", "run", "main.py", "upset")
     assert export()["metrics"] == export("calm")["metrics"]
-    assert [each["checkpoint"] for each in export()["attempts"]] == [
-        None,
-        "step_000003",
-        "step_000006",
-    ]
+    assert [each["checkpoint"][-6:] for each in export()["attempts"][1:]] == ["step_3", "step_6"]
 
 
 def test_trials_are_rescued_and_automatic_saves_are_no_reports_to_a_scheduler():

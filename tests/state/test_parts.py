@@ -96,11 +96,11 @@ def test_a_changed_learning_rate_wins_and_keeps_its_place_in_the_schedule():
 def test_a_part_that_is_missing_new_or_of_another_shape_is_named():
     fit(scheduled, 1, lr=1.0, steps=2)
     for change, message in [
-        ({"without": "scheduler"}, "the part 'scheduler' of step_000002 is missing"),
+        ({"without": "scheduler"}, "the part 'scheduler' of autosave_000000_step_2 is missing"),
         ({"more": {"extra": []}}, "the part 'extra' is new"),
         (
             {"outputs": 2},
-            r"'model' doesn't fit step_000002: weight has the shape \(2, 1\), and had",
+            r"'model' doesn't fit autosave_000000_step_2: weight has the shape \(2, 1\), and had",
         ),
     ]:
         with pytest.raises(train.TrainingFailedError, match=message):

@@ -5,6 +5,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from random import Random
 from typing import Any, Protocol, assert_never
@@ -19,6 +20,7 @@ from runward._core.group.lockstep import decode_row
 from runward._core.group.machine import GroupMachine
 from runward._failures import stacks
 from runward._failures.capture import write_failure
+from runward._model.checkpoints import Manifest
 from runward._model.errors import StorageOutageError
 from runward._model.faults import Fault
 from runward._model.records import AttemptEnded
@@ -58,6 +60,7 @@ class Group:
         self._ticket, self._order, self._spec = order.ticket, order.order, order.order.spec
         self._run, self._store = order.run, host.store_for(order.run, self._spec, self._on_setback)
         self._storage_task: asyncio.Task[None] | None = None
+        self._deletions: set[asyncio.Task[None]] = set()
         self._nodes = [(spawners[node], grant) for node, grant in order.grants.items()]
         self._node_of = [at for at, (_, grant) in enumerate(self._nodes) for _ in grant.gpus]
         """By rank."""
@@ -122,6 +125,9 @@ class Group:
                 self._store.draft(order)
             case m.Commit():
                 self._use_storage(self._commit(instruction))
+            case m.Discard(manifest):
+                self._deletions.add(task := asyncio.create_task(self._discard(manifest)))
+                task.add_done_callback(self._deletions.remove)
             case e.FromGroup(news=AttemptEnded()):
                 self._host.check_lease()
                 self._senders = []
@@ -158,6 +164,10 @@ class Group:
         except OSError as error:
             result = m.WriteFailed(write_failure("a checkpoint", error))
         self.feed([result])
+
+    async def _discard(self, manifest: Manifest) -> None:
+        with suppress(OSError):  # A controller deletes it too.
+            await self._store.delete(manifest)
 
     def _on_setback(self, problem: str) -> None:
         """Called on the thread that waits a storage outage out."""

@@ -147,8 +147,9 @@ class AttemptMachine:
                     self._answer(set(self._asking), m.Answer())
             case m.Committed(manifest):
                 self._note_unread()
+                before = self._outbox.log.next.latest
                 self._commits.finish(manifest)
-                self._autosave.note_committed(manifest)
+                self._autosave.note_committed(manifest, before)
                 self._expect_life()
                 is_heeded = self._warning.is_saved or not self._autosave.completed
                 if Timer.PREEMPTION in self._timers and is_heeded:

@@ -93,7 +93,12 @@ class Autosave:
             self._commits.add_automatic(tuple(filter(None, shards)), self._staged[0].row)
             self._staged, self._owed = {}, max(0, self._owed - 1)
 
-    def note_committed(self, manifest: Manifest) -> None:
+    def note_committed(self, manifest: Manifest, before: Manifest | None) -> None:
+        """`before` is the checkpoint that the run would have gone on from until now."""
+        if before and before.is_automatic and manifest.state and manifest.is_resumable:
+            is_fallback = manifest.is_suspect and not before.is_suspect
+            if not is_fallback:
+                self._outbox.do(m.Discard(before))
         if manifest.is_automatic and self._ordered_at is not None:
             self._cost_s, self._ordered_at = self._outbox.now - self._ordered_at, None
         if manifest.is_resumable:

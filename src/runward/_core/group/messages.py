@@ -336,7 +336,7 @@ class Commit(Data, frozen=True):
     @property
     def name(self) -> str:
         if self.state and self.state.kind is SaveKind.AUTOMATIC:
-            return f"step_{self.state.step:06d}"
+            return f"autosave_{self.index:06d}_step_{self.state.step}"
         return next(filter(None, (s.name for s in self.shards)), f"checkpoint_{self.index:06d}")
 
 
@@ -344,6 +344,12 @@ class Draft(Data, frozen=True):
     """This commit will follow once its files are ready. Whatever can be done before saves time."""
 
     commit: Commit
+
+
+class Discard(Data, frozen=True):
+    """Delete an automatic save that a later one has replaced. There may be no controller to."""
+
+    manifest: Manifest
 
 
 class Survey(Data, frozen=True):
@@ -367,5 +373,13 @@ class Suspend(Data, frozen=True):
 
 WorkerOrder = Reply | StopWorkers | SignalWorkers
 GroupInstruction = (
-    WorkerOrder | Survey | SpawnWorkers | Draft | Commit | DumpStacks | FromGroup | Suspend
+    WorkerOrder
+    | Survey
+    | SpawnWorkers
+    | Draft
+    | Commit
+    | Discard
+    | DumpStacks
+    | FromGroup
+    | Suspend
 )

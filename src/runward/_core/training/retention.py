@@ -142,7 +142,10 @@ class Retention:
         return bool(last and last.fault and would_recur(last.fault))
 
     def _forget(self, index: int) -> None:
-        manifest = self._history.checkpoints[index].manifest
+        history = self._history
+        manifest = history.checkpoints[index].manifest
+        if manifest.is_automatic and (history.open_attempt or manifest is not history.latest):
+            return  # Its agent may have replaced it. If so it is surplus, now or at the next news.
         why = Why.GONE_FROM_STORAGE if self._spec.storage_url else Why.GONE_FROM_FOLDER
         self._emit(r.Noted(why(checkpoint=manifest.name)))
         self._emit(r.CheckpointDropped(index))

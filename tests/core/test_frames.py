@@ -1,0 +1,37 @@
+import itertools
+import sys
+from contextlib import suppress
+
+from runward._os.frames import is_left_on_purpose
+
+
+def test_a_generator_can_tell_a_break_from_an_exception():
+    verdicts = []
+
+    def steps():
+        try:
+            yield from itertools.count()
+        except GeneratorExit:
+            verdicts.append(is_left_on_purpose(sys._getframe()))
+
+    def wrapped():
+        for step in steps():  # noqa: UP028
+            yield step
+
+    def returning(source):
+        for _ in source():
+            return 1
+
+    for source in (steps, wrapped, lambda: enumerate(steps())):
+        for _ in source():
+            break
+        returning(source)
+        for _ in itertools.islice(source(), 2):
+            pass
+        with suppress(ZeroDivisionError):
+            for _ in source():
+                verdicts.append(1 / 0)
+        with suppress(SystemExit):
+            for _ in source():
+                sys.exit()
+    assert verdicts == [True, True, True, False, False] * 3
