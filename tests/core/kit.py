@@ -66,7 +66,8 @@ def manifest(index, *, validate=False, **metrics):
 
 def manifest_for(commit):
     name = f"c{commit.index}"
-    return Manifest(commit.index, name, f"checkpoints/{name}", commit.row, commit.validation)
+    location = f"checkpoints/{name}"
+    return Manifest(commit.index, name, location, commit.row, commit.validation, state=commit.state)
 
 
 def report(rank, number, *, attempt=1, shard=None, validate=False, **metrics):

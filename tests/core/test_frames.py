@@ -20,7 +20,7 @@ def test_a_generator_can_tell_a_break_from_an_exception():
 
     def returning(source):
         for _ in source():
-            return 1
+            return
 
     for source in (steps, wrapped, lambda: enumerate(steps())):
         for _ in source():

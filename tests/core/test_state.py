@@ -1,13 +1,12 @@
 """The lead agent's decisions on a `State`: when to save, what to rescue, and what to keep."""
 
-from msgspec.structs import replace
-
 from runward._core.changes import kept_changes
 from runward._core.group import messages as m
 from runward._core.group.autosave import period_s
 from runward._core.group.rescue import OFFER_WAIT_S, WRITE_WAIT_S
+from runward._model import records as r
 from runward._model.checkpoints import SaveKind, StateSave
-from tests.core.kit import KILLED, Group, manifest, row
+from tests.core.kit import KILLED, Group, only, row
 
 
 def step(group, number, ranks=(0, 1, 2), own=lambda rank: 0, sent=True):
@@ -38,9 +37,10 @@ def saves(instructions):
     return answer.next_step.saves
 
 
-def commit(group, number, index):
-    done = replace(manifest(index), state=staged(number).state)
-    return done, group.send(m.Committed(done))
+def save(group, number):
+    return group.send(
+        *(m.Saved(rank, row(1), None if rank else staged(number)) for rank in range(3))
+    )
 
 
 def test_saving_takes_a_hundredth_of_the_time_and_never_overlaps():
@@ -51,14 +51,12 @@ def test_saving_takes_a_hundredth_of_the_time_and_never_overlaps():
     assert saves(step(group, 2))
     group.wait(2)
     assert not saves(step(group, 3))
-    group.send(*(m.Saved(rank, row(1), None if rank else staged(2)) for rank in range(3)))
-    first, _ = commit(group, 2, 0)
+    assert only(m.Discard, save(group, 2)) == []
     group.wait(199)
     assert not saves(step(group, 4))
     group.wait(2)
     assert saves(step(group, 5))
-    group.send(*(m.Saved(rank, row(1), None if rank else staged(5)) for rank in range(3)))
-    assert m.Discard(first) in commit(group, 5, 1)[1]
+    assert [each.manifest.state.step for each in only(m.Discard, save(group, 5))] == [2]
 
 
 def test_a_survivor_writes_the_dead_rank_s_own_part_and_the_failure_waits_for_the_commit():
@@ -72,9 +70,8 @@ def test_a_survivor_writes_the_dead_rank_s_own_part_and_the_failure_waits_for_th
     group.send(m.Offer(2, (1,)))
     [(ranks, _)] = told(group.send(m.Exited(1, KILLED)), m.WriteRescue)
     assert ranks == (2,)
-    group.send(m.Saved(2, row(1), staged(1), is_rescue=True))
-    assert group.failures == []
-    assert m.StopWorkers(0.0) in commit(group, 1, 0)[1]
+    assert m.StopWorkers(0.0) in group.send(m.Saved(2, row(1), staged(1), is_rescue=True))
+    assert [type(news) for news in group.news[-2:]] == [r.CheckpointCommitted, r.AttemptFailed]
 
 
 def test_a_step_that_the_dead_rank_had_not_finished_counts_only_if_all_ranks_were_alike():

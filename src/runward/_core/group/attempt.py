@@ -54,8 +54,6 @@ class AttemptMachine:
         self._commits = CommitQueue(outbox, self._lockstep)
         self._autosave = Autosave(outbox, self._commits, size)
         self._rescue = Rescue(outbox, self._autosave, self._commits)
-        self._after_rescue: list[Callable[[], None]] = []
-        self._awaits_saves = False
         self._root_cause, self._warning = RootCause(size), PreemptionWarning()
         self._timers: dict[Timer, float] = {}
         self._workers: dict[int, r.Worker] = {}
@@ -84,7 +82,9 @@ class AttemptMachine:
 
     @property
     def is_over(self) -> bool:
-        return self._is_settled and not (self._alive or self._commits.is_busy or self._after_rescue)
+        return self._is_settled and not (
+            self._alive or self._commits.is_busy or self._rescue.is_pending
+        )
 
     def handle(self, event: m.GroupEvent) -> None:
         try:
@@ -97,8 +97,7 @@ class AttemptMachine:
             self._fail_as_group(warning.fault(has_left=True) if warning.heard else fault)
         if not self._is_settled:
             self._review()
-        elif self._after_rescue:
-            self._end_if_rescued()
+        self._rescue.advance()
 
     def end(self) -> None:
         """Tell the controller that the attempt is over."""
@@ -133,7 +132,8 @@ class AttemptMachine:
             case m.Stepped(rank):
                 self._autosave.arrived[rank] = event
                 if not is_settled and lockstep.join(rank, m.Op.STEP, None) is not None:
-                    self._complete(m.Op.STEP, ())
+                    self._autosave.complete_step(self._warning)
+                    self._expect_life()
             case m.Saved(is_rescue=is_rescue):
                 (self._rescue if is_rescue else self._autosave).note_staged(event)
             case m.Offer(rank, steps):
@@ -239,9 +239,7 @@ class AttemptMachine:
         if self._is_settled or self._root_cause.faults:
             return
         self._lockstep.check()
-        if self._awaits_saves and not self._commits.has_automatic:
-            self._awaits_saves = False
-            self._outbox.do(m.Reply(tuple(range(self._size)), m.Answer()))
+        self._autosave.release()
         if not self._lockstep.looks_uneven:
             self._timers.pop(Timer.UNEVEN, None)
         elif Timer.UNEVEN not in self._timers and Why.REPORTS_UNEVEN not in self._noted:
@@ -255,14 +253,7 @@ class AttemptMachine:
             self._ask_controller(set(everyone), e.Reported(row))
             return
         if op is m.Op.SAVED:
-            self._awaits_saves = True
-            return
-        if op is m.Op.STEP:
-            warning = self._warning
-            is_warned, is_heard = warning.has_come, bool(warning.heard)
-            step = self._autosave.complete_step(is_warned=is_warned, is_heard=is_heard)
-            self._outbox.do(m.Reply(tuple(everyone), m.Answer(next_step=step)))
-            self._expect_life()
+            self._autosave.is_awaited = True
             return
         if op is m.Op.PREEMPTION:
             self._note_handling()
@@ -373,25 +364,14 @@ class AttemptMachine:
     def _fail(self, failure: Failure) -> None:
         """The rescue comes first, as the retry policy must know of the progress that it saves."""
         is_suspect = any(fault.is_hardware for fault in failure.faults)
-        self._rescue_before(partial(self._decide, failure), math.inf, is_suspect=is_suspect)
+        self._rescue_before(partial(self._decide, failure), math.inf, is_suspect)
 
     def _stop(self, grace_s: float) -> None:
-        self._rescue_before(partial(self._settle, grace_s), grace_s)
+        self._rescue_before(partial(self._settle, grace_s), grace_s, is_suspect=False)
 
-    def _rescue_before(
-        self, end: Callable[[], None], limit_s: float, *, is_suspect: bool = False
-    ) -> None:
+    def _rescue_before(self, end: Callable[[], None], limit_s: float, is_suspect: bool) -> None:
         self._is_settled, self._timers = True, {}
-        self._rescue.begin(self._alive - self._exited, limit_s, is_suspect=is_suspect)
-        self._after_rescue.append(end)
-        self._end_if_rescued()
-
-    def _end_if_rescued(self) -> None:
-        self._rescue.advance()
-        if not self._rescue.is_under_way and not self._commits.has_automatic:
-            ends, self._after_rescue = self._after_rescue, []
-            for end in ends:
-                end()
+        self._rescue.begin(self._alive - self._exited, limit_s, is_suspect, then=end)
 
     def _decide(self, failure: Failure) -> None:
         if self._vacate and failure.cause.kind is Kind.PREEMPTED:

@@ -6,6 +6,7 @@ from runward._core.group import messages as m
 from runward._core.group.commits import CommitQueue
 from runward._core.group.lockstep import Disagreement
 from runward._core.group.outbox import Outbox
+from runward._core.group.warning import PreemptionWarning
 from runward._model.checkpoints import Manifest
 from runward._model.reasons import Why
 
@@ -41,6 +42,7 @@ class Autosave:
         self._cost_s: float | None = None
         self.is_stopping = False
         """The ranks have been told to save for a warning, and to go no further."""
+        self.is_awaited = False
         self._staged: dict[int, m.Saved] = {}
         self._owed = 0
         """The saves that were ordered, and that some rank has yet to stage."""
@@ -57,8 +59,8 @@ class Autosave:
         latest = self._outbox.log.next.latest
         return latest.state.step if latest and latest.state else 0
 
-    def complete_step(self, *, is_warned: bool, is_heard: bool) -> m.NextStep:
-        """All ranks have arrived. Code that `is_heard` has a say in when they stop."""
+    def complete_step(self, warning: PreemptionWarning) -> None:
+        """All ranks have arrived. Code that has heard a warning has a say in when they stop."""
         marks, now = list(self.arrived.values()), self._outbox.now
         first, previous = marks[0], self.completed.get(0)
         if 0 < len(left := [mark.rank for mark in marks if mark.has_left]) < self._size:
@@ -69,22 +71,25 @@ class Autosave:
             self.step_s = (now - self._completed_at) / (first.step - previous.step)
         self.completed, self.arrived, self._completed_at = self.arrived, {}, now
 
-        heeds = is_warned and not self._has_heeded_warning
+        heeds = warning.has_come and not self._has_heeded_warning
         self._has_heeded_warning |= heeds
-        self.is_stopping |= heeds and not (is_heard or first.has_left)
+        self.is_stopping |= heeds and not (warning.heard or first.has_left)
         is_new = first.step > self.saved_step
         saves = any(x.wants_save for x in marks) or (is_new and (heeds or self._is_due(first)))
         if saves:
             self._owed, self._ordered_at = self._owed + 1, now
         holds = all(mark.holds for mark in marks)
-        return m.NextStep(
-            saves,
-            self.is_stopping,
-            is_warned,
-            holds,
-            differing(marks),
-            0 if holds or not self.step_s else self._unannounced(),
+        unannounced = 0 if holds or not self.step_s else self._unannounced()
+        step = m.NextStep(
+            saves, self.is_stopping, warning.has_come, holds, differing(marks), unannounced
         )
+        self._outbox.do(m.Reply(tuple(range(self._size)), m.Answer(next_step=step)))
+
+    def release(self) -> None:
+        """Let ranks go on that wait for their save's commit, if that is done."""
+        if self.is_awaited and not self._commits.has_automatic:
+            self.is_awaited = False
+            self._outbox.do(m.Reply(tuple(range(self._size)), m.Answer()))
 
     def note_staged(self, saved: m.Saved) -> None:
         self._staged[saved.rank] = saved

@@ -5,7 +5,7 @@ the parts that other ranks sent after that step. If it fails to, the next is tri
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from runward._core.group import messages as m
 from runward._core.group.autosave import Autosave, differing
@@ -21,11 +21,12 @@ SLOWEST_BYTES_PER_S = 20e6
 
 
 class Rescue:
-    """One attempt's rescue. `is_under_way` until its files are staged, or it has been given up."""
+    """One attempt's rescue, which holds the attempt's end back until it is over."""
 
     def __init__(self, outbox: Outbox, autosave: Autosave, commits: CommitQueue) -> None:
         self._outbox, self._autosave, self._commits = outbox, autosave, commits
-        self.is_under_way = self._has_begun = self._is_suspect = False
+        self._is_under_way = self._has_begun = self._is_suspect = False
+        self._ends: list[Callable[[], None]] = []
         self._silent: set[int] = set()
         self._offers: dict[int, tuple[int, ...]] = {}
         self._writer: int | None = None
@@ -33,19 +34,27 @@ class Rescue:
 
     @property
     def deadline(self) -> float:
-        return min(self._wait_until, self._limit) if self.is_under_way else math.inf
+        return min(self._wait_until, self._limit) if self._is_under_way else math.inf
 
-    def begin(self, survivors: Collection[int], limit_s: float, *, is_suspect: bool) -> None:
-        """A later call can only shorten the time limit."""
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._ends)
+
+    def begin(
+        self, survivors: Collection[int], limit_s: float, is_suspect: bool, then: Callable[[], None]
+    ) -> None:
+        """With nothing to rescue, `then` is called at once. A later call may shorten the limit."""
         autosave, now = self._autosave, self._outbox.now
         self._limit = min(self._limit, now + limit_s)
         marks = (*autosave.completed.values(), *autosave.arrived.values())
         is_useful = any(mark.digests and mark.step > autosave.saved_step for mark in marks)
         if not self._has_begun and limit_s and survivors and is_useful:
-            self.is_under_way, self._is_suspect, self._silent = True, is_suspect, set(survivors)
+            self._is_under_way, self._is_suspect, self._silent = True, is_suspect, set(survivors)
             self._wait_until = now + OFFER_WAIT_S + autosave.step_s
             self._outbox.do(m.Reply(tuple(sorted(survivors)), m.AskOffer()))
         self._has_begun = True
+        self._ends.append(then)
+        self.advance()
 
     def note_offer(self, rank: int, steps: tuple[int, ...]) -> None:
         """A rank that has died, or has failed to write, offers nothing."""
@@ -55,18 +64,18 @@ class Rescue:
             self._writer = None
 
     def note_staged(self, saved: m.Saved) -> None:
-        if self.is_under_way and saved.shard and saved.shard.state:
-            self.is_under_way = False
+        if self._is_under_way and saved.shard and saved.shard.state:
+            self._is_under_way = False
             if saved.shard.state.step > self._autosave.saved_step:
                 self._commits.add_rescue(saved.shard, saved.row)
 
     def advance(self) -> None:
-        if not self.is_under_way:
-            return
         if self._outbox.now >= self.deadline:
             self._give_up()
-        elif self._writer is None and not self._commits.is_busy:  # That commit may be later.
-            self._choose_writer()
+        elif self._is_under_way and self._writer is None and not self._commits.is_busy:
+            self._choose_writer()  # Only now, as the commit under way may be of a later step.
+        while self._ends and not (self._is_under_way or self._commits.has_automatic):
+            self._ends.pop(0)()
 
     def _choose_writer(self) -> None:
         saved_step = self._autosave.saved_step
@@ -99,10 +108,9 @@ class Rescue:
         self._outbox.do(m.Reply((rank,), m.WriteRescue(mark.step, parts, self._is_suspect)))
 
     def _give_up(self) -> None:
-        self.is_under_way = False
+        is_late, self._is_under_way = self._outbox.now >= self.deadline, False
         completed, saved_step = self._autosave.completed, self._autosave.saved_step
         if (step := completed[0].step if completed else 0) > saved_step:
-            is_late = self._outbox.now >= self.deadline
             self._outbox.tell(r.Noted(Why.NOT_RESCUED(step=step, saved=saved_step, late=is_late)))
 
 
