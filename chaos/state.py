@@ -47,10 +47,11 @@ def campaign(count, seed):
                 run = trainer(name=name, settings=SETTINGS, **COMMON, **SHAPES[at]).start()
                 try:
                     again += _attack(run, name, faults, random, dealt)
-                    result = run.wait(PATIENCE_S).result()
+                    run.wait(PATIENCE_S)
+                    result = run.result()
                 finally:
                     if run.status not in ("FINISHED", "ERRORED"):
-                        run.abort(force=True)
+                        run.abort()
                 require(result.status == "FINISHED", f"{name} ended {result.status}")
                 require(result.return_value == calm[at].return_value, f"{name} has other bits")
                 runs += 1

@@ -26,12 +26,14 @@ def test_a_generator_can_tell_a_break_from_an_exception():
         for _ in source():
             break
         returning(source)
-        for _ in itertools.islice(source(), 2):
-            pass
+        with suppress(ZeroDivisionError):
+            for _ in source():
+                for _ in (1 / 0 for _ in "x"):
+                    pass
         with suppress(ZeroDivisionError):
             for _ in source():
                 verdicts.append(1 / 0)
         with suppress(SystemExit):
             for _ in source():
                 sys.exit()
-    assert verdicts == [True, True, True, False, False] * 3
+    assert verdicts == [True, True, False, False, False] * 3

@@ -1,5 +1,6 @@
 """Loops of other shapes: accumulation, streams, `break`, one loop for each epoch, and scripts."""
 
+import itertools
 import random
 
 import pytest
@@ -76,10 +77,11 @@ def test_a_step_is_the_same_for_any_number_of_workers():
     assert resized[1] == pytest.approx(weights, abs=1e-5)
 
 
-def test_accumulation_is_exact_through_deaths():
+@pytest.mark.parametrize("norm", [True, False])
+def test_accumulation_is_exact_through_deaths(norm):
     faults = [[0, 1, "within"], [2, 2, "reduced"], [1, 3, "within"], [0, 4, "reduced"]]
-    calm = fit(accumulating, name="calm", norm=True).return_value
-    assert fit(accumulating, norm=True, faults=faults).return_value[2] == calm[2]
+    calm = fit(accumulating, name="calm", norm=norm).return_value
+    assert fit(accumulating, norm=norm, faults=faults).return_value[2] == calm[2]
     assert made_again(0) <= len(faults)
 
 
@@ -191,7 +193,10 @@ def by_epochs(config):
         model=model, optimizer=optimizer, scheduler=scheduler, best=best, save_every="1h"
     )
     loader = prepare_data_loader(DataLoader(kit.Noisy(), 4, shuffle=True))
-    for epoch in range(state.epoch if config["skips"] else 0, 4):
+    train.report({"epoch": -2})
+    model.apply(lambda layer: getattr(layer, "reset_parameters", int)())
+    for epoch in range(state.epoch if config["skips"] else 0, config.get("epochs", 4)):
+        best.append(epoch)
         for batch in state.batches(loader, epochs=epoch + 1):
             optimizer.zero_grad()
             kit.loss_of(model, batch).backward()
@@ -212,8 +217,54 @@ def test_what_is_done_between_epochs_is_done_once(skips):
     faults = [[0, 5, "evaluation"], [1, 7, "step"], ["all", 10, "reported"], [2, 15, "evaluation"]]
     upset = fit(by_epochs, skips=skips, faults=[*faults, ["all", 20, "reported"]])
     assert upset.return_value == calm
-    assert list(upset.metrics_dataframe.epoch) == [0, 1, 2, 3, -1]
-    assert kept() == kept("calm") == [(5, False), (10, False), (15, False), (20, False)]
+    assert list(upset.metrics_dataframe.epoch) == [-2, 0, 1, 2, 3, -1]
+    assert kept() == kept("calm") == [(5, False), (10, False), (15, False), (20, True), (20, False)]
+    fit(by_epochs, name="extended", skips=skips, epochs=2)
+    extended = fit(by_epochs, 3, "extended", {"allow_changes": True}, skips=skips)
+    assert extended.return_value == calm
+    assert list(extended.metrics_dataframe.epoch) == [-2, 0, 1, 2, 3, -1]
+
+
+def test_phases_freezing_and_wrapped_loaders_are_exact():
+    def loop(config):
+        import torch
+        from torch.utils.data import DataLoader
+        from tqdm import tqdm
+
+        from tests.state import kit
+
+        net = kit.network()
+        model = prepare_model(net, parallel_strategy_kwargs={"gradient_as_bucket_view": True})
+        optimizer = torch.optim.Adam(net[-1].parameters(), lr=0.01)
+        seen, fault = torch.zeros(5000), kit.Faults(config.get("faults", []))
+        state = fault.state = State(model=model, optimizer=optimizer, own={"seen": seen})
+        loader = tqdm(prepare_data_loader(DataLoader(kit.Noisy(), 4, shuffle=True)), disable=True)
+        for last, layer in ((3, net[0]), (11, net[1])):
+            for batch in state.batches(loader):
+                model.zero_grad(set_to_none=False)
+                kit.loss_of(model, batch).backward()
+                fault("end")
+                optimizer.step()
+                seen[batch[2]] += 1
+                if state.step == 5:
+                    net[1].eval()
+                    optimizer.add_param_group({"params": net[4].parameters(), "lr": 0.1})
+                if state.step == last:
+                    break
+            optimizer.add_param_group({"params": layer.parameters()})
+        return all_gather([state.step, kit.digest(net.state_dict(), seen)])
+
+    faults = [[0, 2, "end"], [1, 5, "end"], [2, 8, "end"]]
+    assert fit(loop, faults=faults).return_value == fit(loop, name="calm").return_value
+
+
+def test_a_loop_cut_short_by_islice_is_saved_at_the_end():
+    def loop():
+        for _ in itertools.islice(State().batches(range(9)), 4):
+            pass
+
+    fit(loop, 2)
+    assert kept() == [(4, True)]
 
 
 def test_a_report_before_the_end_of_its_step_is_not_gone_on_from():

@@ -93,6 +93,25 @@ def test_a_changed_learning_rate_wins_and_keeps_its_place_in_the_schedule():
     assert rates == [pytest.approx([1.2, 0.3, 3.0]), pytest.approx([1.5, 0.3, 3.0])]
 
 
+def test_a_schedule_that_is_made_longer_gives_its_own_rates():
+    def loop(config):
+        import torch
+
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
+        cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, config["steps"])
+        rates = []
+        for _ in State(optimizer=optimizer, cosine=cosine).batches([0], max_steps=config["steps"]):
+            rates.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            cosine.step()
+        return rates
+
+    fit(loop, 1, steps=3)
+    assert fit(loop, 1, settings=CHANGED, steps=6).return_value == pytest.approx(
+        [0.5, 0.25, 0.0669873]
+    )
+
+
 def test_a_part_that_is_missing_new_or_of_another_shape_is_named():
     fit(scheduled, 1, lr=1.0, steps=2)
     for change, message in [

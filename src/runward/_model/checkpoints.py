@@ -31,7 +31,9 @@ class SaveKind(StrEnum):
     """It is no report, and is kept only while the run would go on from it."""
     REPORTED = "reported"
     ASIDE = "aside"
-    """It was reported, but has the user's own files, or was taken part-way through a step."""
+    """It was reported outside a loop, or within a step, so the run can't go on from it."""
+    OWN = "own"
+    """It has the user's own files."""
 
 
 class StateSave(Data, frozen=True):
@@ -63,7 +65,7 @@ class Manifest(Data, frozen=True):
 
     @property
     def is_resumable(self) -> bool:
-        return self.state is None or self.state.kind is not SaveKind.ASIDE
+        return self.state is None or self.state.kind in (SaveKind.AUTOMATIC, SaveKind.REPORTED)
 
     @property
     def is_suspect(self) -> bool:

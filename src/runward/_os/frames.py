@@ -4,8 +4,8 @@ import dis
 import inspect
 from types import FrameType
 
-_LEAVING = ("POP_TOP", "POP_ITER", "END_FOR", "FOR_ITER")
-"""These drop a loop's iterator: at `break` or `return`, or when an `islice` ends."""
+_LEAVING = ("POP_TOP", "POP_ITER", "END_FOR")
+"""These drop a loop's iterator, at `break` or `return`. Unlike `FOR_ITER`, they never raise."""
 
 
 def is_left_on_purpose(generator: FrameType) -> bool:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from runward._core.group.messages import Exiting, Raised, Returned
 from runward._failures.capture import capture
 from runward._failures.stacks import is_ours
-from runward._model.errors import RunwardError
+from runward._model.errors import RunwardError, UsageError
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
 from runward._model.reasons import Why
@@ -104,6 +104,8 @@ def _end_state(session: Session, state: Trained, news: News) -> News:
         state.note_end(is_clean=isinstance(news, Returned))
     except SystemExit:
         return Exiting(STOPPED)
+    except UsageError as misuse:
+        return Raised(session.rank, Fault(Kind.USER, Exit.EXCEPTION, f"failed: {misuse}"))
     except Exception as error:
         return session.unwritten(error)
     return news

@@ -54,13 +54,23 @@ def check_start(step: int, validation: bool | ValidationTaskConfig, how_to_resum
     _trainings += 1
 
 
-def resuming(train: Callable[..., T], argument: str, name: str) -> Callable[..., T]:
-    """Make a trainer's method take the run's checkpoint for an `argument` that is left out."""
+class Reporting:
+    """Marks each framework's `TrainReportCallback`."""
+
+
+def resuming(
+    train: Callable[..., T], argument: str, name: str, callbacks: Callable[[], list[Any]]
+) -> Callable[..., T]:
+    """Make a trainer's method take the run's checkpoint for an `argument` that is left out.
+
+    It does so only if a `TrainReportCallback` is among its callbacks, to say whose a checkpoint is.
+    """
 
     @wraps(train)
     def resumed(*arguments: Any, **keywords: Any) -> T:
         call = inspect.signature(train).bind(*arguments, **keywords)
-        if call.arguments.get(argument) is not None:
+        is_reported = any(isinstance(each, Reporting) for each in callbacks())
+        if call.arguments.get(argument) is not None or not is_reported:
             return train(*arguments, **keywords)
         with _to_resume(name) as path:
             call.arguments |= {argument: path} if path else {}

@@ -8,7 +8,7 @@ from runward._core.history import History
 from runward._core.machine import Emit
 from runward._core.pool.faults import would_recur
 from runward._model import records as r
-from runward._model.checkpoints import KeptCheckpoint
+from runward._model.checkpoints import KeptCheckpoint, SaveKind
 from runward._model.reasons import Why
 from runward._model.spec import Objective, RetentionPolicy, TrainSpec
 from runward._values.metrics import number, score
@@ -62,8 +62,23 @@ def surplus(
     needed = {*{k.line: k.manifest.index for k in in_order if k.manifest.is_resumable}.values()}
     automatic = [kept for kept in in_order if kept.manifest.is_automatic]
     reported = [kept for kept in in_order if not kept.manifest.is_automatic]
-    unwanted = automatic + _outranked(reported, retention)
+    remade = _remade(reported)
+    reported = [kept for kept in reported if kept.manifest.index not in remade]
+    repeats = [kept for kept in remade.values() if not kept.is_pending]
+    unwanted = automatic + repeats + _outranked(reported, retention)
     return [kept for kept in unwanted if not (kept.manifest.index in needed or kept.is_fallback)]
+
+
+def _remade(reported: list[KeptCheckpoint]) -> dict[int, KeptCheckpoint]:
+    """By index, those that a `State` has reported again after a restart, with the same weights."""
+    last: dict[tuple[int, int, int], KeptCheckpoint] = {}
+    remade = {}
+    for kept in reported:
+        if (state := kept.manifest.state) and state.kind is not SaveKind.OWN:
+            if earlier := last.get(place := (kept.line, state.step, kept.manifest.row.report)):
+                remade[earlier.manifest.index] = earlier
+            last[place] = kept
+    return remade
 
 
 def _outranked(in_order: list[KeptCheckpoint], retention: RetentionPolicy) -> list[KeptCheckpoint]:
@@ -111,10 +126,8 @@ class Retention:
 
     def check(self) -> None:
         """Ask the store which checkpoints still exist, so that `prune` ranks only those."""
-        kept = self._history.checkpoints.values()
-        may_prune = self._spec.retention.keep is not None or any(
-            each.manifest.is_automatic for each in kept
-        )
+        policy, kept = self._spec.retention, self._history.checkpoints.values()
+        may_prune = policy.keep is not None or surplus(kept, policy)
         if may_prune and not self.is_checking:
             self.is_checking = True
             self._emit(i.CheckCheckpoints())
@@ -129,7 +142,11 @@ class Retention:
         for kept in surplus(checkpoints.values(), policy):
             if kept.has_failed and self._was_never_scored(kept):
                 continue
-            if policy.objective and not (self._has_deleted or kept.manifest.is_automatic):
+            if (
+                policy.objective
+                and policy.keep
+                and not (self._has_deleted or kept.manifest.is_automatic)
+            ):
                 self._has_deleted = True
                 self._warn_if_unscored(policy.objective.metric)
             self._emit(r.CheckpointDropped(kept.manifest.index))

@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.utils import data
@@ -22,6 +23,9 @@ from runward.train._loaders.steps import Steps
 from runward.train.collective import all_gather, broadcast_from_rank_zero
 
 _loader_numbers = itertools.count()
+
+rank_samplers: "WeakSet[RankSampler]" = WeakSet()
+"""Those of all the prepared loaders that shuffle."""
 
 
 def shard(loader: Any, rank: int, size: int) -> Any:
@@ -70,6 +74,7 @@ class RankSampler(data.DistributedSampler):
         self._seed: object = None
         if shuffle:
             self._agree_on_seed()
+            rank_samplers.add(self)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self._given_epoch = int(epoch)

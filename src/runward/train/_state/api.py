@@ -1,6 +1,5 @@
 """The public face of `State`."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
@@ -82,9 +81,7 @@ class State:
         self, loader: Any, micro_batches: int | None, epochs: int | None, max_steps: int | None
     ) -> Iterable[Any]:
         limits = [optional(whole, "epochs", epochs, 0), optional(whole, "max_steps", max_steps, 0)]
-        caller = sys._getframe(2)
-        where = f"{caller.f_code.co_qualname}+{caller.f_lineno - caller.f_code.co_firstlineno}"
-        return _Loop(partial(self._training.loop, loader, micro_batches, limits, where))
+        return _Loop(partial(self._training.loop, loader, micro_batches, limits))
 
 
 class _Loop:

@@ -16,7 +16,7 @@ import torch
 from runward._store.code.pickling import Pickler
 
 SMALL_BYTES = 16 * 1024
-_SAMPLES = 32
+_SAMPLES, _COLUMNS = 32, 1021
 
 
 class Large(NamedTuple):
@@ -31,7 +31,9 @@ class Large(NamedTuple):
 class Capture:
     """One part's state. It refers to the live tensors until `copy` has been called."""
 
-    def __init__(self, tree: Any, *, has_bulk: bool, is_sampled: bool) -> None:
+    def __init__(
+        self, tree: Any, is_bulk: Callable[[torch.Tensor], bool], is_sampled: bool
+    ) -> None:
         """With `is_sampled`, `digest` covers only a sample of each bulk tensor."""
         file = io.BytesIO()
         pickler = _Splitter(file, SMALL_BYTES)
@@ -39,9 +41,9 @@ class Capture:
         self._pickled, self._large = file.getvalue(), []
         self.digest, self.size = zlib.crc32(self._pickled), len(self._pickled)
         for live in pickler.large:
-            is_bulk, tensor = has_bulk or isinstance(live, torch.nn.Parameter), live.detach()
-            summary = _sample(tensor) if is_bulk and is_sampled else _checksum(tensor)
-            self._large.append(Large(tensor, is_bulk, summary, tensor._version))
+            bulk, tensor = is_bulk(live), live.detach()
+            summary = _sample(tensor) if bulk and is_sampled else _checksum(tensor)
+            self._large.append(Large(tensor, bulk, summary, tensor._version))
             self.digest, self.size = zlib.crc32(summary, self.digest), self.size + tensor.nbytes
 
     @property
@@ -136,7 +138,10 @@ def _sample(tensor: torch.Tensor) -> bytes:
 
 
 def _checksum(tensor: torch.Tensor) -> bytes:
+    """The sums of a table's rows and of its columns, so that a value's place counts too."""
     raw = tensor.resolve_conj().contiguous().view(-1).view(torch.uint8)
-    is_aligned = raw.numel() % 4 == raw.storage_offset() % 4 == 0
-    total = (raw.view(torch.int32) if is_aligned else raw).sum(dtype=torch.int32)
-    return int(total).to_bytes(4, signed=True)
+    words = raw.view(torch.int32) if raw.numel() % 4 == raw.storage_offset() % 4 == 0 else raw
+    rows = words.numel() // _COLUMNS
+    table, rest = words[: rows * _COLUMNS].view(rows, _COLUMNS), words[rows * _COLUMNS :].int()
+    sums = torch.cat([table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32), rest]).cpu()
+    return ctypes.string_at(sums.data_ptr(), sums.nbytes)

@@ -11,8 +11,7 @@ from runward._core.group import messages as m
 from runward._model.checkpoints import SaveKind, ValidationRequest
 from runward._worker.session import Session
 from runward._worker.staging import Upload
-from runward.train._state import files, parts, saving, sharded
-from runward.train._state.captures import Capture
+from runward.train._state import parts, saving
 from runward.train._state.group import Group
 from runward.train._state.holding import MAX_SENT_BYTES, Held, Holder, affordable_bytes
 from runward.train._state.progress import Progress
@@ -64,12 +63,16 @@ class Checkpointer:
             self._session.ask()
 
     def report(
-        self, progress: Progress, metrics: Mapping[str, Any], validation: ValidationRequest | None
+        self,
+        progress: Progress,
+        metrics: Mapping[str, Any],
+        validation: ValidationRequest | None,
+        is_in_step: bool,
     ) -> None:
         """The run goes on from this checkpoint only once reports are known to end their steps."""
-        session, is_resumable = self._session, bool(progress.reports_end_steps)
+        session, is_resumable = self._session, is_in_step and bool(progress.reports_end_steps)
         self._background.wait()
-        if not is_resumable:
+        if is_in_step and not is_resumable:
             self._save_held()
         taken, folder = self._take(), session.state_folder()
         own = saving.Files(self._group, taken, progress, self._models, gathers=True)
@@ -82,7 +85,8 @@ class Checkpointer:
         session.report(metrics, upload, validation)
         if upload is None:
             session.latest()  # This waits for the commit.
-        self._reported = self._witness(taken, progress), is_resumable
+        if is_in_step:
+            self._reported = self._witness(taken, progress), is_resumable
         self.saved_step = progress.step if is_resumable else self.saved_step
 
     def wait(self) -> None:
@@ -98,9 +102,7 @@ class Checkpointer:
         return not (is_same and is_resumable)
 
     def _witness(self, taken: saving.Taken, progress: Progress) -> object:
-        own = sharded.local_tensors(taken.shards) if taken.shards else []
-        shards = Capture(own, has_bulk=True, is_sampled=True).digest
-        return taken.digests | {files.LOADER: 0}, shards, progress.step, self._session.reports
+        return taken.witness(), progress.step, self._session.reports
 
     def _announce(self, progress: Progress, wants_save: bool, has_left: bool) -> m.NextStep:
         session, is_new = self._session, progress.step > self.saved_step

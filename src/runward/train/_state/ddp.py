@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -56,6 +57,7 @@ class Replicas:
 
 
 _STATIC = "DDP's static_graph=True. Leave it out, or use find_unused_parameters=True"
+_settled: WeakSet[Any] = WeakSet()
 
 
 def settle_buckets(ddp: Any) -> None:
@@ -66,16 +68,20 @@ def settle_buckets(ddp: Any) -> None:
     """
     if ddp.static_graph and ddp.process_group.size() > 2:
         raise UsageError(f"a resumed run would differ from an unbroken one with {_STATIC}")
-    if ddp.static_graph or ddp.find_unused_parameters or ddp._has_rebuilt_buckets:
+    if ddp.static_graph or ddp in _settled:
         return
+    _settled.add(ddp)
     gradients = [(each, each.grad) for each in ddp.parameters()]
     syncs = ddp.require_forward_param_sync, ddp.require_backward_grad_sync
     ddp.require_backward_grad_sync = True
+    for parameter, gradient in gradients:
+        parameter.grad = None if gradient is None else torch.zeros_like(gradient)
     for _ in range(2):
-        ddp.zero_grad()
         _reduce(ddp)
     for parameter, gradient in gradients:
-        parameter.grad = gradient
+        # DDP rounds differently for a gradient that is a view of its bucket, so it must stay one.
+        is_view = gradient is not None and not gradient.is_sparse
+        parameter.grad = parameter.grad.copy_(gradient) if is_view else gradient
     ddp.require_forward_param_sync, ddp.require_backward_grad_sync = syncs
 
 

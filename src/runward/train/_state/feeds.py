@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
+from runward.train._loaders.indexed import rank_samplers
 from runward.train._loaders.wrapper import Wrapper
 from runward.train._state.progress import Progress
 from runward.train._state.seeds import derive, reseed
@@ -69,6 +70,9 @@ class Feed:
     def open(self, place: Progress, saved: Any) -> Iterator[Dealt]:
         """The rest of an epoch. `saved` is what `state` gave at that place."""
         seed = derive(place.order, self.keys.usual)
+        for sampler in rank_samplers:  # This may be a progress bar, say, around a prepared loader.
+            sampler.set_seed(derive(place.order))
+            sampler.set_epoch(place.epoch)
         for step in self.deal.steps(self._read(place.epoch, place.batch, seed, saved)):
             numbers = self.deal.numbers(len(step))
             yield Dealt(len(step), numbers, map(step.__getitem__, numbers), step[0])

@@ -14,7 +14,7 @@ from runward._store import files
 from runward.train._state import parts, sharded, trees
 from runward.train._state.progress import FILE, Progress
 
-GRADIENTS, LOADER = "pending-gradients", "loader-state"
+OURS = SWITCHES, GRADIENTS, LOADER = "other-changes", "pending-gradients", "loader-state"
 """Parts of our own, under names that no user's can have. They are written only if not empty."""
 
 _PICKLE = types.ModuleType("pickle")
@@ -23,7 +23,7 @@ _ADVICE = "Give it back as it was, or start again with fresh=True (--fresh) or u
 
 
 def write_part(folder: Path, name: str, rank: int, tree: Any) -> None:
-    if not (name in (GRADIENTS, LOADER) and rank == 0 and not tree):
+    if not (name in OURS and rank == 0 and not tree):
         with _path(files.make_folder(folder), name, rank).open("wb") as file:
             torch.save(tree, file, pickle_module=_PICKLE)
 
@@ -68,7 +68,7 @@ class Saved:
         for path in (_path(self._folder, name, self._rank), _path(self._folder, name, 0)):
             if path.exists():
                 return torch.load(path, map_location="cpu", weights_only=False)
-        if name in (GRADIENTS, LOADER):
+        if name in OURS:
             return {}
         raise UsageError(f"{path} is gone. Delete its folder, and the run goes on without it")
 

@@ -83,7 +83,7 @@ class Holder:
             session.link.send(m.Offer(session.rank, self._offer()))
             return
         try:
-            held = next(held for held in self.held[::-1] if held.progress.step == order.step)
+            held = next(held for held in self.held if held.progress.step == order.step)
             session.save(held.row, lambda folder: self._write(held, order, folder), is_rescue=True)
         except Exception:  # Another rank may succeed, and the lead agent tells if none does.
             session.link.send(m.Offer(session.rank, ()))

@@ -17,8 +17,6 @@ from runward.train._state import trees
 class Part:
     """Anything with `state_dict()` and `load_state_dict()`."""
 
-    has_bulk = True
-    """Its large tensors change as a whole, if at all, so a sample of one shows that it has."""
     is_sharded = False
 
     def __init__(self, value: Any) -> None:
@@ -74,6 +72,7 @@ class Module(Part):
 class Optimizer(Part):
     def set(self, saved: Any) -> None:
         self.value.load_state_dict(saved)
+        self.value._opt_called = True  # Or a schedule may warn that it is stepped first.
 
     def settings(self) -> Any:
         return {"param_groups": [group | {"params": ()} for group in self.value.param_groups]}
@@ -106,26 +105,41 @@ class PartitionedOptimizer(Optimizer):
 class Plain(Part):
     """A dict, list, set, deque, tensor or array, which is restored in place."""
 
-    has_bulk = False
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._arrays = list(_arrays_in(value, ()))
+        """The tensors and arrays that it began with, for which the code may have other names."""
+        self.was_replaced: list[int] = []
+        """Those that others had taken the place of, by the time of the state to be restored."""
+
+    def replaced(self) -> list[int]:
+        arrays = enumerate(self._arrays)
+        return [at for at, (keys, array) in arrays if _at(self.value, keys) is not array]
 
     def get(self) -> Any:
         return self.value
 
     def set(self, saved: Any) -> None:
-        if isinstance(self.value, dict | list | set | deque):
-            _refill(self.value, _on_devices_of(self.value, saved), set())
-        else:
+        saved = _on_devices_of(self.value, saved)
+        for keys, array in self._kept(saved):
             with torch.no_grad():
-                self.value[...] = saved
+                array[...] = _at(saved, keys)
+            if keys:
+                _at(saved, keys[:-1])[keys[-1]] = array
+        _refill(self.value, saved, set())
 
     def misfit(self, saved: Any) -> str | None:
-        """What a container holds may grow, so only parameters in it must keep their shapes."""
+        """What a container holds may grow, so only the arrays that stay must keep their shapes."""
         kind = torch.Tensor if isinstance(self.value, torch.Tensor) else type(self.value)
         if not isinstance(saved, dict if isinstance(self.value, dict) else kind):
             return f"it is a {kind.__name__}, and a {type(saved).__name__} was saved"
-        if hasattr(self.value, "shape"):
-            return _other_shape(self.value, saved)
-        return _other_shape(trees.mapped(self.value, lambda _, x: _is_trained(x) and x), saved)
+        kept = [("/".join(map(str, keys)), keys, array) for keys, array in self._kept(saved)]
+        live = {path: array for path, _, array in kept}
+        return _other_shape(live, {path: _at(saved, keys) for path, keys, _ in kept})
+
+    def _kept(self, saved: Any) -> list[tuple[tuple[Any, ...], Any]]:
+        kept = (each for at, each in enumerate(self._arrays) if at not in self.was_replaced)
+        return [(keys, array) for keys, array in kept if _is_array(_at(saved, keys))]
 
 
 class Generator(Part):
@@ -153,8 +167,6 @@ class Generator(Part):
 class Gradients(Part):
     """The gradients that no optimizer has used yet, as in a loop that accumulates them itself."""
 
-    has_bulk = False
-
     def __init__(self, parameters: list[torch.Tensor]) -> None:
         super().__init__(parameters)
         self._used: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
@@ -171,7 +183,6 @@ class Gradients(Part):
 
     def set(self, saved: Any) -> None:
         for at, parameter in enumerate(self.value):
-            parameter.grad = None
             if at in saved and saved[at].is_sparse:
                 parameter.grad = saved[at].to(parameter.device)
             elif at in saved:
@@ -218,7 +229,9 @@ def _kind_of(name: str, value: Any) -> type[Part]:
         return PartitionedOptimizer if hasattr(value, "consolidate_state_dict") else Optimizer
     if _has_state(value):
         return Part
-    if isinstance(value, dict | list | set | deque | torch.Tensor) or hasattr(value, "setflags"):
+    if isinstance(value, dict) and value.keys() == {"state", "param_groups"}:
+        raise UsageError(f"the part {name!r} must be the optimizer, and not its state_dict()")
+    if isinstance(value, dict | list | set | deque) or _is_array(value):
         return Plain
     if isinstance(value, random.Random) or any(
         hasattr(value, x) for x in ("bit_generator", "set_state")
@@ -236,8 +249,25 @@ def _has_state(value: Any) -> bool:
     return all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
 
 
-def _is_trained(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
+
+
+def _arrays_in(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _arrays_in(each, (*keys, key))
+    elif _is_array(value):
+        yield keys, value
+
+
+def _at(value: Any, keys: tuple[Any, ...]) -> Any:
+    for key in keys:
+        if isinstance(value, dict):
+            value = value.get(key)
+        else:
+            value = value[key] if isinstance(value, list) and key in range(len(value)) else None
+    return value
 
 
 def _local(tensor: Any) -> Any:
@@ -265,13 +295,7 @@ def _on_devices_of(live: Any, saved: Any) -> Any:
 
 
 def _refill(live: Any, saved: Any, seen: set[int]) -> Any:
-    """Containers and parameters stay the same objects, as the code may have names for them.
-
-    Other tensors are replaced: they may be a model's own, as in `{"best": model.state_dict()}`.
-    """
-    if _is_trained(live) and isinstance(saved, torch.Tensor):
-        live.detach().copy_(saved)
-        return live
+    """Containers stay the same objects, as the code may have names for them."""
     kind = next((k for k in (dict, list, set, deque) if isinstance(live, k)), None)
     if kind is None or not isinstance(saved, kind) or id(live) in seen:
         return saved

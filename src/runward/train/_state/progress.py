@@ -10,6 +10,8 @@ from runward._model.errors import UsageError
 FILE = "state.json"
 FORMAT = 1
 
+Limits = list[int | None]
+
 
 @dataclass
 class Progress:
@@ -27,15 +29,15 @@ class Progress:
     order: int | None = None
     """The seed of this epoch's order."""
 
-    loop: str = ""
-    """Where the last loop is in the code."""
-    limits: list[int | None] = field(default_factory=list)
-    """Its `epochs` and `max_steps`."""
-    earlier_loops: list[str] = field(default_factory=list)
+    limits: Limits = field(default_factory=list)
+    """The `epochs` and `max_steps` of the present loop. A run goes on only from within one."""
     is_left: bool = False
-    """It was left with `break`."""
-    reports_after: int | None = None
-    """For a checkpoint that was reported after its end, the reports since then."""
+    """That loop has been left with `break`."""
+    is_first_loop: bool = True
+    left_before: list[Limits] = field(default_factory=list)
+    """The earlier loops that were left with `break`."""
+    first_reports: int = 0
+    """How many reports came before the first loop."""
     reports_end_steps: bool | None = None
     """Whether the parts stay as they are from `state.report()` to the next step, once known."""
 
@@ -46,6 +48,17 @@ class Progress:
     settings: dict[str, dict[str, float]] = field(default_factory=dict)
     """Each part's numbers, as the code had made them."""
     is_finite: bool = True
+
+    def is_at(self, limits: Limits) -> bool:
+        counts = zip((self.epoch, self.step), limits, strict=True)
+        return any(most is not None and count >= most for count, most in counts)
+
+    def enter_loop(self, limits: Limits, reports: int) -> None:
+        if not self.limits:
+            self.first_reports = reports
+        if self.is_left:
+            self.left_before = [*self.left_before, self.limits]
+        self.is_first_loop, self.limits, self.is_left = not self.limits, limits, False
 
     def copy(self) -> "Progress":
         """The lists and dicts are shared, so they are only ever replaced."""

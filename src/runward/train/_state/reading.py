@@ -19,8 +19,6 @@ from runward.train._state.seeds import derive
 class LoaderState(Part):
     """What a stream's loader knows of its place, as of the last completed step."""
 
-    has_bulk = False
-
     def get(self) -> Any:
         return self.value
 
@@ -57,7 +55,7 @@ class Reading:
     def drops_last(self) -> bool:
         return bool(getattr(self._feed.loader, "drop_last", False))
 
-    def adopt(self, progress: Progress, state: LoaderState, *, is_same_loop: bool) -> None:
+    def adopt(self, progress: Progress, state: LoaderState) -> None:
         """Make the place one in this loader, whose batches or dataset may be others than before."""
         feed = self._feed
         if progress.data != feed.data:
@@ -67,7 +65,7 @@ class Reading:
                     f"{progress.epoch} starts from its first batch"
                 )
             progress.batch, progress.order, state.value = 0, None, {}
-        elif not (progress.batch or is_same_loop):
+        elif not progress.batch:
             state.value = {}
         progress.batch = progress.batch * progress.batch_items // feed.batch_items
         progress.data, progress.batch_items = feed.data, feed.batch_items
@@ -118,6 +116,11 @@ class Reading:
 def _feed(loader: Any, micro_batches: int | None, group: Group, is_alike: bool) -> Feed:
     if not isinstance(loader, Iterable) or isinstance(loader, str | dict):
         raise UsageError(f"give the loop a DataLoader, not a {type(loader).__name__}")
+    if isinstance(loader, enumerate | zip | map):
+        raise UsageError(
+            f"{type(loader).__name__}() has begun to read its loader, in an order that a restart "
+            "can't repeat. Count with state.step, or give an object whose __iter__ makes that call"
+        )
     is_share = isinstance(loader, StreamShare)
     if micro_batches:
         deal, keys = Deal(micro_batches, group.rank, group.size), Keys()

@@ -1,21 +1,22 @@
 """Restoring the parts from the run's checkpoint, and finding the loop that had saved it.
 
-The user's code starts from its top, so it may pass through loops that had ended, and through code
-between them. Its reports there are repeats, and what it does to the parts is undone.
+Every checkpoint that a run goes on from was saved within a loop. The user's code starts from its
+top, and all that it does on its way back to that loop has been done before. So its reports are left
+out, and on arrival the parts are restored again if it has changed them.
 """
 
 import zlib
 from pathlib import Path
 
-import torch
-
 from runward._core.experiment import Part as Kind
 from runward._model.errors import UsageError
 from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._worker.session import Session
-from runward.train._state import files, parts
+from runward.train._state import files, parts, saving
 from runward.train._state.group import Group
-from runward.train._state.progress import Progress
+from runward.train._state.progress import Limits, Progress
+from runward.train._state.schedules import Schedules, is_schedule
+from runward.train._state.switches import Switches
 
 _SETTINGS = (Kind.CONFIG, Kind.ARGUMENT, Kind.FIELD)
 
@@ -35,68 +36,77 @@ class Resumption:
     ) -> None:
         """Restores the parts. `now` describes them as the code has just made them."""
         self._checkpoint, self._group, self._parts, self._now = checkpoint, group, found, now
-        self.saved = self._restore()
-        self._is_changed = self.saved.experiment != now.experiment
-        self._repeats: float = 0
-        """How many of the next reports the run has had already."""
-        self._has_passed_a_loop = self.is_over = False
+        self._schedules = Schedules(found)
+        self.saved = self._restore(has_arrived=False)
+        self.is_changed = self.saved.experiment != now.experiment
+        self._restored = self._witness()
+        self._left_before, self._first_reports = [*self.saved.left_before], self.saved.first_reports
+        self._has_passed_a_loop = False
         if not self.saved.is_finite:
             group.tell(
                 f"{checkpoint.path} has weights that are not finite. To go on from the checkpoint "
                 "before it, delete that folder"
             )
 
-    def has_ended(self, loop: str, limits: list[int | None], is_at_limit: bool) -> bool:
-        """Whether the run had left this loop before the checkpoint. If not, it goes on in it."""
-        saved = self.saved
-        is_earlier = loop in saved.earlier_loops and loop != saved.loop
-        is_last = limits == saved.limits and not is_earlier
-        if self._is_changed:
-            has_ended = is_earlier
-        elif is_last:
-            has_ended = saved.is_left or saved.reports_after is not None
-        else:
-            has_ended = is_earlier or is_at_limit
-        if not has_ended:
+    def passes(self, limits: Limits) -> bool:
+        """Whether this is a loop that had ended before the one that saved. If not, it is that one.
+
+        Loops are known by their limits and their order, which no edit of other lines changes.
+        """
+        saved, left = self.saved, self._left_before
+        if limits in left:
+            left.remove(limits)
+        elif limits == saved.limits or saved.is_first_loop or not (saved.is_at(limits) or left):
             self._arrive()
             return False
-        self._repeats, self._has_passed_a_loop = float("inf"), True
-        if is_last:
-            self._repeats = saved.reports_after or 0
-            if saved.is_left:
-                self._group.tell(
-                    f"the loop was left at step {saved.step}, and stays left unless the config, "
-                    "epochs or max_steps is changed"
-                )
-            if not self._repeats:
-                self._arrive()
+        elif not saved.is_at(limits):  # It has other limits now.
+            del left[0]
+        self._has_passed_a_loop = True
         return True
 
     def is_repeat(self) -> bool:
         """Count a report."""
-        if not self._repeats:
-            return False
-        self._repeats -= 1
-        if not self._repeats:
-            self._arrive()
-        return True
+        self._first_reports -= 1
+        return self._has_passed_a_loop or self._first_reports >= 0
+
+    def check_not_lost(self) -> None:
+        """For code that has ended, and never arrived."""
+        if self._has_passed_a_loop:
+            saved = self.saved
+            raise UsageError(
+                f"the run is at step {saved.step}, in a loop with epochs={saved.limits[0]} and "
+                f"max_steps={saved.limits[1]}, and the code has ended without coming back to it. "
+                "Keep that loop and those before it, or start again with fresh=True (--fresh)"
+            )
 
     def _arrive(self) -> None:
-        if self._has_passed_a_loop:
-            self._restore()
-        self._repeats, self.is_over = 0, True
+        is_whole = self._is_whole and self._witness() == self._restored
+        if not all(self._group.gather(is_whole)):
+            self._restore(has_arrived=True)
 
-    def _restore(self) -> Progress:
-        group, now = self._group, self._now
+    def _witness(self) -> object:
+        return saving.take(self._parts, lambda _: True).witness()
+
+    def _restore(self, *, has_arrived: bool) -> Progress:
+        group, now, self._is_whole = self._group, self._now, True
         with self._checkpoint.as_directory() as folder:
             saved = files.Saved(Path(folder), Path(self._checkpoint.path).name, group.rank)
             saved.check_names(now.parts)
             is_changed = saved.progress.experiment != now.experiment
-            for name, part in self._parts.items():
+            switches = self._parts[files.SWITCHES]
+            assert isinstance(switches, Switches)
+            for name, part in {files.SWITCHES: switches, **self._parts}.items():
                 if saved.progress.workers != group.size and saved.differs_by_rank(name):
                     self._allow_other_size(name, part, saved.progress)
-                counts = is_changed or _is_tuned(part)
+                if switches.lacks_groups(name) and not has_arrived:  # The code may yet add them.
+                    self._is_whole = False
+                    continue
+                switches.add_groups(name)
+                # Others may hold a time or an id, so their changes count only with a new config.
+                counts = is_changed or isinstance(part, parts.Optimizer) or is_schedule(part)
                 saved.restore(name, part, now.settings.get(name, {}) if counts else {}, group.tell)
+        if self._is_whole:
+            self._schedules.follow_changes(saved.progress, now, group.tell)
         return saved.progress
 
     def _allow_other_size(self, name: str, part: parts.Part, saved: Progress) -> None:
@@ -105,12 +115,5 @@ class Resumption:
             raise UsageError(f"the stream's place {what}. Go on with that many, or start again")
         if name == files.GRADIENTS or isinstance(part, parts.PartitionedOptimizer):
             raise UsageError(f"the part {name!r} {what}. Go on with that many, or start again")
-        if name != files.LOADER and not isinstance(part, parts.Module):
+        if name in saved.parts and not isinstance(part, parts.Module):
             self._group.tell(f"the part {name!r} {what}. A rank that had none gets rank 0's")
-
-
-def _is_tuned(part: parts.Part) -> bool:
-    """Other parts may hold a time or an id, so only a change of config shows one to be meant."""
-    schedules = torch.optim.lr_scheduler
-    kinds = (schedules.LRScheduler, schedules.ReduceLROnPlateau)
-    return isinstance(part, parts.Optimizer) or isinstance(part.value, kinds)

@@ -2,9 +2,12 @@
 
 import threading
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from pickle import PicklingError
 from typing import Any, NamedTuple
+
+import torch
 
 from runward._core.group import messages as m
 from runward._model.checkpoints import SaveKind, StateSave
@@ -28,6 +31,13 @@ class Taken(NamedTuple):
     def digests(self) -> dict[str, int]:
         return {name: capture.digest for name, capture in self.captures.items()}
 
+    def witness(self) -> object:
+        """A value that changes with the parts, but for the loader's place."""
+        own = Capture(
+            sharded.local_tensors(self.shards) if self.shards else [], lambda _: True, True
+        )
+        return self.digests | {files.LOADER: own.digest}
+
     @property
     def size(self) -> int:
         own = sum(each.nbytes for each in sharded.local_tensors(self.shards)) if self.shards else 0
@@ -36,14 +46,21 @@ class Taken(NamedTuple):
 
 def take(found: dict[str, parts.Part], is_sampled: Callable[[parts.Part], bool]) -> Taken:
     taken = Taken({}, {})
+    shapes = cache(lambda: {x.shape for part in found.values() for x in parts.parameters_of(part)})
     for name, part in found.items():
         tree = sharded.split(name, part.get(), taken.shards) if part.is_sharded else part.get()
-        has_bulk = part.has_bulk and not isinstance(part, parts.Module)  # Buffers change in a step.
         try:
-            taken.captures[name] = Capture(tree, has_bulk=has_bulk, is_sampled=is_sampled(part))
+            taken.captures[name] = Capture(tree, partial(_is_bulk, part, shapes), is_sampled(part))
         except (TypeError, AttributeError, PicklingError) as error:
             raise UsageError(f"the part {name!r} can't be saved: {error}") from None
     return taken
+
+
+def _is_bulk(part: parts.Part, shapes: Callable[[], set[torch.Size]], tensor: torch.Tensor) -> bool:
+    """Whether a tensor changes all over, if at all, as a parameter or its moving average does."""
+    if isinstance(tensor, torch.nn.Parameter) or isinstance(part, parts.Optimizer):
+        return True
+    return type(part) is parts.Part and tensor.shape in shapes()
 
 
 class Files:

@@ -18,10 +18,11 @@ from runward.train._state import files, parts, sharded
 from runward.train._state.checkpointer import Checkpointer
 from runward.train._state.feeds import Dealt
 from runward.train._state.group import Group
-from runward.train._state.progress import Progress
+from runward.train._state.progress import Limits, Progress
 from runward.train._state.reading import LoaderState, Reading
 from runward.train._state.resuming import Resumption, experiment_of
 from runward.train._state.seeds import derive, reseed
+from runward.train._state.switches import Switches
 from runward.train._state.updates import Updates
 from runward.train._worker import end_if_done, get_checkpoint, validation_request
 
@@ -50,15 +51,18 @@ class Training:
             parts=list(found),
             settings={name: files.numbers_of(part.settings()) for name, part in found.items()},
         )
-        self._updates, self._stream = Updates(found, group.size), LoaderState({})
-        found |= {files.GRADIENTS: self._updates.gradients, files.LOADER: self._stream}
+        self._updates, self._stream = Updates(found, group), LoaderState({})
+        ours = Switches(found, self._updates.parameters), self._updates.gradients, self._stream
+        found |= dict(zip(files.OURS, ours, strict=True))
         self._reading: Reading | None = None
         self._step: Dealt | None = None
-        """The step that the user's code is in, or has left for no known reason."""
+        """The step that the user's code is in, or in which the loop was cut short."""
         self._late_error: BaseException | None = None
-        self._limits_met: list[int | None] | None = None
-        self._reports_at_end = 0
-        self._resumption, self._checkpointer = None, None
+        self._is_cut_short = False
+        self._limits_met: Limits | None = None
+        self._resumption: Resumption | None = None
+        """Set until the code has come back to the loop that the run goes on in."""
+        self._checkpointer: Checkpointer | None = None
         if session is None:
             group.tell("State saves nothing here. To have it saved, start with `runward run`")
         else:
@@ -73,13 +77,11 @@ class Training:
         if seed is not None:
             reseed(seed, "start", group.rank)
 
-    def loop(
-        self, loader: Any, micro_batches: int | None, limits: list[int | None], where: str
-    ) -> Iterator[Any]:
+    def loop(self, loader: Any, micro_batches: int | None, limits: Limits) -> Iterator[Any]:
         progress = self.progress
-        if not (reading := self._begin(loader, micro_batches, limits, where)):
+        if not (reading := self._begin(loader, micro_batches, limits)):
             return
-        while not self._is_at(limits):
+        while not progress.is_at(limits):
             with closing(reading.epoch(progress, self._stream)) as steps:
                 for dealt in steps:
                     if (step := self._open(dealt, reading)) is _DROPPED:
@@ -87,12 +89,13 @@ class Training:
                     try:
                         yield step
                     except GeneratorExit:
-                        if is_left_on_purpose(sys._getframe()):
+                        self._is_cut_short = not is_left_on_purpose(sys._getframe())
+                        if not self._is_cut_short:
                             self._leave()
                         raise
                     self._complete(dealt)
                     self._between_steps()
-                    if self._is_at(limits):
+                    if progress.is_at(limits):
                         break
                 else:
                     if progress.epoch + 1 == limits[0]:  # A restart must come back to this loop.
@@ -112,14 +115,13 @@ class Training:
             raise UsageError("the optimizer's step was cut short, so the state is not whole")
         request = validation_request(session, validation) if validation else None
         progress = self.progress.copy()
-        if self._step is None:
-            progress.reports_after = session.reports + 1 - self._reports_at_end
-        elif self._has_trained:
+        if self._step and self._has_trained:
             self._advance(progress, self._step)
         else:
             progress.reports_end_steps = False
         self._updates.share_buffers()
-        self._checkpointer.report(progress, metrics, request)
+        is_in_step = self._step is not None and not self._is_cut_short
+        self._checkpointer.report(progress, metrics, request, is_in_step)
         end_if_done(session, frozen)
 
     # For the session.
@@ -130,7 +132,7 @@ class Training:
 
     @property
     def own_files(self) -> StateSave:
-        return StateSave(SaveKind.ASIDE, self.progress.step)
+        return StateSave(SaveKind.OWN, self.progress.step)
 
     def is_repeat(self) -> bool:
         return bool(self._resumption and self._resumption.is_repeat())
@@ -142,36 +144,46 @@ class Training:
     def note_end(self, *, is_clean: bool) -> None:
         assert self._checkpointer is not None
         self._checkpointer.holder.is_idle = True
-        if is_clean:
-            self._raise_late_error()
-            self._checkpointer.wait()
+        if not is_clean:
+            return
+        if self._resumption:
+            self._resumption.check_not_lost()
+        if self._step and not (self._updates.is_stepping or self._updates.is_accumulating):
+            self._leave()  # As with `islice`, or `next` on the loop's iterator.
+        self._raise_late_error()
+        self._checkpointer.wait()
 
     # The loop's parts.
 
-    def _begin(
-        self, loader: Any, micro_batches: int | None, limits: list[int | None], where: str
-    ) -> Reading | None:
+    def _begin(self, loader: Any, micro_batches: int | None, limits: Limits) -> Reading | None:
         """Returns None if the run has been through this loop before."""
         self._raise_late_error()
         progress, resumption, reading = self.progress, self._resumption, self._reading
-        if self._step:
-            self._complete(self._step) if self._has_trained else None
-            self._step = None
-        if resumption and not resumption.is_over:
-            if resumption.has_ended(where, limits, self._is_at(limits)):
-                self._end_loop()
-                return None
-        elif limits == self._limits_met:
+        if self._step and self._has_trained:
+            self._complete(self._step)
+        self._step, self._is_cut_short = None, False
+        if limits == self._limits_met:
             raise UsageError(
                 "this loop would be empty, as epochs and max_steps count from the run's start. For "
                 "one more epoch, pass epochs=state.epoch + 1"
             )
+        if resumption is None:
+            progress.enter_loop(limits, self._group.session.reports if self._group.session else 0)
+        elif resumption.passes(limits):
+            return None
+        else:
+            self._resumption = None
+            if progress.is_left and limits == progress.limits and not resumption.is_changed:
+                self._group.tell(
+                    f"the loop was left at step {progress.step}, and stays left unless the config, "
+                    "epochs or max_steps is changed"
+                )
+                self._end_loop()
+                return None
+            progress.limits, progress.is_left = limits, False
         if not (reading and reading.loader is loader and reading.micro_batches == micro_batches):
             reading = self._reading = Reading(loader, micro_batches, self._group, self._is_alike)
-        reading.adopt(progress, self._stream, is_same_loop=where == progress.loop)
-        if progress.loop not in ("", where, *progress.earlier_loops):
-            progress.earlier_loops = [*progress.earlier_loops, progress.loop]
-        progress.loop, progress.limits, progress.is_left = where, limits, False
+            reading.adopt(progress, self._stream)
         self._updates.begin_loop(is_resumed=progress.step > 0, accumulates=bool(micro_batches))
         if micro_batches and self._updates.is_sharded:
             self._is_dropped(micro_batches, drops_last=False)
@@ -232,7 +244,6 @@ class Training:
             self._late_error = error
 
     def _end_loop(self) -> None:
-        self._reports_at_end = self._group.session.reports if self._group.session else 0
         reseed(self.progress.seed, self.progress.step, "after", self._group.rank)
 
     def _raise_late_error(self) -> None:
@@ -245,14 +256,10 @@ class Training:
         """Whether the present step counts, if the user's code goes no further in it."""
         return self._updates.has_stepped or not self._updates.has_optimizer
 
-    def _is_at(self, limits: list[int | None]) -> bool:
-        counts = self.progress.epoch, self.progress.step
-        return any(most is not None and at >= most for at, most in zip(counts, limits, strict=True))
-
     def _go_on_from(self, saved: Progress, *, keeps_seed: bool) -> None:
         now, self.progress = self.progress, saved.copy()
         self.progress.seed = saved.seed if keeps_seed else now.seed
-        self.progress.reports_after, self.progress.is_finite = None, True
+        self.progress.is_finite = True
         for name in ("workers", "experiment", "parts", "settings"):
             setattr(self.progress, name, getattr(now, name))
 

@@ -8,6 +8,7 @@ from runward._values.arguments import whole
 from runward.train._config import ValidationTaskConfig
 from runward.train._frameworks import (
     PreemptionWatch,
+    Reporting,
     check_start,
     checked_validation,
     is_carrier,
@@ -21,7 +22,7 @@ from runward.train.lightning._package import pl
 from runward.train.lightning._prepare import CHECKPOINT_NAME, join_group
 
 
-class TrainReportCallback(pl.Callback):
+class TrainReportCallback(pl.Callback, Reporting):
     """Reports the logged metrics, `epoch` and `step`, with a checkpoint.
 
     It does so at the end of an epoch, and at the next step after a warning of preemption.

@@ -29,7 +29,7 @@ def prepare_trainer(trainer: Trainer) -> Trainer:
     join_group(trainer, "prepare_trainer()")
     if bar := trainer.progress_bar_callback:
         bar.disable()
-    trainer.fit = resuming(trainer.fit, "ckpt_path", CHECKPOINT_NAME)
+    trainer.fit = resuming(trainer.fit, "ckpt_path", CHECKPOINT_NAME, lambda: trainer.callbacks)
     return trainer
 
 

@@ -11,6 +11,7 @@ from runward._worker.session import current
 from runward.train._config import ValidationTaskConfig
 from runward.train._frameworks import (
     PreemptionWatch,
+    Reporting,
     check_start,
     checked_validation,
     is_carrier,
@@ -21,7 +22,7 @@ from runward.train._worker import report
 from runward.train.huggingface.transformers._prepare import CHECKPOINT_NAME, join_group
 
 
-class TrainReportCallback(TrainerCallback):
+class TrainReportCallback(TrainerCallback, Reporting):
     """Reports each checkpoint that the `Trainer` saves, with the metrics that were logged.
 
     It also has one saved at the next step after a warning of preemption. The `Trainer`'s folder

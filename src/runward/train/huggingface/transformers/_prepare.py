@@ -27,7 +27,12 @@ def prepare_trainer(trainer: Trainer) -> Trainer:
     join_group(trainer.args, "prepare_trainer()")
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(PrinterCallback)
-    trainer.train = resuming(trainer.train, "resume_from_checkpoint", CHECKPOINT_NAME)
+    trainer.train = resuming(
+        trainer.train,
+        "resume_from_checkpoint",
+        CHECKPOINT_NAME,
+        lambda: trainer.callback_handler.callbacks,
+    )
     return trainer
 
 
