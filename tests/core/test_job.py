@@ -326,6 +326,16 @@ def test_a_job_that_beat_its_abort_is_not_run_again_by_resume():
     assert (job.history.status, len(job.history.attempts)) == (State.FINISHED, 1)
 
 
+def test_an_adopted_job_s_scheduler_is_asked_at_once_whatever_its_files_say():
+    job = Job().submit()
+    job.answer(Verb.POLL, Seen(RUNNING, "1"))
+    job.reopen()
+    job.answer(Verb.POLL, Seen(None, "1"))
+    assert job.step.hurry
+    job.answer(Verb.POLL, Seen(RUNNING, "1"))
+    assert not job.step.hurry
+
+
 def test_queries_thin_out_with_age_and_only_a_lone_job_may_hurry_them():
     assert [pace.query_gap_s(5, age_s, None, alone=True) for age_s in (0, 300, 1e6)] == [5, 30, 120]
     assert [pace.query_gap_s(5, 300, 0, alone=alone) for alone in (True, False)] == [0.2, 5]

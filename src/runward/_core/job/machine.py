@@ -304,7 +304,8 @@ class JobMachine(Machine):
         has_just_started = bool(seen.claimed_by or seen.outcome) and job.started_at is None
         if has_just_started:
             self._update_job(started_at=self._now, phase=Phase.RUNNING, reason="")
-        self._hurry = seen.outcome is not None or self._is_over
+        is_unanswered = self._hurry and status is None  # As for a job that was just adopted.
+        self._hurry = seen.outcome is not None or self._is_over or is_unanswered
         if status is None:  # The scheduler has not answered, so an outage may not be over.
             if not self._backoff.failures:
                 self._show_state()
