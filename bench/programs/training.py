@@ -122,11 +122,16 @@ def replica(config):
         hostname="127.0.0.1",
         timeout=timedelta(seconds=5),
     )
-    parallel = torchft.DistributedDataParallel(manager, model)
     managed = torchft.Optimizer(manager, optimizer)
     for batch in endless(loader_for(rank)):
         begin(rank, manager.batches_committed())
-        step(parallel, managed, batch)
+        managed.zero_grad()
+        model(batch[0]).square().mean().backward()
+        # torchft 0.2.0's DistributedDataParallel fails an assertion in a replica whose peer dies.
+        gradients = [each.grad for each in model.parameters()]
+        manager.allreduce(flat := nn.utils.parameters_to_vector(gradients)).wait()
+        nn.utils.vector_to_parameters(flat, gradients)
+        managed.step()
 
 
 def cost(config):
