@@ -128,7 +128,7 @@ def test_a_rank_s_files_can_be_listed_and_reported_again_and_retention_takes_the
     result = fit(loop, 2, num_to_keep=1, **where)
     assert result.return_value == [[{"state": "rank 0"}], [{"state": "rank 1"}]]
     left = [*lab.path.glob("far/**/state"), *lab.storage.rglob("state")]
-    assert len({path.stat().st_ino for path in left}) == 2
+    assert len({path.stat().st_ino for path in left if path.is_file()}) == 2
     assert len(os.listdir(Path(result.checkpoint.path.removeprefix("local://")).parent)) == 1
 
 

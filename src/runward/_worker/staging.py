@@ -176,7 +176,7 @@ def _copy_tree(source: StrPath, target: StrPath) -> None:
 
 def _replace_links(target: Path) -> None:
     """Copy in what links point to outside the checkpoint, since that may change or go."""
-    for link in [path for path in target.rglob("*") if path.is_symlink()]:
+    for link in filter(Path.is_symlink, map(target.joinpath, files.names_below(target))):
         real = link.resolve()
         if real.exists() and not real.is_relative_to(target.resolve()):
             link.unlink()

@@ -2,7 +2,6 @@
 
 import errno
 import filecmp
-import glob
 import os
 import re
 from collections import Counter
@@ -85,7 +84,9 @@ def plan(staged: Sequence[Shard]) -> Merge | None:
 def _unreported(folders: dict[int, str]) -> dict[int, str]:
     """If one rank reports its `get_staging_dir()`, those of ranks that report none belong to it."""
     stems = {found[1] for path in folders.values() if (found := _OWN_FOLDER.fullmatch(path))}
-    paths = (path for stem in stems for path in glob.glob(f"{glob.escape(stem)}*"))
+    # `glob` would take a listing that fails for an empty one.
+    listed = {f"{at}/{name}" for at in map(os.path.dirname, stems) for name in files.names_in(at)}
+    paths = (path for path in listed if path.startswith(tuple(stems)))
     others = {int(p.rpartition("-")[2]): p for p in paths if p not in folders.values()}
     others = {rank: path for rank, path in others.items() if rank not in folders}
     for path in others.values():
