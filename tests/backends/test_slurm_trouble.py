@@ -58,6 +58,7 @@ def test_a_lost_node_and_a_preemption_requeue_the_job_and_a_pause_cancels_it(on_
     with slurm.node_down("n2"):
         assert site.until(detail="is waiting")["status"] == "SCHEDULING"
     site.at_gate("life", 4)
+    site.until("RUNNING")  # Or the last wait in the queue could be taken for the next.
     (site.path / "stuck").unlink()
 
     urgent = fill_cluster(site, "urgent")
