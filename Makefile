@@ -18,8 +18,8 @@ FAST_TESTS = \
 TORCH_TESTS = \
 	$(addprefix tests/train/test_,torch.py loaders.py) \
 	tests/survival/test_scripts.py::test_a_torch_script_restarts_on_a_fixed_port \
-	tests/state/test_exact.py::test_any_rank_may_die_at_any_point \
-	tests/state/test_loops.py::test_accumulation_is_exact_through_deaths
+	'tests/state/test_exact.py::test_any_rank_may_die_at_any_point[3-2]' \
+	'tests/state/test_loops.py::test_accumulation_is_exact_through_deaths[False]'
 
 .PHONY: demo test test-fast test-oldest lint bench chaos
 

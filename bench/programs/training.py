@@ -163,18 +163,20 @@ def large(config):
     model = nn.ParameterList(torch.ones(2**22) for _ in range(config["megabytes"] // 16))
     state, run = State(model=model, save_every=1), train.get_context().get_trial_dir()
     before, left_at = _peak_mib(), None
-    for _ in state.batches(range(9), max_steps=6):
+    for _ in state.batches(range(9), max_steps=9):
         if left_at:
             probe.note(blocked_s=time.perf_counter() - left_at)
         while state.step and not glob.glob(f"{run}/manifests/*_step_{state.step}.json"):
             time.sleep(0.05)
         time.sleep(0.5)
-        started = time.perf_counter()
-        copies = [weights.detach().clone() for weights in model]
-        probe.note(copy_s=time.perf_counter() - started)
-        del copies
-        left_at = time.perf_counter()
-    probe.note(copies=(_peak_mib() - before) / config["megabytes"])
+        if state.step == 3:  # Before the clones, which would count too.
+            probe.note(copies=(_peak_mib() - before) / config["megabytes"])
+        if state.step >= 3:
+            started = time.perf_counter()
+            copies = [weights.detach().clone() for weights in model]
+            probe.note(copy_s=time.perf_counter() - started)
+            del copies
+            left_at = time.perf_counter()
 
 
 def _peak_mib():
