@@ -2,7 +2,7 @@ import itertools
 import sys
 from contextlib import suppress
 
-from runward._os.frames import is_left_on_purpose
+from runward._os.frames import why_closed
 
 
 def test_a_generator_can_tell_a_break_from_an_exception():
@@ -12,7 +12,7 @@ def test_a_generator_can_tell_a_break_from_an_exception():
         try:
             yield from itertools.count()
         except GeneratorExit:
-            verdicts.append(is_left_on_purpose(sys._getframe()))
+            verdicts.append(why_closed(sys._getframe()).name)
 
     def wrapped():
         for step in steps():  # noqa: UP028
@@ -26,6 +26,8 @@ def test_a_generator_can_tell_a_break_from_an_exception():
         for _ in source():
             break
         returning(source)
+        for _ in itertools.islice(source(), 2):
+            pass
         with suppress(ZeroDivisionError):
             for _ in source():
                 for _ in (1 / 0 for _ in "x"):
@@ -36,4 +38,4 @@ def test_a_generator_can_tell_a_break_from_an_exception():
         with suppress(SystemExit):
             for _ in source():
                 sys.exit()
-    assert verdicts == [True, True, False, False, False] * 3
+    assert verdicts == ["BREAK", "BREAK", "NEXT", "NEXT", "OTHER", "OTHER"] * 3

@@ -2,22 +2,35 @@
 
 import dis
 import inspect
+from enum import Enum, auto
 from types import FrameType
 
-_LEAVING = ("POP_TOP", "POP_ITER", "END_FOR")
-"""These drop a loop's iterator, at `break` or `return`. Unlike `FOR_ITER`, they never raise."""
+
+class Closing(Enum):
+    """What the loop over a generator was doing."""
+
+    BREAK = auto()
+    """Or `return`."""
+    NEXT = auto()
+    """It asked for an item, as when an `islice` ends. But an inner loop may have raised there."""
+    OTHER = auto()
 
 
-def is_left_on_purpose(generator: FrameType) -> bool:
+_BY_INSTRUCTION = {
+    **dict.fromkeys(("POP_TOP", "POP_ITER"), Closing.BREAK),
+    **dict.fromkeys(("FOR_ITER", "END_FOR"), Closing.NEXT),
+}
+
+
+def why_closed(generator: FrameType) -> Closing:
     """For a generator that has got `GeneratorExit`, which comes for an exception in the loop too.
 
     That exception can't be seen from here. But the loop's frame still points at what it last did.
     """
     frame = generator.f_back
-    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR and not _is_leaving(frame):
+    while frame:
+        closing = _BY_INSTRUCTION.get(dis.opname[frame.f_code.co_code[frame.f_lasti]])
+        if closing or not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return closing or Closing.OTHER
         frame = frame.f_back  # A wrapper, such as tqdm's, is being closed as well.
-    return frame is not None and _is_leaving(frame)
-
-
-def _is_leaving(frame: FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in _LEAVING
+    return Closing.OTHER

@@ -150,10 +150,8 @@ class Checkpointer:
     def _save(self, taken: saving.Taken, progress: Progress, reports: int, gathers: bool) -> None:
         own = saving.Files(self._group, taken, progress.copy(), self._models, gathers=gathers)
         self._background.start(own, self._session.row(reports, {}))
-        self.saved_step, self._lacks_whole_weights = (
-            progress.step,
-            bool(taken.shards) and not gathers,
-        )
+        self.saved_step = progress.step
+        self._lacks_whole_weights = bool(taken.shards) and not gathers
 
     def _save_held(self) -> None:
         """Save the last completed step, if it is at hand, as the report's own save may not do."""

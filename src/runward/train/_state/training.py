@@ -10,7 +10,7 @@ from typing import Any
 from runward._core.group import messages as m
 from runward._model.checkpoints import SaveKind, StateSave
 from runward._model.errors import UsageError
-from runward._os.frames import is_left_on_purpose
+from runward._os.frames import Closing, why_closed
 from runward._values.metrics import freeze
 from runward._worker.rendezvous import chosen_seed
 from runward.train._config import ValidationTaskConfig
@@ -42,10 +42,9 @@ class Training:
         if odd := {name for own in names for name in own if any(name not in x for x in names)}:
             raise UsageError(f"only some ranks have the part {min(odd)!r}: give it to all")
         self._is_alike = None not in seeds and len(set(seeds)) == 1
+        usual_seed = derive(self._token() if seeds[0] is None else seeds[0])
         self.progress = Progress(
-            seed
-            if seed is not None
-            else derive(seeds[0] if seeds[0] is not None else self._token()),
+            usual_seed if seed is None else seed,
             workers=group.size,
             experiment=experiment_of(session) if session else "",
             parts=list(found),
@@ -58,7 +57,8 @@ class Training:
         self._step: Dealt | None = None
         """The step that the user's code is in, or in which the loop was cut short."""
         self._late_error: BaseException | None = None
-        self._is_cut_short = False
+        self._closing: Closing | None = None
+        """How the last loop was closed, unless it ran to its end."""
         self._limits_met: Limits | None = None
         self._resumption: Resumption | None = None
         """Set until the code has come back to the loop that the run goes on in."""
@@ -89,8 +89,8 @@ class Training:
                     try:
                         yield step
                     except GeneratorExit:
-                        self._is_cut_short = not is_left_on_purpose(sys._getframe())
-                        if not self._is_cut_short:
+                        self._closing = why_closed(sys._getframe())
+                        if self._closing is Closing.BREAK:
                             self._leave()
                         raise
                     self._complete(dealt)
@@ -120,7 +120,7 @@ class Training:
         else:
             progress.reports_end_steps = False
         self._updates.share_buffers()
-        is_in_step = self._step is not None and not self._is_cut_short
+        is_in_step = self._step is not None and self._closing is None
         self._checkpointer.report(progress, metrics, request, is_in_step)
         end_if_done(session, frozen)
 
@@ -148,8 +148,8 @@ class Training:
             return
         if self._resumption:
             self._resumption.check_not_lost()
-        if self._step and not (self._updates.is_stepping or self._updates.is_accumulating):
-            self._leave()  # As with `islice`, or `next` on the loop's iterator.
+        if self._closing is Closing.NEXT and not self._updates.is_accumulating:
+            self._leave()
         self._raise_late_error()
         self._checkpointer.wait()
 
@@ -161,7 +161,7 @@ class Training:
         progress, resumption, reading = self.progress, self._resumption, self._reading
         if self._step and self._has_trained:
             self._complete(self._step)
-        self._step, self._is_cut_short = None, False
+        self._step = self._closing = None
         if limits == self._limits_met:
             raise UsageError(
                 "this loop would be empty, as epochs and max_steps count from the run's start. For "
@@ -231,11 +231,12 @@ class Training:
             self._checkpointer.between_steps(self.progress, has_left=has_left)
 
     def _leave(self) -> None:
-        """After a `break`. Python would only print an error from here, so it is raised later."""
+        """Python would only print an error from a closing generator, so it is raised later."""
         try:
             if self._step and self._has_trained:
                 self._complete(self._step)
-            self._step, self._updates.is_accumulating, self.progress.is_left = None, False, True
+            self._step, self._updates.is_accumulating = None, False
+            self.progress.is_left = self._closing is Closing.BREAK
             self._between_steps(has_left=True)
             self._end_loop()
         except SystemExit as stop:
