@@ -271,7 +271,7 @@ class History(msgspec.Struct, omit_defaults=True):
     def _keep(self, manifest: Manifest, time: float) -> None:
         wanted = manifest.validation is not None
         status = CheckpointStatus.PENDING_VALIDATION if wanted else CheckpointStatus.COMMITTED
-        if manifest.is_suspect and (before := self.latest) and not before.is_suspect:
+        if (before := self.latest) and before.is_fallback_for(manifest):
             for index, kept in self.checkpoints.items():
                 kept.is_fallback = index == before.index
         self.checkpoints[manifest.index] = KeptCheckpoint(

@@ -71,6 +71,9 @@ class Manifest(Data, frozen=True):
     def is_suspect(self) -> bool:
         return self.state is not None and self.state.is_suspect
 
+    def is_fallback_for(self, later: "Manifest") -> bool:
+        return later.is_suspect and not self.is_suspect
+
 
 class KeptCheckpoint(msgspec.Struct, omit_defaults=True):
     manifest: Manifest

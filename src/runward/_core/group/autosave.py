@@ -100,10 +100,9 @@ class Autosave:
 
     def note_committed(self, manifest: Manifest, before: Manifest | None) -> None:
         """`before` is the checkpoint that the run would have gone on from until now."""
-        if before and before.is_automatic and manifest.state and manifest.is_resumable:
-            is_fallback = manifest.is_suspect and not before.is_suspect
-            if not is_fallback:
-                self._outbox.do(m.Discard(before))
+        replaces = manifest.state and manifest.is_resumable
+        if replaces and before and before.is_automatic and not before.is_fallback_for(manifest):
+            self._outbox.do(m.Discard(before))
         if manifest.is_automatic and self._ordered_at is not None:
             self._cost_s, self._ordered_at = self._outbox.now - self._ordered_at, None
         if manifest.is_resumable:

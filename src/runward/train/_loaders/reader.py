@@ -49,14 +49,8 @@ class Reader(data.IterableDataset):
 
     def __init__(self, loader: Any, orders: Sequence[Any]) -> None:
         """`orders` has a queue for each worker."""
-        self._stream, self._orders, self._init = loader.dataset, orders, loader.worker_init_fn
+        self._stream, self._orders = loader.dataset, orders
         self._batch_size, self._collate = loader.batch_size, loader.collate_fn
-
-    def init_worker(self, worker: int) -> None:
-        """The user's code finds its own dataset in `get_worker_info()`, which is frozen."""
-        object.__setattr__(data.get_worker_info(), "dataset", self._stream)
-        if self._init is not None:
-            self._init(worker)
 
     def __iter__(self) -> Iterator[Head | Batch | Tail]:
         info = data.get_worker_info()

@@ -12,6 +12,7 @@ import pickle
 import queue
 from collections.abc import Iterator, Sized
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from torch.utils import data
@@ -19,6 +20,7 @@ from torch.utils import data
 from runward._core.batches import last_batch_sizes, steps_for
 from runward.train._loaders.items import cannot_divide, pack
 from runward.train._loaders.reader import Batch, Order, Place, Reader, Tail
+from runward.train._loaders.standing_in import as_it_is, init_worker
 from runward.train._loaders.steps import Steps
 from runward.train._loaders.wrapper import Wrapper
 from runward.train.collective import all_gather
@@ -164,8 +166,8 @@ class _Readers:
         self._loader = copy.copy(loader)
         vars(self._loader).update(
             dataset=reader,
-            worker_init_fn=reader.init_worker,
-            collate_fn=_as_it_is,
+            worker_init_fn=partial(init_worker, loader.dataset, loader.worker_init_fn),
+            collate_fn=as_it_is,
             batch_size=None,
             batch_sampler=None,
             drop_last=False,
@@ -183,10 +185,6 @@ class _Readers:
     def tell(self, order: Order) -> None:
         for orders in self.orders:
             orders.put(order)
-
-
-def _as_it_is(message: object) -> object:
-    return message
 
 
 def _batches_of(messages: Iterator[Batch | Tail], tails: list[Tail]) -> Iterator[Batch]:

@@ -4,12 +4,14 @@ import copy
 import itertools
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils import data
 
 from runward.train._loaders.indexed import EvenBatches, RankSampler
+from runward.train._loaders.standing_in import as_it_is, init_worker
 from runward.train._loaders.steps import uneven_end
 from runward.train._state.feeds import Deal, Dealt, Feed, Keys, length_of, set_epoch
 from runward.train._state.progress import Progress
@@ -55,15 +57,14 @@ class IndexedFeed(Feed):
         self.batches = length_of(self._indices)
         self._is_torch = {_package(type(each)) for each in (self._indices, self._sampler)} <= _KNOWN
         self._next_epoch, self._tasks, self._generator = 0, _Tasks(), torch.Generator()
-        fetcher = _Fetcher(loader, self._is_batched)
         # Workers that outlive an epoch would not hear `set_epoch`.
         persists = loader.persistent_workers and not hasattr(loader.dataset, "set_epoch")
         self._reader = data.DataLoader(
-            fetcher,
+            _Fetcher(loader, self._is_batched),
             batch_size=None,
             sampler=self._tasks,
-            collate_fn=_as_it_is,
-            worker_init_fn=fetcher.init_worker,
+            collate_fn=as_it_is,
+            worker_init_fn=partial(init_worker, loader.dataset, loader.worker_init_fn),
             generator=self._generator,
             persistent_workers=persists,
             **{name: getattr(loader, name) for name in _SETTINGS},
@@ -144,13 +145,7 @@ class _Fetcher(data.Dataset):
 
     def __init__(self, loader: Any, is_batched: bool) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
-        self._init, self._is_batched = loader.worker_init_fn, is_batched
-
-    def init_worker(self, worker: int) -> None:
-        """The user's code finds its own dataset in `get_worker_info()`, which is frozen."""
-        object.__setattr__(data.get_worker_info(), "dataset", self._dataset)
-        if self._init is not None:
-            self._init(worker)
+        self._is_batched = is_batched
 
     def __getitem__(self, task: tuple[int, Any]) -> Any:
         (seed, indices), dataset = task, self._dataset
@@ -159,7 +154,3 @@ class _Fetcher(data.Dataset):
             return self._collate(dataset[indices])
         many = getattr(dataset, "__getitems__", None)
         return self._collate(many(indices) if many else [dataset[index] for index in indices])
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
