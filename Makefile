@@ -71,7 +71,7 @@ chaos: .venv/ready
 		--python .tools/torch-oldest/bin/python .venv-oldest
 	.venv/bin/uv pip install --quiet --python .venv-oldest/bin/python --resolution lowest-direct -e .
 	.venv/bin/uv pip install --quiet --python .venv-oldest/bin/python \
-		hypothesis pandas pytest pytest-timeout pytest-xdist
+		hydra-core==1.3.8 hydra-optuna-sweeper==1.3.0 hypothesis pandas pytest pytest-timeout pytest-xdist
 	touch $@
 
 .venv-demo/ready: pyproject.toml

@@ -2,6 +2,8 @@
 
 __version__ = "0.2.0"
 
+__all__ = ["init", "is_initialized", "shutdown"]
+
 _PACKAGES = ("backends", "jobs", "runs", "schedulers", "train", "tune")
 
 
@@ -13,12 +15,11 @@ def _stored(name: str) -> object:
 
 
 def __getattr__(name: str) -> object:
-    """After `import runward`, each public package is imported when it is first used."""
-    if name in _PACKAGES:
-        import importlib
+    """After `import runward`, each public name is imported when it is first used."""
+    import importlib
 
+    if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
-    missing = f"module {__name__!r} has no attribute {name!r}"
-    if name in ("init", "shutdown"):
-        missing += ': leave the call out, or use RunConfig(backend="ray") to run on a Ray cluster'
-    raise AttributeError(missing)
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}.backends._default"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -72,7 +72,9 @@ class Worker:
         validate = bool(shard and self._spec.validation)
         if step == "save_async":
             self.copying.append(number)
-        yield report(self.rank, number, attempt=self.attempt, shard=shard, validate=validate)
+        yield report(
+            self.rank, number, attempt=self.attempt, shard=shard, validate=validate, n=number
+        )
         if step == "save":
             yield m.Staged(self.rank, number)
             yield m.AwaitCommits(self.rank)

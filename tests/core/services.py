@@ -6,12 +6,19 @@ import msgspec
 
 from runward._core import events as e
 from runward._core import instructions as i
+from runward._core.children.members import Member
+from runward._core.group.messages import Shard
 from runward._core.tree import RunTree
+from runward._core.verdicts import Pause
 from runward._model import records as r
 from runward._model.reports import Row
-from runward._model.spec import TrialSpec
+from runward._model.spec import Objective, TrialSpec
+from runward._store.checkpoints.folder_store import commit_of_copy
+from runward._store.code.pickling import dumps
+from runward.tune.schedulers import PopulationBasedTraining
 from tests.core.kit import word
 
+_CONFIG = dumps({"x": 1})
 _ENTRY = msgspec.json.Decoder(r.Entry)
 
 
@@ -84,7 +91,10 @@ class Reporter:
 
 
 class Search:
-    """Lets every trial go on, and runs out after `configs`. It answers in order, and late."""
+    """Runs out after `configs`, and answers in order, and late.
+
+    If trials take turns, each checkpoint ends one, and the real population decides what follows.
+    """
 
     def __init__(self, world, configs):
         self._world, self._configs, self._answers = world, configs, deque()
@@ -101,14 +111,35 @@ class Search:
                 return self._promise(i.Post(run, e.ChildProposed(None)))
             case i.ProposeChild(index):
                 need = msgspec.structs.replace(self._world.spec.training.resources, cpus=1.0)
-                return self._promise(i.Post(run, e.ChildProposed(TrialSpec(index, {}, b"", need))))
+                return self._promise(
+                    i.Post(run, e.ChildProposed(TrialSpec(index, {}, _CONFIG, need)))
+                )
             case i.TellResult(name):
                 assert self._world.tree[name].is_terminal
                 return self._promise(i.Post(run, e.ResultTold()))
-            case i.Judge(Row(attempt)):
+            case i.Judge(e.Reported(row, is_saved=True)) if self._world.spec.training.takes_turns:
+                return self._promise(i.Post(run, e.Judged(Pause(row.report), row.attempt, row)))
+            case i.ChooseTurns(can_grow):
+                return self._promise(i.Post(run, e.TurnsChosen(self._turns(can_grow))))
+            case i.Judge(e.Reported(Row(attempt))):
                 return self._promise(i.Post(run, e.Judged(attempt=attempt)))
             case i.Judge():
                 return self._promise()
+
+    def _turns(self, can_grow):
+        members = {name: Member.of(name, run) for name, run in self._world.trials.items()}
+        population = PopulationBasedTraining(
+            quantile_fraction=0.5, hyperparam_mutations={"x": [1, 2]}, synch=self._world.is_synch
+        )
+        population._plan(Objective("training_iteration", "max"), len(members))
+        population._start(0)
+        turns = {}
+        for turn in population._choose(members, can_grow=can_grow):
+            own, donor = members[turn.trial].spec, turn.donor
+            turns[turn.trial] = donor and r.CloneStarted(
+                donor.name, donor.checkpoint, donor.turns[-1], own, own
+            )
+        return turns
 
     def _promise(self, *posts):
         self._answers.append((future := self._world.loop.create_future(), list(posts)))
@@ -139,6 +170,14 @@ class Store:
         assert manifest.index != self._disk.commits[-1].index, "the latest is deleted"
         assert (self._run, manifest.index) not in self._world.alive, "deleted while it is validated"
         self._disk.manifests.pop(manifest.index, None)
+
+    async def copy(self, clone, check_lease):
+        await self._world.delay()
+        assert clone.manifest.index in self._world.disks[clone.donor].manifests, "deleted too soon"
+        self._disk.is_full = False
+        manifest = self._disk.commit(commit_of_copy(clone, Shard("copy")))
+        await self._world.delay()
+        return manifest
 
     async def forget(self, manifest):
         raise AssertionError(f"{manifest.name} is taken for deleted, and nobody has deleted it")

@@ -1,7 +1,8 @@
 """One simulation from one seed: a spec, a backend, some troubles, and what must come of them."""
 
-import math
 from random import Random
+
+from msgspec.structs import replace
 
 from runward._model.checkpoints import CheckpointStatus
 from runward._model.records import ROOT
@@ -33,14 +34,19 @@ def simulate(seed):
     # A few kinds at a time go deeper than all at once, of which one would soon end the run.
     troubles = random.choices(kinds, k=random.randint(1, 5))
     spec = trial = _training(random)
-    if random.random() < 0.3:
+    if random.random() < 0.4:
+        if random.random() < 0.4:
+            trial = replace(trial, judged=True, takes_turns=True)
         spec = sweep(random.randint(1, 4), trial, max_concurrent=choice([None, 1, 2]))
-    world = World(spec, steps, random, backend, configs=math.inf)
+    world = World(spec, steps, random, backend, is_synch=choice([True, False]))
     world.shake(troubles, random.randint(0, 300))
     world.finish()
 
     for name, run in (world.trials or {ROOT: world.root}).items():
         saved = [commit.row.report for commit in world.disks[name].commits]
+        if trial.takes_turns:
+            _check_turns(world, run, saved, is_harmless=kinds is harmless)
+            continue
         assert saved == saves_in(steps)[: len(saved)], "a checkpoint was skipped or made twice"
         if kinds is harmless:
             assert (run.state, saved) == (State.FINISHED, saves_in(steps))
@@ -48,6 +54,15 @@ def simulate(seed):
             wanted = saved if trial.validation else []
             assert validated == [(number, CheckpointStatus.VALIDATED) for number in wanted]
     return world
+
+
+def _check_turns(world, run, saved, *, is_harmless):
+    """A trial's copies of others' checkpoints repeat numbers, or without rounds even skip them."""
+    saves, turns = saves_in(world.steps), run.turns.ended if run.turns else ()
+    assert not is_harmless or (run.state, saved[-1:]) == (State.FINISHED, saves[-1:])
+    if world.is_synch and is_harmless and not isinstance(world.backend, Cluster):
+        assert [turn.milestone for turn in turns] == saves, "a round was missed, or held twice"
+        assert sorted(set(saved)) == saves
 
 
 def _training(random):

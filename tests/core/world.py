@@ -67,11 +67,11 @@ class Watched(Controller):
 class World:
     """A run or a sweep with all that is around it, through any number of controllers."""
 
-    def __init__(self, spec, steps, random, backend=Machine, *, configs=math.inf):
+    def __init__(self, spec, steps, random, backend=Machine, *, configs=math.inf, is_synch=True):
         """Every rank follows `steps`. A sweep's searcher runs out after `configs`."""
         self.spec, self.steps, self.random, self._configs = spec, steps, random, configs
         self.now, self.journal, self.disks = 1.0, Journal(), defaultdict(Disk)
-        self.agents = []
+        self.agents, self.is_synch = [], is_synch
         self.alive = set()
         """The workloads that agents are running, as (run, index of a checkpoint or None)."""
         self._allocation_of = {}
@@ -274,7 +274,7 @@ class World:
                 in_flight = sum(name == run and index is not None for name, index in self._ordered)
                 assert in_flight <= spec.validation.max_in_flight
             case i.OpenChild(name):
-                assert name not in self.tree
+                assert name not in self.tree or self.tree[name].is_terminal
 
     def _check_ending(self, run):
         history, workloads = self.tree[run], self._ordered | self.alive

@@ -30,7 +30,7 @@ def behaviour(loaded):
     seen = {
         "call": (call.function.func if call.trial_key is None else call.function, call.trial_key)
     }
-    plan.searcher._start(7)
+    plan.searcher._start(7, print)
     for index in range(40):
         if (config := plan.searcher._suggest(index)) is None:
             break
@@ -69,13 +69,13 @@ def test_a_sweep_of_format_1_behaves_as_one_stored_today_and_is_stored_anew(lab,
 
 def test_the_settings_of_a_searcher_and_a_scheduler_are_kept():
     plan = old("grid-plan")
-    plan.searcher._start(0)
+    plan.searcher._start(0, print)
     configs = [plan.searcher._suggest(index) for index in range(29)]
     assert [config["uniform"] == 0.5 for config in configs[:28]] == [True] * 4 + [False] * 24
     assert configs[28] is None
     late = {"score": 1, "time_total_s": 100, "training_iteration": 100}
     assert not isinstance(plan.scheduler._judge("a", late), Stop)
-    assert old("trainer-plan").scheduler._plan(None) == Objective("loss", "min")
+    assert old("trainer-plan").scheduler._plan(None, 1) == Objective("loss", "min")
 
 
 def test_a_subclass_of_a_callback_keeps_its_own_attributes():

@@ -11,9 +11,9 @@ from runward.tune.search import BasicVariantGenerator
 
 def started(space, num_samples=1, seed=0, **arguments):
     searcher = BasicVariantGenerator(**arguments)
-    planned = searcher._plan(space, num_samples, None)
+    planned = searcher._plan(space, num_samples, [])
     searcher = cloudpickle.loads(cloudpickle.dumps(searcher))
-    searcher._start(seed)
+    searcher._start(seed, print)
     return searcher, planned
 
 

@@ -27,9 +27,9 @@ def conf(content):
 
 
 def started(searcher, space, num_samples):
-    searcher._plan(space, num_samples, Objective("loss", "min"))
+    searcher._plan(space, num_samples, [Objective("loss", "min")])
     searcher = cloudpickle.loads(cloudpickle.dumps(searcher))
-    searcher._start(0)
+    searcher._start(0, print)
     return searcher
 
 

@@ -34,7 +34,7 @@ class Sweep:
 
     def __init__(self, space, searcher=None, objective=LOSS, num_samples=-1, seed=0):
         searcher = searcher or OptunaSearch()
-        searcher._plan(space, num_samples, objective)
+        searcher._plan(space, num_samples, [objective] if objective else [])
         self.pickled = cloudpickle.dumps(searcher)
         self.seed = seed
         self.configs, self.results = [], {}
@@ -42,7 +42,7 @@ class Sweep:
 
     def resume(self):
         self.searcher = cloudpickle.loads(self.pickled)
-        self.searcher._start(self.seed)
+        self.searcher._start(self.seed, print)
         for index, config in enumerate(self.configs):
             self.searcher._recall(index, cloudpickle.loads(cloudpickle.dumps(config)))
         for index, metrics in self.results.items():
@@ -208,7 +208,7 @@ def test_a_grid_is_covered_once_and_then_ends(measure):
 
 def test_its_own_objective_serves_when_the_sweep_has_none():
     searcher = OptunaSearch(metric="acc", mode="max")
-    assert searcher._own_objective == Objective("acc", "max")
+    assert searcher._own_objectives == (Objective("acc", "max"),)
     sweep = Sweep(X, searcher, objective=None)
     sweep.run(1, lambda config: {"acc": 0.5})
     assert sweep.history[0][2] == 0.5
@@ -226,7 +226,7 @@ def test_its_own_objective_serves_when_the_sweep_has_none():
         ({}, {"space": lambda trial: {"a": -trial.suggest_int("a", 1, 2)}}, "another name"),
         (X, {"metric": "acc"}, "the sweep has metric='loss'"),
         (X, {"mode": "max"}, "the sweep has metric='loss'"),
-        (X, {"metric": ["a", "b"]}, "one metric"),
+        (X, {"metric": ["a", "b"], "mode": "min"}, "a mode for each metric"),
         (X, {"sampler": samplers.RandomSampler}, "such as"),
         (X, {"sampler": samplers.RandomSampler(), "seed": 0}, "to your sampler"),
         (X, {"storage": "x"}, "Tuner.restore"),
@@ -256,8 +256,8 @@ import optuna
 from runward.tune import uniform
 from runward.tune.search.optuna import OptunaSearch
 searcher = OptunaSearch(metric="loss", mode="min")
-searcher._plan({"x": uniform(0, 1)}, 2, None)
-searcher._start(0)
+searcher._plan({"x": uniform(0, 1)}, 2, [])
+searcher._start(0, print)
 searcher._recall(0, {"x": 0.5})
 searcher._suggest(1)
 searcher._tell(0, {"loss": 1}, stopped_early=False)

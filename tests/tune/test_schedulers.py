@@ -7,13 +7,13 @@ import pytest
 from runward._core.verdicts import Continue
 from runward._model.errors import UsageError
 from runward._model.spec import Objective
-from runward.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule
+from runward.tune.schedulers import ASHAScheduler, MedianStoppingRule
 
 ACC = Objective("acc", "max")
 
 
 def judge_of(scheduler, objective=ACC):
-    scheduler._plan(objective)
+    scheduler._plan(objective, 1)
     scheduler = cloudpickle.loads(cloudpickle.dumps(scheduler))
 
     def judge(trial, time, acc=None):
@@ -22,11 +22,6 @@ def judge_of(scheduler, objective=ACC):
         return None if verdict == Continue() else verdict.reason
 
     return judge
-
-
-def test_fifo_ranks_nothing_and_stops_nothing():
-    assert FIFOScheduler()._plan(ACC) is None
-    assert judge_of(FIFOScheduler())("a", 1000, math.nan) is None
 
 
 def test_asha_lets_the_best_quarter_go_on():
@@ -147,17 +142,17 @@ def test_order_and_repeats_leave_no_trace(make):
 
 def test_a_scheduler_may_rank_on_a_metric_of_its_own():
     loss = Objective("loss", "min")
-    assert ASHAScheduler()._plan(ACC) == ASHAScheduler(metric="acc")._plan(ACC) == ACC
-    assert ASHAScheduler(metric="loss", mode="min")._plan(ACC) == loss
-    assert MedianStoppingRule(metric="loss", mode="min")._plan(None) == loss
+    assert ASHAScheduler()._plan(ACC, 1) == ASHAScheduler(metric="acc")._plan(ACC, 1) == ACC
+    assert ASHAScheduler(metric="loss", mode="min")._plan(ACC, 1) == loss
+    assert MedianStoppingRule(metric="loss", mode="min")._plan(None, 1) == loss
 
 
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: ASHAScheduler()._plan(None), "give TuneConfig a metric"),
-        (lambda: ASHAScheduler(metric="loss")._plan(ACC), "the sweep has"),
-        (lambda: ASHAScheduler(metric="acc", mode="min")._plan(ACC), "the sweep has"),
+        (lambda: ASHAScheduler()._plan(None, 1), "give TuneConfig a metric"),
+        (lambda: ASHAScheduler(metric="loss")._plan(ACC, 1), "the sweep has"),
+        (lambda: ASHAScheduler(metric="acc", mode="min")._plan(ACC, 1), "the sweep has"),
         (lambda: ASHAScheduler(mode="maximize"), '"max" or "min"'),
         (lambda: ASHAScheduler(max_t=math.inf), "finite"),
         (lambda: ASHAScheduler(grace_period=0), "above 0"),

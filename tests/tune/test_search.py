@@ -112,7 +112,7 @@ def test_the_lower_of_a_limiters_limit_and_the_sweeps_holds(own, sweeps):
         ((BasicVariantGenerator(), 0), "max_concurrent must be"),
         ((BasicVariantGenerator(), 2, True), "leave batch out"),
         ((BasicVariantGenerator, 2), "an instance, not the class"),
-        (("optuna", 2), "searcher must be one of"),
+        (("optuna", 2), "search_alg must be one of"),
     ],
 )
 def test_a_bad_limiter_is_refused(arguments, message):

@@ -178,7 +178,7 @@ def a_trainer(**options):
         (lambda: tune.with_resources(a_trainer(), {"cpu": 1}), "a trainer has scaling_config"),
         (lambda: tune.with_resources(print, {"TPU": 1}), "and 'memory', not 'TPU'"),
         (lambda: tune.with_resources(print, {"memory": 16}), "is in bytes"),
-        (lambda: tune.TuneConfig(reuse_actors=True), "forked afresh"),
+        (lambda: tune.TuneConfig(chdir_to_trial_dir=True), "get_trial_dir"),
         (lambda: tune.TuneConfig(num_sample=2), "did you mean 'num_samples'"),
         (lambda: tune.TuneConfig(metric="loss"), "both metric and mode"),
         (lambda: tune.TuneConfig(num_samples=0), "at least 1"),

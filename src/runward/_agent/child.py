@@ -12,11 +12,13 @@ import msgspec
 
 from runward._agent.fork_servers import ForkServer, ForkServers
 from runward._agent.output import Output
+from runward._agent.scores import ScriptScores
 from runward._core.group import messages as m
 from runward._failures import stacks
 from runward._failures.classify import death
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
+from runward._model.spec import Script
 from runward._os import processes
 from runward._os.oom import oom_kills
 from runward._os.reader import Reader
@@ -38,12 +40,10 @@ class Child:
         on_events: Callable[[list[m.FromChild]], None],
     ) -> None:
         """`spawned` is the event to emit, with the pid filled in, once the process exists."""
-        self._launch, self._spawned, self._output, self._on_events = (
-            launch,
-            spawned,
-            output,
-            on_events,
-        )
+        self._launch, self._spawned, self._output = launch, spawned, output
+        self._on_events, self._scores, task = on_events, None, launch.spec.task
+        if isinstance(task, Script) and task.printout and launch.rank == 0:
+            self._scores = ScriptScores(task.printout, launch.attempt, launch.checkpoint)
         self._readers: list[Reader] = []
         self._server: ForkServer | None = None
         self._id = 0
@@ -103,7 +103,7 @@ class Child:
             fault = death(
                 returncode, self._output.tail, fatal + dump, out_of_memory=is_oom, recent=recent
             )
-        self._on_events([m.Exited(self._launch.rank, fault)])
+        self._pass_on([m.Exited(self._launch.rank, fault)])
 
     def on_gone(self) -> None:
         self.drain()
@@ -136,9 +136,17 @@ class Child:
         return theirs
 
     def _on_messages(self, messages: list[m.FromWorker | m.Exiting]) -> None:
-        self._on_events(
+        if self._scores:  # What was printed before a message must count before it.
+            for reader in self._readers[1:3]:
+                reader.drain()
+        self._pass_on(
             [self._exit_as_raised(x.code) if isinstance(x, m.Exiting) else x for x in messages]
         )
+
+    def _pass_on(self, events: list[m.FromChild]) -> None:
+        if scores := self._scores:
+            events = [each for event in events for each in scores.follow(event)]
+        self._on_events(events)
 
     def _exit_as_raised(self, code: int) -> m.Raised:
         for reader in self._readers[1:]:
@@ -148,7 +156,8 @@ class Child:
 
     def _on_output(self, is_stderr: bool, data: bytes) -> None:
         self._output.take(is_stderr, data)
-        self._on_events([m.Printed()])
+        rows = self._scores.read(is_stderr, data) if self._scores else []
+        self._on_events([m.Printed(), *rows])
 
     def _on_stack(self, data: bytes) -> None:
         self.dump += data

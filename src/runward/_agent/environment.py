@@ -11,13 +11,16 @@ from runward._protocol.nodes import StartWorkers
 
 _UNLIMITED = 2**31 - 1
 
+_LIVE_BARS = {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "COLUMNS": "240"}
+"""Without a terminal rich, and so Lightning, draws a bar only at its end, and cuts it short."""
 
-def gpu_environment(visible: Sequence[str], *, is_script: bool) -> dict[str, str]:
+
+def gpu_environment(visible: Sequence[str], *, sees_all: bool) -> dict[str, str]:
     """A process sees only the GPUs that its group was given, since others may be using the rest.
 
-    A script that asked for none chooses among all the job's, as it does under torchrun.
+    A script that is no trial, and asked for none, chooses among all the job's, as under torchrun.
     """
-    if is_script and not visible:
+    if sees_all and not visible:
         visible = hardware.granted_gpus() or ()
         if not visible:
             return {}
@@ -58,6 +61,8 @@ def group_environment(
             "TORCHELASTIC_MAX_RESTARTS": _UNLIMITED if max_restarts < 0 else max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": False,
         }
+    if isinstance(spec.task, Script) and spec.task.printout and spec.task.printout.is_read:
+        env |= {key: os.environ.get(key, value) for key, value in _LIVE_BARS.items()}
     return {key: str(value) for key, value in env.items()}
 
 

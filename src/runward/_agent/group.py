@@ -77,6 +77,10 @@ class Group:
         self._numbers = itertools.count()
         self._dumps: dict[int, tuple[int, list[Dumps], Callable[[str], None]]] = {}
 
+    @property
+    def spec(self) -> TrainSpec:
+        return self._spec
+
     def start(self, sent: Sequence[e.FromGroup] = (), loss: Fault | None = None) -> None:
         """In a requeued job, `sent` is the group's news so far, and `loss` what ended its agent."""
         self._machine = GroupMachine(self._order, len(self._node_of), self._host.random, sent, loss)
@@ -215,7 +219,9 @@ class Group:
             elif isinstance(event, Dumps):
                 self._gather_dumps(event)
             else:
-                if isinstance(event, m.Report) and event.rank == 0:
+                if isinstance(event, m.RowPrinted) or (
+                    isinstance(event, m.Report) and not event.rank
+                ):
                     self._last_row = event.row
                     self._progress.fire_within(SHOW_PROGRESS_S)
                 self._events.append(event)

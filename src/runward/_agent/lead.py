@@ -13,7 +13,7 @@ from runward._agent.node_workers import Spawner
 from runward._agent.validation import ValidationRunner
 from runward._core import instructions as i
 from runward._core.events import FromGroup, GroupEnded, Reported, ValidationGone
-from runward._core.group.lead import ExitPolicy, JobLimits, Notice
+from runward._core.group.lead import ExitPolicy, JobLimits, Notice, verdict_unasked
 from runward._core.group.messages import Suspend, Vacate
 from runward._core.pool.faults import VACATED
 from runward._core.pool.messages import AgentsLeaving, AgentsUp
@@ -163,7 +163,7 @@ class LeadAgent:
         else:
             self._host.send(ticket, run, news)
         match news:
-            case FromGroup(news=Reported(row)):
+            case FromGroup(news=Reported(row)) if not row.is_printed:
                 self._awaiting_verdict[ticket] = row.report
             case FromGroup(news=GroupEnded()) | Suspend():
                 del self._groups[ticket]
@@ -179,7 +179,7 @@ class LeadAgent:
         has_controller = self._link.has_controller
         while self._awaiting_verdict and not has_controller:
             ticket, report = self._awaiting_verdict.popitem()
-            self._groups[ticket].feed([i.Proceed(report)])
+            self._groups[ticket].feed([verdict_unasked(self._groups[ticket].spec, report)])
         is_idle = not self._groups and not self._validations
         status = self._policy.exit_status(is_idle=is_idle, has_controller=has_controller)
         if status is not None:

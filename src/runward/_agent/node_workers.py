@@ -12,6 +12,7 @@ from runward._agent.node import NodeContext
 from runward._agent.output import Output, Sink
 from runward._core.group import messages as m
 from runward._failures.capture import write_failure
+from runward._model.records import ROOT
 from runward._os.hardware import LOOPBACK
 from runward._protocol.controller import Address
 from runward._protocol.framing import frame
@@ -91,7 +92,9 @@ class NodeWorkers:
             self._emit_soon([m.CannotStart(reason), *map(m.Gone, self._ranks)])
             return
         visible = [context.gpus[at] for at in grant.visible]
-        shared = environment.gpu_environment(visible, is_script=request.spec.is_script)
+        shared = environment.gpu_environment(
+            visible, sees_all=request.spec.is_script and request.run == ROOT
+        )
         if master is not None:
             shared |= environment.group_environment(
                 request, self._folder.name, master, address, is_chosen=context.has_chosen_interface
@@ -138,7 +141,9 @@ class NodeWorkers:
         Rank 0's is also flushed before each checkpoint, as a restart doesn't repeat those reports.
         """
         try:
-            if rows := b"".join(event.row for event in events if isinstance(event, m.Report)):
+            if rows := b"".join(
+                event.row for event in events if isinstance(event, m.Report | m.RowPrinted)
+            ):
                 self._context.check_lease()
                 self._metrics[rank].write(rows)
             if rank == 0 and any(map(_may_lead_to_commit, events)):

@@ -25,7 +25,7 @@ class LocalBackend(Backend):
 
     @asynccontextmanager
     async def acquire(self, request: NodeRequest) -> AsyncIterator[Nodes]:
-        lease, cores = self._lease, hardware.cores()
+        lease, cores = self._lease, self._training.backend.get("cpus") or hardware.cores()
         config = AgentConfig(str(lease.folder.root), str(lease.fence), cpus=cores, gpus=self._gpus)
         with closing(
             LocalAgent(config, lease.holder.token, [Node(cores, len(self._gpus))])
@@ -38,7 +38,7 @@ class LocalBackend(Backend):
         spec = self._training
         needs = [spec.resources, *([spec.validation.resources] if spec.validation else [])]
         is_wanted = self._has_many_groups or any(need.gpus for need in needs)
-        return tuple(hardware.gpus()) if is_wanted else ()
+        return tuple(hardware.gpus()[: spec.backend.get("gpus")]) if is_wanted else ()
 
 
 class LocalAgent(Nodes):

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from runward import __version__
-from runward._cli import dashboard, doctor, export, looking, script, shells, steering, submit
+from runward._cli import dashboard, doctor, export, looking, script, shells, steering, submit, sweep
 from runward._model.errors import RunwardError, UsageError
 
 
@@ -35,6 +35,7 @@ def main() -> None:
 
 for _command in (
     script.run,
+    sweep.sweep,
     submit.submit,
     doctor.doctor,
     dashboard.dashboard,

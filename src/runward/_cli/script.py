@@ -1,230 +1,41 @@
 """`runward run`, which stands in for torchrun."""
 
-import dataclasses
-import os
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 
 from runward._cli import completion
-from runward._cli.common import detach_option, exit_as
-from runward._cli.resources import scheduler_options
-from runward._cli.script_layout import Layout
-from runward._cli.script_source import preloads, source_of
-from runward._model.errors import UsageError
-from runward._model.retry import RetryPolicy
-from runward._model.spec import Script, TrainSpec
+from runward._cli.launch import Launch, LaunchCommand, launch_options
+from runward._model.spec import Origin, TrainSpec
 from runward._store.folder import folder_for
 from runward._store.intent import Intent
-from runward._values.arguments import amount
-
-_ANYTHING = "*"
-_THIS_HOST = ("localhost", "127.0.0.1", "::1", "[::1]")
-_LOGS = "each rank's output goes to the console and to its own log: see `runward logs --rank`"
-_UNSUPPORTED = {
-    **dict.fromkeys(("r", "redirects", "tee", "log-dir", "logs-specs"), _LOGS),
-    "t": f"{_LOGS}. For a time limit, use --time",
-    **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), _LOGS),
-    **dict.fromkeys(("rdzv-conf", "local-addr"), "runward arranges where the workers meet"),
-    "local-ranks-filter": _LOGS,
-    "event-log-handler": "events go to the run's journal: see `runward status --json`",
-    "monitor-interval": "failures are noticed at once",
-    "numa-binding": "start runward under numactl, or bind by LOCAL_RANK in the script",
-    "role": "there is one role; to name the run, use --name",
-    "run-path": "scripts are always run that way",
-    "shutdown-timeout": "use --grace-period",
-    "signals-to-handle": "SIGTERM and SIGUSR1 are always taken as warnings of preemption",
-    "virtual-local-rank": "ranks see all their GPUs, and choose by LOCAL_RANK",
-}
 
 
-class _Command(click.Command):
-    """A command that takes a bare `--allow-change`, and advises on torchrun's other options."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, self._fill_allow_change(args))
-        except click.NoSuchOption as error:
-            if advice := _UNSUPPORTED.get(error.option_name.lstrip("-").replace("_", "-")):
-                raise UsageError(f"leave torchrun's {error.option_name} out: {advice}") from None
-            advice = "A scheduler's own options go in --directive."
-            raise click.UsageError(f"{error.format_message()} {advice}", ctx) from None
-
-    def _fill_allow_change(self, args: list[str]) -> list[str]:
-        """`--allow-change` may have no key, so the word after it may be the script."""
-        options = [each for each in self.params if isinstance(each, click.Option)]
-        with_value = {name for each in options if not each.is_flag for name in each.opts}
-        args, at = list(args), 0
-        while at < len(args) - 1 and args[at].startswith("-") and args[at] != "--":
-            is_file = not {"-m", "--module", "--no-python", "--no_python"} & {*args[:at]}
-            is_key = is_file and at + 2 < len(args) and not args[at + 1].endswith(".py")
-            if args[at] == "--allow-change" and (args[at + 1].startswith("-") or not is_key):
-                args[at] += f"={_ANYTHING}"
-            at += 2 if args[at] in with_value else 1
-        return args
-
-
-def _option(name: str, *aliases: str, **settings: Any) -> Callable[[Any], Any]:
-    """Declare an option, and a hidden twin with underscores, since torchrun takes both."""
-
-    def decorate(command: Any) -> Any:
-        key = name.replace("-", "_")
-        if key != name:
-            hidden: Any = settings | {"hidden": True, "default": None, "expose_value": False}
-            click.option(f"--{key}", f"_{key}", callback=_pass_to_dashed, is_eager=True, **hidden)(
-                command
-            )
-        return click.option(f"--{name}", *aliases, key, **settings)(command)
-
-    return decorate
-
-
-def _pass_to_dashed(ctx: click.Context, option: click.Parameter, value: object) -> None:
-    if value is not None and option.name:
-        ctx.default_map = {**(ctx.default_map or {}), option.name[1:]: value}
-
-
-@click.command(cls=_Command, context_settings={"allow_interspersed_args": False})
-@_option(
-    "nproc-per-node", "--ntasks-per-node", metavar="N|gpu|cpu|auto", help="Workers on each node: 1."
-)
-@_option(
-    "max-restarts",
-    type=click.IntRange(-1),
-    help="Restart this often, after exceptions too. By default 3, for lost workers only.",
-)
-@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for python -m.")
-@_option("no-python", is_flag=True, help="SCRIPT is a program.")
-@_option("master-port", type=click.IntRange(0, 65535), help="By default, a new one each attempt.")
-@click.option("--name", help="Under the name of an earlier run, that run is carried on.")
-@click.option(
-    "--allow-change",
-    "allowed",
-    multiple=True,
-    metavar="[KEY]",
-    help="Carry that run on though this argument has changed. With no key, whatever has.",
-)
-@click.option("--fresh", is_flag=True, help="Move that run aside, and start anew.")
-@click.option("--hang-timeout", type=float, metavar="SECONDS", help="Restart after this silence.")
-@click.option("--grace-period", type=float, metavar="SECONDS", help="Before SIGKILL: 5.")
-@_option(
-    "start-method",
-    type=click.Choice(["fork", "spawn"]),
-    help="spawn gives each worker a new interpreter, with nothing imported.",
-)
-@click.option(
-    "--on",
-    default="local",
-    metavar="BACKEND",
-    shell_complete=completion.backends,
-    help="local, ray, a scheduler, or a named cluster.",
-)
-@_option(
-    "nnodes",
-    "--nodes",
-    "-N",
-    default="1",
-    metavar="N",
-    help="The number of nodes, on Slurm or Ray.",
-)
-@click.option("--tasks", "--ntasks", "-n", type=click.IntRange(1), help="Workers in all.")
-@click.option(
-    "--cpus-per-proc",
-    "--cpus",
-    "--cpus-per-task",
-    "-c",
-    "cpus_per_proc",
-    type=click.IntRange(1),
-    help="CPUs to set aside for each worker.",
-)
-@click.option("--gpus-per-proc", "--gpus-per-task", type=click.IntRange(0), help="Likewise, GPUs.")
-@click.option("--gpus", "--gpus-per-node", type=click.IntRange(0), help="GPUs on each node.")
-@scheduler_options(short_time=False)
-@detach_option
-@click.option(
-    "--standalone", is_flag=True, expose_value=False, help="Always so. For torchrun users."
-)
-@_option("node-rank", type=click.IntRange(0, 0), hidden=True, expose_value=False)
-@_option("master-addr", hidden=True)
-@_option("rdzv-endpoint", hidden=True)
-@_option("rdzv-backend", type=click.Choice(["c10d", "static"]), hidden=True, expose_value=False)
-@_option("rdzv-id", hidden=True, expose_value=False)
+@click.command(cls=LaunchCommand, context_settings={"allow_interspersed_args": False})
+@launch_options
 @click.argument("script", shell_complete=completion.files)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.files)
-def run(
-    script: str,
-    arguments: tuple[str, ...],
-    max_restarts: int | None,
-    module: bool,
-    no_python: bool,
-    master_port: int | None,
-    name: str | None,
-    allowed: tuple[str, ...],
-    fresh: bool,
-    hang_timeout: float | None,
-    grace_period: float | None,
-    start_method: Literal["fork", "spawn"] | None,
-    detach: bool,
-    on: str,
-    master_addr: str | None,
-    rdzv_endpoint: str | None,
-    **layout: Any,
-) -> None:
+def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     """Run a script on several workers, as torchrun does. Options go before the script.
 
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
-    from runward._controller import main
     from runward._store.code.contents import with_inputs
-    from runward.train._backends import backend_spec, find_backend, origin_of, runs_here
-    from runward.train._experiment import of_script
+    from runward.train._backends import backend_spec
+    from runward.train._scripts import with_script
 
-    backend = find_backend(on)
-    _check_rendezvous(master_addr, rdzv_endpoint)
-    resources, settings = Layout(**layout).on(backend)
-    if grace_period is not None:
-        settings["grace_period_s"] = amount("--grace-period", grace_period, allow_zero=True)
-    backend = dataclasses.replace(
-        backend, start_method=start_method or backend.start_method, **settings
-    )
-    if module and no_python:
-        raise UsageError("give -m or --no-python, not both")
-    form: Any = "module" if module else "program" if no_python else "file"
-    first = os.path.dirname(os.path.realpath(script)) if form == "file" else os.getcwd()
-    sys_path = [first, *sys.path[0 if sys.flags.safe_path else 1 :]]
-    file = source_of(script, form, sys_path)
-    origin, source = origin_of(
-        sys_path,
-        portable=not runs_here(backend_spec(backend)),
-        snapshot=backend.snapshot,
-        arguments=(script, *arguments),
-    )
-    spec = TrainSpec(
-        task=Script((script, *arguments), form, master_port),
-        origin=origin,
-        resources=resources,
-        retry=RetryPolicy() if max_restarts is None else RetryPolicy(max_restarts, any_error=True),
-        hang_timeout_s=None if hang_timeout is None else amount("--hang-timeout", hang_timeout),
+    launch = Launch(**options)
+    (backend, resources), task = launch.placed(), launch.script([script, *arguments])
+    settings = TrainSpec(
+        task,
+        Origin("", (), "", ""),
+        resources,
+        launch.retry,
+        launch.hang_timeout_s,
         backend=backend_spec(backend),
-        preload=preloads(file),
-        experiment=of_script(script, file, arguments, source),
     )
-    keys = tuple(key.strip() for each in allowed for key in each.split(","))
-    folder = folder_for(name, None, Path(script).stem)
-    spec = with_inputs(spec, folder)
-    intent = Intent(str(folder.root), spec, allowed=_ANYTHING in keys or keys, fresh=fresh)
-    if detach:
-        main.detach(intent, source)
-        click.echo(intent.folder.name)
-    else:
-        exit_as(main.run_controller(intent, source).snapshot)
-
-
-def _check_rendezvous(master_addr: str | None, rdzv_endpoint: str | None) -> None:
-    here = (*_THIS_HOST, os.uname().nodename)
-    for address in filter(None, (master_addr, rdzv_endpoint)):
-        if address not in here and address.rpartition(":")[0] not in here:
-            raise UsageError(f"runward arranges where the workers meet, so leave {address} out")
+    spec, source = with_script(settings, task, snapshot=backend.snapshot)
+    folder = folder_for(launch.name, None, Path(script).stem)
+    spec, allowed = with_inputs(spec, folder), launch.allowed_changes
+    launch.start(Intent(str(folder.root), spec, allowed=allowed, fresh=launch.fresh), source)

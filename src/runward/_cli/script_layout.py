@@ -16,11 +16,11 @@ class Layout:
     """The command's options about nodes, workers and the scheduler, as they were typed."""
 
     nnodes: str
-    nproc_per_node: str | None
-    tasks: int | None
-    cpus_per_proc: int | None
-    gpus_per_proc: int | None
-    gpus: int | None
+    nproc_per_node: str | None = None
+    tasks: int | None = None
+    cpus_per_proc: int | None = None
+    gpus_per_proc: int | None = None
+    gpus: int | None = None
     memory: str | None
     time_limit: str | None
     queue: str | None
@@ -29,7 +29,7 @@ class Layout:
     directives: Sequence[str]
     setup: Sequence[str]
 
-    def on(self, backend: Local | Cluster | Ray) -> tuple[Resources, dict[str, Any]]:
+    def fitted_to(self, backend: Local | Cluster | Ray) -> tuple[Resources, dict[str, Any]]:
         """Return what each worker needs, and the backend's settings that are to change."""
         is_local, nodes = isinstance(backend, Local), _nodes(self.nnodes)
         if is_local and nodes > 1:

@@ -33,14 +33,16 @@ def pause(folder: Folder) -> None:
 
 @click.command()
 @run_argument
+@click.option("--failed", is_flag=True, help="Run a sweep's errored trials again too.")
 @detach_option
-def resume(folder: Folder, detach: bool) -> None:
+def resume(folder: Folder, failed: bool, detach: bool) -> None:
     """Carry a run on from its last checkpoint.
 
     A live controller is told to go on. Otherwise this becomes the controller, until the run ends.
+    A sweep's aborted trials go on too, and SWEEP/TRIAL names one that was aborted or has errored.
     It runs the code that was saved with the run: `runward why` says how to use a fix.
     """
-    took_over = _steering.resume(folder, detach=detach)
+    took_over = _steering.resume(folder, detach=detach, failed=failed)
     snapshot = Snapshot.read(folder)
     if took_over and not detach:
         exit_as(snapshot)

@@ -22,7 +22,7 @@ def check_fits(
     if need.workers > MAX_PROCESSES:
         raise UsageError(f"one machine runs {MAX_PROCESSES} workers at most, not {need.workers}")
     if need.gpus:
-        found = len(available())
+        found = len(available()[: spec.backend.get("gpus")])
         if gpus_needed(need) > found:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             where = "" if visible is None else f" in CUDA_VISIBLE_DEVICES={visible!r}"

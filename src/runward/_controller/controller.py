@@ -9,14 +9,17 @@ from functools import partial
 from random import Random
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from runward._backends.base import Backend
 from runward._controller.pool import PoolDriver
-from runward._controller.search import SearchDriver
+from runward._controller.search.driver import SearchDriver
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.job_steps import Step, StepEnded
 from runward._core.machine import Machine
 from runward._core.machines import machine_for
+from runward._core.opening import open_run
 from runward._model import records as r
 from runward._model.reasons import Why
 from runward._model.records import ROOT
@@ -30,7 +33,7 @@ from runward._store.journal.lease import Lease
 if TYPE_CHECKING:
     from runward._batch.runner import JobRunner
 
-_NEED_DURABLE_INTENT = (i.StartGroup, i.StartValidation, i.DeleteCheckpoint, Step)
+_NEED_DURABLE_INTENT = (i.Start, i.SaveAndStop, i.DeleteCheckpoint, i.CopyCheckpoint, Step)
 
 
 @dataclass(frozen=True)
@@ -101,10 +104,12 @@ class Controller:
         return self._tasks.create_task(work)
 
     def open_child(self, parent: str, child: i.OpenChild) -> None:
-        opened = r.Opened(child.spec, parent=parent, role=child.role)
-        self._entries.append(r.Entry(child.name, self._services.clock(), opened))
+        name, earlier = child.name, self._tree.get(child.name)
+        opened = replace(open_run(earlier, child.spec), parent=parent, role=child.role)
+        self._entries.append(r.Entry(name, self._services.clock(), opened))
         self._tree.apply(self._entries[-1])
-        self._enlist(child.name, e.Surveyed(e.StoredState()))
+        stored = earlier and self._services.store_for(name).in_folder(is_live=False)
+        self._enlist(name, e.Surveyed(stored or e.StoredState()))
 
     def _begin(self) -> None:
         early, self._events = self._events, deque()
@@ -207,7 +212,7 @@ class Controller:
                 self.post(to, event)
             case i.OpenChild():
                 self.open_child(run, instruction)
-            case i.Judge() | i.ProposeChild() | i.TellResult():
+            case i.Judge() | i.ProposeChild() | i.TellResult() | i.ChooseTurns():
                 self.spawn(self._post_all(self._services.search.perform(run, instruction)))
             case i.DeleteCheckpoint(manifest):
                 self.spawn(self._services.store_for(run).delete(manifest))
@@ -215,6 +220,8 @@ class Controller:
                 self.spawn(self._services.store_for(run).forget(manifest))
             case i.CheckCheckpoints():
                 self.spawn(self._check_checkpoints(run))
+            case i.CopyCheckpoint(clone):
+                self.spawn(self._copy_checkpoint(run, clone))
             case i.ProbeStorage():
                 self.spawn(self._probe_storage(run))
             case Step():
@@ -236,6 +243,10 @@ class Controller:
         manifests = [kept.manifest for kept in self._tree[run].checkpoints.values()]
         gone = await self._services.store_for(run).gone(manifests)
         self.post(run, e.CheckpointsChecked(tuple(gone)))
+
+    async def _copy_checkpoint(self, run: str, clone: r.CloneStarted) -> None:
+        manifest = await self._services.store_for(run).copy(clone, self._lease.check)
+        self.post(run, e.CheckpointCopied(manifest))
 
     async def _probe_storage(self, run: str) -> None:
         self.post(run, e.StorageProbed(await self._services.store_for(run).is_reachable()))

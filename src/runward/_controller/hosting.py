@@ -19,7 +19,7 @@ from runward._controller.callbacks.delivery import calling_back
 from runward._controller.callbacks.news import Listener
 from runward._controller.controller import Controller, Services
 from runward._controller.inbox import serve_requests
-from runward._controller.search import SearchDriver
+from runward._controller.search.driver import SearchDriver
 from runward._core.events import AbortRequested, Event, Signalled
 from runward._model.data import Data
 from runward._model.errors import RunwardError

@@ -7,6 +7,7 @@ from pathlib import Path
 from runward._controller.controller import Controller
 from runward._core import events as e
 from runward._model.reasons import Why
+from runward._model.records import ROOT
 from runward._store import files, requests
 from runward._store.journal.lease import Lease
 
@@ -26,13 +27,19 @@ async def serve_requests(lease: Lease, controller: Controller) -> None:
             if request.kind is requests.Kind.STACKS:
                 controller.spawn(_answer_stacks(request, controller))
             elif request.path not in aborts:
-                controller.post(request.run, _EVENTS[request.kind])
+                controller.post(*_event_for(request))
                 await controller.handled()  # Whoever asked must be able to read of the effect.
             if request.kind is requests.Kind.ABORT:
                 aborts.add(request.path)
             else:
                 requests.remove(request.path)
         await asyncio.sleep(POLL_S)
+
+
+def _event_for(request: requests.Request) -> tuple[str, e.Event]:
+    if request.kind is requests.Kind.RETRY:  # A trial that has ended has no machine.
+        return ROOT, e.RetryRequested(True, None if request.run == ROOT else request.run)
+    return request.run, _EVENTS[request.kind]
 
 
 async def _answer_stacks(request: requests.Request, controller: Controller) -> None:

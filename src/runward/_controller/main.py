@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 import msgspec
 
@@ -16,10 +17,12 @@ from runward._model import errors
 from runward._model.errors import RunwardError
 from runward._model.spec import JobSpec
 from runward._os.processes import python_command
+from runward._os.threads import DaemonThread
 from runward._present.console import Console, open_console
 from runward._store import files
 from runward._store.code.pickles import Code
 from runward._store.intent import Intent
+from runward._store.journal.lease import Lease
 from runward._store.snapshot import Snapshot
 
 
@@ -27,11 +30,21 @@ def run_controller(
     intent: Intent, code: Sequence[Code] = (), listeners: Sequence[Listener] = ()
 ) -> ControllerExit:
     """Take the run over and see it to its end."""
+    return control(_lease_for(intent, code), open_console, listeners)
+
+
+def run_on_thread(intent: Intent, code: Sequence[Code]) -> Future[ControllerExit]:
+    """Returns once the run is taken over. Signals are left to the caller."""
+    lease = _lease_for(intent, code)
+    with DaemonThread() as thread:
+        return thread.submit(control, lease, open_console)
+
+
+def _lease_for(intent: Intent, code: Sequence[Code]) -> Lease:
     log_in(intent)
     intent, fix = with_fix(intent)
     with saving(intent, [*code, *fix]) as intent:
-        lease = take_over(intent)
-    return control(lease, open_console, listeners)
+        return take_over(intent)
 
 
 def log_in(intent: Intent) -> None:

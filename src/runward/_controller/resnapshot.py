@@ -2,32 +2,44 @@
 
 from msgspec.structs import replace
 
+from runward._core.events import RetryRequested
+from runward._core.history import History
+from runward._core.opening import retried
 from runward._model.exit_codes import Exit
 from runward._model.faults import Kind
-from runward._model.spec import Script, TrainSpec
+from runward._model.spec import Script, SweepSpec
 from runward._model.states import State
 from runward._store.code import contents
 from runward._store.code.pickles import Code
 from runward._store.code.source import Source
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
+from runward._values.configs import texts_in
 
 
 def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:
     """Add a new snapshot to the intent, if it resumes a local script that needs a fix."""
     if intent.spec or intent.abort:
         return intent, []
-    run = Snapshot.read(intent.folder).run
-    spec, cause = run.spec, run.fatal.cause if run.fatal else None
-    if not (isinstance(spec, TrainSpec) and spec.is_local):
+    snapshot = Snapshot.read(intent.folder)
+    root, spec = snapshot.run.spec, snapshot.run.spec.training
+    if not (spec and spec.is_local and isinstance(spec.task, Script) and spec.origin.source):
         return intent, []
-    if not (isinstance(spec.task, Script) and spec.origin.source and run.state is State.ERRORED):
+    again = retried(snapshot.trials, RetryRequested(intent.errored == "resume", intent.only))
+    runs = [snapshot.trials[name] for name in again] if snapshot.trials else [snapshot.run]
+    if not any(map(_needs_fix, runs)):
         return intent, []
-    if cause and (cause.kind is Kind.PREEMPTED or cause.exit is Exit.STORAGE_FULL):
-        return intent, []
-    source = Source(spec.origin, spec.task.argv)
+    configs = [trial.spec.config for trial in snapshot.trials.values()]
+    source = Source(spec.origin, dict.fromkeys(texts_in([*spec.task.argv, configs])))
     now = contents.of_files(contents.files_in(spec.experiment), spec.origin.cwd)
     origin = replace(spec.origin, source=source.name)
     spec = replace(spec, origin=origin, experiment=spec.experiment | now)
     spec = contents.with_inputs(spec, intent.folder) if spec.experiment else spec
-    return replace(intent, spec=spec, is_resume=True), [source]
+    fixed = replace(root, trial=spec) if isinstance(root, SweepSpec) else spec
+    return replace(intent, spec=fixed, is_resume=True), [source]
+
+
+def _needs_fix(run: History) -> bool:
+    cause = run.fatal.cause if run.fatal else None
+    is_blameless = cause and (cause.kind is Kind.PREEMPTED or cause.exit is Exit.STORAGE_FULL)
+    return run.state is State.ERRORED and not is_blameless

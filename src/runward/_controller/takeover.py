@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from runward._controller.capacity import check_fits
 from runward._controller.url_claim import claim_for, keeping_url
+from runward._core.events import RetryRequested
 from runward._core.opening import is_done, open_to_abort, open_tree
 from runward._core.succession import refusal_of, spec_to_run
 from runward._core.tree import RunTree
@@ -159,7 +160,8 @@ def _check_runnable(spec: TrainSpec) -> None:
 def _openings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[tuple[str, Opened]]:
     if tree and (intent.spec is None or intent.is_resume):  # It may have ended meanwhile.
         ending_stands = intent.abort or intent.unless_ended
-        if is_done(tree) or (ending_stands and tree.root.is_terminal):
+        retry = RetryRequested(intent.errored == "resume", intent.only)
+        if is_done(tree, retry) or (ending_stands and tree.root.is_terminal):
             raise RunEndedError(f"{intent.folder.name} is already {tree.root.state}")
     if intent.abort:
         return open_to_abort(tree)
@@ -170,4 +172,5 @@ def _openings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[tuple[s
         is_changed=bool(changes_of(intent, tree)),
         errored=intent.errored,
         new_specs=intent.trials,
+        only=intent.only,
     )

@@ -34,7 +34,8 @@ class AttemptLog:
     @classmethod
     def of(cls, history: History, spec: TrainSpec, now: float) -> "AttemptLog":
         attempt, spent, latest = history.next_attempt, history.spent, history.latest
-        log = cls(StartGroup(spec, attempt, spent, latest, history.next_index, history.can_resume))
+        order = StartGroup(spec, attempt, spent, latest, history.next_index, history.can_resume)
+        log = cls(replace(order, has_reported=history.last is not None))
         if current := history.open_attempt:
             log.is_open, log._has_run = True, bool(current.workers)
             log._is_decided = current.decision is not None
@@ -58,7 +59,8 @@ class AttemptLog:
             case r.AttemptFailed(_, decision):
                 self.next = replace(self.next, spent=decision.spent)
                 self._is_decided, self.goes_on = True, decision.restarts
-            case r.AttemptEnded():
+            case r.AttemptEnded(last):
+                self.next = replace(self.next, has_reported=self.next.has_reported or bool(last))
                 self.is_open = False
                 self.goes_on &= self._is_decided
 

@@ -18,9 +18,14 @@ class Preempting(Data, frozen=True, tag="Preempting"):
 
 
 class Reported(Data, frozen=True, tag="Reported"):
-    """Every rank has made this report, and waits for a verdict on it."""
+    """Every rank has made this report, and it needs a verdict."""
 
     row: Row
+    is_saved: bool = False
+    """It has a checkpoint, or the workers can save one on request."""
+    validates: bool = False
+    is_repeat: bool = False
+    """It is the report of an attempt's first checkpoint, whose verdict a fault may have lost."""
 
 
 class CheckpointsWanted(Data, frozen=True, tag="CheckpointsWanted"):
@@ -120,6 +125,13 @@ class CheckpointsChecked(Data, frozen=True):
     """The indexes of the kept checkpoints that a person has deleted."""
 
 
+class CheckpointCopied(Data, frozen=True):
+    """The answer to `CopyCheckpoint`."""
+
+    manifest: Manifest | None
+    """None if the original is gone."""
+
+
 class StorageProbed(Data, frozen=True):
     is_back: bool
 
@@ -148,6 +160,13 @@ class ResumeRequested(Data, frozen=True):
     pass
 
 
+class RetryRequested(Data, frozen=True):
+    """A person wants children that have ended to go on: the aborted ones, or the one named."""
+
+    errored_too: bool = False
+    only: str | None = None
+
+
 class Signalled(Data, frozen=True):
     """The controller got a preemption warning. If it is `fatal`, the controller must go too."""
 
@@ -161,6 +180,8 @@ class Judged(Data, frozen=True):
     verdict: TrialVerdict = Continue()
     attempt: int | None = None
     """The attempt whose report may go on. A later one's report needs a verdict of its own."""
+    row: Row | None = None
+    """The report at which a `Pause` holds."""
 
 
 class StopRequested(Data, frozen=True):
@@ -187,6 +208,22 @@ class ChildProposed(Data, frozen=True):
 
     spec: TrialSpec | None
     """None if there is no more work."""
+    may_come: bool = False
+    """There may be more, once other children have results."""
+    name: str | None = None
+    """By default the child is numbered."""
+
+
+class TurnsChosen(Data, frozen=True):
+    """The answer to `ChooseTurns`: the paused children that are to go on, some as clones."""
+
+    turns: dict[str, r.CloneStarted | None] = {}
+
+
+class TurnChosen(Data, frozen=True):
+    """A paused child is to go on, once it is admitted again."""
+
+    clone: r.CloneStarted | None = None
 
 
 class ChildAdopted(Data, frozen=True):
@@ -214,12 +251,14 @@ Event = (
     | Awaiting
     | ValidationGone
     | CheckpointsChecked
+    | CheckpointCopied
     | StorageProbed
     | Tidied
     | Tick
     | AbortRequested
     | PauseRequested
     | ResumeRequested
+    | RetryRequested
     | Signalled
     | StepEnded
     | Judged
@@ -227,6 +266,8 @@ Event = (
     | FailedOutright
     | RoomFound
     | ChildProposed
+    | TurnsChosen
+    | TurnChosen
     | ChildAdopted
     | ChildSettled
     | ResultTold

@@ -5,13 +5,14 @@ from typing import Any, assert_never
 import msgspec
 from msgspec.structs import replace
 
+from runward._core.turns import Turns
 from runward._model import records as r
 from runward._model.checkpoints import CheckpointStatus, KeptCheckpoint, Manifest
 from runward._model.data import Data
 from runward._model.exit_codes import Exit, Outcome
 from runward._model.faults import Failure, Fault, Kind
 from runward._model.jobs import Submission
-from runward._model.reasons import Text, Why
+from runward._model.reasons import Text, Why, is_for
 from runward._model.reports import Row
 from runward._model.retry import Decision, Spent
 from runward._model.spec import Spec
@@ -35,6 +36,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     ended_at: float | None = None
     returned: bool = False
     has_saved: bool = False
+    saved_to_stop: bool = False
     ran_with: Spec | None = None
     """The run's spec at the time, if it has since been given another config or other arguments."""
 
@@ -91,6 +93,8 @@ class History(msgspec.Struct, omit_defaults=True):
     reads_checkpoints: bool = False
     handles_warnings: bool = False
     warnings: list[Text] = []
+    turns: Turns | None = None
+    """Only a trial that a scheduler has paused has any."""
 
     @property
     def is_terminal(self) -> bool:
@@ -102,7 +106,40 @@ class History(msgspec.Struct, omit_defaults=True):
 
     @property
     def stopped_early(self) -> bool:
-        return self.state is State.FINISHED and not any(a.returned for a in self.attempts)
+        if self.state is not State.FINISHED or any(a.returned for a in self.attempts):
+            return False
+        return not (self.outcome and is_for(self.outcome.message, Why.REACHED_LIMIT))
+
+    @property
+    def awaits_turn(self) -> bool:
+        """Whether a scheduler has paused the trial. Its workers may still be saving."""
+        return self.turns is not None and self.turns.is_waiting and self.outcome is None
+
+    @property
+    def is_between_turns(self) -> bool:
+        """Whether a scheduler has paused the trial, and nothing of it is alive or pending."""
+        return self.state is State.PAUSED and is_for(self.reason, Why.AWAITS_TURN)
+
+    @property
+    def clone(self) -> r.CloneStarted | None:
+        """The trial's last cloning. Only what has come since says how good the trial is."""
+        return self.turns.clones[-1] if self.turns and self.turns.clones else None
+
+    @property
+    def first_scored_attempt(self) -> int:
+        return self.clone.attempt if self.clone else self.first_attempt
+
+    @property
+    def first_spec(self) -> Spec:
+        """What the run was given, before any cloning."""
+        return (self.clone and self.attempts[0].ran_with) or self.spec
+
+    @property
+    def next_spec(self) -> Spec:
+        """What the next attempt runs with."""
+        return (
+            self.clone.mutated if self.clone and self.turns and self.turns.is_untried else self.spec
+        )
 
     @property
     def can_resume(self) -> bool:
@@ -206,6 +243,7 @@ class History(msgspec.Struct, omit_defaults=True):
             case r.Waiting(reason):
                 self.waiting = reason
             case r.AttemptStarted(number, checkpoint, at, allocation):
+                self._change_spec(self.next_spec)
                 self.attempts.append(Attempt(number, at or time, checkpoint, allocation=allocation))
                 self.reads_checkpoints |= checkpoint is not None
             case r.CheckpointRead(checkpoint):
@@ -225,27 +263,55 @@ class History(msgspec.Struct, omit_defaults=True):
                 self._end_attempt(record, time)
             case r.CheckpointCommitted(manifest):
                 self._keep(manifest, time)
+                if self.turns and self.turns.cloning:
+                    self._become_clone(self.turns, self.turns.cloning)
             case r.CheckpointDropped(index):
                 del self.checkpoints[index]
             case r.ValidationStarted(index):
                 self.validating[index] = time
             case r.ValidationEnded():
                 self._settle(record, time)
+            case r.TurnEnded():
+                self._turns.end(record)
+                if self.validations and not self.validations[-1].fault:  # It may have been quick.
+                    self._turns.note_validated(self.validations[-1].row)
+            case r.TurnGiven():
+                self._turns.give(record, self.latest.index if self.latest else None)
+            case r.CloneStarted():
+                self._turns.cloning = record
+            case r.CloneAbandoned():
+                self._turns.cloning = None
             case _:
                 assert_never(record)
 
-    def _open(self, record: r.Opened) -> None:
-        if (self.spec.config, self.spec.command) != (record.spec.config, record.spec.command):
+    @property
+    def _turns(self) -> Turns:
+        self.turns = self.turns or Turns()
+        return self.turns
+
+    def _change_spec(self, spec: Spec) -> None:
+        if (self.spec.config, self.spec.command) != (spec.config, spec.command):
             for attempt in self.attempts:
                 attempt.ran_with = attempt.ran_with or self.spec
-        self.spec, self.spent, self.outcome = record.spec, record.spent, record.outcome
+        self.spec = spec
+
+    def _become_clone(self, turns: Turns, clone: r.CloneStarted) -> None:
+        turns.cloning, turns.clones, turns.is_untried = None, (*turns.clones, clone), True
+        self._change_spec(clone.inherited)
+        self.last, self.validations = replace(clone.turn.row, attempt=clone.attempt - 1), []
+
+    def _open(self, record: r.Opened) -> None:
+        if self.turns and record.spec != self.spec:  # The user's change replaces a mutation.
+            self.turns.is_untried = False
+        self._change_spec(record.spec)
+        self.spent, self.outcome = record.spent, record.outcome
         self.state = self.status = State.INITIALIZING
         self.reason, self.waiting, self.pause_wanted, self.warnings = "", "", False, []
         self.validating = {}
         if record.outcome is None:
             self.success = None
         if record.from_scratch:
-            self.checkpoints, self.validations, self.last = {}, [], None
+            self.checkpoints, self.validations, self.last, self.turns = {}, [], None, None
             self.first_attempt, self.value, self.value_file = self.next_attempt, None, None
             self.reads_checkpoints = self.handles_warnings = False
         if record.revalidate:
@@ -257,6 +323,10 @@ class History(msgspec.Struct, omit_defaults=True):
     def _end_attempt(self, record: r.AttemptEnded, time: float) -> None:
         attempt, last = self.attempts[-1], record.last
         attempt.ended_at, attempt.returned = record.at or time, record.returned
+        attempt.saved_to_stop = record.saved_to_stop
+        if self.turns and self.turns.is_untried and self.clone:
+            self.turns.is_untried = last is None or last.report <= self.clone.turn.row.report
+            self._change_spec(self.clone.inherited if self.turns.is_untried else self.spec)
         # An attempt that reported and returned nothing leaves the earlier results as they are.
         if last or record.value is not None or record.value_file:
             self.last, self.value, self.value_file = (
@@ -274,8 +344,9 @@ class History(msgspec.Struct, omit_defaults=True):
         if (before := self.latest) and before.is_fallback_for(manifest):
             for index, kept in self.checkpoints.items():
                 kept.is_fallback = index == before.index
+        clones = len(self.turns.clones) + bool(self.turns.cloning) if self.turns else 0
         self.checkpoints[manifest.index] = KeptCheckpoint(
-            manifest, status, time, line=self._line_of(manifest)
+            manifest, status, time, line=self._line_of(manifest), generation=clones
         )
         self.next_index = manifest.index + 1
         self.spent = self.spent.after_progress()
@@ -300,3 +371,5 @@ class History(msgspec.Struct, omit_defaults=True):
             self.validations.append(
                 Validation(name, kept.status, row, record.fault, took_s, returned)
             )
+            if self.turns and not record.fault:
+                self.turns.note_validated(row)

@@ -1,12 +1,11 @@
 """What a run's machine asks of the controller, once the records before it are on disk."""
 
-from runward._core.events import Event
+from runward._core.events import Event, Reported
 from runward._core.history import Validation
 from runward._core.job_steps import Step
 from runward._model.checkpoints import KeptCheckpoint, Manifest
 from runward._model.data import Data
-from runward._model.records import Role
-from runward._model.reports import Row
+from runward._model.records import CloneStarted, Role
 from runward._model.retry import Spent
 from runward._model.spec import Spec, TrainSpec
 
@@ -25,10 +24,15 @@ class StartGroup(Data, frozen=True, tag="StartGroup"):
     """An earlier attempt has read its checkpoint, or has handled warnings."""
     may_move: bool = False
     """The pool knows of another node that could take the place of a bad one."""
+    has_reported: bool = False
 
 
 class StopGroup(Data, frozen=True, tag="StopGroup"):
     grace_s: float
+
+
+class SaveAndStop(Data, frozen=True, tag="SaveAndStop"):
+    """Stop once the last report's checkpoint is committed, or a loop has saved after its step."""
 
 
 class HoldRestarts(Data, frozen=True, tag="HoldRestarts"):
@@ -67,13 +71,14 @@ class CancelValidation(Data, frozen=True, tag="CancelValidation"):
 
 
 Start = StartGroup | StartValidation
-GroupOrder = StopGroup | HoldRestarts | WarnGroup | Proceed | ListCheckpoints
+GroupOrder = StopGroup | SaveAndStop | HoldRestarts | WarnGroup | Proceed | ListCheckpoints
 Order = Start | GroupOrder | CancelValidation
 
 
 def calls_off(order: Order) -> bool:
     """Whether a group or validation that has not yet started should no longer do so."""
-    return isinstance(order, StopGroup | CancelValidation) or order == HoldRestarts(True)
+    stops = isinstance(order, StopGroup | SaveAndStop | CancelValidation)
+    return stops or order == HoldRestarts(True)
 
 
 # For the checkpoint store.
@@ -93,11 +98,17 @@ class CheckCheckpoints(Data, frozen=True):
     """Look for the kept checkpoints, and answer `CheckpointsChecked`."""
 
 
+class CopyCheckpoint(Data, frozen=True):
+    """Commit a copy of the donor's checkpoint as this trial's, and answer `CheckpointCopied`."""
+
+    clone: CloneStarted
+
+
 class ProbeStorage(Data, frozen=True):
     """Try the checkpoints' storage once, and answer `StorageProbed`."""
 
 
-ForStorage = DeleteCheckpoint | ForgetCheckpoint | CheckCheckpoints | ProbeStorage
+ForStorage = DeleteCheckpoint | ForgetCheckpoint | CheckCheckpoints | CopyCheckpoint | ProbeStorage
 
 # For the user's searcher, scheduler and stop rule.
 
@@ -105,7 +116,7 @@ ForStorage = DeleteCheckpoint | ForgetCheckpoint | CheckCheckpoints | ProbeStora
 class Judge(Data, frozen=True):
     """Get a verdict on a report or a validation, and answer `Judged`."""
 
-    result: Row | Validation
+    result: Reported | Validation
 
 
 class ProposeChild(Data, frozen=True):
@@ -120,12 +131,21 @@ class TellResult(Data, frozen=True):
     name: str
 
 
-ForSearch = Judge | ProposeChild | TellResult
+class ChooseTurns(Data, frozen=True):
+    """Ask the scheduler which paused children go on, and answer `TurnsChosen`."""
+
+    can_grow: bool
+    """The room could go to a new child instead."""
+
+
+ForSearch = Judge | ProposeChild | TellResult | ChooseTurns
 
 # For the controller itself.
 
 
 class OpenChild(Data, frozen=True):
+    """Create a child, or carry on one that has ended."""
+
     name: str
     role: Role
     spec: Spec

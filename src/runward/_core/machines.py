@@ -1,5 +1,6 @@
 """Which machine drives which kind of run."""
 
+from functools import partial
 from random import Random
 
 from runward._core.children.supervisor import Supervisor
@@ -21,4 +22,4 @@ def machine_for(tree: RunTree, name: str, random: Random) -> Machine:
         case TrainSpec() | TrialSpec():
             training = tree.training_of(name)
             assert training is not None
-            return TrainingMachine(run, training, random)
+            return TrainingMachine(run, training, random, partial(tree.being_cloned, name))

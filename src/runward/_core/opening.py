@@ -5,10 +5,11 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from runward._core.events import RetryRequested
 from runward._core.history import History
-from runward._core.tree import RunTree
+from runward._core.tree import Runs, RunTree
 from runward._model.exit_codes import Exit, Outcome
-from runward._model.reasons import Why
+from runward._model.reasons import Why, is_for
 from runward._model.records import ROOT, Opened
 from runward._model.spec import JobSpec, Spec, SweepSpec, TrialSpec
 from runward._model.states import State
@@ -25,8 +26,12 @@ def open_tree(
     is_changed: bool = False,
     errored: Errored = "keep",
     new_specs: Mapping[str, TrialSpec] | None = None,
+    only: str | None = None,
 ) -> Iterator[tuple[str, Opened]]:
-    """`is_changed` says that `spec` is another experiment. `new_specs` are for unended trials."""
+    """`is_changed` says that `spec` is another experiment. `new_specs` are for unended trials.
+
+    `only` is a trial that is to go on even if it has errored, and alone if its sweep has finished.
+    """
 
     def openings() -> Iterator[tuple[str, Opened]]:
         root = tree.get(ROOT)
@@ -37,9 +42,11 @@ def open_tree(
         yield from _adopt_jobs(tree)
         for name, trial in tree.trials.items():
             own, has_errored = (new_specs or {}).get(name, trial.spec), trial.state is State.ERRORED
+            if only and name != only and tree.root.state is State.FINISHED:
+                continue
             if has_errored and errored == "restart":
                 yield name, Opened(own, from_scratch=True)
-            elif trial.is_blameless or (has_errored and errored == "resume"):
+            elif trial.is_blameless or (has_errored and (errored == "resume" or name == only)):
                 yield name, _changed(trial, own) if is_changed else Opened(own)
             elif is_changed and not has_errored and trial.success is None:
                 yield name, _changed(trial, own)
@@ -59,10 +66,24 @@ def open_to_abort(tree: RunTree) -> Iterator[tuple[str, Opened]]:
     yield from _adopt_jobs(tree)
 
 
-def is_done(tree: RunTree) -> bool:
+def is_done(tree: RunTree, request: RetryRequested) -> bool:
     """Whether the same code would find nothing left to do."""
-    has_finished = tree.root.state is State.FINISHED
-    return has_finished and not any(trial.is_blameless for trial in tree.trials.values())
+    return tree.root.state is State.FINISHED and not retried(tree.trials, request)
+
+
+def retried(children: Runs, request: RetryRequested) -> list[str]:
+    """The children that have ended, and that this request carries on."""
+
+    def is_wanted(name: str, child: History) -> bool:
+        if child.state is State.FINISHED or not (outcome := child.final_outcome):
+            return False
+        if request.only:
+            return name == request.only
+        if child.state is State.ABORTED:  # One that a time budget left out would be left out again.
+            return not is_for(outcome.message, Why.NEVER_STARTED)
+        return request.errored_too or child.is_blameless
+
+    return [name for name, child in children.items() if is_wanted(name, child)]
 
 
 def open_run(history: History | None, spec: Spec, has_new_code: bool = False) -> Opened:

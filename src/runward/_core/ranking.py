@@ -1,6 +1,7 @@
 """Which report a trial is ranked on, and which of its checkpoints goes with that report."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from operator import ge, itemgetter
 
 from msgspec.structs import replace
 
@@ -31,9 +32,13 @@ def hiding(row: Row, names: Iterable[str]) -> Row:
     return row
 
 
-def joined(scored: Row | None, last: Row) -> Row:
-    """The last report that has the metric, with the closing one that lacks it."""
-    return replace(last, metrics=last.metrics | scored.metrics) if scored else last
+def joined(scored: Row | None, last: Row, keeping: Iterable[str] = ()) -> Row:
+    """The last report that has the metric, with the closing one that lacks it.
+
+    Those in `keeping` stay as the closing report has them.
+    """
+    earlier = hiding(scored, [name for name in keeping if has(last, name)]) if scored else last
+    return replace(last, metrics=last.metrics | earlier.metrics)
 
 
 def has(row: Row, metric: str) -> bool:
@@ -50,6 +55,19 @@ def result_checkpoint(run: History, row: Row | None) -> KeptCheckpoint | None:
     """The checkpoint that came with that report, or else the latest."""
     kept = list(run.checkpoints.values())
     place = row and (row.attempt, row.report)
-    carried = [k for k in run.reported if (k.manifest.row.attempt, k.manifest.row.report) == place]
+    own = (k for k in run.reported if k.generation == kept[-1].generation)
+    carried = [k for k in own if (k.manifest.row.attempt, k.manifest.row.report) == place]
     earned = any(validation.row is row for validation in run.validations)
     return next(reversed(carried or ([] if earned else kept)), None)
+
+
+def undominated(points: Mapping[str, Sequence[float]]) -> list[str]:
+    """The names of the points that no other equals or beats in every place, and beats in one.
+
+    Greater is better. They come in order of their first place, best first.
+    """
+    front: dict[str, Sequence[float]] = {}
+    for name, point in sorted(points.items(), key=itemgetter(1), reverse=True):
+        if not any(other != point and all(map(ge, other, point)) for other in front.values()):
+            front[name] = point
+    return list(front)

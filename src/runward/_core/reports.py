@@ -16,6 +16,8 @@ def that_count(rows: Iterable[Row], run: History) -> list[Row]:
     for row in rows:
         if row.attempt < run.first_attempt:
             continue
+        while kept and kept[-1].is_printed and _replaces(row, kept[-1]):
+            kept.pop()
         if kept and kept[-1].attempt != row.attempt:
             if row.attempt in unread:
                 _rewind_by_counter(kept, row)
@@ -24,6 +26,11 @@ def that_count(rows: Iterable[Row], run: History) -> list[Row]:
                     kept.pop()
         kept.append(row)
     return kept
+
+
+def _replaces(row: Row, printed: Row) -> bool:
+    """A script that reports has no use for what was read from its output."""
+    return not row.is_printed or (row.attempt, row.report) == (printed.attempt, printed.report)
 
 
 def _rewind_by_counter(kept: list[Row], first: Row) -> None:

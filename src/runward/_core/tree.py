@@ -24,13 +24,15 @@ class RunTree(dict[str, History]):
         if isinstance(record, Opened):
             if entry.run not in self:
                 self._add(entry.run, History(record.spec, entry.time, record.parent, record.role))
+            elif self[entry.run].role is Role.TRIAL and self[entry.run].is_terminal:
+                self._add(entry.run, copy.deepcopy(self[entry.run]))  # `detached` has shared it.
             elif entry.run == ROOT:
                 # A busy parent has no records of its own to show how long its controller lived.
                 self.root.attend_until(max(run.updated_at for run in self.values()))
         self[entry.run].apply(record, entry.time)
 
     def detached(self) -> "RunTree":
-        """A copy that later records don't change. Terminal runs get none, and are shared."""
+        """A copy that later records don't change. Terminal runs are shared."""
         return RunTree(
             {k: run if run.is_terminal else copy.deepcopy(run) for k, run in self.items()}
         )
@@ -72,12 +74,23 @@ class RunTree(dict[str, History]):
         """Whether any validation has returned this metric. All trials are then ranked on theirs."""
         return any(metric in done.returned for run in self.values() for done in run.validations)
 
+    def being_cloned(self, donor: str) -> set[int]:
+        """The indexes of this trial's checkpoints that other trials have yet to copy."""
+        clones = (run.turns.cloning for run in self.trials.values() if run.turns)
+        return {clone.manifest.index for clone in clones if clone and clone.donor == donor}
+
     def training_of(self, name: str) -> TrainSpec | None:
         """The settings of this run's workers. A trial has its parent's, with its own config."""
         run = self[name]
-        if isinstance(run.spec, TrialSpec) and (shared := self.training_of(run.parent or ROOT)):
-            return shared.for_trial(run.spec)
+        spec = run.next_spec
+        if isinstance(spec, TrialSpec) and (shared := self.training_of(run.parent or ROOT)):
+            return shared.for_trial(spec)
         return run.spec.training
 
     def _add(self, name: str, run: History) -> None:
         self[name] = self._children.setdefault((run.parent, run.role), {})[name] = run
+
+
+def numbered(role: Role, index: int) -> str:
+    """A child's usual name, such as "trial_00003"."""
+    return f"{role}_{index:05d}"

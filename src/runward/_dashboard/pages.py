@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from typing import Any
 
+from runward._core.lineage import Stage, lineage
 from runward._core.timeline import timeline, totals
 from runward._core.training.retention import best
 from runward._dashboard import listing, logs
@@ -16,6 +17,8 @@ from runward._model.records import ROOT
 from runward._model.reports import Row
 from runward._present.export.document import export
 from runward._present.export.lines import reporting_ranks
+from runward._present.trial_failures import flat
+from runward._present.views.sweep import varied_in
 from runward._present.why import findings, what_next
 from runward._store.entries import entries_of
 from runward._store.metrics import last_row
@@ -95,7 +98,20 @@ def _logs(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
 
 def _trials(snapshot: Snapshot, query: Query) -> Context:
     table = TrialTable(snapshot, query)
-    return {"table": table, "page": page_of(table.in_order(), query.page)}
+    page = page_of(table.in_order(), query.page)
+    return {"table": table, "page": page, "lineage": _stages(table.lineage)}
+
+
+def _stages(stages: list[Stage]) -> list[Context]:
+    varied = varied_in(stages) if stages else []
+    return [
+        {
+            "trial": stage.trial,
+            "first_report": stage.first_report,
+            "changed": {name: flat(stage.config).get(name) for name in varied},
+        }
+        for stage in stages
+    ]
 
 
 def _attempts(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
@@ -107,6 +123,7 @@ def _attempts(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
         "page": page_of(exported["checkpoints"][::-1], query.page),
         "best_checkpoint": top.manifest.name if top else None,
         "validated": {k.manifest.name: k.validated for k in snapshot.run.checkpoints.values()},
+        "lineage": _stages(lineage(snapshot.tree, snapshot.folder.run)),
         "config": flatten(exported["config"] or {}),
         "ranks": reporting_ranks(snapshot.folder) if has_metrics else [],
     }

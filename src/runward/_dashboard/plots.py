@@ -1,5 +1,6 @@
 """What to plot, as plain data that `static/plots.js` draws."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -9,12 +10,15 @@ from typing import Any, Literal
 import msgspec
 
 from runward._core.history import History
+from runward._core.lineage import Stage, lineage
 from runward._dashboard.curves import CurveReader, Curves, Window
 from runward._dashboard.query import Query
 from runward._dashboard.sketch import MAX_METRICS, Curve, Point
 from runward._dashboard.storage import Storage
-from runward._dashboard.trials import Trial, TrialTable, sort_key
+from runward._dashboard.trials import MAX_PARAMETERS, Trial, TrialTable, sort_key
 from runward._model.spec import JobSpec, SweepSpec
+from runward._present.trial_failures import flat
+from runward._present.views.sweep import varied_in
 from runward._store.snapshot import Snapshot
 from runward._values.metrics import brief_value, number
 
@@ -29,7 +33,18 @@ LOG_SPREAD = 30
 class Trace(msgspec.Struct, omit_defaults=True):
     """A line or a set of dots. Its role chooses how it is drawn."""
 
-    role: Literal["kept", "lost", "validation", "trial", "best", "dot", "best-dot", "failed-dot"]
+    role: Literal[
+        "kept",
+        "lost",
+        "validation",
+        "trial",
+        "best",
+        "dot",
+        "best-dot",
+        "failed-dot",
+        "front",
+        "stage",
+    ]
     x: list[float]
     y: list[float]
     trials: list[str] = []
@@ -39,7 +54,7 @@ class Trace(msgspec.Struct, omit_defaults=True):
 class Mark(msgspec.Struct):
     """An event at one place on the x axis."""
 
-    role: Literal["restart", "not-finite", "failed"]
+    role: Literal["restart", "clone", "not-finite", "failed"]
     x: float
 
 
@@ -70,7 +85,14 @@ def plots_of(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
 def _run_plots(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
     curves = _curves(storage, snapshot, query.rank, RUN_BUCKETS, query.window)
     validated = _validated(snapshot.run) if query.rank == 0 else {}
-    restarts = [Mark("restart", report - 0.5) for report in list(curves.starts.values())[1:]]
+    stages = lineage(snapshot.tree, snapshot.folder.run)
+    turns = (
+        {turn.row.attempt + 1 for turn in snapshot.run.turns.ended} if snapshot.run.turns else ()
+    )
+    later = (report for attempt, report in list(curves.starts.items())[1:] if attempt not in turns)
+    restarts = [Mark("restart", report - 0.5) for report in later]
+    clones = snapshot.run.turns.clones if snapshot.run.turns else ()
+    restarts += [Mark("clone", clone.turn.row.report + 0.5) for clone in clones]
     plots = []
     for metric in dict.fromkeys([*curves.by_metric, *list(validated)[:MAX_METRICS]]):
         curve = curves.by_metric.get(metric, Curve([], [], []))
@@ -85,6 +107,7 @@ def _run_plots(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
         plots.append(Plot(metric, [trace for trace in traces if trace.x], marks))
     if not plots:
         return Plots([], "No numbers have been reported. Those given to report() appear here.")
+    plots += _schedule_plots(stages, snapshot.last.report if snapshot.last else 0, "")
     is_complete = curves.is_complete and len(validated) <= MAX_METRICS
     return Plots(plots, "" if is_complete else f"Only the first {MAX_METRICS} metrics are plotted.")
 
@@ -112,12 +135,43 @@ def _sweep_plots(storage: Storage, table: TrialTable, window: Window | None) -> 
             points = curves.by_metric[metric].kept
         role = "best" if trial.name == table.best else "trial"
         traces.append(_trace(role, points or [], [trial.name]))
+    reports = next((trial.reports for trial in table.trials if trial.name == table.best), 0)
     plots = [
+        *(_front_plot(table, *pair) for pair in itertools.combinations(table.trade_offs[:4], 2)),
         Plot(f"{metric} of each trial", [trace for trace in traces if trace.x]),
+        *_schedule_plots(table.lineage, reports, "the best trial's "),
         *(_parameter_plot(table, metric, parameter) for parameter in table.searched),
     ]
     note = f"Curves are drawn for {MAX_OVERLAID} trials: those under way, then the table's first."
     return Plots(plots, note if len(ranked) > MAX_OVERLAID else "")
+
+
+def _front_plot(table: TrialTable, across: str, up: str) -> Plot:
+    traces = {role: _trace(role, [], []) for role in ("dot", "front")}
+    for trial in table.trials:
+        if _is_finite(x := trial.metrics.get(across)) and _is_finite(y := trial.metrics.get(up)):
+            trace = traces["front" if trial.name in table.front else "dot"]
+            trace.x.append(x or 0.0)
+            trace.y.append(y or 0.0)
+            trace.trials.append(trial.name)
+    shown = [trace for trace in traces.values() if trace.x]
+    return Plot(f"Pareto front of {up} and {across}", shown, parameter=across)
+
+
+def _schedule_plots(stages: Sequence[Stage], reports: int, whose: str) -> Iterator[Plot]:
+    """Each mutated number along a lineage, with a step for each trial that it passed through."""
+    ends = [*(stage.first_report - 1 for stage in stages[1:]), reports]
+    for name in varied_in(stages)[:MAX_PARAMETERS] if stages else ():
+        traces = [
+            _trace(
+                "stage", dict.fromkeys([(stage.first_report, value), (end, value)]), [stage.trial]
+            )
+            for stage, end in zip(stages, ends, strict=True)
+            if (value := number(flat(stage.config), name)) is not None and end >= stage.first_report
+        ]
+        if traces:
+            clones = [Mark("clone", stage.first_report - 0.5) for stage in stages[1:]]
+            yield Plot(f"{whose}schedule of {name}", traces, clones)
 
 
 def _parameter_plot(table: TrialTable, metric: str, parameter: str) -> Plot:

@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from runward._core.lineage import lineage
 from runward._dashboard.query import Query
 from runward._model.spec import SweepSpec
 from runward._model.states import State
@@ -49,12 +50,17 @@ class TrialTable:
         self.trials = [self._trial(sweep.of(name)) for name in sweep.trials]
         ranked = self._ranking.best_first(sweep.trials)
         self.best = ranked[0][0] if ranked else None
+        self.trade_offs = [objective.metric for objective in sweep.run.spec.trade_offs]
+        self.front = [
+            name for name, _ in self._ranking.front(sweep.trials if self.trade_offs else ())
+        ]
+        self.lineage = lineage(sweep.trials, self.best) if self.best else []
 
     @cached_property
     def metrics(self) -> list[str]:
-        """Every numeric one, with the objective first."""
+        """Every numeric one, with the objectives first."""
         found = dict.fromkeys(name for trial in self.trials for name in trial.metrics)
-        return list(dict.fromkeys([self.objective.metric, *found]) if self.objective else found)
+        return list(dict.fromkeys([*(x.metric for x in self._ranking.objectives), *found]))
 
     @cached_property
     def metric(self) -> str | None:
@@ -93,7 +99,9 @@ class TrialTable:
         column, order = self.sorting
         valued = [trial for trial in self.trials if not is_blank(trial.cell(column))]
         valued.sort(key=lambda trial: sort_key(trial.cell(column)), reverse=order == "desc")
-        if not self._query.sort and self.objective:
+        if not self._query.sort and self.front:
+            valued.sort(key=lambda trial: trial.name not in self.front)
+        elif not self._query.sort and self.objective:
             valued.sort(key=lambda trial: trial.has_failed)  # They don't compete.
         return valued + [trial for trial in self.trials if is_blank(trial.cell(column))]
 

@@ -82,6 +82,8 @@ class KeptCheckpoint(msgspec.Struct, omit_defaults=True):
     validated: Metrics = {}
     line: int = 0
     """Shared by checkpoints that follow from each other. It is the index of the first of them."""
+    generation: int = 0
+    """How often its trial had been cloned."""
     is_fallback: bool = False
     """It is the last sound checkpoint before a suspect one."""
 

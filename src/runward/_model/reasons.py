@@ -31,7 +31,10 @@ class Why(StrEnum):
     # A training run or a trial.
     ALL_RETURNED = auto()
     STOPPED_EARLY = auto()
+    REACHED_LIMIT = auto()
     NEVER_STARTED = auto()
+    AWAITS_TURN = auto()
+    NOT_CLONED = auto()
     START_DELAYED = auto()
     START_GIVEN_UP = auto()
     GONE_FROM_FOLDER = auto()
@@ -72,6 +75,7 @@ class Why(StrEnum):
     SHARD_RANKS_CHANGED = auto()
     LOOP_LEFT_UNEVENLY = auto()
     NOT_RESCUED = auto()
+    METRIC_MISSING = auto()
 
     # A batch job.
     JOB_STATUS = auto()
@@ -110,6 +114,7 @@ class Why(StrEnum):
     FAIL_FAST = auto()
     ALL_FAILED_ALIKE = auto()
     PARENT_FAILED = auto()
+    NO_TURN_GIVEN = auto()
     CHILDREN_ENDED = auto()
     CHILDREN_ENDED_EARLY = auto()
     CHILDREN_FOUND_DISK_FULL = auto()

@@ -15,7 +15,7 @@ from runward._model.jobs import Submission
 from runward._model.reasons import Text
 from runward._model.reports import Metrics, Row
 from runward._model.retry import Decision, Spent
-from runward._model.spec import Spec
+from runward._model.spec import Spec, TrialSpec
 from runward._model.states import State
 
 
@@ -130,6 +130,8 @@ class AttemptEnded(Data, frozen=True, tag="AttemptEnded"):
     """A file in the run's folder, for a value that is large or is not plain data."""
     was_lost: bool = False
     """Its agent vanished, so the attempt ended at some unknown time before this record."""
+    saved_to_stop: bool = False
+    """The workers were asked to save what they could and to stop, and did."""
 
 
 class CheckpointCommitted(Data, frozen=True, tag="CheckpointCommitted"):
@@ -152,6 +154,41 @@ class ValidationEnded(Data, frozen=True, tag="ValidationEnded"):
     fault: Fault | None = None
 
 
+class TurnEnded(Data, frozen=True, tag="TurnEnded"):
+    """A scheduler pauses a trial at this report, to compare it with others or to let them run."""
+
+    milestone: float
+    """The scheduler's number for this point in training. A trial pauses once at each."""
+    row: Row
+
+
+class TurnGiven(Data, frozen=True, tag="TurnGiven"):
+    """A trial that a scheduler had paused is to go on."""
+
+    is_repeat: bool = False
+    """A fault kept it from saving, so it has to reach its last milestone again."""
+
+
+class CloneStarted(Data, frozen=True, tag="CloneStarted"):
+    """A paused trial is to become a copy of another. It has, once it next commits a checkpoint."""
+
+    donor: str
+    manifest: Manifest
+    """The donor's checkpoint."""
+    turn: TurnEnded
+    """The end of the donor's turn that made that checkpoint."""
+    inherited: TrialSpec
+    """The trial's spec with the donor's config, and then with the mutated one."""
+    mutated: TrialSpec
+    attempt: int = 0
+    index: int = 0
+    """The numbers of the clone's first attempt, and of its copy of the checkpoint."""
+
+
+class CloneAbandoned(Data, frozen=True, tag="CloneAbandoned"):
+    """A person had deleted the donor's checkpoint."""
+
+
 Record = (
     Opened
     | Moved
@@ -171,6 +208,10 @@ Record = (
     | CheckpointDropped
     | ValidationStarted
     | ValidationEnded
+    | TurnEnded
+    | TurnGiven
+    | CloneStarted
+    | CloneAbandoned
 )
 
 ROOT = "."

@@ -21,6 +21,8 @@ class Row(Data, frozen=True):
     blocked_s: float = 0.0
     """Time spent inside this attempt's earlier calls of `report()`."""
     has_checkpoint: bool = False
+    is_printed: bool = False
+    """It was read from a script's output."""
 
     @property
     def trial_metrics(self) -> Metrics:

@@ -34,10 +34,25 @@ class Function(Data, frozen=True, tag="Function"):
     """A trial's config, pickled."""
 
 
+class Printout(Data, frozen=True):
+    """Which metrics a sweep needs of a script, and how they are found in what it prints."""
+
+    metrics: tuple[str, ...]
+    pattern: str | None = None
+    """The user's regular expression, in place of the usual forms."""
+    is_read: bool = True
+    """False for a script that is known to call `report()`."""
+
+
 class Script(Data, frozen=True, tag="Script"):
     argv: tuple[str, ...]
     form: Literal["file", "module", "program"] = "file"
     master_port: int | None = None
+    spellings: dict[str, dict[str, str]] = {}
+    """In a sweep, by parameter and `repr`, the values that were typed in another way."""
+    printout: Printout | None = None
+    overrides: bytes | None = None
+    """A trial's config, pickled. It fills the placeholders in `argv`."""
 
 
 class Origin(Data, frozen=True):
@@ -77,6 +92,8 @@ class RetentionPolicy(Data, frozen=True):
     objective: Objective | None = None
     ranked_on: Objective | None = None
     """A sweep's objective. The checkpoint that validated best by it is kept as well."""
+    frequency: int = 0
+    """A trainable that is a class reports a checkpoint after so many steps."""
 
 
 class ValidationSpec(Data, frozen=True):
@@ -117,6 +134,8 @@ class TrialSpec(_Spec, frozen=True, tag="trial"):
     """For readers: values that JSON can't hold appear as their repr."""
     pickled: bytes
     resources: Resources
+    told: int = 0
+    """How many results the searcher had when it chose the config."""
 
 
 class TrainSpec(_Spec, frozen=True, tag="train"):
@@ -133,6 +152,14 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
     preload: tuple[str, ...] = ()
     judged: bool = False
     """Each report waits for the verdict of a scheduler or a stop rule."""
+    takes_turns: bool = False
+    """The scheduler may pause a trial, and clone its checkpoint."""
+    saves_on_stop: bool = False
+    """An early stop waits for the end of a step, and for a save."""
+    is_quiet: bool = False
+    """The console gets only warnings and failures."""
+    started_by: Literal["", "python", "sweep", "hydra"] = ""
+    """How a sweep was started, so that advice can be given in its user's terms."""
     retry_code: str | None = None
     """The code file of the exception types and functions in `retry_on`."""
     stop_code: str | None = None
@@ -149,6 +176,10 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
     @property
     def is_script(self) -> bool:
         return isinstance(self.task, Script)
+
+    @property
+    def starter(self) -> str:
+        return self.started_by or ("run" if self.is_script else "python")
 
     @property
     def is_local(self) -> bool:
@@ -176,7 +207,6 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
         return {task, validation, self.origin.source, *rules}
 
     def for_trial(self, trial: TrialSpec) -> "TrainSpec":
-        assert isinstance(self.task, Function)
         task = replace(self.task, overrides=trial.pickled)
         return replace(self, task=task, resources=trial.resources, config=trial.config)
 
@@ -194,8 +224,16 @@ class SweepSpec(_Spec, frozen=True, tag="sweep"):
     time_budget_s: float | None = None
     fail_fast: bool = False
     give_up_after: int | None = 20
+    trade_offs: tuple[Objective, ...] = ()
+    """The objectives of a sweep that has several, and so no `objective`."""
+    repeat: int = 1
+    """So many trials in a row have one config, and are ranked on their mean."""
 
     config: ClassVar[None] = None
+
+    @property
+    def objectives(self) -> tuple[Objective, ...]:
+        return (self.objective,) if self.objective else self.trade_offs
 
     @property
     def training(self) -> TrainSpec:

@@ -51,8 +51,10 @@ def check_changes(intent: Intent, tree: RunTree) -> None:
     assert intent.spec is not None
     assert intent.spec.training is not None
     name, allow, fresh = _options(intent.spec.training, refused, intent.allowed)
-    if intent.is_resume:
-        name, allow, fresh = (f"runward run {way} ..." for way in (name, allow, fresh))
+    if intent.is_resume and intent.spec.training.starter != "python":
+        name, allow, fresh = (
+            f"runward {intent.spec.training.starter} {way} ..." for way in (name, allow, fresh)
+        )
     raise _choose_one(
         f"{folder.name} has the results of another experiment: {listed(refused)}",
         f"to start a new run, give it another name: {name}",
@@ -77,7 +79,10 @@ def _options(spec: TrainSpec, refused: Sequence[Difference], allowed: Allowed = 
     """Spell the three ways past a refusal: another name, allowing the changes, a fresh start."""
     keys = list(dict.fromkeys(map(setting_of, refused)))
     keys = [*allowed, *keys] if isinstance(allowed, tuple) else keys
-    if spec.is_script:
+    if spec.starter == "hydra":
+        allow = "allow_changes=" + (f"[{','.join(keys)}]" if len(keys) <= MAX_CHANGES else "true")
+        return [shlex.quote(f"hydra.launcher.{way}") for way in ("name=NEW", allow, "fresh=true")]
+    if spec.starter != "python":
         allow = " ".join(shlex.quote(f"--allow-change={key}") for key in keys)
         return ["--name NEW", allow if len(keys) <= MAX_CHANGES else "--allow-change", "--fresh"]
     allow = f"allow_changes={keys if len(keys) <= MAX_CHANGES else True}"

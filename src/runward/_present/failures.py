@@ -126,6 +126,8 @@ def decided(
             return "Not retried: it would fail again. Your code had not started."
         case Verdict.NOT_RETRIED if is_job or would_recur(fault):
             return job_failures.why_not_retried(fault)
+        case Verdict.NOT_RETRIED if fault.exit is Exit.METRIC_MISSING:
+            return f"Not retried: it would have no score again. {remedy(fault)}."
         case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_FULL:
             return f"Not retried: the disk is full. {remedy(fault)}, then resume the run."
         case Verdict.NOT_RETRIED:
@@ -164,6 +166,8 @@ def remedy(fault: Fault) -> str:
             return "Check the URL, and the endpoint and keys in the workers' environment"
         case Exit.OUT_OF_WALLTIME:
             return "Report checkpoints more often, or give the Cluster a longer time_limit"
+        case Exit.METRIC_MISSING:
+            return "Name a metric that the script gives, or find it with --metric-regex"
         case Exit.CANCELLED:
             return "Find out who cancelled the job"
         case Exit.SETUP_FAILED if fault.exception:

@@ -30,6 +30,8 @@ def next_step(snapshot: Snapshot) -> str:
     """Empty if there is nothing to do."""
     run, root = snapshot.run, snapshot.folder.of(ROOT)
     resume, owner = f"runward resume {root.handle}", snapshot.tree.root
+    if snapshot.status == State.PAUSED and run.is_between_turns:
+        return resume if owner.state is State.PAUSED else ""
     if snapshot.status in (UNATTENDED, State.PAUSED, State.ABORTED):
         return resume
     if (outcome := run.final_outcome) and outcome.status == Exit.OUTPUT_MISSING:
@@ -48,6 +50,8 @@ def next_step(snapshot: Snapshot) -> str:
     changes = snapshot.tree.has_results and cause.exit in _MAY_BE_IN_THE_CONFIG
     again = resume if resume_sees_fix(owner, cause) else anew(root, owner, changes=changes)
     if isinstance(owner.spec, SweepSpec):
+        if not cause.is_external and _rereads_script(owner.spec.trial, cause):
+            again = f"{resume} --failed"
         is_spent = owner.attended_s >= (owner.spec.time_budget_s or math.inf)
         again = anew(root, owner, changes=changes) if is_spent else again
         redone = "Errored trials are redone" + (", given a larger time_budget_s" * is_spent)
@@ -77,9 +81,17 @@ def _for_script(folder: Folder, run: History, cause: Fault) -> str:
 
 def anew(folder: Folder, run: History, *, changes: bool = False) -> str:
     """How to carry a run on with other code or settings or, with `changes`, another config."""
-    if isinstance(run.spec, TrainSpec) and run.spec.is_script:
-        options = f"--name {shlex.quote(folder.name)}" + " --allow-change" * changes
-        return f"repeat the `runward run` command with {options}"
+    way, name = (
+        run.spec.training.starter if run.spec.training else "python",
+        shlex.quote(folder.name),
+    )
+    if way == "hydra":
+        options = f"hydra.launcher.name={name}" + " hydra.launcher.allow_changes=true" * changes
+        return f"repeat the command with {options}"
+    if way != "python":
+        return (
+            f"repeat the `runward {way}` command with --name {name}" + " --allow-change" * changes
+        )
     return f"fit() again with RunConfig(name={folder.name!r}{', allow_changes=True' * changes})"
 
 
@@ -93,5 +105,10 @@ def resume_sees_fix(run: History, fault: Fault) -> bool:
     is_bug = fault.kind is Kind.USER or fault.signal in CRASHES
     if not (is_bug or fault.kind is Kind.REFUSED) or fault.exit in _OUTSIDE_THE_RUN:
         return True
-    is_read_anew = spec.origin.source is None or spec.is_local
-    return is_bug and spec.is_script and is_read_anew
+    return _rereads_script(spec, fault)
+
+
+def _rereads_script(spec: TrainSpec, fault: Fault) -> bool:
+    is_bug = fault.kind is Kind.USER or fault.signal in CRASHES
+    is_in_script = is_bug and fault.exit not in (*_MAY_BE_IN_THE_SETTINGS, Exit.METRIC_MISSING)
+    return is_in_script and spec.is_script and (spec.origin.source is None or spec.is_local)

@@ -12,6 +12,7 @@ from runward._core.job_steps import Verb
 from runward._model.exit_codes import ExitCode, Outcome
 from runward._model.faults import Failure, Fault
 from runward._model.reasons import Text, Why
+from runward._values.arguments import closest
 from runward._values.metrics import kinds
 from runward._values.words import counted, duration, name_ranks, one_line
 
@@ -41,6 +42,14 @@ def _bad_node(cause: str, node: str, is_hardware: bool, moves: bool) -> str:
 def _not_rescued(cause: str, step: int, saved: int, late: bool) -> str:
     why = "its rescue ran out of time" if late else "no worker still held all of it"
     return f"the state after step {step} is lost, as {why}. Training goes back to step {saved}"
+
+
+def _metric_missing(cause: str, metric: str, names: list[str], is_printed: bool) -> str:
+    did, close = "printed" if is_printed else "reported", closest(metric, names)
+    listed = ", ".join(dict.fromkeys([close, *names] if close else names))
+    return f"never {did} {metric!r}. It {did} " + (
+        f"these: {listed}" if names else "no named number"
+    )
 
 
 def _job_status(cause: str, id: str, phase: str | None, nodes: list[str]) -> str:
@@ -73,6 +82,9 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.CHECKPOINTS_AT_URL: "{name} keeps its checkpoints in {url}: choose another name",
     Why.ALL_RETURNED: "all workers returned",
     Why.STOPPED_EARLY: "stopped early: {cause}",
+    Why.REACHED_LIMIT: "complete: {cause}",
+    Why.AWAITS_TURN: "paused by the scheduler, until its next turn",
+    Why.NOT_CLONED: "{donor}'s {checkpoint} is gone, so this trial goes on as it was",
     Why.NEVER_STARTED: "never started: {cause}",
     Why.START_DELAYED: "{cause}; trying again in {delay_s:time}",
     Why.START_GIVEN_UP: "could not start in {tries} tries: {cause}",
@@ -115,6 +127,7 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.LOOP_LEFT_UNEVENLY: "only {ranks:ranks} left State's loop at step {step}. Every rank must "
     "leave it at the same step: decide on a value that all have, as from all_gather()",
     Why.NOT_RESCUED: _not_rescued,
+    Why.METRIC_MISSING: _metric_missing,
     Why.SHARD_RANKS_CHANGED: "this checkpoint has files from {now:ranks}, but the last had them "
     "from {before:ranks}. If that isn't meant, some rank has made an extra report().",
     Why.JOB_STATUS: _job_status,
@@ -152,6 +165,7 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.FAIL_FAST: "{child} failed, and fail_fast is set",
     Why.ALL_FAILED_ALIKE: "the first {count:trial} all failed alike",
     Why.PARENT_FAILED: "the sweep failed",
+    Why.NO_TURN_GIVEN: "the scheduler has paused {count:trial}, and chooses none to go on",
     Why.CHILDREN_ENDED: _ENDED,
     Why.CHILDREN_ENDED_EARLY: _ENDED + "; {cause}",
     Why.CHILDREN_FOUND_DISK_FULL: "{cause}; {count} found the disk full",

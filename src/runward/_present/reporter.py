@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from runward._backends.base import Backend
-from runward._core.ranking import merit
+from runward._core.ranking import has, merit
 from runward._model import records as r
 from runward._model.checkpoints import CheckpointStatus
 from runward._model.exit_codes import Exit
@@ -32,11 +32,18 @@ from runward._protocol.controller import Lines, Progress
 from runward._store import files
 from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
-from runward._values.metrics import brief, kinds, number
+from runward._values.metrics import brief, kinds
 from runward._values.words import counted, duration
 
 REDRAW_S = 1.0
 PLAIN_PROGRESS_S = 30.0
+
+_ASK_FOR_GPUS = {
+    "python": 'tune.with_resources(function, {"gpu": 1}), or a trainer\'s '
+    "ScalingConfig(use_gpu=True)",
+    "sweep": "--gpus 1",
+    "hydra": "hydra.launcher.gpus=1",
+}
 
 
 class Reporter:
@@ -56,6 +63,9 @@ class Reporter:
         self._validations: dict[tuple[str, int], tuple[str, float]] = {}
         self._best = _best_score(snapshot)
         self._job_news = ""
+        training = self._tree.root.spec.training
+        self._is_quiet = bool(training and training.is_quiet)
+        self._routine = self._log if self._is_quiet else self._say
         self._first_warnings = list(self._tree.root.warnings)
         self._log_fd = files.open_to_append(self._folder.controller_log)
 
@@ -67,7 +77,8 @@ class Reporter:
         # After an error the histories may be ahead of the journal.
         if raised is None and self._tree.root.is_terminal:
             took_s = time.monotonic() - self._started_at
-            self._say(ROOT, self._current_view().closing(took_s))
+            is_well = self._tree.root.state is State.FINISHED and not self._told
+            (self._routine if is_well else self._say)(ROOT, self._current_view().closing(took_s))
         elif self._backend.outlives_controller:
             self._say(ROOT, self._current_view().parting())
         os.close(self._log_fd)
@@ -90,7 +101,7 @@ class Reporter:
     def report(self, entries: Sequence[r.Entry]) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self._say(ROOT, self._current_view().opening())
+            self._routine(ROOT, self._current_view().opening())
             for warning in self._first_warnings:
                 self.warn(warning)
         for entry in entries:
@@ -100,6 +111,8 @@ class Reporter:
                 self._tell(entry.run, entry.record, entry.time)
 
     def show(self, run: str, display: Lines | Progress) -> None:
+        if self._is_quiet:
+            return
         if isinstance(display, Lines):
             source = f"{'' if run == ROOT else run} {display.source}".strip()
             label = f"[{source}] " if source else ""
@@ -116,14 +129,20 @@ class Reporter:
         self._say(ROOT, f"warning: {say(text)}")
 
     def refresh(self) -> None:
-        if self._console.is_live and (now := time.monotonic()) >= self._redraw_at:
+        if (
+            self._console.is_live
+            and not self._is_quiet
+            and (now := time.monotonic()) >= self._redraw_at
+        ):
             lines = self._current_view().live(self._rows, now - self._started_at)
             # A sweep of thousands takes a while to sum up, and is redrawn less often.
             self._redraw_at = now + max(REDRAW_S, 50 * (time.monotonic() - now))
             self._console.draw(lines)
 
     def _tell(self, run: str, record: r.Record, at: float) -> None:
-        routine = self._say if run == ROOT else self._log  # Trials would drown a sweep's console.
+        routine = (
+            self._routine if run == ROOT else self._log
+        )  # Trials would drown a sweep's console.
         match record:
             case r.Moved(state, reason):
                 self._log(run, f"{state}: {say(reason)}" if reason else state)
@@ -161,6 +180,12 @@ class Reporter:
                 self._tell_failure(run, record)
             case r.CheckpointCommitted(manifest):
                 self._log(run, f"committed {manifest.name} at report {manifest.row.report}")
+            case r.TurnEnded(_, row):
+                self._log(run, f"paused by the scheduler at report {row.report}")
+            case r.CloneStarted(donor, manifest, mutated=mutated):
+                self._log(
+                    run, f"cloning {donor}'s {manifest.name}, with {brief(mutated.config, 20)}"
+                )
             case r.ValidationStarted(index):
                 kept = self._tree[run].checkpoints.get(index)
                 name = kept.manifest.name if kept else f"checkpoint {index}"
@@ -189,7 +214,7 @@ class Reporter:
     def _tell_of_unused_gpus(self) -> None:
         """When the first trial runs, all those that fit beside it have said what they need."""
         training = self._snapshot.training
-        if training.is_script:  # It sees them without asking.
+        if self._tree.root.spec.command:  # A script that is no trial sees them without asking.
             return
         if not self._backend.policy.is_fixed:
             return  # The workers run elsewhere, on no more than they asked for.
@@ -198,11 +223,13 @@ class Reporter:
         needs = needs or [training.resources]
         needs += [training.validation.resources] if training.validation else []
         if not any(need.gpus for need in needs) and (found := len(hardware.gpus())):
-            how = 'tune.with_resources(function, {"gpu": 1}), or a trainer\'s ' if trials else ""
+            how = _ASK_FOR_GPUS.get(
+                training.starter if trials else "", "ScalingConfig(use_gpu=True)"
+            )
             self.warn(
                 f"this machine has {counted(found, 'GPU')}, but the "
                 f"{'trials' if trials else 'workers'} have asked for none, so they see none. "
-                f"Ask with {how}ScalingConfig(use_gpu=True)"
+                f"Ask with {how}"
             )
 
     def _tell_move(self, run: str, state: State, reason: str) -> None:
@@ -219,18 +246,17 @@ class Reporter:
 
     def _tell_finish(self, trial: str) -> None:
         ranking = Ranking(self._snapshot)
-        if (objective := ranking.objective) is None:
-            return
-        row = ranking.row(trial)
-        scored, value = merit(row, objective)
-        if row is None or number(row.trial_metrics, objective.metric) is None:
-            has = f"it has {kinds(row.metrics)}" if row and row.metrics else "it has none"
-            warning = f"warning: finished without a number for {objective.metric!r}; {has}"
+        objective, row = ranking.objective, ranking.row(trial) if ranking.objectives else None
+        if lacking := [x.metric for x in ranking.objectives if not (row and has(row, x.metric))]:
+            given = f"it has {kinds(row.metrics)}" if row and row.metrics else "it has none"
+            warning = f"warning: finished without a number for {lacking[0]!r}; {given}"
             self._say_once(trial, "no metric", warning)
-        elif scored and value > self._best and not self._console.is_live:
-            self._best = value
-            best = scored_with(trial, row, objective, self._snapshot.of(ROOT).trials)
-            self._say(trial, f"best so far, {best}")
+        elif objective and row and ranking.repeat == 1 and not self._console.is_live:
+            is_scored, value = merit(row, objective)
+            if is_scored and value > self._best:
+                self._best = value
+                best = scored_with(trial, row, [objective], self._snapshot.of(ROOT).trials)
+                self._routine(trial, f"best so far, {best}")
 
     def _tell_failure(self, run: str, failed: r.AttemptFailed) -> None:
         failure, spec = failed.failure, self._snapshot.settings

@@ -7,6 +7,7 @@ import msgspec
 from runward._core.history import History
 from runward._core.tree import Runs
 from runward._model.faults import Failure
+from runward._model.reports import Metrics
 from runward._model.spec import TrialSpec
 from runward._model.states import State
 from runward._values.metrics import brief_value, flatten
@@ -44,8 +45,11 @@ def sets_apart(group: FailureGroup, trials: Runs) -> str:
 
 def parameters(trial: History) -> dict[str, Any]:
     assert isinstance(trial.spec, TrialSpec)
-    flat = flatten(trial.spec.config)
-    return {key.removeprefix("train_loop_config/"): value for key, value in flat.items()}
+    return flat(trial.spec.config)
+
+
+def flat(config: Metrics) -> dict[str, Any]:
+    return {key.removeprefix("train_loop_config/"): x for key, x in flatten(config).items()}
 
 
 def _clues(failed: list[dict[str, Any]], finished: list[dict[str, Any]]) -> list[str]:

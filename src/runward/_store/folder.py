@@ -120,7 +120,7 @@ def is_url(path: StrPath | None) -> bool:
 
 def outside(path: str) -> str:
     """The `location` of files that are not in the run's folder."""
-    return path if is_url(path) else f"file://{path}"
+    return path if "://" in path else f"file://{path}"
 
 
 def storage(path: StrPath | None = None) -> Path:

@@ -16,6 +16,8 @@ class Intent(Data, frozen=True):
     spec: RootSpec | None = None
     """By default, the one that the run has."""
     errored: Errored = "keep"
+    only: str | None = None
+    """The one trial that a person has asked to resume."""
     abort: bool = False
     """The run is only to be ended."""
     allowed: Allowed = False

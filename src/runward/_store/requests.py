@@ -29,6 +29,8 @@ class Kind(StrEnum):
     ABORT = "abort"
     PAUSE = "pause"
     RESUME = "resume"
+    RETRY = "retry"
+    """A sweep's errored trials are to go on, or else the trial that it is sent to."""
     STACKS = "stacks"
 
 

@@ -79,7 +79,8 @@ class Snapshot:
 
     @property
     def status(self) -> str:
-        if self.held or self.run.is_terminal or self.run.state is State.PAUSED:
+        is_paused = self.run.state is State.PAUSED and not self.run.is_between_turns
+        if self.held or self.run.is_terminal or is_paused:
             return self.run.status.value
         return UNATTENDED
 

@@ -107,10 +107,16 @@ def optional(check: Callable[..., T], name: str, value: object, *rest: object) -
     return None if value is None else check(name, value, *rest)
 
 
-def provided(name: str, value: T, method: str, package: str) -> T:
-    """Check for an instance of one of a package's classes, all of which have this method."""
+def provided(name: str, value: object, ours: type[T], base: type) -> T:
+    """Check for a searcher or a scheduler of runward's. Users derive theirs from `base`."""
+    package, kind = base.__module__.partition("._")[0], type(value).__name__
     if isinstance(value, type):
         raise UsageError(f"give an instance, not the class: {value.__name__}()")
-    if not hasattr(value, method):
-        raise UsageError(f"{name} must be one of those in {package}")
+    if not isinstance(value, ours):
+        raise UsageError(
+            f"{name} must be one of those in {package}, or derive from its {base.__name__}"
+        )
+    hooks = (key for key, member in vars(base).items() if callable(member) and key[0] != "_")
+    if unheard := next((hook for hook in hooks if hasattr(value, hook)), None):
+        raise UsageError(f"{kind}.{unheard} would never be called: derive from {base.__name__}")
     return value

@@ -1,10 +1,15 @@
-"""Copying a config with changes, whichever kind of mapping it is."""
+"""Copying a config with changes, and looking through one, whichever kind of mapping it is."""
 
 import copy
-from collections.abc import Mapping, MutableMapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import is_dataclass
+from itertools import islice
 from typing import Any
 
 from runward._values import omega
+
+_MAX_VALUES, _MAX_ITEMS = 1000, 200
 
 
 def changed(config: Any, changes: Mapping[Any, Any]) -> Any:
@@ -55,3 +60,16 @@ def _items(config: Mapping[Any, Any]) -> Mapping[Any, Any]:
 
 def _is_missing(value: object) -> bool:
     return isinstance(value, str) and value == omega.MISSING
+
+
+def texts_in(values: Iterable[object]) -> Iterator[str]:
+    """Breadth first, and only so far: a config may hold a whole data set, or itself."""
+    pending = list(islice(values, _MAX_VALUES))
+    for value in pending:
+        if isinstance(value, str | os.PathLike):
+            yield os.fsdecode(value)
+        elif isinstance(value, dict | list | tuple):
+            items = value.values() if isinstance(value, dict) else value
+            pending += islice(items, min(_MAX_ITEMS, _MAX_VALUES - len(pending)))
+        elif type(value).__name__ == "Namespace" or is_dataclass(value):
+            pending += [getattr(value, "__dict__", {})] * (len(pending) < _MAX_VALUES)

@@ -104,6 +104,8 @@ class Session:
         """The process is on its way out, and a stop should let it finish."""
         self.disowned = False
         """This is a worker's forked child, which knows its rank but can't report."""
+        self.is_last_step = False
+        """The trial is to save and stop, as soon as its loop is between two steps."""
         self.retry_on: tuple[Any, ...] = ()
         self.state: Trained | None = None
         restored = launch.checkpoint
@@ -148,7 +150,7 @@ class Session:
             else:
                 self._report_files(number, row, upload, validation)
             if self.launch.spec.judged:
-                self.join(m.Op.VERDICT)
+                self.is_last_step |= self.join(m.Op.VERDICT).is_last_step
             self._blocked_s += time.monotonic() - called_at
 
     @property

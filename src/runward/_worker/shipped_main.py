@@ -5,10 +5,12 @@ A spawned child would get them by running the script again, and so call `fit()` 
 to run this module instead, which loads the same code file as its worker did.
 """
 
+import inspect
 import os
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from runward._store.code import pickles
@@ -24,8 +26,12 @@ def install(call: pickles.Call, file: Path) -> None:
 
 
 def _script_names(call: pickles.Call) -> dict[str, Any]:
-    names = getattr(getattr(call.function, "func", call.function), "__globals__", {})
-    return names if names.get("__name__") == "__main__" else {}
+    """The function may be one of ours, which is given the script's class or function."""
+    bound = getattr(call.function, "keywords", {}).values()
+    methods = (each for item in bound if isinstance(item, type) for each in vars(item).values())
+    functions = (inspect.unwrap(getattr(call.function, "func", call.function)), *bound, *methods)
+    found = (each.__globals__ for each in functions if isinstance(each, FunctionType))
+    return next((names for names in found if names.get("__name__") == "__main__"), {})
 
 
 def _load_in_child() -> dict[str, Any]:

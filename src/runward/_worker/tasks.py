@@ -4,18 +4,19 @@ import os
 import runpy
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from runward._core.group.messages import CannotStart, Op, Returned, Returning
 from runward._model.errors import RunwardError, UsageError
 from runward._model.reports import Metrics
 from runward._model.spec import Function, Script, Torch
-from runward._store import returned
+from runward._store import files, returned
 from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.code import pickles
-from runward._store.code.frozen import children
+from runward._store.code.frozen import children, hydra_folders
 from runward._store.code.pickling import loads
 from runward._store.code.source import place_of
+from runward._values import placeholders
 from runward._values.configs import merged
 from runward._values.metrics import freeze
 from runward._worker import frameworks, rendezvous, shipped_main
@@ -49,8 +50,7 @@ class Task:
 
     def _train(self, task: Function) -> Returned:
         call = self._load(task.code)
-        if retry_code := self._session.launch.spec.retry_code:
-            self._session.retry_on = pickles.load(self._session.folder, retry_code)
+        self._load_retry_rules()
         config = call.arguments
         if task.overrides is not None:
             trial = loads(task.overrides)
@@ -87,14 +87,19 @@ class Task:
             raise Misuse(str(error)) from None
 
     def _run_script(self, task: Script) -> None:
-        name, program = task.argv[0], task.form == "program"
+        argv = task.argv if task.overrides is None else self._filled(task, task.overrides)
+        name, program = argv[0], task.form == "program"
+        self._load_retry_rules()
+        hydra_folders.keep_in(
+            str(self._session.folder.outputs), is_trial=task.overrides is not None
+        )
         self._await_ranks(with_store=not program and "torch" in sys.modules)
-        sys.argv = list(task.argv)
+        sys.argv = list(argv)
         if program:
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
                 signal.signal(number, signal.SIG_DFL)
             try:
-                children.run_program(task.argv)
+                children.run_program(argv)
             except RunwardError as error:
                 raise Misuse(str(error)) from None
         elif task.form == "module":
@@ -107,6 +112,20 @@ class Task:
                 children.run_file(path)
             else:  # Perhaps a folder, an archive or bytecode.
                 runpy.run_path(path, run_name="__main__")
+
+    def _filled(self, task: Script, config: bytes) -> Sequence[str]:
+        folder = self._session.folder
+        own = placeholders.own_values(folder.run, folder.outputs)
+        if placeholders.TRIAL_DIR in placeholders.names_in(task.argv):
+            files.make_folder(folder.outputs)
+        try:
+            return placeholders.filled(task.argv, {**loads(config), **own}, task.spellings)
+        except UsageError as error:
+            raise Misuse(str(error)) from None
+
+    def _load_retry_rules(self) -> None:
+        if retry_code := self._session.launch.spec.retry_code:
+            self._session.retry_on = pickles.load(self._session.folder, retry_code)
 
     def _load(self, name: str) -> pickles.Call:
         pickled_by = self._session.launch.spec.origin.python

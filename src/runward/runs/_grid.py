@@ -71,12 +71,8 @@ class ResultGrid:
         return f"<ResultGrid {self.experiment_path}: {view_of(self._snapshot).detail()}>"
 
     def _repr_html_(self) -> str:
-        snapshot, objective, groups = (
-            self._snapshot,
-            self._ranking.objective,
-            failure_groups(self._snapshot.trials),
-        )
-        ranked_by = objective and f"{objective.metric} ({objective.mode})"
+        snapshot, groups = self._snapshot, failure_groups(self._snapshot.trials)
+        ranked_by = ", ".join(f"{x.metric} ({x.mode})" for x in self._ranking.objectives) or None
         failures = ([len(g.trials), g.trials[0], headline(g.failure)] for g in groups)
         return html.page(
             f"{snapshot.folder.name} {snapshot.status}",
@@ -93,14 +89,14 @@ class ResultGrid:
 
     def _trials_html(self) -> str:
         """The best trials, with the parameters that tell them apart before those they share."""
-        objective = self._ranking.objective
-        best = [name for name, _ in self._ranking.best_first(self._names)]
+        ranked = self._ranking.best_first(self._names) or self._ranking.front(self._names)
+        best = [name for name, _ in ranked]
         shown = list(dict.fromkeys([*best, *self._names]))[: html.MAX_ROWS]
         rows = [self._ranking.row(name) for name in shown]
         metrics = [flatten(row.trial_metrics if row else {}) for row in rows]
         configs = [parameters(self._snapshot.trials[name]) for name in shown]
         varied = (key for c in configs for key in c if c[key] != configs[0].get(key))
-        first = [objective.metric] if objective else []
+        first = [objective.metric for objective in self._ranking.objectives]
         measured = html.columns((flatten(row.metrics) for row in rows if row), first)
         searched = html.columns(configs, varied)
         table = (
@@ -165,6 +161,12 @@ class ResultGrid:
             raise RunwardError(f"no trial has a number for {objective.metric!r}; {why}")
         return self._result(ranked[0][0], ranking)
 
+    def pareto_front(self) -> list[Result]:
+        """The trials that no other beats by all of the sweep's metrics, best first by the first."""
+        if not self._ranking.objectives:
+            raise UsageError("give TuneConfig the metrics and their modes")
+        return [self._result(name, self._ranking) for name, _ in self._ranking.front(self._names)]
+
     def get_dataframe(
         self, filter_metric: str | None = None, filter_mode: Mode | None = None
     ) -> "pandas.DataFrame":
@@ -190,7 +192,10 @@ class ResultGrid:
         return [name for name, trial in self._snapshot.trials.items() if trial.state is state]
 
     def _objective_of(self, metric: str | None, mode: Mode | None) -> Objective:
-        own = self._ranking.objective
+        several = self._ranking.objectives
+        own = self._ranking.objective or next((x for x in several if x.metric == metric), None)
+        if several[1:] and metric is None:
+            raise UsageError("the sweep has several metrics: name one, or use pareto_front()")
         metric, mode = metric or (own.metric if own else None), mode or (own.mode if own else None)
         if metric is None or mode is None:
             raise UsageError("give a metric and a mode, here or in TuneConfig")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from runward._core.history import History
+from runward._core.lineage import lineage
 from runward._core.ranking import result_checkpoint
 from runward._core.reports import that_count
 from runward._core.training.retention import best, worst_first
@@ -179,6 +180,23 @@ class Result:
         rows = that_count(read_rows(Folder(Path(self.path)).metrics(0)), self._run)
         return dataframe([{"attempt": row.attempt, **thaw(row.trial_metrics)} for row in rows])
 
+    @cached_property
+    def lineage(self) -> list[dict[str, Any]]:
+        """The stages that made a trial's weights, oldest first. Only a clone has several.
+
+        Each has the `trial` that trained, its `first_report`, and the `config` that it had.
+        """
+        folder = find_run(self.path, storage_path=".")
+        stages = lineage(Snapshot.read(folder).tree, folder.run)
+        return [
+            {
+                "trial": folder.of(stage.trial).path.name,
+                "first_report": stage.first_report,
+                "config": thaw(stage.config),
+            }
+            for stage in stages
+        ]
+
     def get_best_checkpoint(self, metric: str, mode: Mode) -> Checkpoint:
         """The kept checkpoint that is best by this metric. NaN is never best."""
         one_of("mode", mode, "max", "min")
@@ -213,7 +231,7 @@ def result_of(
     row = ranking.row(folder.run)
     is_trial = isinstance(run.spec, TrialSpec)
     metrics = row and (row.trial_metrics if is_trial else _with_validation(run, row))
-    kept = result_checkpoint(run, row if ranking.objective else None)
+    kept = result_checkpoint(run, row if ranking.objectives else None)
     ranked = worst_first(run.reported, snapshot.retention.objective)
     result = Result(
         status=snapshot.status,

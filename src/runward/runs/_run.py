@@ -97,10 +97,11 @@ class Run:
         """Let no new attempt or trial start until `resume`. Workers that run are left running."""
         _steering.pause(self._folder)
 
-    def resume(self, *, detach: bool = False) -> None:
+    def resume(self, *, detach: bool = False, failed: bool = False) -> None:
         """Tell the run's controller to go on or, if it has none, become it.
 
         Becoming it blocks until the run ends, unless `detach` puts the controller in the
-        background. A FINISHED run is left as it is.
+        background. A FINISHED run is left as it is, but for a sweep's aborted trials and, with
+        `failed`, its errored ones.
         """
-        _steering.resume(self._folder, detach=detach)
+        _steering.resume(self._folder, detach=detach, failed=failed)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from runward._core.opening import Errored
 from runward._model.errors import RunBusyError, RunEndedError, RunwardError, UsageError
 from runward._model.records import ROOT, Entry, Moved, Role
 from runward._model.spec import JobSpec
@@ -61,18 +62,26 @@ def pause(folder: Folder) -> bool:
     return _ask(Snapshot.read(folder), requests.Kind.PAUSE)
 
 
-def resume(folder: Folder, *, detach: bool) -> bool:
+def resume(folder: Folder, *, detach: bool, failed: bool = False) -> bool:
     """Returns whether a new controller was started. A run that ends meanwhile stays as it ends."""
-    _refuse_part(folder, "resume")
-    asked = Snapshot.read(folder)
+    part = Snapshot.read(folder)
+    trial = folder.run if part.run.role is Role.TRIAL else None
+    if trial is None:
+        _refuse_part(folder, "resume")
+    elif part.run.state is State.FINISHED:
+        return False
+    asked = part.of(ROOT)
 
     from runward._controller import main
 
-    intent = Intent(str(folder.root), unless_ended=not asked.run.is_terminal)
+    errored: Errored = "resume" if failed and not trial else "keep"
+    intent = Intent(str(folder.root), None, errored, trial, unless_ended=not asked.run.is_terminal)
     if asked.attended:
         main.log_in(intent)
         _continue_controller(asked)
-        if _ask(asked, requests.Kind.RESUME):
+        retries = asked.kind == "sweep" and (failed or part.run.is_terminal)
+        is_taken = not retries or _ask(asked, requests.Kind.RETRY, folder)
+        if is_taken and ((trial and retries) or _ask(asked, requests.Kind.RESUME)):
             return False
     try:
         if detach:
@@ -105,11 +114,11 @@ def _waiting(folder: Folder) -> Iterator[tuple[Snapshot, float]]:
         yield now, clock() - began
 
 
-def _ask(snapshot: Snapshot, kind: requests.Kind) -> bool:
+def _ask(snapshot: Snapshot, kind: requests.Kind, about: Folder | None = None) -> bool:
     """Wait until a controller takes a request. False if the run is left with none."""
     while snapshot.attended:
         segment = snapshot.journal.segments
-        request = requests.send(snapshot.folder, kind, segment)
+        request = requests.send(about or snapshot.folder, kind, segment)
         for now, waited_s in _waiting(snapshot.folder):
             # In this order, since a new controller removes the last one's requests unread.
             is_gone, snapshot = not caches.exists(request), now.refreshed()

@@ -4,9 +4,8 @@ import importlib.util
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, is_dataclass
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
@@ -19,24 +18,24 @@ from runward._store.code.pickles import python_version
 from runward._store.code.selection import project_paths
 from runward._store.code.source import Source
 from runward._values.arguments import texts
+from runward._values.configs import texts_in
 from runward._values.words import needs_extra
-from runward.backends import Cluster, Local, Ray
+from runward.backends import Cluster, Local, Ray, _default
 
 Backend = Local | Cluster | Ray
 
-_MAX_VALUES, _MAX_ITEMS = 1000, 200
-
 
 def find_backend(backend: Backend | str | None) -> Backend:
-    if backend in (None, "local"):
-        return Local()
+    if backend is None:
+        return _default.chosen or Local()
+    if backend == "local":
+        return _default.chosen if isinstance(_default.chosen, Local) else Local()
     if backend == "ray":
         return Ray()
     if isinstance(backend, Local | Ray):
         return backend
     from runward._batch.settings import find_cluster
 
-    assert backend is not None
     try:
         return find_cluster(backend)
     except UsageError:
@@ -63,6 +62,8 @@ def backend_spec(backend: Backend) -> BackendSpec:
     }
     if isinstance(backend, Installed):
         return {"type": backend.name, **workers}
+    if isinstance(backend, _default.Sized):
+        return {"type": "local", **workers, "cpus": backend.cpus, "gpus": backend.gpus}
     if isinstance(backend, Local):
         return {"type": "local", **workers}
     per_node = backend.workers_per_node and int(backend.workers_per_node)
@@ -115,18 +116,5 @@ def origin_of(
     origin = Origin(os.getcwd(), tuple(paths), sys.executable, python_version(), portable)
     if not snapshot:
         return origin, []
-    source = Source(origin, dict.fromkeys(_texts_in(arguments)))
+    source = Source(origin, dict.fromkeys(texts_in(arguments)))
     return replace(origin, source=source.name), [source]
-
-
-def _texts_in(values: Iterable[object]) -> Iterator[str]:
-    """Breadth first, and only so far: a config may hold a whole data set, or itself."""
-    pending = list(islice(values, _MAX_VALUES))
-    for value in pending:
-        if isinstance(value, str | os.PathLike):
-            yield os.fsdecode(value)
-        elif isinstance(value, dict | list | tuple):
-            items = value.values() if isinstance(value, dict) else value
-            pending += islice(items, min(_MAX_ITEMS, _MAX_VALUES - len(pending)))
-        elif type(value).__name__ == "Namespace" or is_dataclass(value):
-            pending += [getattr(value, "__dict__", {})] * (len(pending) < _MAX_VALUES)

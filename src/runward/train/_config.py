@@ -117,10 +117,7 @@ def retry_rules(config: FailureConfig) -> list[Any]:
     return list(rules) if isinstance(rules, list | tuple | set | frozenset | range) else [rules]
 
 
-@unsupported(
-    checkpoint_frequency="pass a checkpoint to report() as often as you want one",
-    checkpoint_at_end="pass a checkpoint to your last report()",
-)
+@unsupported()
 @dataclass(frozen=True)
 class CheckpointConfig:
     """Which checkpoints are kept. The latest always is, and any that awaits validation.
@@ -130,13 +127,19 @@ class CheckpointConfig:
         checkpoint_score_attribute: The reported or validated metric that says which are best.
             Without one, the newest are.
         checkpoint_score_order: Whether "max" or "min" is better.
+        checkpoint_frequency: For a `tune.Trainable` class: report a checkpoint every so many steps.
+        checkpoint_at_end: For such a class: False turns its automatic saves off, the last included.
     """
 
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
     checkpoint_score_order: Literal["max", "min"] = "max"
+    checkpoint_frequency: int = 0
+    checkpoint_at_end: bool | None = None
 
     def __post_init__(self) -> None:
+        whole("checkpoint_frequency", self.checkpoint_frequency, 0)
+        one_of("checkpoint_at_end", self.checkpoint_at_end, True, False, None)
         optional(whole, "num_to_keep", self.num_to_keep, 1)
         optional(instance, "checkpoint_score_attribute", self.checkpoint_score_attribute, str)
         one_of("checkpoint_score_order", self.checkpoint_score_order, "max", "min")

@@ -30,6 +30,13 @@ class WorkerError(Exception):
         self.failure = failure
 
 
+class NewsCallback(UserCallback):
+    """The base of a callback that has other hooks, and makes their calls from the news itself."""
+
+    def _hear(self, news: n.News) -> None:
+        raise NotImplementedError
+
+
 @dataclasses.dataclass(eq=False)
 class CallbackListener:
     """Turns the controller's news into calls of one callback's hooks, each with fresh arguments."""
@@ -42,10 +49,14 @@ class CallbackListener:
         self._root: Path | None = None
         self.name = type(self.callback).__name__
         hook = getattr(self.callback.after_report, "__func__", None)
-        self.wants_reports = hook is not UserCallback.after_report
+        self.wants_reports = (
+            isinstance(self.callback, NewsCallback) or hook is not UserCallback.after_report
+        )
 
     def hear(self, news: n.News) -> None:
         callback, context = self.callback, self._context(news)
+        if isinstance(callback, NewsCallback):
+            callback._hear(news)
         match news.what:
             case n.Reported(rows, manifest):
                 callback.after_report(

@@ -10,13 +10,13 @@ from runward._model.errors import UsageError
 from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.checkpoints.remote import check_url
 from runward._store.folder import StrPath, check_name, is_url
-from runward._values.arguments import instance, optional, texts
+from runward._values.arguments import instance, one_of, optional, texts
 from runward._values.unsupported import unsupported
 from runward.backends import Cluster, Local, Ray
 from runward.train._config import CheckpointConfig, FailureConfig, ScalingConfig
 from runward.train._stopping import StopCondition, check_stop
 
-_NO_VERBOSITY = "there is one level of output; RUNWARD_PRINT_ERRORS=0 hides tracebacks"
+_NO_VERBOSITY = "verbose=0 leaves only warnings and failures, and there is no other choice"
 
 
 @unsupported(
@@ -26,7 +26,6 @@ _NO_VERBOSITY = "there is one level of output; RUNWARD_PRINT_ERRORS=0 hides trac
     sync_config="there is nothing to sync, as workers write to the run's folder",
     log_to_file="each rank's output always goes to the run's logs folder",
     health_config="use FailureConfig(hang_timeout_s=...)",
-    verbose=_NO_VERBOSITY,
     logging_config=_NO_VERBOSITY,
     progress_reporter=_NO_VERBOSITY,
 )
@@ -49,6 +48,7 @@ class RunConfig:
         allow_changes: The keys of the config or the search space that may differ from those of
             the earlier run of this name, or True for any change.
         fresh: Move the earlier run of this name aside, under a numbered name, and start anew.
+        verbose: With 0, the console gets only warnings and failures. The logs have the rest.
     """
 
     name: str | None = None
@@ -61,6 +61,7 @@ class RunConfig:
     callbacks: "Sequence[UserCallback] | None" = None
     allow_changes: Sequence[str] | bool = False
     fresh: bool = False
+    verbose: int | None = None
 
     def __post_init__(self) -> None:
         optional(check_name, "a run's name", self.name)
@@ -81,6 +82,7 @@ class RunConfig:
         if not isinstance(self.allow_changes, bool):
             texts("a key in allow_changes", self.allow_changes)
         instance("fresh", self.fresh, bool)
+        one_of("verbose", self.verbose, 0, 1, 2, 3, None)
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,13 @@ class UserCallback:
 
 
 _HOOKS = {name: hook for name, hook in vars(UserCallback).items() if name.startswith("after_")}
+_NO_LOOP = "the controller has no steps of its own, so use on_trial_result"
+_NEVER_CALLED = {
+    "after_health_decision": "after_exception hears of a hang, as of any other failure",
+    "on_step_begin": _NO_LOOP,
+    "on_step_end": _NO_LOOP,
+    "on_trial_restore": "on_trial_start hears of each start of a trial's workers",
+}
 
 
 def _check_callbacks(callbacks: object) -> None:
@@ -160,11 +169,11 @@ def _check_callbacks(callbacks: object) -> None:
             raise UsageError(f"callbacks must be train.UserCallback objects: {_advice(callback)}")
         for name, hook in _HOOKS.items():
             _check_hook(callback, name, list(inspect.signature(hook).parameters)[1:])
-        if hasattr(callback, "after_health_decision"):
-            raise UsageError(
-                f"{type(callback).__name__}.after_health_decision would never be called: "
-                "after_exception hears of a hang, as of any other failure"
-            )
+        for name, advice in _NEVER_CALLED.items():
+            if hasattr(callback, name):
+                raise UsageError(
+                    f"{type(callback).__name__}.{name} would never be called: {advice}"
+                )
 
 
 def _advice(value: object) -> str:
@@ -172,10 +181,7 @@ def _advice(value: object) -> str:
         return f"give an instance, not the class: {value.__name__}()"
     name = type(value).__name__
     if hasattr(value, "on_trial_result"):
-        return (
-            f"{name} is a Ray Tune Callback. Use after_report in place of on_trial_result and "
-            "after_status_change in place of on_trial_complete; run_context.trial names the trial"
-        )
+        return f"derive {name} from runward.tune.Callback"
     if hasattr(value, "after_report"):
         return f"derive {name} from runward.train.UserCallback"
     return f"{value!r:.80} is not one"

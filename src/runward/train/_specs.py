@@ -17,6 +17,7 @@ from runward._model.spec import (
     Resources,
     RetentionPolicy,
     RootSpec,
+    Script,
     SweepSpec,
     Torch,
     TrainSpec,
@@ -40,6 +41,7 @@ from runward.train._config import (
 from runward.train._experiment import of_function
 from runward.train._listeners import callbacks_code
 from runward.train._run_config import RunConfig
+from runward.train._scripts import with_script
 from runward.train._shipping import main_sources, preloads, ship
 from runward.train._stopping import rule_for
 
@@ -47,7 +49,7 @@ from runward.train._stopping import rule_for
 class Training(msgspec.Struct, frozen=True):
     """What a trainer, or a function given to a tuner, asks for."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Any] | Script
     config: Any
     """A mapping, or None."""
     resources: Resources
@@ -56,6 +58,10 @@ class Training(msgspec.Struct, frozen=True):
     trial_key: str | None = None
     candidates: dict[str, Any] = {}
     """What a sweep's space may put into a config: constants, options and functions, by name."""
+    saves: bool = False
+    """It is a trainable class that can save itself."""
+    retry: RetryPolicy | None = None
+    """A script's own, in place of the `FailureConfig`'s."""
 
 
 def build(
@@ -65,6 +71,11 @@ def build(
     failures = run_config.failure_config or FailureConfig()
     kept = run_config.checkpoint_config or CheckpointConfig()
     rules, metric = retry_rules(failures), kept.checkpoint_score_attribute
+    if not training.saves and (kept.checkpoint_frequency or kept.checkpoint_at_end):
+        raise UsageError(
+            "checkpoint_frequency and checkpoint_at_end are for a tune.Trainable that has "
+            "save_checkpoint: anything else gives its checkpoints to report()"
+        )
     on_error = tuple(rule for rule in rules if not isinstance(rule, int))
     retry = ship(on_error, {"retry_on": on_error}) if on_error else None
     stop = None
@@ -75,7 +86,8 @@ def build(
     settings = TrainSpec(
         task=Function(code=""),
         origin=Origin("", (), "", ""),
-        retry=RetryPolicy(
+        retry=training.retry
+        or RetryPolicy(
             max_failures=int(failures.max_failures),
             max_preemptions=int(failures.max_preemption_failures),
             exit_codes=tuple(int(rule) for rule in rules if isinstance(rule, int)),
@@ -85,10 +97,13 @@ def build(
         retention=RetentionPolicy(
             kept.num_to_keep and int(kept.num_to_keep),
             Objective(metric, kept.checkpoint_score_order) if metric else None,
+            frequency=int(kept.checkpoint_frequency),
         ),
         backend=backend_spec(backend),
         storage_url=f"{check_url(str(url))}/{folder.name}" if is_url(url) else None,
         judged=stop is not None,
+        saves_on_stop=bool(training.saves) and kept.checkpoint_at_end is not False,
+        is_quiet=run_config.verbose == 0,
         retry_code=retry.name if retry else None,
         stop_code=stop.name if stop else None,
         callbacks_code=callbacks.name if callbacks else None,
@@ -102,6 +117,12 @@ def build_code(
 ) -> tuple[TrainSpec, list[Code]]:
     """Put this training in place of the one in `settings`."""
     function, config = training.function, training.config
+    if isinstance(function, Script):
+        settings = replace(settings, resources=training.resources)
+        spec, files = with_script(
+            settings, function, snapshot=snapshot, named=[training.candidates]
+        )
+        return spec, [*files]
     call = Call(
         function,
         {} if config is None else config,

@@ -25,6 +25,14 @@ class Stopper:
         """Whether to stop every trial, and start no more. Asked before each, and after results."""
         return False
 
+    def _start(self, elapsed_s: float) -> None:
+        """Called once in each controller, with the time that earlier ones have had."""
+
+    @property
+    def _budget_s(self) -> float | None:
+        """The time after which `stop_all` is true in any case."""
+        return None
+
 
 StopCondition = Mapping[str, float] | Callable[[str, dict[str, Any]], bool]
 
@@ -69,6 +77,9 @@ class StopperRule(StopRule):
 
     stopper: Stopper
     has_memory = True
+
+    def start(self, elapsed_s: float) -> None:
+        self.stopper._start(elapsed_s)
 
     def judge(self, run: str, metrics: Mapping[str, Any], warn: Warn) -> TrialVerdict:
         stops = self.stopper(run, dict(metrics))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import random
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from runward._model.errors import UsageError
 from runward._model.spec import Torch
-from runward._values.arguments import amount, instance, one_of, optional
+from runward._values.arguments import amount, instance, one_of, optional, whole
 from runward._values.unsupported import unsupported, unsupported_names
 from runward._worker.session import current, is_worker
 from runward.train._config import ScalingConfig, ValidationConfig
@@ -26,6 +28,7 @@ __all__ = [
     "State",
     "TorchConfig",
     "TorchTrainer",
+    "enable_reproducibility",
     "get_device",
     "prepare_data_loader",
     "prepare_model",
@@ -40,7 +43,6 @@ if not TYPE_CHECKING:
         accelerate=_AUTOCAST,
         prepare_optimizer=_AUTOCAST,
         backward=_AUTOCAST,
-        enable_reproducibility="use torch.manual_seed and torch.use_deterministic_algorithms",
         TorchCheckpoint="torch.save into a folder, and use train.Checkpoint.from_directory",
     )
 
@@ -160,6 +162,23 @@ def prepare_data_loader(
     if move_to_device and device.type != "cpu":
         return wrapper.OnDevice(data_loader, device, auto_transfer)
     return data_loader
+
+
+def enable_reproducibility(seed: int = 0) -> None:
+    """Seed Python, numpy and torch, and have torch use only deterministic algorithms.
+
+    Loaders' workers take their seeds from torch's. Call it before CUDA is first used.
+    """
+    import torch
+
+    seed = whole("seed", seed, 0, 2**32 - 1)
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if numpy := sys.modules.get("numpy"):  # torch has imported it, if it is installed.
+        numpy.random.seed(seed)
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only so.
 
 
 def _is_alone(caller: str) -> bool:

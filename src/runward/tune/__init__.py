@@ -15,6 +15,10 @@ from runward.train import (
     report,
 )
 from runward.train._stopping import Stopper
+from runward.tune._callback import Callback
+from runward.tune._class_api import Trainable
+from runward.tune._command import Command
+from runward.tune._config import TuneConfig
 from runward.tune._space.functions import (
     choice,
     grid_search,
@@ -31,19 +35,23 @@ from runward.tune._space.functions import (
     uniform,
 )
 from runward.tune._trainables import with_parameters, with_resources
-from runward.tune._tuner import TuneConfig, Tuner
+from runward.tune._tuner import Tuner
 
 from . import schedulers as schedulers
 from . import search as search
+from . import stopper as stopper
 
 __all__ = [
+    "Callback",
     "Checkpoint",
     "CheckpointConfig",
+    "Command",
     "FailureConfig",
     "Result",
     "ResultGrid",
     "RunConfig",
     "Stopper",
+    "Trainable",
     "TuneConfig",
     "Tuner",
     "choice",
@@ -67,7 +75,6 @@ __all__ = [
 ]
 
 _TUNER = "use Tuner(trainable, param_space=...).fit(), and the ResultGrid that it returns"
-_FUNCTION = "give the Tuner a function that calls report(), or a trainer"
 _ONE_DISPLAY = "fit() draws a table of its own; for more, use `runward dashboard`"
 
 if not TYPE_CHECKING:
@@ -77,19 +84,16 @@ if not TYPE_CHECKING:
         run_experiments=_TUNER,
         Experiment=_TUNER,
         ExperimentAnalysis=_TUNER,
-        Trainable=_FUNCTION,
-        register_trainable=_FUNCTION,
+        register_trainable="give the Tuner the function or the class itself",
         register_env="make the environment inside the trial's function",
         CLIReporter=_ONE_DISPLAY,
         JupyterNotebookReporter=_ONE_DISPLAY,
         ProgressReporter=_ONE_DISPLAY,
-        Callback="derive from train.UserCallback, whose run_context.trial names the trial",
         PlacementGroupFactory="give with_resources a dict, or give the Tuner a trainer",
         ResumeConfig="give Tuner.restore resume_errored or restart_errored",
         SyncConfig="there is nothing to sync, as trials write to the sweep's folder",
         TuneContext="get_context() works, but its type isn't exported: leave the annotation out",
         TuneError="catch train.TrainingFailedError",
-        stopper="give stop a dict, or derive from tune.Stopper",
         create_scheduler="make one of the classes in tune.schedulers",
         create_searcher="make a BasicVariantGenerator or an OptunaSearch",
     )

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from runward._core.children.search import Config, Plan
 from runward._core.experiment import SEED, Allowed, Part, differences
 from runward._core.tree import Runs
-from runward._model.spec import SweepSpec, TrialSpec
+from runward._model.spec import Script, SweepSpec, TrialSpec
 from runward._model.states import State
 from runward._store.code import pickles
 from runward._store.code.pickles import Code
@@ -24,15 +24,14 @@ from runward.train._specs import build_code
 from runward.tune._space.containers import contents, is_section, rebuild
 from runward.tune._space.description import of_space
 from runward.tune._space.domains import Subspace, parse_space, pick
-from runward.tune._trainables import Trainable, shared_training
-from runward.tune.search import BasicVariantGenerator
+from runward.tune._trainables import Runnable, shared_training
 
 Errored = Literal["keep", "resume", "restart"]
 _SPACE = Part.SPACE.key("")
 
 
 def revised(
-    folder: Folder, trainable: Trainable | None, space: Config | None, errored: Errored
+    folder: Folder, trainable: Runnable | None, space: Config | None, errored: Errored
 ) -> tuple[Intent, list[Code]]:
     """The stored spec with new code or a new space."""
     spec = Snapshot.read(folder).run.spec
@@ -45,6 +44,10 @@ def revised(
     stored = spec.trial.experiment
     if trainable is not None:
         training, resources_for = shared_training(trainable, space or {})
+        if isinstance(new := training.function, Script) and isinstance(
+            old := spec.trial.task, Script
+        ):
+            training = replace(training, function=replace(new, printout=old.printout))
         trial, files = build_code(training, spec.trial, snapshot=bool(spec.trial.origin.source))
         # A sweep with no recorded experiment gets one only when its space is given too.
         of_search = {key: text for key, text in stored.items() if key.startswith((_SPACE, SEED))}
@@ -52,7 +55,7 @@ def revised(
         spec = replace(spec, trial=replace(trial, experiment=experiment))
         plan = replace(plan, resources_for=resources_for)
     if space is not None:
-        spec = replace(spec, planned=plan.searcher._plan(space, spec.num_samples, spec.objective))
+        spec = replace(spec, planned=plan.searcher._plan(space, spec.num_samples, spec.objectives))
     intent = replace(intent, spec=spec)
     if space is not None:
         intent = with_space(intent, plan, space)
@@ -84,9 +87,8 @@ def with_space(intent: Intent, plan: Plan, space: Config) -> Intent:
     is_changed = bool(parts & {Part.SPACE, Part.SEARCH})
     if is_changed and not earlier.tree.has_results:  # The earlier trials are of another space.
         return replace(intent, fresh=bool(earlier.trials) and not earlier.has_live_job)
-    if isinstance(searcher, BasicVariantGenerator):
-        configs = [earlier.of(name).config or {} for name in earlier.trials]
-        spec = replace(spec, planned=searcher._skip_covered(configs))
+    configs = [run.first_spec.config or {} for run in earlier.trials.values()]
+    spec = replace(spec, planned=searcher._skip_covered(configs, spec.planned))
     trials = _updated(earlier.trials, plan, space, intent.allowed) if is_changed else {}
     return replace(intent, spec=spec, trials=trials)
 
@@ -95,13 +97,14 @@ def _updated(trials: Runs, plan: Plan, space: Config, allowed: Allowed) -> dict[
     """The unfinished trials, with the space's constants as they are now."""
     updated, tree = {}, parse_space(space)
     for name, trial in trials.items() if allowed else ():
-        assert isinstance(trial.spec, TrialSpec)
+        spec = trial.next_spec
+        assert isinstance(spec, TrialSpec)
         if trial.state is not State.FINISHED:
-            old = loads(trial.spec.pickled)
-            config = _with_drawn(tree, old, random.Random(trial.spec.index))
+            old = loads(spec.pickled)
+            config = _with_drawn(tree, old, random.Random(spec.index))
             config = merged(old, config)  # A searcher may have a space of its own.
             resources = plan.resources_for(config)
-            updated[name] = TrialSpec(trial.spec.index, view(config), dumps(config), resources)
+            updated[name] = TrialSpec(spec.index, view(config), dumps(config), resources, spec.told)
     return updated
 
 

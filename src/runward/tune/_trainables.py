@@ -1,25 +1,28 @@
-"""What a trial runs: a function of its config, or a trainer."""
+"""What a trial runs: a function of its config, a class, a command or a trainer."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from runward._core.children.search import Config
 from runward._model.errors import UsageError
-from runward._model.spec import Resources
+from runward._model.spec import Resources, Script
 from runward._values.arguments import cpus_and_gpus, needs
 from runward._values.metrics import thaw, view
 from runward._worker.session import current
 from runward.train import DataParallelTrainer, ScalingConfig
 from runward.train._config import resources_of
 from runward.train._specs import Training, takes_config
+from runward.tune._class_api import Trainable, can_save, run_trainable
+from runward.tune._command import Command
 from runward.tune._space.description import candidates_in
 from runward.tune._space.hidden import domains_in
 
-Trainable = Callable[..., Any] | DataParallelTrainer
+Runnable = Callable[..., Any] | Command | DataParallelTrainer
 ResourceRequest = dict[str, float] | Callable[[Config], dict[str, float]]
 
 _TRAINER_KEYS = ("train_loop_config", "scaling_config")
@@ -63,9 +66,10 @@ def _bind(
     parameters: dict[str, Any],
 ) -> BoundFunction:
     if not callable(function):
-        raise UsageError(
-            f"{caller} takes a function: a trainer has scaling_config and train_loop_config"
-        )
+        kind = "command" if isinstance(function, Command) else "trainer"
+        raise UsageError(f"{caller} takes a function or a class: a {kind} has scaling_config")
+    if isinstance(function, type) and issubclass(function, Trainable):
+        function, parameters = run_trainable, {"trainable": function} | parameters
     if isinstance(function, BoundFunction):
         resources = function.resources if resources is None else resources
         parameters, function = function.keywords | parameters, function.func
@@ -75,9 +79,17 @@ def _bind(
 
 
 def shared_training(
-    trainable: Trainable, space: Config
+    trainable: Runnable, space: Config
 ) -> tuple[Training, Callable[[Config], Resources]]:
     """The training that all trials share, and a function from a trial's config to its resources."""
+    if isinstance(trainable, Command):
+        need = _with_a_core(trainable._resources)
+        training = Training(trainable._script, None, need, candidates=candidates_in(space))
+        return replace(training, retry=trainable._retry), partial(fixed_resources, need)
+    if isinstance(trainable, type):
+        if not issubclass(trainable, Trainable):
+            raise UsageError(f"derive {trainable.__name__} from runward.tune.Trainable")
+        trainable = with_parameters(trainable)
     if not isinstance(trainable, DataParallelTrainer):
         if not takes_config(trainable) and space:
             raise UsageError("the function must take the trial's config as its first argument")
@@ -87,7 +99,8 @@ def shared_training(
             function = ReportingFunction(trainable.func, **trainable.keywords)
         fixed = Resources() if callable(resources) else function_resources(resources, {})
         training = Training(function, None, fixed, candidates=candidates_in(space))
-        return training, partial(function_resources, resources)
+        saves = function.func is run_trainable and can_save(function.keywords["trainable"])
+        return replace(training, saves=saves), partial(function_resources, resources)
     training = replace(
         trainable._training(), trial_key="train_loop_config", candidates=candidates_in(space)
     )
@@ -101,7 +114,7 @@ def shared_training(
             f"the trainer's train_loop_config searches {key!r}: "
             'move that to param_space={"train_loop_config": ...}'
         )
-    if "train_loop_config" in space and not takes_config(training.function):
+    if "train_loop_config" in space and not takes_config(trainable._function):
         raise UsageError("param_space sets train_loop_config, but the function takes no config")
     return training, partial(trainer_resources, trainable._scaling)
 
@@ -119,5 +132,22 @@ def trainer_resources(base: ScalingConfig, config: Config) -> Resources:
         scaling = dataclasses.replace(base, **scaling)
     if not isinstance(scaling, ScalingConfig):
         raise UsageError(f"scaling_config must be a ScalingConfig or a dict, not {scaling!r}")
-    need = resources_of(scaling)
+    return _with_a_core(resources_of(scaling))
+
+
+def fixed_resources(need: Resources, config: Config) -> Resources:
+    return need
+
+
+def name_of(training: Training) -> str:
+    if isinstance(function := training.function, Script):
+        return Path(function.argv[0]).stem
+    if isinstance(function, partial):
+        function = (
+            function.keywords["trainable"] if function.func is run_trainable else function.func
+        )
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _with_a_core(need: Resources) -> Resources:
     return replace(need, cpus=1.0) if need.cpus is None else need

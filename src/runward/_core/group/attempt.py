@@ -11,14 +11,17 @@ from enum import IntEnum, auto
 from functools import partial
 from random import Random
 
+from msgspec.structs import replace
+
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core import retry
 from runward._core.group import messages as m
 from runward._core.group.autosave import Autosave
 from runward._core.group.commits import CommitQueue
-from runward._core.group.lockstep import Disagreement, Lockstep
+from runward._core.group.lockstep import Disagreement, Lockstep, decode_row
 from runward._core.group.outbox import Outbox
+from runward._core.group.questions import Question, Questions
 from runward._core.group.rescue import Rescue
 from runward._core.group.root_cause import RootCause, locate
 from runward._core.group.warning import TIME_LIMIT, PreemptionWarning
@@ -59,10 +62,9 @@ class AttemptMachine:
         self._workers: dict[int, r.Worker] = {}
         self._alive, self._exited = set(range(size)), set[int]()
         self._has_met = self._is_ready = self._has_reported = self._is_settled = False
-        self._asking: dict[int, int] = {}
-        """Ranks that wait for the controller, and so aren't hung, with their questions' numbers."""
-        self._wants_verdict = False
-        """What those ranks wait for. The answer to an earlier attempt's question may still come."""
+        self._questions, self._first_manifest = Questions(outbox), order.latest
+        self._printed: bytes | None = None
+        self._is_stop_wanted = self._has_saved_to_stop = False
         self._noted: set[Why] = set()
         self._unread, self._has_read = order.latest, False
         """The checkpoint to go on from, until the attempt reads it or makes one of its own."""
@@ -103,13 +105,10 @@ class AttemptMachine:
         """Tell the controller that the attempt is over."""
         if self._has_succeeded and self._has_reported:
             self._note_unread()
-        returned, last = (
-            self._returned if self._has_succeeded else m.Returned(0),
-            self._lockstep.last_row,
-        )
-        self._outbox.tell(
-            r.AttemptEnded(last, self._has_succeeded, returned.value, value_file=returned.file)
-        )
+        returned = self._returned if self._has_succeeded else m.Returned(0)
+        last = self._lockstep.last_row or (decode_row(self._printed) if self._printed else None)
+        ended = r.AttemptEnded(last, self._has_succeeded, returned.value, value_file=returned.file)
+        self._outbox.tell(replace(ended, saved_to_stop=self._has_saved_to_stop))
 
     def _react(self, event: m.GroupEvent) -> None:
         lockstep, is_settled = self._lockstep, self._is_settled
@@ -122,6 +121,14 @@ class AttemptMachine:
                 self._expect_life()
                 if lockstep.floor > floor:
                     self._timers.pop(Timer.UNEVEN, None)
+            case m.RowPrinted(row):
+                self._printed = row
+                if self._spec.judged and not is_settled:
+                    self._outbox.tell(e.Reported(decode_row(row)))
+            case m.Unscored(fault) if not (
+                self._outbox.log.next.has_reported or self._warning.has_come
+            ):
+                self._note_end(0, fault)
             case m.Staged(rank, report):
                 lockstep.staged(rank, report)
             case m.AwaitCommits(rank):
@@ -139,12 +146,16 @@ class AttemptMachine:
             case m.Offer(rank, steps):
                 self._rescue.note_offer(rank, steps)
             case m.AskCheckpoints(rank, validated, timeout_s):
-                self._ask_controller({rank}, e.CheckpointsWanted(rank, validated, timeout_s))
-            case i.ListCheckpoints(rank, checkpoints, asked) if self._asking.get(rank) == asked:
-                self._answer({rank}, m.Answer(checkpoints=checkpoints))
-            case i.Proceed(report, attempt) if self._wants_verdict and report == lockstep.floor:
-                if attempt in (None, self._number):
-                    self._answer(set(self._asking), m.Answer())
+                self._ask_controller([rank], e.CheckpointsWanted(rank, validated, timeout_s))
+            case i.Proceed(_, attempt) if self._is_stop_wanted or attempt not in (
+                None,
+                self._number,
+            ):
+                pass
+            case i.ListCheckpoints() | i.Proceed() if self._questions.take(event):
+                self._expect_life()
+            case i.SaveAndStop():
+                self._is_stop_wanted = True
             case m.Committed(manifest):
                 self._note_unread()
                 before = self._outbox.log.next.latest
@@ -248,9 +259,16 @@ class AttemptMachine:
     def _complete(self, op: m.Op, values: tuple[bytes, ...]) -> None:
         self._has_met, everyone, preemption = True, range(self._size), None
         if op is m.Op.VERDICT:
-            row = self._lockstep.last_row
+            lockstep, row = self._lockstep, self._lockstep.last_row
             assert row is not None
-            self._ask_controller(set(everyone), e.Reported(row))
+            is_saved = lockstep.last_saved == row.report or bool(self._autosave.completed)
+            validates = lockstep.last_validated == row.report
+            self._ask_controller(everyone, e.Reported(row, is_saved, validates))
+            return
+        first = self._first_manifest
+        if op is m.Op.START and self._spec.takes_turns and first and first.row.metrics:
+            row, validates = replace(first.row, attempt=self._number), first.validation is not None
+            self._ask_controller(everyone, e.Reported(row, True, validates, is_repeat=True))
             return
         if op is m.Op.SAVED:
             self._autosave.is_awaited = True
@@ -261,28 +279,30 @@ class AttemptMachine:
             preemption = self._warning.answer(left_s)
         self._outbox.do(m.Reply(tuple(everyone), m.Answer(values, preemption=preemption)))
 
-    def _ask_controller(self, ranks: set[int], question: e.GroupNews) -> None:
-        self._outbox.tell(question)
-        self._asking |= dict.fromkeys(ranks, self._outbox.sent)
-        self._wants_verdict = isinstance(question, e.Reported)
+    def _ask_controller(self, ranks: Iterable[int], question: Question) -> None:
+        self._questions.ask(ranks, question)
         self._timers.pop(Timer.SILENCE, None)
 
-    def _answer(self, ranks: set[int], answer: m.Answer) -> None:
-        if ranks := ranks & self._asking.keys():
-            for rank in ranks:
-                del self._asking[rank]
-            self._outbox.do(m.Reply(tuple(sorted(ranks)), answer))
-            self._expect_life()
+    def _stop_once_saved(self) -> None:
+        """Ranks in a loop are let go on to the end of their step, where they save."""
+        autosave = self._autosave
+        if autosave.is_in_loop and not autosave.is_stopping:
+            autosave.is_stop_wanted = True
+            if self._questions.give_verdict(m.Answer(is_last_step=True)):
+                self._expect_life()
+        elif not (autosave.is_saving or self._commits.is_busy or self._lockstep.has_paired_round):
+            self._has_saved_to_stop = True
+            self._stop(self._spec.grace_s)
 
     # Silence and warnings.
 
     def _expect_life(self) -> None:
-        if not self._is_settled and not self._asking:
+        if not self._is_settled and not self._questions.are_open:
             wait_s = self._spec.hang_timeout_s or SILENCE_WARNING_S
             self._timers[Timer.SILENCE] = self._outbox.now + wait_s
 
     def _judge_silence(self, stacks: str) -> None:
-        if Timer.SILENCE in self._timers or self._asking:
+        if Timer.SILENCE in self._timers or self._questions.are_open:
             return  # The workers woke while their stacks were taken.
         if self._root_cause.faults or self._warning.signal:
             return  # The silence has a cause, which has a deadline of its own.
@@ -343,6 +363,8 @@ class AttemptMachine:
         if faults := self._root_cause.faults:
             if self._lockstep.is_at_rest(faults):
                 self._conclude_root_cause()
+        elif self._is_stop_wanted and len(self._lockstep.returned) < self._size:
+            self._stop_once_saved()
         elif self._autosave.is_stopping and not self._autosave.is_saving:
             self._preempt(self._warning.ranks, has_left=False)
         elif len(self._lockstep.returned) == self._size and not self._commits.is_busy:

@@ -41,7 +41,9 @@ class Autosave:
         self.step_s = 0.0
         self._cost_s: float | None = None
         self.is_stopping = False
-        """The ranks have been told to save for a warning, and to go no further."""
+        """The ranks have been told to save, as for a warning, and to go no further."""
+        self.is_stop_wanted = False
+        """The controller wants the same after the present step."""
         self.is_awaited = False
         self._staged: dict[int, m.Saved] = {}
         self._owed = 0
@@ -53,6 +55,11 @@ class Autosave:
     @property
     def is_saving(self) -> bool:
         return bool(self._owed) or self._commits.has_automatic
+
+    @property
+    def is_in_loop(self) -> bool:
+        """Whether the ranks will come to the end of a step, where they can be told to save."""
+        return bool(self.completed) and not self.completed[0].has_left
 
     @property
     def saved_step(self) -> int:
@@ -74,8 +81,9 @@ class Autosave:
         heeds = warning.has_come and not self._has_heeded_warning
         self._has_heeded_warning |= heeds
         self.is_stopping |= heeds and not (warning.heard or first.has_left)
-        is_new = first.step > self.saved_step
-        saves = any(x.wants_save for x in marks) or (is_new and (heeds or self._is_due(first)))
+        self.is_stopping |= self.is_stop_wanted
+        is_new, is_urgent = first.step > self.saved_step, heeds or self.is_stop_wanted
+        saves = any(x.wants_save for x in marks) or (is_new and (is_urgent or self._is_due(first)))
         if saves:
             self._owed, self._ordered_at = self._owed + 1, now
         holds = all(mark.holds for mark in marks)
@@ -99,8 +107,12 @@ class Autosave:
             self._staged, self._owed = {}, max(0, self._owed - 1)
 
     def note_committed(self, manifest: Manifest, before: Manifest | None) -> None:
-        """`before` is the checkpoint that the run would have gone on from until now."""
-        replaces = manifest.state and manifest.is_resumable
+        """`before` is the checkpoint that the run would have gone on from until now.
+
+        If trials may be cloned, only the controller knows whether another needs it.
+        """
+        is_cloned = self._outbox.log.next.spec.takes_turns
+        replaces = manifest.state and manifest.is_resumable and not is_cloned
         if replaces and before and before.is_automatic and not before.is_fallback_for(manifest):
             self._outbox.do(m.Discard(before))
         if manifest.is_automatic and self._ordered_at is not None:

@@ -9,6 +9,7 @@ from runward._core.events import FromGroup, GroupEnded, ValidationGone
 from runward._core.group.messages import Vacate
 from runward._core.pool.faults import VACATED
 from runward._model.data import Data
+from runward._model.spec import TrainSpec
 
 SAVING_SHARE = 0.75
 """Workers get this share of the time limit's warning to save. The rest is for stopping them."""
@@ -46,6 +47,11 @@ def orders_to_replay(
         is_stale = isinstance(sent.order, i.WarnGroup | i.Proceed | i.ListCheckpoints)
         if sent.ticket not in ended and not is_stale:
             yield sent, earlier[sent.ticket] if isinstance(sent.order, i.StartGroup) else []
+
+
+def verdict_unasked(spec: TrainSpec, report: int) -> i.Proceed | i.SaveAndStop:
+    """What ranks do that wait for an absent controller. One of a population must not run ahead."""
+    return i.SaveAndStop() if spec.takes_turns else i.Proceed(report)
 
 
 class JobLimits(Data, frozen=True):

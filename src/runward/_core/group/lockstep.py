@@ -52,6 +52,8 @@ class Lockstep:
         self.floor = self.ceiling = start
         """The fewest and the most reports that any rank has made."""
         self._carried = [0] * size
+        self.last_saved = self.last_validated = 0
+        """The last report to which any rank gave a checkpoint, and the last to be validated."""
         self._lead = RowBuffer()
         self._rounds: dict[int, Round] = {}
         self.awaiting: set[int] = set()
@@ -90,7 +92,10 @@ class Lockstep:
             self._rounds[number] = Round(self._lead.row(self._counts[0] - number) or report.row)
         round_ = self._rounds[number]
         round_.validation = round_.validation or report.validation
+        if report.validation:
+            self.last_validated = max(self.last_validated, number)
         if report.shard:
+            self.last_saved = max(self.last_saved, number)
             self._carried[report.rank] += 1
             round_.shards[report.rank] = report.shard
             round_.ordinals[report.rank] = self._carried[report.rank]
@@ -117,6 +122,10 @@ class Lockstep:
         if len({shard.path if shard.external else "" for shard in round_.shards.values()}) > 1:
             raise Disagreement(Why.SHARD_PLACES_DIFFER(report=number))
         return round_
+
+    @property
+    def has_paired_round(self) -> bool:
+        return min(self._rounds, default=math.inf) <= self.floor
 
     def close_round(self) -> None:
         del self._rounds[min(self._rounds)]

@@ -67,7 +67,7 @@ class GroupMachine:
         match event:
             case i.HoldRestarts(hold):
                 self._is_held = hold
-            case i.StopGroup():
+            case i.StopGroup() | i.SaveAndStop():
                 self._is_stopped = True
             case m.Vacate():
                 self._is_vacating = True

@@ -208,6 +208,18 @@ class Printed(Data, frozen=True, tag="Printed"):
     pass
 
 
+class RowPrinted(Data, frozen=True, tag="RowPrinted"):
+    """Rank 0 has printed a sweep's metric. The other ranks have no part in it, and none waits."""
+
+    row: bytes
+
+
+class Unscored(Data, frozen=True, tag="Unscored"):
+    """Rank 0 is exiting, and has neither printed nor reported the metric that its sweep needs."""
+
+    fault: Fault
+
+
 class Exited(Data, frozen=True, tag="Exited"):
     """All that the worker sent has been heard. `fault` is None for a script that succeeded."""
 
@@ -253,7 +265,7 @@ class StacksDumped(Data, frozen=True):
     text: str
 
 
-FromChild = FromWorker | Spawned | Printed | Exited | Gone | WriteFailed
+FromChild = FromWorker | Spawned | Printed | RowPrinted | Unscored | Exited | Gone | WriteFailed
 GroupEvent = FromChild | GroupOrder | Committed | Surveyed | Vacate | StacksDumped | Tick
 
 # Instructions.
@@ -300,6 +312,8 @@ class Answer(Data, frozen=True, tag="Answer"):
     checkpoints: tuple[KeptCheckpoint, ...] = ()
     preemption: Preemption | None = None
     next_step: NextStep | None = None
+    is_last_step: bool = False
+    """With a verdict: the ranks are to ask for a `NextStep` as soon as this step ends."""
 
 
 class Reply(Data, frozen=True, tag="Reply"):

@@ -178,7 +178,7 @@ class AllocationMachine:
 
     def send(self, workload: m.Workload, order: i.Order, must_end_at: float = math.inf) -> None:
         self._out.append(m.Send(workload, order))
-        if self.is_dedicated and isinstance(order, i.HoldRestarts | i.StopGroup):
+        if self.is_dedicated and isinstance(order, i.HoldRestarts | i.StopGroup | i.SaveAndStop):
             self._is_called_off = i.calls_off(order)
             self._cancel_if_unheard()
         if must_end_at < self._cancel_at.get(workload.ticket, math.inf):

@@ -8,6 +8,7 @@ is recorded only if the history lacks it, and is acted on only if it is about th
 """
 
 import math
+from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
@@ -20,13 +21,15 @@ from runward._core.attempts import AttemptLog
 from runward._core.history import ALL_RETURNED, Attempt, History
 from runward._core.machine import Machine
 from runward._core.training.retention import Retention
+from runward._core.training.turns import TurnTaking
 from runward._core.training.validation import ValidationQueue
-from runward._core.verdicts import Stop
+from runward._core.verdicts import Pause, Stop
 from runward._model import records as r
 from runward._model.exit_codes import Exit, Outcome
 from runward._model.faults import Fault, Kind
 from runward._model.reasons import Reason, Text, Why
-from runward._model.spec import TrainSpec
+from runward._model.reports import Row
+from runward._model.spec import TrainSpec, TrialSpec
 from runward._model.states import State
 
 LATE_S = 2.0
@@ -46,11 +49,18 @@ class _Question(NamedTuple):
 class TrainingMachine(Machine):
     """Starts a run's group of workers, follows its attempts, and decides how the run ends."""
 
-    def __init__(self, history: History, spec: TrainSpec, random: Random) -> None:
+    def __init__(
+        self,
+        history: History,
+        spec: TrainSpec,
+        random: Random,
+        being_cloned: Callable[[], set[int]] = set,
+    ) -> None:
         super().__init__(history)
         self._spec, self._random = spec, random
         self._validations = ValidationQueue(history, spec, self._emit)
-        self._retention = Retention(history, spec, self._emit)
+        self._retention = Retention(history, spec, self._emit, being_cloned)
+        self._turns = TurnTaking(history, self._emit)
         self._group_alive = False
         self._last_news = self._news_attempt = self._report_to_judge = 0
         """The group's last news, the attempt that it is about, and the last report to be judged."""
@@ -75,7 +85,16 @@ class TrainingMachine(Machine):
                     stored, None
                 )
                 return  # A trial whose sweep was opened only to be aborted must start nothing.
-            case e.Admitted() if self.history.state is State.INITIALIZING:
+            case e.Admitted() if self.history.state is State.INITIALIZING or self._turns.needs_room:
+                self._turns.needs_room = False
+                self._carry_on()
+            case e.TurnChosen(clone) if self.history.is_between_turns:
+                self._turns.take_turn(clone)
+                self._move(State.SCHEDULING)
+                self._carry_on()
+            case e.CheckpointCopied():
+                self._turns.finish_copying(event)
+                self._retention.check()
                 self._carry_on()
             case e.GroupLost(fault, stored) if self._group_alive:
                 self._lose_group(fault, stored)
@@ -115,11 +134,14 @@ class TrainingMachine(Machine):
                 self._outage = ""
                 if self.history.state is State.PAUSED:
                     self._shut_down()
+            case e.Judged(Stop(reason, is_complete=True)) if self.history.outcome is None:
+                self._stop_early(Why.REACHED_LIMIT(reason))
             case e.StopRequested(reason) | e.Judged(Stop(reason)) if self.history.outcome is None:
-                self._conclude(self._outcome_if_stopped(reason))
-                self._shut_down()
+                self._stop_early(Why.STOPPED_EARLY(reason))
             case e.Judged(_, int(attempt)) if attempt != self._news_attempt:
                 pass
+            case e.Judged(Pause(milestone), _, Row() as row) if self._ends_turn(milestone, row):
+                self._emit(i.SaveAndStop())
             case e.Judged() | e.StopRequested() if self._group_alive:
                 if self.history.state is not State.SHUTTING_DOWN:
                     self._emit(i.Proceed(self._report_to_judge, self._news_attempt))
@@ -138,10 +160,19 @@ class TrainingMachine(Machine):
         is_stuck = self._outage and not (self._is_busy or self._is_settled())
         if is_stuck and state is State.SHUTTING_DOWN:
             self._move(State.PAUSED, self._outage)
+        if self.history.awaits_turn and state is not State.INITIALIZING and not self._is_busy:
+            self._rest()
         if not self._is_out_of_storage or self._is_probing:
             self._probe_at = math.inf
         else:
             self._probe_at = min(self._probe_at, self._now + PROBE_S)
+
+    def _rest(self) -> None:
+        """Wait for the next turn. The scheduler is asked once the validations have scored it."""
+        reason = self._outage or Why.AWAITS_TURN()
+        if self.history.state is not State.PAUSED or self.history.reason != reason:
+            self._move(State.SCHEDULING)
+            self._move(State.PAUSED, reason)
 
     @property
     def _is_out_of_storage(self) -> bool:
@@ -151,7 +182,8 @@ class TrainingMachine(Machine):
 
     @property
     def _is_busy(self) -> bool:
-        return bool(self._group_alive or self._validations.in_flight or self._retention.is_checking)
+        uses_store = self._retention.is_checking or self._turns.is_copying
+        return bool(self._group_alive or self._validations.in_flight or uses_store)
 
     def _is_settled(self) -> bool:
         return not self._is_busy and (self.history.is_aborting or not self._validations.has_queued)
@@ -184,11 +216,18 @@ class TrainingMachine(Machine):
     def _carry_on(self) -> None:
         """Take the next step, now that there is nothing to wait for."""
         history, self._wake_at = self.history, math.inf
+        if not self._group_alive:
+            self._turns.repeat_unsaved_turn()
         if history.outcome is not None:
             self._shut_down()
         elif self._group_alive:  # It is adopted, and may still be holding for the last controller.
             self._move(State.SCHEDULING)
-            self._emit(i.HoldRestarts(history.pause_wanted))
+            self._emit(
+                i.SaveAndStop() if history.awaits_turn else i.HoldRestarts(history.pause_wanted)
+            )
+        elif self._turns.holds_start_back():
+            if history.state is State.INITIALIZING:
+                self._move(State.SCHEDULING)
         elif history.pause_wanted or self._outage:
             if history.state in (State.INITIALIZING, State.PREEMPTING):
                 self._move(State.SCHEDULING)
@@ -196,16 +235,24 @@ class TrainingMachine(Machine):
         else:
             self._move(State.SCHEDULING)
             self._group_alive, self._last_news, self._news_attempt = True, 0, 0
+            if history.clone and isinstance(history.next_spec, TrialSpec):
+                self._spec = self._spec.for_trial(history.next_spec)
             self._emit(AttemptLog.of(history, self._spec, self._now).next)
 
-    def _outcome_if_stopped(self, reason: Text) -> Outcome:
-        """The outcome of an early stop. It is a success only for a run that was under way."""
+    def _ends_turn(self, milestone: float, row: Row) -> bool:
+        is_running = self._group_alive and self.history.outcome is None
+        return is_running and self._turns.end_turn(milestone, row)
+
+    def _stop_early(self, reason: Reason) -> None:
+        """That is a success only for a run that was under way."""
         last = self.history.attempts[-1] if self.history.attempts else None
         if last is None:
-            return Outcome.of(Exit.ABORTED, Why.NEVER_STARTED(reason))
-        if last.failure and last.decision and last.decision.gives_up:
-            return last.failure.outcome
-        return Outcome.of(Exit.SUCCESS, Why.STOPPED_EARLY(reason))
+            self._conclude(Outcome.of(Exit.ABORTED, Why.NEVER_STARTED(reason.cause)))
+        elif last.failure and last.decision and last.decision.gives_up:
+            self._conclude(last.failure.outcome)
+        else:
+            self._conclude(Outcome.of(Exit.SUCCESS, reason))
+        self._shut_down()
 
     def _shut_down(self, *, force: bool = False) -> None:
         if self.history.state is State.PAUSED and not self.history.is_aborting:
@@ -214,7 +261,8 @@ class TrainingMachine(Machine):
         self._wake_at = math.inf
         grace_s = 0.0 if force else self._spec.grace_s
         if self._group_alive:
-            self._emit(i.StopGroup(grace_s))
+            saves = self._spec.saves_on_stop and self.history.outcome == self.history.success
+            self._emit(i.SaveAndStop() if saves else i.StopGroup(grace_s))
         elif self.history.open_attempt:  # Opened by `_fail_outright`, and no group took it up.
             self._emit(r.AttemptEnded())
         if self.history.is_aborting:
@@ -274,6 +322,8 @@ class TrainingMachine(Machine):
                 self._emit(news)
             case e.GroupEnded(start_error):
                 self._group_alive = False
+                if history.turns:
+                    self._retention.check()  # The checkpoint that was held for clones may go.
                 if start_error and history.outcome is None and not history.pause_wanted:
                     self._reschedule(start_error)
                 else:
@@ -319,7 +369,7 @@ class TrainingMachine(Machine):
                 self._move(State.PREEMPTING, signal)
             case e.Reported(row):
                 self._report_to_judge = row.report
-                self._emit(i.Judge(row))
+                self._emit(i.Judge(news))
             case e.CheckpointsWanted(rank, validated, timeout_s):
                 wait_s = (math.inf if timeout_s is None else timeout_s) if validated else 0.0
                 self._questions[rank] = _Question(self._last_news, self._now + wait_s)
@@ -345,6 +395,7 @@ class TrainingMachine(Machine):
             if history.state in (State.INITIALIZING, State.PAUSED):
                 self._move(State.SCHEDULING)
             self._act_on(failed)
+            self._turns.repeat_unsaved_turn()
             if not failed.decision.gives_up:
                 self._wake_at = self._now + failed.decision.delay_s
         elif fault and not had_begun:

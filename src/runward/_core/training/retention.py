@@ -1,6 +1,6 @@
 """Which checkpoints are the best, and which are deleted."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from runward._core import instructions as i
 from runward._core.events import StoredState
@@ -71,11 +71,12 @@ def surplus(
 
 def _remade(reported: list[KeptCheckpoint]) -> dict[int, KeptCheckpoint]:
     """By index, those that a `State` has reported again after a restart, with the same weights."""
-    last: dict[tuple[int, int, int], KeptCheckpoint] = {}
+    last: dict[tuple[int, ...], KeptCheckpoint] = {}
     remade = {}
     for kept in reported:
         if (state := kept.manifest.state) and state.kind is not SaveKind.OWN:
-            if earlier := last.get(place := (kept.line, state.step, kept.manifest.row.report)):
+            place = kept.line, kept.generation, state.step, kept.manifest.row.report
+            if earlier := last.get(place):
                 remade[earlier.manifest.index] = earlier
             last[place] = kept
     return remade
@@ -103,8 +104,11 @@ def _outranked(in_order: list[KeptCheckpoint], retention: RetentionPolicy) -> li
 class Retention:
     """Deletes a run's surplus checkpoints, and forgets those that a person has deleted."""
 
-    def __init__(self, history: History, spec: TrainSpec, emit: Emit) -> None:
+    def __init__(
+        self, history: History, spec: TrainSpec, emit: Emit, being_cloned: Callable[[], set[int]]
+    ) -> None:
         self._history, self._spec, self._emit = history, spec, emit
+        self._being_cloned = being_cloned
         self.is_checking = False
         """The store has been asked which checkpoints are still there, and has not answered."""
         self._gone: set[int] = set()
@@ -139,8 +143,9 @@ class Retention:
         checkpoints, policy = self._history.checkpoints, self._spec.retention
         for index in sorted(self._gone & checkpoints.keys() - validating):
             self._forget(index)
+        wanted = self._wanted_by_clones()
         for kept in surplus(checkpoints.values(), policy):
-            if kept.has_failed and self._was_never_scored(kept):
+            if kept.manifest.index in wanted or (kept.has_failed and self._was_never_scored(kept)):
                 continue
             if (
                 policy.objective
@@ -151,6 +156,11 @@ class Retention:
                 self._warn_if_unscored(policy.objective.metric)
             self._emit(r.CheckpointDropped(kept.manifest.index))
             self._emit(i.DeleteCheckpoint(kept.manifest))
+
+    def _wanted_by_clones(self) -> Set[int | None]:
+        if (turns := self._history.turns) is None:
+            return set()
+        return {*self._being_cloned(), None if self._history.outcome else turns.held}
 
     def _was_never_scored(self, kept: KeptCheckpoint) -> bool:
         """Whether its last validation could not be started, which says nothing against it."""

@@ -75,7 +75,7 @@ class Figure {
   #pointed = null;
 
   constructor(host, title) {
-    this.run = host.dataset.run;
+    this.sweep = host.dataset.sweep;
     this.readout = make("output", "quiet");
     this.reset = make("button", "small", "Zoom out");
     this.log = make("button", "small", "Log scale");
@@ -144,7 +144,7 @@ class Figure {
 
   #open() {
     const trial = this.#pointed?.trial;
-    if (trial) location.assign(`${this.run}/${encodeURIComponent(trial)}`);
+    if (trial) location.assign(`${this.sweep}/${encodeURIComponent(trial)}`);
   }
 
   #press(event) {

@@ -1,16 +1,20 @@
 """The export: what `runward status --json` prints. Fields may be added, but never changed."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from runward._core.history import Attempt
 from runward._model.checkpoints import KeptCheckpoint
+from runward._model.errors import UsageError
 from runward._model.faults import Fault
 from runward._model.jobs import Submission
+from runward._model.spec import Script, Spec, TrialSpec
 from runward._present.reasons import exit_code_of, headline, say
 from runward._present.views import view_of
 from runward._store.snapshot import Snapshot
+from runward._values import placeholders
 from runward._values.metrics import thaw
 
 SCHEMA = 1
@@ -79,7 +83,7 @@ def _attempt(snapshot: Snapshot, attempt: Attempt) -> dict[str, Any]:
     return {
         "number": attempt.number,
         "config": thaw(spec.config, str),
-        "command": spec.command and list(spec.command),
+        "command": _command(snapshot, spec),
         "started_at": attempt.started_at,
         "ended_at": attempt.ended_at,
         "checkpoint": attempt.checkpoint,
@@ -90,6 +94,15 @@ def _attempt(snapshot: Snapshot, attempt: Attempt) -> dict[str, Any]:
         "job": job and _job(job),
         "failure": failure,
     }
+
+
+def _command(snapshot: Snapshot, spec: Spec) -> list[str] | None:
+    """A trial's has its values filled in."""
+    if isinstance(spec, TrialSpec) and isinstance(task := snapshot.training.task, Script):
+        own = placeholders.own_values(snapshot.folder.run, snapshot.folder.outputs)
+        with suppress(UsageError):  # The trial has failed for the same reason.
+            return placeholders.filled(task.argv, thaw(spec.config) | own, task.spellings)
+    return list(spec.command) if spec.command else None
 
 
 def _job(job: Submission) -> dict[str, Any]:

@@ -1,17 +1,18 @@
 """The view of a sweep: its tally, its best trial, its failures and its table of trials."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runward._core.history import History
+from runward._core.lineage import Stage, lineage
 from runward._core.ranking import result_checkpoint
 from runward._core.tree import Runs
 from runward._model.reports import Row
 from runward._model.spec import Objective, SweepSpec
 from runward._model.states import State
 from runward._present.reasons import headline
-from runward._present.trial_failures import failure_groups, parameters
+from runward._present.trial_failures import failure_groups, flat, parameters
 from runward._present.views.base import Fact, View, validation_facts
 from runward._store.ranking import Ranking
 from runward._values.metrics import brief, brief_value, number
@@ -29,28 +30,33 @@ class SweepView(View):
     def progress(self, rows: Mapping[str, Row]) -> list[str]:
         """A table of the best trials, and of those under way."""
         trials, ranking = self.snapshot.trials, Ranking(self.snapshot)
-        objective, constants = ranking.objective, _constants(trials)
+        objectives, constants = ranking.objectives, _constants(trials)
         active = [name for name, trial in trials.items() if trial.open_attempt][
             : MAX_TRIAL_ROWS // 2
         ]
-        ranked = [name for name, _ in ranking.best_first(trials)]
+        ranked = [name for name, _ in ranking.best_first(trials) or ranking.front(trials)]
         others = [name for name in dict.fromkeys([*ranked, *trials]) if name not in active]
-        table = [
-            ["TRIAL", "STATUS", "REPORTS", objective.metric if objective else "METRICS", "CONFIG"]
-        ]
+        measured = [objective.metric for objective in objectives] or ["METRICS"]
+        table = [["TRIAL", "STATUS", "REPORTS", *measured, "CONFIG"]]
         for name in others[: MAX_TRIAL_ROWS - len(active)] + active:
             last = rows.get(name) or trials[name].last
-            value = _figure(ranking.row(name), objective)
+            values = [_figure(ranking.row(name), objective) for objective in objectives or [None]]
             reports = str(last.report if last else 0)
             config = _searched(trials[name], constants)
-            table.append([name, self.snapshot.of(name).status, reports, value, config])
+            table.append([name, self.snapshot.of(name).status, reports, *values, config])
         hidden = len(trials) - (len(table) - 1)
         return [*columns(table), *([f"and {hidden} more"] if hidden else [])] if trials else []
 
     def export_fields(self) -> dict[str, Any]:
-        ranked = Ranking(self.snapshot).best_first(self.snapshot.trials)
+        ranking, trials = Ranking(self.snapshot), self.snapshot.trials
+        ranked = ranking.best_first(trials)
         best_trial = self.folder.of(ranked[0][0]).name if ranked else None
-        return {"planned_trials": self._planned, "best_trial": best_trial}
+        fields: dict[str, Any] = {"planned_trials": self._planned, "best_trial": best_trial}
+        if ranking.objectives[1:]:
+            fields["pareto_front"] = [
+                self.folder.of(name).name for name, _ in ranking.front(trials)
+            ]
+        return fields
 
     @property
     def _planned(self) -> int | None:
@@ -73,12 +79,20 @@ class SweepView(View):
         if ranking.objective and (ranked := ranking.best_first(trials)):
             name, row = ranked[0]
             found.append(
-                ("best trial", f"{name}, {scored_with(name, row, ranking.objective, trials)}")
+                ("best trial", f"{name}, {scored_with(name, row, ranking.objectives, trials)}")
             )
+            found += _mean_of_repeats(ranked, ranking) + lineage_facts(trials, name)
             if kept := result_checkpoint(snapshot.of(name).present(), row):
                 found.append(
                     ("best checkpoint", self.folder.of(name).locate(kept.manifest.location))
                 )
+        elif ranking.objectives[1:] and (front := ranking.front(trials)):
+            lines = [
+                f"{name}, {scored_with(name, row, ranking.objectives, trials)}"
+                for name, row in front[:MAX_TRIAL_ROWS]
+            ]
+            lines += [f"and {len(front) - len(lines)} more"] * (len(front) > len(lines))
+            found += [("" if at else "Pareto front", line) for at, line in enumerate(lines)]
         found += validation_facts(list(trials.values()))
         groups = failure_groups(trials)
         for group in groups[:MAX_GROUPS]:
@@ -106,10 +120,41 @@ class SweepView(View):
         return counts
 
 
-def scored_with(name: str, row: Row, objective: Objective, among: Runs) -> str:
+def scored_with(name: str, row: Row, objectives: Sequence[Objective], among: Runs) -> str:
     """'acc=0.97 with lr=0.01 layers=2', without the parameters that all of `among` share."""
     config = _searched(among[name], _constants(among))
-    return f"{objective.metric}={_figure(row, objective)} with {config or 'no parameters'}"
+    scores = " ".join(f"{each.metric}={_figure(row, each)}" for each in objectives)
+    return f"{scores} with {config or 'no parameters'}"
+
+
+def lineage_facts(trials: Runs, name: str) -> list[Fact]:
+    """The last stages of a trial that was cloned."""
+    stages = lineage(trials, name)
+    varied = varied_in(stages)
+    lines = [
+        f"from report {stage.first_report}: {stage.trial} with "
+        + brief({key: value for key, value in flat(stage.config).items() if key in varied})
+        for stage in stages[-MAX_TRIAL_ROWS:]
+    ]
+    lines = [counted(len(stages) - len(lines), "earlier stage")] * (
+        len(stages) > len(lines)
+    ) + lines
+    return [("" if at else "lineage", line) for at, line in enumerate(lines)] if stages[1:] else []
+
+
+def varied_in(stages: Sequence[Stage]) -> list[str]:
+    """The parameters that mutations have changed."""
+    first, *later = (flat(stage.config) for stage in stages)
+    return [key for key in first if any(config.get(key) != first[key] for config in later)]
+
+
+def _mean_of_repeats(ranked: list[tuple[str, Row]], ranking: Ranking) -> list[Fact]:
+    if ranking.repeat == 1 or ranking.objective is None:
+        return []
+    metric, group = ranking.objective.metric, ranking.group_of(ranked[0][0])
+    rows = [row for name, row in ranked[: ranking.repeat] if ranking.group_of(name) == group]
+    mean = sum(number(row.trial_metrics, metric) or 0.0 for row in rows) / len(rows)
+    return [("its mean", f"{metric}={brief_value(mean)} over {counted(len(rows), 'repeat')}")]
 
 
 def _standing(trial: History) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from runward._core.lineage import lineage
 from runward._core.training.retention import best
 from runward._model.checkpoints import KeptCheckpoint
 from runward._model.exit_codes import Exit
@@ -10,8 +11,9 @@ from runward._model.states import State
 from runward._present.failures import prints_errors
 from runward._present.reasons import headline, say
 from runward._present.views.base import Fact, View, progress_of, validation_facts
+from runward._present.views.sweep import lineage_facts
 from runward._store.ranking import Ranking
-from runward._values.metrics import brief
+from runward._values.metrics import brief, thaw
 from runward._values.words import counted
 
 
@@ -26,6 +28,8 @@ class TrainingView(View):
         if run.outcome is not None:
             how = "done" if run.outcome.status == Exit.SUCCESS else "failed"
             return "stopping workers" if attempt else f"workers {how}"
+        if run.awaits_turn:
+            return "pausing for the scheduler"
         if run.state is State.PREEMPTING:
             return f"warned by {say(run.reason)}, workers may save"
         if run.state is State.RESTARTING and failed and failed.failure:
@@ -76,4 +80,15 @@ class TrialView(TrainingView):
         return row.metrics if row else None
 
     def export_fields(self) -> dict[str, Any]:
-        return {"sweep": self.folder.root.name}
+        stages = [
+            {
+                "trial": stage.trial,
+                "first_report": stage.first_report,
+                "config": thaw(stage.config, str),
+            }
+            for stage in lineage(self.snapshot.tree, self.folder.run)
+        ]
+        return {"sweep": self.folder.root.name, "lineage": stages}
+
+    def _own_facts(self) -> list[Fact]:
+        return super()._own_facts() + lineage_facts(self.snapshot.tree, self.folder.run)

@@ -134,6 +134,10 @@ class Bucket:
         self._persist(name, copy)
         self.remove(name)
 
+    def copy(self, name: str, new_name: str) -> None:
+        """Copy a file within the storage."""
+        self._create(new_name, lambda fs, path: fs.cp_file(self._path_of(fs, name), path))
+
     def remove_empty_folders(self, root: str, names: Iterable[str]) -> None:
         """Remove `root`, and its folders that these names were in, where they hold nothing."""
         inner = sorted({folder for name in names for folder in folders_of(name)}, reverse=True)
@@ -179,6 +183,9 @@ class Bucket:
 
         self._persist(name, create)
 
+    def _path_of(self, fs: Any, name: str) -> str:
+        return posixpath.join(str(fs._strip_protocol(self.url)), name).rstrip("/")
+
     def _persist(self, name: str, request: Callable[[Any, str], T], missing: Any = ...) -> T:
         """`missing` is the answer if there is no such file. Without it, that is an error."""
         failures, origin = 0, "/".join(self.url.split("/")[:3])
@@ -186,7 +193,7 @@ class Bucket:
         while True:
             try:
                 fs = _filesystem(origin)
-                answer = request(fs, posixpath.join(fs._strip_protocol(self.url), name).rstrip("/"))
+                answer = request(fs, self._path_of(fs, name))
                 _had_keys.add(origin)
                 return answer
             except Exception as error:  # Each filesystem's client has exceptions of its own.

@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from runward._core.events import StoredState
-from runward._core.group.messages import Commit, Committed, Survey
+from runward._core.group.messages import Commit, Committed, Shard, Survey
 from runward._core.history import History
 from runward._model.checkpoints import Manifest
 from runward._model.errors import JournalError
+from runward._model.records import CloneStarted
 from runward._os.threads import in_thread
 from runward._store import caches, files
-from runward._store.checkpoints import inventory, merging, presence
-from runward._store.checkpoints.pins import being_read, manifest_path, remove_if_unused
+from runward._store.checkpoints import inventory, merging, presence, ranks
+from runward._store.checkpoints.pins import being_read, manifest_path, pinned, remove_if_unused
 from runward._store.folder import Folder, outside
 from runward._store.metrics import last_row
 
@@ -84,6 +86,18 @@ class FolderStore:
         os.rename(draft.path, draft.final_path)
         files.sync(self._folder.manifests)
         return Committed(draft.manifest)
+
+    async def copy(self, clone: CloneStarted, check_lease: Callable[[], None]) -> Manifest | None:
+        source = self._folder.of(clone.donor).locate(clone.manifest.location)
+        is_external = "://" in clone.manifest.location  # It is the user's, and is never deleted.
+        staged = source if is_external else f"{self._folder.staging}/0-{clone.index}"
+        try:
+            if not is_external:
+                await in_thread(_link_files, Path(source), Path(staged))
+        except FileNotFoundError:
+            return None
+        order = commit_of_copy(clone, Shard(staged, external=is_external))
+        return (await self.commit(order, 1, check_lease)).manifest
 
     def end_attempt(self, attempt: int) -> None:
         with suppress(OSError):
@@ -155,6 +169,20 @@ class FolderStore:
             message = f"{path} is damaged ({error}). Delete it to go on without that checkpoint."
             raise JournalError(message) from None
         return manifest if manifest.name == name else None
+
+
+def _link_files(source: Path, target: Path) -> None:
+    """Hard links are safe here, since nothing writes to a committed checkpoint's files."""
+    with pinned(source):
+        names = files.without_drafts(files.names_below(source))
+        files.remove_tree(target)
+        ranks.link(source, files.make_folder(target), {name: name for name in names})
+    files.seal_tree(target)
+
+
+def commit_of_copy(clone: CloneStarted, shard: Shard) -> Commit:
+    row = replace(clone.manifest.row, attempt=clone.attempt - 1)
+    return Commit(clone.index, (replace(shard, state=clone.manifest.state),), row, None)
 
 
 def free_name(order: Commit, is_taken: Callable[[str], bool]) -> str:

@@ -10,6 +10,7 @@ from runward._core.events import StoredState
 from runward._core.group.messages import Commit, Committed, Survey
 from runward._core.history import History
 from runward._model.checkpoints import Manifest
+from runward._model.records import CloneStarted
 from runward._model.spec import TrainSpec
 from runward._store.checkpoints.bucket import Listener
 from runward._store.checkpoints.folder_store import FolderStore
@@ -32,6 +33,9 @@ class CheckpointStore(Protocol):
         self, order: Commit, workers: int, check_lease: Callable[[], None]
     ) -> Committed:
         """Join the ranks' files and write the manifest. `check_lease` is called just before."""
+
+    async def copy(self, clone: CloneStarted, check_lease: Callable[[], None]) -> Manifest | None:
+        """Commit a copy of another trial's checkpoint. Returns None if a person has deleted it."""
 
     def end_attempt(self, attempt: int) -> None:
         """Remove the files that its workers, which are gone, had staged. This never raises."""

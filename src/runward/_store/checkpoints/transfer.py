@@ -132,6 +132,23 @@ def join(run: Bucket, key: str, sent: Sequence[Shard], workers: int) -> None:
         run.write(_empty_folders_of(key), json.dumps(empty).encode())
 
 
+def copy(sweep: Bucket, source: str, target: str) -> bool:
+    """Copy a checkpoint to another trial's place. Returns False if the original is gone."""
+    (old, old_key), (new, key) = (
+        place.removeprefix(f"{sweep.url}/").split("/checkpoints/") for place in (source, target)
+    )
+    names = files.without_drafts(sweep.files(f"{old}/checkpoints/{old_key}"))
+    is_emptied = not names and had_files(Bucket(f"{sweep.url}/{old}"), old_key)
+    if is_emptied or sweep.read(f"{old}/{manifest_of(old_key)}") is None:
+        return False
+    sweep.write(f"{new}/{inventory_of(key, 0)}", json.dumps(dict.fromkeys(names, "")).encode())
+    places = {f"{old}/checkpoints/{old_key}/{n}": f"{new}/checkpoints/{key}/{n}" for n in names}
+    in_parallel(lambda place: sweep.copy(place, places[place]), places)
+    if folders := sweep.read(f"{old}/{_empty_folders_of(old_key)}"):
+        sweep.write(f"{new}/{_empty_folders_of(key)}", folders)
+    return True
+
+
 def _empty_folders_of(key: str) -> str:
     """An object store has no folders, so the empty ones are listed."""
     return f"inventory/{key}/folders.json"

@@ -16,11 +16,12 @@ import msgspec
 
 from runward._core import shards
 from runward._core.events import StoredState
-from runward._core.group.messages import Commit, Committed, Survey
+from runward._core.group.messages import Commit, Committed, Shard, Survey
 from runward._core.history import History
 from runward._core.retry import STORAGE_BACKOFF
 from runward._model.checkpoints import Manifest
 from runward._model.errors import StorageError, StorageOutageError
+from runward._model.records import CloneStarted
 from runward._model.spec import TrainSpec
 from runward._os.threads import in_thread
 from runward._store import files
@@ -29,6 +30,7 @@ from runward._store.checkpoints.bucket import ONCE, Bucket, Listener, in_paralle
 from runward._store.checkpoints.folder_store import (
     FolderStore,
     clear_staging,
+    commit_of_copy,
     free_name,
     new_manifest,
 )
@@ -71,6 +73,10 @@ class UrlStore:
     ) -> Committed:
         check_lease()
         return await self._if_owned(_commit, self._patient, order, workers)
+
+    async def copy(self, clone: CloneStarted, check_lease: Callable[[], None]) -> Manifest | None:
+        check_lease()
+        return await self._if_owned(_copy, Bucket(self._root.url), self._patient, clone)
 
     def end_attempt(self, attempt: int) -> None:
         with suppress(OSError):
@@ -138,6 +144,20 @@ def _commit(bucket: Bucket, order: Commit, workers: int) -> Committed:
         bucket.write(inventory_of(key, 0), b"{}")
     bucket.write(manifest_of(key), msgspec.json.encode(manifest))
     return Committed(manifest)
+
+
+def _copy(sweep: Bucket, bucket: Bucket, clone: CloneStarted) -> Manifest | None:
+    """The copy's place is the same at every try, so one that was cut short leaves no debris."""
+    source = clone.manifest.location
+    if not source.startswith(f"{sweep.url}/{clone.donor}/checkpoints/"):  # It is the user's.
+        return _commit(bucket, commit_of_copy(clone, Shard(source)), 1).manifest
+    place = remote.place_for(bucket.url, clone.manifest.row.report, f"{clone.index:08x}")
+    if not transfer.copy(sweep, source, place):
+        return None
+    order = commit_of_copy(clone, Shard(place))
+    manifest = new_manifest(order, order.name, place)
+    bucket.write(manifest_of(key_of(bucket.url, manifest)), msgspec.json.encode(manifest))
+    return manifest
 
 
 def _clear_debris(bucket: Bucket, kept: Collection[int], next_index: int) -> None:

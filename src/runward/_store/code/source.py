@@ -38,6 +38,10 @@ class Source:
         return [path for path in self._chosen.files if not path.endswith(".py")]
 
     @property
+    def modules(self) -> list[str]:
+        return [path for path in self._chosen.files if path.endswith(".py")]
+
+    @property
     def named(self) -> list[str]:
         """The configs that the arguments name, whatever their suffixes."""
         return [path for path in self._chosen.named if path in self._chosen.files]

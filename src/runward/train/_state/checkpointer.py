@@ -46,7 +46,8 @@ class Checkpointer:
         is_due = has_left or (self._every_steps and step % self._every_steps == 0)
         wants_save |= bool(is_due and step > self.saved_step)
         wants_save |= has_left and (progress.is_left or self._lacks_whole_weights)
-        if step < self._announce_at and not (wants_save or has_left or self._reported):
+        is_urgent = wants_save or has_left or self._reported or self._session.is_last_step
+        if step < self._announce_at and not is_urgent:
             return
         self._reported = None
         self._next = self._announce(progress, wants_save, has_left)

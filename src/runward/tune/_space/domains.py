@@ -167,6 +167,11 @@ class Choice(Options):
 
     runward_domain: str = _tag("Choice")
 
+    @property
+    def categories(self) -> Any:
+        """Ray's name for the values, which a searcher that was written for it reads."""
+        return self.values
+
     def draw(self, context: DrawContext, cell: int, name: str) -> Any:
         return self._option(context.rng.randrange(len(self.values)), context, 0, name)
 

@@ -1,1 +1,1 @@
-"""Callbacks that pass a nested run's results on to the trial that started it."""
+"""Callbacks that report for a trial: from a nested run, or from Lightning."""

@@ -3,19 +3,15 @@
 from typing import TYPE_CHECKING
 
 from runward._values.unsupported import unsupported_names
-from runward.tune.search._limiter import ConcurrencyLimiter
+from runward.tune.search._custom import Searcher
+from runward.tune.search._wrappers import ConcurrencyLimiter, Repeater
 from runward.tune.search.basic_variant import BasicVariantGenerator
 
-__all__ = ["BasicVariantGenerator", "ConcurrencyLimiter"]
+__all__ = ["BasicVariantGenerator", "ConcurrencyLimiter", "Repeater", "Searcher"]
 
-_OWN_SAMPLER = "write an Optuna sampler, and give it to OptunaSearch"
+_OWN = "derive from Searcher"
 
 if not TYPE_CHECKING:
     __getattr__ = unsupported_names(
-        __name__,
-        Searcher=_OWN_SAMPLER,
-        SearchAlgorithm=_OWN_SAMPLER,
-        SearchGenerator=_OWN_SAMPLER,
-        Repeater="repeat the work inside the trial, and report the mean",
-        grid_search="use tune.grid_search",
+        __name__, SearchAlgorithm=_OWN, SearchGenerator=_OWN, grid_search="use tune.grid_search"
     )

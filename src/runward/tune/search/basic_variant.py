@@ -1,15 +1,14 @@
 """Grid and random search. A trial's config depends only on the seed and the trial's index."""
 
 import random
-import sys
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
-from runward._core.children.search import Config
+from runward._core.children.search import Config, SearchRule, Warn
 from runward._model.reports import Metrics
 from runward._model.spec import Objective
 from runward._values.metrics import view
@@ -19,6 +18,7 @@ from runward.tune._space.description import cell_of
 from runward.tune._space.domains import Grid, SampleFrom, as_seed, parse_space, pick
 from runward.tune._space.hidden import refuse_hidden
 from runward.tune._space.points import as_points, pin
+from runward.tune._space.seeding import seeded_globals
 
 __all__ = ["BasicVariantGenerator"]
 
@@ -30,7 +30,7 @@ MAX_COMPARED = 100_000
     max_concurrent="use TuneConfig(max_concurrent_trials=...)",
     constant_grid_search="draw the random values yourself, and list them in a grid_search",
 )
-class BasicVariantGenerator(StoredAsSettings):
+class BasicVariantGenerator(StoredAsSettings, SearchRule):
     """The default searcher: `num_samples` passes over the grid, with fresh draws for each trial.
 
     Each of `points_to_evaluate` fixes some values for one of the first passes. `random_state`
@@ -45,7 +45,7 @@ class BasicVariantGenerator(StoredAsSettings):
         "earlier_trials",
         "covered",
     )
-    _own_objective: Objective | None = None
+    _is_independent = True
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class BasicVariantGenerator(StoredAsSettings):
     def _own_settings(self) -> Config:
         return {"points_to_evaluate": self._points_to_evaluate} if self._points_to_evaluate else {}
 
-    def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
+    def _plan(self, space: Config, num_samples: int, objectives: Sequence[Objective]) -> int | None:
         self._param_space, self._num_samples = space, num_samples
         self._earlier_trials, self._covered = 0, ()
         self._parse()
@@ -91,12 +91,11 @@ class BasicVariantGenerator(StoredAsSettings):
         positions = self._starts[-1] + repeats * self._passes[-1].cells
         return positions - len(self._covered) + self._earlier_trials
 
-    def _skip_covered(self, configs: Sequence[Metrics]) -> int | None:
-        """Leave out the cells that trials with these configs cover. Returns the new total."""
+    def _skip_covered(self, configs: Sequence[Metrics], planned: int | None) -> int | None:
         tree = self._passes[-1]
         if not any(isinstance(domain, Grid) for _, domain in tree.walk()):
             return self._planned
-        self._start(0)  # A grid is the same under any seed.
+        self._seed = 0  # A grid is the same under any seed.
         left = Counter(cell_of(tree, config) for config in configs)
         covered: list[int] = []
         end = self._starts[-1] + tree.cells * len(configs)
@@ -111,7 +110,7 @@ class BasicVariantGenerator(StoredAsSettings):
             self._earlier_trials, self._covered = len(configs), covered
         return self._planned
 
-    def _start(self, seed: int) -> None:
+    def _start(self, seed: int, warn: Warn) -> None:
         self._parse()
         self._seed = seed if self._random_state is None else self._random_state
 
@@ -129,29 +128,8 @@ class BasicVariantGenerator(StoredAsSettings):
         cell = (position - self._starts[number]) % tree.cells
         # Text is hashed into a seed, so neighbouring trials and sweeps draw unrelated numbers.
         rng = random.Random(f"{self._seed}/{index}")
-        with _seeded_globals(rng) if self._has_functions else nullcontext():
+        with seeded_globals(rng) if self._has_functions else nullcontext():
             config: Config = pick(tree, rng, cell)
         if self._has_functions:  # A `sample_from` function may have returned anything.
             refuse_hidden(config)
         return config
-
-    def _recall(self, index: int, config: Config) -> None:
-        """There is nothing to learn: no trial depends on another."""
-
-    def _tell(self, index: int, metrics: Mapping[str, Any] | None, *, stopped_early: bool) -> None:
-        """There is nothing to learn: no trial depends on another."""
-
-
-@contextmanager
-def _seeded_globals(rng: random.Random) -> Iterator[None]:
-    """Seed the generators that `sample_from` functions use, and put them back afterwards."""
-    # Both are drawn in any case, so that the rest of a config is the same with or without numpy.
-    python_seed, numpy_seed = rng.getrandbits(64), rng.getrandbits(32)
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        random.seed(python_seed)
-        # Not "numpy.random", which numpy imports only on first use, perhaps by the function.
-        if numpy := sys.modules.get("numpy"):
-            stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
-            numpy.random.seed(numpy_seed)
-        yield

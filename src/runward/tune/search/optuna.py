@@ -6,21 +6,21 @@ its parameters read back from its config and held fixed.
 
 import importlib.util
 import io
+import math
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from runward._core.children.search import Config
+from runward._core.children.search import Config, SearchRule, Warn
 from runward._model.errors import UsageError
-from runward._model.reports import Mode
 from runward._model.spec import Objective
 from runward._store.code.pickling import Pickler, loads
 from runward._values.metrics import number
 from runward._values.unsupported import unsupported
 from runward._values.words import needs_extra
-from runward.tune._base import OwnObjective
+from runward.tune._base import Metric, Modes, StoredAsSettings, agreed, objectives_of
 from runward.tune._space.domains import as_seed
 from runward.tune._space.points import as_points, pin
 from runward.tune.search._optuna_space import DeclaredSpace, DefineByRunSpace, merge
@@ -37,16 +37,20 @@ __all__ = ["OptunaSearch"]
     storage="the sweep's folder holds the history; Tuner.restore carries on from it",
     evaluated_rewards="list the points in points_to_evaluate alone, and they will be run",
 )
-class OptunaSearch(OwnObjective):
+class OptunaSearch(StoredAsSettings, SearchRule):
     """Let an Optuna sampler, TPE by default, choose each config from the results so far.
 
     The space is the Tuner's `param_space`, with `space` laid over it: a dict that may hold Optuna's
     distributions, or a function of an Optuna trial, which may return a dict of further values.
-    `seed` takes the place of the sweep's seed. A nested parameter is named like "optimizer/lr".
+    `metric` and `mode` may be lists, for several objectives. `seed` takes the place of the sweep's
+    seed. A nested parameter is named like "optimizer/lr".
     """
 
     _STORED = (
-        *OwnObjective._STORED,
+        "metric",
+        "mode",
+        "objective",
+        "further_objectives",
         "space",
         "points_to_evaluate",
         "pickled_sampler",
@@ -58,8 +62,8 @@ class OptunaSearch(OwnObjective):
     def __init__(
         self,
         space: Config | Callable[["Trial"], Config | None] | None = None,
-        metric: str | None = None,
-        mode: Mode | None = None,
+        metric: Metric = None,
+        mode: Modes = None,
         points_to_evaluate: Iterable[Mapping[str, Any]] | None = None,
         sampler: "BaseSampler | None" = None,
         *,
@@ -76,7 +80,8 @@ class OptunaSearch(OwnObjective):
         if sampler is not None and seed is not None:
             raise UsageError("seed is for the default sampler. Give it to your sampler instead")
         self._space = space
-        super().__init__(metric, mode)
+        objectives_of(metric, mode)
+        self._metric, self._mode = metric, mode
         self._points_to_evaluate = as_points(points_to_evaluate)
         self._pickled_sampler = _pickle_with_locks(sampler)
         self._seed = None if seed is None else as_seed(seed, "seed")
@@ -88,8 +93,22 @@ class OptunaSearch(OwnObjective):
         own = {"space": self._space, "points_to_evaluate": self._points_to_evaluate}
         return {name: value for name, value in own.items() if value}
 
-    def _plan(self, space: Config, num_samples: int, objective: Objective | None) -> int | None:
-        self._set_objective(objective)
+    @property
+    def _own_objectives(self) -> tuple[Objective, ...]:
+        return objectives_of(self._metric, self._mode)
+
+    @property
+    def _parameters(self) -> Config | None:
+        return None if callable(self._space) else self._space or {}
+
+    @property
+    def _objectives(self) -> list[Objective]:
+        return [self._objective, *(self._further_objectives or ())]
+
+    def _plan(self, space: Config, num_samples: int, objectives: Sequence[Objective]) -> int | None:
+        self._objective, *self._further_objectives = agreed(
+            self, self._metric, self._mode, objectives
+        )
         self._param_space, self._max_trials = space, None if num_samples == -1 else num_samples
         self._parse()
         return self._max_trials
@@ -102,7 +121,7 @@ class OptunaSearch(OwnObjective):
             self._parsed = DeclaredSpace(merge(self._param_space, self._space or {}))
         self._queue = [self._parsed.params_of_point(point) for point in self._points_to_evaluate]
 
-    def _start(self, seed: int) -> None:
+    def _start(self, seed: int, warn: Warn) -> None:
         import optuna
 
         self._parse()
@@ -112,7 +131,9 @@ class OptunaSearch(OwnObjective):
             self._study = optuna.create_study(
                 sampler=sampler or optuna.samplers.TPESampler(seed=seed % 2**32),
                 pruner=optuna.pruners.NopPruner(),
-                direction="maximize" if self._objective.mode == "max" else "minimize",
+                directions=[
+                    "maximize" if x.mode == "max" else "minimize" for x in self._objectives
+                ],
             )
             for params in self._queue:
                 self._study.enqueue_trial(params)
@@ -161,11 +182,12 @@ class OptunaSearch(OwnObjective):
                 self._study.sampler = sampler
 
     def _tell(self, index: int, metrics: Mapping[str, Any] | None, *, stopped_early: bool) -> None:
-        # Optuna fails a trial whose value is None or NaN. A trial that was stopped early counts as
+        # Optuna fails a trial that has a NaN. A trial that was stopped early counts as
         # complete, since most samplers learn nothing from a pruned one.
         if trial := self._running.pop(index, None):
+            found = (number(dict(metrics or {}), each.metric) for each in self._objectives)
             with _quiet():
-                self._study.tell(trial, number(dict(metrics or {}), self._objective.metric))
+                self._study.tell(trial, [math.nan if value is None else value for value in found])
 
     def _ask(self) -> "Trial":
         trial = self._study.ask()

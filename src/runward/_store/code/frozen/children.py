@@ -12,7 +12,7 @@ from functools import cache, wraps
 from types import ModuleType
 from typing import Any, NoReturn
 
-from runward._store.code.frozen import imports, opening
+from runward._store.code.frozen import hydra_folders, imports, opening
 from runward._store.code.frozen.copies import Copies, active, load, read
 
 _VARIABLE = "_RUNWARD_SNAPSHOT"
@@ -40,6 +40,7 @@ def _with_startup(python_path: str) -> str:
 
 def start_child() -> None:
     """Called as a child's Python starts."""
+    hydra_folders.watch()
     attempt, _, mirror = os.environ.get(_VARIABLE, "").partition(" ")
     if not mirror or (copies := load(mirror, attempt)) is None:
         return

@@ -1,7 +1,7 @@
-"""Schedulers stop unpromising trials early.
+"""The schedulers that only stop trials.
 
-Results can come late, twice and in any order, so what a scheduler remembers depends only on the set
-of results that it has seen. Scores are greater for better results, and NaN scores minus infinity.
+Results can come late, twice and in any order, so what such a scheduler remembers depends only on
+the set of results that it has seen.
 """
 
 import math
@@ -11,78 +11,19 @@ from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 from runward._core.verdicts import Continue, Stop, TrialVerdict
 from runward._model.reports import Mode
-from runward._model.spec import Objective
-from runward._values.metrics import brief_value, number
-from runward._values.unsupported import unsupported, unsupported_names
-from runward.tune._base import OwnObjective
-
-__all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]
+from runward._values.metrics import brief_value
+from runward._values.unsupported import unsupported
+from runward.tune._base import require
+from runward.tune.schedulers._ranking import RankingScheduler
 
 _MEDIAN_SAMPLE = 50
-_NEVER_PAUSED = "trials are never paused or cloned, so use ASHAScheduler"
-
-if not TYPE_CHECKING:
-    __getattr__ = unsupported_names(
-        __name__,
-        HyperBandScheduler=_NEVER_PAUSED,
-        HyperBandForBOHB=_NEVER_PAUSED,
-        PopulationBasedTraining=_NEVER_PAUSED,
-        PopulationBasedTrainingReplay=_NEVER_PAUSED,
-        ResourceChangingScheduler="give with_resources a function of the trial's config",
-        TrialScheduler="for a rule of your own, derive from tune.Stopper",
-    )
 
 
-class FIFOScheduler:
-    """The default: every trial runs to its end."""
-
-    def _plan(self, objective: Objective | None) -> Objective | None:
-        return None
-
-    def _judge(self, trial: str, metrics: Mapping[str, Any]) -> TrialVerdict:
-        return Continue()
-
-
-class _RankingScheduler(OwnObjective):
-    """The base of the schedulers that compare trials on one metric, at equal `time_attr`."""
-
-    _STORED: ClassVar[tuple[str, ...]] = (*OwnObjective._STORED, "time_attr", "grace_period")
-    _time_attr: str
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._reset()
-
-    def _reset(self) -> None:
-        """Start with no results."""
-        raise NotImplementedError
-
-    def _plan(self, objective: Objective | None) -> Objective | None:
-        self._set_objective(objective, may_differ=True)
-        return self._objective
-
-    def _read(self, metrics: Mapping[str, Any]) -> tuple[float | None, float | None]:
-        """Return a result's time and its value, each None if it is missing."""
-        metrics = dict(metrics)
-        time, value = number(metrics, self._time_attr), number(metrics, self._objective.metric)
-        return (None if time is None or math.isnan(time) else time), value
-
-    def _score(self, value: float) -> float:
-        return -math.inf if math.isnan(value) else self._signed(value)
-
-    def _signed(self, value: float) -> float:
-        return value if self._objective.mode == "max" else -value
-
-    def _describe(self, value: float, time: float) -> str:
-        metric = self._objective.metric
-        return f"{metric}={brief_value(value)} at {self._time_attr} {brief_value(time)}"
-
-
-class ASHAScheduler(_RankingScheduler):
+class ASHAScheduler(RankingScheduler):
     """Asynchronous successive halving (https://arxiv.org/abs/1810.05934).
 
     Rungs lie at `grace_period`, and at each `reduction_factor` times the one before. A trial goes
@@ -92,7 +33,8 @@ class ASHAScheduler(_RankingScheduler):
     """
 
     _STORED = (
-        *_RankingScheduler._STORED,
+        *RankingScheduler._STORED,
+        "grace_period",
         "max_t",
         "reduction_factor",
         "brackets",
@@ -110,13 +52,13 @@ class ASHAScheduler(_RankingScheduler):
         brackets: int = 1,
         stop_last_trials: bool = True,
     ) -> None:
-        super().__init__(metric, mode)
-        self._require(0 < max_t < math.inf, "max_t to be finite and above 0", max_t)
-        self._require(grace_period > 0, "grace_period to be above 0", grace_period)
-        self._require(grace_period <= max_t, f"grace_period to be at most {max_t=}", grace_period)
-        self._require(reduction_factor > 1, "reduction_factor to be above 1", reduction_factor)
-        self._require(brackets >= 1, "brackets to be 1 or more", brackets)
-        self._time_attr, self._grace_period, self._max_t = time_attr, grace_period, max_t
+        super().__init__(time_attr, metric, mode)
+        require(self, 0 < max_t < math.inf, "max_t to be finite and above 0", max_t)
+        require(self, grace_period > 0, "grace_period to be above 0", grace_period)
+        require(self, grace_period <= max_t, f"grace_period to be at most {max_t=}", grace_period)
+        require(self, reduction_factor > 1, "reduction_factor to be above 1", reduction_factor)
+        require(self, brackets >= 1, "brackets to be 1 or more", brackets)
+        self._grace_period, self._max_t = grace_period, max_t
         self._reduction_factor, self._brackets = reduction_factor, brackets
         self._stop_last_trials = stop_last_trials
         self._reset()
@@ -133,7 +75,7 @@ class ASHAScheduler(_RankingScheduler):
             return Continue()
         verdict = Continue() if value is None else self._rank(trial, time, value)
         if self._stop_last_trials and time >= self._max_t:
-            return Stop(f"{self._time_attr} reached max_t={brief_value(self._max_t)}")
+            return self._completed_at(self._max_t)
         return verdict
 
     def _rank(self, trial: str, time: float, value: float) -> TrialVerdict:
@@ -161,9 +103,6 @@ class ASHAScheduler(_RankingScheduler):
         return random.Random(trial).choices(self._rungs, weights)[0]
 
 
-AsyncHyperBandScheduler = ASHAScheduler
-
-
 class _Rung:
     """Each trial's earliest result from this rung's time up to the next rung's."""
 
@@ -185,10 +124,10 @@ class _Rung:
 
 
 @unsupported(
-    min_time_slice="leave it out; trials are never paused to make way for others",
+    min_time_slice="leave it out; this rule pauses no trial to make way for others",
     hard_stop="leave it out; trials are always stopped, and a longer grace_period stops fewer",
 )
-class MedianStoppingRule(_RankingScheduler):
+class MedianStoppingRule(RankingScheduler):
     """Stop a trial whose best result is worse than the median of the other trials' averages.
 
     Averages run from `grace_period` to the time of the result being judged, and there must be
@@ -196,7 +135,7 @@ class MedianStoppingRule(_RankingScheduler):
     over an even sample of them, so that a report costs the same in a sweep of any size.
     """
 
-    _STORED = (*_RankingScheduler._STORED, "min_samples_required")
+    _STORED = (*RankingScheduler._STORED, "grace_period", "min_samples_required")
 
     def __init__(
         self,
@@ -206,12 +145,15 @@ class MedianStoppingRule(_RankingScheduler):
         grace_period: float = 60.0,
         min_samples_required: int = 3,
     ) -> None:
-        super().__init__(metric, mode)
-        self._require(grace_period >= 0, "grace_period to be 0 or more", grace_period)
-        self._require(
-            min_samples_required >= 1, "min_samples_required to be 1 or more", min_samples_required
+        super().__init__(time_attr, metric, mode)
+        require(self, grace_period >= 0, "grace_period to be 0 or more", grace_period)
+        require(
+            self,
+            min_samples_required >= 1,
+            "min_samples_required to be 1 or more",
+            min_samples_required,
         )
-        self._time_attr, self._grace_period = time_attr, grace_period
+        self._grace_period = grace_period
         self._min_samples_required = min_samples_required
         self._reset()
 

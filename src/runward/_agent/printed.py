@@ -1,0 +1,160 @@
+"""Turning what a script prints into reports, for a sweep whose script makes none.
+
+A line that has one of the sweep's metrics is a report. A progress bar makes one for each pass, with
+the value that it showed last.
+"""
+
+import codecs
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from runward._model.spec import Printout
+from runward._values.printed import MAX_LINE_CHARS, as_number, is_counter, pairs_in
+
+MAX_NAMES = 100
+"""So many of the names in the output are remembered, to show if the metric is not among them."""
+MAX_BARS = 100
+
+Values = dict[str, float]
+
+_BREAK = re.compile(r"(\r*\n|\r(?!\r*\Z)|\x1b\[\d*[AFG])")
+_ESCAPE = re.compile(r"\x1b\[[0-9;:?]*[A-Za-z]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x08")
+_GAUGE = re.compile(r"\d+%\s?\|[^|]*\||[━╸╺█]{5,}|\[[=>.#\- ]{10,}\]|\d+\w* \[\d+:\d\d, ")
+_COUNT = re.compile(r"(\d+)/(\d+)")
+_EPOCHS = re.compile(r"\bepochs?\b(?!\W{0,3}\d)", re.IGNORECASE)
+_EVALUATION = re.compile(r"val|test|dev", re.IGNORECASE)
+_NUMBERS = re.compile(r"[-+]?[\d.]+(?:e[-+]?\d+)?|\bnan\b|\binf\b|\s+", re.IGNORECASE)
+
+
+class Printed(NamedTuple):
+    values: Values
+    is_correction: bool = False
+    """It takes the place of the last report, whose numbers a bar had rounded."""
+
+
+@dataclass
+class _Bar:
+    """One progress bar, through its passes."""
+
+    count: float = 0
+    epoch: float | None = None
+    shown: Values = field(default_factory=dict)
+    """What it last showed in this pass, if that had a metric."""
+    reported: dict[str, str] = field(default_factory=dict)
+    has_reported: bool = False
+    """In this pass."""
+
+
+class OutputReader:
+    """Reads both of a process's streams, piece by piece."""
+
+    def __init__(self, printout: Printout) -> None:
+        self._metrics = printout.metrics
+        self._pattern = re.compile(printout.pattern) if printout.pattern else None
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
+        self._unfinished, self._is_redrawing = ["", ""], [False, False]
+        self._bars: dict[str, _Bar] = {}
+        self._epoch: Values = {}
+        self._last: tuple[str | None, Values] = "", {}
+        """The last report, with the shape of its line. A bar's has none."""
+        self.names: dict[str, None] = {}
+
+    def feed(self, is_stderr: bool, data: bytes) -> list[Printed]:
+        text = self._unfinished[is_stderr] + self._decoders[is_stderr].decode(data)
+        *parts, rest = _BREAK.split(text)
+        self._unfinished[is_stderr], found = rest[: 2 * MAX_LINE_CHARS], list[Printed]()
+        for frame, end in zip(parts[::2], parts[1::2], strict=True):
+            ends_line = end.endswith("\n")
+            is_redrawn = self._is_redrawing[is_stderr] or not ends_line
+            self._is_redrawing[is_stderr] = not ends_line
+            found += self._read(_ESCAPE.sub("", frame), is_redrawn, ends_line)
+        return found
+
+    def finish(self) -> list[Printed]:
+        """The process has exited."""
+        found = [*self.feed(False, b"\n"), *self.feed(True, b"\n")]
+        return found + [each for bar in self._bars.values() for each in self._end_pass(bar)]
+
+    def _read(self, frame: str, is_redrawn: bool, ends_line: bool) -> Iterator[Printed]:
+        values, gauge = self._values_in(frame), _GAUGE.search(frame)
+        has_metric = any(name in values for name in self._metrics)
+        if gauge or (is_redrawn and has_metric):
+            yield from self._redraw(frame, gauge, values if has_metric else {}, ends_line)
+        elif has_metric:
+            for bar in self._bars.values():  # Whatever they still show is older than this.
+                bar.reported, bar.has_reported = self._wanted(bar.shown), bool(bar.shown)
+            yield from self._report(_NUMBERS.sub("", frame), values)
+
+    def _values_in(self, frame: str) -> Values:
+        pairs = pairs_in(frame)
+        values = {p.name: p.value for p in pairs if p.is_certain or p.name in self._metrics}
+        if len(self.names) < MAX_NAMES:
+            self.names |= {p.name: None for p in pairs if p.is_certain or type(p.value) is float}
+        for name in [name for name in values if is_counter(name) and name not in self._metrics]:
+            values[name.lower()] = values.pop(name)
+        if "epoch" in values:  # Keras gives it on a line of its own.
+            self._epoch = {"epoch": values["epoch"]}
+        if self._pattern:
+            values = {name: values[name] for name in values if is_counter(name)}
+            values |= self._matched(self._pattern, frame)
+        return self._epoch | values
+
+    def _matched(self, pattern: re.Pattern[str], frame: str) -> Values:
+        if (match := pattern.search(frame[:MAX_LINE_CHARS])) is None:
+            return {}
+        texts = match.groupdict() or {self._metrics[0]: match[1]}
+        return {name: x for name, text in texts.items() if (x := as_number(text)) is not None}
+
+    def _redraw(
+        self, frame: str, gauge: re.Match[str] | None, values: Values, ends_line: bool
+    ) -> Iterator[Printed]:
+        label = frame[: gauge.start()] if gauge else ""
+        key = _NUMBERS.sub("", label)
+        if key not in self._bars and len(self._bars) >= MAX_BARS:
+            yield from self._end_pass(self._bars.pop(next(iter(self._bars))))
+        bar, counts = self._bars.setdefault(key, _Bar()), _COUNT.findall(frame)
+        after = _COUNT.search(frame, gauge.end()) if gauge else None
+        count, total = map(int, after.groups() if after else counts[-1] if counts else (0, 0))
+        epoch = self._epoch.get("epoch")
+        if count < bar.count or epoch != bar.epoch:
+            yield from self._end_pass(bar)
+        bar.count, bar.epoch = count, epoch
+        # Lightning's bar starts an epoch with the values of the one before.
+        if values and (count or not total):
+            bar.shown = values
+        is_evaluation = any(_EVALUATION.search(name) for name in self._wanted(bar.shown))
+        # The end of a line may only be the cursor's move to a bar below, so it ends no pass.
+        is_due = _EPOCHS.search(frame) or (ends_line and (count >= total or is_evaluation))
+        if ends_line and not gauge and not total:
+            yield from self._end_pass(bar)
+        elif is_due and self._wanted(bar.shown) != bar.reported:
+            yield from self._report_bar(bar)
+
+    def _end_pass(self, bar: _Bar) -> Iterator[Printed]:
+        if not bar.has_reported or self._wanted(bar.shown) != bar.reported:
+            yield from self._report_bar(bar)
+        bar.shown, bar.has_reported = {}, False
+
+    def _report_bar(self, bar: _Bar) -> Iterator[Printed]:
+        if bar.shown:
+            bar.reported, bar.has_reported = self._wanted(bar.shown), True
+            yield from self._report(None, bar.shown)
+
+    def _report(self, shape: str | None, values: Values) -> Iterator[Printed]:
+        """A value that a line of another kind has just given is not a new report."""
+        (last_shape, last), new = self._last, self._wanted(values)
+        tolerance = 5e-3 if None in (shape, last_shape) else 0.0
+        is_repeat = shape != last_shape and all(
+            name in last and math.isclose(value, float(last[name]), rel_tol=tolerance)
+            for name, value in ((name, values[name]) for name in new)
+        )
+        if not is_repeat or last_shape is None:
+            self._last = shape, values
+            yield Printed(values, is_repeat)
+
+    def _wanted(self, values: Values) -> dict[str, str]:
+        """As text, by which NaN equals itself."""
+        return {name: repr(values[name]) for name in self._metrics if name in values}

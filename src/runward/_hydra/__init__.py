@@ -1,0 +1,1 @@
+"""What stands behind Hydra's launcher, which is in `hydra_plugins.runward_launcher`."""

@@ -1,0 +1,145 @@
+"""From the launcher's settings and a multirun's first batch to a sweep's spec."""
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+
+from runward import tune
+from runward._cli.script_layout import Layout
+from runward._core.children.search import Config
+from runward._core.events import RetryRequested
+from runward._core.opening import is_done
+from runward._hydra.app import RETURNED, App
+from runward._hydra.jobs import Job, JobList
+from runward._model.errors import UsageError
+from runward._store.code.contents import digest_of
+from runward._store.code.pickles import Code
+from runward._store.folder import Folder, folder_for, is_run
+from runward._store.intent import Intent
+from runward._store.snapshot import Snapshot
+from runward._values import omega
+from runward._values.fingerprint import digest
+from runward._values.metrics import flatten
+from runward.backends import Cluster
+from runward.train._backends import Backend, find_backend, origin_of
+from runward.tune._planning import planned_sweep
+
+_PRELOAD = ("runward._hydra.app", "hydra._internal.hydra")
+
+
+def jobs_of(batch: Sequence[Sequence[str]], context: Any) -> list[Job]:
+    parser, jobs = OverridesParser.create(config_loader=context.config_loader), []
+    for overrides in batch:
+        parsed = parser.parse_overrides(list(overrides))
+        jobs.append(Job({each.get_key_element().lstrip("+"): each.value() for each in parsed}))
+        jobs[-1].overrides = list(overrides)
+    return jobs
+
+
+def planned(
+    app: App, jobs: list[Job], token: str | None, settings: Any
+) -> tuple[Intent, list[Code]]:
+    sweeper, constants = app.config.hydra.sweeper, _constants(app.config, jobs)
+    backend, resources = _placed(settings)
+    metrics, modes = _objectives(sweeper)
+    config = tune.TuneConfig(
+        metric=metrics or None,
+        mode=modes or None,
+        search_alg=JobList(jobs, constants, token),
+        # No more run at once than a batch has, so a cluster is asked for no more.
+        max_concurrent_trials=settings.max_concurrent or (len(jobs) if token else None),
+    )
+    allowed = settings.allow_changes
+    run_config = tune.RunConfig(
+        backend=backend,
+        failure_config=tune.FailureConfig(
+            settings.max_restarts, hang_timeout_s=settings.hang_timeout
+        ),
+        allow_changes=list(allowed) if omega.is_config(allowed) else allowed,
+        fresh=settings.fresh,
+    )
+    named = settings.name is not None
+    folder = folder_for(settings.name, None, "") if named else _unnamed(app.config, constants)
+    trainable = tune.with_resources(app, resources)
+    return planned_sweep(trainable, {}, config, run_config, folder, "hydra", _PRELOAD)
+
+
+def _placed(settings: Any) -> tuple[Backend, dict[str, float]]:
+    backend = find_backend(settings.backend)
+    layout = Layout(
+        nnodes="1",
+        memory=settings.memory,
+        time_limit=settings.time,
+        queue=settings.queue,
+        account=settings.account,
+        qos=settings.qos,
+        directives=tuple(settings.directives),
+        setup=tuple(settings.setup),
+    )
+    if not isinstance(backend, Cluster) and (given := _for_scheduler(settings)):
+        raise UsageError(
+            f"hydra.launcher.{given} needs a cluster: add hydra.launcher.backend=slurm"
+        )
+    need, changes = layout.fitted_to(backend)
+    changes.pop("workers_per_node", None)
+    changes |= {"max_jobs": settings.max_jobs} if settings.max_jobs is not None else {}
+    resources = {
+        "cpu": settings.cpus,
+        "gpu": settings.gpus,
+        "memory": (need.memory_mb or 0) * 2**20,
+    }
+    return dataclasses.replace(backend, **changes), resources
+
+
+def _for_scheduler(settings: Any) -> str | None:
+    names = ("time", "queue", "account", "qos", "max_jobs", "directives", "setup")
+    names += ("memory",) * (settings.backend == "local")
+    return next((name for name in names if getattr(settings, name)), None)
+
+
+def _objectives(sweeper: Any) -> tuple[list[str], list[Any]]:
+    """Optuna's sweeper says what is better. The basic one doesn't."""
+    direction = sweeper.get("direction") if "direction" in sweeper else []
+    directions = (
+        direction
+        if isinstance(direction, Sequence) and not isinstance(direction, str)
+        else [direction]
+    )
+    modes = [str(getattr(each, "name", each))[:3] for each in directions]
+    return [RETURNED] if len(modes) == 1 else [
+        f"{RETURNED}/{at}" for at in range(len(modes))
+    ], modes
+
+
+def _constants(config: Any, jobs: list[Job]) -> Config:
+    """A change in these makes another experiment, as one in a search space does."""
+    swept = {
+        key.lstrip("~").rpartition("@")[2].replace(".", "/") + "/" for job in jobs for key in job
+    }
+    written: Any = OmegaConf.to_container(config, enum_to_str=True)
+    return {
+        name: value
+        for name, value in flatten(written).items()
+        if not f"{name}/".startswith(("hydra/", *swept))
+    }
+
+
+def _unnamed(config: Any, constants: Config) -> Folder:
+    """The same command goes on with a sweep that it left unfinished, if its code is the same."""
+    [source] = origin_of(sys.path, portable=False, snapshot=True)[1]
+    code = sorted((path, digest_of(path) or "") for path in source.modules)
+    search = OmegaConf.to_container(config.hydra.sweeper, enum_to_str=True)
+    mark = digest(repr([code, constants, search, list(config.hydra.overrides.task)]))[-6:]
+    stem = f"{config.hydra.job.name}-{mark}"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    folders = (folder_for(name, None, "") for name in names)
+    return next(folder for folder in folders if not _has_ended_well(folder))
+
+
+def _has_ended_well(folder: Folder) -> bool:
+    return is_run(folder.path) and is_done(Snapshot.read(folder).tree, RetryRequested(True))

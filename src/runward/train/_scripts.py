@@ -1,0 +1,90 @@
+"""The spec of a script: finding it, and seeing what is worth importing before it starts."""
+
+import ast
+import importlib.machinery
+import importlib.util
+import os
+import shutil
+import sys
+import tokenize
+from collections.abc import Iterable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from runward._model.errors import UsageError
+from runward._model.spec import Script, TrainSpec
+from runward._store.code.source import Source
+from runward._values.placeholders import names_in
+from runward.train._backends import origin_of, runs_here
+from runward.train._experiment import of_script
+from runward.train._shipping import heavy_modules
+
+_REPORTERS = ("report", "TrainReportCallback", "TuneReportCheckpointCallback")
+
+
+def with_script(
+    settings: TrainSpec, task: Script, *, snapshot: bool, named: Iterable[object] = ()
+) -> tuple[TrainSpec, list[Source]]:
+    """Put the script in place of the task in `settings`. `named` may have paths of its inputs."""
+    script, *arguments = task.argv
+    first = os.path.dirname(os.path.realpath(script)) if task.form == "file" else os.getcwd()
+    sys_path = [first, *sys.path[0 if sys.flags.safe_path else 1 :]]
+    is_unknown = task.form == "program" and names_in([script])
+    file = None if is_unknown else _source_of(script, task.form, sys_path)
+    portable, nodes = not runs_here(settings.backend), _nodes_of(file)
+    origin, source = origin_of(
+        sys_path, portable=portable, snapshot=snapshot, arguments=(*task.argv, *named)
+    )
+    if task.printout and nodes and _calls_report(nodes):
+        task = replace(task, printout=replace(task.printout, is_read=False))
+    spec = replace(
+        settings,
+        task=task,
+        origin=origin,
+        preload=() if file is None else _preloads(nodes),
+        experiment=of_script(script, file, arguments, source),
+    )
+    return spec, source
+
+
+def _source_of(script: str, form: str, sys_path: list[str]) -> str | None:
+    """Return the file of the script or module, if it has one. Raises if it doesn't exist."""
+    if form == "program":
+        if shutil.which(script) is None:
+            raise UsageError(f"there is no program {script!r}, or it isn't executable")
+        return None
+    if form == "file":
+        if not os.path.exists(script):
+            raise UsageError(f"there is no script {script!r}. For a program, use --no-python")
+        return script
+    top = script.partition(".")[0]
+    found = importlib.machinery.PathFinder.find_spec(top, sys_path) or importlib.util.find_spec(top)
+    if found is None:
+        raise UsageError(f"there is no module {top!r}")
+    return found.origin if found.submodule_search_locations is None else ""
+
+
+def _nodes_of(source: str | None) -> list[ast.AST] | None:
+    with suppress(OSError, SyntaxError, ValueError), tokenize.open(source or "") as file:
+        return list(ast.walk(ast.parse(file.read())))
+    return None
+
+
+def _imports(nodes: list[ast.AST]) -> list[str]:
+    names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+    return names + [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
+
+
+def _preloads(nodes: list[ast.AST] | None) -> tuple[str, ...]:
+    """Choose modules to preload. Any import but the standard library and numpy may load torch."""
+    imported = {"torch"} if nodes is None else {name.partition(".")[0] for name in _imports(nodes)}
+    imported -= {*sys.stdlib_module_names, "runward"}
+    return tuple(heavy_modules({"torch"} if imported - {"numpy"} else imported))
+
+
+def _calls_report(nodes: list[ast.AST]) -> bool:
+    ours = [name for name in _imports(nodes) if name.partition(".")[0] == "runward"]
+    called = (node.func for node in nodes if isinstance(node, ast.Call))
+    names = {getattr(each, "attr", None) or getattr(each, "id", None) for each in called}
+    return bool(ours) and not names.isdisjoint(_REPORTERS)
