@@ -10,7 +10,9 @@ from runward._model.spec import Printout
 def reports(text, metric="val_loss", *, pattern=None, piece=None):
     reader, data = OutputReader(Printout((metric,), pattern)), text.encode()
     piece = piece or len(data)
-    found = [x for at in range(0, len(data), piece) for x in reader.feed(False, data[at : at + piece])]
+    found = [
+        x for at in range(0, len(data), piece) for x in reader.feed(False, data[at : at + piece])
+    ]
     kept = []
     for values, is_correction in found + reader.finish():
         kept[len(kept) - is_correction :] = [values]
@@ -19,7 +21,9 @@ def reports(text, metric="val_loss", *, pattern=None, piece=None):
 
 def values(text, metric="val_loss", **options):
     whole = [report[metric] for report in reports(text, metric, **options)]
-    assert repr(whole) == repr([report[metric] for report in reports(text, metric, **options, piece=1)])
+    assert repr(whole) == repr(
+        [report[metric] for report in reports(text, metric, **options, piece=1)]
+    )
     return whole
 
 
@@ -86,7 +90,11 @@ def test_a_word_before_a_name_is_part_of_it():
 
 
 def test_numbers_keep_their_meaning():
-    assert values("acc: 93.5%\nacc 1,234.5\nacc=-inf\nacc 9/10\n", "acc") == [93.5, 1234.5, -math.inf]
+    assert values("acc: 93.5%\nacc 1,234.5\nacc=-inf\nacc 9/10\n", "acc") == [
+        93.5,
+        1234.5,
+        -math.inf,
+    ]
     assert math.isnan(values(json.dumps({"val_loss": math.nan}))[0])
 
 
@@ -104,14 +112,19 @@ def test_equal_values_count_each_time_but_an_echo_does_not():
 @pytest.mark.parametrize("label", ["", "Epoch {}: "])
 def test_a_bar_makes_one_report_for_each_pass(leave, label):
     text = "".join(
-        "".join(bar(n, 4, label.format(epoch), f", loss={last + 4 - n}" * bool(n)) for n in range(5)) + leave
+        "".join(
+            bar(n, 4, label.format(epoch), f", loss={last + 4 - n}" * bool(n)) for n in range(5)
+        )
+        + leave
         for epoch, last in enumerate([7, 3, 3])
     )
     assert values(text, "loss") == [7, 3, 3]
 
 
 def test_a_bar_over_epochs_makes_one_for_each():
-    text = "".join(bar(n // 2, 3, "Epochs: ", f", val_loss={9 - (n + 1) // 2}" * bool(n)) for n in range(7))
+    text = "".join(
+        bar(n // 2, 3, "Epochs: ", f", val_loss={9 - (n + 1) // 2}" * bool(n)) for n in range(7)
+    )
     assert values(text) == [8, 7, 6]
 
 
@@ -122,16 +135,22 @@ def test_a_line_that_is_drawn_over_by_hand_is_a_bar(form):
 
 
 def test_a_line_that_repeats_a_bar_gives_its_exact_value():
-    text = "".join(bar(4, 4, "", f", val_loss={x:.3}") + f"\nval_loss {x}\n" for x in (0.54321, 0.12345))
+    text = "".join(
+        bar(4, 4, "", f", val_loss={x:.3}") + f"\nval_loss {x}\n" for x in (0.54321, 0.12345)
+    )
     assert values(text) == [0.54321, 0.12345]
 
 
 def test_a_regex_covers_the_rest():
     text = "Test set: 9900/10000 right (99.1%)\n"
     assert values(text, "acc", pattern=r"\((\S+)%\)") == [99.1]
-    assert reports(text, "acc", pattern=r"(?P<n>\d+)/.*\((?P<acc>\S+)%") == [{"n": 9900, "acc": 99.1}]
+    assert reports(text, "acc", pattern=r"(?P<n>\d+)/.*\((?P<acc>\S+)%") == [
+        {"n": 9900, "acc": 99.1}
+    ]
 
 
-@pytest.mark.parametrize("unit", ["a", "a ", "1", "{", "{'a':", "best ", "x=1 ", "\x1b[", "1%|", "\r"])
+@pytest.mark.parametrize(
+    "unit", ["a", "a ", "1", "{", "{'a':", "best ", "x=1 ", "\x1b[", "1%|", "\r"]
+)
 def test_a_hostile_line_is_passed_over(unit):
     assert reports(unit * 200_000 + "\nval_loss=1\n", piece=65536)[-1]["val_loss"] == 1

@@ -58,4 +58,5 @@ def save(state, metrics=None, **options):
 def load(checkpoint, default=None):
     if checkpoint is None:
         return default
-    return json.loads(Path(checkpoint.path, "state.json").read_text())
+    with checkpoint.as_directory() as folder:
+        return json.loads(Path(folder, "state.json").read_text())

@@ -20,11 +20,12 @@ MAX_BARS = 100
 
 Values = dict[str, float]
 
-_BREAK = re.compile(r"(\r*\n|\r(?!\r*\Z)|\x1b\[\d*[AFG])")
+_BREAK = re.compile(r"(\r{0,2}\n|\r(?!\r?\Z)|\x1b\[\d{0,4}[AFG])")
 _ESCAPE = re.compile(r"\x1b\[[0-9;:?]*[A-Za-z]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x08")
-_GAUGE = re.compile(r"\d+%\s?\|[^|]*\||[━╸╺█]{5,}|\[[=>.#\- ]{10,}\]|\d+\w* \[\d+:\d\d, ")
-_COUNT = re.compile(r"(\d+)/(\d+)")
-_EPOCHS = re.compile(r"\bepochs?\b(?!\W{0,3}\d)", re.IGNORECASE)
+_GAUGE = re.compile(r"\b\d+%\s?\|[^|]*\||[━╸╺█]{5,}|\[[=>.#\- ]{10,}\]|\b\d\w* \[\d+:\d\d, ")
+_COUNT = re.compile(r"\b(\d{1,18})/(\d{1,18})")
+_EPOCHS = re.compile(r"^\D*\bepochs?\b\D*\d+%|\depochs?/s|s/epoch", re.IGNORECASE)
+"""A bar that counts epochs, and not the batches of one."""
 _EVALUATION = re.compile(r"val|test|dev", re.IGNORECASE)
 _NUMBERS = re.compile(r"[-+]?[\d.]+(?:e[-+]?\d+)?|\bnan\b|\binf\b|\s+", re.IGNORECASE)
 
@@ -70,7 +71,7 @@ class OutputReader:
             ends_line = end.endswith("\n")
             is_redrawn = self._is_redrawing[is_stderr] or not ends_line
             self._is_redrawing[is_stderr] = not ends_line
-            found += self._read(_ESCAPE.sub("", frame), is_redrawn, ends_line)
+            found += self._read(_ESCAPE.sub("", frame[: 2 * MAX_LINE_CHARS]), is_redrawn, ends_line)
         return found
 
     def finish(self) -> list[Printed]:
@@ -120,9 +121,11 @@ class OutputReader:
         count, total = map(int, after.groups() if after else counts[-1] if counts else (0, 0))
         epoch = self._epoch.get("epoch")
         if count < bar.count or epoch != bar.epoch:
+            # Lightning's bar starts an epoch with the last one's values, which may be new.
+            if values and total and not count and bar.count:
+                bar.shown = values | ({} if bar.epoch is None else {"epoch": bar.epoch})
             yield from self._end_pass(bar)
         bar.count, bar.epoch = count, epoch
-        # Lightning's bar starts an epoch with the values of the one before.
         if values and (count or not total):
             bar.shown = values
         is_evaluation = any(_EVALUATION.search(name) for name in self._wanted(bar.shown))

@@ -60,6 +60,8 @@ class Parameters:
         if len(set(map(repr, values))) < len(set(words)):  # Such as the versions 3.1 and 3.10.
             values = list(map(_unquoted, words))
         typed = {repr(v): w for v, w in zip(values, words, strict=True) if not isinstance(v, str)}
+        # argparse takes -1e-5 for an option, so that is passed as `spelled` has it.
+        typed = {key: word for key, word in typed.items() if not re.match("-.*[eE]", word)}
         if odd := {k: word for k, word in typed.items() if word != spelled(name, _value(word))}:
             self.spellings[name] = odd
         return getattr(tune, kind)(values)

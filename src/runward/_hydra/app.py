@@ -57,7 +57,7 @@ class App:
     def compose(self, overrides: Sequence[str], number: int, outputs: str) -> Any:
         config = self.context.config_loader.load_sweep_config(self.config, list(overrides))
         with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = number
+            config.hydra.job.id, config.hydra.job.num = str(number), number
         if not self.has_own_folders:
             set_folder(config, _DIR, outputs)
             set_folder(config, _SUBDIR, "")

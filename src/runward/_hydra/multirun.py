@@ -68,19 +68,31 @@ class Multirun(Callback):
                 print(self._folder.name)
                 return []
             snapshot, names = self._await(wanted)
-        return [
+        returned = [
             self._returned(snapshot.of(name), job, number)
             for number, (name, job) in enumerate(zip(names, batch, strict=True), first)
         ]
+        if self._is_one_batch and any(each.status is JobStatus.FAILED for each in returned):
+            sys.exit(1)  # The sweeper would raise the first failure, which has been told.
+        return returned
 
     def on_multirun_end(self, config: Any, **_: Any) -> None:
-        atexit.unregister(self._abort)
+        """Hydra 1.4 calls this even if the sweeper has raised. Hydra 1.3 then only exits."""
+        self._end(is_done=sys.exception() is None)
+
+    def _end(self, *, is_done: bool = False) -> None:
+        atexit.unregister(self._end)
+        if self._controller and not (is_done or self._controller.done()):
+            with suppress(RunwardError):
+                _steering.abort(self._folder)
         self._batches.put(None)
-        if self._controller:
-            self._controller.result()
+        if controller := self._controller:
+            self._controller = None
+            controller.result()
 
     def _start(self, batch: list[jobs.Job]) -> None:
         setup_globals()
+        Path(self._config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)  # Sweepers write there.
         own_folders = app.has_own_folders(self._config)
         self._app = app.App(
             self._function, self._context, self._config, Singleton.get_state(), own_folders
@@ -97,7 +109,7 @@ class Multirun(Callback):
             jobs.later_batches[token] = self._batches
             self._controller = main.run_on_thread(intent, code)
             self._context.callbacks.callbacks.append(self)
-            atexit.register(self._abort)
+            atexit.register(self._end)
 
     def _await(self, wanted: list[jobs.Identity]) -> tuple[Snapshot, list[str]]:
         """Wait for these jobs' trials to end, and return their names."""
@@ -105,12 +117,12 @@ class Multirun(Callback):
             known, trials = jobs.Identities(), snapshot.trials
             names = {known.of(trial.spec.config or {}): name for name, trial in trials.items()}
             if snapshot.run.is_terminal and snapshot.run.state is not State.FINISHED:
-                self.on_multirun_end(None)
+                self._end()
                 sys.exit(130 if snapshot.run.state is State.ABORTED else 1)  # It has been told.
             if all(each in names and trials[names[each]].is_terminal for each in wanted):
                 break
             if not snapshot.attended:
-                self.on_multirun_end(None)
+                self._end()
                 raise RunwardError(
                     f"{self._folder.name} is {snapshot.status}, with jobs left to do"
                 )
@@ -129,12 +141,6 @@ class Multirun(Callback):
             with suppress(OSError):  # Where Hydra's users look for a job's files.
                 Path(self._config.hydra.sweep.dir, str(number)).symlink_to(trial.folder.outputs)
         return returned
-
-    def _abort(self) -> None:
-        """The sweeper has raised, or was interrupted, so the sweep's work is not done."""
-        with suppress(RunwardError):
-            _steering.abort(self._folder)
-            self.on_multirun_end(None)
 
 
 class _Returned(JobReturn):
