@@ -34,7 +34,7 @@ def run(lab, example):
         text = re.sub(r"from ray\.tune\.(examples|utils)\.(\w+) import", r"from \2 import", text)
         text = re.sub(r"(?m)^(\s*)import ray$", r"\1import runward as ray", text)
         text = re.sub(r"(?m)^(\s*(?:from|import)) ray\b", r"\1 runward", text)
-        Path(Path(name).name).write_text(text)
+        Path(Path(name).name).write_text(text.replace("time.sleep(0.1)", "pass"))  # They only wait.
     return lab.start(sys.executable, Path(example).name, "--smoke-test").wait()
 
 

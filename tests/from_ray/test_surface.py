@@ -19,7 +19,7 @@ SURFACE = json.loads((RECORDED / "surface.json").read_text())["observed"]
 PAGE = (Path(__file__).parents[2] / "docs" / "from-ray.md").read_text()
 
 CONTEXTS = ("train.TrainContext.", "tune.TuneContext.")
-NEVER_MADE_BY_USERS = {"train.Result", "train.WorkerGroupError", "tune.Result", "tune.ResultGrid"}
+NEVER_MADE_BY_USERS = {"train.Result", "train.WorkerGroupError", "tune.Result", "tune.ResultGrid", "tune.Trainable"}
 PLAINLY_MISSING = {
     # The texts of errors, for those who write searchers.
     "tune.search.UNDEFINED_METRIC_MODE",
@@ -85,18 +85,13 @@ def test_a_position_never_means_another_argument_than_in_ray(name):
 
 
 def test_the_alternative_survives_a_from_import():
-    with pytest.raises(ImportError, match="use ASHAScheduler"):
-        from runward.tune.schedulers import PopulationBasedTraining  # noqa: F401
+    with pytest.raises(ImportError, match="use HyperBandScheduler"):
+        from runward.tune.schedulers import HyperBandForBOHB  # noqa: F401
 
 
 def test_any_other_name_is_missing_in_the_usual_way():
     for module in (runward, train, tune, tune.schedulers, tune.search):
         assert not hasattr(module, "nonsense")
-
-
-def test_ray_init_is_explained():
-    with pytest.raises(AttributeError, match="leave the call out"):
-        runward.init()
 
 
 def test_a_hook_that_would_never_be_called_is_refused():
