@@ -35,7 +35,7 @@ def measure(bench):
         bench.contender("Optuna on its journal", noted, journal, "rate", repeats=3, peer=True),
     ]
     bench.interleave(ours, large, *peers)
-    target = Target("at least", 100)
+    target = Target("at least", 200)
     yield from compare("No-op trials", "rate", "a second", [ours], target=target, peers=peers)
     ours.name, target = f"runward, {few:,} trials", Target("at most", 12, relative=True)
     yield from compare(f"{many:,} trials", "took_s", "s", [large], target=target, baseline=ours)

@@ -19,6 +19,17 @@ class Stage(NamedTuple):
 
 FILES = {
     "train.py": "import os; os.makedirs('model', exist_ok=True); open('model/weights', 'w')",
+    "fit.py": "import sys; print('val_loss:', float(sys.argv[2]) / int(sys.argv[4]))",
+    "app.py": """
+        import hydra
+
+        @hydra.main(version_base=None, config_path=".", config_name="app")
+        def main(cfg):
+            return cfg.lr
+
+        main()
+        """,
+    "app.yaml": "{lr: 1, model: small}",
     "job.sh": '#!/bin/bash\n#SBATCH --time=5\necho "$@"',
     "main.py": """
         from runward import train
@@ -75,7 +86,7 @@ _SLURM_SITE = {'queue="gpu"': 'queue="main"', '"4h"': '"1h"', "/scratch/ada/runs
 
 STAGES = {
     ("README.md", "python"): Stage(finished=2),
-    ("README.md", "sh"): Stage(finished=3),
+    ("README.md", "sh"): Stage(finished=4),
     ("callbacks.md", "python"): Stage(
         before=_LOOP,
         after="""
@@ -94,12 +105,15 @@ STAGES = {
         site=_SLURM_SITE,
     ),
     ("clusters.md", "sh"): Stage(finished=2),
+    ("commands.md", "python"): Stage(finished=1),
+    ("commands.md", "sh"): Stage(finished=1),
     ("dashboard.md", "sh"): Stage(before="export RUNWARD_DASHBOARD_TOKEN=secret"),
     ("errors.md", "python"): Stage(after="assert failure_config.max_failures == 10"),
     ("export.md", "sh"): Stage(
         before="python resnet.py --sweep", after="grep -q ',0.5' resnet.csv", finished=2
     ),
     ("frameworks.md", "sh"): Stage(finished=1),
+    ("hydra.md", "sh"): Stage(finished=2),
     ("install.md", "sh"): Stage(after="complete -p runward"),
     ("jobs.md", "python"): Stage(finished=2, site={"90m": "30m"}),
     ("jobs.md", "sh"): Stage(

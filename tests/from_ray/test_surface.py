@@ -19,7 +19,13 @@ SURFACE = json.loads((RECORDED / "surface.json").read_text())["observed"]
 PAGE = (Path(__file__).parents[2] / "docs" / "from-ray.md").read_text()
 
 CONTEXTS = ("train.TrainContext.", "tune.TuneContext.")
-NEVER_MADE_BY_USERS = {"train.Result", "train.WorkerGroupError", "tune.Result", "tune.ResultGrid", "tune.Trainable"}
+NEVER_MADE_BY_USERS = {
+    "train.Result",
+    "train.WorkerGroupError",
+    "tune.Result",
+    "tune.ResultGrid",
+    "tune.Trainable",
+}
 PLAINLY_MISSING = {
     # The texts of errors, for those who write searchers.
     "tune.search.UNDEFINED_METRIC_MODE",

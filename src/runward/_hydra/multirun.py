@@ -92,7 +92,9 @@ class Multirun(Callback):
 
     def _start(self, batch: list[jobs.Job]) -> None:
         setup_globals()
-        Path(self._config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)  # Sweepers write there.
+        Path(self._config.hydra.sweep.dir).mkdir(
+            parents=True, exist_ok=True
+        )  # Sweepers write there.
         own_folders = app.has_own_folders(self._config)
         self._app = app.App(
             self._function, self._context, self._config, Singleton.get_state(), own_folders
