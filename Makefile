@@ -14,9 +14,10 @@ FAST_TESTS = \
 	$(addprefix tests/jobs/test_,settings.py wrapper.py) \
 	tests/release/test_format_1.py
 
-# Starting, a kill and a restart, `runward run`, prepared loaders, and State.
+# Starting, a kill and a restart, `runward run`, prepared loaders, State, and Hydra 1.3.
 TORCH_TESTS = \
 	$(addprefix tests/train/test_,torch.py loaders.py) \
+	tests/hydra_apps/test_launcher.py::test_optunas_batches_are_one_sweep_under_one_controller \
 	tests/survival/test_scripts.py::test_a_torch_script_restarts_on_a_fixed_port \
 	'tests/state/test_exact.py::test_any_rank_may_die_at_any_point[3-2]' \
 	'tests/state/test_loops.py::test_accumulation_is_exact_through_deaths[False]'

@@ -1,11 +1,11 @@
 """Sweeps of unchanged programs.
 
-A verdict is timed inside the script, from its `print` of a score that meets the sweep's `stop` until
-its SIGTERM handler runs.
+A verdict is timed inside the script, from its `print` of a score that meets the sweep's `stop`
+until its SIGTERM handler runs.
 
-A Hydra multirun of short jobs that import torch is timed whole, on a real two-node Slurm, which needs
-root. Each job asks for one core. The submitit launcher has its defaults but for memory and time,
-and so makes one job array.
+A Hydra multirun of short jobs that import torch is timed whole, on a real two-node Slurm, which
+needs root. Each job asks for one core. The submitit launcher has its defaults but for memory and
+time, and so makes one job array.
 """
 
 import sys
@@ -40,7 +40,9 @@ def measure(bench):
     printing = program("printing", {"trials": bench.size(20, 3)})
     bench.interleave(ours := bench.contender("runward", noted, printing, "verdict_s"))
     target = Target("under", 0.2)
-    yield from compare("From a printed metric to the verdict", "verdict_s", "s", [ours], target=target)
+    yield from compare(
+        "From a printed metric to the verdict", "verdict_s", "s", [ours], target=target
+    )
 
     count = bench.size(200, 8)
     what = f"{count} Hydra jobs on Slurm"

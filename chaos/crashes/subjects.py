@@ -29,7 +29,7 @@ def files_of(rank, step):
 
 def loop(config):
     context, done = train.get_context(), 0
-    rank, who = context.get_world_rank(), config["who"]
+    rank, who = context.get_world_rank(), config["who"] or context.get_trial_name()
     if checkpoint := train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             done = int(Path(folder, "state").read_text().split()[0])
@@ -68,10 +68,15 @@ def run_in_job():
 
 
 def sweep():
-    space = {"who": tune.grid_search(["trial_00000", "trial_00001"])}
-    tuning = tune.TuneConfig(max_concurrent_trials=1)
+    """Both trials are paused at their second step, and one goes on as a clone of the other."""
+    population = tune.schedulers.PopulationBasedTraining(
+        "training_iteration", perturbation_interval=2, hyperparam_mutations={"x": [1, 2]}
+    )
+    tuning = tune.TuneConfig(
+        metric="step", mode="max", num_samples=2, scheduler=population, max_concurrent_trials=1
+    )
     results = tune.Tuner(
-        loop, param_space=space, tune_config=tuning, run_config=tune.RunConfig("r")
+        loop, param_space={"who": None}, tune_config=tuning, run_config=tune.RunConfig("r")
     ).fit()
     if results.num_errors:
         sys.exit("a trial has failed")

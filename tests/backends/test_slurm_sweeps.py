@@ -1,5 +1,7 @@
 """Sweeps on Slurm, which pack their trials into few jobs."""
 
+import sys
+
 import pytest
 from core.kit import Group
 
@@ -81,3 +83,26 @@ def test_a_trial_that_had_little_of_its_job_s_time_is_not_blamed_for_the_limit(h
     [decision] = group.decisions
     assert decision.verdict is Verdict.RESTART
     assert bool(decision.spent.since_progress) == is_blamed
+
+
+def test_the_batches_of_a_hydra_sweeper_share_their_jobs(on_slurm):
+    app = """
+        import hydra
+
+        @hydra.main(version_base=None)
+        def main(cfg):
+            return cfg.x ** 2
+
+        main()
+        """
+    submissions = count_submissions(on_slurm)
+    words = (
+        "-m hydra/launcher=runward hydra.launcher.name=run hydra.launcher.backend=slurm"
+        " hydra/sweeper=optuna hydra.sweeper.n_trials=9 hydra.sweeper.n_jobs=3 +x=interval(0,1)"
+    )
+    on_slurm.start(sys.executable, on_slurm.write("app.py", app), *words.split()).wait(0)
+    trials = on_slurm.export()["trials"]
+    assert [each["metrics"]["return_value"] for each in trials] == [
+        each["config"]["x"] ** 2 for each in trials
+    ]
+    assert (on_slurm.ending(), len(trials), submissions()) == (FINISHED, 9, 1)

@@ -141,7 +141,7 @@ class Awaiting(train.UserCallback):
         (Recorder(), "must be a list"),
         ([Recorder], r"not the class: Recorder\(\)"),
         ([print], "print> is not one"),
-        ([ForRayTune()], "ForRayTune is a Ray Tune Callback. Use after_report"),
+        ([ForRayTune()], "derive ForRayTune from runward.tune.Callback"),
         ([ForRayTrain()], "derive ForRayTrain from runward.train.UserCallback"),
         ([Misnamed()], "after_exception must take the keywords run_context, worker_exceptions"),
         ([Awaiting()], "after_report can't be async"),

@@ -45,6 +45,29 @@ def validate(checkpoint):
         return {"accuracy": int(Path(folder, "rank-0").read_text()) / 10}
 
 
+def population():
+    """The trial with the lower rate becomes a clone of the other."""
+
+    def trial(config):
+        for step in range(3 if train.get_checkpoint() else 1, 5):
+            folder = train.get_context().get_staging_dir()
+            train.report(
+                {"gain": config["lr"] * step, "cost": config["lr"]}, train.Checkpoint(folder)
+            )
+
+    scheduler = tune.schedulers.PopulationBasedTraining(
+        "training_iteration", "gain", "max", 2, custom_explore_fn=lambda old: {"lr": old["lr"] + 1}
+    )
+    several = {"metric": ["gain", "cost"], "mode": ["max", "min"]}
+    for name, ranking in {"population": {}, "front": several}.items():
+        tune.Tuner(
+            trial,
+            param_space={"lr": tune.grid_search([1, 2])},
+            tune_config=tune.TuneConfig(scheduler=scheduler, **ranking),
+            run_config=train.RunConfig(name),
+        ).fit()
+
+
 def raise_markup(config):
     print(config["text"])
     train.report({config["text"]: 1})
@@ -92,4 +115,4 @@ def waiting(name):
 if __name__ == "__main__":
     folder, function, *arguments = sys.argv[1:]
     os.chdir(folder)
-    {"ended": ended, "waiting": waiting}[function](*arguments)
+    {"ended": ended, "waiting": waiting, "population": population}[function](*arguments)

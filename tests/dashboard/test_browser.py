@@ -165,6 +165,15 @@ def test_a_sweep_is_sorted_and_leads_to_its_trials(page):
     expect(page.locator("figcaption").first).to_contain_text("score300")
 
 
+def test_a_lineage_its_schedule_and_a_front_are_drawn(page, site):
+    site.make("population")
+    page.goto("/runs/population")
+    expect(page.locator("#lineage a")).to_have_text(["trial_00001", "trial_00000"])
+    expect(page.locator("figure", has_text="schedule of lr").locator("canvas")).to_be_visible()
+    page.goto("/runs/front")
+    expect(page.locator("figure", has_text="Pareto front of").locator("canvas")).to_be_visible()
+
+
 def test_colours_follow_the_system(page):
     page.goto("/runs/restarted")
     canvas = page.locator("canvas").first

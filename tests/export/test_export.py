@@ -57,7 +57,7 @@ def test_the_schema_names_exactly_the_fields_of_real_output(storage):
     VALIDATOR.check_schema(SCHEMA)
     output = [*exported(), *exported("--metrics"), *map(status, RUNS)]
     named = {name for part in SCHEMA["$defs"].values() for name in part.get("properties", ())}
-    assert set(field_names(output)) == named
+    assert set(field_names(output)) == named - {"pareto_front"}  # See tests/tune/test_own_rules.py.
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,13 @@ def test_running_it_again_does_only_what_is_new_and_refuses_another_config(app, 
     assert "Traceback" not in refused.output
 
 
+def test_a_variable_that_the_config_reads_is_part_of_it(app, lab, monkeypatch):
+    lab.write("width: ${oc.decode:${oc.env:WIDTH,2}}", "conf/model/small.yaml")
+    app("hydra.launcher.name=s", "lr=1").wait(0)
+    monkeypatch.setenv("WIDTH", "3")
+    assert "$WIDTH was 'unset'" in app("hydra.launcher.name=s", "lr=1").wait(2).output
+
+
 def test_with_no_name_the_same_command_goes_on_until_it_has_finished(app):
     words = ("hydra.launcher.max_concurrent=1", "lr=1,5,2")
     first = app(*words)

@@ -30,7 +30,7 @@ def extras(distribution):
 
 
 def test_the_wheel_has_every_file_of_the_package_and_no_other(distribution):
-    source = (path for path in (ROOT / "src/runward").rglob("*") if path.is_file())
+    source = (path for path in (ROOT / "src").rglob("*") if path.is_file())
     wanted = {str(path.relative_to(ROOT / "src")) for path in source if path.suffix != ".pyc"}
     assert {str(path) for path in distribution.files if ".dist-info/" not in str(path)} == wanted
     assert {"runward/py.typed", "runward/_dashboard/static/uplot/LICENSE"} < wanted

@@ -54,6 +54,11 @@ def bar(done, total, label="", postfix=""):
         "best_val_loss=0.1 val_loss=0.25 val_loss_ema=0.3",
         "best val_loss 0.1, val_loss 0.25",
         "final val_loss 0.25 (größer)",
+        "cfg={'lr': 0.1} val_loss=0.25",
+        "best=inf val_loss=0.25",
+        "val_loss=25.e-2",
+        "val_loss: 0.4 -> 0.25",
+        "train loss 0.5 val_loss 0.25",
     ],
 )
 def test_the_usual_forms_are_read(line):
@@ -73,6 +78,7 @@ def test_the_usual_forms_are_read(line):
         "val_loss=0,52",
         "val_loss 10:32:01",
         "val_loss information",
+        "no improvement in val_loss 5 epochs",
         '{"best": {"val_loss": 0.1}, "val_loss": null}',
     ],
 )
@@ -154,3 +160,36 @@ def test_a_regex_covers_the_rest():
 )
 def test_a_hostile_line_is_passed_over(unit):
     assert reports(unit * 200_000 + "\nval_loss=1\n", piece=65536)[-1]["val_loss"] == 1
+
+
+def test_a_phase_holds_for_the_rest_of_its_line():
+    text = "train Loss: 0.5 Acc: 0.9\nval Loss: 0.6 Acc: 0.7\n"
+    assert (values(text, "Acc"), values(text, "val Acc")) == ([], [0.7])
+
+
+def test_a_plateau_is_reported_at_each_epoch():
+    assert (
+        values("epoch 1 val_loss=0.5 *\nepoch 2 val_loss=0.5\nepoch 3 val_loss=0.5\n") == [0.5] * 3
+    )
+
+
+def test_metrics_on_separate_lines_make_one_report():
+    reader = OutputReader(Printout(("loss", "latency")))
+    found = reader.feed(False, b"loss=2\nlatency=5\nloss=1\nlatency=6\n")
+    assert [each.is_correction for each in found] == [False, True, False, True]
+    assert found[-1].values == {"loss": 1, "latency": 6}
+
+
+def test_a_line_that_is_logged_into_a_bar_is_read():
+    text = "".join(bar(n, 3) + f"INFO:root:epoch {n} val_loss={n + 1}\n" for n in range(3))
+    assert values(text + bar(3, 3) + "\n") == [1, 2, 3]
+
+
+def test_a_line_that_sums_a_bar_up_takes_its_place():
+    text = "".join(bar(4, 4, "", f", loss={x + 1}") + f"\nloss={x}\n" for x in (5, 3))
+    assert values(text, "loss") == [5, 3]
+
+
+def test_a_bar_that_is_too_quick_to_move_is_read():
+    text = "".join(bar(0, 4) + bar(0, 4, "", f", loss={x}") + "\r    \r" for x in (5, 5, 3))
+    assert values(text, "loss") == [5, 5, 3]

@@ -116,6 +116,56 @@ def test_trials_without_the_metric_end_the_sweep_and_are_redone(cli):
     assert [result.metrics["val_loss"] > 1 for result in results()] == [True] * 8
 
 
+def test_a_script_that_reports_another_metric_fails_each_time(cli, lab):
+    lab.write("from runward import train; train.report({'loss': 1})", "train.py")
+    for _ in range(2):
+        cli(*RANKED, "train.py", expect=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        (("--metric", "train_loss", "--mode", "min"), "metric was val_loss and is now train_loss"),
+        ((*RANKED, "--metric-regex", "_loss=(9)"), "metric-regex is new"),
+        ((*RANKED, "--scheduler", "asha(max_t=2)"), "max_t is new"),
+    ],
+)
+def test_scores_that_were_read_in_another_way_are_not_reused(cli, change, told):
+    command = ("--param", "lr=1", "train.py", "--lr={lr}")
+    cli(*RANKED, *command)
+    assert told in cli(*change, *command, expect=2).output
+
+
+def test_trials_of_an_edited_script_are_told_of(cli, lab):
+    cli(*RANKED, "--param", "lr=1", "train.py", "--lr={lr}")
+    lab.write(f"{TRAIN}\n    print()", "train.py")
+    output = cli(*RANKED, "--param", "lr=1,2", "train.py", "--lr={lr}").output
+    assert "1 trial finished before the code was edited" in output
+
+
+def test_what_a_script_prints_as_it_is_stopped_is_no_result(cli, lab):
+    source = """
+        import signal, sys
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("val_loss=99"))
+        print("val_loss=1")
+        signal.pause()
+        """
+    lab.write(source, "train.py")
+    cli(*RANKED, "--scheduler", "asha(max_t=1)", "train.py")
+    assert (
+        list(results()[0].metrics_dataframe["val_loss"])
+        == [results()[0].metrics["val_loss"]]
+        == [1]
+    )
+
+
+def test_a_script_that_starts_over_at_each_turn_is_told_so(cli, lab):
+    lab.write("import time\nwhile True: print('val_loss=1'); time.sleep(0.05)", "train.py")
+    output = cli(*RANKED, "--scheduler", "hyperband(max_t=3)", "--samples", 3, "train.py").output
+    assert output.count("each turn starts from the top") == 1
+
+
 @pytest.mark.parametrize("how", ["from runward import train", "from helper import train"])
 def test_a_script_that_reports_is_ranked_on_that_alone(cli, lab, how):
     lab.write("from runward import train", "helper.py")

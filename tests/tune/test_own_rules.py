@@ -201,6 +201,33 @@ def test_repeats_are_told_and_ranked_by_their_mean(lab):
     assert "loss=3 over 3 repeats" in lab.cli("status", "sweep").output
 
 
+def test_a_config_with_a_repeat_that_diverges_has_failed():
+    class Recording(Listed):
+        def on_trial_complete(self, trial_id, result=None, error=False):
+            mark("told", error)
+
+    def trial(config):
+        return {"loss": [0, float("nan")][config["__trial_index__"]]}
+
+    sweep(
+        trial, {"x": tune.choice([1])}, search_alg=Repeater(Recording(), 2), num_samples=2, **LOSS
+    )
+    assert marks("told") == ["True"]
+
+
+def test_a_front_is_of_the_repeats_means():
+    def trial(config):
+        cost = {"lucky": [0, 10], "steady": [1, 1]}[config["x"]][config["__trial_index__"]]
+        return {"a": cost, "b": cost}
+
+    searcher = Repeater(tune.search.BasicVariantGenerator(), 2)
+    objectives = {"metric": ["a", "b"], "mode": ["min", "min"]}
+    results = sweep(
+        trial, grid(x=["lucky", "steady"]), search_alg=searcher, num_samples=2, **objectives
+    )
+    assert {result.config["x"] for result in results.pareto_front()} == {"steady"}
+
+
 def test_several_objectives_give_a_front(lab):
     from runward.tune.search.optuna import OptunaSearch
 

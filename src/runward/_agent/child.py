@@ -63,6 +63,8 @@ class Child:
         self._server, self._id = server, server.fork(self, theirs)
 
     def stop(self, grace_s: float) -> None:
+        if self._scores:
+            self._scores.stop_reading()
         if self._server is not None:
             self.channel.send(Stop())
             self._server.stop(self._id, grace_s)
@@ -155,6 +157,8 @@ class Child:
         return m.Raised(self._launch.rank, death(code, self._output.tail, "", out_of_memory=False))
 
     def _on_output(self, is_stderr: bool, data: bytes) -> None:
+        if self._scores and not is_stderr:  # A line that sums a bar up must be read after it.
+            self._readers[2].drain()
         self._output.take(is_stderr, data)
         rows = self._scores.read(is_stderr, data) if self._scores else []
         self._on_events([m.Printed(), *rows])

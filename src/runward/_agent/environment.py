@@ -62,7 +62,7 @@ def group_environment(
             "TORCHELASTIC_USE_AGENT_STORE": False,
         }
     if isinstance(spec.task, Script) and spec.task.printout and spec.task.printout.is_read:
-        env |= {key: os.environ.get(key, value) for key, value in _LIVE_BARS.items()}
+        env |= _LIVE_BARS  # Whatever is set: readline exports a width at which a bar would wrap.
     return {key: str(value) for key, value in env.items()}
 
 

@@ -23,6 +23,8 @@ Values = dict[str, float]
 _BREAK = re.compile(r"(\r{0,2}\n|\r(?!\r?\Z)|\x1b\[\d{0,4}[AFG])")
 _ESCAPE = re.compile(r"\x1b\[[0-9;:?]*[A-Za-z]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x08")
 _GAUGE = re.compile(r"\b\d+%\s?\|[^|]*\||[━╸╺█]{5,}|\[[=>.#\- ]{10,}\]|\b\d\w* \[\d+:\d\d, ")
+_BAR_END = re.compile(r"\[\d+:[\d:]+[<,](?:[^\[\]]|\[[^\[\]]*\])*\](?=\s*\S)")
+"""The end of a tqdm bar, where a line that was logged meanwhile may follow."""
 _COUNT = re.compile(r"\b(\d{1,18})/(\d{1,18})")
 _EPOCHS = re.compile(r"^\D*\bepochs?\b\D*\d+%|\depochs?/s|s/epoch", re.IGNORECASE)
 """A bar that counts epochs, and not the batches of one."""
@@ -33,7 +35,7 @@ _NUMBERS = re.compile(r"[-+]?[\d.]+(?:e[-+]?\d+)?|\bnan\b|\binf\b|\s+", re.IGNOR
 class Printed(NamedTuple):
     values: Values
     is_correction: bool = False
-    """It takes the place of the last report, whose numbers a bar had rounded."""
+    """It takes the place of the last report: a bar's, or one that lacked this metric."""
 
 
 @dataclass
@@ -47,6 +49,8 @@ class _Bar:
     reported: dict[str, str] = field(default_factory=dict)
     has_reported: bool = False
     """In this pass."""
+    was_bare: bool = False
+    """tqdm has drawn this pass with no metric, so any that it shows is its own."""
 
 
 class OutputReader:
@@ -61,6 +65,8 @@ class OutputReader:
         self._epoch: Values = {}
         self._last: tuple[str | None, Values] = "", {}
         """The last report, with the shape of its line. A bar's has none."""
+        self._echoes: set[str | None] = set()
+        """The shapes of the lines that have repeated the last report."""
         self.names: dict[str, None] = {}
 
     def feed(self, is_stderr: bool, data: bytes) -> list[Printed]:
@@ -80,6 +86,9 @@ class OutputReader:
         return found + [each for bar in self._bars.values() for each in self._end_pass(bar)]
 
     def _read(self, frame: str, is_redrawn: bool, ends_line: bool) -> Iterator[Printed]:
+        if ends_line and (end := _BAR_END.search(frame)) and _GAUGE.search(frame, 0, end.end()):
+            yield from self._read(frame[: end.end()], is_redrawn=True, ends_line=False)
+            frame, is_redrawn = frame[end.end() :], False
         values, gauge = self._values_in(frame), _GAUGE.search(frame)
         has_metric = any(name in values for name in self._metrics)
         if gauge or (is_redrawn and has_metric):
@@ -120,13 +129,15 @@ class OutputReader:
         after = _COUNT.search(frame, gauge.end()) if gauge else None
         count, total = map(int, after.groups() if after else counts[-1] if counts else (0, 0))
         epoch = self._epoch.get("epoch")
-        if count < bar.count or epoch != bar.epoch:
+        is_anew = bool(gauge and bar.shown and not (values or count))
+        if count < bar.count or epoch != bar.epoch or is_anew:
             # Lightning's bar starts an epoch with the last one's values, which may be new.
             if values and total and not count and bar.count:
                 bar.shown = values | ({} if bar.epoch is None else {"epoch": bar.epoch})
             yield from self._end_pass(bar)
         bar.count, bar.epoch = count, epoch
-        if values and (count or not total):
+        bar.was_bare |= not values and "%|" in frame
+        if values and (count or not total or bar.was_bare):
             bar.shown = values
         is_evaluation = any(_EVALUATION.search(name) for name in self._wanted(bar.shown))
         # The end of a line may only be the cursor's move to a bar below, so it ends no pass.
@@ -139,7 +150,7 @@ class OutputReader:
     def _end_pass(self, bar: _Bar) -> Iterator[Printed]:
         if not bar.has_reported or self._wanted(bar.shown) != bar.reported:
             yield from self._report_bar(bar)
-        bar.shown, bar.has_reported = {}, False
+        bar.shown, bar.has_reported, bar.was_bare = {}, False, False
 
     def _report_bar(self, bar: _Bar) -> Iterator[Printed]:
         if bar.shown:
@@ -147,16 +158,28 @@ class OutputReader:
             yield from self._report(None, bar.shown)
 
     def _report(self, shape: str | None, values: Values) -> Iterator[Printed]:
-        """A value that a line of another kind has just given is not a new report."""
+        """Make a new report, unless the values belong to the last one."""
         (last_shape, last), new = self._last, self._wanted(values)
-        tolerance = 5e-3 if None in (shape, last_shape) else 0.0
-        is_repeat = shape != last_shape and all(
-            name in last and math.isclose(value, float(last[name]), rel_tol=tolerance)
-            for name, value in ((name, values[name]) for name in new)
+        is_same_step = bool(last) and all(
+            last.get(name, value) == value for name, value in values.items() if is_counter(name)
         )
-        if not is_repeat or last_shape is None:
-            self._last = shape, values
-            yield Printed(values, is_repeat)
+        is_echo = (
+            is_same_step
+            and shape not in (last_shape, *self._echoes)
+            and all(
+                name in last and math.isclose(values[name], last[name], rel_tol=5e-3 * (not shape))
+                for name in new
+            )
+        )
+        corrects_bar = shape is not None and last_shape is None and is_same_step
+        if is_echo and not corrects_bar:
+            self._echoes.add(shape)
+        elif is_same_step and last.keys().isdisjoint(new):
+            self._last = last_shape, last | values
+            yield Printed(last | values, is_correction=True)
+        else:
+            self._last, self._echoes = (shape, values), set()
+            yield Printed(values, corrects_bar)
 
     def _wanted(self, values: Values) -> dict[str, str]:
         """As text, by which NaN equals itself."""

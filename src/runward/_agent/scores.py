@@ -34,6 +34,10 @@ class ScriptScores:
     def read(self, is_stderr: bool, data: bytes) -> list[m.RowPrinted]:
         return self._rows(self._reader.feed(is_stderr, data)) if self._reader else []
 
+    def stop_reading(self) -> None:
+        """What a script prints once it is told to stop, as from a handler, is no result."""
+        self._reader = None
+
     def follow(self, event: m.FromChild) -> list[m.FromChild]:
         """Return the events that are to take this one's place."""
         match event:

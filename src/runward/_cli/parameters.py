@@ -52,6 +52,8 @@ class Parameters:
         words, kind = _split(text), "grid_search" if has_grids else "choice"
         if len(words) == 1 and (call := _CALL.fullmatch(text)):
             kind, words = call[1].removeprefix("tune."), _split(call[2]) if call[2].strip() else []
+            if kind == "range":
+                raise UsageError("list the values, as in 1,2,3, or draw them with randint(1,4)")
             if kind not in _LISTS:
                 return called({name: getattr(tune, name) for name in _RANGES}, kind, words)
         if len(words) == 1 and words[0].startswith("[") and words[0].endswith("]"):

@@ -15,8 +15,6 @@ from runward._model.errors import UsageError
 from runward._store.folder import folder_for
 from runward._values.units import parse_duration_s
 
-_NO_LIMIT = 10**9
-
 
 @click.command(cls=LaunchCommand, context_settings={"allow_interspersed_args": False})
 @click.option(
@@ -122,9 +120,10 @@ def _optuna() -> Any:
 def _schedulers(space: dict[str, Any]) -> dict[str, Callable[..., Any]]:
     """A script knows its own length, so ASHA cuts none short unless it is given a `max_t`."""
     from runward.tune import schedulers
+    from runward.tune.schedulers._ranking import NO_LIMIT
 
     return {
-        "asha": partial(schedulers.ASHAScheduler, max_t=_NO_LIMIT),
+        "asha": partial(schedulers.ASHAScheduler, max_t=NO_LIMIT),
         "median": schedulers.MedianStoppingRule,
         "hyperband": schedulers.HyperBandScheduler,
         "pbt": partial(schedulers.PopulationBasedTraining, hyperparam_mutations=space),

@@ -14,6 +14,7 @@ from runward._core.events import GroupNews, StoredState
 from runward._core.history import History
 from runward._core.instructions import StartGroup
 from runward._model import records as r
+from runward._model.exit_codes import Exit
 from runward._model.faults import Failure, Fault
 from runward._model.spec import TrainSpec
 
@@ -35,7 +36,11 @@ class AttemptLog:
     def of(cls, history: History, spec: TrainSpec, now: float) -> "AttemptLog":
         attempt, spent, latest = history.next_attempt, history.spent, history.latest
         order = StartGroup(spec, attempt, spent, latest, history.next_index, history.can_resume)
-        log = cls(replace(order, has_reported=history.last is not None))
+        failed = history.last_failed
+        was_unscored = (
+            failed and failed.failure and failed.failure.cause.exit is Exit.METRIC_MISSING
+        )
+        log = cls(replace(order, has_reported=history.last is not None and not was_unscored))
         if current := history.open_attempt:
             log.is_open, log._has_run = True, bool(current.workers)
             log._is_decided = current.decision is not None

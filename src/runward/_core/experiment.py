@@ -29,7 +29,7 @@ class Part(StrEnum):
     CONFIG = "config"
     SPACE = "space"
     SEARCH = "search"
-    """The "seed" of a sweep, if one was given. Leaving it out later keeps it."""
+    """A sweep's "seed", which is kept if it is left out later, and what fixes its scores."""
     ARGUMENT = "argument"
     CONTENT = "content"
     """A digest of a file. It counts if the context lists the file among the run's inputs."""
@@ -98,6 +98,11 @@ def differences(old: Experiment, new: Experiment) -> list[Difference]:
     return found
 
 
+def is_edited(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
+    """Whether the script, or the file of the function, has another text."""
+    return old.get(_SOURCE) != new.get(_SOURCE)
+
+
 def _unequal(old: Experiment, new: Experiment) -> Iterator[Difference]:
     for key in old | new:
         if old.get(key) != new.get(key):
@@ -107,20 +112,19 @@ def _unequal(old: Experiment, new: Experiment) -> Iterator[Difference]:
 
 def _counts(difference: Difference, old: Mapping[str, str], new: Mapping[str, str]) -> bool:
     part, name, before, after = difference
-    is_edited = old.get(_SOURCE) != new.get(_SOURCE)
     if before is None or after is None:
         return part in (Part.CONFIG, Part.SPACE, Part.SEARCH, Part.ARGUMENT) or (
             part is Part.CODE and name != "file"
         )
     match part:
         case Part.CODE if name == "file":  # The same text elsewhere is a project that has moved.
-            return is_edited
+            return is_edited(old, new)
         case Part.SPACE if after.startswith(f"{GRID}\n"):
             return not {*before.split("\n")} <= {*after.split("\n")}
         case Part.CONTENT:
             return name in new.get(INPUTS, "").split("\n")
         case Part.FIELD:
-            return not is_edited or _has_other_inputs(old, new)
+            return not is_edited(old, new) or _has_other_inputs(old, new)
         case Part.VARIABLE:
             return _has_other_inputs(old, new)
         case Part.CONTEXT:  # Trials of one sweep that share an inner run would share its result.

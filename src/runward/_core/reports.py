@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 
 from runward._core.history import History
-from runward._model.reports import Row
+from runward._model.reports import COUNTERS, Row
 from runward._values.metrics import number
-
-_COUNTERS = ("global_step", "step", "iteration", "iter", "epoch")
 
 
 def that_count(rows: Iterable[Row], run: History) -> list[Row]:
@@ -38,7 +36,7 @@ def _rewind_by_counter(kept: list[Row], first: Row) -> None:
 
     It does for a script that finds its checkpoints by itself.
     """
-    for name in _COUNTERS:
+    for name in COUNTERS:
         if (start := number(first.metrics, name)) is not None:
             while kept and ((at := number(kept[-1].metrics, name)) is None or at >= start):
                 kept.pop()

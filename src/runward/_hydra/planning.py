@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from runward._hydra.app import RETURNED, App
 from runward._hydra.jobs import Job, JobList
 from runward._model.errors import UsageError
 from runward._store.code.contents import digest_of
+from runward._store.code.frozen import copies
 from runward._store.code.pickles import Code
 from runward._store.folder import Folder, folder_for, is_run
 from runward._store.intent import Intent
@@ -27,6 +29,7 @@ from runward._values.fingerprint import digest
 from runward._values.metrics import flatten
 from runward.backends import Cluster
 from runward.train._backends import Backend, find_backend, origin_of
+from runward.train._experiment import digests_of_variables
 from runward.tune._planning import planned_sweep
 
 _PRELOAD = ("runward._hydra.app", "hydra._internal.hydra")
@@ -44,15 +47,20 @@ def jobs_of(batch: Sequence[Sequence[str]], context: Any) -> list[Job]:
 def planned(
     app: App, jobs: list[Job], token: str | None, settings: Any
 ) -> tuple[Intent, list[Code]]:
-    sweeper, constants = app.config.hydra.sweeper, _constants(app.config, jobs)
+    [source] = origin_of(sys.path, portable=False, snapshot=True)[1]
+    configs = [path for path in source.configs if path.endswith((".yaml", ".yml"))]
+    sweeper = app.config.hydra.sweeper
+    constants = _constants(app.config, jobs)
+    constants |= _variables([repr(constants), repr(jobs), *map(_text_of, configs)])
     backend, resources = _placed(settings)
     metrics, modes = _objectives(sweeper)
+    limit = settings.max_concurrent
     config = tune.TuneConfig(
         metric=metrics or None,
         mode=modes or None,
         search_alg=JobList(jobs, constants, token),
         # No more run at once than a batch has, so a cluster is asked for no more.
-        max_concurrent_trials=settings.max_concurrent or (len(jobs) if token else None),
+        max_concurrent_trials=len(jobs) if token and limit is None else limit,
     )
     allowed = settings.allow_changes
     run_config = tune.RunConfig(
@@ -63,8 +71,10 @@ def planned(
         allow_changes=list(allowed) if omega.is_config(allowed) else allowed,
         fresh=settings.fresh,
     )
-    named = settings.name is not None
-    folder = folder_for(settings.name, None, "") if named else _unnamed(app.config, constants)
+    if settings.name is None:
+        folder = _unnamed(app.config, constants, [*source.modules, *configs])
+    else:
+        folder = folder_for(settings.name, None, "")
     trainable = tune.with_resources(app, resources)
     return planned_sweep(trainable, {}, config, run_config, folder, "hydra", _PRELOAD)
 
@@ -129,10 +139,19 @@ def _constants(config: Any, jobs: list[Job]) -> Config:
     }
 
 
-def _unnamed(config: Any, constants: Config) -> Folder:
-    """The same command goes on with a sweep that it left unfinished, if its code is the same."""
-    [source] = origin_of(sys.path, portable=False, snapshot=True)[1]
-    code = sorted((path, digest_of(path) or "") for path in source.modules)
+def _variables(texts: Sequence[str]) -> Config:
+    """The environment variables that configs read, which are part of them."""
+    names = {name for text in texts for name in re.findall(r"\$\{\s*oc\.env:\s*(\w+)", text)}
+    return {f"${name}": text.lstrip("#")[:8] for name, text in digests_of_variables(names).items()}
+
+
+def _text_of(path: str) -> str:
+    return (copies.read(path) or b"").decode(errors="replace")
+
+
+def _unnamed(config: Any, constants: Config, files: Sequence[str]) -> Folder:
+    """The same command goes on with a sweep that it left unfinished, if its files are the same."""
+    code = sorted((path, digest_of(path) or "") for path in files)
     search = OmegaConf.to_container(config.hydra.sweeper, enum_to_str=True)
     mark = digest(repr([code, constants, search, list(config.hydra.overrides.task)]))[-6:]
     stem = f"{config.hydra.job.name}-{mark}"

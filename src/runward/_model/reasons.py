@@ -35,6 +35,7 @@ class Why(StrEnum):
     NEVER_STARTED = auto()
     AWAITS_TURN = auto()
     NOT_CLONED = auto()
+    PAUSED_UNSAVED = auto()
     START_DELAYED = auto()
     START_GIVEN_UP = auto()
     GONE_FROM_FOLDER = auto()

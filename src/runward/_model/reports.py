@@ -8,6 +8,9 @@ Metrics = dict[str, Any]
 
 Mode = Literal["max", "min"]
 
+COUNTERS = ("global_step", "step", "iteration", "iter", "epoch")
+"""The names by which scripts count their progress, the finest first."""
+
 
 class Row(Data, frozen=True):
     """One rank's report. Numbers start at 1, and after a restart go on from the checkpoint's."""

@@ -11,6 +11,7 @@ from runward._core.experiment import (
     Part,
     differences,
     is_allowed,
+    is_edited,
     setting_of,
 )
 from runward._core.ownership import Conflict, Refusal
@@ -145,3 +146,5 @@ def warnings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[str]:
         yield f"the experiment has changed since {run.latest.name} was made: {listed(found)}"
     elif found and finished:
         yield f"{counted(finished, 'trial')} finished before this change: {listed(found)}"
+    elif finished and spec.training and is_edited(*comparable(run.spec, spec)):
+        yield f"{counted(finished, 'trial')} finished before the code was edited, and still count"

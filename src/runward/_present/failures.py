@@ -81,6 +81,7 @@ def decided(
     policy, spent = spec.retry, decision.spent
     is_job = isinstance(spec, JobSpec)
     script = isinstance(spec, TrainSpec) and spec.is_script
+    is_hydra = isinstance(spec, TrainSpec) and spec.starter == "hydra"
     match decision.verdict:
         case Verdict.RESTART if fault.kind is Kind.REFUSED:
             return "Submitting it again, with no nodes left out."
@@ -131,7 +132,7 @@ def decided(
         case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_FULL:
             return f"Not retried: the disk is full. {remedy(fault)}, then resume the run."
         case Verdict.NOT_RETRIED:
-            way = "--max-restarts N" if script else _opt_in(fault)
+            way = "--max-restarts N" if script else "" if is_hydra else _opt_in(fault)
             return job_failures.would_fail_again("" if fault.exception in _SLIPS else way)
 
 

@@ -85,6 +85,8 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.REACHED_LIMIT: "complete: {cause}",
     Why.AWAITS_TURN: "paused by the scheduler, until its next turn",
     Why.NOT_CLONED: "{donor}'s {checkpoint} is gone, so this trial goes on as it was",
+    Why.PAUSED_UNSAVED: "the scheduler pauses trials that have no checkpoint, so each turn starts "
+    "from the top. Save checkpoints, or use ASHA, which pauses none",
     Why.NEVER_STARTED: "never started: {cause}",
     Why.START_DELAYED: "{cause}; trying again in {delay_s:time}",
     Why.START_GIVEN_UP: "could not start in {tries} tries: {cause}",

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from operator import itemgetter
 
 from runward._core import ranking
 from runward._model.records import ROOT
@@ -63,15 +62,10 @@ class Ranking:
             if (row := self.best_row(name) if by_best else self.row(name))
             and (merit := ranking.merit(row, objective))[0]
         ]
-        scored.sort(key=itemgetter(0), reverse=True)
+        scored.sort(key=lambda each: (each[0], not self._is_mere_copy(each[1])), reverse=True)
         if self.repeat > 1:
-            groups: dict[int, list[float]] = defaultdict(list)
-            for value, name, _ in scored:
-                groups[self.group_of(name)].append(value)
-            means = {
-                at: (len(own) == self.repeat, sum(own) / len(own)) for at, own in groups.items()
-            }
-            scored.sort(key=lambda each: means[self.group_of(each[1])], reverse=True)
+            means = self._means({name: [value] for value, name, _ in scored})
+            scored.sort(key=lambda each: means[each[1]], reverse=True)
         return [(name, row) for _, name, row in scored]
 
     def front(self, names: Iterable[str]) -> list[tuple[str, Row]]:
@@ -84,6 +78,12 @@ class Ranking:
             for name, own in merits.items()
             if all(is_scored for is_scored, _ in own)
         }
+        if self.repeat > 1:
+            means = self._means(points)
+            has_whole = any(is_whole for is_whole, _ in means.values())
+            points = {
+                name: mean for name, (is_whole, mean) in means.items() if is_whole is has_whole
+            }
         return [(name, rows[name]) for name in ranking.undominated(points)]
 
     def group_of(self, name: str) -> int:
@@ -91,6 +91,21 @@ class Ranking:
         spec = self._runs[name].spec
         assert isinstance(spec, TrialSpec)
         return spec.index // self.repeat
+
+    def _means(self, points: dict[str, list[float]]) -> dict[str, tuple[bool, list[float]]]:
+        """For each trial, whether all the repeats of its config have scores, and their means."""
+        groups: dict[int, list[list[float]]] = defaultdict(list)
+        for name, point in points.items():
+            groups[self.group_of(name)].append(point)
+        means = {
+            at: (len(own) == self.repeat, [sum(each) / len(own) for each in zip(*own, strict=True)])
+            for at, own in groups.items()
+        }
+        return {name: means[self.group_of(name)] for name in points}
+
+    def _is_mere_copy(self, name: str) -> bool:
+        """A clone that has not trained has its donor's score, and comes after it."""
+        return bool((turns := self._runs[name].turns) and turns.is_untried)
 
     def _competing(self, names: Iterable[str]) -> Iterable[str]:
         return (name for name in names if self._runs[name].state is not State.ERRORED)

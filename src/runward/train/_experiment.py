@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -113,8 +113,12 @@ def _of_environment(texts: Sequence[str]) -> Experiment:
     names = {name for text in texts for name in _READS_VARIABLE.findall(text)}
     quoted = (text for text in texts if "environ" in text or "getenv" in text)
     names.update(name for text in quoted for name in _QUOTED_NAME.findall(text))
+    return {Part.CONTEXT.key(f"${name}"): x for name, x in digests_of_variables(names).items()}
+
+
+def digests_of_variables(names: Iterable[str]) -> dict[str, str]:
     return {
-        Part.CONTEXT.key(f"${name}"): digest(os.environ[name]) if name in os.environ else "unset"
+        name: digest(os.environ[name]) if name in os.environ else "unset"
         for name in sorted(names)
         if not _INCIDENTAL.search(name)
     }

@@ -87,4 +87,5 @@ def _calls_report(nodes: list[ast.AST]) -> bool:
     ours = [name for name in _imports(nodes) if name.partition(".")[0] == "runward"]
     called = (node.func for node in nodes if isinstance(node, ast.Call))
     names = {getattr(each, "attr", None) or getattr(each, "id", None) for each in called}
+    names -= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     return bool(ours) and not names.isdisjoint(_REPORTERS)

@@ -19,6 +19,7 @@ from runward.train._config import resources_of
 from runward.tune._space.containers import contents, is_section, join
 
 _OWN = (placeholders.TRIAL, placeholders.TRIAL_DIR)
+_FORMATTED = re.compile(rf"(?<!\$)\{{({placeholders.NAME}):[\d.,<>+]*[defg%]\}}")
 
 
 @unsupported()
@@ -44,6 +45,8 @@ class Command:
     ) -> None:
         if isinstance(argv, str) or not argv:
             raise UsageError(f'give Command a list such as ["python", "train.py"], not {argv!r}')
+        if len(argv) == 1 and " " in (only := os.fspath(argv[0])) and not os.path.exists(only):
+            raise UsageError(f"there is no shell to split {only!r}: give each word by itself")
         self._script = script_of(texts("each word of the command", argv))
         scaling = instance("scaling_config", scaling_config or ScalingConfig(), ScalingConfig)
         self._resources: Resources = resources_of(scaling)
@@ -60,6 +63,9 @@ class Command:
             raise UsageError(
                 f"{{{taken}}} is filled in by runward: give the parameter another name"
             )
+        for found in filter(None, map(_FORMATTED.search, self._script.argv)):
+            if found[1] in names:
+                raise UsageError(f"write {{{found[1]}}} for {found[0]}: a value is passed whole")
         unused = [name for name in names if not any(_is_within(name, each) for each in used)]
         for name in used if are_all else ():
             if name not in _OWN and not any(_is_within(each, name) for each in names):

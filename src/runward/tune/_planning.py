@@ -7,9 +7,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from runward._core.children.search import Config, Plan, SchedulingRule, SearchRule
-from runward._core.experiment import SEED
+from runward._core.experiment import Experiment, Part
 from runward._model.errors import UsageError
-from runward._model.spec import Objective, Script, SweepSpec
+from runward._model.spec import Objective, Printout, Script, SweepSpec, TrainSpec
 from runward._store.code.pickles import Code
 from runward._store.folder import Folder
 from runward._store.intent import Intent
@@ -57,12 +57,11 @@ def planned_sweep(
     namer = TrialNamer(creators, name_of(training)) if creators else None
     plan = Plan(searcher, scheduler, resources_for, namer)
     trial, files = build(training, run_config, folder)
-    seed = {} if config.seed is None else {SEED: str(config.seed)}
     stop_s = run_config.stop._budget_s if isinstance(run_config.stop, Stopper) else None
     spec = SweepSpec(
         trial=replace(
             trial,
-            experiment=trial.experiment | seed,
+            experiment=trial.experiment | _of_search(config, scheduler, trial),
             started_by=started_by,
             preload=(*trial.preload, *preload),
             judged=trial.judged or scheduler is not None or searcher._wants_reports,
@@ -85,6 +84,23 @@ def planned_sweep(
     parts = {"param_space": space, "search_alg": config.search_alg, "scheduler": config.scheduler}
     plan_code = ship(plan, parts)
     return with_plan(intent, plan_code), [*files, plan_code]
+
+
+def _of_search(
+    config: TuneConfig, scheduler: SchedulingRule | None, trial: TrainSpec
+) -> Experiment:
+    """The settings whose change would put unlike scores into one ranking."""
+    printout = trial.task.printout if isinstance(trial.task, Script) else None
+    read = printout if printout and printout.is_read else Printout(())
+    settings = {
+        "seed": config.seed,
+        "max_t": scheduler._length if scheduler else None,
+        "metric": ", ".join(read.metrics) or None,
+        "metric-regex": read.pattern,
+    }
+    return {
+        Part.SEARCH.key(key): str(value) for key, value in settings.items() if value is not None
+    }
 
 
 def _scheduling(given: TrialScheduler | SchedulingRule | None) -> SchedulingRule | None:

@@ -1,12 +1,13 @@
 """Resuming a sweep with other code, or another space, than it was started with."""
 
 import random
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
 from runward._core.children.search import Config, Plan
 from runward._core.experiment import SEED, Allowed, Part, differences
+from runward._core.opening import Errored
 from runward._core.tree import Runs
 from runward._model.spec import Script, SweepSpec, TrialSpec
 from runward._model.states import State
@@ -26,8 +27,7 @@ from runward.tune._space.description import of_space
 from runward.tune._space.domains import Subspace, parse_space, pick
 from runward.tune._trainables import Runnable, shared_training
 
-Errored = Literal["keep", "resume", "restart"]
-_SPACE = Part.SPACE.key("")
+_SPACE, _SEARCH = Part.SPACE.key(""), Part.SEARCH.key("")
 
 
 def revised(
@@ -50,7 +50,7 @@ def revised(
             training = replace(training, function=replace(new, printout=old.printout))
         trial, files = build_code(training, spec.trial, snapshot=bool(spec.trial.origin.source))
         # A sweep with no recorded experiment gets one only when its space is given too.
-        of_search = {key: text for key, text in stored.items() if key.startswith((_SPACE, SEED))}
+        of_search = {key: text for key, text in stored.items() if key.startswith((_SPACE, _SEARCH))}
         experiment = trial.experiment | of_search if stored or space is not None else {}
         spec = replace(spec, trial=replace(trial, experiment=experiment))
         plan = replace(plan, resources_for=resources_for)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal
 
 from runward._core.children.search import Config
+from runward._core.opening import Errored
 from runward._model.errors import RunNotFoundError, RunwardError, UsageError
 from runward._model.states import State
 from runward._store.code.pickles import Code
@@ -22,7 +23,7 @@ from runward.train import DataParallelTrainer, RunConfig
 from runward.train._listeners import check_detachable, listeners
 from runward.tune._config import TuneConfig
 from runward.tune._planning import planned_sweep
-from runward.tune._restoring import Errored, revised
+from runward.tune._restoring import revised
 from runward.tune._trainables import Runnable, shared_training
 
 

@@ -85,6 +85,7 @@ class Scheduling:
         return self._stops()
 
     def choose(self, parent: str, members: Mapping[str, Member], *, can_grow: bool) -> list[i.Post]:
+        self.introduce({name: each.spec for name, each in members.items() if not each.has_ended})
         chosen = self._scheduler._choose(members, can_grow=can_grow)
         turns = {turn.trial: self._clone(members[turn.trial], turn) for turn in chosen}
         return [*self._stops(), i.Post(parent, e.TurnsChosen(turns))]

@@ -51,6 +51,13 @@ class Member(Data, frozen=True):
         """The first turn that took the trial so far."""
         return next((turn for turn in self.turns if turn.milestone >= milestone), None)
 
+    def weights_at(self, milestone: float) -> TurnEnded:
+        """The same, of the weights that it has now, or else the last turn that those have had."""
+        since = self.clones[-1].attempt if self.clones else 0
+        turns = [clone.turn for clone in self.clones[-1:]]
+        turns += [turn for turn in self.turns if turn.row.attempt >= since]
+        return next((turn for turn in turns if turn.milestone >= milestone), turns[-1])
+
     def score(self, turn: TurnEnded, objective: Objective) -> float:
         """Greater is better."""
         value = score(turn.row.trial_metrics, objective.metric, objective.mode)

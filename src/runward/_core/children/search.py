@@ -100,6 +100,11 @@ class SchedulingRule:
         return True
 
     @property
+    def _length(self) -> float | None:
+        """The time at which it ends every trial, if there is one."""
+        return None
+
+    @property
     def _parameters(self) -> Config:
         """What `_completed` may add to a config."""
         return {}

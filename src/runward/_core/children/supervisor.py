@@ -227,7 +227,7 @@ class Supervisor(Machine):
         del self._waiting[name]
         self._active[name] = None
         self._emit(i.Post(name, e.Admitted()))
-        if len(self._first) < (self._limits.give_up_after or 0):
+        if len(self._first) < (self._limits.give_up_after or 0) and name not in self._first:
             self._first.append(name)
 
     def _tell_children(self, event: e.Event) -> None:
@@ -267,9 +267,9 @@ class Supervisor(Machine):
             return 0
         first = [self._tree.get(name) for name in self._first]
         causes = [run.fatal.cause for run in first if run and run.fatal]
-        unscored = sum(cause.exit is Exit.METRIC_MISSING for cause in causes)
-        if unscored >= MAX_UNSCORED:
-            return unscored
+        earliest = [run and run.fatal and run.fatal.cause.exit for run in first[:MAX_UNSCORED]]
+        if earliest == [Exit.METRIC_MISSING] * MAX_UNSCORED:
+            return MAX_UNSCORED
         are_alike = len({cause.signature for cause in causes}) == 1
         return len(causes) if are_alike and len(causes) == self._limits.give_up_after else 0
 

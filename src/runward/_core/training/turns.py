@@ -32,6 +32,8 @@ class TurnTaking:
         history, self.needs_room = self._history, True
         if clone:
             self._emit(replace(clone, attempt=history.next_attempt, index=history.next_index))
+        elif history.latest is None:
+            self._emit(r.Noted(Why.PAUSED_UNSAVED()))
         self._emit(r.TurnGiven())
 
     def repeat_unsaved_turn(self) -> None:

@@ -102,13 +102,13 @@ class Population(RankingScheduler):
 
     def _quantiles(self, live: list[Member], milestone: float) -> tuple[set[str], list[Member]]:
         """No trial is compared with a score that had more training than its own could have."""
-        scores = {
-            member.name: member.score(
-                member.turn_at(milestone) or member.turns[-1], self._objective
-            )
-            for member in live
-            if member.turns
-        }
+
+        def score(member: Member) -> float:
+            # A round that a kill has cut short is decided again, as if it had made no clone yet.
+            in_round = member.turn_at(milestone) if self._synch else None
+            return member.score(in_round or member.weights_at(milestone), self._objective)
+
+        scores = {member.name: score(member) for member in live if member.turns}
         ranked = sorted((m for m in live if m.turns), key=lambda m: scores[m.name], reverse=True)
         count = min(math.ceil(len(ranked) * self._quantile_fraction), len(ranked) // 2)
         donors = [m for m in ranked[:count] if m.checkpoint and scores[m.name] > -math.inf]

@@ -12,6 +12,9 @@ from runward._model.spec import Objective
 from runward._values.metrics import brief_value, number
 from runward.tune._base import StoredAsSettings, agreed, require
 
+NO_LIMIT = 10**9
+"""A `max_t` that no trial reaches."""
+
 
 class RankingScheduler(StoredAsSettings, SchedulingRule):
     """Compares trials on one metric at equal `time_attr`: its own metric, or else the sweep's.
@@ -20,6 +23,8 @@ class RankingScheduler(StoredAsSettings, SchedulingRule):
     """
 
     _STORED: ClassVar[tuple[str, ...]] = ("metric", "mode", "objective", "time_attr")
+    _max_t: float = NO_LIMIT
+    _stop_last_trials = True
 
     def __init__(self, time_attr: str, metric: str | None, mode: Mode | None) -> None:
         if not isinstance(metric, str | None):
@@ -40,6 +45,10 @@ class RankingScheduler(StoredAsSettings, SchedulingRule):
     @property
     def _has_own_objective(self) -> bool:
         return bool(self._metric and self._mode)
+
+    @property
+    def _length(self) -> float | None:
+        return float(self._max_t) if self._stop_last_trials and self._max_t < NO_LIMIT else None
 
     def _plan(self, objective: Objective | None, planned: int | None) -> Objective:
         is_own = self._has_own_objective and not (objective and objective.metric == self._metric)

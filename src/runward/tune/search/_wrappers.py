@@ -118,7 +118,7 @@ class Repeater(StoredAsSettings, SearchRule):
             self._searcher._recall(group, self._config)
 
     def _tell(self, index: int, metrics: Mapping[str, Any] | None, *, stopped_early: bool) -> None:
-        """The mean is of the repeats that have a number. With none, the config has failed."""
+        """A config has failed if any repeat has, or the search would seek those that diverge."""
         group = index // self._repeat
         self._results[group].append(metrics or {})
         if len(self._results[group]) < self._repeat:
@@ -126,7 +126,8 @@ class Repeater(StoredAsSettings, SearchRule):
         results, means = self._results.pop(group), {}
         for name in (objective.metric for objective in self._objectives):
             found = (number(dict(result), name) for result in results)
-            if values := [value for value in found if value is not None and not math.isnan(value)]:
+            values = [value for value in found if value is not None and not math.isnan(value)]
+            if len(values) == self._repeat:
                 means[name] = sum(values) / len(values)
         is_scored = len(means) == len(self._objectives)
         self._searcher._tell(group, means if is_scored else None, stopped_early=False)
