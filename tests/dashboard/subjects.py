@@ -49,8 +49,10 @@ def population():
     """The trial with the lower rate becomes a clone of the other."""
 
     def trial(config):
-        for step in range(3 if train.get_checkpoint() else 1, 5):
+        last = train.get_checkpoint()
+        for step in range(int(Path(last.path, "step").read_text()) + 1 if last else 1, 4):
             folder = train.get_context().get_staging_dir()
+            Path(folder, "step").write_text(str(step))
             train.report(
                 {"gain": config["lr"] * step, "cost": config["lr"]}, train.Checkpoint(folder)
             )

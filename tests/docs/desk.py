@@ -8,7 +8,7 @@ from clusters.fixtures import WITH_RAY
 from workplace import Workplace
 
 _RAY = re.compile(r"""--on[ =]ray\b|["']ray["']|\bRay\(|^\s*(import|from) ray\b""", re.MULTILINE)
-_SLURM = re.compile(r"""--on[ =]slurm\b|(backend=|Cluster\()["']slurm["']|^sbatch""", re.MULTILINE)
+_SLURM = re.compile(r"""--on[ =]slurm\b|(backend=|Cluster\()["']?slurm\b|^sbatch""", re.MULTILINE)
 _SSH = re.compile(r"""--on[ =]lab\b|backend=["']lab["']""")
 _FIXED_PORT = re.compile(r"^(runward dashboard|tensorboard)\b", re.MULTILINE)
 
