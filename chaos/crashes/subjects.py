@@ -64,7 +64,7 @@ def run():
 
 
 def run_in_job():
-    fit(2, stages=True, backend=backends.Cluster(**SLURM))
+    fit(2, stages=True, backend=backends.Cluster(**SLURM, controllers_in_jobs=False))
 
 
 def sweep():

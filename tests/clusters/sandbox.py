@@ -41,6 +41,7 @@ _STAY_HOME = {
 
 # With SIGCHLD ignored, the kernel reaps the orphans that a namespace's first process inherits.
 _INIT = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); input()"
+_ABSENT = str(Path(__file__).with_name("absent"))
 _NAMESPACES = ("--net", "--pid", "--mount", "--uts", "--ipc")
 
 
@@ -85,6 +86,8 @@ class Sandbox:
         if sys.platform != "linux" or os.geteuid() != 0:
             raise Unavailable("needs root on Linux, to make namespaces")
         require("unshare", "nsenter", "ip", *self.programs)
+        if _ABSENT not in os.environ["PATH"]:  # A reader asks after a job that is to take over.
+            os.environ["PATH"] = f"{_ABSENT}:{os.environ['PATH']}"
         with ExitStack() as undo:
             undo.push(self._cleanup)
             self.root = Path(tempfile.mkdtemp(prefix="cluster-"))

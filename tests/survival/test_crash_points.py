@@ -42,6 +42,6 @@ def test_leaving_out_any_one_flush_breaks_a_promise():
         f"{path.relative_to(SOURCE)}:{number}"
         for path in SOURCE.rglob("*.py")
         for number, line in enumerate(path.read_text().splitlines(), 1)
-        if FLUSHES.search(line) and path.name != "doctor.py"  # It only tries the call out.
+        if FLUSHES.search(line) and path.name != "trying.py"  # It only tries the call out.
     }
     assert sorted(in_source - {line for site in needed for line in site.split()}) == []

@@ -32,7 +32,9 @@ from runward._os.threads import in_thread
 from runward._protocol.controller import Address, AgentConfig, Display, FromAgent, ToAgent
 from runward._protocol.mailbox import FORMAT, Invitation, Mailbox, poll_gap_s
 from runward._store import files
+from runward._store.folder import Folder
 from runward._store.journal.lease import STALE_S
+from runward._store.standby import StandbyFolder
 from runward.schedulers._registry import allocations_of
 
 LAST_NEWS_WAIT_S = 20.0
@@ -93,12 +95,16 @@ class MailboxLink:
         )
         self._awake_time = asyncio.get_running_loop().time
         self._controller_seen_at, self._active_at = self._awake_time(), time.monotonic()
+        run = Folder(Path(allocation.root))
+        self._standby = StandbyFolder(run).mark("ready", mailbox.folder.parent.name)
         self._displays: list[FromAgent] = []
         """Console output and progress, which are written in batches."""
 
     @property
     def has_controller(self) -> bool:
-        return self._awake_time() - self._controller_seen_at < STALE_S
+        """A standby needs `STALE_S` to be sure that the last is gone, and then a while to start."""
+        quiet_s = self._awake_time() - self._controller_seen_at
+        return quiet_s < STALE_S or (quiet_s < 4 * STALE_S and os.path.exists(self._standby))
 
     @property
     def notice(self) -> Notice:

@@ -42,6 +42,11 @@ def read_outcome(data: bytes) -> ScriptOutcome | None:
     return replace(worst, unstarted=max(0, size - len(tasks)))
 
 
+def was_terminated(data: bytes) -> bool:
+    """Whether the job's present life has had SIGTERM, even if its script has yet to exit."""
+    return b" terminated\n" in data.rpartition(b" started\n")[2]
+
+
 def read_starts(data: bytes) -> dict[str, int]:
     """Return the offset at which this attempt's output begins, for each stream."""
     return {s.decode(): int(at) for s, at in re.findall(rb"(out|err) (\d+)\n", data)}

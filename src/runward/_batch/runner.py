@@ -121,7 +121,7 @@ class JobRunner:
         """An earlier controller may have uploaded it."""
         return self._uploaded or (await self._transport.read(self._job_folder.path, [(path, 0)]))[0]
 
-    async def _submit(self, job: Submission) -> Done | Refused:
+    async def _submit(self, job: Submission) -> Done | Refused | Failed:
         scheduler, request = self._scheduler, self._request(job)
         path, sent = f"{wrapper.stem(job)}.sh", request
         if not self._has_agents and wrapper.takes_folder(await self._script_at(path)):

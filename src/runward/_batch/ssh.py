@@ -1,7 +1,7 @@
 """Running shell commands on another host, through the system's OpenSSH.
 
 All of a user's controllers share one multiplexed connection, and the user's own config applies.
-Only `log_in` may prompt, so a second factor is asked for once, of a person who is there.
+Only a first command may prompt, so a second factor is asked for once, of a person who is there.
 """
 
 import asyncio
@@ -50,6 +50,13 @@ def transport_for(cluster: ClusterSpec) -> Transport:
     return Ssh(cluster.host, cluster.ssh_options) if cluster.host else Transport()
 
 
+def is_in_foreground() -> bool:
+    """Whether this process has a terminal, at which a person can answer ssh."""
+    with suppress(OSError):
+        return os.tcgetpgrp(0) == os.getpgrp()
+    return False
+
+
 class Ssh(Transport):
     """Runs commands and reads files on a login node."""
 
@@ -62,7 +69,7 @@ class Ssh(Transport):
 
     def log_in(self) -> None:
         with suppress(OSError, SchedulerError):  # The next command will tell what is wrong.
-            if os.tcgetpgrp(0) == os.getpgrp():
+            if is_in_foreground():
                 argv = [*self._ssh, "-n", "--", self._host, "true"]
                 subprocess.run(argv, stdout=subprocess.DEVNULL, check=False)
 
@@ -101,13 +108,19 @@ class Ssh(Transport):
             file.seek(0)
             return file.read().split(mark.encode())[1:-1]
 
-    def _argv(self, command: str) -> list[str]:
+    def argv(self, command: str, *, may_prompt: bool = False) -> list[str]:
         # sbatch exits 255 as ssh does, so on the way a command's own 255 is called 254.
         command = f"(\n{command}\n); status=$?; exit $((status == {_SSH_FAILED} ? 254 : status))"
         ssh = self._without_login if self._is_crowded else self._ssh
-        return [*ssh, "-oBatchMode=yes", "--", self._host, _for_any_shell(command)]
+        return [
+            *ssh,
+            *["-oBatchMode=yes"] * (not may_prompt),
+            "--",
+            self._host,
+            _for_any_shell(command),
+        ]
 
-    def _interpret(self, reply: Reply) -> Reply:
+    def interpret(self, reply: Reply) -> Reply:
         if reply.returncode == 254:
             return reply._replace(returncode=_SSH_FAILED)
         if reply.returncode != _SSH_FAILED:

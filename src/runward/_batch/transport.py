@@ -6,12 +6,13 @@ import shlex
 import shutil
 import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from runward._os.processes import send_signal
+from runward._os.threads import DaemonThread
 from runward._store import caches
 from runward.schedulers._replies import Reply, SchedulerError
 
@@ -29,6 +30,10 @@ class Transport:
     """Runs commands and reads files on this host. `Ssh` does the same on another."""
 
     is_remote = False
+    _environment: Mapping[str, str] | None = None
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = environment
 
     def log_in(self) -> None:
         """Ask a person for whatever the connection needs, if one is there."""
@@ -45,19 +50,29 @@ class Transport:
         """Run a POSIX shell command."""
         if folder is not None:
             command = f"cd -- {shlex.quote(folder)} || exit 1\n{command}"
-        return self._interpret(await execute(self._argv(command), stdin, stdout, timeout_s))
+        argv = self.argv(command)
+        return self.interpret(await execute(argv, stdin, stdout, timeout_s, self._environment))
 
     async def read(self, folder: str, files: Sequence[tuple[str, int]]) -> list[bytes]:
         """Read up to `MAX_READ_BYTES` of each file, from its offset. A missing file is empty."""
         return [_read(Path(folder, name), offset) for name, offset in files]
 
-    def _argv(self, command: str) -> list[str]:
+    def argv(self, command: str) -> list[str]:
         # dash would drop the exported functions, such as `module`, that jobs inherit.
         return [shutil.which("bash") or "sh", "-c", command]
 
-    def _interpret(self, reply: Reply) -> Reply:
+    def interpret(self, reply: Reply) -> Reply:
         """Return the command's own reply, or raise if the connection failed."""
         return reply
+
+
+def run_now(
+    command: str, environment: Mapping[str, str] | None = None, timeout_s: float = TIMEOUT_S
+) -> Reply:
+    """Run a command on this host and wait for it, whether or not this thread has an event loop."""
+    running = Transport(environment).run(command, timeout_s=timeout_s)
+    with DaemonThread() as thread:
+        return thread.submit(asyncio.run, running).result()
 
 
 def _read(path: Path, offset: int) -> bytes:
@@ -69,7 +84,11 @@ def _read(path: Path, offset: int) -> bytes:
 
 
 async def execute(
-    argv: list[str], stdin: IO[bytes] | None, stdout: IO[bytes] | None, timeout_s: float | None
+    argv: list[str],
+    stdin: IO[bytes] | None,
+    stdout: IO[bytes] | None,
+    timeout_s: float | None,
+    environment: Mapping[str, str] | None = None,
 ) -> Reply:
     """Run a program. Output goes to files, since a leftover process would hold a pipe open."""
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
@@ -78,6 +97,7 @@ async def execute(
             stdin=stdin or asyncio.subprocess.DEVNULL,
             stdout=stdout or out,
             stderr=err,
+            env=environment,
             start_new_session=True,  # A Ctrl-C must not cut a submission short.
         )
         try:

@@ -85,7 +85,7 @@ done
 [ $rw_status -ge 0 ] || rw_status=$((128 + $(kill -l $rw_signal)))
 trap '' TERM HUP INT QUIT USR1 USR2 ALRM URG XCPU
 {after_steps}rw_tell exited $rw_status
-{measure}exit $rw_status
+{measure}{epilogue}exit $rw_status
 """
 
 _REDIRECT = r"""
@@ -231,6 +231,7 @@ def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: b
         warning_command=scheduler._allocations.warning_command(directives) or ":",
         after_steps=f"{{ {preempted}; }} && rw_tell preempted\n" if preempted else "",
         measure=_MEASURE.format(quoted(measure)) if spec.outputs else "",
+        epilogue=spec.epilogue,
         stem=stem(job),
         id=_first_set(scheduler.array_id_variables, f"${scheduler.job_id_variable}"),
         task=_first_set(scheduler.task_variables, "0"),

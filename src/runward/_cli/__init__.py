@@ -5,7 +5,18 @@ from typing import Any
 import click
 
 from runward import __version__
-from runward._cli import dashboard, doctor, export, looking, script, shells, steering, submit, sweep
+from runward._cli import (
+    dashboard,
+    doctor,
+    export,
+    fetch,
+    looking,
+    script,
+    shells,
+    steering,
+    submit,
+    sweep,
+)
 from runward._model.errors import RunwardError, UsageError
 
 
@@ -30,6 +41,7 @@ def main() -> None:
     """Look after long computations.
 
     RUN is a path, or the name of a run in RUNWARD_STORAGE (by default ~/runward_results).
+    CLUSTER:NAME is a run on the host of a cluster in runward.toml.
     """
 
 
@@ -40,6 +52,7 @@ for _command in (
     doctor.doctor,
     dashboard.dashboard,
     export.export,
+    fetch.fetch,
     *looking.COMMANDS,
     *steering.COMMANDS,
 ):

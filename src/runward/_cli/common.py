@@ -8,16 +8,25 @@ import click
 from runward._cli import completion
 from runward._model.states import State
 from runward._present.views import view_of
-from runward._store.finding import find_run
+from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
+from runward.runs._reading import locate, mirrors_of, say
 
 NO_CONTROLLER = 3
 _EXIT_CODES = {State.FINISHED: 0, State.ERRORED: 1, State.ABORTED: 130}
 
+
+def _find(_: object, __: object, text: str) -> Folder:
+    folder = locate(text)
+    if not folder.mirror and (others := mirrors_of(text.partition("/")[0])):
+        say(f"this is the run on this machine, and not {others[0].name}")
+    return folder
+
+
 run_argument = click.argument(
     "folder",
     metavar="RUN",
-    callback=lambda _, __, text: find_run(text),
+    callback=_find,
     shell_complete=completion.runs,
 )
 detach_option = click.option("--detach", is_flag=True, help="Run the controller in the background.")

@@ -2,18 +2,16 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING
 
 import click
 
 from runward._cli import completion
-from runward._model.errors import RunwardError
-from runward._store import caches, files
+from runward._model.errors import RunwardError, UsageError
 from runward._store.folder import storage
+from runward._store.trying import try_storage
 
 if TYPE_CHECKING:
     from runward.backends import Cluster
@@ -21,39 +19,35 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("cluster", required=False, shell_complete=completion.clusters)
-def doctor(cluster: str | None) -> None:
+@click.option(
+    "--install", is_flag=True, help="Install runward's dependencies on the cluster's host."
+)
+def doctor(cluster: str | None, install: bool) -> None:
     """Check the connection, the scheduler and the folder of a cluster, or of each named one.
 
+    On a host, it also checks what training and sweeps need, partly in a small job.
     Exits 1 if something needs fixing.
     """
     from runward._batch.settings import find_cluster
     from runward.backends._named import config_files, named_clusters, where_named
 
     clusters = {name: find_cluster(name) for name in ([cluster] if cluster else named_clusters())}
+    if install:
+        _install(cluster)
     is_sound = _check(
         f"storage in {storage()}",
-        _try_storage,
+        lambda: try_storage(storage()),
         "Set RUNWARD_STORAGE to a folder that you can write.",
     )
     for path in config_files():
         click.echo(f"ok      settings in {path}")
     for name, found in clusters.items():
         click.echo(f"{name}:")
-        is_sound &= _check_cluster(found)
+        is_sound &= _check_cluster(found) and (not found.host or _check_for_training(found))
     if not clusters:
         click.echo(f"No cluster is named in {where_named()}.")
         click.echo("To check a scheduler: runward doctor slurm")
     sys.exit(0 if is_sound else 1)
-
-
-def _try_storage() -> None:
-    """Do what a run does to take its lease and to commit."""
-    with tempfile.TemporaryDirectory(dir=files.make_folder(storage()), prefix=".doctor-") as name:
-        staged = files.make_folder(Path(name, "staged"))
-        files.write_new(staged / "draft", [b"\n"])
-        files.publish(staged / "draft", staged / "file")
-        caches.fetch_attributes(staged / "file")
-        files.sync(staged.rename(Path(name, "committed")))
 
 
 def _check(subject: str, action: Callable[[], object], fix: str) -> bool:
@@ -100,3 +94,35 @@ def _check_cluster(cluster: "Cluster") -> bool:
     fix = "Set `workdir` to a folder that you can write, and which the nodes share."
     is_writable = check(f"job folders in {folder}", f"mkdir -p {probe} && rmdir {probe}", fix)
     return answers and has_tools and is_writable
+
+
+def _check_for_training(cluster: "Cluster") -> bool:
+    from runward._protocol.remote import Check, Finding
+    from runward._remote.connection import connection_to
+    from runward._remote.imports import installed_imports
+    from runward._remote.sites import site_for
+    from runward._store.code.pickles import python_version
+    from runward.train._backends import backend_spec
+
+    request = Check(backend_spec(cluster), installed_imports(os.getcwd()), python_version())
+    try:
+        findings = connection_to(site_for(cluster)).call(request, list[Finding])
+    except RunwardError as error:
+        findings = [Finding("FAILED", f"Python, which only `submit` can do without: {error}")]
+    for finding in findings:
+        click.echo(f"{finding.verdict:8}{finding.text}".replace("\n", "\n" + " " * 8))
+    return all(finding.verdict != "FAILED" for finding in findings)
+
+
+def _install(name: str | None) -> None:
+    from runward._remote import library
+    from runward._remote.connection import connection_to
+    from runward._remote.sites import find_site
+
+    if name is None:
+        raise UsageError("--install needs the cluster's name")
+    site = find_site(name)
+    reply = connection_to(site).run(library.pip_command(site))
+    click.echo(reply.stderr.rstrip())
+    if reply.returncode:
+        raise RunwardError(f"pip has failed on {site.host}")

@@ -18,9 +18,9 @@ from runward._model.errors import RunwardError, UsageError
 from runward._present.catalog import Catalog
 from runward._present.export.lines import Line, metric_lines, state_lines
 from runward._present.export.watcher import Watcher
-from runward._store.finding import find_run
 from runward._store.folder import Folder, all_runs, storage
 from runward._store.snapshot import Snapshot
+from runward.runs._reading import locate, read, watch
 
 MIN_PAUSE_S = 0.25
 
@@ -46,7 +46,7 @@ def export(names: tuple[str, ...], follow: bool, metrics: bool, form: str) -> No
         raise UsageError("only metrics can be written as CSV: add --metrics")
     if follow and metrics:
         raise UsageError("--follow is for state, not --metrics. A run's line has its last report")
-    folders = [find_run(name) for name in names]
+    folders = [locate(name, is_whole=metrics) for name in names]
     if not follow:
         _dump(folders, metrics=metrics, as_csv=form == "csv")
     elif folders:
@@ -56,7 +56,7 @@ def export(names: tuple[str, ...], follow: bool, metrics: bool, form: str) -> No
 
 
 def _dump(folders: Sequence[Folder], *, metrics: bool, as_csv: bool) -> None:
-    roots = [Snapshot.read(folder) for folder in folders] or _read_all(storage())
+    roots = [read(folder) for folder in folders] or _read_all(storage())
     runs = (run for root in roots for run in root.with_trials())
     if as_csv:
         from runward._present.export.spreadsheet import write_csv
@@ -82,9 +82,12 @@ def _read_all(home: Path) -> Iterator[Snapshot]:
 
 def _follow(folders: Sequence[Folder]) -> None:
     watchers = [Watcher(folder) for folder in folders]
+    mirrors = [watch(folder) for folder in folders if folder.mirror]
     for _ in _rounds():
+        for mirror in mirrors:
+            next(mirror)
         _print(line for watcher in watchers for line in watcher.look())
-        if not any(watcher.attended for watcher in watchers):
+        if not any(watcher.goes_on for watcher in watchers):
             return
 
 

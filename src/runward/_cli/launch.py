@@ -150,6 +150,14 @@ _OPTIONS = [
     ),
     click.option("--gpus", "--gpus-per-node", type=click.IntRange(0), help="GPUs on each node."),
     scheduler_options(short_time=False),
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="PATH",
+        shell_complete=completion.files,
+        help="Send this to a cluster's host, although git ignores it or it is large.",
+    ),
     detach_option,
     click.option(
         "--standalone", is_flag=True, expose_value=False, help="Always so. For torchrun users."
@@ -184,6 +192,7 @@ class Launch(Layout):
     start_method: Literal["fork", "spawn"] | None
     detach: bool
     on: str
+    inputs: tuple[str, ...]
     master_addr: str | None
     rdzv_endpoint: str | None
 
@@ -198,6 +207,10 @@ class Launch(Layout):
             settings["grace_period_s"] = amount(
                 "--grace-period", self.grace_period, allow_zero=True
             )
+        if isinstance(backend, Cluster):  # With no host, the files are where they are needed.
+            from runward._batch.settings import lines_of
+
+            settings["inputs"] = (*lines_of("inputs", backend.inputs), *self.inputs)
         method = self.start_method or backend.start_method
         return dataclasses.replace(backend, start_method=method, **settings), resources
 

@@ -14,7 +14,7 @@ from runward._store.folder import Folder
 from runward._store.follower import CHUNK_BYTES, FileFollower
 from runward._store.logs import logs_of, source_of
 from runward._store.snapshot import Snapshot
-from runward.runs._steering import watch
+from runward.runs._reading import watch
 
 
 @click.command()
@@ -24,12 +24,12 @@ from runward.runs._steering import watch
 def logs(folder: Folder, rank: int | None, follow: bool) -> None:
     """Print the output of a run's workers and validations, or of a sweep's trials."""
     printers: dict[Path, _LogPrinter] = {}
-    for snapshot in watch(folder, math.inf if follow else 0):
+    for snapshot in watch(folder, math.inf if follow else 0, is_whole=True):
         for path, label in _sources(snapshot, rank):
             if path not in printers:
                 printers[path] = _LogPrinter(path, label, as_written=rank is not None)
             printers[path].print_new()
-        if not snapshot.attended:
+        if not snapshot.goes_on:
             break
     for printer in printers.values():
         printer.print_rest()

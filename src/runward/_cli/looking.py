@@ -4,7 +4,9 @@ import json
 import time
 
 import click
+from msgspec.structs import replace
 
+from runward._cli import completion
 from runward._cli.common import exit_as, run_argument, status_line
 from runward._cli.logs import logs
 from runward._cli.why import why
@@ -14,10 +16,10 @@ from runward._present.catalog import UNREADABLE, Catalog, Listing
 from runward._present.export.document import export
 from runward._present.views import view_of
 from runward._store.folder import Folder, storage
-from runward._store.snapshot import Snapshot
 from runward._values.units import parse_duration_s
 from runward._values.words import columns, duration, one_line
 from runward.runs import Run
+from runward.runs._reading import read
 
 _STATUSES = [*STATUSES, UNREADABLE]
 
@@ -31,6 +33,12 @@ def _age_s(_: click.Context, option: click.Parameter, text: str | None) -> int |
 
 @click.command()
 @click.argument("path", required=False, type=click.Path(exists=True, file_okay=False))
+@click.option(
+    "--on",
+    metavar="CLUSTER",
+    shell_complete=completion.clusters,
+    help="List the runs on this cluster's host.",
+)
 @click.option(
     "--status",
     "statuses",
@@ -52,14 +60,17 @@ def _age_s(_: click.Context, option: click.Parameter, text: str | None) -> int |
 )
 def ls(
     path: str | None,
+    on: str | None,
     statuses: tuple[str, ...],
     kinds: tuple[str, ...],
     newer_than: int | None,
     older_than: int | None,
 ) -> None:
     """List the runs in storage, or in PATH. The newest come last."""
-    home = storage(path)
-    runs, now = Catalog(home).listings(), time.time()
+    if on and path:
+        raise UsageError("give a PATH or --on, not both")
+    where = f"on {on}" if on else f"in {storage(path)}"
+    runs, now = _listings_on(on) if on else Catalog(storage(path)).listings(), time.time()
     rows = [
         _row(run, now)
         for run in runs
@@ -69,8 +80,17 @@ def ls(
         and (not older_than or (run.is_readable and now - run.created_at > older_than))
     ]
     table = [["NAME", "KIND", "STATUS", "AGE", "DETAIL"], *rows]
-    nothing = f"There are no {'such ' if runs else ''}runs in {home}."
+    nothing = f"There are no {'such ' if runs else ''}runs {where}."
     click.echo("\n".join(columns(table)) if rows else nothing)
+
+
+def _listings_on(cluster: str) -> list[Listing]:
+    from runward._protocol.remote import ListRuns
+    from runward._remote.connection import connection_to
+    from runward._remote.sites import find_site
+
+    runs = connection_to(find_site(cluster)).call(ListRuns(), list[Listing])
+    return [replace(run, name=f"{cluster}:{run.name}") for run in runs]
 
 
 def _row(run: Listing, now: float) -> list[str]:
@@ -85,7 +105,7 @@ def _row(run: Listing, now: float) -> list[str]:
 @click.option("--json", "as_json", is_flag=True, help="Print the run's export.")
 def status(folder: Folder, as_json: bool) -> None:
     """Show where a run stands."""
-    snapshot = Snapshot.read(folder)
+    snapshot = read(folder)
     if as_json:
         click.echo(json.dumps(export(snapshot)))
         return
@@ -104,7 +124,7 @@ def wait(folder: Folder) -> None:
     Exits 0 for FINISHED, 1 for ERRORED, 130 for ABORTED, and 3 if the run has no controller.
     """
     Run(folder).wait()
-    snapshot = Snapshot.read(folder)
+    snapshot = read(folder)
     click.echo(status_line(snapshot))
     exit_as(snapshot)
 

@@ -8,7 +8,6 @@ import click
 from runward._cli import completion
 from runward._cli.launch import Launch, LaunchCommand, launch_options
 from runward._model.spec import Origin, TrainSpec
-from runward._store.folder import folder_for
 from runward._store.intent import Intent
 
 
@@ -22,7 +21,7 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
     from runward._store.code.contents import with_inputs
-    from runward.train._backends import backend_spec
+    from runward.train._backends import backend_spec, run_folder
     from runward.train._scripts import with_script
 
     launch = Launch(**options)
@@ -36,6 +35,6 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
         backend=backend_spec(backend),
     )
     spec, source = with_script(settings, task, snapshot=backend.snapshot)
-    folder = folder_for(launch.name, None, Path(script).stem)
+    folder = run_folder(launch.name, None, Path(script).stem, backend)
     spec, allowed = with_inputs(spec, folder), launch.allowed_changes
     launch.start(Intent(str(folder.root), spec, allowed=allowed, fresh=launch.fresh), source)

@@ -6,8 +6,8 @@ from runward._cli.common import detach_option, exit_as, run_argument, status_lin
 from runward._model.states import State
 from runward._present.why import what_next
 from runward._store.folder import Folder
-from runward._store.snapshot import Snapshot
 from runward.runs import _steering
+from runward.runs._reading import read
 
 
 @click.command()
@@ -18,7 +18,7 @@ def abort(folder: Folder) -> None:
     Exits 0 only if the run is ABORTED, or had already ended.
     """
     _steering.abort(folder)
-    click.echo(status_line(Snapshot.read(folder)))
+    click.echo(status_line(read(folder)))
 
 
 @click.command()
@@ -26,7 +26,7 @@ def abort(folder: Folder) -> None:
 def pause(folder: Folder) -> None:
     """Let no new attempt or trial start until `resume`. Workers that run are left running."""
     was_taken = _steering.pause(folder)
-    click.echo(status_line(Snapshot.read(folder)))
+    click.echo(status_line(read(folder)))
     if not was_taken:
         click.echo("Nothing was paused: only a live controller can do that.", err=True)
 
@@ -43,7 +43,7 @@ def resume(folder: Folder, failed: bool, detach: bool) -> None:
     It runs the code that was saved with the run: `runward why` says how to use a fix.
     """
     took_over = _steering.resume(folder, detach=detach, failed=failed)
-    snapshot = Snapshot.read(folder)
+    snapshot = read(folder)
     if took_over and not detach:
         exit_as(snapshot)
     click.echo(status_line(snapshot))

@@ -12,7 +12,6 @@ from runward._cli import completion
 from runward._cli.launch import Launch, LaunchCommand, launch_options
 from runward._cli.parameters import Parameters, call_of
 from runward._model.errors import UsageError
-from runward._store.folder import folder_for
 from runward._values.units import parse_duration_s
 
 
@@ -69,6 +68,7 @@ def sweep(
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
     from runward import tune
+    from runward.train._backends import run_folder
     from runward.tune._planning import planned_sweep
 
     launch, parameters = Launch(**options), Parameters.parse(params, has_grids=search == "random")
@@ -107,7 +107,7 @@ def sweep(
         allow_changes=launch.allowed_changes,
         fresh=launch.fresh,
     )
-    folder = folder_for(launch.name, None, Path(task.argv[0]).stem)
+    folder = run_folder(launch.name, None, Path(task.argv[0]).stem, backend)
     launch.start(*planned_sweep(trainable, parameters.space, config, run_config, folder, "sweep"))
 
 

@@ -40,7 +40,9 @@ from runward._store.journal.lease import BEAT_S, Lease
 from runward._store.snapshot import Snapshot
 
 if TYPE_CHECKING:
+    from runward._batch.inside import HostJob
     from runward._batch.runner import JobRunner
+    from runward._controller.handover import Handover
 
 
 class ControllerExit(Data, frozen=True):
@@ -52,14 +54,23 @@ class ControllerExit(Data, frozen=True):
 
 
 def control(
-    lease: Lease, make_console: Callable[[], Console], listeners: Sequence[Listener] = ()
+    lease: Lease,
+    make_console: Callable[[], Console],
+    listeners: Sequence[Listener] = (),
+    *,
+    host: "HostJob | None" = None,
 ) -> ControllerExit:
     """The loop gets a thread, since the caller's may have a loop already, as a notebook's does."""
+    handover = None
+    if lease.holder.yields:
+        from runward._controller.handover import Handover
+
+        handover = Handover(lease, host)
     with (
         _explaining_storage(lease.folder),
         lease,
         _importing_snapshot(lease),
-        _services(lease, make_console) as services,
+        _services(lease, make_console, handover) as services,
         calling_back(lease, services.reporter.warn, listeners),
     ):
         controller, loop = Controller(services), AwakeLoop()
@@ -68,7 +79,7 @@ def control(
         # A batch job outlives its controller, so a SIGTERM may simply end this process.
         numbers = (signal.SIGINT, *(() if services.backend.outlives_controller else WARNINGS))
         with _signals_to(post, dismiss, numbers) as interrupts, DaemonThread() as thread:
-            ending = thread.submit(_run_loop, loop, controller, services)
+            ending = thread.submit(_run_loop, loop, controller, services, handover)
             try:
                 while not wait([ending], 0.5).done:  # Handlers run only when this thread wakes.
                     pass
@@ -80,7 +91,9 @@ def control(
 
 
 @contextmanager
-def _services(lease: Lease, make_console: Callable[[], Console]) -> Iterator[Services]:
+def _services(
+    lease: Lease, make_console: Callable[[], Console], handover: "Handover | None"
+) -> Iterator[Services]:
     snapshot, training = Snapshot.of_tree(lease.folder, lease.tree), lease.tree.root.spec.training
     backend = (
         backend_class(training.backend["type"]).create(lease, training) if training else NoBackend()
@@ -93,7 +106,7 @@ def _services(lease: Lease, make_console: Callable[[], Console]) -> Iterator[Ser
     def job_runner(run: str, show: Callable[[Lines], None]) -> "JobRunner":
         from runward._batch.runner import JobRunner  # Local runs are spared the import.
 
-        return JobRunner(lease, run, show)
+        return handover.job_runner(run, show) if handover else JobRunner(lease, run, show)
 
     with (
         closing(backend),
@@ -103,7 +116,9 @@ def _services(lease: Lease, make_console: Callable[[], Console]) -> Iterator[Ser
         yield Services(lease, reporter, backend, search, store, job_runner, time.time, Random())
 
 
-def _run_loop(loop: AwakeLoop, controller: Controller, services: Services) -> None:
+def _run_loop(
+    loop: AwakeLoop, controller: Controller, services: Services, handover: "Handover | None"
+) -> None:
     async def run() -> None:
         async with background_tasks() as tasks:
             crashed = loop.create_future()  # An error in a callback must end the controller too.
@@ -111,6 +126,8 @@ def _run_loop(loop: AwakeLoop, controller: Controller, services: Services) -> No
             tasks.create_task(asyncio.wait_for(crashed, None))
             tasks.create_task(serve_requests(services.lease, controller))
             tasks.create_task(_keep_up(services.lease, services.reporter))
+            if handover:
+                tasks.create_task(handover.attend(controller))
             await controller.run()
 
     with asyncio.Runner(loop_factory=lambda: loop) as runner:

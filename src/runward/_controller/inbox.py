@@ -24,6 +24,10 @@ async def serve_requests(lease: Lease, controller: Controller) -> None:
     aborts: set[Path] = set()  # These files stay until their senders remove them.
     while True:
         for request in requests.take(directory, lease.segment):
+            if request.kind is requests.Kind.YIELD:
+                if lease.holder.yields:
+                    controller.dismiss()
+                continue
             if request.kind is requests.Kind.STACKS:
                 controller.spawn(_answer_stacks(request, controller))
             elif request.path not in aborts:

@@ -14,7 +14,7 @@ from runward._controller.hosting import ControllerExit, control
 from runward._controller.resnapshot import with_fix
 from runward._controller.takeover import saving, take_over
 from runward._model import errors
-from runward._model.errors import RunwardError
+from runward._model.errors import LeaseLostError, RunEndedError, RunwardError
 from runward._model.spec import JobSpec
 from runward._os.processes import python_command
 from runward._os.threads import DaemonThread
@@ -23,14 +23,32 @@ from runward._store import files
 from runward._store.code.pickles import Code
 from runward._store.intent import Intent
 from runward._store.journal.lease import Lease
+from runward._store.journal.segments import last_holder
+from runward._store.mirror import site_of
 from runward._store.snapshot import Snapshot
 
 
 def run_controller(
     intent: Intent, code: Sequence[Code] = (), listeners: Sequence[Listener] = ()
 ) -> ControllerExit:
-    """Take the run over and see it to its end."""
-    return control(_lease_for(intent, code), open_console, listeners)
+    """Take the run over and see it to its end. On another host, start it there and follow it."""
+    if site_of(intent.spec):
+        from runward._remote import follow, launch
+
+        return ControllerExit(*follow.follow(intent.folder, launch.launch(intent, code)))
+    lease = _lease_for(intent, code)
+    while True:
+        try:
+            return control(lease, open_console, listeners)
+        except (
+            LeaseLostError
+        ):  # This process has stalled. If a job stood in, it gives the run back.
+            if not ((holder := last_holder(intent.folder.journal)) and holder.yields):
+                raise
+        try:
+            lease = take_over(Intent(intent.root, carries_on=True))
+        except RunEndedError:
+            return ControllerExit(Snapshot.read(intent.folder), interrupted=False)
 
 
 def run_on_thread(intent: Intent, code: Sequence[Code]) -> Future[ControllerExit]:
@@ -58,6 +76,11 @@ def log_in(intent: Intent) -> None:
 
 def detach(intent: Intent, code: Sequence[Code] = ()) -> None:
     """Returns once a controller in the background holds the run."""
+    if site_of(intent.spec):
+        from runward._remote import launch
+
+        launch.launch(intent, code)
+        return
     log_in(intent)
     intent, fix = with_fix(intent)
     with saving(intent, [*code, *fix]) as intent:

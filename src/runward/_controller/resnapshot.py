@@ -19,7 +19,7 @@ from runward._values.configs import texts_in
 
 def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:
     """Add a new snapshot to the intent, if it resumes a local script that needs a fix."""
-    if intent.spec or intent.abort:
+    if intent.spec or intent.abort or intent.carries_on:
         return intent, []
     snapshot = Snapshot.read(intent.folder)
     root, spec = snapshot.run.spec, snapshot.run.spec.training

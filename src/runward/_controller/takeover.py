@@ -12,10 +12,12 @@ from msgspec.structs import replace
 from runward._controller.capacity import check_fits
 from runward._controller.url_claim import claim_for, keeping_url
 from runward._core.events import RetryRequested
-from runward._core.opening import is_done, open_to_abort, open_tree
+from runward._core.handover import Takeovers
+from runward._core.opening import is_done, open_to_abort, open_to_carry_on, open_tree
 from runward._core.succession import refusal_of, spec_to_run
 from runward._core.tree import RunTree
-from runward._model.errors import RunEndedError, RunwardError, UsageError
+from runward._model.errors import RunBusyError, RunEndedError, RunwardError, UsageError
+from runward._model.reasons import Text
 from runward._model.records import ROOT, Entry, Noted, Opened
 from runward._model.spec import (
     Function,
@@ -25,20 +27,25 @@ from runward._model.spec import (
 from runward._os.processes import kill_marked
 from runward._present.changes import changes_of, check_changes, warnings
 from runward._present.reasons import say
-from runward._store import files
+from runward._store import files, requests
 from runward._store.code.pickles import Code, python_version
 from runward._store.code.source import holds_only_copies
 from runward._store.folder import Folder, is_run
 from runward._store.format_1.python import with_current_python
 from runward._store.intent import Intent
 from runward._store.journal.lease import Lease, read_when_vacant
-from runward._store.journal.segments import read_journal, segment_path
+from runward._store.journal.segments import Journal, read_journal, segment_path
+from runward._store.standby import StandbyFolder
+
+YIELD_WAIT_S = 60.0
 
 
 @contextmanager
 def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
     """Save a spec's code files, and take them back if the run is not won."""
     folder = intent.folder
+    if mirror := folder.mirror:
+        raise UsageError(f"{folder.name} is a run on {mirror.site.host}: choose another name")
     if intent.spec and intent.spec.training:
         _check_runnable(intent.spec.training)
     try:
@@ -104,9 +111,40 @@ def _check_vacant(folder: Folder) -> None:
             )
 
 
-def take_over(intent: Intent) -> Lease:
+def take_over(intent: Intent, notes: Sequence[Text] = ()) -> Lease:
+    with _vacated(intent) as journal:
+        return _take_over(intent, journal, notes)
+
+
+@contextmanager
+def _vacated(intent: Intent) -> Iterator[Journal]:
+    """A controller that has no person behind it is asked to leave, unless this is such a one."""
+    folder, until = intent.folder, time.monotonic() + YIELD_WAIT_S
+    with ExitStack() as asked:
+        segments: set[int] = set()
+        while True:
+            try:
+                journal = read_when_vacant(folder)
+                break
+            except RunBusyError:
+                held = read_journal(folder.journal)
+                is_unasked = intent.carries_on and intent.hands_over
+                if (
+                    is_unasked
+                    or not (held.holder and held.holder.yields)
+                    or time.monotonic() > until
+                ):
+                    raise
+            if held.segments not in segments:
+                segments.add(held.segments)
+                request = requests.send(folder, requests.Kind.YIELD, held.segments)
+                asked.callback(requests.remove, request)
+            time.sleep(0.1)
+        yield journal
+
+
+def _take_over(intent: Intent, journal: Journal, notes: Sequence[Text]) -> Lease:
     folder = intent.folder
-    journal = read_when_vacant(folder)
     intent = keeping_url(intent, journal.tree)
     spec = _spec_for(intent, journal.tree)
     check_changes(intent, journal.tree)
@@ -117,11 +155,16 @@ def take_over(intent: Intent) -> Lease:
         kill_marked(journal.holder.token)  # First, since the next to come will know only of us.
     now = time.time()
     entries = [Entry(run, now, opened) for run, opened in _openings(intent, spec, journal.tree)]
-    entries += [Entry(ROOT, now, Noted(text)) for text in warnings(intent, spec, journal.tree)]
+    noted = notes if intent.carries_on else warnings(intent, spec, journal.tree)
+    entries += [Entry(ROOT, now, Noted(text)) for text in noted]
     with ExitStack() as on_error:
-        lease = on_error.enter_context(Lease(folder, journal, entries, intent.token))
+        lease = Lease(folder, journal, entries, intent.token, yields=intent.hands_over)
+        on_error.enter_context(lease)
         claim.make()
         on_error.pop_all()
+    if lease.tree.allocations and not intent.carries_on:
+        with suppress(OSError):
+            StandbyFolder(folder).takeovers = Takeovers()
     if not lease.tree.live_allocations:
         _remove_old_code(folder, spec)
     return lease
@@ -159,12 +202,14 @@ def _check_runnable(spec: TrainSpec) -> None:
 
 def _openings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[tuple[str, Opened]]:
     if tree and (intent.spec is None or intent.is_resume):  # It may have ended meanwhile.
-        ending_stands = intent.abort or intent.unless_ended
+        ending_stands = intent.abort or intent.unless_ended or intent.carries_on
         retry = RetryRequested(intent.errored == "resume", intent.only)
         if is_done(tree, retry) or (ending_stands and tree.root.is_terminal):
             raise RunEndedError(f"{intent.folder.name} is already {tree.root.state}")
     if intent.abort:
         return open_to_abort(tree)
+    if intent.carries_on:
+        return open_to_carry_on(tree)
     return open_tree(
         tree,
         spec,

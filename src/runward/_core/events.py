@@ -103,6 +103,12 @@ class Requeued(Data, frozen=True):
     """The group's job is back in the queue. Its next agent will tell what happened."""
 
 
+class Noticed(Data, frozen=True):
+    """The controller has found something out that a person should know."""
+
+    warning: Text
+
+
 class Awaiting(Data, frozen=True):
     """What the backend waits for. The reason is empty once it waits for nothing."""
 
@@ -249,6 +255,7 @@ Event = (
     | GroupLost
     | Requeued
     | Awaiting
+    | Noticed
     | ValidationGone
     | CheckpointsChecked
     | CheckpointCopied

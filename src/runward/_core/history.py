@@ -306,7 +306,9 @@ class History(msgspec.Struct, omit_defaults=True):
         self._change_spec(record.spec)
         self.spent, self.outcome = record.spent, record.outcome
         self.state = self.status = State.INITIALIZING
-        self.reason, self.waiting, self.pause_wanted, self.warnings = "", "", False, []
+        self.reason, self.waiting = "", ""
+        if not record.is_handover:
+            self.pause_wanted, self.warnings = False, []
         self.validating = {}
         if record.outcome is None:
             self.success = None

@@ -35,7 +35,9 @@ class Machine(ABC):
         self._now, self._out = now, []
         if isinstance(event, e.Awaiting) and event.reason != self.history.waiting:
             self._emit(r.Waiting(event.reason))
-        if not self._is_tidying:
+        if isinstance(event, e.Noticed):
+            self._emit(r.Noted(event.warning))
+        elif not self._is_tidying:
             self._react(event)
             if self.history.state is State.SHUTTING_DOWN and self._is_settled():
                 self._is_tidying = True

@@ -66,6 +66,13 @@ def open_to_abort(tree: RunTree) -> Iterator[tuple[str, Opened]]:
     yield from _adopt_jobs(tree)
 
 
+def open_to_carry_on(tree: RunTree) -> Iterator[tuple[str, Opened]]:
+    """With no person behind the new controller, nothing is tried again and no abort is dropped."""
+    for name, run in tree.items():
+        if not run.is_terminal:
+            yield name, Opened(run.spec, run.spent, run.outcome or run.success, is_handover=True)
+
+
 def is_done(tree: RunTree, request: RetryRequested) -> bool:
     """Whether the same code would find nothing left to do."""
     return tree.root.state is State.FINISHED and not retried(tree.trials, request)

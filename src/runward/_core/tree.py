@@ -60,6 +60,12 @@ class RunTree(dict[str, History]):
         return {name: job for name, job in self.allocations.items() if not job.is_terminal}
 
     @property
+    def has_standby(self) -> bool:
+        """Whether a job that may still be in the queue can host a controller."""
+        specs = (job.spec for job in self.live_allocations.values())
+        return any(isinstance(spec, JobSpec) and spec.epilogue for spec in specs)
+
+    @property
     def may_be_queued(self) -> bool:
         """Whether any of the runs is a batch job that has not ended."""
         return any(isinstance(run.spec, JobSpec) and not run.is_terminal for run in self.values())

@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 import uvicorn
 
 from runward._dashboard.app import create_app
+from runward._dashboard.mirrors import keep_fresh
 from runward._dashboard.storage import Storage
 from runward._model.errors import UsageError
 
@@ -31,6 +32,7 @@ def serve(home: Path, port: int, token: str | None, metrics_token: str | None) -
     print(f"Reading the runs in {home}", flush=True)
     storage = Storage(home)
     storage.listings()  # The first listing is slow. Later ones read only what has changed.
+    keep_fresh(storage)
     config = uvicorn.Config(
         create_app(storage, token, metrics_token),
         lifespan="off",

@@ -18,7 +18,7 @@ COMMANDS = {"pause": ["pause"], "resume": ["resume", "--detach"], "abort": ["abo
 
 def verbs_for(snapshot: Snapshot) -> list[str]:
     """Those that would change something."""
-    run, attended = snapshot.run, snapshot.attended
+    run, attended = snapshot.run, snapshot.goes_on
     if snapshot.folder.run != ROOT:
         # A batch job that holds nodes is the run's to give back.
         return ["abort"] if attended and snapshot.kind == "trial" else []

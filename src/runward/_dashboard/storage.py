@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from runward._batch.successor import with_successor
 from runward._model.errors import RunNotFoundError
 from runward._model.records import ROOT
 from runward._present.catalog import Catalog
@@ -30,7 +31,7 @@ class Storage(Catalog):
         folder = self.folder(root)
         if root in ("", ".", "..") or not is_run(folder.path) or not self._holds_journal(folder):
             raise RunNotFoundError(f"there is no run {name!r} in {self.home}")
-        snapshot = Snapshot.read(folder)
+        snapshot = with_successor(Snapshot.read(folder))
         for run, history in snapshot.tree.items():
             # A snapshot reads these when it is asked for the last report.
             if not history.is_terminal and not self.holds(folder.of(run).metrics(0)):

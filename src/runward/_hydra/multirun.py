@@ -1,7 +1,7 @@
 """One multirun: the batches of jobs that a sweeper launches, as the trials of one sweep."""
 
 import atexit
-import math
+import dataclasses
 import os
 import queue
 import sys
@@ -23,14 +23,16 @@ from runward._hydra import app, jobs, planning
 from runward._model.errors import RunwardError, UsageError
 from runward._model.states import State
 from runward._store.snapshot import Snapshot
-from runward._values.metrics import view
+from runward._values.metrics import thaw, view
 from runward.runs import _steering
+from runward.runs._reading import watch
 from runward.runs._result import error_of, result_of
 
 
 class Multirun(Callback):
     """With one batch, the controller runs inside `launch`. With more, it runs on a thread until
-    Hydra says that the multirun has ended, so that a cluster's jobs last from batch to batch.
+    Hydra says that the multirun has ended, so that a cluster's jobs last from batch to batch. On
+    another host, each batch extends the sweep anew.
     """
 
     def __init__(
@@ -42,7 +44,7 @@ class Multirun(Callback):
             function,
             config,
         )
-        self._asked = jobs.Identities()
+        self._asked, self._earlier = jobs.Identities(), list[jobs.Job]()
         self._batches: queue.SimpleQueue[list[jobs.Job] | None] = queue.SimpleQueue()
         self._controller: Future[ControllerExit] | None = None
         sweeper = config.hydra.sweeper
@@ -63,7 +65,8 @@ class Multirun(Callback):
             if self._controller:
                 self._batches.put(batch)
             else:
-                self._start(batch)
+                self._start(self._earlier + batch)
+                self._earlier += batch
             if self._settings.detach:
                 print(self._folder.name)
                 return []
@@ -99,9 +102,13 @@ class Multirun(Callback):
         self._app = app.App(
             self._function, self._context, self._config, Singleton.get_state(), own_folders
         )
-        token = None if self._is_one_batch else os.urandom(8).hex()
-        intent, code = planning.planned(self._app, batch, token, self._settings)
+        is_fed = not (self._is_one_batch or planning.is_on_host(self._settings))
+        token = os.urandom(8).hex() if is_fed else None
+        intent, code = planning.planned(
+            self._app, batch, token, self._settings, is_extension=bool(self._earlier)
+        )
         self._folder = intent.folder
+        self._settings = dataclasses.replace(self._settings, name=self._folder.name, fresh=False)
         if self._settings.detach:
             main.detach(intent, code)
         elif token is None:
@@ -115,7 +122,7 @@ class Multirun(Callback):
 
     def _await(self, wanted: list[jobs.Identity]) -> tuple[Snapshot, list[str]]:
         """Wait for these jobs' trials to end, and return their names."""
-        for snapshot in _steering.watch(self._folder, math.inf):
+        for snapshot in watch(self._folder):
             known, trials = jobs.Identities(), snapshot.trials
             names = {known.of(trial.spec.config or {}): name for name, trial in trials.items()}
             if snapshot.run.is_terminal and snapshot.run.state is not State.FINISHED:
@@ -123,7 +130,7 @@ class Multirun(Callback):
                 sys.exit(130 if snapshot.run.state is State.ABORTED else 1)  # It has been told.
             if all(each in names and trials[names[each]].is_terminal for each in wanted):
                 break
-            if not snapshot.attended:
+            if not snapshot.goes_on:
                 self._end()
                 raise RunwardError(
                     f"{self._folder.name} is {snapshot.status}, with jobs left to do"
@@ -135,14 +142,19 @@ class Multirun(Callback):
         if error := error_of(trial):
             returned.status, returned.return_value = JobStatus.FAILED, error
         else:
-            returned.status, returned.return_value = (
-                JobStatus.COMPLETED,
-                result_of(trial).return_value,
-            )
-        if not self._app.has_own_folders:
+            is_foreign = trial.folder.mirror and (trial.run.value_file or "").endswith(".pickle")
+            value = _plain_value(trial) if is_foreign else result_of(trial).return_value
+            returned.status, returned.return_value = JobStatus.COMPLETED, value
+        if not (self._app.has_own_folders or trial.folder.mirror):
             with suppress(OSError):  # Where Hydra's users look for a job's files.
                 Path(self._config.hydra.sweep.dir, str(number)).symlink_to(trial.folder.outputs)
         return returned
+
+
+def _plain_value(trial: Snapshot) -> Any:
+    """Nobody has asked for another host's pickle to be loaded. A tensor's numbers were reported."""
+    value = thaw(trial.last.metrics).get(app.RETURNED) if trial.last else None
+    return list(value.values()) if isinstance(value, dict) else value
 
 
 class _Returned(JobReturn):

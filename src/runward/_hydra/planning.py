@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from msgspec.structs import replace
 from omegaconf import OmegaConf
 
 from runward import tune
@@ -21,14 +22,21 @@ from runward._model.errors import UsageError
 from runward._store.code.contents import digest_of
 from runward._store.code.frozen import copies
 from runward._store.code.pickles import Code
-from runward._store.folder import Folder, folder_for, is_run
+from runward._store.folder import Folder, is_run
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
 from runward._values import omega
 from runward._values.fingerprint import digest
 from runward._values.metrics import flatten
 from runward.backends import Cluster
-from runward.train._backends import Backend, find_backend, origin_of
+from runward.train._backends import (
+    Backend,
+    backend_spec,
+    find_backend,
+    origin_of,
+    run_folder,
+    see_earlier,
+)
 from runward.train._experiment import digests_of_variables
 from runward.tune._planning import planned_sweep
 
@@ -45,8 +53,9 @@ def jobs_of(batch: Sequence[Sequence[str]], context: Any) -> list[Job]:
 
 
 def planned(
-    app: App, jobs: list[Job], token: str | None, settings: Any
+    app: App, jobs: list[Job], token: str | None, settings: Any, *, is_extension: bool
 ) -> tuple[Intent, list[Code]]:
+    """An extension is a later batch of one multirun, which has heard of earlier failures."""
     [source] = origin_of(sys.path, portable=False, snapshot=True)[1]
     configs = [path for path in source.configs if path.endswith((".yaml", ".yml"))]
     sweeper = app.config.hydra.sweeper
@@ -72,11 +81,16 @@ def planned(
         fresh=settings.fresh,
     )
     if settings.name is None:
-        folder = _unnamed(app.config, constants, [*source.modules, *configs])
+        folder = _unnamed(app.config, constants, [*source.modules, *configs], backend)
     else:
-        folder = folder_for(settings.name, None, "")
+        folder = run_folder(settings.name, None, "", backend)
     trainable = tune.with_resources(app, resources)
-    return planned_sweep(trainable, {}, config, run_config, folder, "hydra", _PRELOAD)
+    intent, code = planned_sweep(trainable, {}, config, run_config, folder, "hydra", _PRELOAD)
+    return replace(intent, errored="keep") if is_extension else intent, code
+
+
+def is_on_host(settings: Any) -> bool:
+    return isinstance(backend := find_backend(settings.backend), Cluster) and bool(backend.host)
 
 
 def _placed(settings: Any) -> tuple[Backend, dict[str, float]]:
@@ -149,16 +163,17 @@ def _text_of(path: str) -> str:
     return (copies.read(path) or b"").decode(errors="replace")
 
 
-def _unnamed(config: Any, constants: Config, files: Sequence[str]) -> Folder:
+def _unnamed(config: Any, constants: Config, files: Sequence[str], backend: Backend) -> Folder:
     """The same command goes on with a sweep that it left unfinished, if its files are the same."""
     code = sorted((path, digest_of(path) or "") for path in files)
     search = OmegaConf.to_container(config.hydra.sweeper, enum_to_str=True)
     mark = digest(repr([code, constants, search, list(config.hydra.overrides.task)]))[-6:]
     stem = f"{config.hydra.job.name}-{mark}"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    folders = (folder_for(name, None, "") for name in names)
-    return next(folder for folder in folders if not _has_ended_well(folder))
+    folders = (run_folder(name, None, "", backend) for name in names)
+    return next(folder for folder in folders if not _has_ended_well(folder, backend))
 
 
-def _has_ended_well(folder: Folder) -> bool:
+def _has_ended_well(folder: Folder, backend: Backend) -> bool:
+    see_earlier(folder, backend_spec(backend))
     return is_run(folder.path) and is_done(Snapshot.read(folder).tree, RetryRequested(True))

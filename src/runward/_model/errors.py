@@ -17,8 +17,16 @@ class RunBusyError(RunwardError):
     """Another controller holds the run."""
 
 
+class LeaseLostError(RunwardError):
+    """Another controller has taken the run from this one."""
+
+
 class RunEndedError(RunwardError):
     """The run has ended, so there is nothing to do."""
+
+
+class ChangedMeanwhileError(RunwardError):
+    """Another launch has changed the project's copy since this one looked at it."""
 
 
 class StorageError(OSError):

@@ -93,6 +93,9 @@ class Why(StrEnum):
     OUTPUTS_MISSING = auto()
     OUTPUTS_SHORT = auto()
     QUEUE_FULL = auto()
+    NO_SUBMITS = auto()
+    NO_COMMANDS = auto()
+    TAKEOVERS_FRUITLESS = auto()
     STEP_FAILED = auto()
     STEP_DELAYED = auto()
 

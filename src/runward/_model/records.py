@@ -41,6 +41,8 @@ class Opened(Data, frozen=True, tag="Opened"):
     parent: str | None = None
     role: Role | None = None
     """A child run's first record has its parent's name, and its role there."""
+    is_handover: bool = False
+    """Only the controller is another, so a pause and the warnings stand."""
 
 
 class Moved(Data, frozen=True, tag="Moved"):

@@ -66,6 +66,8 @@ class Origin(Data, frozen=True):
     """`sys_path` leaves Python's own folders out, since a node's Python brings others."""
     source: str | None = None
     """A folder in the run's `code` folder, with the project's files as they were."""
+    is_copy: bool = False
+    """`cwd` is in the copy of a project that is on another machine."""
 
 
 class ClusterSpec(Data, frozen=True):
@@ -265,6 +267,8 @@ class JobSpec(_Spec, frozen=True, tag="job"):
     retry: RetryPolicy = RetryPolicy()
     avoid: tuple[str, ...] = ()
     """Nodes that are known to be bad."""
+    epilogue: str = ""
+    """Bash that follows the script's exit. It is there if a controller stands by in the job."""
 
     config: ClassVar[None] = None
 

@@ -113,6 +113,13 @@ def send_signal(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
+def exists(pid: int) -> bool:
+    with suppress(OSError):
+        os.kill(pid, 0)
+        return True
+    return False
+
+
 def kill_children(sparing: Collection[int] = ()) -> None:
     """Kill and reap all that is below this process, including what is forked meanwhile."""
     while to_kill := [pid for pid in children(os.getpid()) if pid not in sparing]:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from runward._batch.successor import with_successor
 from runward._model.data import Data
 from runward._model.errors import RunwardError
 from runward._model.exit_codes import ExitCode
@@ -96,6 +97,7 @@ class Catalog:
                 return _Seen(_ended(name, ending), now)
             else:
                 snapshot = Snapshot.read(self.folder(name))
+            snapshot = with_successor(snapshot)
             return _Seen(listing_of(snapshot), now, snapshot)
         except (RunwardError, OSError) as error:
             return _Seen(Listing(name, UNREADABLE, str(error)))

@@ -1,6 +1,7 @@
 """A failure in words: the cause, what was decided about it, and what to do next."""
 
 import os
+import re
 import sys
 from textwrap import indent
 
@@ -23,6 +24,7 @@ from runward._present.reasons import say
 from runward._values.words import counted, duration, name_ranks
 
 MAX_CULPRITS = 3
+_MISSING = re.compile(r"NotFound|No such file|not found|not exist|MissingConfig", re.IGNORECASE)
 _SLIPS = ("NameError", "UnboundLocalError", "SyntaxError", "IndentationError", "AttributeError")
 """Nobody wants to be told how to retry these."""
 
@@ -131,9 +133,20 @@ def decided(
             return f"Not retried: it would have no score again. {remedy(fault)}."
         case Verdict.NOT_RETRIED if fault.exit is Exit.STORAGE_FULL:
             return f"Not retried: the disk is full. {remedy(fault)}, then resume the run."
+        case Verdict.NOT_RETRIED if _may_have_stayed_behind(fault, spec):
+            return (
+                "Not retried: it would fail again. The run is in a copy of the project, without "
+                "what git ignores, environments, secrets and large data. To send such a file, name "
+                "it with --input, or in the cluster's `inputs`."
+            )
         case Verdict.NOT_RETRIED:
             way = "--max-restarts N" if script else "" if is_hydra else _opt_in(fault)
             return job_failures.would_fail_again("" if fault.exception in _SLIPS else way)
+
+
+def _may_have_stayed_behind(fault: Fault, spec: TrainSpec | JobSpec) -> bool:
+    said = f"{fault.exception} {say(fault.message)} {fault.output}"
+    return isinstance(spec, TrainSpec) and spec.origin.is_copy and bool(_MISSING.search(said))
 
 
 def _budget(decision: Decision, fault: Fault, policy: RetryPolicy) -> str:

@@ -148,6 +148,11 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     "no other job",
     Why.OUTPUTS_MISSING: "the job left no {names:list}",
     Why.QUEUE_FULL: "waiting for room in the queue: {cause}",
+    Why.NO_SUBMITS: "compute nodes can't submit jobs here ({cause}), so work that needs a new job "
+    "waits for a controller on a login node, which `runward resume` starts",
+    Why.NO_COMMANDS: "they lack the scheduler's commands",
+    Why.TAKEOVERS_FRUITLESS: "controllers in jobs have taken the run over {count} times with no "
+    "progress between, so no more will. See controller.log",
     Why.STEP_FAILED: "could not {verb:step}: {cause}",
     Why.STEP_DELAYED: "{cause} (try {tried} of {tries}, the next in {delay_s:time})",
     Why.JOB_SETTING_UP: "job {id} is setting up",

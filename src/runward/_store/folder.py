@@ -9,6 +9,7 @@ from runward._model.errors import UsageError
 from runward._model.records import ROOT
 from runward._store import caches
 from runward._store.files import names_in
+from runward._store.mirror import Mirror, read_mirror
 
 MAX_NAME_BYTES = 200
 StrPath = str | os.PathLike[str]
@@ -35,6 +36,20 @@ class Folder:
 
         short = self.root.parent == storage() and not self.name.startswith("-")
         return shlex.quote(self.name if short else str(self.path))
+
+    @cached_property
+    def mirror(self) -> Mirror | None:
+        """Set if the run is on another host. What can change of that is in `mirror_now`."""
+        return self.mirror_now
+
+    @property
+    def mirror_now(self) -> Mirror | None:
+        return read_mirror(self.root)
+
+    @property
+    def place(self) -> str:
+        """Where the run's own files are."""
+        return self.locate(".") if self.mirror else str(self.path)
 
     @property
     def journal(self) -> Path:
@@ -111,7 +126,12 @@ class Folder:
 
     def locate(self, location: str) -> str:
         """Where a manifest's `location` is now: a path, or a URL."""
-        return location if is_url(location) else str(self.path / location.removeprefix("file://"))
+        if is_url(location):
+            return location
+        name = location.removeprefix("file://")
+        if mirror := self.mirror:
+            return f"ssh://{mirror.site.name}{Path(mirror.path, self.run, name)}"
+        return str(self.path / name)
 
 
 def is_url(path: StrPath | None) -> bool:

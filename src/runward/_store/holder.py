@@ -18,11 +18,13 @@ class Holder(Data, frozen=True):
     """Names its heartbeat file, and marks the processes that it starts."""
     boot: str = ""
     """A service that starts with its machine may get the same pid, at the same moment, again."""
+    yields: bool = False
+    """It is a controller that gives the run up to a person's, when asked."""
 
     @classmethod
-    def here(cls, token: str | None = None) -> "Holder":
+    def here(cls, token: str | None = None, *, yields: bool = False) -> "Holder":
         pid, token = os.getpid(), token or os.urandom(8).hex()
-        return cls(_this_host(), pid, _start_of(pid) or 0.0, token, _this_boot())
+        return cls(_this_host(), pid, _start_of(pid) or 0.0, token, _this_boot(), yields)
 
     @property
     def is_local(self) -> bool:

@@ -33,6 +33,10 @@ class Intent(Data, frozen=True):
     """The controller's token, if a process that it is to own has been started already."""
     unless_ended: bool = False
     """The run was live when it was asked for, so an ending that has come since then stands."""
+    carries_on: bool = False
+    """Only a controller is wanted. The run is to go on just as it was."""
+    hands_over: bool = False
+    """No person waits for this controller. It leaves the run to a job, or to a person who asks."""
 
     @property
     def folder(self) -> Folder:

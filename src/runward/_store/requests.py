@@ -32,6 +32,8 @@ class Kind(StrEnum):
     RETRY = "retry"
     """A sweep's errored trials are to go on, or else the trial that it is sent to."""
     STACKS = "stacks"
+    YIELD = "yield"
+    """The sender wants to be the controller. Standbys hold back until it removes the request."""
 
 
 class Request(Data, frozen=True):
@@ -84,6 +86,11 @@ def _is_awaited(request: Path) -> bool:
         sender = msgspec.json.decode(request.read_bytes(), type=Holder)
         return sender.is_local and not sender.is_dead
     return False
+
+
+def is_asked(folder: Folder, kind: Kind) -> bool:
+    found = map(_NAME.fullmatch, files.names_in(folder.requests))
+    return any(match and match[2] == kind for match in found)
 
 
 def take(directory: Path, segment: int) -> Iterator[Request]:

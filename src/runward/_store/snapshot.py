@@ -10,6 +10,7 @@ from runward._core.history import History
 from runward._core.reports import that_count
 from runward._core.tree import Runs, RunTree
 from runward._model.errors import RunNotFoundError
+from runward._model.jobs import Phase, Submission
 from runward._model.records import ROOT, Role
 from runward._model.reports import Metrics, Row
 from runward._model.spec import JobSpec, RetentionPolicy, TrainSpec
@@ -32,6 +33,10 @@ class Snapshot:
         self.folder, self.journal, self.held = folder, journal, held
         self.tree = journal.tree
         self.run: History = self.tree[folder.run]
+        self.successor: Submission | None = source.successor if source else None
+        """With no controller, the job that will bring one. `_batch/successor.py` finds it."""
+        if folder.mirror and not source and (seen := folder.mirror_now):
+            self.successor = seen.successor
         self._deletions: DeletionFinder = source._deletions if source else DeletionFinder()
         self.is_validated: Callable[[str], bool] = self.tree.is_validated
         if journal.length:  # The tree is no controller's, so it stays as it is.
@@ -58,6 +63,11 @@ class Snapshot:
             return Snapshot.read(self.folder)
         return Snapshot(self.folder, self.journal, held=held)
 
+    def awaiting(self, job: Submission) -> "Snapshot":
+        snapshot = self.of(self.folder.run)
+        snapshot.successor = job
+        return snapshot
+
     def of(self, run: str) -> "Snapshot":
         return Snapshot(self.folder.of(run), self.journal, held=self.held, source=self)
 
@@ -68,7 +78,7 @@ class Snapshot:
 
     def present(self) -> History:
         """`run`, without the checkpoints that a person has deleted. It looks at the storage."""
-        if not (kept := dict(self.run.checkpoints)):
+        if not (kept := dict(self.run.checkpoints)) or self.folder.mirror:
             return self.run
         gone = self._deletions.gone(self.folder, self.training.storage_url, kept.values())
         return replace(self.run, checkpoints={at: kept[at] for at in kept if at not in gone})
@@ -78,11 +88,19 @@ class Snapshot:
         return self.held and not self.run.is_terminal
 
     @property
+    def goes_on(self) -> bool:
+        """Whether the run gets any further with no person's help."""
+        return bool(self.held or self.successor) and not self.run.is_terminal
+
+    @property
     def status(self) -> str:
         is_paused = self.run.state is State.PAUSED and not self.run.is_between_turns
         if self.held or self.run.is_terminal or is_paused:
             return self.run.status.value
-        return UNATTENDED
+        if self.successor is None:
+            return UNATTENDED
+        is_queued = self.successor.phase is Phase.WAITING and self.run.status is State.RUNNING
+        return (State.SCHEDULING if is_queued and not self.run.outcome else self.run.status).value
 
     @property
     def has_live_job(self) -> bool:

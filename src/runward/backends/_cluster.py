@@ -66,6 +66,9 @@ class Cluster:
         warning_s: How long before a time limit workers are warned: at most a quarter of it.
         interface: The network on which the nodes meet, such as "ib0" or "10.1.0.0/16". By default,
             the one that the first node's host name leads to.
+        controllers_in_jobs: Have one of a run's jobs take it over when its controller goes away.
+        inputs: With a host, files and folders of the project that are sent although git ignores
+            them or they are large.
         snapshot: Run the project's source as it was at the start, whatever is edited later.
         grace_period_s: As for `Local`.
         start_method: As for `Local`.
@@ -94,6 +97,8 @@ class Cluster:
     validation_jobs: bool = True
     warning_s: float = 120.0
     interface: str | None = None
+    controllers_in_jobs: bool = True
+    inputs: str | Sequence[str] = ()
     snapshot: bool = True
     grace_period_s: float = 5.0
     start_method: Literal["fork", "spawn"] | None = None
@@ -114,6 +119,8 @@ class Cluster:
         if not 1 <= amount("warning_s", self.warning_s) <= 65_535:  # Slurm's own bounds.
             raise UsageError(f"warning_s must be from 1 to 65535, not {self.warning_s!r}")
         one_of("validation_jobs", self.validation_jobs, True, False)
+        one_of("controllers_in_jobs", self.controllers_in_jobs, True, False)
+        texts("inputs", self.inputs)
         one_of("snapshot", self.snapshot, True, False)
         Local(grace_period_s=self.grace_period_s, start_method=self.start_method)
 

@@ -30,8 +30,11 @@ class ResultGrid:
     """The `Result` of each of a sweep's trials, in the order in which they were created."""
 
     def __init__(self, snapshot: Snapshot, *, unpickle: bool = False) -> None:
-        """Only a `Tuner`, which runs the sweep's code anyway, has configs unpickled."""
-        self._folder, self._unpickle = snapshot.folder, unpickle
+        """Only a `Tuner`, which runs the sweep's code anyway, has configs unpickled.
+
+        Not even then are those that have come from another host.
+        """
+        self._folder, self._unpickle = snapshot.folder, unpickle and not snapshot.folder.mirror
         vars(self)["_snapshot"] = snapshot
 
     def __getstate__(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from runward._values.arguments import one_of
 from runward._values.metrics import flatten, kinds, thaw
 from runward._values.unsupported import unsupported_members
 from runward.runs import _html as html
+from runward.runs._elsewhere import checkpoint_at, file_of
 
 if TYPE_CHECKING:
     import pandas
@@ -117,7 +118,7 @@ class ReportedCheckpoint:
 
 
 def reported(folder: Folder, kept: KeptCheckpoint) -> ReportedCheckpoint:
-    checkpoint = Checkpoint(folder.locate(kept.manifest.location))
+    checkpoint = checkpoint_at(folder, kept.manifest.location)
     return ReportedCheckpoint(checkpoint, thaw(kept.metrics), kept.status)
 
 
@@ -158,6 +159,11 @@ class Result:
         """`result_of` sets this. Only a result that was unpickled reads its folder again."""
         return Snapshot.read(find_run(self.path, storage_path=".")).present()
 
+    @property
+    def _folder(self) -> Folder:
+        path = Path(self.path)
+        return Folder(path.parent, path.name) if Folder(path.parent).mirror else Folder(path)
+
     @classmethod
     def from_path(cls, path: StrPath, storage_filesystem: None = None) -> "Result":
         """What `fit()` gave for the run in this folder, in any process."""
@@ -172,7 +178,7 @@ class Result:
     def return_value(self) -> Any:
         """What rank 0 returned. What isn't plain data is unpickled now, for its owner only."""
         file = self._value_file
-        return returned.load(Path(self.path, file)) if file else thaw(self._value)
+        return returned.load(file_of(self._folder, file)) if file else thaw(self._value)
 
     @cached_property
     def metrics_dataframe(self) -> "pandas.DataFrame":
@@ -206,7 +212,7 @@ class Result:
             known = {k: v for _, metrics in self.best_checkpoints for k, v in metrics.items()}
             have = f"they have {kinds(known)}" if known else "none has any metric"
             raise RunwardError(f"no checkpoint has a number for {metric!r}; {have}")
-        return reported(Folder(Path(self.path)), top).checkpoint
+        return reported(self._folder, top).checkpoint
 
     def _repr_html_(self) -> str:
         kept, failures = self.best_checkpoints[::-1], self.validation_failures

@@ -4,10 +4,9 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from runward._model.errors import RunwardError
-from runward._store.finding import find_run
 from runward._store.folder import Folder, StrPath, storage
-from runward._store.snapshot import Snapshot
 from runward.runs import _steering
+from runward.runs._reading import locate, read, read_afresh, watch
 
 if TYPE_CHECKING:
     from runward.runs._grid import ResultGrid
@@ -15,8 +14,11 @@ if TYPE_CHECKING:
 
 
 def get(name_or_path: StrPath, *, storage_path: StrPath | None = None) -> "Run":
-    """The run of that name or at that path. A trial is named `SWEEP/trial_00003`."""
-    return Run(find_run(name_or_path, storage_path))
+    """The run of that name or at that path. A trial is named `SWEEP/trial_00003`.
+
+    `CLUSTER:NAME` is a run on the host of a cluster in `runward.toml`.
+    """
+    return Run(locate(name_or_path, storage_path))
 
 
 def find(
@@ -53,22 +55,22 @@ class Run:
     @property
     def status(self) -> str:
         """Such as "RUNNING", "PAUSED", "UNATTENDED" or "FINISHED"."""
-        return Snapshot.read(self._folder).status
+        return read_afresh(self._folder).status
 
     def export(self) -> dict[str, Any]:
         """What `runward status --json` prints."""
         from runward._present.export.document import export
 
-        return export(Snapshot.read(self._folder))
+        return export(read_afresh(self._folder))
 
     def wait(self, timeout_s: float | None = None) -> str:
-        """Wait until the run ends or has no controller, and return its status then.
+        """Wait until the run ends or needs a person, and return its status then.
 
         Raises:
             TimeoutError: If that takes longer than `timeout_s`.
         """
-        for snapshot in _steering.watch(self._folder, math.inf if timeout_s is None else timeout_s):
-            if not snapshot.attended:
+        for snapshot in watch(self._folder, math.inf if timeout_s is None else timeout_s):
+            if not snapshot.goes_on:
                 return snapshot.status
         raise TimeoutError(f"{self.name} has not ended within {timeout_s} s")
 
@@ -77,10 +79,31 @@ class Run:
         from runward.runs._grid import ResultGrid
         from runward.runs._result import result_of
 
-        status, snapshot = self.wait(), Snapshot.read(self._folder)
+        status, snapshot = self.wait(), read(self._folder)
         if not snapshot.run.is_terminal:
             raise RunwardError(f"{self.name} is {status} and has no controller: resume() it first")
         return ResultGrid(snapshot) if snapshot.kind == "sweep" else result_of(snapshot)
+
+    def fetch(
+        self,
+        to: StrPath | None = None,
+        *,
+        best: bool = False,
+        checkpoint: str | None = None,
+        path: str | None = None,
+    ) -> str:
+        """Copy the latest checkpoint here, whole or not at all, and return where it is.
+
+        Args:
+            to: By default, a new name in the working directory.
+            best: Copy the best checkpoint, or that of a sweep's best trial.
+            checkpoint: Copy the checkpoint of this name.
+            path: Copy a file or a folder that the run has written in its working directory.
+        """
+        from runward.runs._fetching import fetch
+
+        snapshot = read_afresh(self._folder)
+        return str(fetch(snapshot, to, is_best=best, checkpoint=checkpoint, path=path))
 
     def abort(self) -> None:
         """Stop the run, and return once it has ended. It can be resumed later.

@@ -1,12 +1,14 @@
 """Aborting, pausing and resuming a run, whichever controllers come and go meanwhile."""
 
-import math
 import signal
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
+from runward._batch.successor import with_successor
 from runward._core.opening import Errored
 from runward._model.errors import RunBusyError, RunEndedError, RunwardError, UsageError
 from runward._model.records import ROOT, Entry, Moved, Role
@@ -22,6 +24,10 @@ from runward._store.intent import Intent
 from runward._store.journal.segments import read_on
 from runward._store.snapshot import Snapshot
 from runward._values.words import duration
+from runward.runs._reading import MAX_READ_GAP_S, read, watch
+
+if TYPE_CHECKING:
+    from runward._protocol.remote import Verb
 
 ANSWER_WAIT_S = 60.0
 """How long a controller has to take a request."""
@@ -33,15 +39,18 @@ OUTAGE_WAIT_S = 10.0
 """The same, while the scheduler can't be reached."""
 
 MAX_TAKEOVERS = 3
-MAX_READ_GAP_S = 2.0
+STACKS_WAIT_S = 10.0
 
 
 def abort(folder: Folder) -> None:
     """Returns only if the run has been ABORTED, or had ended before."""
-    now = Snapshot.read(folder)
+    if folder.mirror:
+        _elsewhere(folder, "abort", None)
+        return
+    now = read(folder)
     if now.run.is_terminal:
         return
-    if not now.attended:
+    if not (now.attended or (now.goes_on and now.run.role is Role.TRIAL)):
         _refuse_part(folder, "abort")
     journal, created_at, takeovers, ending = now.journal, now.run.created_at, 0, None
     while ending is None:
@@ -59,11 +68,15 @@ def abort(folder: Folder) -> None:
 def pause(folder: Folder) -> bool:
     """Returns whether a controller took the request."""
     _refuse_part(folder, "pause")
-    return _ask(Snapshot.read(folder), requests.Kind.PAUSE)
+    if folder.mirror:
+        return bool(_elsewhere(folder, "pause", bool))
+    return _ask(read(folder), requests.Kind.PAUSE)
 
 
-def resume(folder: Folder, *, detach: bool, failed: bool = False) -> bool:
+def resume(folder: Folder, *, detach: bool, failed: bool = False, hands_over: bool = False) -> bool:
     """Returns whether a new controller was started. A run that ends meanwhile stays as it ends."""
+    if folder.mirror:
+        return _resume_elsewhere(folder, detach=detach, failed=failed)
     part = Snapshot.read(folder)
     trial = folder.run if part.run.role is Role.TRIAL else None
     if trial is None:
@@ -76,7 +89,10 @@ def resume(folder: Folder, *, detach: bool, failed: bool = False) -> bool:
 
     errored: Errored = "resume" if failed and not trial else "keep"
     intent = Intent(str(folder.root), None, errored, trial, unless_ended=not asked.run.is_terminal)
-    if asked.attended:
+    intent, holder = replace(intent, hands_over=hands_over), asked.journal.holder
+    if asked.run.is_aborting and (holder and holder.yields) and read(folder.of(ROOT)).goes_on:
+        return False
+    if asked.attended and not (holder and holder.yields):
         main.log_in(intent)
         _continue_controller(asked)
         retries = asked.kind == "sweep" and (failed or part.run.is_terminal)
@@ -93,35 +109,73 @@ def resume(folder: Folder, *, detach: bool, failed: bool = False) -> bool:
     return True
 
 
-def watch(folder: Folder, timeout_s: float) -> Iterator[Snapshot]:
-    """The run, again and again. A large one is read less often."""
-    started, snapshot = time.monotonic(), Snapshot.read(folder)
-    until = started + timeout_s
-    while True:
-        yield snapshot
-        now = time.monotonic()
-        if now >= until:
-            return
-        time.sleep(min(max(0.03, 3 * (now - started)), MAX_READ_GAP_S, until - now))
-        started, snapshot = time.monotonic(), snapshot.refreshed()
+def stacks(folder: Folder) -> str:
+    """Where a live run's workers are, or why that can't be said. Empty if there are none."""
+    snapshot = Snapshot.read(folder)
+    if not snapshot.attended or not snapshot.run.open_attempt or snapshot.trials:
+        return ""
+    if folder.mirror:
+        return str(_elsewhere(folder, "stacks", str))
+    try:
+        request = requests.send(folder, requests.Kind.STACKS, snapshot.journal.segments)
+    except PermissionError:
+        return "Only the run's owner can ask for its stacks."
+    reply = requests.reply_path(request)
+    try:
+        for now in watch(folder, STACKS_WAIT_S):
+            if caches.exists(reply):
+                text = reply.read_text(encoding="utf-8")
+                return f"Now: {text}" if text else ""
+            if not now.attended:
+                return ""
+        return f"The controller gave no stacks within {STACKS_WAIT_S:g} s. It may be suspended."
+    finally:
+        request.unlink(missing_ok=True)
+        reply.unlink(missing_ok=True)
+
+
+def _elsewhere(folder: Folder, verb: "Verb", kind: Any) -> Any:
+    from runward._remote.watching import steer
+
+    return steer(folder, verb, kind)
+
+
+def _resume_elsewhere(folder: Folder, *, detach: bool, failed: bool) -> bool:
+    from runward._protocol.remote import Started
+    from runward._remote.follow import follow
+
+    started = _elsewhere(folder, "resume failed" if failed else "resume", Started | None)
+    if started and not detach and follow(folder.of(ROOT), started)[1]:
+        raise KeyboardInterrupt
+    return started is not None
+
+
+def _summon(folder: Folder) -> None:
+    """Give a run that waits for a job to take it over a controller for now."""
+    from runward._controller.main import detach
+
+    with suppress(RunBusyError, RunEndedError):
+        detach(Intent(str(folder.root), carries_on=True, hands_over=True))
 
 
 def _waiting(folder: Folder) -> Iterator[tuple[Snapshot, float]]:
     """The run, and how long it has been watched, less the time that this process was suspended."""
     clock = AwakeClock(longest_s=2 * MAX_READ_GAP_S)
     began = clock()
-    for now in watch(folder, math.inf):
+    for now in watch(folder):
         yield now, clock() - began
 
 
 def _ask(snapshot: Snapshot, kind: requests.Kind, about: Folder | None = None) -> bool:
     """Wait until a controller takes a request. False if the run is left with none."""
-    while snapshot.attended:
-        segment = snapshot.journal.segments
+    while snapshot.goes_on:
+        segment = snapshot.journal.segments + (not snapshot.attended)
         request = requests.send(about or snapshot.folder, kind, segment)
+        if not snapshot.attended:
+            _summon(snapshot.folder)
         for now, waited_s in _waiting(snapshot.folder):
             # In this order, since a new controller removes the last one's requests unread.
-            is_gone, snapshot = not caches.exists(request), now.refreshed()
+            is_gone, snapshot = not caches.exists(request), with_successor(now.refreshed())
             if snapshot.journal.segments != segment:
                 break
             if is_gone:
@@ -142,6 +196,14 @@ def _await_abort(folder: Folder, request: Path, segment: int, may_take_over: boo
         if now.attended:
             _continue_controller(now)
             _expect_progress(now, waited_s)
+        elif folder.run != ROOT and now.goes_on and may_take_over:
+            early = requests.send(folder, requests.Kind.ABORT, segment + 1)  # It soon leaves again.
+            _summon(folder)
+            for now in watch(folder, ANSWER_WAIT_S):
+                if now.run.is_terminal or not now.attended:
+                    break
+            requests.remove(early)
+            return True
         elif folder.run != ROOT:
             raise RunwardError(
                 f"{folder.name} was not aborted, as {folder.root.name} has lost its controller. "

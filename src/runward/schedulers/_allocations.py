@@ -1,5 +1,6 @@
 """What a scheduler can do for a job that holds nodes for workers. It is not in the plugin API."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from runward._core.group.lead import Notice
@@ -9,6 +10,12 @@ from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
 from runward.schedulers._jobs import Request
 from runward.schedulers._replies import Reply
+
+_OF_JOB = re.compile(
+    r"SLURM_(?!CONF|CLUSTERS|JWT|TIME_FORMAT)\w+|SLURMD_\w+|LSB_(JOB|HOSTS|MCPU)\w*"
+    r"|PBS_(JOB\w+|NODE\w+|O_\w+|TASKNUM|ENVIRONMENT)|SGE_(TASK|HGR|O|STD)\w*|PE_HOSTFILE|NSLOTS"
+    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|HOSTNAME|RUNWARD_ATTEMPT"
+)
 
 
 class ListedNode(Data, frozen=True):
@@ -41,6 +48,16 @@ class AllocationSupport:
     """Run at a job's start, and when it is signalled, these print what `parse_notice` reads."""
     defaults_cpus_per_gpu = False
     """True if a site may give each GPU some CPUs, unless the job says how many it wants."""
+    has_dependencies = False
+    """True if `placing` can have a job wait for others to end."""
+
+    def placing(self, given: Sequence[str], after: Sequence[str]) -> tuple[str, ...]:
+        """Return the directives of a small job that goes where one with the `given` ones does."""
+        return ()
+
+    def is_of_job(self, variable: str) -> bool:
+        """Whether a scheduler sets this variable to describe the job that it runs."""
+        return bool(_OF_JOB.fullmatch(variable))
 
     def nodes_command(self, request: Request) -> str | None:
         """Return a command that lists the cluster's nodes, for `parse_nodes`."""

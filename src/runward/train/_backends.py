@@ -4,7 +4,7 @@ import importlib.util
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -12,11 +12,14 @@ from msgspec.structs import replace
 
 from runward._backends.batch.settings import BatchSettings
 from runward._backends.registry import backend_class, installed
-from runward._model.errors import UsageError
+from runward._model.errors import RunNotFoundError, UsageError
 from runward._model.spec import BackendSpec, Origin
+from runward._store import files
 from runward._store.code.pickles import python_version
-from runward._store.code.selection import project_paths
+from runward._store.code.selection import editable_packages, project_paths
 from runward._store.code.source import Source
+from runward._store.folder import Folder, StrPath, folder_for
+from runward._store.mirror import Site
 from runward._values.arguments import texts
 from runward._values.configs import texts_in
 from runward._values.words import needs_extra
@@ -74,17 +77,15 @@ def backend_spec(backend: Backend) -> BackendSpec:
     from runward._batch.settings import defaults, lines_of, setup_lines, stated, with_inherited
     from runward.backends._cluster import cluster_spec
 
-    if backend.host:
-        raise UsageError(
-            f"training needs a filesystem that the compute nodes share, so it can't go through "
-            f"SSH to {backend.host}: start it there, on a cluster that has no 'host'"
-        )
     directives = lines_of("directives", backend.directives)
     given = defaults(backend, stated(backend, None, directives))
-    launcher = _words(backend.launcher)
+    # On a host, "~" is for that host to expand.
+    expand: Callable[[str], str] = str if backend.host else os.path.expanduser
+    launcher = tuple(map(expand, _words(backend.launcher)))
+    default_python = "python3" if launcher or backend.host else sys.executable
     settings = BatchSettings(
         cluster=cluster_spec(backend),
-        python=os.path.expanduser(backend.python or ("python3" if launcher else sys.executable)),
+        python=expand(backend.python or default_python),
         max_jobs=int(backend.max_jobs),
         warning_s=float(backend.warning_s),
         settings=given,
@@ -94,9 +95,40 @@ def backend_spec(backend: Backend) -> BackendSpec:
         workers_per_node=per_node,
         validation_jobs=bool(backend.validation_jobs),
         interface=backend.interface,
+        controllers_in_jobs=bool(backend.controllers_in_jobs),
     )
     stored: BackendSpec = msgspec.json.decode(msgspec.json.encode(settings))
+    if backend.host:
+        from runward._remote.sites import site_for
+
+        stored["site"] = msgspec.to_builtins(site_for(backend))
     return stored | workers
+
+
+def run_folder(
+    name: str | None, storage_path: StrPath | None, stem: str, backend: Backend | str | None
+) -> Folder:
+    """The folder of a run that is about to start. For one on another host, that is its mirror."""
+    cluster = find_backend(backend)
+    if not (isinstance(cluster, Cluster) and cluster.host):
+        return folder_for(name, storage_path, stem)
+    from runward._remote.sites import mirror_of, site_for
+
+    site = site_for(cluster)
+    here = folder_for(name and name.removeprefix(f"{site.name}:"), storage_path, stem)
+    return mirror_of(site, here.name, here.root.parent)
+
+
+def see_earlier(folder: Folder, backend: BackendSpec) -> None:
+    """Have the mirror show what now has this name on the cluster, if that is another host."""
+    if "site" in backend:
+        from runward._remote import mirroring
+
+        try:
+            mirroring.refresh(folder, msgspec.convert(backend["site"], Site))
+        except RunNotFoundError:
+            if folder.mirror_now:
+                files.remove_tree(folder.root)
 
 
 def _words(launcher: str | Sequence[str]) -> tuple[str, ...]:
@@ -104,15 +136,24 @@ def _words(launcher: str | Sequence[str]) -> tuple[str, ...]:
         words = shlex.split(launcher) if isinstance(launcher, str) else texts("launcher", launcher)
     except ValueError as error:
         raise UsageError(f"launcher can't be split into words: {error}") from None
-    return tuple(map(os.path.expanduser, words))
+    return tuple(words)
 
 
 def origin_of(
-    sys_path: Sequence[str], *, portable: bool, snapshot: bool, arguments: Iterable[object] = ()
+    sys_path: Sequence[str],
+    *,
+    portable: bool,
+    snapshot: bool,
+    arguments: Iterable[object] = (),
+    is_sent: bool = False,
 ) -> tuple[Origin, list[Source]]:
-    """The files that `arguments` name, at any depth, are in the snapshot wherever they are."""
+    """The files that `arguments` name, at any depth, are in the snapshot wherever they are.
+
+    A project that `is_sent` to another host takes along its editable packages.
+    """
     paths = [os.path.abspath(entry) for entry in sys_path]
     paths = project_paths(paths) if portable else paths
+    paths += list(map(os.path.dirname, editable_packages())) if is_sent else []
     origin = Origin(os.getcwd(), tuple(paths), sys.executable, python_version(), portable)
     if not snapshot:
         return origin, []

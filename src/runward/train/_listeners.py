@@ -133,12 +133,13 @@ def _pickled(listener: CallbackListener) -> bytes | None:
     return None
 
 
-def check_detachable(run_config: RunConfig) -> None:
+def check_detachable(run_config: RunConfig, who: str = "start()") -> None:
     for callback in run_config.callbacks or ():
         try:
             dumps(callback)
         except Exception as error:
             raise UsageError(
-                f"start() needs the callback {type(callback).__name__} in another process, but it "
-                f"can't be pickled ({error}). Create that part in a hook, or use fit()."
+                f"{who} needs the callback {type(callback).__name__} in another process, but it "
+                f"can't be pickled ({error}). Create that part in a hook"
+                + (", or use fit()." if who == "start()" else ".")
             ) from None

@@ -30,11 +30,23 @@ def with_script(
     script, *arguments = task.argv
     first = os.path.dirname(os.path.realpath(script)) if task.form == "file" else os.getcwd()
     sys_path = [first, *sys.path[0 if sys.flags.safe_path else 1 :]]
-    is_unknown = task.form == "program" and names_in([script])
-    file = None if is_unknown else _source_of(script, task.form, sys_path)
+    is_sent, file = "site" in settings.backend, None
+    try:
+        file = (
+            None
+            if task.form == "program" and names_in([script])
+            else _source_of(script, task.form, sys_path)
+        )
+    except UsageError:  # It may be on the other host alone, unless it would be in the project.
+        if not is_sent or (task.form == "file" and not os.path.isabs(script)):
+            raise
     portable, nodes = not runs_here(settings.backend), _nodes_of(file)
     origin, source = origin_of(
-        sys_path, portable=portable, snapshot=snapshot, arguments=(*task.argv, *named)
+        sys_path,
+        portable=portable,
+        snapshot=snapshot,
+        arguments=(*task.argv, *named),
+        is_sent=is_sent,
     )
     if task.printout and nodes and _calls_report(nodes):
         task = replace(task, printout=replace(task.printout, is_read=False))

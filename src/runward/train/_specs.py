@@ -39,7 +39,7 @@ from runward.train._config import (
     retry_rules,
 )
 from runward.train._experiment import of_function
-from runward.train._listeners import callbacks_code
+from runward.train._listeners import callbacks_code, check_detachable
 from runward.train._run_config import RunConfig
 from runward.train._scripts import with_script
 from runward.train._shipping import main_sources, preloads, ship
@@ -82,7 +82,10 @@ def build(
     if run_config.stop is not None:
         rule = rule_for(run_config.stop, validates=training.validation is not None)
         stop = ship(rule, {"stop": run_config.stop})
-    callbacks = callbacks_code(run_config)
+    callbacks, placed, name = callbacks_code(run_config), backend_spec(backend), folder.name
+    if "site" in placed:
+        check_detachable(run_config, "a run on another host")
+        name = name.removeprefix(f"{placed['site']['name']}:")
     settings = TrainSpec(
         task=Function(code=""),
         origin=Origin("", (), "", ""),
@@ -99,8 +102,8 @@ def build(
             Objective(metric, kept.checkpoint_score_order) if metric else None,
             frequency=int(kept.checkpoint_frequency),
         ),
-        backend=backend_spec(backend),
-        storage_url=f"{check_url(str(url))}/{folder.name}" if is_url(url) else None,
+        backend=placed,
+        storage_url=f"{check_url(str(url))}/{name}" if is_url(url) else None,
         judged=stop is not None,
         saves_on_stop=bool(training.saves) and kept.checkpoint_at_end is not False,
         is_quiet=run_config.verbose == 0,
@@ -135,7 +138,13 @@ def build_code(
     validation, validation_code = _validation(training.validation)
     portable = not runs_here(settings.backend)
     named = [*sys.argv[1:], config, training.candidates]
-    origin, source = origin_of(sys.path, portable=portable, snapshot=snapshot, arguments=named)
+    origin, source = origin_of(
+        sys.path,
+        portable=portable,
+        snapshot=snapshot,
+        arguments=named,
+        is_sent="site" in settings.backend,
+    )
     spec = replace(
         settings,
         task=Function(code.name, training.torch),

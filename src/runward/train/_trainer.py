@@ -10,14 +10,14 @@ from runward._backends.spawning import early_agent
 from runward._model.spec import Torch
 from runward._model.states import State
 from runward._store.code.pickles import Code
-from runward._store.folder import Folder, folder_for
+from runward._store.folder import Folder
 from runward._store.intent import Intent
 from runward._values.arguments import instance, mapping, optional
 from runward._values.unsupported import unsupported, unsupported_members
 from runward.backends._local import Local
 from runward.runs import Run
 from runward.runs._result import Result, result_of
-from runward.train._backends import find_backend
+from runward.train._backends import find_backend, run_folder
 from runward.train._config import ScalingConfig, ValidationConfig, resources_of
 from runward.train._listeners import check_detachable, listeners
 from runward.train._run_config import RunConfig
@@ -111,7 +111,9 @@ class DataParallelTrainer:
 
     def _prepare(self) -> tuple[Intent, list[Code]]:
         config = self._run_config
-        folder = self._unfinished or folder_for(config.name, config.storage_path, "train")
+        folder = self._unfinished or run_folder(
+            config.name, config.storage_path, "train", config.backend
+        )
         self._unfinished = folder
         spec, code = build(self._training(), self._run_config, folder)
         return intent_of(folder, spec, config), code

@@ -15,6 +15,7 @@ from runward._store.folder import Folder
 from runward._store.intent import Intent
 from runward._values.arguments import optional, whole
 from runward.train import RunConfig
+from runward.train._backends import see_earlier
 from runward.train._shipping import ship
 from runward.train._specs import build, intent_of
 from runward.train._stopping import Stopper
@@ -80,6 +81,7 @@ def planned_sweep(
         fail_fast=bool(run_config.failure_config and run_config.failure_config.fail_fast),
         give_up_after=optional(whole, "give_up_after", config.give_up_after, 1),
     )
+    see_earlier(folder, trial.backend)
     intent = with_space(replace(intent_of(folder, spec, run_config), errored="resume"), plan, space)
     parts = {"param_space": space, "search_alg": config.search_alg, "scheduler": config.scheduler}
     plan_code = ship(plan, parts)

@@ -11,15 +11,17 @@ from runward._model.errors import RunNotFoundError, RunwardError, UsageError
 from runward._model.states import State
 from runward._store.code.pickles import Code
 from runward._store.finding import find_run
-from runward._store.folder import Folder, StrPath, folder_for
+from runward._store.folder import Folder, StrPath
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
 from runward._values.arguments import instance, mapping
 from runward._values.unsupported import unsupported
 from runward.runs import Run
 from runward.runs._grid import ResultGrid
+from runward.runs._reading import read_afresh
 from runward.runs._result import error_of
 from runward.train import DataParallelTrainer, RunConfig
+from runward.train._backends import run_folder
 from runward.train._listeners import check_detachable, listeners
 from runward.tune._config import TuneConfig
 from runward.tune._planning import planned_sweep
@@ -94,6 +96,8 @@ class Tuner:
         folder = find_run(path, storage_path=".")
         if Snapshot.read(folder).kind != "sweep":
             raise UsageError(f"{path} is not a sweep: call its trainer's fit() again")
+        if folder.mirror:
+            raise UsageError(f"{folder.name} is on another host: call fit() again, or Run.resume()")
         if not resume_unfinished:
             raise UsageError("unfinished trials always go on; to read the rest, use get_results()")
         if resume_errored and restart_errored:
@@ -140,13 +144,15 @@ class Tuner:
         """The results so far of a sweep that was fitted, started or restored."""
         if self._folder is None:
             raise RunwardError("there are no results yet: call fit(), or use Tuner.restore(path)")
-        return ResultGrid(Snapshot.read(self._folder), unpickle=True)
+        return ResultGrid(read_afresh(self._folder), unpickle=True)
 
     def _prepare(self) -> tuple[Intent, list[Code]]:
         if self._restored is not None:
             return self._restored()
         config, run_config = self._config, self._run_config
-        folder = self._unfinished or folder_for(run_config.name, run_config.storage_path, "sweep")
+        folder = self._unfinished or run_folder(
+            run_config.name, run_config.storage_path, "sweep", run_config.backend
+        )
         self._unfinished = folder
         return planned_sweep(self._trainable, self._space, config, run_config, folder)
 

@@ -9,6 +9,7 @@ from random import Random
 import msgspec
 
 from runward._backends.base import AllocationError, Backend, NodeRequest, Nodes, for_pool
+from runward._backends.batch.follow_up import FollowUp
 from runward._backends.batch.given import GivenBackend
 from runward._backends.batch.job_nodes import JobNodes
 from runward._backends.batch.mailbox_client import MailboxClient
@@ -92,6 +93,10 @@ class BatchBackend(Backend):
             config, orders, news = mailbox.brief, mailbox.orders.read(), mailbox.news.read()
             mailbox.asides.skip()
             yield survivor_of(name, config, orders, news)
+
+    def close(self) -> None:
+        if self._lease.tree.root.is_terminal:
+            FollowUp(self._lease.folder, self._settings, self._training, None).cancel()
 
     async def _plan(self, request: NodeRequest) -> tuple[JobSpec, AllocationConfig]:
         folder = self._lease.folder.of(request.name)

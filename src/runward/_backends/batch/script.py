@@ -5,12 +5,14 @@ from pathlib import Path
 from shlex import join, quote
 
 from runward._backends.batch.settings import BatchSettings
+from runward._batch.shell import quoted
 from runward._core.pool.faults import NEXT_LIFE, VACATED
 from runward._model.retry import RetryPolicy
-from runward._model.spec import JobSpec
+from runward._model.spec import JobSpec, TrainSpec
 from runward._os.processes import TOKEN_VARIABLE, python_command
 from runward._protocol.mailbox import AllocationConfig, Mailbox
 from runward._store.folder import Folder
+from runward._store.standby import StandbyFolder
 from runward.schedulers._registry import allocations_of
 
 # The script stays outside any container, since only there are the scheduler's commands at hand.
@@ -26,7 +28,7 @@ trap {on_term} TERM
 {{ {requeued}; }} >"$box/requeued-$key" 2>/dev/null
 {{ {limits}; }} >"$box/limits-$key" 2>/dev/null &
 [ ! -e {first_news} ] || echo {next_life}
-(trap - INT QUIT; export {token}=$token; {start_agents}) &
+{start_standby}(trap - INT QUIT; export {token}=$token; {start_agents}) &
 agents=$!
 while kill -0 $agents 2>/dev/null; do wait $agents; done
 wait $agents
@@ -39,6 +41,32 @@ if [ $status = {vacated} ] && {requeue}; then
     sleep 60 & wait
 fi
 exit $status
+"""
+
+# A standby that is killed is started again, and the job outlasts it: it may be the controller.
+_START_STANDBY = """\
+mkdir -p {folder}; rm -f {failed}
+(
+    trap : TERM USR1 USR2
+    for try in 1 2 3 4 5 6 7 8 9 10; do
+        {standby} $PPID {name} $$ "$token"
+        status=$?
+        [ $status -gt 128 ] || break
+    done
+    [ $status = 0 ] || : >{failed}
+    : >{pid}
+) </dev/null &
+echo $! >{pid}
+"""
+
+# If a set-up line has failed, no standby was started, and nobody else may be there to tell of it.
+_AWAIT_STANDBY = """\
+if [ -e {pid} ]; then
+    while read -r rw_pid <{pid} && kill -0 "$rw_pid" 2>/dev/null; do sleep 0.05; done
+    rm -f {pid}
+else
+    {standby} $$ {name} </dev/null >/dev/null 2>&1
+fi
 """
 
 _IGNORE_WARNINGS = "trap : USR1"
@@ -67,7 +95,7 @@ def job_for(
     settings: BatchSettings,
     folder: Folder,
     config: AllocationConfig,
-    cwd: str,
+    training: TrainSpec,
     *,
     leaves_cpus: bool,
 ) -> JobSpec:
@@ -79,7 +107,15 @@ def job_for(
     assert node is not None
     # Even one node gets a job step, since Slurm tells only steps that a grace time has begun.
     spread = allocations.on_each_node(config.nodes, {})
+    marks, name = StandbyFolder(folder), folder.run
+    of_standby = {
+        "standby": _standby(settings, folder, training),
+        "name": quote(name),
+        "folder": quote(str(marks.path)),
+        **{kind: quote(str(marks.mark(kind, name))) for kind in ("pid", "failed")},
+    }
     script = _JOB_SCRIPT.format(
+        start_standby=_START_STANDBY.format(**of_standby) * settings.controllers_in_jobs,
         mailbox=quote(str(folder.mailbox)),
         log=quote(str(Path(folder.job, "attempt-1.log"))),
         notice=allocations.notice_command,
@@ -116,9 +152,21 @@ def job_for(
         settings=settings.settings | {key: value for key, value in size.items() if value},
         directives=directives,
         setup=(_IGNORE_WARNINGS, *settings.setup) if settings.setup else (),
-        cwd=cwd,
+        cwd=training.origin.cwd,
         retry=RetryPolicy(max_failures=0, max_preemptions=0),
+        epilogue=_AWAIT_STANDBY.format(**of_standby) * settings.controllers_in_jobs,
     )
+
+
+def standby_command(settings: BatchSettings, folder: Folder, training: TrainSpec) -> str:
+    """The last line of a follow-up job."""
+    return f"{_standby(settings, folder, training)} $$"
+
+
+def _standby(settings: BatchSettings, folder: Folder, training: TrainSpec) -> str:
+    """A controller needs the scheduler's commands, and so runs outside any launcher."""
+    python, *arguments = python_command("runward._controller.standby", folder.root, training.token)
+    return " ".join(map(quoted, [python if settings.launcher else settings.python, *arguments]))
 
 
 def _start_agents(settings: BatchSettings, spread: str, mailbox: str, key: str) -> str:

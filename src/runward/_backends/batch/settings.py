@@ -17,3 +17,4 @@ class BatchSettings(Data, frozen=True, kw_only=True, tag="batch"):
     workers_per_node: int | None = None
     validation_jobs: bool = True
     interface: str | None = None
+    controllers_in_jobs: bool = True

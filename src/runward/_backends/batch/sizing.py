@@ -71,7 +71,7 @@ def plan_job(
         cluster_size=len(able),
     )
     leaves_cpus = allocations.defaults_cpus_per_gpu and need.cpus is None and need.gpus > 0
-    spec = job_for(settings, folder, config, training.origin.cwd, leaves_cpus=leaves_cpus)
+    spec = job_for(settings, folder, config, training, leaves_cpus=leaves_cpus)
     if len(able - {*request.avoid}) >= len(nodes):
         spec = replace(spec, avoid=request.avoid)
     wrapper.write(scheduler_for(settings.cluster), spec, Submission(attempt=1, token="TOKEN"))

@@ -5,7 +5,7 @@ from random import Random
 
 from runward._core.job_steps import Failed, Trouble, Verb
 from runward._model.data import Data
-from runward._model.reasons import Text, Why
+from runward._model.reasons import Text, Why, is_for
 from runward._model.retry import Backoff
 
 
@@ -32,7 +32,9 @@ class StepBackoff:
             return Wait(problem, math.inf, pauses=True)
         if failed.trouble is Trouble.QUEUE_FULL:
             self.failures, self._full_replies = 0, self._full_replies + 1
-            self._fullness = self._fullness or Why.QUEUE_FULL(failed.reason)
+            is_told = is_for(failed.reason, Why.NO_SUBMITS)
+            reason = failed.reason if is_told else Why.QUEUE_FULL(failed.reason)
+            self._fullness = self._fullness or reason
             return Wait(self._fullness, backoff.delay_s(self._full_replies, self._random))
         if not backoff.is_spent(self.failures):
             self.failures, self._problem = self.failures + 1, problem

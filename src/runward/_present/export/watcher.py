@@ -6,6 +6,7 @@ two looks.
 
 from collections.abc import Generator, Iterator
 
+from runward._batch.successor import with_successor
 from runward._core.tree import RunTree
 from runward._model.records import ROOT, AttemptEnded, Entry, JobChanged, Moved, Opened, Role
 from runward._present.export.lines import Line, state_lines, subject
@@ -20,7 +21,7 @@ class Watcher:
 
     def __init__(self, folder: Folder, *, from_birth: bool = False) -> None:
         """By default, the first look tells only how things stand by then."""
-        self.folder, self.attended = folder, False
+        self.folder, self.goes_on = folder, False
         self._journal = Journal(RunTree()) if from_birth else None
         self._stamp: Stamp = ()
         self._is_astir = False
@@ -34,7 +35,7 @@ class Watcher:
             return
         # Should reading fail halfway, the next look starts afresh.
         earlier, self._journal = self._journal, None
-        self.attended = self._is_astir = False
+        self.goes_on = self._is_astir = False
         if earlier is None:
             journal = read_journal(self.folder.journal)
         elif before == self._stamp:
@@ -43,14 +44,14 @@ class Watcher:
             journal = yield from self._replay(earlier)
         # A controller that is gone now may have ended the run since the journal was read.
         held = is_held(self.folder, journal) or has_grown(self.folder.journal, journal)
-        now = Snapshot(self.folder, journal, held=held)
+        now = with_successor(Snapshot(self.folder, journal, held=held))
         yield from self._news(now)
         for name, trial in now.trials.items():
             if earlier is None or not trial.is_terminal:
                 yield from self._news(now.of(name))
-        self._journal, self.attended = journal, now.attended
+        self._journal, self.goes_on = journal, now.goes_on
         jobs = journal.tree.allocations.values()
-        self._is_astir = now.attended or not all(job.is_terminal for job in jobs)
+        self._is_astir = now.goes_on or not all(job.is_terminal for job in jobs)
 
     def _replay(self, earlier: Journal) -> Generator[Line, None, Journal]:
         journal, entries = read_on(self.folder.journal, earlier)

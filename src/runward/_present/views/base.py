@@ -10,6 +10,7 @@ from runward._core.history import History
 from runward._model.checkpoints import CheckpointStatus
 from runward._model.exit_codes import Exit
 from runward._model.jobs import Submission, status_of
+from runward._model.reasons import Why, is_for
 from runward._model.reports import Metrics, Row
 from runward._model.states import UNATTENDED, State
 from runward._present.next_step import next_step
@@ -19,6 +20,7 @@ from runward._values.metrics import brief
 from runward._values.words import columns, counted, duration
 
 Fact = tuple[str, str]
+FRESH_S = 10.0
 
 
 class View(ABC):
@@ -38,14 +40,24 @@ class View(ABC):
         if run.pause_wanted and run.outcome is None and run.state is not State.PAUSED:
             parts.append("pause requested")
         detail = ", ".join(parts)
-        if run.waiting and run.waiting != run.reason:
+        if snapshot.successor:
+            job = say(status_of(snapshot.successor))
+            is_queued = snapshot.status == State.SCHEDULING
+            detail = f"{'waiting to start' if is_queued else detail}; {job}, and will take over"
+        elif run.waiting and run.waiting != run.reason:
             detail += f"; {say(run.waiting)}"
-        if polled_at := snapshot.polled_at:
+        if polled_at := snapshot.polled_at or self._mirrored_at:
             detail += f"; as of {duration(max(0.0, time.time() - polled_at))} ago"
         if snapshot.status != UNATTENDED:
             return detail
         going_on = ", but its job may go on" if snapshot.has_live_job else ""
         return f"no controller{going_on}; last seen: {detail}"
+
+    @property
+    def _mirrored_at(self) -> float | None:
+        """When a run on another host was last seen, unless that was just now."""
+        seen = self.folder.mirror_now
+        return seen.seen_at if seen and time.time() - seen.seen_at > FRESH_S else None
 
     def opening(self) -> str:
         if self.run.outcome is not None:
@@ -82,14 +94,19 @@ class View(ABC):
         handle = self.folder.handle
         if self.run.is_aborting and self.run.spec.training:
             return f"a job may still be in the queue. To complete the abort: runward abort {handle}"
+        if self.folder.mirror or self.snapshot.tree.has_standby:
+            return f"the run goes on in its jobs. To wait for it: runward wait {handle}"
         return f"the job is left as it is. To adopt it: runward resume {handle}"
 
     def facts(self) -> list[str]:
         found = self._own_facts()
         label = "last seen" if self.snapshot.status == UNATTENDED else "in the queue"
-        for at, job in enumerate(self._queued_jobs()):
+        for at, job in enumerate([] if self.snapshot.successor else self._queued_jobs()):
             found.append(("" if at else label, say(status_of(job))))
-        found.append(("path", str(self.folder.path)))
+        stalls = (Why.NO_SUBMITS, Why.TAKEOVERS_FRUITLESS)
+        for warning in () if self.run.is_terminal else self.run.warnings:
+            found += [("warning", say(warning))] * any(is_for(warning, why) for why in stalls)
+        found.append(("path", self.folder.place))
         if step := next_step(self.snapshot):
             found.append(("next", step))
         return [f"  {line}" for line in columns(found)]

@@ -52,14 +52,20 @@ class Pickled:
         buffers: list[pickle.PickleBuffer] = []
         self.data = dumps(value, buffers.append)
         self.name = f"{os.urandom(8).hex()}.pickle"
-        self._parts = [memoryview(self.data), *(buffer.raw() for buffer in buffers)]
+        self._buffers = [buffer.raw() for buffer in buffers]
+
+    @property
+    def has_bytecode(self) -> bool:
+        return b"\x07marshal" in self.data
 
     def save(self, folder: Folder) -> None:
-        files.write_new(folder.code / self.name, self._chunks())
+        files.write_new(folder.code / self.name, self.chunks(self.data))
 
-    def _chunks(self) -> Iterator[bytes | memoryview]:
-        sizes = json.dumps([len(part) for part in self._parts]).encode() + b"\n"
-        for part in (memoryview(sizes), *self._parts):
+    def chunks(self, data: bytes) -> Iterator[bytes | memoryview]:
+        """The file's bytes, with this pickle in it."""
+        parts = [memoryview(data), *self._buffers]
+        sizes = json.dumps([len(part) for part in parts]).encode() + b"\n"
+        for part in (memoryview(sizes), *parts):
             yield part
             yield bytes(-len(part) % _ALIGNMENT)
 

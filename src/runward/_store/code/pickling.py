@@ -8,6 +8,7 @@ import marshal
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import PosixPath, PurePosixPath
 from types import CodeType, FunctionType, MethodType
 from typing import IO, Any
 
@@ -35,6 +36,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls: Any = type(value)
         if cls is CodeType:  # cloudpickle 3.1.3 renames its file to "<dynamic-code>".
             return marshal.loads, (marshal.dumps(value),)
+        if cls in (PosixPath, PurePosixPath):  # As one text, which a launch on a host can change.
+            return cls, (str(value),)
         if omega.is_config(value):
             return omega.reduced(value)
         if cls is MethodType and pickle_names.is_ours(

@@ -9,7 +9,7 @@ import re
 import stat
 import sys
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import islice
@@ -66,6 +66,22 @@ def project_paths(sys_path: Iterable[str]) -> list[str]:
     ]
 
 
+def root_of(folder: str, cwd: str) -> str:
+    """A home folder may be a repository of settings, and is no project. Nor is one above it."""
+    ups, home = (Path(folder), *Path(folder).parents), Path(os.path.realpath(Path.home()))
+    above = [str(up) for up in ups if not home.is_relative_to(up)]
+    return next(filter(_is_marked, above), cwd if cwd in above else folder)
+
+
+def is_not_source(folder: str, names: Collection[str]) -> bool:
+    """Whether a folder with these names in it is an environment, a cache or a tool's outputs."""
+    own, has_code = os.path.basename(folder), any(name.endswith(".py") for name in names)
+    is_installed = own in (*_INSTALLED, "__pycache__") or not _MARKS_AN_ENVIRONMENT.isdisjoint(
+        names
+    )
+    return is_installed or (own in _OUTPUTS and not has_code)
+
+
 def _is_installed(path: str) -> bool:
     return bool(_INSTALLED.intersection(path.split(os.sep))) or f"{path}/".startswith(
         _pythons_own(sys.prefix, sys.base_prefix, sys.platlibdir)
@@ -93,9 +109,9 @@ class Selection:
         """`required` files are taken if they are in a project, whatever their folders look like."""
         self._cwd, self._home = cwd, os.path.realpath(Path.home())
         starts = [folder for folder in folders if os.path.isdir(folder)]
-        packages = _editable_packages()
+        packages = editable_packages()
         self.editable = [os.path.dirname(package) for package in packages]
-        self.roots = sorted({*map(self._root_of, (*starts, *self.editable))})
+        self.roots = sorted({root_of(folder, cwd) for folder in (*starts, *self.editable)})
         self.files: dict[str, int] = {}
         self.named: list[str] = []
         self._unlisted: list[str] = []
@@ -106,7 +122,7 @@ class Selection:
         self._imported: set[str] = set()
         self._unscanned = MAX_SCANNED_BYTES
         # A script in a subfolder may put the rest of its project on `sys.path` only once it runs.
-        self._bases = list(dict.fromkeys([*starts, *map(self._root_of, starts[:1])]))
+        self._bases = list(dict.fromkeys([*starts, *(root_of(each, cwd) for each in starts[:1])]))
 
         self._left = WHOLE if whole else NEEDED
         for argument in arguments:
@@ -129,12 +145,6 @@ class Selection:
         parents = Counter(map(os.path.dirname, set(self._unlisted)))
         crowded = {parent for parent, count in parents.items() if count > _CROWD}
         return sorted(crowded | {f for f in self._unlisted if os.path.dirname(f) not in crowded})
-
-    def _root_of(self, folder: str) -> str:
-        """A home folder may be a repository of settings, and is no project. Nor is one above it."""
-        ups = (Path(folder), *Path(folder).parents)
-        above = [str(up) for up in ups if not Path(self._home).is_relative_to(up)]
-        return next(filter(_is_marked, above), self._cwd if self._cwd in above else folder)
 
     def _take_required(self, file: str) -> None:
         if _is_installed(file):
@@ -315,7 +325,7 @@ def _paths_in(text: str) -> Iterator[str]:
             yield found[0][::-1] + suffix[0]
 
 
-def _editable_packages() -> list[str]:
+def editable_packages() -> list[str]:
     """setuptools finds some editable installs by a table, and not by `sys.path`."""
     finders = [
         module for name, module in list(sys.modules.items()) if name.startswith("__editable__")

@@ -26,11 +26,11 @@ class Source:
     def __init__(self, origin: Origin, arguments: Iterable[str]) -> None:
         """`arguments` are texts that may name files: the script, its arguments, config values."""
         self.name = f"{os.urandom(8).hex()}.source"
-        self._taken_at = time.time()
+        self._taken_at, self.arguments = time.time(), list(arguments)
         loaded = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
         required = [file for file in loaded if isinstance(file, str) and file.endswith(".py")]
         paths = project_paths(origin.sys_path)
-        self._chosen = Selection(origin.cwd, paths, required, arguments, whole=origin.portable)
+        self._chosen = Selection(origin.cwd, paths, required, self.arguments, whole=origin.portable)
 
     @property
     def configs(self) -> list[str]:

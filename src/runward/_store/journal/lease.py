@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from runward import __version__
-from runward._model.errors import RunBusyError, RunwardError
+from runward._model.errors import LeaseLostError, RunBusyError
 from runward._model.records import Entry
 from runward._store import caches, fence, files, requests
 from runward._store.folder import Folder
@@ -29,6 +29,7 @@ from runward._store.journal.segments import (
     Journal,
     Summary,
     has_grown,
+    last_holder,
     read_journal,
     segment_path,
     summary_path,
@@ -44,10 +45,22 @@ _ENCODER = msgspec.json.Encoder()
 
 def is_held(folder: Folder, journal: Journal) -> bool:
     """A reader's view. For another host it has to trust that the clocks roughly agree."""
+    if folder.mirror:
+        return bool((seen := folder.mirror_now) and seen.held)
     holder, beat = journal.holder, _last_beat(folder, journal, caches.revalidate)
     if holder is None or beat is None:
         return False
     return holder.is_local or time.time() - beat < 2 * STALE_S
+
+
+def last_sign(folder: Folder) -> tuple[str, float] | None:
+    """The holder's token and heartbeat, with little read. None if it is known to be gone."""
+    holder = last_holder(folder.journal)
+    if holder and not holder.is_dead:
+        with suppress(FileNotFoundError):
+            caches.fetch_attributes(path := _beat_path(folder, holder))
+            return holder.token, path.stat().st_mtime
+    return None
 
 
 def read_when_vacant(folder: Folder) -> Journal:
@@ -71,10 +84,16 @@ class Lease:
     """A controller's hold on a run: it appends to the journal, and keeps a heartbeat."""
 
     def __init__(
-        self, folder: Folder, journal: Journal, opening: Sequence[Entry], token: str | None = None
+        self,
+        folder: Folder,
+        journal: Journal,
+        opening: Sequence[Entry],
+        token: str | None = None,
+        *,
+        yields: bool = False,
     ) -> None:
         """Take the run over from what `read_when_vacant` gave, or raise `RunBusyError`."""
-        self.folder, self.holder = folder, Holder.here(token)
+        self.folder, self.holder = folder, Holder.here(token, yields=yields)
         self.tree = journal.tree
         self.segment = journal.segments + 1
         self.fence = _beat_path(folder, self.holder)
@@ -98,7 +117,7 @@ class Lease:
 
     def check(self) -> None:
         if not fence.stands(self.fence):
-            raise RunwardError(f"another controller has taken over {self.folder.name}")
+            raise LeaseLostError(f"another controller has taken over {self.folder.name}")
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Write entries that `tree` already reflects. After an error, nothing more may be."""

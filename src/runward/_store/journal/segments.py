@@ -201,6 +201,32 @@ def read_segments(folder: Path | str, count: int) -> tuple[list[Segment], Holder
     return segments, header.holder if header else None
 
 
+def holders(folder: Path) -> Iterator[Holder]:
+    """Those that have held the run, the last first."""
+    caches.revalidate(segment_path(folder, 0))
+    for number in reversed(_numbers(folder)):
+        with open(path := _segment_file(folder, number), "rb") as file:
+            yield _read_header(path, file.readline()).holder
+
+
+def first_holder(folder: Path) -> Holder:
+    with open(path := _segment_file(folder, 1), "rb") as file:
+        return _read_header(path, file.readline()).holder
+
+
+def last_holder(folder: Path) -> Holder | None:
+    return next(holders(folder), None)
+
+
+def journal_before(folder: Path, segment: int) -> Journal:
+    """The journal as the controller of this segment found it."""
+    segments, tree = read_segments(folder, segment)[0][:-1], RunTree()
+    for _ in _folding(folder, segments, tree, 0):
+        pass
+    whole = b"".join(each.data for each in segments)
+    return Journal(tree, len(segments), length=len(whole), checksum=zlib.crc32(whole))
+
+
 def _read_header(path: str, data: bytes) -> Header:
     try:
         line = data[: data.index(b"\n")]

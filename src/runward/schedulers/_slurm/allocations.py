@@ -57,7 +57,12 @@ class SlurmAllocationSupport(AllocationSupport):
         'echo "Now=$(date +%s)";'
         ' SLURM_TIME_FORMAT=%s timeout 5 scontrol --oneliner show job "$SLURM_JOB_ID"'
     )
-    defaults_cpus_per_gpu = True
+    defaults_cpus_per_gpu = has_dependencies = True
+
+    def placing(self, given: Sequence[str], after: Sequence[str]) -> tuple[str, ...]:
+        kept = [each.text for each in _options(given) if each.key in ("--clusters", "--constraint")]
+        numbers = ":".join(id_.partition(";")[0] for id_ in after)
+        return *kept, *[f"--dependency=afterany:{numbers}"] * bool(after)
 
     def nodes_command(self, request: Request) -> str:
         clusters = _options(request.directives).value("--clusters")

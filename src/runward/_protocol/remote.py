@@ -1,0 +1,150 @@
+"""The messages between a person's machine and the server that it starts over SSH.
+
+A request gets any number of pieces, and then an `Answer` or an `Error`. Only `Upload` gets nothing.
+Both ends run the same source, so none of this is a stored format.
+"""
+
+from typing import Any, Literal
+
+from runward._model.data import Data
+from runward._model.jobs import Submission
+
+GREETING = b"\n--runward-server--\n"
+"""What comes before this was printed by a login script."""
+
+PIECE_BYTES = 4 * 1024 * 1024
+TAIL_BYTES = 4096
+
+Verb = Literal["abort", "pause", "resume", "resume failed", "carry on", "stacks"]
+
+Held = dict[str, tuple[int, str]]
+"""The files that the asker has some of: each one's size, and a digest of that or of its tail."""
+
+
+class Look(Data, frozen=True, tag="Look"):
+    """Send what a mirror lacks. `Found` comes before the pieces, and the answer is `Looked`."""
+
+    name: str
+    identity: str
+    held: Held
+    settled: dict[str, float]
+    """The runs that had ended and are mirrored in full, each with its `updated_at`."""
+    is_whole: bool
+    """Logs and all ranks' metrics are wanted too."""
+
+
+class Found(Data, frozen=True, tag="Found"):
+    path: str
+    identity: str
+
+
+class Looked(Data, frozen=True):
+    held: bool
+    successor: Submission | None
+    settled: dict[str, float]
+
+
+class Fetch(Data, frozen=True, tag="Fetch"):
+    """Send a file, or a folder's files. The answer has the name and mode of each.
+
+    A file's own name is "". A folder's ends with "/".
+    """
+
+    path: str
+    held: Held
+
+
+class Piece(Data, frozen=True, tag="Piece"):
+    """Part of a file. At offset 0 it replaces whatever the asker had."""
+
+    name: str
+    offset: int
+    packed: bytes
+
+
+class ListRuns(Data, frozen=True, tag="ListRuns"):
+    pass
+
+
+class Steer(Data, frozen=True, tag="Steer"):
+    name: str
+    verb: Verb
+
+
+class Started(Data, frozen=True):
+    """From where a follower is to tell of a run that has just been given a controller."""
+
+    segment: int
+    logs: dict[str, int]
+    notes: tuple[str, ...] = ()
+
+
+class Compare(Data, frozen=True, tag="Compare"):
+    """Ask what the copies of these projects hold. The answer is `Compared`."""
+
+    projects: tuple[str, ...]
+
+
+class Copy(Data, frozen=True):
+    path: str
+    digests: dict[str, str]
+
+
+class Compared(Data, frozen=True):
+    python: str
+    copies: dict[str, Copy]
+
+
+class Upload(Data, frozen=True, tag="Upload"):
+    """The next part of a file that `Launch` will name by its number."""
+
+    number: int
+    packed: bytes
+
+
+class Sent(Data, frozen=True):
+    number: int
+    digest: str
+    is_executable: bool
+
+
+class Changes(Data, frozen=True):
+    written: dict[str, Sent]
+    removed: tuple[str, ...]
+
+
+class Launch(Data, frozen=True, tag="Launch"):
+    """Bring the copies up to date, and start a run. With a known token, nothing is done."""
+
+    name: str
+    intent: bytes
+    changes: dict[str, Changes]
+    pickles: dict[str, int]
+    named: tuple[str, ...]
+    """The texts that may name files for the snapshot."""
+
+
+class Check(Data, frozen=True, tag="Check"):
+    """Try what a run would need. The answer is a list of `Finding`s."""
+
+    backend: dict[str, Any]
+    modules: tuple[str, ...]
+    python: str
+
+
+class Finding(Data, frozen=True):
+    verdict: Literal["ok", "note", "FAILED"]
+    text: str
+
+
+class Answer(Data, frozen=True, tag="Answer"):
+    value: Any = None
+
+
+class Error(Data, frozen=True, tag="Error"):
+    kind: str
+    message: str
+
+
+Request = Look | Fetch | ListRuns | Steer | Compare | Upload | Launch | Check
+Reply = Found | Piece | Answer | Error

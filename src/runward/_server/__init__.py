@@ -1,0 +1,1 @@
+"""The process on a login node that answers one SSH session. It ends with that session."""
