@@ -9,11 +9,13 @@ from bench.program import Failed, Notes
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
+from clusters.laptop import Laptop
 from clusters.ray import Ray
 from clusters.sandbox import Unavailable
 from clusters.slurm import Slurm
+from clusters.sshd import Sshd
 
-__all__ = ["Ray", "Slurm", "Unavailable", "run_on"]
+__all__ = ["Laptop", "Ray", "Slurm", "Sshd", "Unavailable", "run_on"]
 
 
 def run_on(cluster, command, timeout_s):

@@ -72,8 +72,13 @@ class _Cluster(Local):
 
 class Slurm(_Cluster):
     name = "slurm"
-    backend = backends.Cluster(
-        "slurm", workers_per_node=2, poll_interval_s=0.5, backoff_s=0.2, grace_period_s=1
+    backend = backends.Cluster(  # The driver is the one to resume. `chaos.laptop` has jobs do it.
+        "slurm",
+        workers_per_node=2,
+        poll_interval_s=0.5,
+        backoff_s=0.2,
+        grace_period_s=1,
+        controllers_in_jobs=False,
     )
     deck = {
         "rank": 10,

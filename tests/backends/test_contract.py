@@ -173,16 +173,17 @@ def test_resuming_after_the_controller_was_killed_loses_and_repeats_nothing(site
     workers = site.worker_pids()
     controller.process.kill()
     controller.wait()
-    assert "UNATTENDED" in site.cli("wait", "run", expect=3).output
 
-    if site.outlives_controller:
+    if site.outlives_controller:  # Its job takes over.
         site.open_gate("go")
-        eventually(lambda: site.notes("steps-0") == [1, 2, 3], "training to go on")
+        site.cli("wait", "run")
+        eventually(lambda: not site.leftovers(), "that job to leave")
     else:
+        assert "UNATTENDED" in site.cli("wait", "run", expect=3).output
         eventually(lambda: not site.alive(workers) and not site.leftovers(), "the workers to end")
         site.open_gate("go")
+        site.cli("resume", "run")
 
-    site.cli("resume", "run")
     assert site.ending() == FINISHED
     assert site.notes("steps-0") == site.notes("steps-1") == [1, 2, 3]
     assert site.checkpoints() == [(step, "COMMITTED") for step in (1, 2, 3)]

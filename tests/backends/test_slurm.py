@@ -194,7 +194,9 @@ def validate(checkpoint):
 
 def test_a_validation_has_a_job_of_its_own_which_outlives_training_and_the_controller(on_slurm):
     site = on_slurm
-    controller = site.launch(VALIDATED + fit("loop", validate="validate", workers_per_node=1))
+    controller = site.launch(
+        VALIDATED + fit("loop", validate="validate", workers_per_node=1, controllers_in_jobs=False)
+    )
     site.at_gate("go")
     eventually(lambda: job_ids(site) == site.lines("validating-job"), "training's job to go")
     assert site.lines("training-job")[0] not in job_ids(site)

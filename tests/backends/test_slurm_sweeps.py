@@ -59,7 +59,9 @@ def test_what_no_job_gets_past_ends_a_sweep_once(on_slurm, cluster, name, jobs):
 
 def test_trials_outlive_their_controller_and_none_runs_twice(on_slurm):
     site, submissions = on_slurm, count_submissions(on_slurm)
-    controller = site.launch(sweep(6, "pass_gate('go')", workers_per_node=2, max_jobs=2))
+    controller = site.launch(
+        sweep(6, "pass_gate('go')", workers_per_node=2, max_jobs=2, controllers_in_jobs=False)
+    )
     site.at_gate("go", 4)
     controller.process.kill()
     controller.wait()

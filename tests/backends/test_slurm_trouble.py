@@ -29,7 +29,7 @@ def failure_names(site):
 
 def test_a_crashed_rank_restarts_with_no_controller_and_fit_adopts_the_job(on_slurm):
     site, submissions = on_slurm, count_submissions(on_slurm)
-    controller = site.launch(fit("three_steps", needs={"CPU": 5}))
+    controller = site.launch(fit("three_steps", needs={"CPU": 5}, controllers_in_jobs=False))
     site.at_gate("go", 2)
     workers, [job] = site.worker_pids(), job_ids(site)
     assert [worker["host"] for worker in site.export()["attempts"][0]["workers"]] == ["n1", "n2"]
@@ -92,10 +92,10 @@ def test_at_its_time_limit_a_job_requeues_itself_until_it_makes_no_progress(on_s
     controller.wait()
     eventually(lambda: len(site.lines("at-life")) == 4, "the job's second life", timeout_s=150)
     assert site.notes("at-life") == [0, 0, 1, 1]
-    site.until("UNATTENDED")
+    site.until("RUNNING", "attempt 2")
 
     resumed = site.start_cli("resume", "run")
-    site.until("RUNNING", "attempt 2")
+    resumed.wait_for("adopting")
     workers = site.worker_pids()
     site.shell(f"scancel --batch --signal=USR1 {job}")
     site.until(detail="workers may save")
@@ -140,7 +140,7 @@ def test_a_worker_that_outgrows_its_job_s_memory_is_not_retried(on_slurm):
 
 def test_work_that_ended_with_no_controller_is_not_done_again_after_an_abort(on_slurm):
     site, submissions = on_slurm, count_submissions(on_slurm)
-    controller = site.launch(fit("lambda: pass_gate('go')", workers=1))
+    controller = site.launch(fit("lambda: pass_gate('go')", workers=1, controllers_in_jobs=False))
     site.at_gate("go")
     controller.process.kill()
     controller.wait()

@@ -59,10 +59,15 @@ class Laptop:
     def popen(self, *argv, env=None, **options):
         home = self.sandbox.home
         identity = {"HOME": str(home), "USER": USER, "LOGNAME": USER}
-        path = f"{Path(__file__).with_name('absent')}:{self.sandbox.env['PATH']}"
         enter = ("unshare", "--mount", "sh", "-c", _ENTER, "sh", self.home, home)
-        env = identity | {"PATH": path} | (env or {})
+        env = identity | (env or {})
         return self.sandbox.popen(*enter, *argv, root=True, env=env, **options)
 
     def runward(self, *arguments):
         return (sys.executable, "-m", "runward", *map(str, arguments))
+
+    def on_login_node(self):
+        """The processes of runward's that are neither in a job nor on the laptop."""
+        listed = self.sandbox.admin("ps -A -ww -o args=").splitlines()
+        modules = ("runward._controller.main", "runward._server.main")
+        return [x for x in listed if str(self.workdir) in x and any(m in x for m in modules)]

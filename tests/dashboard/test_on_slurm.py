@@ -23,7 +23,7 @@ def loop():
     save(2)
     pass_gate("end")
 
-cluster = backend(workers_per_node=1, setup=["echo set up"])
+cluster = backend(workers_per_node=1, setup=["echo set up"], controllers_in_jobs=False)
 train.DataParallelTrainer(
     loop,
     scaling_config=train.ScalingConfig(2),

@@ -148,6 +148,7 @@ STAGES = {
         finished=1,
         in_a_worker=True,
     ),
+    ("ssh.md", "sh"): Stage(after="ls model/weights"),
     ("state.md", "python"): Stage(
         before="""
             import torch

@@ -47,12 +47,6 @@ class Desk(Laptop):
     def queue(self):
         return self.sandbox.admin("squeue -h -o '%i %j %T'").splitlines()
 
-    def on_login_node(self):
-        """The processes of runward's that are neither in a job nor on the laptop."""
-        listed = self.sandbox.admin("ps -A -ww -o args=").splitlines()
-        modules = ("runward._controller.main", "runward._server.main")
-        return [x for x in listed if str(self.workdir) in x and any(m in x for m in modules)]
-
 
 @pytest.fixture
 def desk(sshd, lab):

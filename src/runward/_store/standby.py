@@ -2,6 +2,7 @@
 
 ready-JOB       that job's standby is alive
 failed-JOB      it could not run
+log-JOB         what it printed before it took over
 pid-JOB         the process for which the job waits before it ends
 follow-up-ID    a small job that waits in the queue for the run's other jobs to end
 takeovers       how often standbys have taken over since the run last got any further

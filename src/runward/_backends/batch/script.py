@@ -55,7 +55,7 @@ mkdir -p {folder}; rm -f {failed}
     done
     [ $status = 0 ] || : >{failed}
     : >{pid}
-) </dev/null &
+) </dev/null >>{log} 2>&1 &
 echo $! >{pid}
 """
 
@@ -65,7 +65,8 @@ if [ -e {pid} ]; then
     while read -r rw_pid <{pid} && kill -0 "$rw_pid" 2>/dev/null; do sleep 0.05; done
     rm -f {pid}
 else
-    {standby} $$ {name} </dev/null >/dev/null 2>&1
+    mkdir -p {folder}
+    {standby} $$ {name} </dev/null >>{log} 2>&1
 fi
 """
 
@@ -112,7 +113,7 @@ def job_for(
         "standby": _standby(settings, folder, training),
         "name": quote(name),
         "folder": quote(str(marks.path)),
-        **{kind: quote(str(marks.mark(kind, name))) for kind in ("pid", "failed")},
+        **{kind: quote(str(marks.mark(kind, name))) for kind in ("pid", "failed", "log")},
     }
     script = _JOB_SCRIPT.format(
         start_standby=_START_STANDBY.format(**of_standby) * settings.controllers_in_jobs,
