@@ -163,7 +163,8 @@ def campaign(faults, seed):
 def _upset(sweep, deck, tally, rng):
     """A launch is upset, and made again as a person would. After it, nobody resumes anything."""
     of_launch = [name for name in sweep.faults if "launch" in name]
-    tally[fault := rng.choice(of_launch)] += sweep.faults[fault]()
+    fault = rng.choice(of_launch)
+    tally[fault] += sweep.faults[fault]()
     with sweep.launch() as client:
         require(client.wait(PATIENCE_S) == 0, "the launch has failed")
     for _ in range(8):

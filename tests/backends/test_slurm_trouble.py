@@ -83,7 +83,7 @@ def test_a_lost_node_and_a_preemption_requeue_the_job_and_a_pause_cancels_it(on_
 
 
 def test_at_its_time_limit_a_job_requeues_itself_until_it_makes_no_progress(on_slurm):
-    site, submissions = on_slurm, count_submissions(on_slurm)
+    site = on_slurm
     cluster = {"workers_per_node": 1, "time_limit": "1m", "grace_period_s": 0.5}
     controller = site.launch(SAVES_WHEN_WARNED + fit("loop", **cluster))
     site.at_gate("life", 2)
@@ -106,7 +106,7 @@ def test_at_its_time_limit_a_job_requeues_itself_until_it_makes_no_progress(on_s
     assert site.ending() == ("ERRORED", "OUT_OF_WALLTIME")
     assert failure_names(site) == ["OUT_OF_WALLTIME"] * 2
     assert site.checkpoints() == [(1, "COMMITTED")]
-    assert submissions() == 1
+    assert [each["id"] for each in site.export()["jobs"]] == [job]
     assert not site.leftovers()
 
 

@@ -113,6 +113,25 @@ def test_an_abort_or_a_cancel_ends_the_chain(on_slurm, how):
     assert until_ended(site) == expected
 
 
+def test_a_follow_up_job_asks_for_the_least_that_its_qos_will_run(on_slurm):
+    site = on_slurm
+    controller = site.launch(fit("three_steps", qos="twocores"))
+    site.at_gate("go", 2)
+    leave(site, controller)
+    eventually(lambda: has_follow_up(site), "a follow-up job")
+    assert site.shell("squeue -h -n runward-follow -o %C") == "2"
+
+
+def test_a_follow_up_job_that_is_refused_is_told_of(on_slurm):
+    site = on_slurm
+    controller = site.launch(fit("three_steps", qos="onejob"))
+    site.at_gate("go", 2)
+    leave(site, controller)
+    eventually(lambda: "a follow-up job was refused" in site.cli("status", "run").output)
+    site.open_gate("go")
+    assert until_ended(site) == FINISHED
+
+
 def test_fit_takes_the_run_back_from_a_job(on_slurm):
     site = on_slurm
     controller = site.launch(fit("three_steps"))

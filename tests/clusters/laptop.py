@@ -52,8 +52,8 @@ class Laptop:
 
     @property
     def copy(self):
-        """The project on the cluster."""
-        [path] = self.workdir.glob("projects/project-*")
+        """The project on the cluster, where there is one run."""
+        [path] = self.workdir.glob("projects/*/project")
         return path
 
     def popen(self, *argv, env=None, **options):

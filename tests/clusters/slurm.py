@@ -211,8 +211,9 @@ class Slurm(Sandbox):
             sacctmgr -i add cluster test
             sacctmgr -i add qos short MaxWall=5
             sacctmgr -i add qos onejob MaxSubmitJobsPerUser=1
+            sacctmgr -i add qos twocores MinTRESPerJob=cpu=2
             sacctmgr -i add account lab
-            sacctmgr -i add user {USER} Account=lab QOS=normal,short,onejob
+            sacctmgr -i add user {USER} Account=lab QOS=normal,short,onejob,twocores
         """)
 
     def _start_node(self, node: str) -> None:

@@ -1,6 +1,7 @@
 """Runs that are started over a real sshd, from a machine that shares no files with the cluster."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -153,18 +154,45 @@ def test_what_stays_behind_is_named_and_a_relaunch_keeps_the_clusters_own_files(
     run = ("run", "--on", "lab", "--name", "r")
     assert "name it with --input" in desk.cli(*run, "train.py", expect=1)
     assert not (desk.copy / ".env").exists()
-    (desk.project / "old/gone.py").unlink()
+    shutil.rmtree(desk.project / "old")
     assert "read 1,2" in desk.cli(*run, "--input", "table.csv", "train.py")
     assert not (desk.copy / "old").exists()
     desk.cli("fetch", "r", "--path", "notes.txt", "--to", "theirs.txt")
     assert (desk.project / "theirs.txt").read_text() == "job"
 
     desk.write("notes.txt", "second")
-    desk.write("table.csv", "3,4")
-    output = desk.cli("run", "--on", "lab", "train.py", expect=1)
+    output = desk.cli(*run, "train.py", expect=1)
     assert "notes.txt had changed on the cluster" in output
     assert (desk.copy / "notes.txt.~1~").read_text() == "job"
     assert "read 1,2" not in output
+
+
+def test_each_run_has_the_files_of_its_own_launch(desk):
+    script = """
+        import os, sys, time
+
+        while not os.path.exists(sys.argv[1]):
+            time.sleep(0.05)
+        print("read", [open(name).read() for name in ("scale.txt", "data/a")], os.listdir("logs"))
+        open("scale.txt", "w").write("a job's")
+    """
+    desk.write("train.py", script)
+    desk.write("logs/a").unlink()
+    run, gate = ("run", "--on", "lab", "--input", "data", "--name"), desk.workdir / "go"
+    for name in ("first", "second"):
+        desk.write("scale.txt", name)
+        desk.write("data/a", name)
+        desk.cli(*run, name, "--detach", "train.py", str(gate))
+    assert "another experiment" in desk.cli(*run, "first", "train.py", "other", expect=2)
+    gate.touch()
+    for name in ("first", "second"):
+        desk.cli("wait", name)
+        assert f"read ['{name}', '{name}'] []" in desk.cli("logs", name)
+    assert "read ['second', 'second']" in desk.cli(*run, "second", "--fresh", "train.py", str(gate))
+    shared = desk.workdir.glob("projects/second-*/project/data/a")
+    assert [path.stat().st_nlink for path in shared] == [3, 3]
+    desk.cli("fetch", "first", "--path", "data/a", "--to", "new/")
+    assert (desk.project / "new/a").read_text() == "first"
 
 
 def test_a_fetch_that_is_cut_short_leaves_nothing_and_goes_on(desk):

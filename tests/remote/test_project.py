@@ -36,10 +36,14 @@ def test_environments_secrets_and_outputs_stay_behind(make):
         ".cache/a",
         ".env",
         "key.pem",
+        "id_rsa",
+        "conf/wandb_api_key.txt",
+        "secrets/hf",
         "wandb/run",
         "a/__pycache__/b",
     )
     sent = ("train.py", "conf/é b.yaml", "src/pkg/a.py", "checkpoints/saving.py", ".gitignore")
+    sent += ("images/password_1.png", "secretary.txt", "special_token.txt", "pkg/secrets.py")
     assert set(make(dict.fromkeys((*left, *sent), 1)).files) == set(sent)
 
 
@@ -48,8 +52,27 @@ def test_a_dataset_is_never_sent_in_part(make):
     files = data | {"many/1": 60, "many/2": 60, "text/prepare.py": 1}
     found = make(files)
     assert set(found.files) == {"text/prepare.py"}
-    assert sorted(found.large) == ["data", "many", "text/1.bin", "text/2.bin"]
+    assert found.data == ["data", "many", "text/1.bin", "text/2.bin"]
     assert set(make({}, ["data"]).files) == {"text/prepare.py", "data/a/small", "data/b/large"}
+
+
+def test_a_dataset_with_linked_folders_goes_whole_or_not_at_all(make, tmp_path):
+    make({"data/cats/1": 1, ".store/dogs/1": 1})
+    (tmp_path / "data/dogs").symlink_to("../.store/dogs")
+    (tmp_path / "data/cats/all").symlink_to("..")
+    assert (make({}).files, make({}).data) == (set(), ["data"])
+    assert make({}, ["data"]).files == {"data/cats/1", "data/dogs/1"}
+
+
+def test_a_large_file_keeps_no_config_back(make):
+    found = make({"train.json": 101, "config.json": 1, "core": 101, "Makefile": 1})
+    assert found.files == {"config.json", "Makefile"}
+
+
+def test_a_project_that_the_repository_around_it_ignores_is_sent(make, tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    make({".gitignore": "scratch/", "scratch/a.py": 1})
+    assert project.Project(str(tmp_path / "scratch"), []).files == {"a.py"}
 
 
 def test_each_repository_ignores_its_own(make, tmp_path):
@@ -67,7 +90,8 @@ def test_a_home_folder_is_no_project(make, tmp_path, monkeypatch):
 
 
 def test_only_paths_in_the_project_are_moved():
-    moved = Relocation({"/me/p": "/there/q"})
+    moved = Relocation({"/me/p": "/there/q", "ssh://lab/": "/"})
+    assert moved.text("--from=ssh://lab/runs/a") == "--from=/runs/a"
     same = ["/me/p2/a", "/other/me/p/a", "/me/p.old", "me/p"]
     before = [
         "/me/p",

@@ -1,6 +1,7 @@
 """A controller with no person behind it: it keeps a follow-up job queued, and leaves in time."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 
@@ -19,8 +20,9 @@ from runward._os.threads import in_thread
 from runward._protocol.controller import Lines
 from runward._store.journal.lease import Lease
 from runward._store.standby import StandbyFolder
+from runward.schedulers import SchedulerError
 
-LOOK_S = 0.25
+LOOK_S, RETRY_S = 0.25, 30.0
 LAST_NEWS_S = 0.5
 """When its job is being ended, the controller first has this long to read what the agents said."""
 
@@ -40,6 +42,7 @@ class Handover:
             Seat.LOGIN_NODE if host is None else Seat.WORK_JOB if host.name else Seat.FOLLOW_UP_JOB
         )
         self._followed: set[str] = set()
+        self._retry_at = -math.inf
         self._can_submit = True
 
     def job_runner(self, run: str, show: Callable[[Lines], None]) -> JobRunner:
@@ -65,7 +68,7 @@ class Handover:
             if standing is Standing.PAUSED and is_due:
                 await in_thread(self._follow_up.cancel)
             elif is_due or (host and host.name and ids == before):  # Not for each of several jobs.
-                await self._keep_followed(controller, ids)
+                await self._keep_followed(controller, ids, is_last=is_due)
             if is_due and self._queued() == ids:
                 break
             await asyncio.sleep(LOOK_S)
@@ -79,14 +82,26 @@ class Handover:
             {self._host.id} if self._host else set()
         )
 
-    async def _keep_followed(self, controller: Controller, ids: set[str]) -> None:
-        if self._can_submit and not ids <= self._followed:
-            self._followed = ids
+    async def _keep_followed(self, controller: Controller, ids: set[str], *, is_last: bool) -> None:
+        is_time = is_last or time.monotonic() >= self._retry_at
+        if not (self._can_submit and is_time) or ids <= self._followed:
+            return
+        self._retry_at = time.monotonic() + RETRY_S
+        try:
             refusal = await in_thread(self._follow_up.renew, sorted(ids))
-            if self._host and refusal and refusal.status in NO_SUBMITS:
-                self._note_no_submits(controller, refusal.message)
+        except (SchedulerError, OSError):
+            return
+        if refusal is None:
+            self._followed, self._retry_at = ids, -math.inf
+        elif self._host and refusal.status in NO_SUBMITS:
+            self._note_no_submits(controller, refusal.message)
+        else:
+            self._note(controller, Why.NO_FOLLOW_UP, refusal.message)
 
     def _note_no_submits(self, controller: Controller, cause: Text) -> None:
         self._can_submit = False
-        if not any(is_for(each, Why.NO_SUBMITS) for each in self._lease.tree.root.warnings):
-            controller.post(ROOT, e.Noticed(Why.NO_SUBMITS(cause)))
+        self._note(controller, Why.NO_SUBMITS, cause)
+
+    def _note(self, controller: Controller, why: Why, cause: Text) -> None:
+        if not any(is_for(each, why) for each in self._lease.tree.root.warnings):
+            controller.post(ROOT, e.Noticed(why(cause)))

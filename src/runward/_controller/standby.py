@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runward._core.handover import MAX_FRUITLESS_TAKEOVERS
+from runward._core.handover import FOLLOW_UP_LIMIT_S, MAX_FRUITLESS_TAKEOVERS
 from runward._model.errors import RunBusyError, RunEndedError, RunwardError
 from runward._model.reasons import Why
 from runward._os.processes import exists
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from runward._batch.inside import HostJob
 
 LOOK_S = 0.5
+STORAGE_WAIT_S = 30.0
+"""How long a job whose work has ended, and which may hold GPUs, waits for failing storage."""
 
 
 def main(root: str, run_token: str, shell: str, name: str = "", *of_script: str) -> None:
@@ -83,9 +85,14 @@ class Standby:
         finally:
             with suppress(OSError):
                 self._marks.mark("ready", self._name).unlink()
+        until = time.monotonic() + (STORAGE_WAIT_S if self._name else FOLLOW_UP_LIMIT_S / 2)
         while not (self._is_signalled or self._seems_held()) or self._is_yielding():
-            if self._take_over() or not self._is_yielding():
-                return
+            try:
+                if self._take_over() or not self._is_yielding():
+                    return
+            except OSError:
+                if time.monotonic() > until:
+                    raise
             time.sleep(LOOK_S)
 
     @property

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+import hydra
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobStatus, run_job, setup_globals
 from omegaconf import open_dict
 
 from runward._hydra.jobs import Job
+from runward._model.errors import UsageError
 from runward._store.code.frozen.hydra_folders import depends_on_time, set_folder
 from runward._worker.session import current
 
@@ -31,11 +33,17 @@ class App:
     """Hydra's, among them the structured configs that the app has registered."""
     has_own_folders: bool
     """The config's folders are the same at every start, so they are used as they are."""
+    version: str = field(default_factory=lambda: hydra.__version__)
 
     def __post_init__(self) -> None:
         self.__wrapped__ = self.function  # The experiment is the user's function, and not this.
 
     def __call__(self, job: Job) -> Any:
+        if self.version.split(".")[:2] != hydra.__version__.split(".")[:2]:
+            raise UsageError(
+                f"the sweep was launched with Hydra {self.version}, and its jobs have "
+                f"{hydra.__version__}. Install the same version for both"
+            )
         Singleton.set_state(self.singletons)
         setup_globals()
         session = current("a Hydra job")

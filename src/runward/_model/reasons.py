@@ -95,6 +95,7 @@ class Why(StrEnum):
     QUEUE_FULL = auto()
     NO_SUBMITS = auto()
     NO_COMMANDS = auto()
+    NO_FOLLOW_UP = auto()
     TAKEOVERS_FRUITLESS = auto()
     STEP_FAILED = auto()
     STEP_DELAYED = auto()

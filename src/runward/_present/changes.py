@@ -126,7 +126,8 @@ def _shown(text: str) -> str:
 
 def warnings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[str]:
     if intent.moved_to:
-        yield f"the earlier run of this name is now {intent.moved_to}"
+        there = ", on its cluster" * bool(spec.training and spec.training.origin.is_copy)
+        yield f"the earlier run of this name is now {intent.moved_to}{there}"
     if (run := tree.get(ROOT)) is None or intent.abort:
         return
     if tree.live_allocations and intent.spec and spec != run.spec:

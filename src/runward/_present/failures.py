@@ -136,8 +136,8 @@ def decided(
         case Verdict.NOT_RETRIED if _may_have_stayed_behind(fault, spec):
             return (
                 "Not retried: it would fail again. The run is in a copy of the project, without "
-                "what git ignores, environments, secrets and large data. To send such a file, name "
-                "it with --input, or in the cluster's `inputs`."
+                "what git ignores, hidden folders, secrets, large data and other runs' outputs. To "
+                "send such a file, name it with --input, or in the cluster's `inputs`."
             )
         case Verdict.NOT_RETRIED:
             way = "--max-restarts N" if script else "" if is_hydra else _opt_in(fault)

@@ -80,45 +80,43 @@ class Started(Data, frozen=True):
 
 
 class Compare(Data, frozen=True, tag="Compare"):
-    """Ask what the copies of these projects hold. The answer is `Compared`."""
+    """Begin a launch, by asking which files must be sent. The answer is `Compared`."""
 
-    projects: tuple[str, ...]
-
-
-class Copy(Data, frozen=True):
-    path: str
-    digests: dict[str, str]
+    name: str
+    token: str
+    is_fresh: bool
+    digests: tuple[str, ...]
 
 
 class Compared(Data, frozen=True):
     python: str
-    copies: dict[str, Copy]
+    place: str
+    """The folder that has, or will have, the run's own copies of its projects."""
+    missing: frozenset[str]
 
 
 class Upload(Data, frozen=True, tag="Upload"):
-    """The next part of a file that `Launch` will name by its number."""
+    """The next part of a file. With a `digest` it is whole, and is kept for later launches too."""
 
     number: int
     packed: bytes
+    digest: str = ""
 
 
-class Sent(Data, frozen=True):
-    number: int
+class Sent(Data, frozen=True, array_like=True):
     digest: str
     is_executable: bool
-
-
-class Changes(Data, frozen=True):
-    written: dict[str, Sent]
-    removed: tuple[str, ...]
+    is_shared: bool
+    """The file is part of a dataset, which runs share instead of copying."""
 
 
 class Launch(Data, frozen=True, tag="Launch"):
-    """Bring the copies up to date, and start a run. With a known token, nothing is done."""
+    """Bring the run's copy up to date, and start the run. With a known token, nothing is done."""
 
-    name: str
     intent: bytes
-    changes: dict[str, Changes]
+    files: dict[str, Sent]
+    """By their paths in the run's place."""
+    empty_folders: tuple[str, ...]
     pickles: dict[str, int]
     named: tuple[str, ...]
     """The texts that may name files for the snapshot."""

@@ -178,6 +178,8 @@ class _Session:
 
     def __init__(self, argv: list[str]) -> None:
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the session.
+        # Ctrl-C is for this process, which needs the session to pass the abort on.
+        argv = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *argv]
         self._process = subprocess.Popen(
             argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.errors, bufsize=0
         )

@@ -14,7 +14,8 @@ from runward._present.console import open_console
 from runward._present.reporter import Reporter
 from runward._protocol import remote as p
 from runward._protocol.controller import Lines, Progress
-from runward._remote.connection import UnreachableError
+from runward._remote.connection import UnreachableError, connection_to
+from runward._remote.sites import site_at
 from runward._remote.watching import steer, updates
 from runward._store.folder import Folder
 from runward._store.follower import FileFollower
@@ -33,12 +34,22 @@ def follow(folder: Folder, started: p.Started) -> tuple[Snapshot, bool]:
             return follower.run(), False
         except KeyboardInterrupt:
             follower.say("aborting. Press Ctrl-C again to leave without waiting for that")
-            steer(folder, "abort", None)
+            _abort(folder)
             return follower.run(), True
         except LockedOutError as error:
             raise LockedOutError(
                 f"{error}. The run goes on. To log in and wait for it: runward wait {folder.handle}"
             ) from None
+
+
+def _abort(folder: Folder) -> None:
+    connection_to(site_at(folder)).may_prompt = True  # A person is there.
+    try:
+        steer(folder, "abort", None)
+    except (UnreachableError, LockedOutError) as error:
+        raise RunwardError(
+            f"{error}. The run may go on. To end it: runward abort {folder.handle}"
+        ) from None
 
 
 class _Follower:
@@ -57,11 +68,11 @@ class _Follower:
         self._console.write(f"runward: {text}")
 
     def run(self) -> Snapshot:
-        for _ in updates(self._folder, self.say, is_whole=True):
+        for is_fresh in updates(self._folder, self.say, is_whole=True):
             snapshot = self._show()
             if snapshot.run.is_terminal:
                 break
-            if snapshot.status == UNATTENDED:
+            if is_fresh and snapshot.status == UNATTENDED:
                 self._revive(snapshot)
         return snapshot
 

@@ -16,7 +16,7 @@ from runward._protocol import remote as p
 from runward._remote import mirroring
 from runward._remote.connection import UnreachableError, connection_to
 from runward._remote.pieces import pack
-from runward._remote.project import Project, is_executable
+from runward._remote.project import Project
 from runward._remote.relocation import Relocation
 from runward._remote.sites import name_there
 from runward._store.code.pickles import Code, Pickled, python_version
@@ -37,11 +37,8 @@ def launch(intent: Intent, code: Sequence[Code]) -> p.Started:
     assert intent.spec is not None
     assert intent.spec.training is not None
     projects = _projects(intent.spec.training, site)
-    if large := [name for project in projects for name in project.large]:
-        more = f" and {len(large) - 5} more" * (len(large) > 5)
-        _say(
-            f"these are large, and stay behind unless named as inputs: {', '.join(large[:5])}{more}"
-        )
+    _name_those_left("are taken for data", [name for each in projects for name in each.data])
+    _name_those_left("may be secret", [name for each in projects for name in each.secrets])
     sending = _Sending(site, replace(intent, token=os.urandom(8).hex()), code, projects)
     connection = connection_to(site)
     try:
@@ -57,8 +54,14 @@ def launch(intent: Intent, code: Sequence[Code]) -> p.Started:
             ) from None
     for note in started.notes:
         _say(f"warning: {note}")
-    connection.patiently(lambda: mirroring.refresh(folder, site), PATIENCE_S, _say)
+    connection.patiently(lambda: mirroring.refresh(folder, site, is_new=True), PATIENCE_S, _say)
     return started
+
+
+def _name_those_left(why: str, names: Sequence[str]) -> None:
+    if names:
+        more = f" and {len(names) - 5} more" * (len(names) > 5)
+        _say(f"these {why}, and stay behind unless named as inputs: {', '.join(names[:5])}{more}")
 
 
 def _say(text: str) -> None:
@@ -66,21 +69,28 @@ def _say(text: str) -> None:
 
 
 def _projects(training: TrainSpec, site: Site) -> list[Project]:
-    """The working directory's project, and any other folder from which code is imported."""
+    """The working directory's project, and the user's other folders on Python's path."""
     cwd = training.origin.cwd
     roots = [root_of(cwd, cwd)]
     for entry in sorted(training.origin.sys_path, key=len):
         is_apart = not any(Path(entry).is_relative_to(root) for root in roots)
-        if is_apart and os.path.isdir(entry) and "/." not in entry:
+        is_own = os.path.isdir(entry) and os.stat(entry).st_uid == os.geteuid()
+        if is_apart and is_own and "/." not in entry:
             roots.append(entry)
     inputs = [_input(name, cwd, roots) for name in site.inputs]
-    projects = [Project(r, [x for x in inputs if Path(x).is_relative_to(r)]) for r in roots]
+    projects: list[Project] = []
+    for root in roots:
+        try:
+            projects.append(Project(root, [x for x in inputs if Path(x).is_relative_to(root)]))
+        except UsageError as error:
+            why = f"{root} is on Python's path, and so goes with the project, but " * bool(projects)
+            raise UsageError(f"{why}{error}") from None
     if isinstance(training.task, Script) and os.path.isfile(script := training.task.argv[0]):
         for each in projects:
             name = os.path.relpath(os.path.abspath(script), each.root)
             if not name.startswith("../") and name not in each.files:
                 raise UsageError(
-                    f"{script} would stay behind, as git ignores it: name it as an input"
+                    f"{script} would stay behind, as it is ignored or hidden: name it as an input"
                 )
     return projects
 
@@ -119,19 +129,25 @@ class _Sending:
         return self._try()
 
     def _try(self) -> p.Started:
-        keys = tuple(project.key for project in self._projects)
-        compared = self._connection.ask(p.Compare(keys), p.Compared)
+        intent, site = self._intent, self._site
+        sent = {(x, name): each for x in self._projects for name, each in x.described().items()}
+        holders = {each.digest: where for where, each in sent.items()}
+        compare = p.Compare(
+            name_there(site, intent.folder), intent.token or "", intent.fresh, tuple(holders)
+        )
+        compared = self._connection.ask(compare, p.Compared)
         self.has_begun = True
         self._check_python(compared.python)
-        places = {each.root: compared.copies[each.key].path for each in self._projects}
-        moved = Relocation(places | {f"ssh://{self._site.name}/": "/"})
-        changes = {x.key: self._send(x, compared.copies[x.key].digests) for x in self._projects}
-        pickles = {x.name: self._upload(x.chunks(moved.pickled(x.data))) for x in self._pickles}
+        for digest in compared.missing:
+            self._send(*holders[digest], digest)
+        keys = {x: x.key for x in self._projects} | {self._projects[0]: "project"}
+        places = {each.root: f"{compared.place}/{key}" for each, key in keys.items()}
+        moved = Relocation(places | {f"ssh://{site.name}/": "/"})
         request = p.Launch(
-            name_there(self._site, self._intent.folder),
-            msgspec.json.encode(moved.intent(self._intent)),
-            changes,
-            pickles,
+            msgspec.json.encode(moved.intent(intent)),
+            {f"{keys[project]}/{name}": each for (project, name), each in sent.items()},
+            tuple(f"{key}/{name}" for x, key in keys.items() for name in x.empty_folders),
+            {x.name: self._upload(x.chunks(moved.pickled(x.data))) for x in self._pickles},
             tuple(map(moved.text, self._named)),
         )
         return self._connection.ask(request, p.Started)
@@ -148,27 +164,16 @@ class _Sending:
                 "both, or put the code in a script for `runward run` or `runward sweep`"
             )
 
-    def _send(self, project: Project, there: dict[str, str]) -> p.Changes:
-        """What is no longer sent is removed once it differs here, so nothing there is stale."""
-        written = {}
-        for name, status in project.files.items():
-            if (
-                (digest := project.digest(name))
-                and digest != there.get(name)
-                and name.isprintable()
-            ):
-                with open(os.path.join(project.root, name), "rb") as file:
-                    number = self._upload(iter(lambda: file.read(p.PIECE_BYTES), b""))
-                written[name] = p.Sent(number, digest, is_executable(status))
-        others = there.keys() - project.files.keys()
-        return p.Changes(written, tuple(x for x in others if project.digest(x) != there[x]))
+    def _send(self, project: Project, name: str, digest: str) -> None:
+        with open(os.path.join(project.root, name), "rb") as file:
+            number = self._upload(iter(lambda: file.read(p.PIECE_BYTES), b""))
+        if project.digest(name) != digest:
+            raise ChangedMeanwhileError(f"{name} keeps changing while it is being sent")
+        self._connection.tell(p.Upload(number, pack(b""), digest))
 
     def _upload(self, chunks: Iterable[bytes | memoryview]) -> int:
-        number, is_empty = next(self._numbers), True
+        number = next(self._numbers)
         for chunk in chunks:
             for at in range(0, len(chunk), p.PIECE_BYTES):
                 self._connection.tell(p.Upload(number, pack(chunk[at : at + p.PIECE_BYTES])))
-                is_empty = False
-        if is_empty:
-            self._connection.tell(p.Upload(number, pack(b"")))
         return number

@@ -37,14 +37,19 @@ def is_mirrored(name: str) -> bool:
     return bool(_MIRRORED.fullmatch(name))
 
 
-def refresh(folder: Folder, site: Site | None = None, *, is_whole: bool = False) -> None:
-    """With `is_whole`, the logs and every rank's metrics come too. A new mirror needs a `site`."""
+def refresh(
+    folder: Folder, site: Site | None = None, *, is_whole: bool = False, is_new: bool = False
+) -> None:
+    """With `is_whole`, the logs and every rank's metrics come too. A new mirror needs a `site`.
+
+    Only a run that `is_new`, having just been launched, takes the mirror of one on another host.
+    """
     site = site or site_at(folder)
     if folder.root.exists() and files.names_in(folder.root) and not read_mirror(folder.root):
         raise UsageError(f"{folder.root} is in the way of the mirror of {folder.root.name}")
     connection = connection_to(site)
     try:
-        connection.patiently(lambda: _Update(folder.of(ROOT), site, is_whole).run())
+        connection.patiently(lambda: _Update(folder.of(ROOT), site, is_whole, is_new).run())
     except RunNotFoundError:
         raise RunNotFoundError(
             f"there is no run {name_there(site, folder.of(ROOT))!r} on {site.name}: "
@@ -55,8 +60,8 @@ def refresh(folder: Folder, site: Site | None = None, *, is_whole: bool = False)
 class _Update:
     """The journal is written last, so whatever it tells of is already there."""
 
-    def __init__(self, folder: Folder, site: Site, is_whole: bool) -> None:
-        self._folder, self._site, self._is_whole = folder, site, is_whole
+    def __init__(self, folder: Folder, site: Site, is_whole: bool, is_new: bool) -> None:
+        self._folder, self._site, self._is_whole, self._is_new = folder, site, is_whole, is_new
         self._cursor = folder.root / ("settled-whole.json" if is_whole else "settled.json")
         self._settled: dict[str, float] = {}
 
@@ -92,6 +97,7 @@ class _Update:
         root = self._folder.root
         if isinstance(item, p.Found):
             if self._mirror is None or self._mirror.identity != item.identity:
+                self._check_place()
                 for name in set(files.names_in(root)) - {RECORD}:
                     files.remove(root / name)
                 self._mirror, self._settled = Mirror(self._site, item.path, item.identity), {}
@@ -108,6 +114,16 @@ class _Update:
             with path.open("r+b") as file:
                 file.seek(item.offset)
                 file.write(data)
+
+    def _check_place(self) -> None:
+        """Two projects' runward.toml may give one name to two hosts."""
+        was = self._mirror.site if self._mirror and not self._is_new else self._site
+        if was.host and (was.host, was.workdir) != (self._site.host, self._site.workdir):
+            raise UsageError(
+                f"{self._folder.name} was launched when {was.name} meant {was.host}, with the "
+                f"workdir {was.workdir}, and that name is another run's on {self._site.host}. "
+                f"To see that one, delete the mirror {self._folder.root}"
+            )
 
     def _record(self, **changes: object) -> None:
         assert self._mirror is not None

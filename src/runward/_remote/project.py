@@ -2,16 +2,18 @@
 
 import hashlib
 import os
+import re
 import stat
 import subprocess
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from runward._model.errors import UsageError
-from runward._store.code.frozen.kinds import is_secret
+from runward._protocol import remote as p
+from runward._store.code.frozen.kinds import CONFIG_SUFFIXES, SOURCE_SUFFIXES, says_config
 from runward._store.code.selection import WHOLE, is_not_source
 from runward._store.folder import is_run
 
@@ -20,11 +22,19 @@ LARGE_BYTES = 10 * 2**20
 MANY_FILES = 2_000
 _MAX_DATA_FOLDERS = 20
 _CODE_SUFFIXES = (".py", ".sh")
+_NEVER = (".git", ".DS_Store")
+_SECRET = re.compile(
+    r"\.env(\..*)?|\.(envrc|netrc|pypirc|npmrc)|id_(rsa|dsa|ecdsa|ed25519)|kaggle\.json"
+    r"|.*\.(env|pem|key|p12|pfx)|(.*[._-])?(secrets?|credentials?|passwords?|api[_-]?keys?)"
+    r"([._-].*)?|(\.?|(hf|api|access|auth)[_-])token(\.txt)?",
+    re.IGNORECASE,
+)
+_SECRET_SUFFIXES = ("", ".txt", ".json", ".env", ".pem", ".key", ".p12", ".pfx", *CONFIG_SUFFIXES)
 
 
 class _Found(NamedTuple):
     files: dict[str, os.stat_result]
-    large: list[str]
+    data: list[str]
     has_code: bool
 
 
@@ -37,76 +47,91 @@ class Project:
             raise UsageError(
                 f"{root} would be sent to the cluster whole: give the project a folder of its own"
             )
-        self.root, self._ignored = root, set[str]()
+        self.root, self._inputs, self._ignored = root, inputs, set[str]()
         self.key = f"{os.path.basename(root)[:60]}-{_hash(os.fsencode(root))[:8]}"
+        self._secrets, self._empty = list[str](), list[str]()
         ups = [up for up in (Path(root), *Path(root).parents) if not Path.home().is_relative_to(up)]
-        if any((up / ".git").exists() for up in ups):
+        if any((up / ".git").exists() for up in ups) and _git(root, "check-ignore", ".") is None:
             self._ask_git(root)
-        found, large, _ = self._walk(root, is_root=True)
+        found, data, _ = self._walk(root, is_root=True)
         self._check_size(found)
-        for path in inputs:
-            found |= _all_files(path)
-        self.files = {os.path.relpath(path, root): status for path, status in found.items()}
-        self.large = [
-            os.path.relpath(path, root)
-            for path in large
-            if not any(Path(path).is_relative_to(each) for each in inputs)
-        ]
+        below = [each for path in inputs for each in _files_below(path)]
+        self._shared = {each for each in below if not each.endswith((*SOURCE_SUFFIXES, ".sh"))}
+        sent = (*found, *below, *filter(os.path.isfile, inputs))
+        self.files = {os.path.relpath(path, root) for path in sent}
+        if odd := next((name for name in self.files if not _is_text(name)), None):
+            raise UsageError(f"the name {odd!r} is not UTF-8: rename it, or have git ignore it")
+        self.data = self._left(data)
+        self.secrets = self._left(self._secrets)
+        self.empty_folders = self._left(self._empty, data)
 
-    def digest(self, name: str) -> str | None:
-        """None for a file that isn't there. A large one is known by its size and its time."""
-        with suppress(OSError):
-            status = self.files.get(name) or os.stat(f"{self.root}/{name}")
-            if status.st_size > LARGE_BYTES:
-                return f"{status.st_size}-{status.st_mtime_ns}"
-            with open(f"{self.root}/{name}", "rb") as file:
-                return _hash(file.read())[:16] + "x" * is_executable(status)
-        return None
+    def described(self) -> dict[str, p.Sent]:
+        """The files as they are now. One that has just been deleted is left out."""
+        found = {}
+        for name in self.files:
+            with suppress(FileNotFoundError):
+                is_executable = bool(os.stat(path := f"{self.root}/{name}").st_mode & stat.S_IXUSR)
+                found[name] = p.Sent(self.digest(name), is_executable, path in self._shared)
+        return found
+
+    def digest(self, name: str) -> str:
+        """A large file is not read: it is known by its place and its times."""
+        status = os.stat(path := f"{self.root}/{name}")
+        if status.st_size > LARGE_BYTES:
+            known_by = repr((path, status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+            return f"{_hash(known_by.encode())}-{status.st_size}"
+        return f"{_hash(data := Path(path).read_bytes())}-{len(data)}"
+
+    def _left(self, paths: Iterable[str], also_in: Iterable[str] = ()) -> list[str]:
+        """The names of those paths that are in no input."""
+        folders = (*self._inputs, *also_in)
+        apart = (x for x in paths if not any(Path(x).is_relative_to(each) for each in folders))
+        return sorted(os.path.relpath(path, self.root) for path in apart)
 
     def _ask_git(self, folder: str) -> None:
-        command = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard"]
-        try:
-            done = subprocess.run([*command, "--directory"], cwd=folder, capture_output=True)
-        except FileNotFoundError:
-            raise UsageError(
-                "git is needed to tell which of the project's files it ignores"
-            ) from None
-        if done.returncode:
-            raise UsageError(f"git can't list {folder}: {done.stderr.decode(errors='replace')}")
-        names = os.fsdecode(done.stdout).split("\0")
+        ignored = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        names = (_git(folder, *ignored) or "").split("\0")
         self._ignored |= {os.path.normpath(f"{folder}/{name}") for name in names if name}
 
     def _walk(self, folder: str, *, is_root: bool = False) -> _Found:
-        entries = []
-        with suppress(PermissionError), os.scandir(folder) as listing:
-            entries = list(listing)
+        try:
+            with os.scandir(folder) as listing:
+                entries = list(listing)
+        except PermissionError:
+            return _Found({}, [folder], False)
         names = {entry.name for entry in entries}
         if not is_root and (is_not_source(folder, names) or is_run(Path(folder))):
             return _Found({}, [], False)
         if not is_root and ".git" in names:
             self._ask_git(folder)
-        entries = [entry for entry in entries if entry.path not in self._ignored]
+        self._empty += [folder] * (not is_root and not names)
+        entries = [x for x in entries if x.path not in self._ignored and x.name not in _NEVER]
         has_code = is_root or any(entry.name.endswith(_CODE_SUFFIXES) for entry in entries)
-        own = [each for each in entries if each.is_file() and not _is_private(each.name)]
-        if len(own) > MANY_FILES and not has_code:
+        if len(entries) > MANY_FILES and not has_code:
             return _Found({}, [folder], False)
-        found = {entry.path: entry.stat() for entry in own}
-        kinds = {Path(path).suffix for path in found if found[path].st_size > LARGE_BYTES}
-        large = sorted(path for path in found if Path(path).suffix in kinds - {*_CODE_SUFFIXES})
-        for path in large:
+        secrets = {entry.path for entry in entries if _is_secret(entry)}
+        self._secrets += secrets
+        entries = [entry for entry in entries if entry.path not in secrets]
+        found = {entry.path: entry.stat() for entry in entries if entry.is_file()}
+        data = _large_with_their_like(found)
+        for path in data:
             del found[path]
         for entry in entries:
-            if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
-                below = self._walk(entry.path)
+            if entry.is_dir() and not entry.name.startswith("."):
+                below = (
+                    _Found({}, [entry.path], False)
+                    if entry.is_symlink()
+                    else self._walk(entry.path)
+                )
                 found |= below.files
-                large += below.large
+                data += below.data
                 has_code |= below.has_code
-            if not has_code and len(large) > _MAX_DATA_FOLDERS:
+            if not has_code and len(data) > _MAX_DATA_FOLDERS:
                 break
         size = sum(status.st_size for status in found.values())
-        if not has_code and (large or size > LARGE_BYTES or len(found) > MANY_FILES):
+        if not has_code and (data or size > LARGE_BYTES or len(found) > MANY_FILES):
             return _Found({}, [folder], False)
-        return _Found(found, large, has_code)
+        return _Found(found, data, has_code)
 
     def _check_size(self, found: dict[str, os.stat_result]) -> None:
         weights: Counter[str] = Counter()
@@ -120,18 +145,52 @@ class Project:
             )
 
 
-def is_executable(status: os.stat_result) -> bool:
-    return bool(status.st_mode & stat.S_IXUSR)
+def _git(folder: str, *arguments: str) -> str | None:
+    """None where git answers no."""
+    try:
+        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True)
+    except FileNotFoundError:
+        raise UsageError("git is needed to tell which of the project's files it ignores") from None
+    if done.returncode > 1:
+        raise UsageError(f"git can't list {folder}: {done.stderr.decode(errors='replace')}")
+    return None if done.returncode else os.fsdecode(done.stdout)
 
 
-def _is_private(name: str) -> bool:
-    return is_secret(name) or name in (".git", ".DS_Store", ".netrc") or name.endswith(".pem")
+def _is_secret(entry: os.DirEntry[str]) -> bool:
+    """`password_0001.png` is a sample of a dataset, and `secrets.py` is code."""
+    if entry.is_dir():
+        return entry.name.lower() in ("secrets", "credentials") and not _has_python(entry.path)
+    is_textual = entry.name.startswith(".") or Path(entry.name).suffix in _SECRET_SUFFIXES
+    return is_textual and bool(_SECRET.fullmatch(entry.name))
 
 
-def _all_files(path: str) -> dict[str, os.stat_result]:
-    below = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return {each: os.stat(each) for each in (path, *below) if os.path.isfile(each)}
+def _has_python(folder: str) -> bool:
+    return any(Path(folder).glob("*.py"))
+
+
+def _large_with_their_like(found: dict[str, os.stat_result]) -> list[str]:
+    """The shards of a dataset have one suffix, and the last may be small. A config is no shard."""
+    large = {path for path in found if found[path].st_size > LARGE_BYTES}
+    kinds = {Path(path).suffix for path in large}
+    alike = (x for x in found if Path(x).suffix in kinds - {""} and not _is_small_source(x))
+    return sorted(x for x in {*large, *alike} if not x.endswith(_CODE_SUFFIXES))
+
+
+def _is_small_source(path: str) -> bool:
+    name = os.path.basename(path)
+    return says_config(name) or name.startswith("requirements")
+
+
+def _files_below(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Links are followed, as a dataset may be made of them, but not back to a folder above."""
+    if os.path.isdir(folder) and (real := os.path.realpath(folder)) not in above:
+        for path in (os.path.join(folder, name) for name in os.listdir(folder)):
+            yield from [path] if os.path.isfile(path) else _files_below(path, (*above, real))
+
+
+def _is_text(name: str) -> bool:
+    return name.encode(errors="replace").decode() == name
 
 
 def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+    return hashlib.sha256(data).hexdigest()[:32]

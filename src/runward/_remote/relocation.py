@@ -21,7 +21,7 @@ class Relocation:
     def __init__(self, places: Mapping[str, str]) -> None:
         self._places = places
         roots = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
-        self._pattern = re.compile(rf"(?:(?<=file://)|(?<![\w./~-]))({roots})(?![\w.-])")
+        self._pattern = re.compile(rf"(?:(?<=file://)|(?<![\w./~-]))({roots})(?:(?<=/)|(?![\w.-]))")
 
     def text(self, text: str) -> str:
         return self._pattern.sub(lambda found: self._places[found[1]], text)

@@ -16,8 +16,8 @@ MIN_GAP_S, MAX_GAP_S, MAX_RETRY_GAP_S = 0.3, 5.0, 30.0
 
 def updates(
     folder: Folder, tell: Callable[[str], None], *, is_whole: bool, timeout_s: float = math.inf
-) -> Iterator[None]:
-    """Yields after each update, and also after each that has failed in a way that may pass."""
+) -> Iterator[bool]:
+    """Yields True after each update, and False after a failure that may pass."""
     site, began, failures = site_at(folder), time.monotonic(), 0
     while True:
         started = time.monotonic()
@@ -33,7 +33,7 @@ def updates(
             if failures:
                 tell(f"connected to {site.name} again")
             failures = 0
-        yield
+        yield not failures
         if (left_s := began + timeout_s - (now := time.monotonic())) <= 0:
             return
         gap_s = min(max(MIN_GAP_S, 2 * (now - started), (now - began) / 200), MAX_GAP_S)

@@ -1,80 +1,104 @@
-"""The copy of a project on a cluster. Jobs work in it, so it may hold files that are theirs."""
+"""A run's own copy of its project. Its jobs work in it, so it may hold files that are theirs."""
 
 import filecmp
 import itertools
 import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from runward._protocol import remote as p
 from runward._remote.pieces import inside
+from runward._server.received import Received
 from runward._store import files
-from runward._store.code.frozen.kinds import SOURCE_SUFFIXES
+from runward._store.code.frozen.kinds import SOURCE_SUFFIXES, says_config
 
-Manifest = dict[str, tuple[str, int, int]]
-"""For each file that was sent, its digest, and the size and the time that it then had here."""
+Manifest = dict[str, tuple[p.Sent, tuple[int, int] | None]]
+"""Each file that was sent, with the size and the time that it then had here."""
 
 
 class ProjectCopy:
     """Only a file that was sent, and is still as it was then, is ever replaced or removed."""
 
-    def __init__(self, projects: Path, key: str) -> None:
-        self.path, self._record = inside(projects, key), inside(projects, f".{key}.json")
+    def __init__(self, path: Path, received: Received, scratch: Path) -> None:
+        self._path, self._record, self._received = path, path / "sent.json", received
+        self._spare = (scratch / f"spare-{number}" for number in itertools.count())
+        self._undo, self._notes = ExitStack(), list[str]()
 
-    def manifest(self) -> Manifest:
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            return msgspec.json.decode(self._record.read_bytes(), type=Manifest)
-        return {}
+    @contextmanager
+    def updated(self, wanted: Mapping[str, p.Sent], folders: Iterable[str]) -> Iterator[list[str]]:
+        """Gives a warning for each file that a job had changed. An error undoes the update."""
+        with self._undo:
+            if not self._path.exists():
+                self._path.mkdir(0o700)
+                self._undo.callback(files.remove_tree, self._path)
+            before: Manifest = {}
+            with suppress(FileNotFoundError, msgspec.DecodeError):
+                before = msgspec.json.decode(self._record.read_bytes(), type=Manifest)
+            for name in before.keys() - wanted.keys():
+                self._remove(name, is_ours=before[name][1] == self._stamp(name))
+            after = {name: self._write(name, x, before.get(name)) for name, x in wanted.items()}
+            for name in folders:
+                files.make_folder(inside(self._path, name))
+            files.replace(self._record, msgspec.json.encode(after))
+            self._undo.callback(files.replace, self._record, msgspec.json.encode(before))
+            yield self._notes
+            self._undo.pop_all()
 
-    def digests(self, manifest: Manifest) -> dict[str, str]:
-        """Code that has changed here is to be sent again. Another file may be a job's output."""
-        found = {}
-        for name, (digest, *stamp) in manifest.items():
-            if now := self._stamp(name):
-                is_stale = name.endswith((*SOURCE_SUFFIXES, ".sh")) and list(now) != stamp
-                found[name] = "" if is_stale else digest
-        return found
+    def _write(
+        self, name: str, sent: p.Sent, known: tuple[p.Sent, tuple[int, int] | None] | None
+    ) -> tuple[p.Sent, tuple[int, int] | None]:
+        """A file that the run has written is recorded with no stamp, and so stays its own."""
+        path, stamp = inside(self._path, name), self._stamp(name)
+        is_ours = known is not None and known[1] == stamp
+        if stamp and known and known[0] == sent and (is_ours or not _is_code(name)):
+            return known
+        self._received.put(sent, new := next(self._spare))
+        if stamp and not is_ours and path.is_file() and filecmp.cmp(path, new, shallow=False):
+            return sent, None
+        if stamp:
+            self._take_away(name, is_ours=is_ours)
+        self._move(new, path)
+        return sent, self._stamp(name)
 
-    def update(self, changes: p.Changes, uploaded: Callable[[int], Path]) -> Iterator[str]:
-        """Yields a warning for each file that had changed here, and was set aside."""
-        manifest = self.manifest()
-        self.path.mkdir(0o700, exist_ok=True)
-        try:
-            for name in changes.removed:
-                if name in manifest and manifest.pop(name)[1:] == self._stamp(name):
-                    inside(self.path, name).unlink()
-                    self._prune(inside(self.path, name).parent)
-            for name, sent in changes.written.items():
-                path, new = inside(self.path, name), uploaded(sent.number)
-                is_ours = name in manifest and manifest[name][1:] == self._stamp(name)
-                is_same = not is_ours and path.is_file() and filecmp.cmp(path, new, shallow=False)
-                if os.path.lexists(path) and not (is_ours or is_same):
-                    yield f"{name} had changed on the cluster. It is kept as {_set_aside(path)}"
-                new.chmod(0o755 if sent.is_executable else 0o644)
-                new.rename(files.make_folder(path.parent) / path.name)
-                manifest[name] = (sent.digest, *(self._stamp(name) or (0, 0)))
-        finally:
-            files.replace(self._record, msgspec.json.encode(manifest))
+    def _remove(self, name: str, *, is_ours: bool) -> None:
+        if self._stamp(name) and (is_ours or name.endswith(SOURCE_SUFFIXES)):
+            self._take_away(name, is_ours=is_ours)
+            self._prune(inside(self._path, name).parent)
+
+    def _take_away(self, name: str, *, is_ours: bool) -> None:
+        path = inside(self._path, name)
+        kept = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
+        place = next(self._spare if is_ours else itertools.filterfalse(os.path.lexists, kept))
+        self._move(path, place)
+        if not is_ours:
+            shown = name.partition("/")[2]
+            self._notes.append(f"{shown} had changed on the cluster. It is kept as {place}")
+
+    def _move(self, source: Path, target: Path) -> None:
+        def move(source: Path, target: Path) -> None:
+            source.rename(files.make_folder(target.parent) / target.name)
+
+        move(source, target)
+        self._undo.callback(move, target, source)
 
     def _stamp(self, name: str) -> tuple[int, int] | None:
         with suppress(OSError):
-            status = os.lstat(f"{self.path}/{name}")
+            status = os.lstat(f"{self._path}/{name}")
             return status.st_size, status.st_mtime_ns
         return None
 
     def _prune(self, folder: Path) -> None:
-        """An empty folder would still be imported, as a package with nothing in it."""
+        """An empty folder would still be imported, or pass for a dataset with nothing in it."""
         with suppress(OSError):
-            while folder != self.path:
+            while folder != self._path:
                 if files.names_in(folder) == ["__pycache__"]:
                     files.remove_tree(folder / "__pycache__")
                 folder.rmdir()
                 folder = folder.parent
 
 
-def _set_aside(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not os.path.lexists(name)))
+def _is_code(name: str) -> bool:
+    return name.endswith((*SOURCE_SUFFIXES, ".sh")) or says_config(name.partition("/")[2])

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import sys
 import tempfile
 from contextlib import suppress
@@ -16,8 +17,9 @@ from runward._controller import main
 from runward._model.errors import ChangedMeanwhileError, RunwardError
 from runward._model.spec import SweepSpec, TrainSpec
 from runward._protocol import remote as p
-from runward._remote.pieces import unpack
+from runward._remote.pieces import inside, unpack
 from runward._server.copies import ProjectCopy
+from runward._server.received import Received
 from runward._server.steering import may_hand_over, starting
 from runward._store import files
 from runward._store.code.contents import with_inputs
@@ -25,11 +27,11 @@ from runward._store.code.pickles import Code, python_version
 from runward._store.code.source import Source
 from runward._store.folder import Folder, check_name, is_run, storage
 from runward._store.intent import Intent
-from runward._store.journal.segments import holders
+from runward._store.journal.segments import holders, read_journal
 
 
 @dataclass
-class _Received:
+class _Pickle:
     """A pickle, which only the run's own processes will load."""
 
     name: str
@@ -41,11 +43,12 @@ class _Received:
 
 
 class Launcher:
-    """One launch. Until its last request, nothing changes but a folder of uploads."""
+    """One launch. Until its last request, no run and no copy changes."""
 
     def __init__(self, workdir: Path) -> None:
         self._projects = files.make_folder(workdir / "projects")
         self._uploads = Path(tempfile.mkdtemp(dir=self._projects, prefix=".uploads-"))
+        self._received = Received(workdir / "received")
         self._trouble: OSError | None = None
 
     def __enter__(self) -> "Launcher":
@@ -55,47 +58,49 @@ class Launcher:
         files.remove_tree(self._uploads)
 
     def compare(self, request: p.Compare) -> p.Compared:
-        self._copies = {key: ProjectCopy(self._projects, key) for key in request.projects}
-        self._manifests = {key: copy.manifest() for key, copy in self._copies.items()}
-        copies = {
-            key: p.Copy(str(copy.path), copy.digests(self._manifests[key]))
-            for key, copy in self._copies.items()
-        }
-        return p.Compared(python_version(), copies)
+        self._asked = request
+        self._folder = Folder(storage() / check_name("a run's name", request.name))
+        self._place = self._find_place()
+        missing = frozenset(each for each in request.digests if not self._received.has(each))
+        return p.Compared(python_version(), str(self._place), missing)
 
     def receive(self, upload: p.Upload) -> None:
         """An upload has no reply, so `launch` tells of its failure."""
         try:
             files.append(self._uploaded(upload.number), unpack(upload.packed))
+            if upload.digest and not self._trouble:
+                self._received.keep(self._uploaded(upload.number), upload.digest)
         except OSError as error:
             self._trouble = self._trouble or error
 
     def launch(self, request: p.Launch) -> p.Started:
         if self._trouble:
             raise RunwardError(f"the project can't be written on the cluster: {self._trouble}")
-        folder = Folder(storage() / check_name("a run's name", request.name))
-        intent = msgspec.json.decode(request.intent, type=Intent)
+        folder, intent = self._folder, msgspec.json.decode(request.intent, type=Intent)
         with open(self._projects / ".lock", "ab") as lock:
             with suppress(OSError):  # A cluster's filesystem may have no locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
             tokens = [each.token for each in holders(folder.journal)] if is_run(folder.path) else []
             if intent.token in tokens:
                 return p.Started(len(tokens) - tokens.index(intent.token), {})
-            notes = self._update(request)
-            started = starting(folder, is_fresh=intent.fresh)
-            self._start(folder, intent, request)
+            if self._find_place() != self._place:
+                raise ChangedMeanwhileError("another launch has just taken this name")
+            copy = ProjectCopy(self._place, self._received, self._uploads)
+            with copy.updated(request.files, request.empty_folders) as notes:
+                started = starting(folder, is_fresh=intent.fresh)
+                self._start(folder, intent, request)
         tokens = [each.token for each in holders(folder.journal)]
         segment = len(tokens) - tokens.index(intent.token or "")
-        return replace(started, segment=segment, notes=notes)
+        return replace(started, segment=segment, notes=tuple(notes))
 
-    def _update(self, request: p.Launch) -> tuple[str, ...]:
-        for key, copy in self._copies.items():
-            if _digests(copy.manifest()) != _digests(self._manifests[key]):
-                raise ChangedMeanwhileError("another launch has just changed the project's copy")
-        updates = (
-            self._copies[key].update(x, self._uploaded) for key, x in request.changes.items()
-        )
-        return tuple(note for update in updates for note in update)
+    def _find_place(self) -> Path:
+        """A run keeps its copy for life, and no other run's launch touches it."""
+        if is_run(self._folder.path) and not self._asked.is_fresh:
+            training = read_journal(self._folder.journal).tree.root.spec.training
+            if training and (cwd := Path(training.origin.cwd)).is_relative_to(self._projects):
+                return self._projects / cwd.relative_to(self._projects).parts[0]
+        plain = re.sub(r"[^A-Za-z0-9_-]", "_", self._asked.name)[:60]
+        return inside(self._projects, f"{plain}-{self._asked.token[:8]}")
 
     def _start(self, folder: Folder, intent: Intent, request: p.Launch) -> None:
         spec = intent.spec
@@ -103,7 +108,7 @@ class Launcher:
         training = spec.training
         os.chdir(files.make_folder(Path(training.origin.cwd)))
         origin = replace(training.origin, executable=sys.executable, python=python_version())
-        code: list[Code] = [_Received(x, self._uploaded(n)) for x, n in request.pickles.items()]
+        code: list[Code] = [_Pickle(x, self._uploaded(n)) for x, n in request.pickles.items()]
         if origin.source:
             code.append(source := Source(origin, request.named))
             origin = replace(origin, source=source.name)
@@ -127,7 +132,3 @@ def as_from_here(backend: dict[str, Any]) -> dict[str, Any]:
         "python": os.path.expanduser(backend["python"]),
         "launcher": list(map(os.path.expanduser, backend.get("launcher", ()))),
     }
-
-
-def _digests(manifest: dict[str, tuple[str, int, int]]) -> dict[str, str]:
-    return {name: entry[0] for name, entry in manifest.items()}

@@ -39,7 +39,7 @@ def fetch(
         source = snapshot.folder.locate(kept.manifest.location)
         name = f"{snapshot.folder.name.rpartition(':')[2].replace('/', '-')}-{kept.manifest.name}"
     target = Path(absolute(to or name))
-    if target.is_dir() and to and (files.names_in(target) or path) and _is_a_parent(target, to):
+    if to and _is_a_parent(target, to):
         target /= name
     if snapshot.folder.mirror and source.startswith("ssh://"):
         from runward._remote.sites import site_at

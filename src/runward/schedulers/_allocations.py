@@ -55,6 +55,13 @@ class AllocationSupport:
         """Return the directives of a small job that goes where one with the `given` ones does."""
         return ()
 
+    def minimums_command(self, job_id: str) -> str | None:
+        """Return a command that shows the least that a job like this one must ask for."""
+        return None
+
+    def raised_to(self, minimums: Reply, request: Request) -> Request:
+        return request
+
     def is_of_job(self, variable: str) -> bool:
         """Whether a scheduler sets this variable to describe the job that it runs."""
         return bool(_OF_JOB.fullmatch(variable))

@@ -12,7 +12,6 @@ from runward._model.spec import TrainSpec
 from runward._store import files
 from runward._store.folder import Folder
 from runward._store.standby import StandbyFolder
-from runward.schedulers import SchedulerError
 from runward.schedulers._registry import allocations_of
 
 _changing = threading.Lock()
@@ -29,10 +28,13 @@ class FollowUp:
         self._command, self._environment = standby_command(settings, folder, training), environment
 
     def renew(self, after: Sequence[str]) -> ExitCode | None:
-        """Have it wait for these jobs. Returns a refusal, and then the earlier one stays."""
+        """Have it wait for these jobs. After a refusal, which is returned, the earlier one stays.
+
+        Raises `SchedulerError` or `OSError` for an outage.
+        """
         if not allocations_of(self._settings.cluster.scheduler).has_dependencies:
             return None
-        with _changing, suppress(SchedulerError, OSError):
+        with _changing:
             earlier = self._standby.marked("follow-up")
             answer = submit_small(
                 self._settings,

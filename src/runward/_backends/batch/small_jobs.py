@@ -31,7 +31,7 @@ def submit_small(
 ) -> str | ExitCode:
     """Submit a command, behind set-up lines that may fail. Returns the job's id, or the refusal.
 
-    The job asks for one core. If the site refuses that, it asks as the run's other jobs do.
+    The job asks for the site's minimum. If that is refused, it asks as the run's other jobs do.
     """
     scheduler, stated = scheduler_for(settings.cluster), stated_in(settings)
     support, log = scheduler._allocations, f"{script.stem}.log"
@@ -48,6 +48,8 @@ def submit_small(
         requeue=True,
         directives=support.placing(settings.directives, after),
     )
+    if after and (asking := support.minimums_command(after[-1])):
+        smallest = support.raised_to(run_now(asking, environment, 20), smallest)
     as_others = replace(smallest, nodes=1, directives=(*settings.directives, *smallest.directives))
     body = "".join(f"eval {quoted(line)}\n" for line in settings.setup) + f"{command}\n"
     for request in (smallest, as_others, replace(as_others, gpus=1)):

@@ -64,6 +64,24 @@ class SlurmAllocationSupport(AllocationSupport):
         numbers = ":".join(id_.partition(";")[0] for id_ in after)
         return *kept, *[f"--dependency=afterany:{numbers}"] * bool(after)
 
+    def minimums_command(self, job_id: str) -> str:
+        """Without DenyOnLimit, a job under its QOS's minimum is accepted, and never runs."""
+        number, _, cluster = job_id.partition(";")
+        control = "scontrol --oneliner" + f" --clusters={quote(cluster)}" * bool(cluster)
+        return (
+            f"job=$({control} show job {quote(number)}); queue=${{job#* Partition=}};"
+            f' names=$({{ echo "$job"; {control} show partition "${{queue%%[ ,]*}}"; }}'
+            " | grep -io ' QOS=[^ ]*' | cut -d= -f2 | paste -sd,);"
+            ' sacctmgr --noheader --parsable2 show qos "name=${names:-none}" format=MinTRES'
+        )
+
+    def raised_to(self, minimums: Reply, request: Request) -> Request:
+        def least(resource: str) -> int | None:
+            found = re.findall(rf"(?m)(?:^|,){resource}=(\d+)([MGT]?)", minimums.stdout)
+            return max((int(n) * 1024 ** "MGT".find(unit) for n, unit in found), default=None)
+
+        return replace(request, cpus=least("cpu"), gpus=least("gres/gpu"), memory_mb=least("mem"))
+
     def nodes_command(self, request: Request) -> str:
         clusters = _options(request.directives).value("--clusters")
         on = f" --clusters={quote(clusters)}" if clusters else ""
