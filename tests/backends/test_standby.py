@@ -127,7 +127,7 @@ def test_a_follow_up_job_that_is_refused_is_told_of(on_slurm):
     controller = site.launch(fit("three_steps", qos="onejob"))
     site.at_gate("go", 2)
     leave(site, controller)
-    eventually(lambda: "a follow-up job was refused" in site.cli("status", "run").output)
+    eventually(lambda: "a follow-up job was not accepted" in site.cli("status", "run").output)
     site.open_gate("go")
     assert until_ended(site) == FINISHED
 

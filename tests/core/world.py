@@ -15,7 +15,7 @@ from runward._controller.controller import Controller, Services
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.history import History
-from runward._core.opening import open_to_abort, open_tree
+from runward._core.opening import open_to_abort, open_to_carry_on, open_tree
 from runward._model import records as r
 from runward._model.exit_codes import Exit
 from runward._model.records import ROOT, Role
@@ -86,9 +86,12 @@ class World:
     def trials(self):
         return self.tree.trials
 
-    def reopen(self, *, abort=False):
+    def reopen(self, *, abort=False, may_be_standby=False):
         """A new controller takes over. Nothing of the old one is left but its files and jobs."""
         openings = open_to_abort(self.tree) if abort else open_tree(self.tree, self.spec)
+        is_standby = may_be_standby and self.backend.outlives_controller and not abort
+        if is_standby and not self.root.is_terminal and self.random.random() < 0.5:
+            openings = open_to_carry_on(self.tree)
         self._lease = Lease(self.journal, self.tree, openings, self.now)
         self.loop = SteppedLoop(self)
         self._search, self._delays = Search(self, self._configs), []
@@ -150,7 +153,7 @@ class World:
             case "kill_controller" | "abort_unattended":
                 self._kill_controller()
                 if not self._is_over:
-                    self.reopen(abort=trouble == "abort_unattended")
+                    self.reopen(abort=trouble == "abort_unattended", may_be_standby=True)
             case "dismiss":
                 self._is_dismissed = True
                 self.controller.dismiss()
@@ -205,7 +208,7 @@ class World:
                 assert self._is_dismissed, "the controller has left unasked"
                 assert self.backend.outlives_controller, "the controller has left its workers"
                 assert self.journal.replay() == self.tree
-                self.reopen()
+                self.reopen(may_be_standby=True)
 
     def _kill_controller(self):
         self._lease.dies_in_next_write = True

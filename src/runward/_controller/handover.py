@@ -89,7 +89,8 @@ class Handover:
         self._retry_at = time.monotonic() + RETRY_S
         try:
             refusal = await in_thread(self._follow_up.renew, sorted(ids))
-        except (SchedulerError, OSError):
+        except (SchedulerError, OSError) as error:
+            self._note(controller, Why.NO_FOLLOW_UP, str(error))
             return
         if refusal is None:
             self._followed, self._retry_at = ids, -math.inf

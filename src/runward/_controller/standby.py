@@ -21,7 +21,7 @@ from runward._store import files, requests
 from runward._store.folder import Folder
 from runward._store.intent import Intent
 from runward._store.journal.lease import BEAT_S, STALE_S, last_sign, read_when_vacant
-from runward._store.journal.segments import Journal
+from runward._store.journal.segments import Journal, holders
 from runward._store.standby import StandbyFolder
 
 if TYPE_CHECKING:
@@ -85,15 +85,26 @@ class Standby:
         finally:
             with suppress(OSError):
                 self._marks.mark("ready", self._name).unlink()
-        until = time.monotonic() + (STORAGE_WAIT_S if self._name else FOLLOW_UP_LIMIT_S / 2)
-        while not (self._is_signalled or self._seems_held()) or self._is_yielding():
+        self._look_last()
+
+    def _look_last(self) -> None:
+        until = time.monotonic() + (STORAGE_WAIT_S if self._name else FOLLOW_UP_LIMIT_S / 5)
+        while not self._is_signalled:
             try:
-                if self._take_over() or not self._is_yielding():
+                if not self._seems_held() and self._take_over():
+                    return
+                if not (self._is_yielding() or (time.monotonic() < until and self._is_next())):
                     return
             except OSError:
                 if time.monotonic() > until:
                     raise
             time.sleep(LOOK_S)
+
+    def _is_next(self) -> bool:
+        """A follow-up job may start while the controller in a job that has ended is still dying."""
+        if self._name or self._marks.marked("follow-up"):
+            return False
+        return next(holders(self._folder.journal)).yields
 
     @property
     def _has_script(self) -> bool:

@@ -150,7 +150,7 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.QUEUE_FULL: "waiting for room in the queue: {cause}",
     Why.NO_SUBMITS: "compute nodes can't submit jobs here ({cause}), so work that needs a new job "
     "waits for a controller on a login node, which `runward resume` starts",
-    Why.NO_FOLLOW_UP: "a follow-up job was refused ({cause}). Until one is accepted, the run needs "
+    Why.NO_FOLLOW_UP: "a follow-up job was not accepted ({cause}). Until one is, the run needs "
     "`runward resume` if all of its nodes fail",
     Why.NO_COMMANDS: "they lack the scheduler's commands",
     Why.TAKEOVERS_FRUITLESS: "controllers in jobs have taken the run over {count} times with no "

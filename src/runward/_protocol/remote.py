@@ -80,19 +80,27 @@ class Started(Data, frozen=True):
 
 
 class Compare(Data, frozen=True, tag="Compare"):
-    """Begin a launch, by asking which files must be sent. The answer is `Compared`."""
+    """Begin a launch. The answer is `Compared`."""
 
     name: str
     token: str
     is_fresh: bool
-    digests: tuple[str, ...]
+    listings: tuple[str, ...]
+    """The digests of the `Listing`s that together name all the files."""
 
 
 class Compared(Data, frozen=True):
     python: str
     place: str
     """The folder that has, or will have, the run's own copies of its projects."""
-    missing: frozenset[str]
+    incomplete: frozenset[str]
+    """The listings that are not there, or that name a file which is not."""
+
+
+class FindMissing(Data, frozen=True, tag="FindMissing"):
+    """The answer has those of the digests whose files must be sent."""
+
+    digests: tuple[str, ...]
 
 
 class Upload(Data, frozen=True, tag="Upload"):
@@ -110,12 +118,14 @@ class Sent(Data, frozen=True, array_like=True):
     """The file is part of a dataset, which runs share instead of copying."""
 
 
+Listing = dict[str, Sent]
+"""Some of the files, by their paths in the run's place. It is uploaded and kept as they are."""
+
+
 class Launch(Data, frozen=True, tag="Launch"):
     """Bring the run's copy up to date, and start the run. With a known token, nothing is done."""
 
     intent: bytes
-    files: dict[str, Sent]
-    """By their paths in the run's place."""
     empty_folders: tuple[str, ...]
     pickles: dict[str, int]
     named: tuple[str, ...]
@@ -144,5 +154,5 @@ class Error(Data, frozen=True, tag="Error"):
     message: str
 
 
-Request = Look | Fetch | ListRuns | Steer | Compare | Upload | Launch | Check
+Request = Look | Fetch | ListRuns | Steer | Compare | FindMissing | Upload | Launch | Check
 Reply = Found | Piece | Answer | Error

@@ -3,7 +3,9 @@
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Sequence
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from runward._protocol import remote as p
 from runward._remote import mirroring
 from runward._remote.connection import UnreachableError, connection_to
 from runward._remote.pieces import pack
-from runward._remote.project import Project
+from runward._remote.project import Project, digest_of
 from runward._remote.relocation import Relocation
 from runward._remote.sites import name_there
 from runward._store.code.pickles import Code, Pickled, python_version
@@ -26,6 +28,7 @@ from runward._store.intent import Intent
 from runward._store.mirror import Site, site_of
 
 MAX_TRIES = 5
+LISTINGS = 64
 PATIENCE_S = 60.0
 """How long a launch that has begun goes on trying after its connection has failed."""
 
@@ -110,13 +113,23 @@ def _input(name: str, cwd: str, roots: Sequence[str]) -> str:
     return path
 
 
+def _listings(projects: Mapping[str, Project]) -> dict[str, p.Listing]:
+    """By their digests. A file's name decides which has it, so an edit changes only that one."""
+    found: dict[int, p.Listing] = defaultdict(dict)
+    for key, project in projects.items():
+        for name, sent in sorted(project.described().items()):
+            found[zlib.crc32(name.encode()) % LISTINGS][f"{key}/{name}"] = sent
+    return {digest_of(msgspec.msgpack.encode(listing)): listing for listing in found.values()}
+
+
 class _Sending:
     """One launch. Sent again after a lost reply, it is known by its token and starts nothing."""
 
     def __init__(
         self, site: Site, intent: Intent, code: Sequence[Code], projects: Sequence[Project]
     ) -> None:
-        self._site, self._intent, self._projects = site, intent, projects
+        self._site, self._intent = site, intent
+        self._projects = {"project": projects[0]} | {each.key: each for each in projects[1:]}
         self._pickles = [each for each in code if isinstance(each, Pickled)]
         self._named = [text for each in code if isinstance(each, Source) for text in each.arguments]
         self._connection, self._numbers = connection_to(site), itertools.count()
@@ -129,24 +142,19 @@ class _Sending:
         return self._try()
 
     def _try(self) -> p.Started:
-        intent, site = self._intent, self._site
-        sent = {(x, name): each for x in self._projects for name, each in x.described().items()}
-        holders = {each.digest: where for where, each in sent.items()}
-        compare = p.Compare(
-            name_there(site, intent.folder), intent.token or "", intent.fresh, tuple(holders)
-        )
+        intent, site, listings = self._intent, self._site, _listings(self._projects)
+        name = name_there(site, intent.folder)
+        compare = p.Compare(name, intent.token or "", intent.fresh, tuple(listings))
         compared = self._connection.ask(compare, p.Compared)
         self.has_begun = True
         self._check_python(compared.python)
-        for digest in compared.missing:
-            self._send(*holders[digest], digest)
-        keys = {x: x.key for x in self._projects} | {self._projects[0]: "project"}
-        places = {each.root: f"{compared.place}/{key}" for each, key in keys.items()}
+        if compared.incomplete:
+            self._send([listings[digest] for digest in compared.incomplete])
+        places = {each.root: f"{compared.place}/{key}" for key, each in self._projects.items()}
         moved = Relocation(places | {f"ssh://{site.name}/": "/"})
         request = p.Launch(
             msgspec.json.encode(moved.intent(intent)),
-            {f"{keys[project]}/{name}": each for (project, name), each in sent.items()},
-            tuple(f"{key}/{name}" for x, key in keys.items() for name in x.empty_folders),
+            tuple(f"{key}/{name}" for key, x in self._projects.items() for name in x.empty_folders),
             {x.name: self._upload(x.chunks(moved.pickled(x.data))) for x in self._pickles},
             tuple(map(moved.text, self._named)),
         )
@@ -164,12 +172,17 @@ class _Sending:
                 "both, or put the code in a script for `runward run` or `runward sweep`"
             )
 
-    def _send(self, project: Project, name: str, digest: str) -> None:
-        with open(os.path.join(project.root, name), "rb") as file:
-            number = self._upload(iter(lambda: file.read(p.PIECE_BYTES), b""))
-        if project.digest(name) != digest:
-            raise ChangedMeanwhileError(f"{name} keeps changing while it is being sent")
-        self._connection.tell(p.Upload(number, pack(b""), digest))
+    def _send(self, listings: Sequence[p.Listing]) -> None:
+        paths = {sent.digest: path for listing in listings for path, sent in listing.items()}
+        for digest in self._connection.ask(p.FindMissing(tuple(paths)), list[str]):
+            key, _, name = paths[digest].partition("/")
+            with open(os.path.join(self._projects[key].root, name), "rb") as file:
+                number = self._upload(iter(lambda: file.read(p.PIECE_BYTES), b""))
+            if self._projects[key].digest(name) != digest:
+                raise ChangedMeanwhileError(f"{name} keeps changing while it is being sent")
+            self._connection.tell(p.Upload(number, pack(b""), digest))
+        for data in map(msgspec.msgpack.encode, listings):
+            self._connection.tell(p.Upload(self._upload([data]), pack(b""), digest_of(data)))
 
     def _upload(self, chunks: Iterable[bytes | memoryview]) -> int:
         number = next(self._numbers)

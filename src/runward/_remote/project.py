@@ -80,7 +80,7 @@ class Project:
         if status.st_size > LARGE_BYTES:
             known_by = repr((path, status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
             return f"{_hash(known_by.encode())}-{status.st_size}"
-        return f"{_hash(data := Path(path).read_bytes())}-{len(data)}"
+        return digest_of(Path(path).read_bytes())
 
     def _left(self, paths: Iterable[str], also_in: Iterable[str] = ()) -> list[str]:
         """The names of those paths that are in no input."""
@@ -143,6 +143,10 @@ class Project:
                 f"most in {weights.most_common(1)[0][0]}. Have git ignore what the cluster doesn't "
                 "need, and name as inputs what it does"
             )
+
+
+def digest_of(data: bytes) -> str:
+    return f"{_hash(data)}-{len(data)}"
 
 
 def _git(folder: str, *arguments: str) -> str | None:

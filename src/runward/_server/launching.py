@@ -61,8 +61,12 @@ class Launcher:
         self._asked = request
         self._folder = Folder(storage() / check_name("a run's name", request.name))
         self._place = self._find_place()
-        missing = frozenset(each for each in request.digests if not self._received.has(each))
-        return p.Compared(python_version(), str(self._place), missing)
+        self._listings = {each: self._received.listing(each) for each in request.listings}
+        incomplete = frozenset(each for each, found in self._listings.items() if found is None)
+        return p.Compared(python_version(), str(self._place), incomplete)
+
+    def find_missing(self, request: p.FindMissing) -> list[str]:
+        return [each for each in request.digests if not self._received.has(each)]
 
     def receive(self, upload: p.Upload) -> None:
         """An upload has no reply, so `launch` tells of its failure."""
@@ -86,12 +90,20 @@ class Launcher:
             if self._find_place() != self._place:
                 raise ChangedMeanwhileError("another launch has just taken this name")
             copy = ProjectCopy(self._place, self._received, self._uploads)
-            with copy.updated(request.files, request.empty_folders) as notes:
+            with copy.updated(self._wanted(), request.empty_folders) as notes:
                 started = starting(folder, is_fresh=intent.fresh)
                 self._start(folder, intent, request)
         tokens = [each.token for each in holders(folder.journal)]
         segment = len(tokens) - tokens.index(intent.token or "")
         return replace(started, segment=segment, notes=tuple(notes))
+
+    def _wanted(self) -> p.Listing:
+        wanted: p.Listing = {}
+        for digest, known in self._listings.items():
+            if (listing := known or self._received.listing(digest)) is None:
+                raise ChangedMeanwhileError("files that were sent have gone from the cluster")
+            wanted |= listing
+        return wanted
 
     def _find_place(self) -> Path:
         """A run keeps its copy for life, and no other run's launch touches it."""

@@ -81,6 +81,8 @@ class _Server:
 
                 self._launcher = self._stack.enter_context(Launcher(self._workdir))
                 return self._launcher.compare(request)
+            case p.FindMissing():
+                return self._launcher.find_missing(request)
             case p.Upload():
                 return self._launcher.receive(request)
             case p.Launch():

@@ -6,6 +6,8 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from runward._model.errors import ChangedMeanwhileError
 from runward._protocol import remote as p
 from runward._remote.pieces import inside
@@ -24,6 +26,13 @@ class Received:
             status = inside(self._path, digest).stat()
             return digest.endswith(f"-{status.st_size}") and not status.st_mode & stat.S_IWUSR
         return False
+
+    def listing(self, digest: str) -> p.Listing | None:
+        """None unless all its files are here too."""
+        if not self.has(digest):
+            return None
+        found = msgspec.msgpack.decode(inside(self._path, digest).read_bytes(), type=p.Listing)
+        return found if all(self.has(each.digest) for each in found.values()) else None
 
     def keep(self, upload: Path, digest: str) -> None:
         upload.chmod(0o444)

@@ -103,7 +103,7 @@ class View(ABC):
         label = "last seen" if self.snapshot.status == UNATTENDED else "in the queue"
         for at, job in enumerate([] if self.snapshot.successor else self._queued_jobs()):
             found.append(("" if at else label, say(status_of(job))))
-        stalls = (Why.NO_SUBMITS, Why.TAKEOVERS_FRUITLESS)
+        stalls = (Why.NO_SUBMITS, Why.NO_FOLLOW_UP, Why.TAKEOVERS_FRUITLESS)
         for warning in () if self.run.is_terminal else self.run.warnings:
             found += [("warning", say(warning))] * any(is_for(warning, why) for why in stalls)
         found.append(("path", self.folder.place))
