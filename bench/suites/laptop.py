@@ -99,7 +99,7 @@ def abandoned_sweep(bench, sshd, count):
     options = f"--name s --metric loss --mode min --samples {count} --seed 0 --scheduler asha"
     words = ("--on", "lab", *options.split(), "--param", "x=uniform(0,1)", "train.py", "{x}")
     with laptop.popen(*laptop.runward("sweep", *words), stderr=subprocess.DEVNULL) as client:
-        while not laptop.sandbox.admin("squeue -h"):
+        while "s." not in laptop.sandbox.admin("squeue -h -o %j"):
             time.sleep(0.05)
         client.kill()
     run, began, last_on_login_s = runs.get(laptop.workdir / "runs/s"), time.monotonic(), 0.0

@@ -59,4 +59,4 @@ def test_time_blocked_in_report_adds_up_over_attempts():
             6: r.AttemptEnded(Row(3, 9, 0.0, 0.0, {}, blocked_s=0.25)),
         }
     )
-    assert history.blocked_s == 0.75
+    assert sum(attempt.blocked_s for attempt in history.attempts) == 0.75

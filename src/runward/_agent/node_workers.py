@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from runward._agent import environment
+from runward._agent import environment, gpu_use
 from runward._agent.child import Child
 from runward._agent.node import NodeContext
 from runward._agent.output import Output, Sink
 from runward._core.group import messages as m
 from runward._failures.capture import write_failure
 from runward._model.records import ROOT
+from runward._model.timing import GpuUse
 from runward._os.hardware import LOOPBACK
 from runward._protocol.controller import Address
 from runward._protocol.framing import frame
@@ -54,6 +55,7 @@ class NodeWorkers:
         }
         self._returned: Sink | None = None
         self._children: dict[int, Child] = {}
+        self._reading: asyncio.Task[None] | None = None
         self._start()
 
     @property
@@ -92,6 +94,8 @@ class NodeWorkers:
             self._emit_soon([m.CannotStart(reason), *map(m.Gone, self._ranks)])
             return
         visible = [context.gpus[at] for at in grant.visible]
+        if visible and not request.validates:
+            self._reading = self._loop.create_task(gpu_use.keep_reading(visible, self._on_gpus))
         shared = environment.gpu_environment(
             visible, sees_all=request.spec.is_script and request.run == ROOT
         )
@@ -120,6 +124,9 @@ class NodeWorkers:
             child = Child(launch, spawned, self._output(rank), partial(self._on_child_events, rank))
             self._children[rank] = child
             child.start(context.servers, grant.threads)
+
+    def _on_gpus(self, found: dict[str, GpuUse]) -> None:
+        self._on_events([m.GpusRead(self._context.name, found)])
 
     def _emit_soon(self, events: list[WorkersEvent]) -> None:
         self._loop.call_soon(self._on_events, events)
@@ -154,6 +161,8 @@ class NodeWorkers:
             events = [each for event in events for each in self._keep_returned(event)]
         if events and isinstance(events[-1], m.Gone):
             del self._children[rank]
+            if self._reading and not self._children:
+                self._reading.cancel()
             with suppress(OSError):
                 self._metrics[rank].close()
         self._on_events([*events])

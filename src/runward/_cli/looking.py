@@ -14,6 +14,7 @@ from runward._model.errors import UsageError
 from runward._model.states import STATUSES
 from runward._present.catalog import UNREADABLE, Catalog, Listing
 from runward._present.export.document import export
+from runward._present.ledger import ledger_lines
 from runward._present.views import view_of
 from runward._store.folder import Folder, storage
 from runward._values.units import parse_duration_s
@@ -114,6 +115,8 @@ def status(folder: Folder, as_json: bool) -> None:
         live = (name for name, trial in snapshot.trials.items() if trial.open_attempt)
         rows = {name: row for name in live if (row := snapshot.of(name).last)}
         click.echo("\n".join(["", *view_of(snapshot).progress(rows)]))
+    for line in ledger_lines(snapshot):
+        click.echo(line)
 
 
 @click.command()

@@ -45,6 +45,7 @@ class GroupEnded(Data, frozen=True, tag="GroupEnded"):
 GroupNews = (
     r.AttemptStarted
     | r.WorkersReady
+    | r.Timed
     | r.CheckpointRead
     | r.WarningHandled
     | r.CheckpointCommitted

@@ -17,9 +17,12 @@ from runward._model.reports import Row
 from runward._model.retry import Decision, Spent
 from runward._model.spec import Spec
 from runward._model.states import HIDDEN, TERMINAL, State
+from runward._model.timing import Timing
 from runward._values.metrics import numeric_names
 
 MAX_WARNINGS = 20
+CATCHING_UP_S = 120.0
+"""How long a new controller may take to find that a job has gone."""
 ALL_RETURNED = Outcome.of(Exit.SUCCESS, Why.ALL_RETURNED())
 
 
@@ -39,6 +42,29 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     saved_to_stop: bool = False
     ran_with: Spec | None = None
     """The run's spec at the time, if it has since been given another config or other arguments."""
+    wanted_at: float = 0.0
+    """Since when the run had waited for the attempt."""
+    ready_at: float | None = None
+    saved_at: float | None = None
+    """When it made the last checkpoint that a run can go on from."""
+    failed_at: float | None = None
+    blocked_s: float = 0.0
+    """Rank 0's time inside `report()`, once the attempt has ended."""
+    timing: Timing | None = None
+    was_lost: bool = False
+    unseen: tuple[float, float | None] | None = None
+    """The last time for which no controller saw it run. That has no end while it lasts."""
+
+    def last_sign(self, row: Row | None = None) -> float:
+        """The latest time at which it is known to have been alive, given the run's last report."""
+        reported_at = row.time if row and row.attempt == self.number else 0.0
+        timed_at = self.started_at + (self.timing.age_s if self.timing else 0.0)
+        unseen_at = self.unseen[0] if self.unseen else 0.0
+        return max(timed_at, self.ready_at or 0.0, self.saved_at or 0.0, reported_at, unseen_at)
+
+    def went_unseen(self, noticed_at: float) -> bool:
+        """Whether an end that was noticed at this time may have come long before."""
+        return bool(self.unseen and noticed_at - (self.unseen[1] or noticed_at) < CATCHING_UP_S)
 
 
 class Validation(Data, frozen=True):
@@ -63,6 +89,8 @@ class History(msgspec.Struct, omit_defaults=True):
     parent: str | None = None
     role: r.Role | None = None
     updated_at: float = 0.0
+    wanted_at: float = 0.0
+    """When it last ceased to be paused, ended or left alone."""
     state: State = State.INITIALIZING
     status: State = State.INITIALIZING
     """The last state that wasn't hidden."""
@@ -77,8 +105,6 @@ class History(msgspec.Struct, omit_defaults=True):
     """The time spent under a controller and not paused."""
     state_s: dict[State, float] = {}
     """The time in each state, under a controller. Not kept for trials, of which there are many."""
-    blocked_s: float = 0.0
-    """Rank 0's time inside `report()`, in the attempts that have ended."""
     attempts: list[Attempt] = []
     first_attempt: int = 0
     """The reports of earlier attempts no longer count."""
@@ -214,6 +240,11 @@ class History(msgspec.Struct, omit_defaults=True):
             if a.job and a.job.id
         )
 
+    def waits_since(self, now: float) -> float:
+        """Since when the next attempt has been due. It may begin before a controller is there."""
+        before = (self.attempts[-1].ended_at if self.attempts else None) or self.created_at
+        return max(before, self.wanted_at) if self.wanted_at <= now else before
+
     def attend_until(self, time: float) -> None:
         if (passed_s := time - self.updated_at) > 0:
             if self.state is not State.PAUSED:
@@ -224,6 +255,8 @@ class History(msgspec.Struct, omit_defaults=True):
     def apply(self, record: r.Record, time: float) -> None:
         if not isinstance(record, r.Opened):
             self.attend_until(time)
+        if isinstance(record, r.Opened | r.Moved):
+            self._note_times(record, time)
         self.updated_at = time
         match record:
             case r.Opened():
@@ -244,21 +277,25 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.waiting = reason
             case r.AttemptStarted(number, checkpoint, at, allocation):
                 self._change_spec(self.next_spec)
-                self.attempts.append(Attempt(number, at or time, checkpoint, allocation=allocation))
+                attempt = Attempt(number, at or time, checkpoint, allocation=allocation)
+                attempt.wanted_at = min(self.waits_since(attempt.started_at), attempt.started_at)
+                self.attempts.append(attempt)
                 self.reads_checkpoints |= checkpoint is not None
             case r.CheckpointRead(checkpoint):
                 self.attempts[-1].checkpoint, self.reads_checkpoints = checkpoint, True
             case r.WarningHandled():
                 self.handles_warnings = True
-            case r.WorkersReady(workers):
-                self.attempts[-1].workers = workers
+            case r.WorkersReady(workers, at):
+                self.attempts[-1].workers, self.attempts[-1].ready_at = workers, at or time
+            case r.Timed(timing):
+                self.attempts[-1].timing = timing
             case r.JobChanged(job):
                 self.attempts[-1].job = job
             case r.Delayed(reason):
                 self.reason = reason
             case r.AttemptFailed(failure, decision):
                 self.attempts[-1].failure, self.attempts[-1].decision = failure, decision
-                self.spent = decision.spent
+                self.attempts[-1].failed_at, self.spent = time, decision.spent
             case r.AttemptEnded():
                 self._end_attempt(record, time)
             case r.CheckpointCommitted(manifest):
@@ -283,6 +320,18 @@ class History(msgspec.Struct, omit_defaults=True):
                 self._turns.cloning = None
             case _:
                 assert_never(record)
+
+    def _note_times(self, record: r.Opened | r.Moved, time: float) -> None:
+        is_opened, attempt = isinstance(record, r.Opened), self.open_attempt
+        if self.state is State.PAUSED or (isinstance(record, r.Opened) and not record.is_handover):
+            self.wanted_at = time
+        state = State.INITIALIZING if isinstance(record, r.Opened) else record.state
+        if attempt is None:
+            return
+        if attempt.unseen and attempt.unseen[1] is None:
+            attempt.unseen = attempt.unseen[0], time if state is State.RUNNING else None
+        elif is_opened or (attempt.ready_at and state is State.SCHEDULING):  # Or it is requeued.
+            attempt.unseen = self.updated_at if is_opened else time, None
 
     @property
     def _turns(self) -> Turns:
@@ -325,7 +374,10 @@ class History(msgspec.Struct, omit_defaults=True):
     def _end_attempt(self, record: r.AttemptEnded, time: float) -> None:
         attempt, last = self.attempts[-1], record.last
         attempt.ended_at, attempt.returned = record.at or time, record.returned
-        attempt.saved_to_stop = record.saved_to_stop
+        if record.was_lost and attempt.went_unseen(attempt.ended_at):
+            attempt.ended_at = min(attempt.last_sign(last), attempt.ended_at)
+        attempt.saved_to_stop, attempt.was_lost = record.saved_to_stop, record.was_lost
+        attempt.blocked_s = last.blocked_s if last else 0.0
         if self.turns and self.turns.is_untried and self.clone:
             self.turns.is_untried = last is None or last.report <= self.clone.turn.row.report
             self._change_spec(self.clone.inherited if self.turns.is_untried else self.spec)
@@ -338,7 +390,6 @@ class History(msgspec.Struct, omit_defaults=True):
             )
         if record.returned and self.outcome is None:  # A crash may come before `Concluded`.
             self.success = ALL_RETURNED
-        self.blocked_s += last.blocked_s if last else 0.0
 
     def _keep(self, manifest: Manifest, time: float) -> None:
         wanted = manifest.validation is not None
@@ -351,6 +402,9 @@ class History(msgspec.Struct, omit_defaults=True):
             manifest, status, time, line=self._line_of(manifest), generation=clones
         )
         self.next_index = manifest.index + 1
+        maker = self.attempts[-1] if self.attempts else None
+        if maker and maker.number == manifest.row.attempt and manifest.is_resumable:
+            maker.saved_at = manifest.row.time
         self.spent = self.spent.after_progress()
 
     def _line_of(self, manifest: Manifest) -> int:

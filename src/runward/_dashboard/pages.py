@@ -17,6 +17,7 @@ from runward._model.records import ROOT
 from runward._model.reports import Row
 from runward._present.export.document import export
 from runward._present.export.lines import reporting_ranks
+from runward._present.ledger import ledger_of, straggler_of, summary_of, table_of
 from runward._present.trial_failures import flat
 from runward._present.views.sweep import varied_in
 from runward._present.why import findings, what_next
@@ -75,7 +76,14 @@ def _timeline(storage: Storage, snapshot: Snapshot) -> Context:
         seen_at=max(last.time if last and not in_jobs else 0.0, snapshot.polled_at or 0.0),
         in_jobs=in_jobs,
     )
-    return {"spans": spans[-MAX_SPANS:], "totals": totals(spans)}
+    ledger = ledger_of(snapshot)
+    return {
+        "spans": spans[-MAX_SPANS:],
+        "totals": totals(spans),
+        "ledger": table_of(ledger) if ledger else [],
+        "goodput": summary_of(ledger) if ledger else "",
+        "straggler": straggler_of(snapshot),
+    }
 
 
 def _reports_in_jobs(storage: Storage, snapshot: Snapshot) -> dict[str, Row | None]:

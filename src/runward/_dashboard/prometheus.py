@@ -4,6 +4,7 @@ The number of series has a bound that depends on nothing in storage. A sweep cou
 with its trials summed, and only so many runs have series of their own.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,11 +21,13 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from runward._core.history import History
+from runward._core.ledger import Part
 from runward._model.checkpoints import CheckpointStatus
 from runward._model.errors import RunwardError
 from runward._model.faults import Kind
 from runward._model.states import STATUSES, TERMINAL, UNATTENDED, State
 from runward._present.catalog import Catalog, Listing
+from runward._present.ledger import ledger_of
 from runward._present.views.base import count_validations
 from runward._store.snapshot import Snapshot
 
@@ -86,6 +89,16 @@ class _Scrape(Collector):
         self.blocked_seconds = CounterMetricFamily(
             "runward_report_blocked_seconds", "Time that rank 0 spent in report().", labels=["run"]
         )
+        # No counters either: work counts as training until a restart goes back over it.
+        self.ledger_seconds = GaugeMetricFamily(
+            "runward_ledger_seconds", "Where the time went.", labels=["run", "part"]
+        )
+        self.ledger_gpu_seconds = GaugeMetricFamily(
+            "runward_ledger_gpu_seconds", "Where the GPUs' time went.", labels=["run", "part"]
+        )
+        self.goodput = GaugeMetricFamily(
+            "runward_goodput_ratio", "The share of the held time that was training.", labels=["run"]
+        )
         self.trials = GaugeMetricFamily(
             "runward_trials", "The trials that a sweep has created.", labels=["run", "status"]
         )
@@ -108,6 +121,10 @@ class _Scrape(Collector):
         if snapshot.kind != "job":
             self._add_validations(name, runs)
             self.blocked_seconds.add_metric([name], _blocked_seconds(snapshot))
+        if ledger := ledger_of(snapshot):
+            _spread(self.ledger_seconds, name, Part, ledger.seconds)
+            _spread(self.ledger_gpu_seconds, name, Part, ledger.gpu_seconds)
+            self.goodput.add_metric([name], math.nan if ledger.goodput is None else ledger.goodput)
         if snapshot.kind == "sweep":
             statuses = Counter(snapshot.of(trial).status for trial in snapshot.trials)
             _spread(self.trials, name, STATUSES, statuses)
@@ -141,7 +158,7 @@ def _blocked_seconds(snapshot: Snapshot) -> float:
     """The journal has the attempts that ended, and the metrics files those that go on."""
     total = 0.0
     for name, run in snapshot.tree.items():
-        total += run.blocked_s
+        total += sum(attempt.blocked_s for attempt in run.attempts)
         attempt = run.open_attempt
         if attempt and (row := snapshot.of(name).last) and row.attempt == attempt.number:
             total += row.blocked_s

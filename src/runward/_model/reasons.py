@@ -96,6 +96,7 @@ class Why(StrEnum):
     NO_SUBMITS = auto()
     NO_COMMANDS = auto()
     NO_FOLLOW_UP = auto()
+    GPU_IDLE = auto()
     TAKEOVERS_FRUITLESS = auto()
     STEP_FAILED = auto()
     STEP_DELAYED = auto()

@@ -17,6 +17,7 @@ from runward._model.reports import Metrics, Row
 from runward._model.retry import Decision, Spent
 from runward._model.spec import Spec, TrialSpec
 from runward._model.states import State
+from runward._model.timing import Timing
 
 
 class Role(StrEnum):
@@ -83,6 +84,13 @@ class Worker(Data, frozen=True):
 
 class WorkersReady(Data, frozen=True, tag="WorkersReady"):
     workers: tuple[Worker, ...]
+    at: float | None = None
+
+
+class Timed(Data, frozen=True, tag="Timed"):
+    """It replaces the attempt's earlier ones."""
+
+    timing: Timing
 
 
 class CheckpointRead(Data, frozen=True, tag="CheckpointRead"):
@@ -199,6 +207,7 @@ Record = (
     | Noted
     | AttemptStarted
     | WorkersReady
+    | Timed
     | CheckpointRead
     | WarningHandled
     | JobChanged

@@ -109,6 +109,7 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.VALIDATION_NOT_STARTED: "could not start: {cause}",
     Why.VALIDATION_TIMED_OUT: "timed out after {timeout_s:time}",
     Why.VALIDATION_OUT_OF_TIME: "was stopped, as the job reached its time limit",
+    Why.GPU_IDLE: "GPU {gpu} on {node} has been idle for {waited_s:time}. Is the model on it?",
     Why.SILENT: "no report for {waited_s:time}: {cause}",
     Why.HUNG: "the workers hung, with no report for {waited_s:time}",
     Why.PREEMPTED: "was preempted ({cause})",

@@ -26,6 +26,9 @@ from runward.schedulers._replies import Reply, summary
 
 T = TypeVar("T")
 
+MAX_EARLY_BYTES = 2048
+"""csh, as a login shell, takes no word of over 4 KiB or 8 KiB."""
+
 _REPLY = msgspec.msgpack.Decoder(p.Reply)
 
 
@@ -104,10 +107,13 @@ class Connection:
         return msgspec.convert(reply.value, kind)
 
     def tell(self, request: p.Request) -> "_Session":
-        if self._session is None:
-            self._session = _Session(self._argv(library.start_command(self.site)))
+        data = frame(request)
+        if self._session is None:  # Any user there can see a command, so only a `Look` is in one.
+            is_early = isinstance(request, p.Look) and len(data) <= MAX_EARLY_BYTES
+            first, data = (data, b"") if is_early else (b"", data)
+            self._session = _Session(self._argv(library.start_command(self.site, first)))
         try:
-            self._session.send(request)
+            self._session.send(data)
         except BrokenPipeError:
             raise self._lost() from None
         except BaseException:
@@ -189,8 +195,8 @@ class _Session:
         self._parser, self._replies, self._noise = Parser(_REPLY), deque[Any](), b""
         self.was_greeted = False
 
-    def send(self, request: p.Request) -> None:
-        data = memoryview(frame(request))
+    def send(self, framed: bytes) -> None:
+        data = memoryview(framed)
         while data:
             data = data[os.write(self._input.fileno(), data) :]
 

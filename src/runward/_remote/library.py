@@ -5,6 +5,7 @@ import io
 import os
 import re
 import tarfile
+from base64 import b64encode
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -43,15 +44,19 @@ def workdir_of(site: Site) -> str:
     return os.path.join(".", re.sub(r"^~(/|$)", "", site.workdir or "runward_jobs"))
 
 
-def start_command(site: Site) -> str:
-    """A bash command that becomes the server, if this version of the source is there."""
+def start_command(site: Site, first: bytes = b"") -> str:
+    """A bash command that becomes the server, if this version of the source is there.
+
+    sshd takes no input until the command has started, so a `first` request saves a round trip.
+    """
+    arguments = f'"$rw_work" {quote(b64encode(first).decode())}'
     storage = 'export RUNWARD_STORAGE="$rw_work/runs"' if site.workdir else ""
     return f"""
         [ -d {quote(_folder(site))} ] || exit {NOT_THERE}
         rw_work=$(cd -- {quote(workdir_of(site))} && pwd -P)
         {_set_up(site)}
         export PYTHONPATH="$rw_work/lib/{_digest()}${{PYTHONPATH:+:$PYTHONPATH}}"; {storage}
-        exec {_python(site)} -c {quoted(_BOOT)} "$rw_work" <&7 >&8 7<&- 8>&-
+        exec {_python(site)} -c {quoted(_BOOT)} {arguments} <&7 >&8 7<&- 8>&-
         """
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import traceback
+from base64 import b64decode
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,7 +20,7 @@ from runward._store import files
 _REQUEST = msgspec.msgpack.Decoder(p.Request)
 
 
-def main(workdir: str) -> None:
+def main(workdir: str, first: str) -> None:
     """A request that has been read is carried out, even if the session ends meanwhile."""
     signal.signal(signal.SIGHUP, lambda *_: None)
     requests, replies = os.dup(0), os.dup(1)
@@ -29,15 +30,16 @@ def main(workdir: str) -> None:
         server = _Server(Path(workdir), stack)
         try:
             files.write_all(replies, p.GREETING)
-            for request in _read(requests):
+            for request in _read(b64decode(first), requests):
                 for reply in server.replies_to(request):
                     files.write_all(replies, frame(reply))
         except BrokenPipeError:
             pass
 
 
-def _read(fd: int) -> Iterator[p.Request]:
+def _read(first: bytes, fd: int) -> Iterator[p.Request]:
     parser = Parser(_REQUEST)
+    yield from parser.feed(first)
     while data := os.read(fd, 1 << 20):
         yield from parser.feed(data)
 

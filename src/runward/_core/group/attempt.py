@@ -24,6 +24,7 @@ from runward._core.group.outbox import Outbox
 from runward._core.group.questions import Question, Questions
 from runward._core.group.rescue import Rescue
 from runward._core.group.root_cause import RootCause, locate
+from runward._core.group.timekeeper import Timekeeper
 from runward._core.group.warning import TIME_LIMIT, PreemptionWarning
 from runward._model import records as r
 from runward._model.exit_codes import Exit
@@ -57,6 +58,7 @@ class AttemptMachine:
         self._commits = CommitQueue(outbox, self._lockstep)
         self._autosave = Autosave(outbox, self._commits, size)
         self._rescue = Rescue(outbox, self._autosave, self._commits)
+        self._timekeeper = Timekeeper(outbox, size)
         self._root_cause, self._warning = RootCause(size), PreemptionWarning()
         self._timers: dict[Timer, float] = {}
         self._workers: dict[int, r.Worker] = {}
@@ -105,6 +107,7 @@ class AttemptMachine:
         """Tell the controller that the attempt is over."""
         if self._has_succeeded and self._has_reported:
             self._note_unread()
+        self._timekeeper.tell()
         returned = self._returned if self._has_succeeded else m.Returned(0)
         last = self._lockstep.last_row or (decode_row(self._printed) if self._printed else None)
         ended = r.AttemptEnded(last, self._has_succeeded, returned.value, value_file=returned.file)
@@ -140,7 +143,11 @@ class AttemptMachine:
                 self._autosave.arrived[rank] = event
                 if not is_settled and lockstep.join(rank, m.Op.STEP, None) is not None:
                     self._autosave.complete_step(self._warning)
+                    marks = self._autosave.completed.values()
+                    self._timekeeper.complete_step(marks, self._autosave.step_s)
                     self._expect_life()
+            case m.GpusRead() if not is_settled:
+                self._timekeeper.read_gpus(event)
             case m.Saved(is_rescue=is_rescue):
                 (self._rescue if is_rescue else self._autosave).note_staged(event)
             case m.Offer(rank, steps):

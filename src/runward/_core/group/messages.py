@@ -15,6 +15,7 @@ from runward._model.checkpoints import (
 from runward._model.data import Data
 from runward._model.faults import Fault
 from runward._model.reports import Row
+from runward._model.timing import GpuUse
 
 
 class Op(StrEnum):
@@ -78,6 +79,13 @@ class AskCheckpoints(Data, frozen=True, tag="AskCheckpoints"):
     timeout_s: float | None = None
 
 
+class Lap(Data, frozen=True, array_like=True):
+    """A rank's own time for each batch of one step, without what it spent waiting for others."""
+
+    data_s: float
+    compute_s: float
+
+
 class Stepped(Data, frozen=True, tag="Stepped"):
     """A rank with a `State` is between two steps. It waits for a `NextStep`."""
 
@@ -96,6 +104,10 @@ class Stepped(Data, frozen=True, tag="Stepped"):
     """Of each part that it now holds."""
     parts: dict[str, bytes] = {}
     """Small parts, whole. If the rank dies, no other may have the same."""
+    laps: tuple[Lap, ...] = ()
+    data_s: float = 0.0
+    saving_s: float = 0.0
+    """These three are since the rank's last `Stepped`."""
 
 
 class Saved(Data, frozen=True, tag="Saved"):
@@ -208,6 +220,13 @@ class Printed(Data, frozen=True, tag="Printed"):
     pass
 
 
+class GpusRead(Data, frozen=True, tag="GpusRead"):
+    """How much the GPUs of one node's workers are in use, by their ids."""
+
+    host: str
+    gpus: dict[str, GpuUse]
+
+
 class RowPrinted(Data, frozen=True, tag="RowPrinted"):
     """Rank 0 has printed a sweep's metric. The other ranks have no part in it, and none waits."""
 
@@ -265,7 +284,9 @@ class StacksDumped(Data, frozen=True):
     text: str
 
 
-FromChild = FromWorker | Spawned | Printed | RowPrinted | Unscored | Exited | Gone | WriteFailed
+FromChild = (
+    FromWorker | Spawned | Printed | GpusRead | RowPrinted | Unscored | Exited | Gone | WriteFailed
+)
 GroupEvent = FromChild | GroupOrder | Committed | Surveyed | Vacate | StacksDumped | Tick
 
 # Instructions.

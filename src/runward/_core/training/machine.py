@@ -342,10 +342,12 @@ class TrainingMachine(Machine):
                 self._move(State.SCHEDULING)
             case r.WorkersReady():
                 if not attempt.workers:
-                    self._emit(news)
+                    self._emit(replace(news, at=at))
                 self._start_failures = 0
                 if undecided:
                     self._move(State.RUNNING)
+            case r.Timed(timing) if not attempt.timing or timing.age_s > attempt.timing.age_s:
+                self._emit(news)
             case r.CheckpointRead(name) if (
                 name != attempt.checkpoint or not history.reads_checkpoints
             ):

@@ -11,6 +11,7 @@ from runward._model.errors import UsageError
 from runward._model.faults import Fault
 from runward._model.jobs import Submission
 from runward._model.spec import Script, Spec, TrialSpec
+from runward._present.ledger import export_ledger, export_straggler
 from runward._present.reasons import exit_code_of, headline, say
 from runward._present.views import view_of
 from runward._store.snapshot import Snapshot
@@ -48,6 +49,8 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
         ],
         "warnings": list(map(say, run.warnings)),
     }
+    if snapshot.kind != "job":
+        exported |= {"ledger": export_ledger(snapshot), "straggler": export_straggler(snapshot)}
     if run.spec.training:
         exported["jobs"] = [
             {"name": snapshot.folder.of(name).name, **_job(held.job)}

@@ -85,5 +85,6 @@ def _changed_by(entry: Entry, tree: RunTree) -> Iterator[str]:
 
 
 def _digest(line: Line) -> int:
-    """A batch job's detail tells how long ago it was polled, and the passing of time is no news."""
+    """The passing of time is no news. It moves the ledger, and a batch job's detail."""
+    line = line | {"ledger": None}
     return hash(repr(line | {"detail": ""} if line.get("polled_at") else line))

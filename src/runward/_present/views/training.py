@@ -9,6 +9,7 @@ from runward._model.exit_codes import Exit
 from runward._model.reports import Metrics
 from runward._model.states import State
 from runward._present.failures import prints_errors
+from runward._present.ledger import straggler_of
 from runward._present.reasons import headline, say
 from runward._present.views.base import Fact, View, progress_of, validation_facts
 from runward._present.views.sweep import lineage_facts
@@ -61,6 +62,8 @@ class TrainingView(View):
             found.append(("last checkpoint", self._checkpoint(run.checkpoints[run.newest.index])))
         if objective and top is None and run.reported and not run.pending:
             found.append(("warning", f"no checkpoint has a number for {objective.metric!r}"))
+        if slow := straggler_of(snapshot):
+            found.append(("straggler", slow))
         found += validation_facts([run]) + self._restarts()
         if run.fatal and prints_errors():
             found.append(("full trace", str(self.folder.errors)))

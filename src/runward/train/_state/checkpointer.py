@@ -15,6 +15,7 @@ from runward.train._state import parts, saving
 from runward.train._state.group import Group
 from runward.train._state.holding import MAX_SENT_BYTES, Held, Holder, affordable_bytes
 from runward.train._state.progress import Progress
+from runward.train._state.stopwatch import Stopwatch
 
 MAX_HOLDING_S, MAX_HOLDING_SHARE = 0.02, 0.1
 """Holding stops if it takes longer than both of these, three steps in a row."""
@@ -24,10 +25,16 @@ class Checkpointer:
     """One worker's side of the saves and rescues that the lead agent decides on."""
 
     def __init__(
-        self, session: Session, group: Group, found: dict[str, parts.Part], save_every: float | None
+        self,
+        session: Session,
+        group: Group,
+        found: dict[str, parts.Part],
+        save_every: float | None,
+        stopwatch: Stopwatch,
     ) -> None:
         """`save_every` is a whole number of steps, or a float of seconds."""
         self._session, self._group, self._parts = session, group, found
+        self._stopwatch = stopwatch
         self._every_steps = save_every if isinstance(save_every, int) else 0
         self._period_s = float("inf") if self._every_steps else save_every
         self._models = [name for name, part in found.items() if isinstance(part, parts.Module)]
@@ -55,8 +62,9 @@ class Checkpointer:
         self.holder.keep_last(1 if self._next.holds else 0)
         progress.is_left &= not self._next.is_warned  # The code may have left to save and exit.
         if self._next.saves:
-            self._background.wait()
-            self._save(self._take(), progress, self._session.reports, gathers=has_left)
+            with self._stopwatch.saving():
+                self._background.wait()
+                self._save(self._take(), progress, self._session.reports, gathers=has_left)
         if has_left:
             self._background.wait()
             self.holder.keep_last(0)
@@ -107,7 +115,8 @@ class Checkpointer:
 
     def _announce(self, progress: Progress, wants_save: bool, has_left: bool) -> m.NextStep:
         session, is_new = self._session, progress.step > self.saved_step
-        held = self._hold(progress) if self._next.holds and is_new else None
+        with self._stopwatch.saving():
+            held = self._hold(progress) if self._next.holds and is_new else None
         if is_new and not (held or self._size):
             self._size = self._take().size
         is_shared = held is not None and session.size > 1
@@ -121,6 +130,7 @@ class Checkpointer:
             self._next.holds and self._slow_steps < 3,
             {name: capture.digest for name, capture in held.captures.items()} if held else {},
             held.small_parts(self._next.differing) if held and is_shared else {},
+            *self._stopwatch.take(),
         )
         messages: list[m.FromWorker] = [*session.warnings.news, stepped]
         if held:

@@ -14,6 +14,7 @@ from runward.train._state.indexed import IndexedFeed, is_indexed
 from runward.train._state.parts import Part
 from runward.train._state.progress import Progress
 from runward.train._state.seeds import derive
+from runward.train._state.stopwatch import Stopwatch
 
 
 class LoaderState(Part):
@@ -70,7 +71,9 @@ class Reading:
         progress.batch = progress.batch * progress.batch_items // feed.batch_items
         progress.data, progress.batch_items = feed.data, feed.batch_items
 
-    def epoch(self, progress: Progress, state: LoaderState) -> Generator[Dealt]:
+    def epoch(
+        self, progress: Progress, state: LoaderState, stopwatch: Stopwatch
+    ) -> Generator[Dealt]:
         """The steps that are left of the present epoch."""
         if progress.order is None:
             progress.order = derive(progress.seed, self._salt, progress.epoch)
@@ -78,11 +81,13 @@ class Reading:
         while True:
             dealt = next(steps, None)
             if self.batches is None and not isinstance(self._feed.loader, StreamShare):
-                self._check_even(dealt is not None, progress)
+                with stopwatch.meeting():
+                    self._check_even(dealt is not None, progress)
             if dealt is None:
                 break
             if is_first and self.micro_batches:
-                self._check_shared(dealt.first)
+                with stopwatch.meeting():
+                    self._check_shared(dealt.first)
             is_first = False
             yield dealt._replace(batches=map(self._move, dealt.batches)) if self._move else dealt
         if progress.batch == 0:

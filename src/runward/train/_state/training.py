@@ -22,6 +22,7 @@ from runward.train._state.progress import Limits, Progress
 from runward.train._state.reading import LoaderState, Reading
 from runward.train._state.resuming import Resumption, experiment_of
 from runward.train._state.seeds import derive, reseed
+from runward.train._state.stopwatch import Stopwatch
 from runward.train._state.switches import Switches
 from runward.train._state.updates import Updates
 from runward.train._worker import end_if_done, get_checkpoint, validation_request
@@ -53,6 +54,7 @@ class Training:
         self._updates, self._stream = Updates(found, group), LoaderState({})
         ours = Switches(found, self._updates.parameters), self._updates.gradients, self._stream
         found |= dict(zip(files.OURS, ours, strict=True))
+        self._stopwatch = Stopwatch()
         self._reading: Reading | None = None
         self._step: Dealt | None = None
         """The step that the user's code is in, or in which the loop was cut short."""
@@ -69,7 +71,7 @@ class Training:
             if checkpoint := get_checkpoint():
                 self._resumption = Resumption(checkpoint, group, found, self.progress.copy())
                 self._go_on_from(self._resumption.saved, keeps_seed=seed is None)
-            self._checkpointer = Checkpointer(session, group, found, save_every)
+            self._checkpointer = Checkpointer(session, group, found, save_every, self._stopwatch)
             self._checkpointer.saved_step = self.progress.step
             self._checkpointer.is_replicated = self._updates.is_replicated
             self._updates.before_update = self._checkpointer.holder.before_update
@@ -82,10 +84,11 @@ class Training:
         if not (reading := self._begin(loader, micro_batches, limits)):
             return
         while not progress.is_at(limits):
-            with closing(reading.epoch(progress, self._stream)) as steps:
+            with closing(reading.epoch(progress, self._stream, self._stopwatch)) as steps:
                 for dealt in steps:
                     if (step := self._open(dealt, reading)) is _DROPPED:
                         continue
+                    self._stopwatch.fetched()
                     try:
                         yield step
                     except GeneratorExit:
@@ -94,6 +97,7 @@ class Training:
                             self._leave()
                         raise
                     self._complete(dealt)
+                    self._stopwatch.end_step(len(dealt.numbers))
                     self._between_steps()
                     if progress.is_at(limits):
                         break
@@ -121,7 +125,8 @@ class Training:
             progress.reports_end_steps = False
         self._updates.share_buffers()
         is_in_step = self._step is not None and self._closing is None
-        self._checkpointer.report(progress, metrics, request, is_in_step)
+        with self._stopwatch.saving():
+            self._checkpointer.report(progress, metrics, request, is_in_step)
         end_if_done(session, frozen)
 
     # For the session.
@@ -185,6 +190,8 @@ class Training:
             reading = self._reading = Reading(loader, micro_batches, self._group, self._is_alike)
             reading.adopt(progress, self._stream)
         self._updates.begin_loop(is_resumed=progress.step > 0, accumulates=bool(micro_batches))
+        is_timed = not (micro_batches or self._updates.is_sharded or self._group.size == 1)
+        self._stopwatch.begin_loop(self._updates.parameters, ends_at_gradient=is_timed)
         if micro_batches and self._updates.is_sharded:
             self._is_dropped(micro_batches, drops_last=False)
             self._is_dropped((reading.batches or 0) % micro_batches, drops_last=reading.drops_last)
@@ -200,7 +207,8 @@ class Training:
         elif updates.is_sharded and self._is_dropped(dealt.total, drops_last=reading.drops_last):
             return _DROPPED
         else:
-            step, updates.is_accumulating = Step(dealt, updates, progress.seed, progress.step), True
+            step = Step(dealt, updates, self._stopwatch, progress.seed, progress.step)
+            updates.is_accumulating = True
             reseed(progress.seed, progress.step, "before")
         self._step, updates.has_stepped = dealt, False
         return step
@@ -229,6 +237,7 @@ class Training:
         self._updates.share_buffers()
         if self._checkpointer:
             self._checkpointer.between_steps(self.progress, has_left=has_left)
+        self._stopwatch.start()
 
     def _leave(self) -> None:
         """Python would only print an error from a closing generator, so it is raised later."""
@@ -277,7 +286,8 @@ _DROPPED = object()
 class Step:
     """This rank's micro-batches of one step. After the last, the gradient is the group's mean."""
 
-    def __init__(self, dealt: Dealt, updates: Updates, *keys: int) -> None:
+    def __init__(self, dealt: Dealt, updates: Updates, stopwatch: Stopwatch, *keys: int) -> None:
+        self._stopwatch = stopwatch
         self._dealt, self._updates, self._keys, self._is_used = dealt, updates, keys, False
 
     def __len__(self) -> int:
@@ -288,7 +298,12 @@ class Step:
             raise UsageError("a step's batches can be read only once")
         self._is_used = True
         with self._updates.accumulating(self._dealt.total):
+            self._stopwatch.start()
             for number, batch in zip(self._dealt.numbers, self._dealt.batches, strict=True):
                 reseed(*self._keys, number)
+                self._stopwatch.fetched()
                 yield batch
+                if self._updates.is_sharded:  # Its ranks wait for each other in every layer.
+                    self._stopwatch.start()
+                self._stopwatch.computed()
         reseed(*self._keys, "after")
