@@ -1,7 +1,7 @@
 """What the timing of steps costs, for the ledger and for finding stragglers.
 
 It is far below the noise of a whole run, so its calls are timed by themselves: a worker's, and the
-lead agent's for 8 ranks. They are 50 ms apart, so that the processor's caches are as cold as in a run.
+lead agent's for 8 ranks. They are 50 ms apart, so that the caches are as cold as in a run.
 """
 
 import subprocess
