@@ -32,7 +32,7 @@ def took(work, *arguments):
 
 def begin():
     stopwatch.start()
-    stopwatch.fetched()
+    stopwatch.opened(1)
 
 
 def end(step):

@@ -56,11 +56,11 @@ def entries(root, **children):
     return [r.Entry(name, time, record) for name in runs for time, record in runs[name]]
 
 
-def fold(root, now=None, **children):
+def fold(root, now=None, is_queued=False, **children):
     tree = RunTree()
     for entry in entries(root, **children):
         tree.apply(entry)
-    return Ledger(tree, r.ROOT, now, {})
+    return Ledger(tree, r.ROOT, now, {}, is_queued=is_queued)
 
 
 def parts(seconds):
@@ -132,3 +132,19 @@ def test_a_sweep_sums_its_trials_and_its_gpus_add_up_to_its_jobs():
     ledger = fold([(0, r.Opened(SweepSpec(SPEC, "code", 3, 3, 0)))], a=held, **trials)
     assert parts(ledger.seconds) == {"starting": 6, "training": 104, "held_idle": 20}
     assert sum(ledger.gpu_seconds.values()) == 4 * 100
+
+
+@pytest.mark.parametrize("is_requeued", [True, False])
+def test_no_gpu_is_held_while_a_job_that_has_gone_waits_to_be_followed(is_requeued):
+    records = [(0, r.Opened(SPEC)), *attempt(0, job="a"), (100, r.Timed(Timing(100)))]
+    records += [(100, r.Moved(State.SCHEDULING))] * is_requeued
+    ledger = fold(records, now=1000, is_queued=not is_requeued, a=job(0, 0, gpus=2))
+    assert parts(ledger.seconds) == {"queued": 900, "starting": 2, "training": 98}
+    assert sum(ledger.gpu_seconds.values()) == 200
+
+
+def test_the_save_after_a_warning_is_no_lost_work():
+    warned = [(90, r.Moved(State.PREEMPTING)), (120, saved(92)[1]), (120, FAILED)]
+    records = [(0, r.Opened(SPEC)), *attempt(0), *warned, (120, r.AttemptEnded()), *attempt(120, 2)]
+    expected = {"starting": 2, "training": 90, "saving": 28, "restarting": 2}
+    assert parts(fold(records).seconds) == expected

@@ -85,3 +85,13 @@ def test_a_gpu_that_sits_idle_is_told_of_once():
     assert (minute, noted.warning.facts["gpu"]) == (16, "1")
     use = told[-1][1].timing.gpus
     assert (round(use.busy, 2), use.memory) == (0.46, 0.7)
+
+
+def test_workers_that_say_nothing_leave_signs_of_life():
+    outbox, timekeeper = keeper(1)
+    for outbox.now in range(120, 86_400, 120):
+        timekeeper.read_gpus(m.GpusRead("n1", {}))
+    told = [each.news.timing for each in outbox.take()]
+    assert told[-1].age_s >= 86_400 - 720
+    assert len(told) < 200
+    assert {each.gpus for each in told} == {None}

@@ -189,6 +189,7 @@ def test_each_run_has_the_files_of_its_own_launch(desk):
         desk.cli("wait", name)
         assert f"read ['{name}', '{name}'] []" in desk.cli("logs", name)
     assert "read ['second', 'second']" in desk.cli(*run, "second", "--fresh", "train.py", str(gate))
+    assert (desk.workdir / "received").stat().st_mode & 0o077 == 0
     shared = desk.workdir.glob("projects/second-*/project/data/a")
     assert [path.stat().st_nlink for path in shared] == [3, 3]
     desk.cli("fetch", "first", "--path", "data/a", "--to", "new/")

@@ -23,8 +23,10 @@ def test_a_slow_rank_is_named_within_50_steps_with_its_cause(cause, micro_batche
     assert export()["straggler"] is None
 
 
-def test_a_rank_with_more_of_the_micro_batches_is_no_straggler():
-    assert fit(timed, steps=52, micro_batches=4).return_value == [None] * 3
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_uneven_shares_of_the_micro_batches_accuse_nobody(is_plain):
+    result = fit(timed, 2, steps=50, micro_batches=3, item_s=0.015, is_plain=is_plain)
+    assert result.return_value == [None]
 
 
 def test_the_ledger_adds_up_to_the_runs_time(lab):

@@ -25,12 +25,26 @@ class Slow(Dataset):
         return torch.ones(8), torch.ones(1)
 
 
+class Plain:
+    """Every rank has to read all of its batches."""
+
+    def __init__(self, loader):
+        self._loader = loader
+
+    def __iter__(self):
+        return iter(self._loader)
+
+    def __len__(self):
+        return len(self._loader)
+
+
 def loop(config):
     """Rank 0 returns the stragglers of the export, as it is after each step from the 50th on."""
     extra_s = {config.get("slow"): 0.3 * STEP_S * (rank() == 1)}
     model, fault = prepare_model(network(norm=False)), Faults(config.get("faults", []))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     loader = DataLoader(Slow(config.get("item_s", 0) + extra_s.get("data", 0)))
+    loader = Plain(loader) if config.get("is_plain") else loader
     state = fault.state = State(model=model, optimizer=optimizer)
     if shared := config.get("micro_batches"):
         steps = state.steps(loader, max_steps=config["steps"], micro_batches=shared)

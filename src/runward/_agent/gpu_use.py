@@ -8,15 +8,15 @@ from contextlib import suppress
 from runward._model.timing import GpuUse
 from runward._os.threads import in_thread
 
-FIRST_S, GAP_S = 5.0, 30.0
+FIRST_S, GAP_S, LONG_GAP_S = 5.0, 30.0, 120.0
 
 
 async def keep_reading(ids: Sequence[str], take: Callable[[dict[str, GpuUse]], None]) -> None:
-    """Until it is cancelled. A machine that can't tell, as for a MIG slice, is asked once."""
-    await asyncio.sleep(FIRST_S)
-    while found := await in_thread(read, ids):
-        take(found)
-        await asyncio.sleep(GAP_S)
+    """Until it is cancelled. Even an empty reading shows that workers which say nothing live."""
+    await asyncio.sleep(FIRST_S if ids else LONG_GAP_S)
+    while True:
+        take(found := await in_thread(read, ids) if ids else {})
+        await asyncio.sleep(GAP_S if found else LONG_GAP_S)
 
 
 def read(ids: Sequence[str]) -> dict[str, GpuUse]:

@@ -94,7 +94,7 @@ class NodeWorkers:
             self._emit_soon([m.CannotStart(reason), *map(m.Gone, self._ranks)])
             return
         visible = [context.gpus[at] for at in grant.visible]
-        if visible and not request.validates:
+        if (visible or request.first_rank == 0) and not request.validates:
             self._reading = self._loop.create_task(gpu_use.keep_reading(visible, self._on_gpus))
         shared = environment.gpu_environment(
             visible, sees_all=request.spec.is_script and request.run == ROOT

@@ -47,6 +47,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     ready_at: float | None = None
     saved_at: float | None = None
     """When it made the last checkpoint that a run can go on from."""
+    warned_at: float | None = None
     failed_at: float | None = None
     blocked_s: float = 0.0
     """Rank 0's time inside `report()`, once the attempt has ended."""
@@ -328,6 +329,8 @@ class History(msgspec.Struct, omit_defaults=True):
         state = State.INITIALIZING if isinstance(record, r.Opened) else record.state
         if attempt is None:
             return
+        if state is State.PREEMPTING:
+            attempt.warned_at = attempt.warned_at or time
         if attempt.unseen and attempt.unseen[1] is None:
             attempt.unseen = attempt.unseen[0], time if state is State.RUNNING else None
         elif is_opened or (attempt.ready_at and state is State.SCHEDULING):  # Or it is requeued.

@@ -41,10 +41,21 @@ class _Use(NamedTuple):
 class Ledger:
     """A training run's or a trial's account, or the sum of those of a sweep's trials."""
 
-    def __init__(self, tree: RunTree, run: str, now: float | None, rows: Mapping[str, Row]) -> None:
-        """`now` is None unless the run goes on. `rows` has the last reports of open attempts."""
+    def __init__(
+        self,
+        tree: RunTree,
+        run: str,
+        now: float | None,
+        rows: Mapping[str, Row],
+        *,
+        is_queued: bool = False,
+    ) -> None:
+        """`now` is None unless the run goes on. `rows` has the last reports of open attempts.
+
+        If it `is_queued`, no job of its runs now, whatever its last controller has recorded.
+        """
         self.seconds, self.gpu_seconds = dict.fromkeys(Part, 0.0), dict.fromkeys(Part, 0.0)
-        self._tree, self._now = tree, now
+        self._tree, self._now, self._is_queued = tree, now, is_queued
         self._uses: dict[str, list[_Use]] = defaultdict(list)
         self._sampled: list[tuple[GpuUse, float]] = []
         self._first_in: dict[str | None, float] = {}
@@ -89,7 +100,14 @@ class Ledger:
         # A script may save in ways of its own. Unless it reports a checkpoint, its loss is unknown.
         is_loss_known = not self._training.is_script or run.next_index > 0
         for before, attempt in zip([None, *attempts], attempts, strict=False):
-            gpus, end = _gpus_of(run, attempt), attempt.ended_at or self._end_of_open(attempt, row)
+            alive_at = None if attempt.ended_at else self._alive_at(attempt)
+            gpus, end = (
+                _gpus_of(run, attempt),
+                attempt.ended_at or alive_at or attempt.last_sign(row),
+            )
+            was_lost = attempt.was_lost or not (attempt.ended_at or alive_at)
+            if self._now and not attempt.ended_at:
+                self._add(Part.QUEUED, self._now - end)
             is_restart = bool(before and before.decision and before.decision.restarts)
             held_at = self._add_wait(run, before, attempt, is_restart)
             part = Part.RESTARTING if is_restart else Part.STARTING
@@ -97,15 +115,16 @@ class Ledger:
             is_redone = is_loss_known and attempt is not attempts[-1] and not attempt.returned
             self._add_work(attempt, end, gpus, is_redone, row)
             if attempt.allocation:
-                self._uses[attempt.allocation].append(_Use(held_at, end, gpus, attempt.was_lost))
+                self._uses[attempt.allocation].append(_Use(held_at, end, gpus, was_lost))
         if not attempts and run.is_terminal:
             self._add(Part.QUEUED, run.updated_at - run.waits_since(run.updated_at))
         elif self._now and not (run.open_attempt or run.outcome or run.state is State.PAUSED):
             self._add(Part.QUEUED, self._now - run.waits_since(self._now))
 
-    def _end_of_open(self, attempt: Attempt, row: Row | None) -> float:
+    def _alive_at(self, attempt: Attempt) -> float | None:
+        """Now, if an attempt that has not ended is known to be running."""
         is_unseen = attempt.unseen is not None and attempt.unseen[1] is None
-        return self._now if self._now and not is_unseen else attempt.last_sign(row)
+        return None if is_unseen or self._is_queued else self._now
 
     def _add_wait(
         self, run: History, before: Attempt | None, attempt: Attempt, is_restart: bool
@@ -130,7 +149,9 @@ class Ledger:
         stopped = max(ready, min(attempt.failed_at or end, end))
         kept = max(ready, min(attempt.saved_at or ready, stopped)) if is_redone else stopped
         self._add(Part.RESTARTING, end - stopped, gpus)
-        self._add(Part.REDONE, stopped - kept, gpus)
+        has_heeded = attempt.warned_at is not None and kept >= attempt.warned_at
+        is_last_save = attempt.saved_at is not None and (attempt.saved_to_stop or has_heeded)
+        self._add(Part.SAVING if is_last_save else Part.REDONE, stopped - kept, gpus)
         data, saving = _overheads(attempt, stopped - ready, row)
         for part, share in ((Part.DATA, data), (Part.SAVING, saving)):
             self._add(part, share * (kept - ready), gpus)
@@ -143,7 +164,7 @@ class Ledger:
         assert isinstance(job.spec, JobSpec)
         own, settings = job.attempts[-1], job.spec.settings
         gpus = int(settings.get("gpus", 0)) * int(settings.get("nodes", 1))
-        end = own.ended_at or self._now or 0.0
+        end = own.ended_at or self._alive_at(own) or 0.0
         is_end_known = not (own.ended_at and own.went_unseen(own.ended_at))
         tail = [_Use(end, end, 0, False)] * (is_end_known and not self._training.validation)
         at, was_lost, idle_s, busy_s = uses[0].start, False, 0.0, 0.0

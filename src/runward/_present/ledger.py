@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from runward._core.ledger import Ledger, Part
+from runward._model.jobs import Phase
 from runward._model.states import State
 from runward._store.snapshot import Snapshot
 from runward._values.words import columns, duration
@@ -20,7 +21,8 @@ def ledger_of(snapshot: Snapshot) -> Ledger | None:
     rows = {name: row for name in live if (row := snapshot.of(name).last)}
     seen = snapshot.folder.mirror_now
     now = (seen.seen_at if seen else time.time()) if snapshot.goes_on else None
-    return Ledger(snapshot.tree, snapshot.folder.run, now, rows)
+    is_queued = snapshot.successor is not None and snapshot.successor.phase is Phase.WAITING
+    return Ledger(snapshot.tree, snapshot.folder.run, now, rows, is_queued=is_queued)
 
 
 def table_of(ledger: Ledger) -> list[list[str]]:

@@ -11,14 +11,14 @@ import msgspec
 from runward._model.errors import ChangedMeanwhileError
 from runward._protocol import remote as p
 from runward._remote.pieces import inside
-from runward._store import files
 
 
 class Received:
     """Any of them may be deleted at any time."""
 
     def __init__(self, path: Path) -> None:
-        self._path = files.make_folder(path)
+        path.mkdir(0o700, exist_ok=True)
+        self._path = path
 
     def has(self, digest: str) -> bool:
         """One that a crash has cut short, or that a job has made writable, doesn't count."""

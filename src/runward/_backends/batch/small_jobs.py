@@ -49,7 +49,8 @@ def submit_small(
         directives=support.placing(settings.directives, after),
     )
     if after and (asking := support.minimums_command(after[-1])):
-        smallest = support.raised_to(run_now(asking, environment, 20), smallest)
+        with suppress(SchedulerError):
+            smallest = support.raised_to(run_now(asking, environment, 10), smallest)
     as_others = replace(smallest, nodes=1, directives=(*settings.directives, *smallest.directives))
     body = "".join(f"eval {quoted(line)}\n" for line in settings.setup) + f"{command}\n"
     for request in (smallest, as_others, replace(as_others, gpus=1)):

@@ -58,7 +58,9 @@ class Timekeeper:
                 self._idle_since.pop((reading.host, gpu), None)
             elif now - self._idle_since.setdefault((reading.host, gpu), now) >= IDLE_S:
                 self._tell_of_idle(reading.host, gpu)
-        self._timing = replace(self._timing, gpus=use)
+        self._timing = replace(
+            self._timing, age_s=self._age_s, gpus=use if self._readings else None
+        )
         self._tell_if_due()
 
     def tell(self) -> None:

@@ -5,6 +5,7 @@ What follows the gradients is left out, since every rank there waits for the slo
 
 import os
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,11 +25,14 @@ class _Clock:
         self._statistics: int | None = None
         with suppress(OSError):
             self._statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+            weakref.finalize(self, os.close, self._statistics)
 
     def mark(self) -> Any:
         if self._statistics is None:
             return time.monotonic()
-        return time.monotonic() - int(os.pread(self._statistics, 80, 0).split()[1]) / 1e9
+        with suppress(ProcessLookupError):  # The loop has outlived the thread that began it.
+            return time.monotonic() - int(os.pread(self._statistics, 80, 0).split()[1]) / 1e9
+        return None
 
     def has_passed(self, mark: Any) -> bool:
         return True
@@ -61,6 +65,8 @@ class _Span(NamedTuple):
     is_data: bool
     start: Any
     end: Any
+    batches: int = 0
+    """How many it was for, if not for the rank's own. Of some loaders, every rank reads all."""
 
 
 class Stopwatch:
@@ -78,18 +84,23 @@ class Stopwatch:
     def begin_loop(self, parameters: Sequence[torch.Tensor], *, ends_at_gradient: bool) -> None:
         """A model's first parameter is the last to get its gradient."""
         first = next((each for each in parameters if each.requires_grad and each.is_leaf), None)
-        is_on_gpu = first is not None and first.is_cuda
-        if self._clock is None:
-            self._clock = _GpuClock(first.device) if first is not None and is_on_gpu else _Clock()
+        self._clock = _GpuClock(first.device) if first is not None and first.is_cuda else _Clock()
+        self._pending.clear()
         if self._hook:
             self._hook.remove()
         self._hook, self._spans, self._is_computing = None, [], False
         if first is not None and ends_at_gradient:
-            self._hook = first.register_post_accumulate_grad_hook(lambda _: self.computed())
+            hook = torch.compiler.disable(lambda _: self.computed())
+            self._hook = first.register_post_accumulate_grad_hook(hook)
 
     def start(self) -> None:
         assert self._clock is not None
         self._since, self._is_computing = self._clock.mark(), False
+
+    def opened(self, batches: int) -> None:
+        """A step is about to begin, which has so many batches on all ranks together."""
+        self.fetched()
+        self._spans = [span._replace(batches=batches) for span in self._spans]
 
     def fetched(self) -> None:
         self._close(is_data=True)
@@ -121,12 +132,15 @@ class Stopwatch:
     def take(self) -> tuple[tuple[m.Lap, ...], float, float]:
         """The laps, the wait for data and the time spent saving, since the last call."""
         clock, laps, waited_s = self._clock, [], 0.0
-        while clock and self._pending and all(clock.has_passed(x.end) for x in self._pending[0][0]):
+        while clock and self._pending and all(map(clock.has_passed, _marks(self._pending[0][0]))):
             spans, batches = self._pending.popleft()
-            data_s = sum(clock.between(x.start, x.end) for x in spans if x.is_data)
-            compute_s = sum(clock.between(x.start, x.end) for x in spans if not x.is_data)
-            laps += [m.Lap(data_s / batches, compute_s / batches)] if batches else []
-            waited_s += data_s
+            data_s = compute_s = 0.0
+            for span in spans:
+                span_s = clock.between(span.start, span.end)
+                waited_s += span_s * span.is_data
+                data_s += span_s * span.is_data / (span.batches or batches or 1)
+                compute_s += span_s * (not span.is_data) / (batches or 1)
+            laps += [m.Lap(data_s, compute_s)] if batches else []
         saving_s, self._saving_s = self._saving_s, 0.0
         return tuple(laps), waited_s, saving_s
 
@@ -135,3 +149,7 @@ class Stopwatch:
         self.start()
         if since is not None and self._since is not None:
             self._spans.append(_Span(is_data, since, self._since))
+
+
+def _marks(spans: Sequence[_Span]) -> Iterator[Any]:
+    return (mark for span in spans for mark in (span.start, span.end))

@@ -88,7 +88,7 @@ class Training:
                 for dealt in steps:
                     if (step := self._open(dealt, reading)) is _DROPPED:
                         continue
-                    self._stopwatch.fetched()
+                    self._stopwatch.opened(dealt.total)
                     try:
                         yield step
                     except GeneratorExit:
