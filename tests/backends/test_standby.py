@@ -162,6 +162,7 @@ def test_where_nodes_cannot_submit_the_job_does_what_it_can_and_says_so(on_slurm
     site.open_gate("go-0")
     site.at_gate("go-1")
     site.shell(f"/usr/bin/scancel --batch --signal=USR1 {job}")
+    eventually(lambda: "PREEMPTING" in (site.storage / "run/controller.log").read_text())
     site.open_gate("go-1")
     eventually(lambda: not site.shell("/usr/bin/squeue -h"), "the job to leave")
     (site.path / "gone").unlink()

@@ -38,7 +38,9 @@ def test_the_list_is_filtered(site):
     def names(query):
         return [run["name"] for run in site.get(f"/api/runs?{query}").json]
 
-    assert names("kind=sweep") == ["sweep"]
+    sweeps = [run["name"] for run in site.get("/api/runs").json if run["kind"] == "sweep"]
+    assert names("kind=sweep") == sweeps  # Other tests add sweeps to the site.
+    assert "sweep" in sweeps
     assert names("status=errored") == names("q=valueERROR+img") == [ODD_NAME]
 
 

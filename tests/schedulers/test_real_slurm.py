@@ -37,7 +37,7 @@ def test_a_refusal_names_the_directive_and_the_choices(driver: Driver) -> None:
     assert message.startswith("the partition 'gpu' does not exist; there are: main, urgent. ")
     assert message.endswith("(see #SBATCH -p gpu)")
     assert "is not one of yours, which are: lab. " in driver.refusal(account="art").message
-    assert "normal, onejob, short. " in driver.refusal(qos="long").message
+    assert "normal, onejob, short, twocores. " in driver.refusal(qos="long").message
     assert driver.refusal(memory_mb=10**6, cpus=2).message.endswith("(see #SBATCH --mem=1000000M)")
 
 

@@ -36,8 +36,9 @@ def test_status_and_the_closing_summary_agree(lab, capsys):
     assert title.startswith("runward: run FINISHED in ")
     assert f"  best checkpoint  {result.best_checkpoints[-1][0].path}  loss=1" in summary
     assert f"  path             {result.path}" in summary
-    shown = lab.cli("status", result.path).output.splitlines()
-    assert shown == ["run  FINISHED  all workers returned", *summary]
+    shown, _, ledger = lab.cli("status", result.path).output.partition("\n\n")
+    assert ledger.startswith("SPENT ON")
+    assert shown.splitlines() == ["run  FINISHED  all workers returned", *summary]
 
 
 def test_the_export_has_the_documented_fields(lab, pytestconfig):

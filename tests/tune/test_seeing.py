@@ -85,7 +85,7 @@ def test_status_and_ls_sum_up_a_sweep_of_any_size(lab):
     assert "29 finished, 1 errored" in status
     rows = [row for row in words(status) if row and row[0].startswith("trial_")]
     assert [row[0] for row in rows] == [f"trial_{x:05d}" for x in range(29, 19, -1)]
-    assert status.endswith("and 20 more\n")
+    assert "and 20 more\n\nSPENT ON" in status
     [_, listed] = words(lab.cli("ls").output)
     assert listed[:3] + listed[-5:] == [
         "sweep",
