@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable
-from statistics import median
 from typing import NamedTuple
 
 from runward._core.group.messages import Lap
@@ -48,12 +47,18 @@ class StragglerFinder:
             return None
         rank = max(times, key=lambda rank: times[rank][WINDOW // 2])
         own = times.pop(rank)
-        usual_s, high_s = (median(x[at] for x in times.values()) for at in (WINDOW // 2, _HIGH))
+        usual_s, high_s = (_median(x[at] for x in times.values()) for at in (WINDOW // 2, _HIGH))
         excess_s, ratio = own[WINDOW // 2] - usual_s, own[WINDOW // 2] / max(usual_s, 1e-6)
         is_clear = ratio >= SLOW and own[WINDOW // 4] > high_s
         if excess_s < max(MIN_SHARE * step_s, MIN_EXCESS_S):
             return None
         if not (is_clear or (rank == named and ratio >= RECOVERED)):
             return None
-        waits = {each: median(lap.data_s for lap in self._laps[each]) for each in (rank, *times)}
-        return Slow(rank, ratio, waits.pop(rank) - median(waits.values()) > excess_s / 2)
+        waits = {each: _median(lap.data_s for lap in self._laps[each]) for each in (rank, *times)}
+        return Slow(rank, ratio, waits.pop(rank) - _median(waits.values()) > excess_s / 2)
+
+
+def _median(values: Iterable[float]) -> float:
+    """Importing `statistics` would slow the start of every agent."""
+    ordered = sorted(values)
+    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
