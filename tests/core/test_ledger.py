@@ -22,7 +22,7 @@ from runward._model.spec import (
     TrialSpec,
 )
 from runward._model.states import State
-from runward._model.timing import Timing
+from runward._model.timing import Overhead, Timing
 
 SPEC = TrainSpec(Function("code"), Origin("/", (), "python", "3.11"), Resources(2, gpus=1))
 WORKERS = (r.Worker(0, "n1", 1), r.Worker(1, "n1", 2))
@@ -69,7 +69,7 @@ def parts(seconds):
 
 def test_a_restart_is_accounted_for_as_in_the_timeline():
     first = [*attempt(1), saved(30), (50, FAILED), (50, r.Moved(State.RESTARTING))]
-    second = [*attempt(53, 2), (100, r.Timed(Timing(47, 45, 9, 4.5))), (100, RETURNED)]
+    second = [*attempt(53, 2), (100, r.Timed(Timing(47, 2, Overhead(9, 4.5)))), (100, RETURNED)]
     records = [(0, r.Opened(SPEC)), *first, (51, r.AttemptEnded()), *second]
     ledger = fold(records)
     lost = {"steps_made_again": 20, "restarting": 5}
@@ -148,3 +148,11 @@ def test_the_save_after_a_warning_is_no_lost_work():
     records = [(0, r.Opened(SPEC)), *attempt(0), *warned, (120, r.AttemptEnded()), *attempt(120, 2)]
     expected = {"starting": 2, "training": 90, "saving": 28, "restarting": 2}
     assert parts(fold(records).seconds) == expected
+
+
+def test_data_that_was_waited_for_before_the_checkpoint_is_not_lost_with_what_followed():
+    timed = r.Timed(Timing(100, 10, Overhead(data_s=35), saved_overhead=Overhead(data_s=30)))
+    first = [*attempt(0), saved(50), (100, timed), (100, FAILED), (100, r.AttemptEnded())]
+    ledger = fold([(0, r.Opened(SPEC)), *first, *attempt(100, 2)])
+    kept = {"starting": 10, "waiting_for_data": 30, "training": 10}
+    assert parts(ledger.seconds) == kept | {"steps_made_again": 50, "restarting": 2}

@@ -32,7 +32,8 @@ def stragglers(size, steps, lap):
         timekeeper.complete_step(
             [m.Stepped(n, step, laps=(x,)) for n, x in enumerate(laps)], step_s
         )
-        told += [(step, each.news.timing.straggler) for each in outbox.take()]
+        timed = (each.news for each in outbox.take() if isinstance(each.news, r.Timed))
+        told += [(step, each.timing.straggler) for each in timed]
     return told
 
 

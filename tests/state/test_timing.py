@@ -21,6 +21,7 @@ def test_a_slow_rank_is_named_within_50_steps_with_its_cause(cause, micro_batche
     [slow] = fit(timed, steps=50, slow=cause, micro_batches=micro_batches).return_value
     assert (slow["rank"], slow["host"], slow["cause"]) == (1, os.uname().nodename, cause)
     assert export()["straggler"] is None
+    assert export()["warnings"][0].startswith("rank 1 is 1.")
 
 
 @pytest.mark.parametrize("is_plain", [False, True])

@@ -13,10 +13,11 @@ FIRST_S, GAP_S, LONG_GAP_S = 5.0, 30.0, 120.0
 
 async def keep_reading(ids: Sequence[str], take: Callable[[dict[str, GpuUse]], None]) -> None:
     """Until it is cancelled. Even an empty reading shows that workers which say nothing live."""
-    await asyncio.sleep(FIRST_S if ids else LONG_GAP_S)
+    gap_s = FIRST_S
     while True:
+        await asyncio.sleep(gap_s)
         take(found := await in_thread(read, ids) if ids else {})
-        await asyncio.sleep(GAP_S if found else LONG_GAP_S)
+        gap_s = min(1.25 * gap_s, GAP_S if found else LONG_GAP_S)
 
 
 def read(ids: Sequence[str]) -> dict[str, GpuUse]:

@@ -1,7 +1,7 @@
 """Where a run's allocated time went, in seconds and in seconds of GPUs.
 
-An attempt is cut into parts at times that the journal has, and `State`'s measurements give the
-shares of the training that went into data and saves. So the parts add up to the whole.
+An attempt is cut into parts at times that the journal has, and what `State` has measured of
+data and saves is taken out of the training. So the parts add up to the whole.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ from runward._model.records import ROOT, Role
 from runward._model.reports import Row
 from runward._model.spec import JobSpec, Resources, TrainSpec, TrialSpec
 from runward._model.states import State
-from runward._model.timing import GpuUse
+from runward._model.timing import GpuUse, Overhead
 
 
 class Part(StrEnum):
@@ -111,7 +111,7 @@ class Ledger:
             is_restart = bool(before and before.decision and before.decision.restarts)
             held_at = self._add_wait(run, before, attempt, is_restart)
             part = Part.RESTARTING if is_restart else Part.STARTING
-            self._add(part, min(attempt.ready_at or end, end) - held_at, gpus)
+            self._add(part, _ready_at(attempt, end) - held_at, gpus)
             is_redone = is_loss_known and attempt is not attempts[-1] and not attempt.returned
             self._add_work(attempt, end, gpus, is_redone, row)
             if attempt.allocation:
@@ -145,17 +145,18 @@ class Ledger:
     def _add_work(
         self, attempt: Attempt, end: float, gpus: float, is_redone: bool, row: Row | None
     ) -> None:
-        ready = min(attempt.ready_at or end, end)
+        ready = _ready_at(attempt, end)
         stopped = max(ready, min(attempt.failed_at or end, end))
         kept = max(ready, min(attempt.saved_at or ready, stopped)) if is_redone else stopped
         self._add(Part.RESTARTING, end - stopped, gpus)
         has_heeded = attempt.warned_at is not None and kept >= attempt.warned_at
         is_last_save = attempt.saved_at is not None and (attempt.saved_to_stop or has_heeded)
         self._add(Part.SAVING if is_last_save else Part.REDONE, stopped - kept, gpus)
-        data, saving = _overheads(attempt, stopped - ready, row)
-        for part, share in ((Part.DATA, data), (Part.SAVING, saving)):
-            self._add(part, share * (kept - ready), gpus)
-        self._add(Part.TRAINING, (1 - data - saving) * (kept - ready), gpus)
+        left_s, overhead = kept - ready, _overhead(attempt, is_redone, row)
+        for part, seconds in ((Part.DATA, overhead.data_s), (Part.SAVING, overhead.saving_s)):
+            self._add(part, min(seconds, left_s), gpus)
+            left_s -= min(seconds, left_s)
+        self._add(Part.TRAINING, left_s, gpus)
         if attempt.timing and attempt.timing.gpus:
             self._sampled.append((attempt.timing.gpus, attempt.timing.age_s * gpus))
 
@@ -183,13 +184,15 @@ def _gpus_of(run: History, attempt: Attempt) -> float:
     return (len(attempt.workers) or need.workers) * need.gpus
 
 
-def _overheads(attempt: Attempt, worked_s: float, row: Row | None) -> tuple[float, float]:
-    """The shares of its work that went into data and into saves."""
-    timing, is_own = attempt.timing, row is not None and row.attempt == attempt.number
-    if timing and timing.loop_s:  # What came after the last measurement is taken to be alike.
-        ready_s = (attempt.ready_at or attempt.started_at) - attempt.started_at
-        data_s, saving_s, worked_s = timing.data_s, timing.saving_s, timing.age_s - ready_s
-    else:
-        data_s, saving_s = 0.0, row.blocked_s if row and is_own else attempt.blocked_s
-    whole_s = max(worked_s, data_s + saving_s, 1e-9)
-    return data_s / whole_s, saving_s / whole_s
+def _ready_at(attempt: Attempt, end: float) -> float:
+    """When its training began: with `State`, at its first step, and else with the user's code."""
+    first_step_s = attempt.timing.first_step_s if attempt.timing else None
+    stepped_at = 0.0 if first_step_s is None else attempt.started_at + first_step_s
+    return min(max(attempt.ready_at or end, stepped_at), end)
+
+
+def _overhead(attempt: Attempt, is_redone: bool, row: Row | None) -> Overhead:
+    if (timing := attempt.timing) and timing.first_step_s is not None:
+        return timing.saved_overhead if is_redone else timing.overhead
+    is_own = row is not None and row.attempt == attempt.number
+    return Overhead(saving_s=row.blocked_s if row and is_own else attempt.blocked_s)

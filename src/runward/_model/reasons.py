@@ -97,6 +97,8 @@ class Why(StrEnum):
     NO_COMMANDS = auto()
     NO_FOLLOW_UP = auto()
     GPU_IDLE = auto()
+    SLOW_DATA = auto()
+    SLOW_COMPUTE = auto()
     TAKEOVERS_FRUITLESS = auto()
     STEP_FAILED = auto()
     STEP_DELAYED = auto()

@@ -22,13 +22,21 @@ class GpuUse(Data, frozen=True):
     memory: float
 
 
+class Overhead(Data, frozen=True):
+    """The time that the slowest rank has spent on other things than its steps."""
+
+    data_s: float = 0.0
+    saving_s: float = 0.0
+
+
 class Timing(Data, frozen=True):
     """An attempt so far."""
 
     age_s: float = 0.0
-    loop_s: float = 0.0
-    """The time in `State`'s loops. The next two are parts of it, for the slowest rank."""
-    data_s: float = 0.0
-    saving_s: float = 0.0
+    first_step_s: float | None = None
+    """Its age when `State`'s first loop began."""
+    overhead: Overhead = Overhead()
+    saved_overhead: Overhead = Overhead()
+    """As of the last checkpoint that a run can go on from."""
     straggler: Straggler | None = None
     gpus: GpuUse | None = None

@@ -110,6 +110,8 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.VALIDATION_TIMED_OUT: "timed out after {timeout_s:time}",
     Why.VALIDATION_OUT_OF_TIME: "was stopped, as the job reached its time limit",
     Why.GPU_IDLE: "GPU {gpu} on {node} has been idle for {waited_s:time}. Is the model on it?",
+    Why.SLOW_DATA: "rank {rank} is {ratio} times slower than the others: it waits for its data",
+    Why.SLOW_COMPUTE: "rank {rank} is {ratio} times slower than the others: its compute is slow",
     Why.SILENT: "no report for {waited_s:time}: {cause}",
     Why.HUNG: "the workers hung, with no report for {waited_s:time}",
     Why.PREEMPTED: "was preempted ({cause})",

@@ -168,6 +168,8 @@ class AttemptMachine:
                 before = self._outbox.log.next.latest
                 self._commits.finish(manifest)
                 self._autosave.note_committed(manifest, before)
+                if manifest.is_resumable:
+                    self._timekeeper.note_saved()
                 self._expect_life()
                 is_heeded = self._warning.is_saved or not self._autosave.completed
                 if Timer.PREEMPTION in self._timers and is_heeded:

@@ -9,8 +9,8 @@ from runward._core.group import messages as m
 from runward._core.group.outbox import Outbox
 from runward._core.group.stragglers import WINDOW, StragglerFinder
 from runward._model import records as r
-from runward._model.reasons import Why
-from runward._model.timing import GpuUse, Straggler, Timing
+from runward._model.reasons import Reason, Why
+from runward._model.timing import GpuUse, Overhead, Straggler, Timing
 
 MIN_GAP_S, MAX_GAP_S = 5.0, 600.0
 """Between two records. Within these limits it is a tenth of the attempt's age."""
@@ -26,27 +26,28 @@ class Timekeeper:
         self._outbox, self._finder, self._size = outbox, StragglerFinder(size), size
         self._started_at = self._told_at = outbox.now
         self._timing = self._told = Timing()
-        self._stepped_at: float | None = None
         self._judged_step = self._readings = 0
         self._suspect: Straggler | None = None
         self._idle_since: dict[tuple[str, str], float] = {}
-        self._has_told_of_idle = False
+        self._noted: set[Why] = set()
 
     def complete_step(self, marks: Collection[m.Stepped], step_s: float) -> None:
-        timing, now, step = self._timing, self._outbox.now, next(iter(marks)).step
+        timing, step = self._timing, next(iter(marks)).step
         for mark in marks:
             self._finder.add(mark.rank, mark.laps)
-        self._timing = replace(
-            timing,
-            loop_s=timing.loop_s + now - (now if self._stepped_at is None else self._stepped_at),
-            data_s=timing.data_s + max(mark.data_s for mark in marks),
-            saving_s=timing.saving_s + max(mark.saving_s for mark in marks),
+        overhead = Overhead(
+            timing.overhead.data_s + max(mark.data_s for mark in marks),
+            timing.overhead.saving_s + max(mark.saving_s for mark in marks),
         )
-        self._stepped_at = now
+        first_s = self._age_s if timing.first_step_s is None else timing.first_step_s
+        self._timing = replace(timing, first_step_s=first_s, overhead=overhead)
         if step >= self._judged_step + max(4, self._size // 64):
             self._judged_step = step
             self._judge(step_s)
         self._tell_if_due()
+
+    def note_saved(self) -> None:
+        self._timing = replace(self._timing, saved_overhead=self._timing.overhead)
 
     def read_gpus(self, reading: m.GpusRead) -> None:
         now, use = self._outbox.now, self._timing.gpus or GpuUse(0.0, 0.0)
@@ -57,7 +58,7 @@ class Timekeeper:
             if each.busy >= IDLE_SHARE:
                 self._idle_since.pop((reading.host, gpu), None)
             elif now - self._idle_since.setdefault((reading.host, gpu), now) >= IDLE_S:
-                self._tell_of_idle(reading.host, gpu)
+                self._note(Why.GPU_IDLE(node=reading.host, gpu=gpu, waited_s=IDLE_S))
         self._timing = replace(
             self._timing, age_s=self._age_s, gpus=use if self._readings else None
         )
@@ -82,6 +83,9 @@ class Timekeeper:
             self._suspect = None
         has_lasted = self._suspect and self._age_s - self._suspect.since_s >= MIN_SLOW_S
         self._timing = replace(self._timing, straggler=self._suspect if has_lasted else None)
+        if named := self._timing.straggler:
+            why = Why.SLOW_DATA if named.is_data else Why.SLOW_COMPUTE
+            self._note(why(rank=named.rank, ratio=round(named.ratio, 1)))
 
     def _tell_if_due(self) -> None:
         """A new straggler is told of at once. Its recovery waits, so that neither can flap."""
@@ -92,7 +96,7 @@ class Timekeeper:
         if self._outbox.now - self._told_at >= gap_s:
             self.tell()
 
-    def _tell_of_idle(self, host: str, gpu: str) -> None:
-        if not self._has_told_of_idle:
-            self._has_told_of_idle = True
-            self._outbox.send(r.Noted(Why.GPU_IDLE(node=host, gpu=gpu, waited_s=IDLE_S)))
+    def _note(self, warning: Reason) -> None:
+        if warning.why not in self._noted:
+            self._noted.add(warning.why)
+            self._outbox.send(r.Noted(warning))
