@@ -42,6 +42,8 @@ class Link(Nodes):
     def moves(self):
         if self._is_closed or not self._agent:
             return [] if self._is_closed else [self._start_agent]
+        if self._agent.exit_status is not None and not self._up:
+            return [self.close]
         return [self._deliver_news] * 2 * bool(self._up) + [self._deliver_order] * bool(self._down)
 
     def repeat_news(self):

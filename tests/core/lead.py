@@ -35,6 +35,37 @@ class Wire:
         return [lambda: self._deliver(self._on_the_way.popleft())] * 2 * bool(self._on_the_way)
 
 
+class Socket:
+    """One end of a connection between two lead agents."""
+
+    def __init__(self, agent):
+        self._agent, self._inbox, self.is_closed = agent, deque(), False
+        self.other = self._on_messages = self._on_end = None
+        agent.sockets.append(self)
+
+    def open(self, decoder, on_messages, on_end):
+        self._on_messages, self._on_end = on_messages, on_end
+        return self
+
+    def send(self, message):
+        if not self.is_closed:
+            self.other._inbox.append(message)
+
+    def close(self):
+        self.send(None)
+        self.is_closed = True
+
+    def moves(self):
+        return [self._deliver] * 2 * bool(self._inbox and self._on_end and not self.is_closed)
+
+    def _deliver(self):
+        if (message := self._inbox.popleft()) is None:
+            self.is_closed = True
+            self._agent.call(self._on_end)
+        else:
+            self._agent.call(self._on_messages, [message])
+
+
 class Share:
     """The processes that one attempt, or one validation, has on one node."""
 
@@ -111,6 +142,7 @@ class Agent:
         self._starts = {sent.ticket: sent for sent, _, _ in self._replayed if _starts(sent)}
         self._told = {sent.ticket: len(news) for sent, news, _ in self._replayed if _starts(sent)}
         self._alive, self._stopped, self._delays, self.shares = set(), set(), [], []
+        self.sockets, self.address = [], ("host", next(world.ports))
         self.loop, self._lead, self._is_running = SteppedLoop(world), LeadAgent(self, self), False
         self.policy = self._lead._policy
         world.agents.append(self)
@@ -131,6 +163,7 @@ class Agent:
             if moves or share.workers.alive or self._may_be_asked(share)
         ]
         moves = [move for _, moves in by_share for move in moves]
+        moves += [move for each in self.sockets for move in each.moves()]
         moves += [
             partial(self.call, each.set_result, None) for each in self._delays if not each.done()
         ]
@@ -152,10 +185,17 @@ class Agent:
     def lose_follower(self):
         self.call(self._lead.on_lost, AGENT_LOST)
 
+    def cut_connections(self):
+        for each in self.sockets:
+            each.send(None)
+            each.other.send(None)
+
     def die(self):
         self.world.agents.remove(self)
         self.world.alive -= self._alive
         self.exit_status = self.exit_status or 0
+        for each in self.sockets:
+            each.close()
         self.loop.abandon()
 
     def call(self, function, *arguments):
@@ -190,7 +230,17 @@ class Agent:
 
     async def connect(self, lead):
         spawners = [partial(self._spawn, node) for node in range(len(self._sizes))]
-        return spawners, AgentsUp(self._sizes, self.names)
+        return spawners, AgentsUp(self._sizes, self.names, self.address)
+
+    async def reach(self, order):
+        await self.delay()
+        live = (each for each in self.world.agents if each.exit_status is None)
+        if not (home := next((each for each in live if each.address == order.address), None)):
+            raise ConnectionRefusedError
+        ours, theirs = Socket(self), Socket(home)
+        ours.other, theirs.other = theirs, ours
+        home.loop.call_soon(lambda: home._lead.guests.admit(theirs.open))
+        return ours.open
 
     def store_for(self, run, spec, on_setback):
         return Store(self, run)
@@ -213,6 +263,8 @@ class Agent:
     def _spawn(self, node, request, on_events):
         if request.validates:
             assert request.checkpoint.index in self.world.disks[request.run].manifests
+        elif request.spec.resources.fewest:  # A guest may still be killing the last one's workers.
+            assert request.world_size in request.spec.sizes
         elif request.first_rank == 0:
             assert not self._workers_of(request.ticket), "two attempts overlap"
             assert request.ticket not in self._stopped, "an attempt started after a stop"
@@ -259,7 +311,8 @@ class Agent:
         for start in map(self._starts.get, self._lead._groups):
             need, grants = start.order.spec.resources, start.grants
             processes = [(at, own) for at, grant in grants.items() for own in grant.gpus]
-            assert [len(own) for _, own in processes] == [math.ceil(need.gpus)] * need.workers
+            assert {len(own) for _, own in processes} <= {math.ceil(need.gpus)}
+            assert len(processes) == need.workers or need.fewest
             for at, own in processes:
                 assert all(gpu < self._sizes[at].gpus for gpu in own)
                 used.update({(at, gpu): min(need.gpus, 1) for gpu in own})

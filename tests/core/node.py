@@ -51,6 +51,8 @@ class Worker:
 
     def _run(self, steps, restored):
         yield m.Join(self.rank, m.Op.START)
+        if self._spec.resources.fewest:
+            yield m.Reads()
         number = 0
         for step in steps:
             is_done = number < restored

@@ -22,7 +22,10 @@ def saves_in(steps):
 
 
 def simulate(seed):
-    """Return the world after its run has ended. It asserts its own promises on the way."""
+    """Return the world after its run has ended. It asserts its own promises on the way.
+
+    Every fourth seed has an elastic group.
+    """
     random = Random(seed)
     choice, steps = random.choice, random.choices(STEPS, k=random.randint(0, 6))
     backend = choice([Machine, Elastic, Cluster, Cluster])
@@ -34,12 +37,18 @@ def simulate(seed):
     # A few kinds at a time go deeper than all at once, of which one would soon end the run.
     troubles = random.choices(kinds, k=random.randint(1, 5))
     spec = trial = _training(random)
-    if random.random() < 0.4:
+    if seed % 4 == 2:
+        need = replace(spec.resources, fewest=random.randint(1, 2), workers=random.randint(3, 5))
+        spec = trial = replace(spec, resources=need)
+        steps += random.choices(STEPS, k=random.randint(0, 20))
+        troubles += ["resize", "time_passes"] * 2 + ["cut_network"] * (kinds is not harmless)
+        troubles = [each for each in troubles if each != "time_passes" or kinds is not harmless]
+    elif random.random() < 0.4:
         if random.random() < 0.4:
             trial = replace(trial, judged=True, takes_turns=True)
         spec = sweep(random.randint(1, 4), trial, max_concurrent=choice([None, 1, 2]))
     world = World(spec, steps, random, backend, is_synch=choice([True, False]))
-    world.shake(troubles, random.randint(0, 300))
+    world.shake(troubles, random.randint(0, 900 if trial.resources.fewest else 300))
     world.finish()
 
     for name, run in (world.trials or {ROOT: world.root}).items():

@@ -5,6 +5,7 @@ turn of the controller's event loop. Moves are picked at random, so one seed giv
 events. The promises that must hold at every moment are asserted as it goes.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from functools import partial
@@ -71,7 +72,7 @@ class World:
         """Every rank follows `steps`. A sweep's searcher runs out after `configs`."""
         self.spec, self.steps, self.random, self._configs = spec, steps, random, configs
         self.now, self.journal, self.disks = 1.0, Journal(), defaultdict(Disk)
-        self.agents, self.is_synch = [], is_synch
+        self.agents, self.is_synch, self.ports = [], is_synch, itertools.count()
         self.alive = set()
         """The workloads that agents are running, as (run, index of a checkpoint or None)."""
         self._allocation_of = {}
@@ -157,6 +158,11 @@ class World:
             case "dismiss":
                 self._is_dismissed = True
                 self.controller.dismiss()
+            case "resize":
+                self.controller.post(ROOT, e.ResizeRequested(choice(self.spec.training.sizes)))
+            case "cut_network":
+                for agent in self.random.sample(self.agents, min(1, len(self.agents))):
+                    agent.cut_connections()
             case "time_passes":
                 self.now += choice([0.3, 6.0, 70.0, 700.0])
             case "stop_early":
@@ -227,7 +233,7 @@ class World:
         if isinstance(message.order, i.Start):
             assert message.ticket not in self._allocation_of, "a workload is placed twice"
             self._allocation_of[message.ticket] = allocation
-        elif message.ticket:
+        elif message.ticket and not isinstance(message.order, i.JoinGroup):
             assert self._allocation_of[message.ticket] == allocation
 
     def _watch(self, run, handle, event, now):

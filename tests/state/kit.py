@@ -5,6 +5,7 @@ Only workers import this, as it imports torch.
 
 import hashlib
 import random
+import time
 from pathlib import Path
 
 import numpy
@@ -127,3 +128,25 @@ def usual(config):
     fault("after")
     parts = model.state_dict(), optimizer.state_dict(), scheduler.state_dict(), own
     return all_gather([digest(*parts), state.step, state.epoch, random.random()])
+
+
+def elastic(config):
+    """Goes on until the gate "end" opens, or for `max_steps`. Returns its weights."""
+    model = prepare_model(network(norm=False))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+    state = State(model=model, optimizer=optimizer, seed=3, save_every="1h")
+    loader = DataLoader(Noisy(), 4, shuffle=True)
+    for step in state.steps(loader, micro_batches=5, max_steps=config.get("max_steps")):
+        log("begun", state.step)
+        for batch in step:
+            loss_of(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        train.report({"step": state.step, "size": train.get_context().get_world_size()})
+        time.sleep(config.get("step_s", 0))
+        if any(all_gather(is_open("end"))):
+            break
+    return {
+        "steps": state.step,
+        "weights": nn.utils.parameters_to_vector(model.parameters()).tolist(),
+    }

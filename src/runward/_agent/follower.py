@@ -1,17 +1,17 @@
 """The agent on any node but an allocation's first."""
 
-import asyncio
 import socket
 from functools import partial
 
 import msgspec
 
 from runward._agent.fork_servers import ForkServers
-from runward._agent.handshake import shake_hands
+from runward._agent.handshake import connect_to_lead
 from runward._agent.node import NodeContext, exit_agent
-from runward._agent.node_workers import NodeWorkers
+from runward._agent.node_workers import SendOrder, Spawner, start_workers
+from runward._core.group.messages import Gone, StopWorkers
 from runward._model.errors import RunwardError
-from runward._protocol.channel import Channel
+from runward._protocol.channel import Channel, Connection
 from runward._protocol.controller import AgentConfig
 from runward._protocol.nodes import (
     AskDumps,
@@ -20,22 +20,20 @@ from runward._protocol.nodes import (
     Present,
     Signal,
     StartWorkers,
+    ToFollower,
     ToWorkers,
     WorkersEvent,
 )
 
-_TO_WORKERS = msgspec.msgpack.Decoder(ToWorkers)
+TO_FOLLOWER = msgspec.msgpack.Decoder(ToFollower)
 
 
 async def follow(config: AgentConfig, servers: ForkServers) -> None:
     """Connect to the lead agent, and from then on perform its orders."""
     assert config.lead is not None
     host, port = config.lead.host, config.lead.port
-    sock = socket.socket()
     try:
-        sock.setblocking(False)
-        await asyncio.get_running_loop().sock_connect(sock, (host, port))
-        await shake_hands(sock, config.secret, leads=False)
+        sock = await connect_to_lead((host, port), config.secret)
     except OSError as error:
         raise RunwardError(
             f"can't reach the first node's agent at {host}:{port}: {error}"
@@ -48,26 +46,48 @@ class FollowerAgent:
 
     def __init__(self, sock: socket.socket, config: AgentConfig, servers: ForkServers) -> None:
         address = sock.getsockname()[0]
-        self._lead = Channel(sock, _TO_WORKERS, self._on_messages, exit_agent)
-        self._context = NodeContext(config, servers, self._lead)
-        self._context.address = address
-        self._workers: dict[int, NodeWorkers] = {}
-        self._lead.send(Present(config.node, self._context.name, self._context.size))
-        self._context.listen_for_warnings(lambda name: self._lead.send(Signal(name)))
+        lead = Channel(sock, TO_FOLLOWER, self._on_messages, exit_agent)
+        context = NodeContext(config, servers, lead)
+        context.address = address
+        self._relay = WorkerRelay(lead, partial(start_workers, context))
+        lead.send(Present(config.node, context.name, context.size))
+        context.listen_for_warnings(lambda name: lead.send(Signal(name)))
 
     def _on_messages(self, messages: list[ToWorkers]) -> None:
         for message in messages:
-            workers_id, order = message.workers_id, message.order
-            if isinstance(order, StartWorkers):
-                self._workers[workers_id] = NodeWorkers(
-                    self._context, order, partial(self._on_events, workers_id)
-                )
-            elif workers_id in self._workers:
-                self._workers[workers_id].handle(order)
-            elif isinstance(order, AskDumps):
-                self._lead.send(FromWorkers(workers_id, [Dumps(order.number, {})]))
+            self._relay.perform(message)
+
+
+class WorkerRelay:
+    """Performs a lead agent's orders on one node, and sends it the workers' events."""
+
+    def __init__(self, lead: Connection, spawner: Spawner) -> None:
+        self._lead, self._spawner = lead, spawner
+        self._workers: dict[int, tuple[SendOrder, set[int]]] = {}
+        """Each set of workers, with its ranks that are not yet gone."""
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._workers)
+
+    def perform(self, message: ToWorkers) -> None:
+        workers_id, order = message.workers_id, message.order
+        if isinstance(order, StartWorkers):
+            send = self._spawner(order, partial(self._on_events, workers_id))
+            self._workers[workers_id] = send, set(order.ranks)
+        elif workers_id in self._workers:
+            self._workers[workers_id][0](order)
+        elif isinstance(order, AskDumps):
+            self._lead.send(FromWorkers(workers_id, [Dumps(order.number, {})]))
+
+    def kill_workers(self) -> None:
+        for send, _ in list(self._workers.values()):
+            send(StopWorkers(0.0))
 
     def _on_events(self, workers_id: int, events: list[WorkersEvent]) -> None:
         self._lead.send(FromWorkers(workers_id, events))
-        if workers_id in self._workers and self._workers[workers_id].is_gone:
-            del self._workers[workers_id]
+        if workers_id in self._workers:
+            alive = self._workers[workers_id][1]
+            alive -= {event.rank for event in events if isinstance(event, Gone)}
+            if not alive:
+                del self._workers[workers_id]

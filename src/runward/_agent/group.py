@@ -18,6 +18,7 @@ from runward._core import instructions as i
 from runward._core.group import messages as m
 from runward._core.group.lockstep import decode_row
 from runward._core.group.machine import GroupMachine
+from runward._core.pool.placement import Grant
 from runward._failures import stacks
 from runward._failures.capture import write_failure
 from runward._model.checkpoints import Manifest
@@ -53,7 +54,7 @@ class Group:
         host: GroupHost,
         spawners: Sequence[Spawner],
         order: ToAgent,
-        report: Callable[[e.FromGroup | m.Suspend], None],
+        report: Callable[[e.FromGroup | m.Suspend | m.LetGo], None],
     ) -> None:
         assert isinstance(order.order, i.StartGroup)
         self._host, self._report = host, report
@@ -61,9 +62,9 @@ class Group:
         self._run, self._store = order.run, host.store_for(order.run, self._spec, self._on_setback)
         self._storage_task: asyncio.Task[None] | None = None
         self._deletions: set[asyncio.Task[None]] = set()
-        self._nodes = [(spawners[node], grant) for node, grant in order.grants.items()]
-        self._node_of = [at for at, (_, grant) in enumerate(self._nodes) for _ in grant.gpus]
-        """By rank."""
+        self._nodes = {node: (spawners[node], grant) for node, grant in order.grants.items()}
+        self._node_of: list[int] = []
+        """By rank, the node's position among those of the present attempt."""
         self._senders: list[SendOrder] = []
         self._unstarted: list[tuple[Spawner, StartWorkers]] = []
         self._early_orders: list[m.WorkerOrder] = []
@@ -83,9 +84,17 @@ class Group:
 
     def start(self, sent: Sequence[e.FromGroup] = (), loss: Fault | None = None) -> None:
         """In a requeued job, `sent` is the group's news so far, and `loss` what ended its agent."""
-        self._machine = GroupMachine(self._order, len(self._node_of), self._host.random, sent, loss)
+        size = sum(len(grant.gpus) for _, grant in self._nodes.values())
+        self._machine = GroupMachine(self._order, size, self._host.random, sent, loss)
         for instruction in self._machine.start():
             self._perform(instruction)
+
+    def add_node(
+        self, node: int, spawner: Spawner, grant: Grant, name: str, guest: str = ""
+    ) -> None:
+        """An elastic group uses only the nodes that are added, its own allocation's included."""
+        self._nodes[node] = spawner, grant
+        self.feed([m.NodeJoined(node, m.Member(name, len(grant.gpus), guest))])
 
     def feed(self, events: Iterable[m.GroupEvent]) -> None:
         """Events that arise while others are handled wait their turn."""
@@ -137,7 +146,7 @@ class Group:
                 self._senders = []
                 self._store.end_attempt(self._attempt)
                 self._report(instruction)
-            case e.FromGroup() | m.Suspend():
+            case e.FromGroup() | m.Suspend() | m.LetGo():
                 self._report(instruction)
             case m.SpawnWorkers():
                 self._spawn(instruction)
@@ -185,7 +194,11 @@ class Group:
         """Rank 0's node goes first, as the others have to know where it listens."""
         tag, first_rank, starts = os.urandom(4).hex(), 0, []
         self._attempt = order.attempt
-        for node_rank, (spawner, grant) in enumerate(self._nodes):
+        layout = order.layout or {node: len(x.gpus) for node, (_, x) in self._nodes.items()}
+        self._node_of = [at for at, count in enumerate(layout.values()) for _ in range(count)]
+        for node_rank, (node, count) in enumerate(layout.items()):
+            spawner, whole = self._nodes[node]
+            grant = replace(whole, gpus=whole.gpus[:count])
             start = StartWorkers(
                 self._ticket,
                 self._run,
@@ -196,7 +209,7 @@ class Group:
                 tag=tag,
                 first_rank=first_rank,
                 node_rank=node_rank,
-                nodes=len(self._nodes),
+                nodes=len(layout),
                 world_size=len(self._node_of),
             )
             starts.append((spawner, start))
@@ -218,6 +231,9 @@ class Group:
                 self._start_other_nodes(event)
             elif isinstance(event, Dumps):
                 self._gather_dumps(event)
+            elif isinstance(event, m.Gone) and self._unstarted:  # Rank 0's node was lost.
+                never, self._unstarted, self._early_orders = self._unstarted, [], []
+                self._events += [event, *(m.Gone(x) for _, start in never for x in start.ranks)]
             else:
                 if isinstance(event, m.RowPrinted) or (
                     isinstance(event, m.Report) and not event.rank

@@ -7,6 +7,8 @@ import asyncio
 import hmac
 import os
 import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 SIZE = 32
 WAIT_S = 30.0
@@ -19,7 +21,35 @@ def new_secret() -> bytes:
     return os.urandom(SIZE)
 
 
-async def shake_hands(sock: socket.socket, secret: bytes, *, leads: bool) -> None:
+async def connect_to_lead(address: tuple[str, int], secret: bytes) -> socket.socket:
+    with ExitStack() as undo:
+        sock = undo.enter_context(socket.socket())
+        sock.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(sock, address)
+        await _shake_hands(sock, secret, leads=False)
+        undo.pop_all()
+    return sock
+
+
+async def accept_agents(
+    listener: socket.socket, secret: bytes, admit: Callable[[socket.socket], None]
+) -> None:
+    """Pass on each connection whose other end knows the secret, until this is cancelled."""
+
+    async def check(sock: socket.socket) -> None:
+        with suppress(OSError), sock:
+            await _shake_hands(sock, secret, leads=True)
+            admit(sock)
+
+    listener.setblocking(False)
+    with listener:
+        async with asyncio.TaskGroup() as checks:
+            while True:
+                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+                checks.create_task(check(sock))
+
+
+async def _shake_hands(sock: socket.socket, secret: bytes, *, leads: bool) -> None:
     """Raise `OSError` unless the other side knows the secret too."""
     loop, ours = asyncio.get_running_loop(), os.urandom(SIZE)
     sock.setblocking(False)

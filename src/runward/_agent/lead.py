@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import NoReturn, Protocol
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from runward._agent.group import Group, GroupHost
 from runward._agent.node import Uplink
@@ -14,12 +14,19 @@ from runward._agent.validation import ValidationRunner
 from runward._core import instructions as i
 from runward._core.events import FromGroup, GroupEnded, Reported, ValidationGone
 from runward._core.group.lead import ExitPolicy, JobLimits, Notice, verdict_unasked
-from runward._core.group.messages import Suspend, Vacate
+from runward._core.group.messages import LetGo, NodeLost, Suspend, Vacate
 from runward._core.pool.faults import VACATED
-from runward._core.pool.messages import AgentsLeaving, AgentsUp
+from runward._core.pool.messages import AgentsLeaving, AgentsUp, NodeGone
+from runward._core.pool.placement import Grants
 from runward._model.faults import Fault
 from runward._model.records import ROOT
+from runward._protocol.channel import OpenChannel
 from runward._protocol.controller import AgentConfig, AskStacks, Dismiss, Stacks, ToAgent
+from runward._protocol.nodes import Leaving, Signal
+
+if TYPE_CHECKING:
+    from runward._agent.guests import Guests
+    from runward._agent.joining import Joining
 
 Replayed = tuple[ToAgent, Sequence[FromGroup], Fault | None]
 """An order and, if it starts a group that ran before, the group's news and what interrupted it."""
@@ -49,6 +56,12 @@ class ControllerLink(Uplink, Protocol):
     def listen(self) -> AbstractContextManager[tuple[socket.socket, bytes]]:
         """Give the socket that the other nodes' agents will connect to, and their secret."""
 
+    def listen_for_guests(self) -> tuple[socket.socket, str, bytes] | None:
+        """The same for other allocations, with the host's name, if this is for an elastic group."""
+
+    def secret_of(self, home: str) -> bytes:
+        """What the lead agent of that allocation asks of its guests."""
+
     def replay(self) -> Iterable[Replayed]:
         """Return the orders that were sent before this agent started, and still hold."""
 
@@ -62,7 +75,10 @@ class LeadHost(GroupHost, Protocol):
     def clock(self) -> float: ...
 
     async def connect(self, lead: "LeadAgent") -> tuple[list[Spawner], AgentsUp]:
-        """Wait for all the nodes. From now on `lead` is told of signals and of lost nodes."""
+        """Wait for all the nodes. From now on `lead` is told of signals, losses and guests."""
+
+    async def reach(self, order: i.JoinGroup) -> OpenChannel:
+        """Connect to another allocation's lead agent, or raise `OSError`."""
 
     def exit(self, status: int) -> NoReturn: ...
 
@@ -74,6 +90,10 @@ class LeadAgent:
         self._link, self._host = link, host
         self._policy = ExitPolicy(link.limits, host.clock())
         self._spawners: list[Spawner] = []
+        self._up = AgentsUp(())
+        self._lost: set[int] = set()
+        self._guests: Guests | None = None
+        self._joining: Joining | None = None
         self._asking: asyncio.Task[None] | None = None
         self._groups: dict[int, Group] = {}
         self._validations: dict[int, ValidationRunner] = {}
@@ -81,8 +101,8 @@ class LeadAgent:
         """The report on which a group waits for the controller's verdict, by ticket."""
 
     async def run(self) -> NoReturn:
-        self._spawners, agents_up = await self._host.connect(self)
-        self._host.send(0, ROOT, agents_up)
+        self._spawners, self._up = await self._host.connect(self)
+        self._host.send(0, ROOT, self._up)
         self._policy.on_ready(self._host.clock())
         for replayed in self._link.replay():
             self._handle(*replayed)
@@ -107,12 +127,31 @@ class LeadAgent:
         elif event:
             self._feed_groups(event)
 
-    def on_lost(self, fault: Fault) -> NoReturn:
-        """Give the allocation up, because another node's agent is lost."""
+    def on_lost(self, fault: Fault, node: int | None = None) -> None:
+        """Another node's agent is lost. Only an elastic group's allocation can go on."""
+        goes_on = (
+            self._link.limits.outlasts_nodes and self._spawners and not self._policy.is_evicted
+        )
+        if node is None or not goes_on:
+            self.give_up(fault)
+        self._lost.add(node)
+        self._host.send(0, ROOT, NodeGone(node))
+        if self._joining:
+            self._joining.drop(node)
+        self._feed_groups(NodeLost(node))
+
+    def give_up(self, fault: Fault) -> NoReturn:
         if self._policy.is_evicted:
             self._host.exit(VACATED)
         self._host.send(0, ROOT, AgentsLeaving(fault))
         self._host.exit(1)
+
+    @property
+    def guests(self) -> "Guests":
+        from runward._agent.guests import Guests  # Only an elastic group needs this loaded.
+
+        self._guests = self._guests or Guests(self._host.send)
+        return self._guests
 
     async def _ask_for_grace(self) -> None:
         if vacate := self._policy.on_notice(await self._link.ask_notice()):
@@ -135,6 +174,10 @@ class LeadAgent:
             case i.StartGroup():
                 self._groups[ticket] = Group(self._host, self._spawners, message, on_news)
                 self._groups[ticket].start(earlier, cause)
+                if self._groups[ticket].spec.resources.fewest:
+                    self._become_home(self._groups[ticket], message.grants)
+            case i.JoinGroup() as order if not self._policy.is_vacating:
+                self._become_guest(order, message.grants)
             case i.StartValidation():
                 self._validations[ticket] = ValidationRunner(self._spawners, message, on_news)
             case i.CancelValidation(_, grace_s) if ticket in self._validations:
@@ -146,6 +189,32 @@ class LeadAgent:
             case order if group is not None and isinstance(order, i.GroupOrder):
                 group.feed([order])
 
+    def _become_home(self, group: Group, grants: Grants) -> None:
+        if self._joining:
+            self._joining.close()
+        for node, grant in grants.items():
+            if node not in self._lost:
+                group.add_node(node, self._spawners[node], grant, self._up.names[node])
+        self.guests.serve(group)
+
+    def _become_guest(self, order: i.JoinGroup, grants: Grants) -> None:
+        from runward._agent.joining import Joining
+
+        if self._joining and self._joining.is_active:
+            if self._joining.order == order:  # A new controller has sent it again.
+                return
+            self._joining.close()
+        self.guests.hang_up()
+        alive = {node: grant for node, grant in grants.items() if node not in self._lost}
+        own = self._spawners, self._up
+        self._joining = Joining(order, alive, self._host.reach, own, self._leave_group)
+
+    def _leave_group(self, fault: Fault | None) -> None:
+        if not self._policy.is_dismissed:
+            self._policy.on_dismissed()
+            self._host.send(0, ROOT, AgentsLeaving(fault))
+            asyncio.get_running_loop().call_soon(self._review)
+
     def _vacate(self, vacate: Vacate, *, is_first: bool) -> None:
         if is_first:
             self._host.send(0, ROOT, AgentsLeaving())
@@ -153,12 +222,20 @@ class LeadAgent:
             validation.vacate(vacate.notice_s)
         self._feed_groups(vacate)
 
-    def _feed_groups(self, event: Vacate | i.WarnGroup) -> None:
+    def _feed_groups(self, event: Vacate | i.WarnGroup | NodeLost) -> None:
+        if self._joining and not isinstance(event, NodeLost):
+            self._joining.tell(
+                Leaving(event) if isinstance(event, Vacate) else Signal(event.signal)
+            )
         for group in list(self._groups.values()):
             group.feed([event])
 
-    def _on_news(self, ticket: int, run: str, news: FromGroup | ValidationGone | Suspend) -> None:
-        if isinstance(news, Suspend):
+    def _on_news(
+        self, ticket: int, run: str, news: FromGroup | ValidationGone | Suspend | LetGo
+    ) -> None:
+        if isinstance(news, LetGo):
+            self.guests.let_go(news.nodes)
+        elif isinstance(news, Suspend):
             self._policy.on_suspended()
         else:
             self._host.send(ticket, run, news)
@@ -166,7 +243,8 @@ class LeadAgent:
             case FromGroup(news=Reported(row)) if not row.is_printed:
                 self._awaiting_verdict[ticket] = row.report
             case FromGroup(news=GroupEnded()) | Suspend():
-                del self._groups[ticket]
+                if self._groups.pop(ticket).spec.resources.fewest:
+                    self.guests.serve(None)
                 self._awaiting_verdict.pop(ticket, None)
             case ValidationGone():
                 del self._validations[ticket]
@@ -174,13 +252,19 @@ class LeadAgent:
                 return
         asyncio.get_running_loop().call_soon(self._review)
 
+    @property
+    def _is_guest(self) -> bool:
+        """Whether another allocation's group has workers here, or may start some."""
+        joining, is_staying = self._joining, not self._policy.is_dismissed
+        return joining is not None and (joining.has_workers or (joining.is_active and is_staying))
+
     def _review(self) -> None:
         """Release workers that wait for an absent controller, and exit if no work is to come."""
         has_controller = self._link.has_controller
         while self._awaiting_verdict and not has_controller:
             ticket, report = self._awaiting_verdict.popitem()
             self._groups[ticket].feed([verdict_unasked(self._groups[ticket].spec, report)])
-        is_idle = not self._groups and not self._validations
+        is_idle = not (self._groups or self._validations or self._is_guest)
         status = self._policy.exit_status(is_idle=is_idle, has_controller=has_controller)
         if status is not None:
             self._host.send(0, ROOT, AgentsLeaving())

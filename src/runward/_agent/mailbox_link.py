@@ -39,6 +39,7 @@ from runward.schedulers._registry import allocations_of
 
 LAST_NEWS_WAIT_S = 20.0
 """How long an agent that is leaving keeps trying to write news that the storage has refused."""
+_GUESTS = "guests"
 
 
 async def serve(servers: ForkServers, *arguments: str) -> None:
@@ -92,6 +93,7 @@ class MailboxLink:
             allocation.warning_s,
             allocation.warn_after_s,
             allocation.warning_signal,
+            outlasts_nodes=allocation.is_elastic,
         )
         self._awake_time = asyncio.get_running_loop().time
         self._controller_seen_at, self._active_at = self._awake_time(), time.monotonic()
@@ -125,12 +127,26 @@ class MailboxLink:
 
     @contextmanager
     def listen(self) -> Iterator[tuple[socket.socket, bytes]]:
+        listener, _, secret = self._invite(self._key)
+        yield listener, secret
+        self._mailbox.withdraw_invitation(self._key)
+
+    def listen_for_guests(self) -> tuple[socket.socket, str, bytes] | None:
+        is_our_job = self.limits.is_evictable
+        return self._invite(_GUESTS) if self.limits.outlasts_nodes and is_our_job else None
+
+    def secret_of(self, home: str) -> bytes:
+        mailbox = Mailbox(Folder(Path(self.config.root)).of(home).mailbox)
+        if (invitation := mailbox.invitation(_GUESTS)) is None:
+            raise FileNotFoundError(f"{mailbox.folder} has no invitation")
+        return invitation.secret
+
+    def _invite(self, key: str) -> tuple[socket.socket, str, bytes]:
         host = self._chosen_address(self.config.interface) if self.config.interface else ""
         listener, secret = socket.create_server((host, 0), backlog=socket.SOMAXCONN), new_secret()
         address = Address(host or os.uname().nodename, listener.getsockname()[1])
-        self._mailbox.invite(self._key, Invitation(address, secret, self.config.fence))
-        yield listener, secret
-        self._mailbox.withdraw_invitation(self._key)
+        self._mailbox.invite(key, Invitation(address, secret, self.config.fence))
+        return listener, address.host, secret
 
     def replay(self) -> Iterator[Replayed]:
         self._controller_seen_at = self._awake_time()

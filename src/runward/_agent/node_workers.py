@@ -49,7 +49,7 @@ class NodeWorkers:
         self._folder = Folder(context.root, request.run)
         self._send = partial(context.send, request.ticket, request.run)
         self._loop = asyncio.get_running_loop()
-        self._ranks = range(request.first_rank, request.first_rank + len(request.grant.gpus))
+        self._ranks = request.ranks
         self._metrics = {
             rank: context.open(self._folder.metrics(rank), None, self._send) for rank in self._ranks
         }
@@ -57,10 +57,6 @@ class NodeWorkers:
         self._children: dict[int, Child] = {}
         self._reading: asyncio.Task[None] | None = None
         self._start()
-
-    @property
-    def is_gone(self) -> bool:
-        return not self._children
 
     def handle(self, order: WorkersOrder) -> None:
         match order:

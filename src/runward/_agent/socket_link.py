@@ -55,6 +55,14 @@ class SocketLink(Channel):
         assert self.config.listener_fd is not None
         return nullcontext((socket.socket(fileno=self.config.listener_fd), self.config.secret))
 
+    def listen_for_guests(self) -> tuple[socket.socket, str, bytes] | None:
+        if not (host := self.config.guest_host):
+            return None
+        return socket.create_server((host, 0), backlog=socket.SOMAXCONN), host, self.config.secret
+
+    def secret_of(self, home: str) -> bytes:
+        return self.config.secret
+
     async def ask_notice(self) -> Notice:
         return self.notice
 

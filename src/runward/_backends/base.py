@@ -61,6 +61,8 @@ class NodeRequest:
     """Has a batch job submitted or, with None, follows the one that an earlier controller left."""
     avoid: tuple[str, ...] = ()
     """Nodes to keep off, if others can serve."""
+    exclude: tuple[str, ...] = ()
+    """Nodes that won't do, even if there are no others."""
 
 
 class Nodes(ABC):
@@ -135,8 +137,8 @@ class NoBackend(Backend):
         raise AssertionError("a run with no workers has asked for nodes")
 
 
-def for_pool(item: FromAgent) -> m.AgentsUp | m.AgentsLeaving | m.WorkloadNews | None:
+def for_pool(item: FromAgent) -> m.OfAgents | m.WorkloadNews | None:
     """An agent's message as the pool takes it. None for one that is only shown."""
     if isinstance(item.message, FromGroup | ValidationGone):
         return m.WorkloadNews(item.ticket, item.message)
-    return item.message if isinstance(item.message, m.AgentsUp | m.AgentsLeaving) else None
+    return item.message if isinstance(item.message, m.OfAgents) else None

@@ -90,7 +90,7 @@ _OPTIONS = [
         "nproc-per-node",
         "--ntasks-per-node",
         metavar="N|gpu|cpu|auto",
-        help="Workers on each node: 1.",
+        help="Workers on each node: 1. On this machine, MIN:MAX makes the run elastic.",
     ),
     _option(
         "max-restarts",
@@ -132,8 +132,8 @@ _OPTIONS = [
         "--nodes",
         "-N",
         default="1",
-        metavar="N",
-        help="The number of nodes, on Slurm or Ray.",
+        metavar="N|MIN:MAX",
+        help="The number of nodes, on Slurm or Ray. A range makes the run elastic.",
     ),
     click.option("--tasks", "--ntasks", "-n", type=click.IntRange(1), help="Workers in all."),
     click.option(

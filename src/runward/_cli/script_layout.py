@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,12 +32,18 @@ class Layout:
 
     def fitted_to(self, backend: Local | Cluster | Ray) -> tuple[Resources, dict[str, Any]]:
         """Return what each worker needs, and the backend's settings that are to change."""
-        is_local, nodes = isinstance(backend, Local), _nodes(self.nnodes)
-        if is_local and nodes > 1:
-            raise UsageError(f"--nnodes {nodes} needs a cluster: add --on slurm, or --on ray")
+        is_local, (fewest_nodes, nodes) = (
+            isinstance(backend, Local),
+            _range("--nnodes", self.nnodes),
+        )
+        if is_local and fewest_nodes > 1:
+            raise UsageError(f"--nnodes {self.nnodes} needs a cluster: add --on slurm, or --on ray")
+        nodes = 1 if is_local else nodes
+        if self.tasks and fewest_nodes < nodes:
+            raise UsageError("with a range of nodes, give --nproc-per-node in place of --tasks")
         if is_local and self.memory:
             raise UsageError("--memory is set aside only by a cluster: add --on slurm, or --on ray")
-        typed = self.nproc_per_node and _workers(self.nproc_per_node, is_local)
+        least, typed = _workers(self.nproc_per_node, is_local) if self.nproc_per_node else (0, 0)
         per_node = _share("--tasks", self.tasks, nodes, "nodes", "--nproc-per-node", typed or None)
         per_node = per_node or 1
         gpus = _share(
@@ -45,7 +52,8 @@ class Layout:
         settings = self._for_scheduler(backend)
         memory = settings.pop("memory")
         memory_mb = None if memory is None else math.ceil(parse_size_mb(memory) / per_node)
-        need = Resources(nodes * per_node, self.cpus_per_proc, gpus or 0, memory_mb)
+        fewest, most = fewest_nodes * (least or per_node), nodes * per_node
+        need = Resources(most, self.cpus_per_proc, gpus or 0, memory_mb, fewest * (fewest < most))
         return need, settings | ({} if is_local else {"workers_per_node": per_node})
 
     def _for_scheduler(self, backend: Local | Cluster | Ray) -> dict[str, Any]:
@@ -81,20 +89,24 @@ def _share(
     return total // parts
 
 
-def _nodes(asked: str) -> int:
-    least, _, most = asked.partition(":")
-    if not least.isdecimal() or int(least) < 1 or most not in ("", least):
-        raise UsageError(
-            f"--nnodes takes one number above 0, not {asked!r}: groups have a fixed size"
-        )
-    return int(least)
+def _range(option: str, asked: str) -> tuple[int, int]:
+    """torchrun's MIN:MAX, sbatch's MIN-MAX, or one number for both."""
+    ends = re.fullmatch(r"([0-9]{1,9})(?:[:-]([0-9]{1,9}))?", asked)
+    if not ends or int(ends[1]) < 1:
+        raise UsageError(f"{option} takes a number above 0, or a range such as 1:4, not {asked!r}")
+    fewest, most = int(ends[1]), int(ends[2] or ends[1])
+    if fewest > most:
+        raise UsageError(f"{option} {asked} is backwards: give the fewest first")
+    return fewest, most
 
 
-def _workers(asked: str, is_local: bool) -> int:
+def _workers(asked: str, is_local: bool) -> tuple[int, int]:
     from runward._os import hardware
 
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
+    if ":" in asked and not is_local:
+        raise UsageError("a cluster's nodes are all alike: give the range to --nnodes")
+    if ":" in asked or (asked.isdecimal() and int(asked) > 0):
+        return _range("--nproc-per-node", asked)
     if asked not in ("gpu", "cpu", "auto"):
         raise UsageError(
             f"--nproc-per-node takes a number above 0, gpu, cpu or auto, not {asked!r}"
@@ -107,4 +119,4 @@ def _workers(asked: str, is_local: bool) -> int:
     gpus = 0 if asked == "cpu" else len(hardware.gpus())
     if asked == "gpu" and not gpus:
         raise UsageError("--nproc-per-node gpu needs a GPU, but this machine has none")
-    return gpus or hardware.cores()
+    return (gpus or hardware.cores(),) * 2

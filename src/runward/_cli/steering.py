@@ -56,4 +56,16 @@ def resume(folder: Folder, failed: bool, detach: bool) -> None:
         click.echo(f"An abort came first. {again}", err=True)
 
 
-COMMANDS = (abort, pause, resume)
+@click.command()
+@run_argument
+@click.argument("workers", type=int)
+def resize(folder: Folder, workers: int) -> None:
+    """Ask an elastic run for a number of workers within its range.
+
+    The group changes at its next save, and grows as nodes can be had.
+    """
+    _steering.resize(folder, workers)
+    click.echo(status_line(read(folder)))
+
+
+COMMANDS = (abort, pause, resize, resume)

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from runward._core.pool.placement import MAX_PROCESSES, MAX_RANKS, gpus_needed
 from runward._model.errors import UsageError
 from runward._model.records import ROOT
@@ -22,6 +24,7 @@ def check_fits(
     if need.workers > MAX_PROCESSES:
         raise UsageError(f"one machine runs {MAX_PROCESSES} workers at most, not {need.workers}")
     if need.gpus:
+        need = replace(need, workers=need.fewest or need.workers)
         found = len(available()[: spec.backend.get("gpus")])
         if gpus_needed(need) > found:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -43,6 +43,8 @@ async def serve_requests(lease: Lease, controller: Controller) -> None:
 def _event_for(request: requests.Request) -> tuple[str, e.Event]:
     if request.kind is requests.Kind.RETRY:  # A trial that has ended has no machine.
         return ROOT, e.RetryRequested(True, None if request.run == ROOT else request.run)
+    if request.kind is requests.Kind.RESIZE:
+        return request.run, e.ResizeRequested(request.size)
     return request.run, _EVENTS[request.kind]
 
 

@@ -147,7 +147,14 @@ class PoolDriver:
         feed = partial(self._feed, name)
         open_job = partial(self._open_job, name)
         request = NodeRequest(
-            name, order.need, order.count, order.is_dedicated, feed, open_job, order.avoid
+            name,
+            order.need,
+            order.count,
+            order.is_dedicated,
+            feed,
+            open_job,
+            order.avoid,
+            order.exclude,
         )
         try:
             async with asyncio.timeout(
@@ -181,7 +188,7 @@ class PoolDriver:
                 if isinstance(instruction, m.Cancel) and held.acquiring:
                     held.acquiring.reschedule(0)
             case Nodes() as nodes, m.Send(workload, order):
-                grants = workload.grants if order is workload.order else {}
+                grants = workload.grants if isinstance(order, i.Start | i.JoinGroup) else {}
                 nodes.send(ToAgent(workload.ticket, workload.run, order, grants))
             case Nodes() as nodes, m.Release():
                 nodes.release()

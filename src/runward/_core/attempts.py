@@ -43,7 +43,7 @@ class AttemptLog:
         log = cls(replace(order, has_reported=history.last is not None and not was_unscored))
         if current := history.open_attempt:
             log.is_open, log._has_run = True, bool(current.workers)
-            log._is_decided = current.decision is not None
+            log._is_decided = current.decision is not None or bool(current.resized)
             log._started_at, log._seen_at = current.started_at, now
         return log
 
@@ -64,6 +64,9 @@ class AttemptLog:
             case r.AttemptFailed(_, decision):
                 self.next = replace(self.next, spent=decision.spent)
                 self._is_decided, self.goes_on = True, decision.restarts
+            case r.Resizing(_, slow_node):
+                self.next = replace(self.next, spent=self.next.spent.without(slow_node))
+                self._is_decided = True
             case r.AttemptEnded(last):
                 self.next = replace(self.next, has_reported=self.next.has_reported or bool(last))
                 self.is_open = False
@@ -82,6 +85,7 @@ class AttemptLog:
             unsaved_s=None if order.latest else now - self._started_at,
             is_script=order.spec.is_script,
             was_late=was_late,
+            is_elastic=bool(order.spec.resources.fewest),
             may_overwrite=self._has_run and not order.can_resume,
         )
         decision = bad_nodes.blame(decision, failure.cause, may_move=order.may_move)

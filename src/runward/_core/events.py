@@ -39,7 +39,7 @@ class CheckpointsWanted(Data, frozen=True, tag="CheckpointsWanted"):
 class GroupEnded(Data, frozen=True, tag="GroupEnded"):
     """No worker is left, and none will be started."""
 
-    start_error: str | None = None
+    start_error: Text | None = None
 
 
 GroupNews = (
@@ -50,6 +50,7 @@ GroupNews = (
     | r.WarningHandled
     | r.CheckpointCommitted
     | r.AttemptFailed
+    | r.Resizing
     | r.AttemptEnded
     | r.Noted
     | Preempting
@@ -167,6 +168,10 @@ class ResumeRequested(Data, frozen=True):
     pass
 
 
+class ResizeRequested(Data, frozen=True):
+    size: int
+
+
 class RetryRequested(Data, frozen=True):
     """A person wants children that have ended to go on: the aborted ones, or the one named."""
 
@@ -266,6 +271,7 @@ Event = (
     | AbortRequested
     | PauseRequested
     | ResumeRequested
+    | ResizeRequested
     | RetryRequested
     | Signalled
     | StepEnded

@@ -53,8 +53,17 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     """Rank 0's time inside `report()`, once the attempt has ended."""
     timing: Timing | None = None
     was_lost: bool = False
+    size: int = 0
+    guests: dict[str, int] = {}
+    """These two are as in `AttemptStarted`."""
+    resized: Text = ""
+    """Why it was stopped for a group of another size, if it was."""
     unseen: tuple[float, float | None] | None = None
     """The last time for which no controller saw it run. That has no end while it lasts."""
+
+    @property
+    def leads_to_restart(self) -> bool:
+        return bool(self.resized or (self.decision and self.decision.restarts))
 
     def last_sign(self, row: Row | None = None) -> float:
         """The latest time at which it is known to have been alive, given the run's last report."""
@@ -122,6 +131,8 @@ class History(msgspec.Struct, omit_defaults=True):
     warnings: list[Text] = []
     turns: Turns | None = None
     """Only a trial that a scheduler has paused has any."""
+    size_wanted: int = 0
+    """The number of workers that a person last asked for. With 0, the most are wanted."""
 
     @property
     def is_terminal(self) -> bool:
@@ -279,6 +290,7 @@ class History(msgspec.Struct, omit_defaults=True):
             case r.AttemptStarted(number, checkpoint, at, allocation):
                 self._change_spec(self.next_spec)
                 attempt = Attempt(number, at or time, checkpoint, allocation=allocation)
+                attempt.size, attempt.guests = record.size, record.guests
                 attempt.wanted_at = min(self.waits_since(attempt.started_at), attempt.started_at)
                 self.attempts.append(attempt)
                 self.reads_checkpoints |= checkpoint is not None
@@ -297,6 +309,10 @@ class History(msgspec.Struct, omit_defaults=True):
             case r.AttemptFailed(failure, decision):
                 self.attempts[-1].failure, self.attempts[-1].decision = failure, decision
                 self.attempts[-1].failed_at, self.spent = time, decision.spent
+            case r.SizeWanted(size):
+                self.size_wanted = size
+            case r.Resizing(reason, slow_node):
+                self.attempts[-1].resized, self.spent = reason, self.spent.without(slow_node)
             case r.AttemptEnded():
                 self._end_attempt(record, time)
             case r.CheckpointCommitted(manifest):
@@ -353,6 +369,9 @@ class History(msgspec.Struct, omit_defaults=True):
         self.last, self.validations = replace(clone.turn.row, attempt=clone.attempt - 1), []
 
     def _open(self, record: r.Opened) -> None:
+        old, new = self.spec.training, record.spec.training
+        if record.from_scratch or not (old and new and old.sizes == new.sizes):
+            self.size_wanted = 0
         if self.turns and record.spec != self.spec:  # The user's change replaces a mutation.
             self.turns.is_untried = False
         self._change_spec(record.spec)

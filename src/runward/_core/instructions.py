@@ -25,6 +25,22 @@ class StartGroup(Data, frozen=True, tag="StartGroup"):
     may_move: bool = False
     """The pool knows of another node that could take the place of a bad one."""
     has_reported: bool = False
+    wanted: int = 0
+    expected: int = 0
+    """For an elastic group: the size to aim for, and the one that the pool has nodes for now."""
+
+
+class JoinGroup(Data, frozen=True, tag="JoinGroup"):
+    """Offer this allocation's nodes to the lead agent of the one that an elastic group is in."""
+
+    home: str
+    address: tuple[str, int]
+    guest: str
+    """This allocation's own name."""
+
+
+class Resize(Data, frozen=True, tag="Resize"):
+    size: int
 
 
 class StopGroup(Data, frozen=True, tag="StopGroup"):
@@ -71,8 +87,8 @@ class CancelValidation(Data, frozen=True, tag="CancelValidation"):
 
 
 Start = StartGroup | StartValidation
-GroupOrder = StopGroup | SaveAndStop | HoldRestarts | WarnGroup | Proceed | ListCheckpoints
-Order = Start | GroupOrder | CancelValidation
+GroupOrder = StopGroup | SaveAndStop | HoldRestarts | WarnGroup | Proceed | ListCheckpoints | Resize
+Order = Start | GroupOrder | CancelValidation | JoinGroup
 
 
 def calls_off(order: Order) -> bool:

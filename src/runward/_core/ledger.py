@@ -10,7 +10,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from runward._core.history import Attempt, History
-from runward._core.tree import RunTree
+from runward._core.tree import Runs, RunTree
 from runward._model.records import ROOT, Role
 from runward._model.reports import Row
 from runward._model.spec import JobSpec, Resources, TrainSpec, TrialSpec
@@ -69,6 +69,9 @@ class Ledger:
             self._first_in[each.allocation] = min(first_at, each.started_at)
         for name, history in runs.items():
             self._add_run(history, rows.get(name))
+        if run == ROOT and any(attempt.size for attempt in tree.root.attempts):
+            self._add_idle_of_elastic(tree.allocations)
+            return
         for name, uses in self._uses.items() if run == ROOT else ():
             self._add_idle(tree[name], sorted(uses))
 
@@ -108,14 +111,17 @@ class Ledger:
             was_lost = attempt.was_lost or not (attempt.ended_at or alive_at)
             if self._now and not attempt.ended_at:
                 self._add(Part.QUEUED, self._now - end)
-            is_restart = bool(before and before.decision and before.decision.restarts)
+            is_restart = bool(before and before.leads_to_restart)
             held_at = self._add_wait(run, before, attempt, is_restart)
             part = Part.RESTARTING if is_restart else Part.STARTING
             self._add(part, _ready_at(attempt, end) - held_at, gpus)
             is_redone = is_loss_known and attempt is not attempts[-1] and not attempt.returned
             self._add_work(attempt, end, gpus, is_redone, row)
+            shares = {guest: gpus * count / attempt.size for guest, count in attempt.guests.items()}
             if attempt.allocation:
-                self._uses[attempt.allocation].append(_Use(held_at, end, gpus, was_lost))
+                shares[attempt.allocation] = gpus - sum(shares.values())
+                for job, share in shares.items():
+                    self._uses[job].append(_Use(held_at, end, share, was_lost))
         if not attempts and run.is_terminal:
             self._add(Part.QUEUED, run.updated_at - run.waits_since(run.updated_at))
         elif self._now and not (run.open_attempt or run.outcome or run.state is State.PAUSED):
@@ -163,8 +169,7 @@ class Ledger:
     def _add_idle(self, job: History, uses: list[_Use]) -> None:
         """What a job has and its workers don't use. After a loss it may have been requeued."""
         assert isinstance(job.spec, JobSpec)
-        own, settings = job.attempts[-1], job.spec.settings
-        gpus = int(settings.get("gpus", 0)) * int(settings.get("nodes", 1))
+        own, gpus = job.attempts[-1], _gpus_in(job.spec)
         end = own.ended_at or self._alive_at(own) or 0.0
         is_end_known = not (own.ended_at and own.went_unseen(own.ended_at))
         tail = [_Use(end, end, 0, False)] * (is_end_known and not self._training.validation)
@@ -177,11 +182,29 @@ class Ledger:
         self.seconds[Part.IDLE] += idle_s
         self.gpu_seconds[Part.IDLE] += max(0.0, gpus * (idle_s + busy_s) - used)
 
+    def _add_idle_of_elastic(self, jobs: Runs) -> None:
+        """Jobs wait for others, or for a resize. The run's own time has that as queued or spent."""
+        for name, job in jobs.items():
+            assert isinstance(job.spec, JobSpec)
+            own, uses = job.attempts[-1] if job.attempts else None, self._uses.get(name, [])
+            is_for_validations = self._training.validation and not uses
+            if own and own.job and own.job.started_at and not is_for_validations:
+                end = own.ended_at or self._alive_at(own) or 0.0
+                if own.ended_at and own.went_unseen(own.ended_at):
+                    end = max((use.end for use in uses), default=0.0)
+                held = _gpus_in(job.spec) * (end - own.job.started_at)
+                used = sum((use.end - use.start) * use.gpus for use in uses)
+                self.gpu_seconds[Part.IDLE] += max(0.0, held - used)
+
+
+def _gpus_in(job: JobSpec) -> int:
+    return int(job.settings.get("gpus", 0)) * int(job.settings.get("nodes", 1))
+
 
 def _gpus_of(run: History, attempt: Attempt) -> float:
     spec = attempt.ran_with or run.spec
     need = spec.resources if isinstance(spec, TrainSpec | TrialSpec) else Resources()
-    return (len(attempt.workers) or need.workers) * need.gpus
+    return (attempt.size or len(attempt.workers) or need.workers) * need.gpus
 
 
 def _ready_at(attempt: Attempt, end: float) -> float:

@@ -14,6 +14,8 @@ MAX_REPEATS = 3
 
 MAX_WARNED_ENDINGS = 8
 """The same for code that ends by itself after a warning, which may be using the signal itself."""
+MAX_ELASTIC_LOSSES = 20
+"""The same for an elastic group's nodes, which fail or meet their time limits one by one."""
 PROGRESS_S = 300.0
 """In a run that has no checkpoint, an attempt that lasts this long has made progress."""
 
@@ -27,7 +29,7 @@ RESTART_BACKOFF = Backoff(first_s=1.0, max_s=60.0)
 PLACEMENT_BACKOFF = Backoff(first_s=1.0, max_s=60.0, tries=6)
 STORAGE_BACKOFF = Backoff(first_s=1.0, max_s=60.0, tries=6)
 
-_TIME_LIMIT = Exit.OUT_OF_WALLTIME.name
+_TIME_LIMIT, _NODE_GONE = Exit.OUT_OF_WALLTIME.name, Exit.NODE_FAILURE.name
 
 
 def decide(policy: RetryPolicy, spent: Spent, cause: Fault, random: Random) -> Decision:
@@ -79,6 +81,7 @@ def decide_for_workers(
     is_script: bool,
     was_late: bool = False,
     may_overwrite: bool = False,
+    is_elastic: bool = False,
 ) -> Decision:
     """`unsaved_s` is how long the attempt lasted, if the run has no checkpoint to go by.
 
@@ -86,9 +89,11 @@ def decide_for_workers(
     its top, a script would write over what it has saved by itself.
     """
     is_out_of_time = cause.exit is Exit.OUT_OF_WALLTIME
-    is_asked_for = policy.any_error and policy.max_failures != 0
-    if is_script and may_overwrite and not is_asked_for and policy.covers(cause):
+    if is_script and may_overwrite and not policy.restarts_any_script and policy.covers(cause):
         return Decision(Verdict.CANNOT_RESUME, spent)
+    if is_elastic and (cause.exit is Exit.NODE_FAILURE or (is_out_of_time and was_late)):
+        has_progressed = unsaved_s is not None and unsaved_s >= PROGRESS_S
+        return _go_on_with_survivors(spent.after_progress() if has_progressed else spent, cause)
     if is_out_of_time and was_late:
         return Decision(Verdict.RESTART, replace(spent, continuations=spent.continuations + 1))
     if unsaved_s is None or (is_out_of_time and not is_script):
@@ -98,6 +103,13 @@ def decide_for_workers(
     if unsaved_s >= PROGRESS_S or is_out_of_time:
         spent = spent.after_progress()
     return decide(policy, spent, cause, random)
+
+
+def _go_on_with_survivors(spent: Spent, cause: Fault) -> Decision:
+    if spent.since_progress.count(_NODE_GONE) + 1 >= MAX_ELASTIC_LOSSES:
+        return Decision(Verdict.NODES_UNSTEADY, spent)
+    marks, count = (*spent.since_progress, _NODE_GONE), spent.continuations + cause.is_time_limit
+    return Decision(Verdict.RESTART, replace(spent, since_progress=marks, continuations=count))
 
 
 def is_late(lasted_s: float, held_s: float) -> bool:

@@ -75,6 +75,7 @@ class _Scrape(Collector):
             labels=["run", "state"],
         )
         self.attempts = CounterMetricFamily("runward_attempts", "Attempts started.", labels=["run"])
+        self.workers = GaugeMetricFamily("runward_workers", "Workers that run now.", labels=["run"])
         self.failures = CounterMetricFamily(
             "runward_failures", "Attempts that failed, by their cause.", labels=["run", "kind"]
         )
@@ -119,6 +120,8 @@ class _Scrape(Collector):
         self.attempts.add_metric([name], len(attempts))
         _spread(self.failures, name, Kind, failures)
         if snapshot.kind != "job":
+            live = (run.open_attempt for run in runs if snapshot.goes_on)
+            self.workers.add_metric([name], sum(len(each.workers) for each in live if each))
             self._add_validations(name, runs)
             self.blocked_seconds.add_metric([name], _blocked_seconds(snapshot))
         if ledger := ledger_of(snapshot):

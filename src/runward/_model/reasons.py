@@ -78,6 +78,17 @@ class Why(StrEnum):
     NOT_RESCUED = auto()
     METRIC_MISSING = auto()
 
+    # An elastic group.
+    RESIZED_ON_REQUEST = auto()
+    RESIZED_FOR_NODES = auto()
+    RESIZED_FOR_STRAGGLER = auto()
+    RESIZE_WAITS = auto()
+    TOO_FEW_JOINED = auto()
+    NOT_GROWN = auto()
+    HOME_UNREACHABLE = auto()
+    LOST_WITH_NODE = auto()
+    NO_OTHER_NODE = auto()
+
     # A batch job.
     JOB_STATUS = auto()
     JOB_EXITED = auto()

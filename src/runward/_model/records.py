@@ -73,6 +73,10 @@ class AttemptStarted(Data, frozen=True, tag="AttemptStarted"):
     """The time of the start, if that was well before a controller heard of it."""
     allocation: str | None = None
     """The batch job, among the runs of this journal, that holds its nodes."""
+    size: int = 0
+    """How many workers it has, if the group is elastic."""
+    guests: dict[str, int] = {}
+    """How many of those are in each of the other allocations that have joined the group."""
 
 
 class Worker(Data, frozen=True):
@@ -125,6 +129,20 @@ class AttemptFailed(Data, frozen=True, tag="AttemptFailed"):
 
     failure: Failure
     decision: Decision
+
+
+class SizeWanted(Data, frozen=True, tag="SizeWanted"):
+    """A person has asked for this many workers."""
+
+    size: int
+
+
+class Resizing(Data, frozen=True, tag="Resizing"):
+    """The attempt is being stopped, with no failure, for another on other nodes."""
+
+    reason: Text
+    slow_node: str = ""
+    """The run keeps off this node from now on."""
 
 
 class AttemptEnded(Data, frozen=True, tag="AttemptEnded"):
@@ -214,6 +232,8 @@ Record = (
     | Delayed
     | Waiting
     | AttemptFailed
+    | SizeWanted
+    | Resizing
     | AttemptEnded
     | CheckpointCommitted
     | CheckpointDropped

@@ -35,6 +35,11 @@ class RetryPolicy(Data, frozen=True):
     out_of_memory: bool = False
     any_error: bool = False
 
+    @property
+    def restarts_any_script(self) -> bool:
+        """Whether the user has asked for restarts, and so has said that the script can resume."""
+        return self.any_error and self.max_failures != 0
+
     def covers(self, fault: Fault) -> bool:
         if fault.kind is Kind.REFUSED:
             return False
@@ -57,6 +62,9 @@ class Spent(Data, frozen=True):
     """The nodes that have lost workers."""
     bad_nodes: tuple[str, ...] = ()
 
+    def without(self, node: str) -> "Spent":
+        return replace(self, bad_nodes=(*self.bad_nodes, node)) if node else self
+
     def after_progress(self) -> "Spent":
         return replace(self, since_progress=()) if self.since_progress else self
 
@@ -69,6 +77,7 @@ class Verdict(StrEnum):
     OUT_OF_PREEMPTIONS = "out_of_preemptions"
     OUT_OF_CONTINUATIONS = "out_of_continuations"
     NO_PROGRESS = "no_progress"
+    NODES_UNSTEADY = "nodes_unsteady"
     CANNOT_RESUME = "cannot_resume"
     PAUSE = "pause"
 

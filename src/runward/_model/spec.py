@@ -19,6 +19,8 @@ class Resources(Data, frozen=True):
     gpus: float = 0.0
     memory_mb: int | None = None
     """Only a cluster sets it aside."""
+    fewest: int = 0
+    """An elastic group has from this many up to `workers`. It is 0 for a group of a fixed size."""
 
 
 class Torch(Data, frozen=True):
@@ -192,6 +194,13 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
     def grace_s(self) -> float:
         """How long a process has between SIGTERM and SIGKILL."""
         return float(self.backend.get("grace_period_s", 5.0))
+
+    @property
+    def sizes(self) -> range:
+        """The numbers of workers that the group may have: whole nodes, if its range is of such."""
+        most, per_node = self.resources.workers, self.backend.get("workers_per_node") or 1
+        fewest = self.resources.fewest or most
+        return range(fewest, most + 1, 1 if fewest % per_node or most % per_node else per_node)
 
     @property
     def training(self) -> "TrainSpec":

@@ -51,7 +51,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     },
     State.RUNNING: {
         State.PREEMPTING: "warning signal",
-        State.RESTARTING: "worker lost",
+        State.RESTARTING: "worker lost, or resize",
         State.SCHEDULING: "job requeued",
         State.PAUSED: "idle sweep paused, or outage",
         State.SHUTTING_DOWN: "done, error or abort",

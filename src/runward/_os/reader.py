@@ -40,7 +40,7 @@ class Reader:
             data = os.read(self._fd, READ_SIZE)
         except BlockingIOError:
             return False
-        except ConnectionError:
+        except (ConnectionError, TimeoutError):
             data = b""
         if data:
             self._on_data(data)

@@ -6,7 +6,7 @@ import sys
 from textwrap import indent
 
 from runward._core.pool.faults import would_recur
-from runward._core.retry import MAX_REPEATS, MAX_WARNED_ENDINGS
+from runward._core.retry import MAX_ELASTIC_LOSSES, MAX_REPEATS, MAX_WARNED_ENDINGS
 from runward._model.exit_codes import Exit
 from runward._model.faults import (
     CRASHES,
@@ -84,9 +84,14 @@ def decided(
     is_job = isinstance(spec, JobSpec)
     script = isinstance(spec, TrainSpec) and spec.is_script
     is_hydra = isinstance(spec, TrainSpec) and spec.starter == "hydra"
+    is_elastic = isinstance(spec, TrainSpec) and spec.resources.fewest
     match decision.verdict:
         case Verdict.RESTART if fault.kind is Kind.REFUSED:
             return "Submitting it again, with no nodes left out."
+        case Verdict.RESTART if is_elastic and fault.exit is Exit.NODE_FAILURE:
+            return "Going on with the nodes that are left."
+        case Verdict.NODES_UNSTEADY:
+            return f"Stopped: {MAX_ELASTIC_LOSSES} nodes were lost with no progress between."
         case Verdict.RESTART:
             if fault.is_time_limit:
                 return f"Going on in the next allocation ({_budget(decision, fault, policy)})."

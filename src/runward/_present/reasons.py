@@ -135,6 +135,16 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.METRIC_MISSING: _metric_missing,
     Why.SHARD_RANKS_CHANGED: "this checkpoint has files from {now:ranks}, but the last had them "
     "from {before:ranks}. If that isn't meant, some rank has made an extra report().",
+    Why.RESIZED_ON_REQUEST: "from {before:worker} to {after}, on request",
+    Why.RESIZED_FOR_NODES: "from {before:worker} to {after}, as nodes have joined",
+    Why.RESIZED_FOR_STRAGGLER: "from {before:worker} to {after}, as it is faster without {node}",
+    Why.RESIZE_WAITS: "the group keeps its size, as the code has neither made a State nor called "
+    "get_checkpoint(), so that a restart would begin from its top",
+    Why.TOO_FEW_JOINED: "fewer than {fewest:worker} had nodes after {waited_s:time}",
+    Why.NOT_GROWN: "further nodes could not be had, and will be asked for again: {cause}",
+    Why.NO_OTHER_NODE: "the queue has too few other nodes that would do",
+    Why.LOST_WITH_NODE: "was lost with the node {node}",
+    Why.HOME_UNREACHABLE: "they can't reach the group's lead agent on {host}: {cause}",
     Why.JOB_STATUS: _job_status,
     Why.JOB_EXITED: "the job exited with status {status}",
     Why.TASK_EXITED: "task {task} of the array exited with status {status}",

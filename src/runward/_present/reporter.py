@@ -155,10 +155,16 @@ class Reporter:
                 routine(run, "pause requested; no new attempt will start" if wanted else "resumed")
             case r.Noted(warning):
                 self._say_once(run, say(warning), f"warning: {say(warning)}")
+            case r.AttemptStarted(attempt, size=size) if size:
+                routine(run, f"attempt {attempt} starts with {counted(size, 'worker')}")
             case r.AttemptStarted(attempt):
                 self._log(run, f"attempt {attempt} starts")
+            case r.Resizing(reason):
+                routine(run, f"resizing {say(reason)}")
             case r.CheckpointRead(checkpoint) if checkpoint:
-                has_failed = any(a.failure for a in self._tree[run].attempts[self._earlier :])
+                has_failed = any(
+                    a.failure or a.resized for a in self._tree[run].attempts[self._earlier :]
+                )
                 known = (kept.manifest for kept in self._tree[run].checkpoints.values())
                 found = (each for each in known if each.name == checkpoint)
                 text = f"continuing {self._folder.of(run).name} from {checkpoint}"

@@ -3,12 +3,23 @@
 import os
 import socket
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from runward._os.reader import Reader
 from runward._protocol.framing import Parser, frame
+
+
+class Connection(Protocol):
+    def send(self, message: object) -> None: ...
+    def close(self) -> None: ...
+
+
+OpenChannel = Callable[
+    ["msgspec.msgpack.Decoder[Any]", Callable[[list[Any]], None], Callable[[], None]], Connection
+]
+"""`Channel` with its socket given."""
 
 
 class Channel(Reader):

@@ -2,7 +2,7 @@
 
 from runward._core.events import FromGroup, ValidationGone
 from runward._core.instructions import Order
-from runward._core.pool.messages import AgentsLeaving, AgentsUp
+from runward._core.pool.messages import OfAgents
 from runward._core.pool.placement import Grants
 from runward._model.data import Data
 from runward._model.reports import Row
@@ -36,6 +36,8 @@ class AgentConfig(Data, frozen=True):
     lead: Address | None = None
     listener_fd: int | None = None
     secret: bytes = b""
+    guest_host: str = ""
+    """On Ray, the address at which the lead of an elastic group's allocation takes guests."""
     actor_pid: int | None = None
     """The Ray actor that carries the agent's messages. The agent continues it if it is stopped."""
 
@@ -91,7 +93,7 @@ class Stacks(Data, frozen=True, tag="Stacks"):
 Display = Lines | Progress | Stacks
 """The messages that are only shown to a person, and decide nothing."""
 
-AgentMessage = FromGroup | ValidationGone | AgentsUp | AgentsLeaving | Written | Display
+AgentMessage = FromGroup | ValidationGone | OfAgents | Written | Display
 
 
 class FromAgent(Data, frozen=True, tag="FromAgent"):

@@ -57,6 +57,10 @@ class AllocationConfig(Data, frozen=True):
     fence: str = ""
     """In the user's own allocation, the agents end with the controller that has this fence."""
 
+    @property
+    def is_elastic(self) -> bool:
+        return bool(self.need.fewest)
+
 
 class Invitation(Data, frozen=True):
     """How the other nodes' agents can connect to the lead agent."""

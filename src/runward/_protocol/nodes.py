@@ -1,6 +1,6 @@
 """Messages between the lead agent and the agents of an allocation's other nodes."""
 
-from runward._core.group.messages import FromChild, WorkerOrder
+from runward._core.group.messages import FromChild, Vacate, WorkerOrder
 from runward._core.pool.placement import Grant, Node
 from runward._model.checkpoints import Manifest
 from runward._model.data import Data
@@ -29,6 +29,10 @@ class StartWorkers(Data, frozen=True, tag="StartWorkers"):
     master: Address | None = None
     """MASTER_ADDR and MASTER_PORT. Rank 0's node is given none: it chooses, and reports them."""
 
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + len(self.grant.gpus))
+
 
 class AskDumps(Data, frozen=True, tag="AskDumps"):
     """Asks for the stacks of a node's workers. The number pairs it with its `Dumps`."""
@@ -48,7 +52,7 @@ WorkersOrder = WorkerOrder | AskDumps
 WorkersEvent = FromChild | Address | Dumps
 
 
-class ToWorkers(Data, frozen=True):
+class ToWorkers(Data, frozen=True, tag="ToWorkers"):
     """An order for a follower. The id names the workers that one `StartWorkers` started."""
 
     workers_id: int
@@ -66,6 +70,9 @@ class Present(Data, frozen=True, tag="Present"):
     node: int
     name: str
     size: Node
+    guest: str = ""
+    grant: Grant | None = None
+    """A node of another allocation says which that is, and what it offers an elastic group."""
 
 
 class Signal(Data, frozen=True, tag="Signal"):
@@ -74,4 +81,15 @@ class Signal(Data, frozen=True, tag="Signal"):
     name: str
 
 
-FromFollower = FromWorkers | FromAgent | Present | Signal
+class Leaving(Data, frozen=True, tag="Leaving"):
+    """A guest node is about to hang up: once its job ends or, with no `vacate`, at once."""
+
+    vacate: Vacate | None = None
+
+
+class NotNeeded(Data, frozen=True, tag="NotNeeded"):
+    """The elastic group has let this guest node go."""
+
+
+FromFollower = FromWorkers | FromAgent | Present | Signal | Leaving
+ToFollower = ToWorkers | NotNeeded

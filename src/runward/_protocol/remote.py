@@ -15,7 +15,7 @@ GREETING = b"\n--runward-server--\n"
 PIECE_BYTES = 4 * 1024 * 1024
 TAIL_BYTES = 4096
 
-Verb = Literal["abort", "pause", "resume", "resume failed", "carry on", "stacks"]
+Verb = Literal["abort", "pause", "resize", "resume", "resume failed", "carry on", "stacks"]
 
 Held = dict[str, tuple[int, str]]
 """The files that the asker has some of: each one's size, and a digest of that or of its tail."""
@@ -69,6 +69,7 @@ class ListRuns(Data, frozen=True, tag="ListRuns"):
 class Steer(Data, frozen=True, tag="Steer"):
     name: str
     verb: Verb
+    size: int = 0
 
 
 class Started(Data, frozen=True):

@@ -41,9 +41,9 @@ def updates(
         failures = min(failures, 100)
 
 
-def steer(folder: Folder, verb: p.Verb, kind: Any) -> Any:
+def steer(folder: Folder, verb: p.Verb, kind: Any, size: int = 0) -> Any:
     """Have the run's own host do it, and then mirror the effect. The answer is of this `kind`."""
     site = site_at(folder)
-    answer = connection_to(site).call(p.Steer(name_there(site, folder), verb), kind)
+    answer = connection_to(site).call(p.Steer(name_there(site, folder), verb, size), kind)
     mirroring.refresh(folder, site)
     return answer

@@ -22,6 +22,8 @@ def steer(request: p.Steer) -> object:
             _steering.abort(folder)
         case "pause":
             return _steering.pause(folder)
+        case "resize":
+            _steering.resize(folder, request.size)
         case "stacks":
             return _steering.stacks(folder)
         case "carry on":

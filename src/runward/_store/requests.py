@@ -31,6 +31,7 @@ class Kind(StrEnum):
     RESUME = "resume"
     RETRY = "retry"
     """A sweep's errored trials are to go on, or else the trial that it is sent to."""
+    RESIZE = "resize"
     STACKS = "stacks"
     YIELD = "yield"
     """The sender wants to be the controller. Standbys hold back until it removes the request."""
@@ -40,17 +41,19 @@ class Request(Data, frozen=True):
     path: Path
     kind: Kind
     run: str
+    size: int
+    """For a resize."""
 
 
-_NAME = re.compile(rf"\d+-(\d+)-({'|'.join(Kind)})-(.+)\.request")
+_NAME = re.compile(rf"\d+-(\d+)-({'|'.join(Kind)})(?:=(?P<size>\d+))?-(?P<run>.+)\.request")
 
 
-def send(folder: Folder, kind: Kind, segment: int) -> Path:
+def send(folder: Folder, kind: Kind, segment: int, size: int = 0) -> Path:
     """It is meant for the controller of that segment, which removes it once it is recorded.
 
     An abort is left for its sender to remove, in case the controller dies before the run ends.
     """
-    name = f"{time.time_ns()}-{segment}-{kind}-{folder.run}.request"
+    name = f"{time.time_ns()}-{segment}-{kind}{f'={size}' if size else ''}-{folder.run}.request"
     path = files.make_folder(folder.requests) / name
     files.write_new(path, [], durably=False)
     return path
@@ -72,10 +75,10 @@ def awaited_abort(folder: Folder, segment: int) -> Iterator[Path]:
 def standing_aborts(directory: Path, segment: int, tree: RunTree) -> list[str]:
     """The unended runs whose abort a process on this host awaits from that controller."""
     return [
-        match[3]
+        match["run"]
         for match in filter(None, map(_NAME.fullmatch, files.names_in(directory)))
         if (int(match[1]), match[2]) == (segment, Kind.ABORT)
-        and (run := tree.get(match[3]))
+        and (run := tree.get(match["run"]))
         and not run.is_terminal
         and _is_awaited(directory / match[0])
     ]
@@ -97,7 +100,9 @@ def take(directory: Path, segment: int) -> Iterator[Request]:
     """The requests for this controller. One that an earlier controller never saw is dropped."""
     for match in filter(None, map(_NAME.fullmatch, files.names_in(directory))):
         if int(match[1]) == segment:
-            yield Request(directory / match[0], Kind(match[2]), match[3])
+            yield Request(
+                directory / match[0], Kind(match[2]), match["run"], int(match["size"] or 0)
+            )
         elif int(match[1]) < segment:
             remove(directory / match[0])
 

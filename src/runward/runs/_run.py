@@ -120,6 +120,13 @@ class Run:
         """Let no new attempt or trial start until `resume`. Workers that run are left running."""
         _steering.pause(self._folder)
 
+    def resize(self, num_workers: int) -> None:
+        """Ask an elastic run for this many workers, and no more, until it is asked again.
+
+        It returns at once. The group changes at its next save, and grows as nodes can be had.
+        """
+        _steering.resize(self._folder, num_workers)
+
     def resume(self, *, detach: bool = False, failed: bool = False) -> None:
         """Tell the run's controller to go on or, if it has none, become it.
 

@@ -1,4 +1,4 @@
-"""Aborting, pausing and resuming a run, whichever controllers come and go meanwhile."""
+"""Aborting, pausing, resizing and resuming a run, whichever controllers come and go meanwhile."""
 
 import signal
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from runward._batch.successor import with_successor
 from runward._core.opening import Errored
 from runward._model.errors import RunBusyError, RunEndedError, RunwardError, UsageError
 from runward._model.records import ROOT, Entry, Moved, Role
-from runward._model.spec import JobSpec
+from runward._model.spec import JobSpec, TrainSpec
 from runward._model.states import TERMINAL, State
 from runward._os.processes import send_signal
 from runward._os.suspension import AwakeClock, is_suspended
@@ -23,6 +23,7 @@ from runward._store.folder import Folder
 from runward._store.intent import Intent
 from runward._store.journal.segments import read_on
 from runward._store.snapshot import Snapshot
+from runward._values.arguments import whole
 from runward._values.words import duration
 from runward.runs._reading import MAX_READ_GAP_S, read, watch
 
@@ -71,6 +72,25 @@ def pause(folder: Folder) -> bool:
     if folder.mirror:
         return bool(_elsewhere(folder, "pause", bool))
     return _ask(read(folder), requests.Kind.PAUSE)
+
+
+def resize(folder: Folder, size: int) -> None:
+    """Returns once the wish is on record."""
+    now = read(folder)
+    if not isinstance(spec := now.run.spec, TrainSpec) or not spec.resources.fewest:
+        raise UsageError(
+            f"{folder.name} is not elastic. Only a training run that was given a range can be "
+            "resized: ScalingConfig(num_workers=(2, 8)), or --nnodes 1:4"
+        )
+    if whole("the number of workers", size, 1) not in (sizes := spec.sizes):
+        steps = f", in whole nodes of {sizes.step}" if sizes.step > 1 else ""
+        raise UsageError(
+            f"{folder.name} can have {sizes[0]} to {sizes[-1]} workers{steps}, not {size}"
+        )
+    if folder.mirror:
+        _elsewhere(folder, "resize", None, size)
+    elif not _ask(now, requests.Kind.RESIZE, size=int(size)):
+        raise RunwardError(f"{folder.name} was not resized, as it is {read(folder).status}")
 
 
 def resume(folder: Folder, *, detach: bool, failed: bool = False, hands_over: bool = False) -> bool:
@@ -134,10 +154,10 @@ def stacks(folder: Folder) -> str:
         reply.unlink(missing_ok=True)
 
 
-def _elsewhere(folder: Folder, verb: "Verb", kind: Any) -> Any:
+def _elsewhere(folder: Folder, verb: "Verb", kind: Any, size: int = 0) -> Any:
     from runward._remote.watching import steer
 
-    return steer(folder, verb, kind)
+    return steer(folder, verb, kind, size)
 
 
 def _resume_elsewhere(folder: Folder, *, detach: bool, failed: bool) -> bool:
@@ -166,11 +186,13 @@ def _waiting(folder: Folder) -> Iterator[tuple[Snapshot, float]]:
         yield now, clock() - began
 
 
-def _ask(snapshot: Snapshot, kind: requests.Kind, about: Folder | None = None) -> bool:
+def _ask(
+    snapshot: Snapshot, kind: requests.Kind, about: Folder | None = None, size: int = 0
+) -> bool:
     """Wait until a controller takes a request. False if the run is left with none."""
     while snapshot.goes_on:
         segment = snapshot.journal.segments + (not snapshot.attended)
-        request = requests.send(about or snapshot.folder, kind, segment)
+        request = requests.send(about or snapshot.folder, kind, segment, size)
         if not snapshot.attended:
             _summon(snapshot.folder)
         for now, waited_s in _waiting(snapshot.folder):

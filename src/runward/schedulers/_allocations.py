@@ -48,6 +48,8 @@ class AllocationSupport:
     """Run at a job's start, and when it is signalled, these print what `parse_notice` reads."""
     defaults_cpus_per_gpu = False
     """True if a site may give each GPU some CPUs, unless the job says how many it wants."""
+    outlasting_nodes: tuple[str, ...] = ()
+    """The directives with which a job goes on when it loses a node other than its first."""
     has_dependencies = False
     """True if `placing` can have a job wait for others to end."""
 
@@ -90,7 +92,9 @@ class AllocationSupport:
         """Return bash that prints `warned` or `preempted` if signal $1 is the job's warning."""
         return None
 
-    def on_each_node(self, nodes: int, environment: Mapping[str, str]) -> str:
+    def on_each_node(
+        self, nodes: int, environment: Mapping[str, str], *, outlasts_nodes: bool = False
+    ) -> str:
         """Return the prefix that runs a command once on each node.
 
         `environment` is that of the user's own job, and is empty for one that we submit.

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from runward._model.errors import UsageError
 from runward._model.spec import Resources
 from runward._values.arguments import (
@@ -19,7 +21,6 @@ from runward._values.arguments import (
 from runward._values.unsupported import unsupported
 
 RetryRule = type[BaseException] | int | Callable[[BaseException], bool]
-_FIXED_SIZE = "groups have a fixed size; resume with another num_workers"
 _WHICH_NODES = "choose nodes with a Cluster's queue or directives, or GPUs by CUDA_VISIBLE_DEVICES"
 
 
@@ -30,21 +31,22 @@ _WHICH_NODES = "choose nodes with a Cluster's queue or directives, or GPUs by CU
     label_selector=_WHICH_NODES,
     use_tpu="only CPUs and GPUs are assigned",
     topology="only CPUs and GPUs are assigned",
-    elastic_resize_monitor_interval_s=_FIXED_SIZE,
+    elastic_resize_monitor_interval_s="the group grows as soon as that is worth a restart",
 )
 @dataclass(frozen=True)
 class ScalingConfig:
     """How many workers there are, and what each gets.
 
     Args:
-        num_workers: There may be more of them than cores.
+        num_workers: There may be more of them than cores. A pair, the fewest and the most, makes
+            the group elastic.
         use_gpu: Give each worker a GPU.
         resources_per_worker: Such as `{"CPU": 4, "GPU": 0.5}`. "CPU" sets the number of threads,
             which is otherwise an equal share of the cores. A cluster also sets "memory" aside,
             in bytes.
     """
 
-    num_workers: int = 1
+    num_workers: int | tuple[int, int] = 1
     use_gpu: bool = False
     resources_per_worker: dict[str, float] | None = None
 
@@ -55,14 +57,24 @@ class ScalingConfig:
 
 
 def resources_of(scaling: ScalingConfig) -> Resources:
-    if isinstance(scaling.num_workers, tuple):
-        raise UsageError(f"num_workers can't be a range: {_FIXED_SIZE}")
-    workers = whole("num_workers", scaling.num_workers, 1)
+    fewest, most = _range_of(scaling.num_workers)
     asked = cpus_and_gpus("resources_per_worker", scaling.resources_per_worker)
     gpus = asked.get("GPU", float(one_of("use_gpu", scaling.use_gpu, True, False)))
     if bool(gpus) != scaling.use_gpu:
         raise UsageError(f"use_gpu is {scaling.use_gpu}, but resources_per_worker has GPU={gpus:g}")
-    return needs(workers, asked | {"GPU": gpus})
+    return replace(needs(most, asked | {"GPU": gpus}), fewest=fewest if fewest < most else 0)
+
+
+def _range_of(workers: object) -> tuple[int, int]:
+    """A config file gives a list in place of a tuple."""
+    if isinstance(workers, str) or not isinstance(workers, Sequence):
+        return (whole("num_workers", workers, 1),) * 2
+    if len(workers) != 2:
+        raise UsageError(f"num_workers must be a number, or (fewest, most), not {workers!r}")
+    fewest, most = (whole("each end of num_workers", end, 1) for end in workers)
+    if fewest > most:
+        raise UsageError(f"num_workers={workers!r} is backwards: give ({most}, {fewest})")
+    return fewest, most
 
 
 def _is_searched(value: object) -> bool:

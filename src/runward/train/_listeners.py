@@ -71,8 +71,8 @@ class CallbackListener:
                     checkpoint=_checkpoint(news, manifest),
                     error=WorkerError(plain(fault)) if fault else None,
                 )
-            case n.Failed(failure) if scaling := context.scaling_config:
-                exceptions = _by_rank(failure, scaling.num_workers)
+            case n.Failed(failure, size) if isinstance(news.spec, TrainSpec | TrialSpec):
+                exceptions = _by_rank(failure, size or news.spec.resources.workers)
                 callback.after_exception(run_context=context, worker_exceptions=exceptions)
             case n.StatusChanged(status, detail):
                 callback.after_status_change(
@@ -113,7 +113,8 @@ def _by_rank(failure: Failure, workers: int) -> dict[int, Exception]:
 def _scaling(resources: Resources) -> ScalingConfig:
     asked = {"CPU": resources.cpus, "GPU": resources.gpus}
     each = {name: amount for name, amount in asked.items() if amount}
-    return ScalingConfig(resources.workers, bool(resources.gpus), each or None)
+    workers = (resources.fewest, resources.workers) if resources.fewest else resources.workers
+    return ScalingConfig(workers, bool(resources.gpus), each or None)
 
 
 def listeners(run_config: RunConfig) -> list[CallbackListener]:

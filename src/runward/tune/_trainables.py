@@ -116,6 +116,8 @@ def shared_training(
         )
     if "train_loop_config" in space and not takes_config(trainable._function):
         raise UsageError("param_space sets train_loop_config, but the function takes no config")
+    if "scaling_config" not in space:
+        _check_fixed(training.resources)
     return training, partial(trainer_resources, trainable._scaling)
 
 
@@ -150,4 +152,13 @@ def name_of(training: Training) -> str:
 
 
 def _with_a_core(need: Resources) -> Resources:
+    _check_fixed(need)
     return replace(need, cpus=1.0) if need.cpus is None else need
+
+
+def _check_fixed(need: Resources) -> None:
+    if need.fewest:
+        raise UsageError(
+            f"a trial has one number of workers, not {need.fewest} to {need.workers}: a sweep "
+            "uses further nodes by running more trials at once"
+        )

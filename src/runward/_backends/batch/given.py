@@ -49,7 +49,7 @@ class GivenBackend(Backend):
         lease, settings = self._lease, self._settings
         mailbox = Mailbox(lease.folder.mailbox)
         mailbox.create(
-            AllocationConfig(
+            config := AllocationConfig(
                 FORMAT,
                 str(lease.folder.root),
                 settings.cluster.scheduler,
@@ -63,7 +63,7 @@ class GivenBackend(Backend):
             )
         )
         key = os.urandom(4).hex()
-        script = script_in_given_allocation(settings, self._nodes, mailbox, key)
+        script = script_in_given_allocation(settings, config, mailbox, key)
         with closing(JobStep(lease, mailbox, script, key)) as step:
             yield step
 

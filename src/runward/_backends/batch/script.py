@@ -75,7 +75,7 @@ _IGNORE_WARNINGS = "trap : USR1"
 
 
 def script_in_given_allocation(
-    settings: BatchSettings, nodes: int, mailbox: Mailbox, key: str
+    settings: BatchSettings, config: AllocationConfig, mailbox: Mailbox, key: str
 ) -> str:
     """Build the script that runs the set-up lines and then becomes the agents' job step.
 
@@ -87,7 +87,8 @@ def script_in_given_allocation(
         f"printf %s {quote(line)} >{mark}; eval {quote(line)} </dev/null || exit"
         for line in settings.setup
     ]
-    spread = allocations_of(settings.cluster.scheduler).on_each_node(nodes, os.environ)
+    allocations = allocations_of(settings.cluster.scheduler)
+    spread = allocations.on_each_node(config.nodes, os.environ, outlasts_nodes=config.is_elastic)
     start = _start_agents(settings, spread, quote(str(mailbox.folder)), quote(key))
     return "\n".join([*setup, f": >{mark}", start])
 
@@ -107,7 +108,7 @@ def job_for(
     allocations, node = allocations_of(settings.cluster.scheduler), config.node
     assert node is not None
     # Even one node gets a job step, since Slurm tells only steps that a grace time has begun.
-    spread = allocations.on_each_node(config.nodes, {})
+    spread = allocations.on_each_node(config.nodes, {}, outlasts_nodes=config.is_elastic)
     marks, name = StandbyFolder(folder), folder.run
     of_standby = {
         "standby": _standby(settings, folder, training),
@@ -145,6 +146,8 @@ def job_for(
         requeue=config.is_private,
         least_cpus=int(node.cpus) if leaves_cpus else None,
     )
+    if config.is_elastic and config.nodes > 1:
+        directives = (*allocations.outlasting_nodes, *directives)
     return JobSpec(
         cluster=settings.cluster,
         name=folder.root.name,

@@ -53,7 +53,10 @@ def plan_job(
     node = nodes[0]
     if policy.colocates_validations:
         node = _with_validations(node, training, kinds)
-    able = {each.name for each in cluster if each.is_up and each.size.covers(node)}
+    others = [each for each in cluster if each.name not in request.exclude]
+    if request.exclude and cluster and sum(x.size.covers(node) for x in others) < len(nodes):
+        raise AllocationError(Fault(Kind.REFUSED, Exit.INVALID_RESOURCES, Why.NO_OTHER_NODE()))
+    able = {each.name for each in others if each.is_up and each.size.covers(node)}
     limit_s = stated.time_limit_s
     warning_s = wishes.warning_s or max(1.0, min(settings.warning_s, (limit_s or math.inf) / 4))
     config = AllocationConfig(
@@ -72,8 +75,8 @@ def plan_job(
     )
     leaves_cpus = allocations.defaults_cpus_per_gpu and need.cpus is None and need.gpus > 0
     spec = job_for(settings, folder, config, training, leaves_cpus=leaves_cpus)
-    if len(able - {*request.avoid}) >= len(nodes):
-        spec = replace(spec, avoid=request.avoid)
+    avoid = request.avoid if len(able - {*request.avoid}) >= len(nodes) else ()
+    spec = replace(spec, avoid=tuple(sorted({*avoid, *(request.exclude if cluster else ())})))
     wrapper.write(scheduler_for(settings.cluster), spec, Submission(attempt=1, token="TOKEN"))
     return spec, config
 

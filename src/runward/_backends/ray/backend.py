@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from runward._agent.handshake import new_secret
 from runward._agent.node import open_sink
 from runward._backends.base import AllocationError, Backend, NodeEvent, NodeRequest, Nodes
 from runward._backends.ray import session
@@ -52,7 +53,7 @@ class RayBackend(Backend):
         self._per_node: int | None = training.backend.get("workers_per_node")
         relays = training.storage_url is not None
         self._config = AgentConfig(
-            str(lease.folder.root), "" if relays else str(lease.fence), relays
+            str(lease.folder.root), "" if relays else str(lease.fence), relays, secret=new_secret()
         )
         passed = ("RUNWARD_", "OMP_NUM_THREADS", *(_FOR_STORAGE if relays else ()))
         self._env = {name: value for name, value in os.environ.items() if name.startswith(passed)}
@@ -88,7 +89,7 @@ class RayBackend(Backend):
         try:
             try:
                 nodes.cluster_size = await nodes.thread.run(
-                    nodes.reservation.request, request.avoid
+                    nodes.reservation.request, request.avoid, request.exclude
                 )
                 request.report(m.Accepted())
                 await nodes.thread.run(nodes.reservation.wait, on_loop(say))

@@ -11,7 +11,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from runward import __version__
-from runward._agent.handshake import new_secret
 from runward._backends.ray.actor import AgentActor, kill_actor
 from runward._core.pool.placement import gpus_needed
 from runward._model.errors import RunwardError
@@ -58,15 +57,17 @@ class Reservation:
         self._marks: dict[str, tuple[Any, str]] = {}
         """What `kill_actor` needs: a call that gives the actor's pid, and its token."""
 
-    def request(self, avoid: Collection[str] = ()) -> int:
+    def request(self, avoid: Collection[str] = (), exclude: Collection[str] = ()) -> int:
         """Returns how many nodes could serve, or 0 if this Ray can't be told to leave one out."""
         make, bundles = self._ray.util.placement_group, list(map(self._bundle, self._sizes))
         can_avoid = "bundle_label_selector" in inspect.signature(make).parameters
         nodes = [node for node in self._ray.nodes() if node["Alive"] and self._room_on(node)]
-        bad = [node["NodeID"] for node in nodes if _name_of(node) in avoid]
+        bad = [node["NodeID"] for node in nodes if _name_of(node) in (*avoid, *exclude)]
         room = sum(self._room_on(node) for node in nodes if node["NodeID"] not in bad)
+        if room < len(bundles):
+            bad = [node["NodeID"] for node in nodes if _name_of(node) in exclude]
         options = {}
-        if can_avoid and bad and room >= len(bundles):
+        if can_avoid and bad:
             selector = {"ray.io/node-id": f"!in({','.join(bad)})"}
             options["bundle_label_selector"] = [selector] * len(bundles)
         self._group = make(bundles, "STRICT_SPREAD" if self._per_node else "PACK", **options)
@@ -137,11 +138,11 @@ class Reservation:
             )
             self._marks[node] = self._actors[node].pid.remote(), token
         gpus = self._gpus()
-        config = replace(config, nodes=len(bundles), secret=new_secret())
+        first = next(iter(bundles))
+        host = known[first]["NodeManagerAddress"]
+        config = replace(config, nodes=len(bundles), guest_host=host if self._need.fewest else "")
         if len(bundles) > 1:
-            first = next(iter(bundles))
-            address = self._actors[first].listen.remote(known[first]["NodeManagerAddress"])
-            config = replace(config, lead=self._get(address))
+            config = replace(config, lead=self._get(self._actors[first].listen.remote(host)))
         started = []
         for number, (node, own) in enumerate(bundles.items()):
             own_config = replace(

@@ -166,7 +166,7 @@ class _RunFeed:
         spec = history.spec
         workers = spec.resources.workers if isinstance(spec, TrainSpec | TrialSpec) else 0
         self.told_to = told_to or (_start(history, workers) if workers else (0, 0))
-        self._reports = Reports(folder, workers, self.told_to) if workers else None
+        self._reports = Reports(folder, history, workers, self.told_to) if workers else None
         self._held: list[tuple[Happening, float]] = []
 
     @property
@@ -186,7 +186,7 @@ class _RunFeed:
             case r.CheckpointCommitted(manifest) if not manifest.is_automatic:
                 yield from self.reports_through(place_of(manifest.row), manifest)
             case r.AttemptFailed(failure):
-                yield from self.in_turn(Failed(failure), time)
+                yield from self.in_turn(Failed(failure, self._history.attempts[-1].size), time)
             case r.AttemptEnded():
                 yield from self.reports_through((self._history.attempts[-1].number, sys.maxsize))
                 yield from self.release()
@@ -222,6 +222,6 @@ class _RunFeed:
 def _start(history: History, workers: int) -> Place:
     """The report to start at without a bookmark: that of the last controller's last checkpoint."""
     attempt = history.open_attempt
-    if attempt is None or len(attempt.workers) not in (0, workers):
+    if attempt is None or not (attempt.size or len(attempt.workers) in (0, workers)):
         return history.next_attempt, 0
     return max((attempt.number, 0), place_of(history.newest.row) if history.newest else (0, 0))

@@ -25,6 +25,8 @@ class Validated(Data, frozen=True):
 
 class Failed(Data, frozen=True):
     failure: Failure
+    size: int = 0
+    """The number of workers, if the group is elastic."""
 
 
 class StatusChanged(Data, frozen=True):

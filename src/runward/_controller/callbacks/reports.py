@@ -26,8 +26,10 @@ def place_of(row: Row) -> Place:
 class Reports:
     """A queue of the reports after `start` that every rank has made, as lists of rows by rank."""
 
-    def __init__(self, folder: Folder, workers: int, start: Place) -> None:
-        self._folder, self._joined_to = folder, start
+    def __init__(self, folder: Folder, history: History, workers: int, start: Place) -> None:
+        """`workers` is the most that there are, and an elastic group's attempts have fewer."""
+        self._history, self._joined_to = history, start
+        self._is_elastic = bool((spec := history.spec.training) and spec.resources.fewest)
         self._ranks = [RecordFollower(folder.metrics(rank), Row) for rank in range(workers)]
         self._ahead: deque[list[Row]] = deque()
 
@@ -57,15 +59,24 @@ class Reports:
         """Read one more report, if there is one. A report that some rank lacks is skipped."""
         attempt, report = self._joined_to
         wanted, rank = (attempt, report + 1), 0
-        while rank < len(self._ranks):
+        while rank < (size := self._size_at(wanted[0])):
             if (row := self._ranks[rank].peek()) is None:
-                return False
-            if place_of(row) < wanted:
+                if not (self._is_elastic and wanted[0] < self._history.next_attempt - 1):
+                    return False
+                wanted, rank = (wanted[0] + 1, 0), 0  # The rank may have no part in later attempts.
+            elif place_of(row) < wanted:
                 self._ranks[rank].pop()
             elif place_of(row) > wanted:
                 wanted, rank = place_of(row), 0
             else:
                 rank += 1
-        self._ahead.append([rows.pop() for rows in self._ranks])
+        if self._is_elastic and wanted[0] >= self._history.next_attempt:
+            return False  # Its size is not on record yet.
+        self._ahead.append([rows.pop() for rows in self._ranks[:size]])
         self._joined_to = wanted
         return True
+
+    def _size_at(self, attempt: int) -> int:
+        known = reversed(self._history.attempts) if self._is_elastic else ()
+        size = next((each.size or len(each.workers) for each in known if each.number == attempt), 0)
+        return min(size, len(self._ranks)) or (1 if self._is_elastic else len(self._ranks))

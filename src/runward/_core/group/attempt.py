@@ -31,9 +31,11 @@ from runward._model.exit_codes import Exit
 from runward._model.faults import OUT_OF_TIME, Failure, Fault, Kind
 from runward._model.reasons import Reason, Text, Why
 from runward._model.spec import Script
+from runward._model.timing import Straggler
 
 SILENCE_WARNING_S = 600.0
 UNEVEN_WARNING_S = 20.0
+RESIZE_WARNING_S = 60.0
 PREEMPTION_NOTICE_S = 60.0
 """How long warned workers have to save. Once they have, only the grace period is left."""
 
@@ -43,14 +45,22 @@ class Timer(IntEnum):  # Each report hashes these, and a plain Enum does that in
     SILENCE = auto()
     UNEVEN = auto()
     PREEMPTION = auto()
+    RESIZE = auto()
     EXIT = auto()
 
 
 class AttemptMachine:
     """Keeps an attempt's ranks in step, and decides whether it has succeeded or failed."""
 
-    def __init__(self, outbox: Outbox, size: int, random: Random) -> None:
-        """Starts the attempt that the outbox's log has next."""
+    def __init__(
+        self,
+        outbox: Outbox,
+        size: int,
+        random: Random,
+        layout: dict[int, int] | None = None,
+        guests: dict[str, int] | None = None,
+    ) -> None:
+        """Starts the attempt that the outbox's log has next. An elastic one has a `layout`."""
         order = outbox.log.next
         self._outbox, self._size, self._random = outbox, size, random
         self._spec, self._number, self._started_at = order.spec, order.attempt, outbox.now
@@ -59,6 +69,10 @@ class AttemptMachine:
         self._autosave = Autosave(outbox, self._commits, size)
         self._rescue = Rescue(outbox, self._autosave, self._commits)
         self._timekeeper = Timekeeper(outbox, size)
+        self._resizing: r.Resizing | None = None
+        self._is_lead_vacating = False
+        self.start_s = 0.0
+        """How long the workers took to reach their code or, with a `State`, their first step."""
         self._root_cause, self._warning = RootCause(size), PreemptionWarning()
         self._timers: dict[Timer, float] = {}
         self._workers: dict[int, r.Worker] = {}
@@ -77,8 +91,8 @@ class AttemptMachine:
         self.start_error: str | None = None
         self.is_left_open = False
         """The scheduler cut the attempt short. It is judged once the scheduler has said why."""
-        outbox.tell(r.AttemptStarted(self._number))
-        outbox.do(m.SpawnWorkers(self._number, order.latest))
+        outbox.tell(r.AttemptStarted(self._number, size=size if layout else 0, guests=guests or {}))
+        outbox.do(m.SpawnWorkers(self._number, order.latest, layout or {}))
 
     @property
     def deadline(self) -> float:
@@ -142,6 +156,8 @@ class AttemptMachine:
             case m.Stepped(rank):
                 self._autosave.arrived[rank] = event
                 if not is_settled and lockstep.join(rank, m.Op.STEP, None) is not None:
+                    if not self._autosave.completed:
+                        self.start_s = self._outbox.now - self._started_at
                     self._autosave.complete_step(self._warning)
                     marks = self._autosave.completed.values()
                     self._timekeeper.complete_step(marks, self._autosave.step_s)
@@ -175,6 +191,8 @@ class AttemptMachine:
                 if Timer.PREEMPTION in self._timers and is_heeded:
                     soon = self._outbox.now + self._spec.grace_s
                     self._timers[Timer.PREEMPTION] = min(self._timers[Timer.PREEMPTION], soon)
+                if manifest.is_resumable and self._has_read and not self._autosave.completed:
+                    self._stop_to_resize(has_saved=True)
             case m.WriteFailed(fault):
                 self._commits.close(has_failed=True)
                 self._fail_as_group(fault)
@@ -216,6 +234,7 @@ class AttemptMachine:
                 self._take_warning(signal, range(self._size))
                 self._outbox.do(m.SignalWorkers(signal))
             case m.Vacate() if not is_settled:
+                self._is_lead_vacating = True
                 self._begin_vacating(event)
             case i.StopGroup(grace_s):
                 self._stop(grace_s)
@@ -238,6 +257,8 @@ class AttemptMachine:
                 self._note(Why.REPORTS_UNEVEN(counts=counts, waited_s=UNEVEN_WARNING_S))
             case Timer.PREEMPTION:
                 self._preempt(self._warning.ranks, has_left=False)
+            case Timer.RESIZE if self._resizing and not self._has_read:
+                self._note(Why.RESIZE_WAITS())
             case Timer.EXIT:
                 self._outbox.do(m.StopWorkers(self._spec.grace_s))
 
@@ -303,6 +324,48 @@ class AttemptMachine:
             self._has_saved_to_stop = True
             self._stop(self._spec.grace_s)
 
+    # Making way for a group of another size.
+
+    def want_resize(self, resizing: r.Resizing | None) -> None:
+        """Stop where no work is lost. None takes that back, unless the ranks have been told."""
+        if self._is_settled or self._autosave.is_stopping:
+            return
+        self._resizing, self._autosave.is_resize_wanted = resizing, resizing is not None
+        self._timers.setdefault(Timer.RESIZE, self._outbox.now + RESIZE_WARNING_S)
+
+    def vacate_some(self, vacate: m.Vacate) -> None:
+        """Some of the nodes are about to be taken away, but not the lead agent's."""
+        if not (self._is_settled or self._is_lead_vacating):
+            self._begin_vacating(vacate)
+
+    @property
+    def straggler(self) -> Straggler | None:
+        return self._timekeeper.straggler
+
+    def has_been_slow_for(self, seconds: float) -> bool:
+        slow = self.straggler
+        return slow is not None and self._outbox.now - self._started_at - slow.since_s >= seconds
+
+    @property
+    def micro_batches(self) -> int:
+        return self._autosave.completed[0].micro_batches
+
+    def host_of(self, rank: int) -> str:
+        return self._workers[rank].host
+
+    @property
+    def _can_restart_now(self) -> bool:
+        """Whether the code has yet to begin, or is a script that keeps checkpoints of its own."""
+        keeps_own = self._spec.is_script and self._spec.retry.restarts_any_script
+        return not self._has_met or (keeps_own and not self._has_read)
+
+    def _stop_to_resize(self, *, has_saved: bool) -> None:
+        is_ending = self._root_cause.faults or self._lockstep.returned or self._warning.has_come
+        if self._resizing and not (is_ending or self._is_settled or self._is_stop_wanted):
+            self._has_saved_to_stop, self.restart_in_s = has_saved, 0.0
+            self._outbox.tell(self._resizing)
+            self._stop(self._spec.grace_s)
+
     # Silence and warnings.
 
     def _expect_life(self) -> None:
@@ -365,16 +428,21 @@ class AttemptMachine:
 
     def _review(self) -> None:
         if not self._is_ready and self._has_met and len(self._workers) == self._size:
-            self._is_ready = True
+            self._is_ready, self.start_s = True, self._outbox.now - self._started_at
             self._outbox.tell(r.WorkersReady(tuple(w for _, w in sorted(self._workers.items()))))
             if self._warning.signal:
                 self._outbox.tell(e.Preempting(self._warning.signal))
+        is_at_save = self._autosave.is_stopping and not self._autosave.is_saving
+        if self._resizing and (is_at_save or self._can_restart_now):
+            self._stop_to_resize(has_saved=is_at_save)
+        if self._is_settled:
+            return
         if faults := self._root_cause.faults:
             if self._lockstep.is_at_rest(faults):
                 self._conclude_root_cause()
         elif self._is_stop_wanted and len(self._lockstep.returned) < self._size:
             self._stop_once_saved()
-        elif self._autosave.is_stopping and not self._autosave.is_saving:
+        elif is_at_save:
             self._preempt(self._warning.ranks, has_left=False)
         elif len(self._lockstep.returned) == self._size and not self._commits.is_busy:
             if self._warning.heard:
@@ -406,11 +474,12 @@ class AttemptMachine:
 
     def _decide(self, failure: Failure) -> None:
         if self._vacate and failure.cause.kind is Kind.PREEMPTED:
-            if self._vacate.signal:
+            if not self._vacate.signal:
+                failure = Failure((OUT_OF_TIME,))
+            elif self._is_lead_vacating:
                 self.is_left_open = True
                 self._settle(self._spec.grace_s)
                 return
-            failure = Failure((OUT_OF_TIME,))
         failure = locate(failure, self._workers, is_local=self._spec.is_local)
         log, cause = self._outbox.log, failure.cause
         was_bad = cause.node in log.next.spent.bad_nodes

@@ -44,6 +44,8 @@ class Autosave:
         """The ranks have been told to save, as for a warning, and to go no further."""
         self.is_stop_wanted = False
         """The controller wants the same after the present step."""
+        self.is_resize_wanted = False
+        """So does an elastic group, unless that step ends the loop."""
         self.is_awaited = False
         self._staged: dict[int, m.Saved] = {}
         self._owed = 0
@@ -81,8 +83,9 @@ class Autosave:
         heeds = warning.has_come and not self._has_heeded_warning
         self._has_heeded_warning |= heeds
         self.is_stopping |= heeds and not (warning.heard or first.has_left)
-        self.is_stopping |= self.is_stop_wanted
-        is_new, is_urgent = first.step > self.saved_step, heeds or self.is_stop_wanted
+        resizes = self.is_resize_wanted and not (first.has_left or warning.has_come)
+        self.is_stopping |= self.is_stop_wanted or resizes
+        is_new, is_urgent = first.step > self.saved_step, heeds or self.is_stop_wanted or resizes
         saves = any(x.wants_save for x in marks) or (is_new and (is_urgent or self._is_due(first)))
         if saves:
             self._owed, self._ordered_at = self._owed + 1, now

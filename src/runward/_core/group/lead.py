@@ -44,7 +44,7 @@ def orders_to_replay(
             case FromGroup():
                 earlier[ticket].append(message)
     for sent in orders:
-        is_stale = isinstance(sent.order, i.WarnGroup | i.Proceed | i.ListCheckpoints)
+        is_stale = isinstance(sent.order, i.WarnGroup | i.Proceed | i.ListCheckpoints | i.JoinGroup)
         if sent.ticket not in ended and not is_stale:
             yield sent, earlier[sent.ticket] if isinstance(sent.order, i.StartGroup) else []
 
@@ -63,6 +63,8 @@ class JobLimits(Data, frozen=True):
     warn_after_s: float | None = None
     warning_signal: str = "SIGUSR1"
     """What the workers are warned with."""
+    outlasts_nodes: bool = False
+    """The job goes on when it loses a node other than its first."""
 
 
 class Notice(Data, frozen=True):
@@ -80,7 +82,7 @@ class ExitPolicy:
     def __init__(self, limits: JobLimits, now: float) -> None:
         self._limits = limits
         self._started_at = self._ready_at = now
-        self._is_dismissed = self._has_suspended = self._was_terminated = False
+        self.is_dismissed = self._has_suspended = self._was_terminated = False
         self.is_vacating = False
         """True once the nodes are being given up. No new work is started then."""
         self.is_evicted = False
@@ -92,7 +94,7 @@ class ExitPolicy:
 
     def on_dismissed(self) -> None:
         """The controller will send no more work."""
-        self._is_dismissed = True
+        self.is_dismissed = True
 
     def on_suspended(self) -> None:
         """A group has vacated the nodes with its work unfinished."""
@@ -124,6 +126,6 @@ class ExitPolicy:
 
     def exit_status(self, *, is_idle: bool, has_controller: bool) -> int | None:
         """Return the status to exit with now, or None if the agent should stay."""
-        if is_idle and (self._is_dismissed or self.is_vacating or not has_controller):
+        if is_idle and (self.is_dismissed or self.is_vacating or not has_controller):
             return VACATED if self._has_suspended else 0
         return None

@@ -12,14 +12,17 @@ from runward._core import instructions as i
 from runward._core.attempts import AttemptLog
 from runward._core.group import messages as m
 from runward._core.group.attempt import AttemptMachine
+from runward._core.group.elastic import EXPECT_S, GATHER_S, Elasticity
 from runward._core.group.outbox import Outbox
 from runward._model import records as r
 from runward._model.faults import Fault
-from runward._model.reasons import Why
+from runward._model.reasons import Text, Why
 
 
 class Stage(Enum):
     SURVEYING = auto()
+    GATHERING = auto()
+    """An elastic group waits for its nodes."""
     RUNNING = auto()
     BACKING_OFF = auto()
     ENDED = auto()
@@ -44,7 +47,8 @@ class GroupMachine:
         self._outbox = Outbox(self._log, sent[-1].number if sent else 0)
         self._stage = Stage.SURVEYING
         self._attempt: AttemptMachine | None = None
-        self._restart_at = math.inf
+        self._elasticity = Elasticity(self._outbox) if order.spec.resources.fewest else None
+        self._restart_at = self._gathering_since = math.inf
         self._is_held = self._is_stopped = self._is_vacating = self._has_told_of_outage = False
         self._early: list[i.WarnGroup | m.Vacate] = []
         """Warnings that came during a survey, and are for the attempt that follows it."""
@@ -56,7 +60,11 @@ class GroupMachine:
     @property
     def deadline(self) -> float:
         if self._stage is Stage.RUNNING and self._attempt:
-            return self._attempt.deadline
+            review_at = self._elasticity.deadline if self._elasticity else math.inf
+            return min(self._attempt.deadline, review_at)
+        if self._stage is Stage.GATHERING:
+            has_expected = self._outbox.now >= self._gathering_since + EXPECT_S
+            return self._gathering_since + (GATHER_S if has_expected else EXPECT_S)
         return self._restart_at if self._stage is Stage.BACKING_OFF else math.inf
 
     def start(self) -> list[m.GroupInstruction]:
@@ -67,16 +75,24 @@ class GroupMachine:
         match event:
             case i.HoldRestarts(hold):
                 self._is_held = hold
+                if self._elasticity:
+                    self._elasticity.deadline = now
             case i.StopGroup() | i.SaveAndStop():
                 self._is_stopped = True
             case m.Vacate():
                 self._is_vacating = True
+            case _ if self._elasticity and isinstance(event, m.NodeEvent | i.Resize):
+                self._elasticity.take(event, self._attempt)
         if self._stage is Stage.SURVEYING:
             self._survey(event)
         elif self._stage is Stage.RUNNING and self._attempt:
+            if self._elasticity:
+                self._elasticity.review(self._attempt, is_held=self._is_held or self._is_stopped)
             self._attempt.handle(event)
             if self._attempt.is_over:
                 self._end_attempt(self._attempt)
+        if self._stage is Stage.GATHERING:
+            self._start_if_gathered()
         if self._stage is Stage.BACKING_OFF:
             self._restart_if_due()
         return self._outbox.take()
@@ -97,7 +113,7 @@ class GroupMachine:
                 if stored is not None:
                     self._recover(stored, self._loss)
                     self._pass_over_deleted(stored)
-                self._start_attempt() if self._log.goes_on else self._end()
+                self._stage, self._gathering_since = Stage.GATHERING, self._outbox.now
         # A stop waits only to learn what a lost agent has saved, and not through a storage outage.
         is_worth_waiting = self._log.is_open and not self._has_told_of_outage
         if self._is_stopped and self._stage is Stage.SURVEYING and not is_worth_waiting:
@@ -127,14 +143,31 @@ class GroupMachine:
             self._recover(e.StoredState(), fault)
         self._end()
 
-    def _start_attempt(self) -> None:
-        self._stage = Stage.RUNNING
-        self._attempt = AttemptMachine(self._outbox, self._size, self._random)
+    def _start_if_gathered(self) -> None:
+        elasticity, now, since = self._elasticity, self._outbox.now, self._gathering_since
+        is_called_off = self._is_stopped or self._is_vacating or self._is_held
+        if not self._log.goes_on or (elasticity and is_called_off):
+            self._end()
+        elif elasticity is None:
+            self._start_attempt(AttemptMachine(self._outbox, self._size, self._random))
+        elif elasticity.may_start(is_overdue=now >= since + EXPECT_S):
+            layout, guests = elasticity.begin_attempt()
+            size = sum(layout.values())
+            self._start_attempt(AttemptMachine(self._outbox, size, self._random, layout, guests))
+        elif now >= since + GATHER_S:
+            fewest = self._log.next.spec.resources.fewest
+            self._end(Why.TOO_FEW_JOINED(fewest=fewest, waited_s=GATHER_S))
+
+    def _start_attempt(self, attempt: AttemptMachine) -> None:
+        self._stage, self._attempt = Stage.RUNNING, attempt
         early, self._early = self._early, []
         for warning in early:
-            self._attempt.handle(warning)
+            attempt.handle(warning)
 
     def _end_attempt(self, attempt: AttemptMachine) -> None:
+        self._attempt = None
+        if self._elasticity:
+            self._elasticity.end_attempt()
         if attempt.is_left_open and not self._is_stopped:
             self._suspend()
             return
@@ -152,11 +185,13 @@ class GroupMachine:
             self._end()
         elif self._is_vacating:
             self._suspend()
+        elif self._elasticity and not self._elasticity.can_go_on_here:
+            self._end()
         elif self._outbox.now >= self._restart_at:
             self._stage = Stage.SURVEYING
             self._outbox.do(m.Survey(self._log.next.latest, is_first=False, after_loss=False))
 
-    def _end(self, start_error: str | None = None) -> None:
+    def _end(self, start_error: Text | None = None) -> None:
         self._stage = Stage.ENDED
         self._outbox.send(e.GroupEnded(start_error))
 

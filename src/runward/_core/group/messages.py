@@ -108,6 +108,8 @@ class Stepped(Data, frozen=True, tag="Stepped"):
     data_s: float = 0.0
     saving_s: float = 0.0
     """These three are since the rank's last `Stepped`."""
+    micro_batches: int = 0
+    """How many batches the ranks share in a step of `State.steps`."""
 
 
 class Saved(Data, frozen=True, tag="Saved"):
@@ -272,6 +274,33 @@ class Vacate(Data, frozen=True):
     """The signal that the workers are yet to be warned with."""
 
 
+class Member(Data, frozen=True):
+    """A node that an elastic group may use."""
+
+    name: str
+    workers: int
+    guest: str = ""
+    """Its allocation, unless that is the lead agent's own."""
+
+
+class NodeJoined(Data, frozen=True):
+    node: int
+    member: Member
+
+
+class NodeLeaving(Data, frozen=True):
+    """A guest's job is about to end. The rest of the group stays."""
+
+    node: int
+    vacate: Vacate
+
+
+class NodeLost(Data, frozen=True):
+    """The ends of its workers follow."""
+
+    node: int
+
+
 class Surveyed(Data, frozen=True):
     """The answer to `Survey`."""
 
@@ -287,7 +316,10 @@ class StacksDumped(Data, frozen=True):
 FromChild = (
     FromWorker | Spawned | Printed | GpusRead | RowPrinted | Unscored | Exited | Gone | WriteFailed
 )
-GroupEvent = FromChild | GroupOrder | Committed | Surveyed | Vacate | StacksDumped | Tick
+NodeEvent = NodeJoined | NodeLeaving | NodeLost
+GroupEvent = (
+    FromChild | GroupOrder | NodeEvent | Committed | Surveyed | Vacate | StacksDumped | Tick
+)
 
 # Instructions.
 
@@ -345,6 +377,14 @@ class Reply(Data, frozen=True, tag="Reply"):
 class SpawnWorkers(Data, frozen=True):
     attempt: int
     latest: Manifest | None
+    layout: dict[int, int] = {}
+    """How many workers each node gets, in the order of the ranks. By default, all of its grant."""
+
+
+class LetGo(Data, frozen=True):
+    """The group has no more use for these guest nodes."""
+
+    nodes: tuple[int, ...]
 
 
 class StopWorkers(Data, frozen=True, tag="StopWorkers"):
@@ -411,6 +451,7 @@ GroupInstruction = (
     WorkerOrder
     | Survey
     | SpawnWorkers
+    | LetGo
     | Draft
     | Commit
     | Discard

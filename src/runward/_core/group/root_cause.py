@@ -42,7 +42,7 @@ class RootCause:
         self.faults[rank] = fault
         if fault.kind is Kind.TRANSPORT:
             wait_s = CULPRIT_WAIT_S
-        elif fault.signal:
+        elif fault.signal or fault.exit is Exit.NODE_FAILURE:
             wait_s = 0.0
         else:
             wait_s = PEERS_WAIT_S
@@ -92,4 +92,4 @@ def locate(failure: Failure, workers: Mapping[int, Worker], *, is_local: bool) -
 
 def _could_be_an_echo(fault: Fault) -> bool:
     # No peer can cause a SIGKILL or a segfault. Gloo and NCCL do abort when they lose one.
-    return fault.signal in (None, "SIGABRT")
+    return fault.signal in (None, "SIGABRT") and fault.exit is not Exit.NODE_FAILURE

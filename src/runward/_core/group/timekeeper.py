@@ -46,6 +46,10 @@ class Timekeeper:
             self._judge(step_s)
         self._tell_if_due()
 
+    @property
+    def straggler(self) -> Straggler | None:
+        return self._timing.straggler
+
     def note_saved(self) -> None:
         self._timing = replace(self._timing, saved_overhead=self._timing.overhead)
 

@@ -93,6 +93,10 @@ class AllocationMachine:
         """The nodes that it was asked to keep off."""
         self.bad: set[int] = set()
         """Those of its nodes, by position, that workloads are kept off."""
+        self.lost: set[int] = set()
+        self.address: tuple[str, int] | None = None
+        self.joined: i.JoinGroup | None = None
+        """The last such order, which holds until the allocation gets another or a group."""
         self.workloads: dict[int, m.Workload] = {}
         self.met_full_queue = False
         self.was_used = False
@@ -111,6 +115,11 @@ class AllocationMachine:
     def is_open(self) -> bool:
         """Whether it can take workloads, now or once it is up."""
         return self.state in (S.REQUESTED, S.QUEUED, S.UP)
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether it was asked for as a part of an elastic group."""
+        return bool(self.need.fewest)
 
     @property
     def has_agents(self) -> bool:
@@ -156,8 +165,11 @@ class AllocationMachine:
                 self.cluster_size = cluster_size
                 self.nodes = self.nodes or [NodeResources(node) for node in nodes]
                 self._awaiting = e.Awaiting("")
-            case m.AgentsUp(nodes, names):
-                self.names, self.bad = names, set()
+            case m.NodeGone(node):
+                self.lost.add(node)
+            case m.AgentsUp(nodes, names, address):
+                self.names, self.bad, self.lost = names, set(), set()
+                self.address, self.joined = address, None
                 self.nodes = self.nodes or [NodeResources(node) for node in nodes]
                 self._was_up, self._last_fault = True, None
                 self._requeueable_at = now + STATUS_LAG_S
@@ -192,6 +204,9 @@ class AllocationMachine:
         self._trigger(T.RELEASE)
         if self.state is S.RELEASING:
             self._cancel_at.setdefault(None, now + LEAVE_WAIT_S)
+
+    def cancel(self) -> None:
+        self._trigger(T.CANCEL)
 
     def tick(self, now: float) -> None:
         if now >= self.deadline:

@@ -49,7 +49,10 @@ def for_validation(fault: Fault) -> Fault:
 
 
 def too_large(need: Resources, nodes: Sequence[Node]) -> Fault:
-    gpus = sum(node.gpus for node in nodes)
+    gpus, need = (
+        sum(node.gpus for node in nodes),
+        replace(need, workers=need.fewest or need.workers),
+    )
     reason = Why.TOO_LARGE(
         workers=need.workers, needed=gpus_needed(need), nodes=len(nodes), gpus=gpus
     )

@@ -40,6 +40,10 @@ class Workload:
         return self.index is None
 
     @property
+    def is_elastic(self) -> bool:
+        return bool(self.need.fewest)
+
+    @property
     def bad_nodes(self) -> tuple[str, ...]:
         """Those that its run's earlier attempts have shown to be bad."""
         return self.order.spent.bad_nodes if isinstance(self.order, i.StartGroup) else ()
@@ -72,6 +76,20 @@ class AgentsUp(Data, frozen=True, tag="Hello"):
 
     nodes: tuple[Node, ...]
     names: tuple[str, ...] = ()
+    address: tuple[str, int] | None = None
+    """Where other allocations can join this one, if it is for an elastic group."""
+
+
+class NodeGone(Data, frozen=True, tag="NodeGone"):
+    """The agents go on without this node, by its position."""
+
+    node: int
+
+
+class GuestLost(Data, frozen=True, tag="GuestLost"):
+    """This other allocation had joined the group here, and has vanished."""
+
+    guest: str
 
 
 class AgentsLeaving(Data, frozen=True, tag="Leaving"):
@@ -100,9 +118,8 @@ class Gone(Data, frozen=True):
     """The fault is how the agents' job or step exited, and None means that it exited with 0."""
 
 
-AllocationEvent = (
-    Accepted | Connected | AgentsUp | AgentsLeaving | WorkloadNews | JobSeen | e.Awaiting | Gone
-)
+OfAgents = AgentsUp | AgentsLeaving | NodeGone | GuestLost
+AllocationEvent = Accepted | Connected | OfAgents | WorkloadNews | JobSeen | e.Awaiting | Gone
 
 
 class Survivor(Data, frozen=True):
@@ -113,7 +130,7 @@ class Survivor(Data, frozen=True):
     is_dedicated: bool
     nodes: tuple[Node, ...]
     workloads: list[Workload]
-    events: list[AgentsUp | AgentsLeaving | WorkloadNews]
+    events: list[OfAgents | WorkloadNews]
 
 
 # What the pool asks of the controller.
@@ -127,6 +144,8 @@ class Acquire(Data, frozen=True):
     count: int
     is_dedicated: bool
     avoid: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    """Nodes that won't do, even if there are no others."""
 
 
 class Send(Data, frozen=True):

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Sequence
 
+from msgspec.structs import replace
+
 from runward._core.pool import messages as m
 from runward._core.pool.allocation import AllocationMachine, AllocationState
 from runward._core.pool.placement import Grants, Node, most_processes, place_group
@@ -34,7 +36,12 @@ class PoolPolicy(Data, frozen=True):
     def suits(self, allocation: AllocationMachine, workload: m.Workload) -> bool:
         """Whether the allocation could hold the workload, if it were empty."""
         need, nodes = workload.need, [free.node for free in allocation.nodes]
-        if allocation.bad and not self.is_fixed:
+        if workload.is_elastic:
+            need = replace(need, workers=need.fewest)
+        if (workload.is_elastic or allocation.is_elastic) and not self.is_fixed:
+            if not self.is_colocated(workload):
+                return replace(allocation.need, workers=need.workers) == need
+        elif allocation.bad and not self.is_fixed:
             return False
         if self.is_fixed or self.is_colocated(workload):
             return not nodes or self._can_hold(nodes, need)
@@ -50,14 +57,17 @@ class PoolPolicy(Data, frozen=True):
         takes_early_orders = (allocation.is_dedicated and workload.is_group) or self.is_fixed
         if not nodes or not (allocation.state is AllocationState.UP or takes_early_orders):
             return None
-        sound = [at for at in range(len(nodes)) if at not in allocation.bad]
+        alive = [at for at in range(len(nodes)) if at not in allocation.lost]
+        sound = [at for at in alive if at not in allocation.bad]
         if not self._can_hold([nodes[at].node for at in sound], need):
-            sound = list(range(len(nodes)))
+            sound = alive
         if not self.is_colocated(workload):
             pools = [nodes[at] for at in sound]
             grants = place_group(pools, need, self.per_node, spread=not self.is_shared)
             return grants and {sound[at]: grant for at, grant in grants.items()}
         able = [at for at in sound if most_processes([nodes[at].node], need, None)[0]]
+        if not able:
+            return None
         at = max(able, key=lambda at: nodes[at].room_for(need))
         return {at: nodes[at].take_for_validation(need, workload.order.spec.resources)}
 

@@ -4,6 +4,7 @@ An allocation is some nodes with an agent on each: this machine, a batch job or 
 Workloads are placed in order, so that a stream of small ones can't starve a large one.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -16,10 +17,13 @@ from runward._core.pool import messages as m
 from runward._core.pool.adoption import still_owed
 from runward._core.pool.allocation import AllocationMachine, AllocationState
 from runward._core.pool.awaited import Awaited
+from runward._core.pool.elastic import ElasticPlanner
 from runward._core.pool.faults import NO_JOB_TO_SPARE, for_validation, too_large, would_recur
+from runward._core.pool.placement import Grants
 from runward._core.pool.policy import PoolPolicy
 from runward._core.tree import RunTree
 from runward._model.faults import Fault
+from runward._model.reasons import Why
 from runward._model.records import ROOT, AttemptFailed, AttemptStarted
 from runward._model.spec import Resources
 
@@ -40,7 +44,8 @@ class AllocationPool:
         """The unended workloads, by run and checkpoint index. A group has no index."""
         self._waiting: dict[int, m.Workload] = {}
         self._bad_nodes: set[str] = set()
-        self._awaiting = e.Awaiting("")
+        self._awaiting, self._elastic = e.Awaiting(""), ElasticPlanner(policy)
+        self._has_told_of_refusal = False
         self._out: list[m.PoolInstruction] = []
         self.demand = 0
         """How many groups could run at once, though they are not yet waiting."""
@@ -60,7 +65,7 @@ class AllocationPool:
         since = min((allocation.empty_since for allocation in self._open), default=math.inf)
         waits = (awaited.joins_at for awaited in self._awaited())
         allocations = (allocation.deadline for allocation in self.allocations.values())
-        return min([since + self._policy.linger_s, *allocations, *waits])
+        return min([since + self._policy.linger_s, self._elastic.deadline, *allocations, *waits])
 
     def adopt(self, survivors: Iterable[m.Survivor]) -> dict[str, list[m.WorkloadNews]]:
         """Take over what the last controller left. Returns each allocation's news to hear again."""
@@ -110,7 +115,13 @@ class AllocationPool:
             case m.WorkloadNews(ticket, news):
                 if workload := allocation.workloads.get(ticket):
                     self._pass_on(workload, news, now)
+            case m.GuestLost(guest):
+                lost = self.allocations.get(guest)
+                if lost and lost.is_open and lost.joined and lost.joined.home == name:
+                    self._elastic.note_loss(now, was_refused=False)
+                    lost.cancel()
             case m.Gone():
+                self._note_elastic_loss(allocation, allocation.fault_of(event), now)
                 self._lose(allocation, allocation.fault_of(event))
             case _:
                 allocation.handle(event, now)
@@ -126,11 +137,12 @@ class AllocationPool:
         self._move_groups(now)
         self._join_groups(now)
         self._place_waiting()
+        self._plan_elastic(now)
         for allocation in self.allocations.values():
             allocation.tick(now)
             self._release_if_idle(allocation, now)
         self._acquire()
-        waits = (wait for a in self.allocations.values() if (wait := a.awaiting).reason)
+        waits = (wait for a in self._waited_for() if (wait := a.awaiting).reason)
         worst = max(waits, key=lambda wait: wait.stalled, default=e.Awaiting(""))
         if worst != self._awaiting:
             self._awaiting = worst
@@ -141,6 +153,46 @@ class AllocationPool:
     @property
     def _open(self) -> list[AllocationMachine]:
         return [allocation for allocation in self.allocations.values() if allocation.is_open]
+
+    @property
+    def _elastic_group(self) -> m.Workload | None:
+        """Only a run that is no sweep can have one."""
+        group = self.workloads.get((ROOT, None))
+        return group if group and group.is_elastic else None
+
+    def _waited_for(self) -> Iterator[AllocationMachine]:
+        """An elastic group that has started waits for none of its further allocations."""
+        group = self._elastic_group
+        for allocation in self.allocations.values():
+            is_further = group and group.allocation not in (None, allocation.name)
+            if not (is_further and allocation.is_elastic):
+                yield allocation
+
+    def _plan_elastic(self, now: float) -> None:
+        group, planner = self._elastic_group, self._elastic
+        members = [each for each in self._open if group and self._policy.suits(each, group)]
+        is_waiting = group is not None and group.allocation is None
+        if group and is_waiting and (placed := planner.place(group, self._tree.root, members)):
+            home, grants = placed
+            for at, grant in grants.items():
+                home.nodes[at].take_again(grant, group=True)
+            self._start_in(home, grants, group)
+        planner.tick(now, members, is_waiting=is_waiting and not (group and group.allocation))
+        if group and not self._policy.is_fixed:
+            for allocation in planner.surplus(group, self._tree.root, members, now):
+                if not allocation.workloads:
+                    allocation.release(now)
+        if group and group.allocation:
+            self._out += planner.joins(group, self.allocations[group.allocation], members)
+
+    def _note_elastic_loss(self, gone: AllocationMachine, fault: Fault | None, now: float) -> None:
+        if fault and gone.is_elastic and not (gone.is_released or fault.is_time_limit):
+            was_refused, group = would_recur(fault), self._elastic_group
+            self._elastic.note_loss(now, was_refused=was_refused)
+            is_further = group and group.allocation not in (None, gone.name)
+            if was_refused and is_further and not self._has_told_of_refusal:
+                self._has_told_of_refusal = True
+                self._out.append(i.Post(ROOT, e.Noticed(Why.NOT_GROWN(fault.summary))))
 
     def _add(self, name: str, need: Resources, is_dedicated: bool) -> AllocationMachine:
         self.allocations[name] = AllocationMachine(name, need, self._out, is_dedicated=is_dedicated)
@@ -182,24 +234,32 @@ class AllocationPool:
                 nodes = [free.node for free in self._open[0].nodes]
                 self._evict([workload], too_large(workload.need, nodes))
                 continue
+            if workload.is_elastic:
+                continue
             free = [each for each in suited if not (workload.is_group and each.name in reserved)]
             if not any(self._place(each, workload) for each in free) and workload.is_group:
                 reserved.update(each.name for each in suited)
 
     def _place(self, allocation: AllocationMachine, workload: m.Workload) -> bool:
         if grants := self._policy.take_room(allocation, workload):
-            del self._waiting[workload.ticket]
-            workload.allocation, workload.grants = allocation.name, grants
-            allocation.workloads[workload.ticket], allocation.was_used = workload, True
             choice = len(allocation.nodes) if self._policy.is_fixed else allocation.cluster_size
             has_spare_node = choice - len(self._bad_nodes) > len(grants)
             if isinstance(workload.order, i.StartGroup) and has_spare_node:
                 workload.order = replace(workload.order, may_move=True)
-            allocation.send(workload, workload.order)
+            self._start_in(allocation, grants, workload)
         return bool(grants)
 
+    def _start_in(
+        self, allocation: AllocationMachine, grants: Grants, workload: m.Workload
+    ) -> None:
+        del self._waiting[workload.ticket]
+        workload.allocation, workload.grants = allocation.name, grants
+        allocation.workloads[workload.ticket], allocation.was_used = workload, True
+        allocation.send(workload, workload.order)
+
     def _release_if_idle(self, allocation: AllocationMachine, now: float) -> None:
-        is_awaited = any(self._policy.suits(allocation, each) for each in self._waiting.values())
+        wanting = itertools.chain(self._waiting.values(), filter(None, [self._elastic_group]))
+        is_awaited = any(self._policy.suits(allocation, each) for each in wanting)
         if allocation.workloads or (is_awaited and allocation.is_open):
             allocation.empty_since = math.inf
             return
@@ -214,16 +274,46 @@ class AllocationPool:
         is_asking = any(allocation.state is AllocationState.REQUESTED for allocation in open_)
         if is_asking or len(self.allocations) >= self._limit:
             return
+        group = self._elastic_group
+        is_starting = group is not None and group.allocation is None
+        if group and is_starting and self._ask_for_members(group):
+            return
         for workload in waiting:
+            if workload is group or (is_starting and policy.is_colocated(workload)):
+                continue
             if (count := policy.shortfall(workload, open_, waiting, self.demand)) > 0:
-                self._named += 1
-                name, need, is_group = f"job_{self._named:03d}", workload.need, workload.is_group
+                is_group = workload.is_group
                 is_dedicated = is_group and not (policy.is_shared or policy.is_fixed)
-                avoid = tuple(sorted({*self._bad_nodes, *workload.bad_nodes}))
-                self._add(name, need, is_dedicated).avoid = avoid
-                count = count if is_group else 1
-                self._out.append(m.Acquire(name, need, count, is_dedicated, avoid))
+                self._ask(workload, workload.need, count if is_group else 1, is_dedicated)
                 return
+        if group and not is_starting:
+            self._ask_for_members(group)
+
+    def _ask_for_members(self, group: m.Workload) -> bool:
+        """One job is left for validations, if they have jobs of their own."""
+        members = [each for each in self._open if self._policy.suits(each, group)]
+        for_validations = bool(
+            group.order.spec.validation and not self._policy.colocates_validations
+        )
+        jobs = self._limit - for_validations - sum(a.is_elastic for a in self.allocations.values())
+        workers, exclude = self._elastic.request(group, self._tree.root, members, jobs)
+        if workers:
+            self._ask(group, replace(group.need, workers=workers), 1, False, exclude)
+        return workers > 0
+
+    def _ask(
+        self,
+        workload: m.Workload,
+        need: Resources,
+        count: int,
+        is_dedicated: bool,
+        exclude: tuple[str, ...] = (),
+    ) -> None:
+        self._named += 1
+        name = f"job_{self._named:03d}"
+        avoid = tuple(sorted({*self._bad_nodes, *workload.bad_nodes}))
+        self._add(name, need, is_dedicated).avoid = avoid
+        self._out.append(m.Acquire(name, need, count, is_dedicated, avoid, exclude))
 
     def _meet_full_queue(self, allocation: AllocationMachine, now: float) -> None:
         """Make do with the allocations that the queue has taken, if they can do the work."""
@@ -267,7 +357,12 @@ class AllocationPool:
         return [
             workload
             for workload in self._waiting.values()
-            if (self._policy.is_fixed or gone.slots(workload.need) or gone.need == workload.need)
+            if (
+                self._policy.is_fixed
+                or (workload.is_elastic and gone.need.workers >= workload.need.fewest)
+                or gone.slots(workload.need)
+                or gone.need == workload.need
+            )
             and not any(self._policy.suits(other, workload) for other in self._open)
         ]
 

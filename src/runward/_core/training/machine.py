@@ -130,6 +130,10 @@ class TrainingMachine(Machine):
                 self._warn(signal, fatal)
             case e.PauseRequested() | e.ResumeRequested() if self.history.outcome is None:
                 self._pause(isinstance(event, e.PauseRequested))
+            case e.ResizeRequested(size) if size in self._spec.sizes:
+                self._emit(r.SizeWanted(size))
+                if self._group_alive:
+                    self._emit(i.Resize(size))
             case e.ResumeRequested():
                 self._outage = ""
                 if self.history.state is State.PAUSED:
@@ -225,6 +229,8 @@ class TrainingMachine(Machine):
             self._emit(
                 i.SaveAndStop() if history.awaits_turn else i.HoldRestarts(history.pause_wanted)
             )
+            if history.size_wanted:
+                self._emit(i.Resize(history.size_wanted))
         elif self._turns.holds_start_back():
             if history.state is State.INITIALIZING:
                 self._move(State.SCHEDULING)
@@ -358,6 +364,10 @@ class TrainingMachine(Machine):
                 if attempt.failure is None:
                     self._emit(news)
                 self._act_on(news)
+            case r.Resizing(reason) if undecided:
+                if not attempt.resized:
+                    self._emit(news)
+                self._move(State.RESTARTING, reason)
             case r.AttemptEnded(returned=returned):
                 if attempt.ended_at is None:
                     self._emit(replace(news, at=at))
@@ -392,7 +402,8 @@ class TrainingMachine(Machine):
             fault = None
         elif fault and fault.exit is Exit.WORKER_LOST and history.state is State.PREEMPTING:
             fault = replace(fault, kind=Kind.PREEMPTED, exit=Exit.PREEMPTED)
-        had_begun = history.open_attempt or (self._news_attempt and history.attempts[-1].decision)
+        last = history.attempts[-1] if self._news_attempt else None
+        had_begun = history.open_attempt or (last and (last.decision or last.resized))
         if failed := self._recover(stored, fault):
             if history.state in (State.INITIALIZING, State.PAUSED):
                 self._move(State.SCHEDULING)

@@ -94,6 +94,8 @@ def _attempt(snapshot: Snapshot, attempt: Attempt) -> dict[str, Any]:
             {"rank": worker.rank, "host": worker.host, "pid": worker.pid, "gpus": list(worker.gpus)}
             for worker in attempt.workers
         ],
+        "size": attempt.size or len(attempt.workers) or None,
+        "resized": say(attempt.resized) or None,
         "job": job and _job(job),
         "failure": failure,
     }

@@ -1,5 +1,6 @@
 """The views of a training run and of a trial."""
 
+from itertools import groupby
 from typing import Any
 
 from runward._core.lineage import lineage
@@ -33,17 +34,19 @@ class TrainingView(View):
             return "pausing for the scheduler"
         if run.state is State.PREEMPTING:
             return f"warned by {say(run.reason)}, workers may save"
+        if run.state is State.RESTARTING and run.attempts[-1].resized:
+            return f"resizing {say(run.attempts[-1].resized)}"
         if run.state is State.RESTARTING and failed and failed.failure:
             return f"restarting after {headline(failed.failure)}"
         if run.state is State.RUNNING and attempt:
-            return f"attempt {attempt.number}, {counted(len(attempt.workers), 'worker')}"
+            size, wanted = len(attempt.workers), run.size_wanted
+            asked = f", {wanted} asked for" if wanted not in (0, size) else ""
+            return f"attempt {attempt.number}, {counted(size, 'worker')}{asked}"
         return "starting workers" if attempt and not run.waiting else "waiting to start"
 
     def _starting(self) -> str:
-        name, workers = (
-            self.folder.name,
-            counted(self.snapshot.training.resources.workers, "worker"),
-        )
+        name, need = self.folder.name, self.snapshot.training.resources
+        workers = f"{need.fewest} to " * bool(need.fewest) + counted(need.workers, "worker")
         if self.run.latest:
             return f"starting {name} again, on {workers}"
         if self.run.attempts:
@@ -64,6 +67,8 @@ class TrainingView(View):
             found.append(("warning", f"no checkpoint has a number for {objective.metric!r}"))
         if slow := straggler_of(snapshot):
             found.append(("straggler", slow))
+        if sizes := [str(size) for size, _ in groupby(a.size for a in run.attempts if a.size)]:
+            found.append(("workers", ", ".join(["..."] * (len(sizes) > 12) + sizes[-12:])))
         found += validation_facts([run]) + self._restarts()
         if run.fatal and prints_errors():
             found.append(("full trace", str(self.folder.errors)))

@@ -58,6 +58,7 @@ class SlurmAllocationSupport(AllocationSupport):
         ' SLURM_TIME_FORMAT=%s timeout 5 scontrol --oneliner show job "$SLURM_JOB_ID"'
     )
     defaults_cpus_per_gpu = has_dependencies = True
+    outlasting_nodes = ("--no-kill",)
 
     def placing(self, given: Sequence[str], after: Sequence[str]) -> tuple[str, ...]:
         kept = [each.text for each in _options(given) if each.key in ("--clusters", "--constraint")]
@@ -159,16 +160,19 @@ class SlurmAllocationSupport(AllocationSupport):
             """ END { if (cut) print "preempted"; else if (!NR || late < NR) print "warned" }'"""
         )
 
-    def on_each_node(self, nodes: int, environment: Mapping[str, str]) -> str:
+    def on_each_node(
+        self, nodes: int, environment: Mapping[str, str], *, outlasts_nodes: bool = False
+    ) -> str:
         srun = (
             f"srun --nodes={nodes} --whole --overlap --cpu-bind=none --mpi=none --export=ALL"
             " --input=0 --kill-on-bad-exit=0 --job-name=runward"
-        )
+        ) + " --no-kill" * outlasts_nodes
         # Such a job's GPUs come only with its tasks. So all of them start, and one on a node stays.
         if environment.get("SLURM_GPUS_PER_TASK"):
             first = quote('[ "$SLURM_LOCALID" != 0 ] || exec "$@"')
             return f"{_without(_GPU_BINDING)} {srun} --wait=0 sh -c {first} sh"
-        return f"{_without(_PER_TASK)} {srun} --ntasks={nodes} --ntasks-per-node=1 --wait=10"
+        tasks = f"--ntasks={nodes} --ntasks-per-node=1 --wait={0 if outlasts_nodes else 10}"
+        return f"{_without(_PER_TASK)} {srun} {tasks}"
 
     def given_nodes(self, environment: Mapping[str, str]) -> int:
         return _number(environment, "SLURM_JOB_NUM_NODES") if environment.get("SLURM_JOB_ID") else 0

@@ -42,7 +42,7 @@ class Checkpointer:
         self.is_replicated: Callable[[parts.Part], bool] = lambda _: False
         self.saved_step, self._lacks_whole_weights = 0, False
         self._next = m.NextStep(holds=self._can_hold())
-        self._announce_at = self._size = self._slow_steps = 0
+        self.micro_batches = self._announce_at = self._size = self._slow_steps = 0
         self._stepped_at = time.monotonic()
         self._reported: tuple[object, bool] | None = None
         """The state as it was last reported, and whether the run would go on from that."""
@@ -131,6 +131,7 @@ class Checkpointer:
             {name: capture.digest for name, capture in held.captures.items()} if held else {},
             held.small_parts(self._next.differing) if held and is_shared else {},
             *self._stopwatch.take(),
+            self.micro_batches,
         )
         messages: list[m.FromWorker] = [*session.warnings.news, stepped]
         if held:

@@ -17,6 +17,8 @@ class Group:
             self.rank, self.size = self.session.rank, self.session.size
         elif dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.sizes = self.session.launch.spec.sizes if self.session else range(0)
+        self.is_elastic = len(self.sizes) > 1
 
     def gather(self, value: Any) -> list[Any]:
         if self.size == 1:

@@ -1,5 +1,6 @@
 """The loop behind `State.batches` and `State.steps`."""
 
+import math
 import os
 import sys
 from collections import deque
@@ -42,6 +43,13 @@ class Training:
         seeds, names = zip(*group.gather((chosen_seed(), list(found))), strict=True)
         if odd := {name for own in names for name in own if any(name not in x for x in names)}:
             raise UsageError(f"only some ranks have the part {min(odd)!r}: give it to all")
+        if group.is_elastic and any(
+            isinstance(x, parts.PartitionedOptimizer) for x in found.values()
+        ):
+            raise UsageError(
+                "a ZeroRedundancyOptimizer's state fits one number of workers, and this group is "
+                "elastic. Use a plain optimizer, or shard the model with fully_shard()"
+            )
         self._is_alike = None not in seeds and len(set(seeds)) == 1
         usual_seed = derive(self._token() if seeds[0] is None else seeds[0])
         self.progress = Progress(
@@ -163,6 +171,13 @@ class Training:
     def _begin(self, loader: Any, micro_batches: int | None, limits: Limits) -> Reading | None:
         """Returns None if the run has been through this loop before."""
         self._raise_late_error()
+        if self._group.is_elastic and not micro_batches:
+            raise UsageError(
+                "with batches(), each size of an elastic group would train on another batch size. "
+                "Use steps(loader, micro_batches=...), which gives the same steps at any size"
+            )
+        if self._checkpointer:
+            self._checkpointer.micro_batches = micro_batches or 0
         progress, resumption, reading = self.progress, self._resumption, self._reading
         if self._step and self._has_trained:
             self._complete(self._step)
@@ -215,10 +230,12 @@ class Training:
 
     def _is_dropped(self, micro_batches: int, *, drops_last: bool) -> bool:
         """Every rank takes part in each forward pass of a sharded model."""
-        if (left_over := micro_batches % self._group.size) and not drops_last:
+        sizes = self._group.sizes if self._group.is_elastic else [self._group.size]
+        if (left_over := micro_batches % (multiple := math.lcm(*sizes))) and not drops_last:
+            ranks = next(size for size in sizes if micro_batches % size)
             raise UsageError(
-                f"{self._group.size} ranks can't share {micro_batches} batches in a sharded "
-                f"step. Make micro_batches a multiple of {self._group.size}, and give the "
+                f"{ranks} ranks can't share {micro_batches} batches in a sharded "
+                f"step. Make micro_batches a multiple of {multiple}, and give the "
                 "DataLoader drop_last=True to leave an epoch's short last step out"
             )
         return bool(left_over)
