@@ -18,9 +18,9 @@ from clusters.sshd import Sshd
 __all__ = ["Laptop", "Ray", "Slurm", "Sshd", "Unavailable", "run_on"]
 
 
-def run_on(cluster, command, timeout_s):
+def run_on(cluster, command, timeout_s, folder=None):
     """Run one of `programs/` to its end, and return its notes."""
-    folder = cluster.folder()
+    folder = folder or cluster.folder()
     env = command.env | {
         "BENCH_FOLDER": str(folder),
         "RUNWARD_STORAGE": str(folder / "runs"),

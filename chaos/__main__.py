@@ -7,12 +7,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from chaos import crashes, laptop, state
+from chaos import crashes, elastic, laptop, state
 from chaos.campaign import campaign
 from chaos.sites import SITES, Local
 from tests.core.simulation import simulate
 
-SIZES = {"simulation": 100_000, "crashes": None, "state": 1000, "laptop": 200} | {
+SIZES = {"simulation": 100_000, "crashes": None, "state": 1000, "elastic": 300, "laptop": 200} | {
     name: site.faults for name, site in SITES.items()
 }
 
@@ -60,6 +60,7 @@ def survives(name, faults, seed):
         "simulation": simulations_hold,
         "crashes": crashes_are_survived,
         "state": state.campaign,
+        "elastic": elastic.campaign,
         "laptop": laptop.campaign,
     }
     if name in others:

@@ -72,14 +72,14 @@ def campaign(count, seed):
 
 def _attack(run, name, faults, random, dealt):
     """Returns the steps that were made again after the faults that have a limit."""
-    total, attempt = 0, _await_steps(run, name, 0, 0)
+    total, attempt = 0, await_steps(run, name, 0, 0)
     while faults and attempt:
         time.sleep(random.uniform(0, 0.05))
         fault, before = faults[0], len(logged("begun", run=name))
-        if not _strike(fault, [worker["pid"] for worker in attempt["workers"]], random):
+        if not strike(fault, [worker["pid"] for worker in attempt["workers"]], random):
             break
         dealt[faults.popleft()] += 1
-        attempt = _await_steps(run, name, attempt["number"], before)
+        attempt = await_steps(run, name, attempt["number"], before)
         steps = logged("begun", run=name)[before - 1 :]
         again = sum(one + 1 - two for one, two in itertools.pairwise(steps) if two <= one)
         require(again <= MAY_COST.get(fault, again), f"{name}: {fault} cost {again} steps")
@@ -87,7 +87,7 @@ def _attack(run, name, faults, random, dealt):
     return total
 
 
-def _await_steps(run, name, after_attempt, after_steps):
+def await_steps(run, name, after_attempt, after_steps):
     """Wait until a later attempt has made a few steps. Returns it, or None at the run's end."""
     until = time.monotonic() + PATIENCE_S
     while (export := run.export())["status"] not in ("FINISHED", "ERRORED"):
@@ -102,7 +102,7 @@ def _await_steps(run, name, after_attempt, after_steps):
     return None
 
 
-def _strike(fault, pids, random):
+def strike(fault, pids, random):
     with suppress(psutil.NoSuchProcess):
         ranks = [psutil.Process(pid) for pid in random.sample(pids, len(pids))]
         if fault == "warning":

@@ -12,7 +12,7 @@ def test_the_promises_hold(first):
         assert simulate(seed).root.is_terminal
 
 
-@pytest.mark.parametrize("seed", [1129, 6039])
+@pytest.mark.parametrize("seed", [1129, 6039, 6294, 7030, 25526])
 def test_the_promises_hold_where_they_once_did_not(seed):
     assert simulate(seed).root.is_terminal
 

@@ -13,6 +13,10 @@ def usual(config):
     return importlib.import_module("tests.state.kit").usual(config)
 
 
+def elastic(config):
+    return importlib.import_module("tests.state.kit").elastic(config)
+
+
 def trainer(loop=usual, workers=3, name="run", settings=None, **config):
     settings = {"max_failures": -1} | (settings or {})
     return kit.trainer(loop, workers, cls=TorchTrainer, name=name, config=config, **settings)

@@ -1,6 +1,5 @@
 """An elastic group on one machine: any size gives the same result, and a resize costs nothing."""
 
-import importlib
 import textwrap
 from pathlib import Path
 
@@ -10,12 +9,8 @@ from runward import runs, train, tune
 from runward._model.errors import UsageError
 from runward.train.collective import all_gather
 from support import eventually
-from tests.state.runs import export, fit, logged, trainer
+from tests.state.runs import elastic, export, fit, logged, trainer
 from tests.train import kit
-
-
-def elastic(config):
-    return importlib.import_module("tests.state.kit").elastic(config)
 
 
 def trains_at(size):

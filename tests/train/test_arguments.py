@@ -32,7 +32,7 @@ def trainer(**keywords):
 BAD = {
     "num_workers must be a whole number of at least 1, not 0": lambda: ScalingConfig(0),
     "num_workers must be a whole number of at least 1, not 1.5": lambda: ScalingConfig(1.5),
-    "groups have a fixed size": lambda: ScalingConfig((2, 4)),
+    "is backwards": lambda: ScalingConfig((4, 2)),
     "did you mean 'num_workers'?": lambda: ScalingConfig(num_worker=2),
     "use_gpu must be True or False": lambda: ScalingConfig(use_gpu="yes"),
     "use_gpu is False, but": lambda: ScalingConfig(resources_per_worker={"GPU": 1}),

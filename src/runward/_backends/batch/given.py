@@ -53,7 +53,7 @@ class GivenBackend(Backend):
                 FORMAT,
                 str(lease.folder.root),
                 settings.cluster.scheduler,
-                request.need,
+                self._training.resources if self._training.resources.fewest else request.need,
                 self._nodes,
                 node=None,
                 is_private=False,

@@ -97,7 +97,8 @@ class Elasticity:
     def _due_at(self, target: Layout, restart_s: float) -> float:
         """Growth waits until the new nodes would have done as much work as a restart costs."""
         now, before, after = self._outbox.now, size_of(self._used), size_of(target)
-        if not target or target == self._used:
+        is_ending = self._used.keys() - (self._roster.members.keys() - self._roster.leaving)
+        if not target or target == self._used or is_ending:
             self._could_grow_since = math.inf
             return math.inf
         is_complete = after == self._roster.wanted

@@ -17,6 +17,7 @@ from runward._core.pool.allocation import AllocationMachine, AllocationState
 from runward._core.pool.placement import Grants, NodeResources, most_processes, place_group
 from runward._core.pool.policy import PoolPolicy
 from runward._model.retry import Backoff
+from runward._model.spec import Resources
 
 PATIENCE_S = 300.0
 """Too few nodes to train on are held this long. They may be what keeps the rest from coming."""
@@ -32,6 +33,7 @@ class ElasticPlanner:
         self._policy = policy
         self._losses, self._lost_at = 0, -math.inf
         self._ask_at = self._retry_at = self._short_since = math.inf
+        self._whole_need: Resources | None = None
         self._grants: dict[AllocationMachine, Grants] = {}
 
     @property
@@ -58,6 +60,7 @@ class ElasticPlanner:
     ) -> tuple[AllocationMachine, Grants] | None:
         """The home and its part of the group, once the fewest are there."""
         assert isinstance(group.order, i.StartGroup)
+        self._whole_need = group.need if self._policy.is_fixed else None
         up, bad = list(filter(_is_up, members)), run.spent.bad_nodes
         if sum(self._room(each) for each in up) < group.need.fewest:
             return None
@@ -137,7 +140,7 @@ class ElasticPlanner:
     def _grants_in(self, allocation: AllocationMachine) -> Grants:
         """As many workers as it was asked for or, if we didn't choose its size, as it holds."""
         if allocation not in self._grants:
-            need, per_node = allocation.need, self._policy.per_node
+            need, per_node = self._whole_need or allocation.need, self._policy.per_node
             nodes = [free.node for free in allocation.nodes]
             count = min(need.workers, sum(most_processes(nodes, need, per_node)))
             pools = list(map(NodeResources, nodes))

@@ -129,6 +129,8 @@ class AllocationPool:
             self._limit = min(self._policy.max_allocations, self._limit + 1)
             self._bad_nodes -= {*allocation.avoid} & {*event.names}  # The cluster had no others.
             self._mark_bad_nodes()
+            if allocation.is_elastic and {*event.names} <= {*self._tree.root.spent.bad_nodes}:
+                self._elastic.note_loss(now, was_refused=True)  # Asking again may bring the same.
         elif isinstance(event, m.JobSeen) and any(map(_is_queue_full, event.results)):
             self._meet_full_queue(allocation, now)
 
