@@ -55,7 +55,8 @@ class LargeGroup:
         self._due, self._order, self._life = [], itertools.count(), 0
         self._hosts, self._dead = [], set()
         self.step = self.steps_begun = 0
-        self.let_go = []
+        self.let_go, self.step_s = [], {}
+        """How long each step took when it was last made, without its save."""
         self.held_s, self._nodes = 0.0, set()
         """The nodes' time, summed, while they were alive and with the group."""
         self._perform(self._machine.start())
@@ -156,6 +157,7 @@ class LargeGroup:
             batches = max(
                 x * model.slow.get(node, 1) for x, node in zip(shares, self._hosts, strict=True)
             )
+            self.step_s[self.step] = batches * model.batch_s
             took_s = batches * model.batch_s + model.blocked_s * step.saves
             self.later(took_s, self._finish_step, self._life, 1)
 

@@ -109,3 +109,16 @@ def test_a_slow_node_is_left_if_that_is_faster(micro_batches, ratio, fewest, siz
     if len(sizes) > 1:
         assert reasons(group) == ["from 4 workers to 3, as it is faster without n2"]
         assert group.let_go == [2]
+
+
+def test_a_group_that_can_not_be_rescued_saves_more_often_once_it_has_lost_nodes():
+    group = LargeGroup(Model(8, 1.0), 1, 8, nodes=8)
+
+    def saves_in(seconds):
+        before = len(only(r.CheckpointCommitted, group.news))
+        group.run(seconds)
+        return len(only(r.CheckpointCommitted, group.news)) - before
+
+    calm = saves_in(1000)
+    group.kill(1)
+    assert saves_in(1000) > 5 * calm > 0

@@ -4,6 +4,7 @@ The lead agent does that while it lives. When an agent is lost, its open attempt
 next agent of a requeued job, or else by the controller. All three use an `AttemptLog`.
 """
 
+import math
 from collections.abc import Iterator
 from random import Random
 
@@ -15,7 +16,7 @@ from runward._core.history import History
 from runward._core.instructions import StartGroup
 from runward._model import records as r
 from runward._model.exit_codes import Exit
-from runward._model.faults import Failure, Fault
+from runward._model.faults import Failure, Fault, Kind
 from runward._model.spec import TrainSpec
 
 Recovered = r.CheckpointCommitted | r.AttemptStarted | r.AttemptFailed | r.AttemptEnded
@@ -30,7 +31,8 @@ class AttemptLog:
         self.is_open = self._is_decided = self._has_run = False
         self.goes_on = True
         """False once an attempt has ended with no decision to restart."""
-        self._started_at = self._seen_at = 0.0
+        self._started_at = self._seen_at = self._ran_s = 0.0
+        self._losses = 0
 
     @classmethod
     def of(cls, history: History, spec: TrainSpec, now: float) -> "AttemptLog":
@@ -61,7 +63,8 @@ class AttemptLog:
                 spent, index = self.next.spent.after_progress(), manifest.index + 1
                 latest = manifest if manifest.is_resumable else self.next.latest
                 self.next = replace(self.next, latest=latest, next_index=index, spent=spent)
-            case r.AttemptFailed(_, decision):
+            case r.AttemptFailed(failure, decision):
+                self._losses += failure.cause.kind in (Kind.LOST, Kind.TRANSPORT)
                 self.next = replace(self.next, spent=decision.spent)
                 self._is_decided, self.goes_on = True, decision.restarts
             case r.Resizing(_, slow_node):
@@ -69,8 +72,12 @@ class AttemptLog:
                 self._is_decided = True
             case r.AttemptEnded(last):
                 self.next = replace(self.next, has_reported=self.next.has_reported or bool(last))
-                self.is_open = False
+                self.is_open, self._ran_s = False, self._ran_s + max(0.0, time - self._started_at)
                 self.goes_on &= self._is_decided
+
+    def mean_gap_s(self, now: float) -> float:
+        """How long this group has run for each time that it lost a worker with no warning."""
+        return (self._ran_s + now - self._started_at) / self._losses if self._losses else math.inf
 
     def fail(
         self, failure: Failure, now: float, random: Random, *, was_late: bool = False

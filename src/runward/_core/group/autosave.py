@@ -1,5 +1,6 @@
 """When the ranks of an attempt save their `State`. They ask between steps, and all act alike."""
 
+import math
 from collections.abc import Collection
 
 from runward._core.group import messages as m
@@ -24,6 +25,11 @@ def period_s(cost_s: float, trained_s: float) -> float:
     return max(cost_s / SAVING_SHARE, min(max(trained_s / 30, 1.0), 60.0))
 
 
+def period_under_faults_s(cost_s: float, blocked_s: float, mean_gap_s: float) -> float:
+    """Young's formula. A background save takes at least a tenth of its time from training."""
+    return math.sqrt(2 * max(blocked_s, cost_s / 10) * mean_gap_s)
+
+
 def differing(marks: Collection[m.Stepped]) -> tuple[str, ...]:
     first = next(iter(marks)).digests
     return tuple(name for name in first if any(x.digests.get(name) != first[name] for x in marks))
@@ -38,7 +44,7 @@ class Autosave:
         """The ranks that have finished the present step."""
         self.completed: dict[int, m.Stepped] = {}
         """What each rank said after the last step that all have finished."""
-        self.step_s = 0.0
+        self.step_s = self._blocked_s = 0.0
         self._cost_s: float | None = None
         self.is_stopping = False
         """The ranks have been told to save, as for a warning, and to go no further."""
@@ -80,6 +86,7 @@ class Autosave:
             self.step_s = (now - self._completed_at) / (first.step - previous.step)
         self.completed, self.arrived, self._completed_at = self.arrived, {}, now
 
+        self._blocked_s = max(mark.saving_s for mark in marks) or self._blocked_s
         heeds = warning.has_come and not self._has_heeded_warning
         self._has_heeded_warning |= heeds
         self.is_stopping |= heeds and not (warning.heard or first.has_left)
@@ -127,8 +134,10 @@ class Autosave:
         latest, now = self._outbox.log.next.latest, self._outbox.now
         trained_s = max(now - self._started_at, latest.row.elapsed_s if latest else 0.0)
         cost_s = mark.size / GUESSED_BYTES_PER_S if self._cost_s is None else self._cost_s
-        wait_s = mark.period_s or period_s(cost_s, trained_s)
-        return not self.is_saving and now - self._saved_at >= wait_s
+        wait_s = period_s(cost_s, trained_s)
+        if not mark.holds and (gap_s := self._outbox.log.mean_gap_s(now)) < math.inf:
+            wait_s = min(wait_s, period_under_faults_s(cost_s, self._blocked_s, gap_s))
+        return not self.is_saving and now - self._saved_at >= (mark.period_s or wait_s)
 
     def _unannounced(self) -> int:
         """The lead agent hears every rank, so a large group asks less often."""
