@@ -107,6 +107,7 @@ class World:
             lambda run, show: self.backend.runner_for(run, show),
             self.loop.time,
             self.random,
+            lambda: self.task_log,
         )
         self.controller = Watched(services, self._watch)
         self._task = self.loop.create_task(self.controller.run())

@@ -12,8 +12,8 @@ from runward._agent.node import Uplink
 from runward._agent.node_workers import Spawner
 from runward._agent.validation import ValidationRunner
 from runward._core import instructions as i
-from runward._core.events import FromGroup, GroupEnded, Reported, ValidationGone
-from runward._core.group.lead import ExitPolicy, JobLimits, Notice, verdict_unasked
+from runward._core.events import FromGroup, GroupEnded, ValidationGone
+from runward._core.group.lead import ExitPolicy, JobLimits, Notice, answer_unasked
 from runward._core.group.messages import LetGo, NodeLost, Suspend, Vacate
 from runward._core.pool.faults import VACATED
 from runward._core.pool.messages import AgentsLeaving, AgentsUp, NodeGone
@@ -97,8 +97,8 @@ class LeadAgent:
         self._asking: asyncio.Task[None] | None = None
         self._groups: dict[int, Group] = {}
         self._validations: dict[int, ValidationRunner] = {}
-        self._awaiting_verdict: dict[int, int] = {}
-        """The report on which a group waits for the controller's verdict, by ticket."""
+        self._unasked: dict[int, i.GroupOrder] = {}
+        """By ticket, the answer to a group's last question, should no controller give one."""
 
     async def run(self) -> NoReturn:
         self._spawners, self._up = await self._host.connect(self)
@@ -240,12 +240,12 @@ class LeadAgent:
         else:
             self._host.send(ticket, run, news)
         match news:
-            case FromGroup(news=Reported(row)) if not row.is_printed:
-                self._awaiting_verdict[ticket] = row.report
+            case FromGroup() if answer := answer_unasked(self._groups[ticket].spec, news):
+                self._unasked[ticket] = answer
             case FromGroup(news=GroupEnded()) | Suspend():
                 if self._groups.pop(ticket).spec.resources.fewest:
                     self.guests.serve(None)
-                self._awaiting_verdict.pop(ticket, None)
+                self._unasked.pop(ticket, None)
             case ValidationGone():
                 del self._validations[ticket]
             case _:
@@ -261,9 +261,9 @@ class LeadAgent:
     def _review(self) -> None:
         """Release workers that wait for an absent controller, and exit if no work is to come."""
         has_controller = self._link.has_controller
-        while self._awaiting_verdict and not has_controller:
-            ticket, report = self._awaiting_verdict.popitem()
-            self._groups[ticket].feed([verdict_unasked(self._groups[ticket].spec, report)])
+        while self._unasked and not has_controller:
+            ticket, answer = self._unasked.popitem()
+            self._groups[ticket].feed([answer])
         is_idle = not (self._groups or self._validations or self._is_guest)
         status = self._policy.exit_status(is_idle=is_idle, has_controller=has_controller)
         if status is not None:

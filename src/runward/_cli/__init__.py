@@ -17,6 +17,7 @@ from runward._cli import (
     submit,
     sweep,
 )
+from runward._cli.map import map_
 from runward._model.errors import RunwardError, UsageError
 
 
@@ -48,6 +49,7 @@ def main() -> None:
 for _command in (
     script.run,
     sweep.sweep,
+    map_,
     submit.submit,
     doctor.doctor,
     dashboard.dashboard,

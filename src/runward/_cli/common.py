@@ -29,6 +29,13 @@ run_argument = click.argument(
     callback=_find,
     shell_complete=completion.runs,
 )
+after_option = click.option(
+    "--after",
+    multiple=True,
+    metavar="RUN",
+    shell_complete=completion.runs,
+    help="Wait, holding no nodes, until this run has finished.",
+)
 detach_option = click.option("--detach", is_flag=True, help="Run the controller in the background.")
 
 

@@ -52,7 +52,7 @@ def _age_s(_: click.Context, option: click.Parameter, text: str | None) -> int |
     "--kind",
     "kinds",
     multiple=True,
-    type=click.Choice(["train", "sweep", "job"]),
+    type=click.Choice(["train", "sweep", "map", "job"]),
     help="May be repeated.",
 )
 @click.option("--newer-than", metavar="AGE", callback=_age_s, help="Such as 90m, 12h or 7d.")
@@ -115,6 +115,8 @@ def status(folder: Folder, as_json: bool) -> None:
         live = (name for name, trial in snapshot.trials.items() if trial.open_attempt)
         rows = {name: row for name in live if (row := snapshot.of(name).last)}
         click.echo("\n".join(["", *view_of(snapshot).progress(rows)]))
+    elif snapshot.kind == "map" and snapshot.goes_on:
+        click.echo("\n".join(["", *view_of(snapshot).progress({})]))
     for line in ledger_lines(snapshot):
         click.echo(line)
 

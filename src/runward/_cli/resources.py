@@ -8,10 +8,10 @@ import click
 Decorator = Callable[[Any], Any]
 
 
-def scheduler_options(*, short_time: bool) -> Decorator:
+def scheduler_options(*, short_time: bool, memory_for: str = "On each node") -> Decorator:
     """`-t` is left to a command that has no other use for it, as torchrun has."""
     options = [
-        click.option("--memory", "--mem", metavar="SIZE", help="On each node, such as 4G."),
+        click.option("--memory", "--mem", metavar="SIZE", help=f"{memory_for}, such as 4G."),
         click.option(
             "--time",
             "--time-limit",

@@ -32,8 +32,16 @@ from runward._store.journal.lease import Lease
 
 if TYPE_CHECKING:
     from runward._batch.runner import JobRunner
+    from runward._store.tasks.log import TaskLog
 
-_NEED_DURABLE_INTENT = (i.Start, i.SaveAndStop, i.DeleteCheckpoint, i.CopyCheckpoint, Step)
+_NEED_DURABLE_INTENT = (
+    i.Start,
+    i.SaveAndStop,
+    i.DeleteCheckpoint,
+    i.CopyCheckpoint,
+    i.LogTasks,
+    Step,
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Services:
     job_runner_for: Callable[[str, Callable[[Lines], None]], "JobRunner"]
     clock: Callable[[], float]
     random: Random
+    task_log: Callable[[], "TaskLog"]
 
 
 class Controller:
@@ -202,6 +211,9 @@ class Controller:
         has_job_ended = any(run.role is r.Role.ALLOCATION and run.is_terminal for run in runs)
         if has_job_ended or any(isinstance(each, _NEED_DURABLE_INTENT) for _, each in instructions):
             self._lease.flush()
+        if lines := [each.line for _, each in instructions if isinstance(each, i.LogTasks)]:
+            self._lease.check()
+            self._task_log.append(lines)
         self._services.reporter.report(entries)
         for run, instruction in instructions:
             self._perform(run, instruction)
@@ -214,6 +226,11 @@ class Controller:
                 self.open_child(run, instruction)
             case i.Judge() | i.ProposeChild() | i.TellResult() | i.ChooseTurns():
                 self.spawn(self._post_all(self._services.search.perform(run, instruction)))
+            case i.LoadTasks():
+                self._task_log = self._services.task_log()
+                self.post(run, e.TasksLoaded(self._task_log.load()))
+            case i.LogTasks():
+                pass
             case i.DeleteCheckpoint(manifest):
                 self.spawn(self._services.store_for(run).delete(manifest))
             case i.ForgetCheckpoint(manifest):

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from runward._batch.inside import HostJob
     from runward._batch.runner import JobRunner
     from runward._controller.handover import Handover
+    from runward._store.tasks.log import TaskLog
 
 
 class ControllerExit(Data, frozen=True):
@@ -108,12 +109,19 @@ def _services(
 
         return handover.job_runner(run, show) if handover else JobRunner(lease, run, show)
 
+    def task_log() -> "TaskLog":
+        from runward._store.tasks.log import TaskLog
+
+        return TaskLog(lease.folder, lease.tree.root, lease.segment)
+
     with (
         closing(backend),
         Reporter(snapshot, make_console(), backend) as reporter,
         closing(SearchDriver(snapshot, reporter.warn)) as search,
     ):
-        yield Services(lease, reporter, backend, search, store, job_runner, time.time, Random())
+        yield Services(
+            lease, reporter, backend, search, store, job_runner, time.time, Random(), task_log
+        )
 
 
 def _run_loop(

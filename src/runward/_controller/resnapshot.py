@@ -7,7 +7,7 @@ from runward._core.history import History
 from runward._core.opening import retried
 from runward._model.exit_codes import Exit
 from runward._model.faults import Kind
-from runward._model.spec import Script, SweepSpec
+from runward._model.spec import Script, WithWorkers
 from runward._model.states import State
 from runward._store.code import contents
 from runward._store.code.pickles import Code
@@ -35,8 +35,8 @@ def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:
     origin = replace(spec.origin, source=source.name)
     spec = replace(spec, origin=origin, experiment=spec.experiment | now)
     spec = contents.with_inputs(spec, intent.folder) if spec.experiment else spec
-    fixed = replace(root, trial=spec) if isinstance(root, SweepSpec) else spec
-    return replace(intent, spec=fixed, is_resume=True), [source]
+    assert isinstance(root, WithWorkers)
+    return replace(intent, spec=root.with_training(spec), is_resume=True), [source]
 
 
 def _needs_fix(run: History) -> bool:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from runward._core import ownership
 from runward._core.ownership import Owner, Refusal
 from runward._core.tree import RunTree
-from runward._model.spec import RootSpec, Spec, SweepSpec
+from runward._model.spec import RootSpec, Spec, SweepSpec, WithWorkers
 from runward._present.changes import url_refused
 from runward._store.checkpoints import marker
 from runward._store.checkpoints.bucket import ONCE, Bucket, try_within
@@ -83,6 +83,5 @@ def _url(spec: Spec | None) -> str | None:
 
 
 def _at(spec: RootSpec, url: str) -> RootSpec:
-    assert spec.training is not None
-    training = replace(spec.training, storage_url=url)
-    return replace(spec, trial=training) if isinstance(spec, SweepSpec) else training
+    assert isinstance(spec, WithWorkers)
+    return spec.with_training(replace(spec.training, storage_url=url))

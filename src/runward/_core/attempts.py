@@ -84,9 +84,10 @@ class AttemptLog:
     ) -> r.AttemptFailed:
         """The record of the open attempt's failure, with what the retry policy decides."""
         order = self.next
+        has_served = order.spec.tasks and now - self._started_at >= retry.SERVED_S
         decision = retry.decide_for_workers(
             order.spec.retry,
-            order.spent,
+            order.spent.after_progress() if has_served else order.spent,
             failure.cause,
             random,
             unsaved_s=None if order.latest else now - self._started_at,

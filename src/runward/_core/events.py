@@ -1,6 +1,7 @@
 """What can happen to a run. Events name facts; `instructions` name actions."""
 
 from runward._core.job_steps import StepEnded
+from runward._core.task_queue import TaskQueue
 from runward._core.verdicts import Continue, TrialVerdict
 from runward._model import records as r
 from runward._model.checkpoints import Manifest
@@ -9,6 +10,7 @@ from runward._model.faults import Fault
 from runward._model.reasons import Text
 from runward._model.reports import Metrics, Row
 from runward._model.spec import TrialSpec
+from runward._model.tasks import Chunk, Ranges, Source
 
 # From the group machine. Most of its news is a record, and goes into the journal as it comes.
 
@@ -36,6 +38,19 @@ class CheckpointsWanted(Data, frozen=True, tag="CheckpointsWanted"):
     timeout_s: float | None = None
 
 
+class TasksWanted(Data, frozen=True, tag="TasksWanted"):
+    """A map's worker has nothing to do, and waits for up to this many tasks."""
+
+    count: int
+
+
+class TasksDone(Data, frozen=True, tag="TasksDone"):
+    """The chunk is on disk. The tasks that are `returned` have not been begun."""
+
+    chunk: Chunk | None
+    returned: Ranges = ()
+
+
 class GroupEnded(Data, frozen=True, tag="GroupEnded"):
     """No worker is left, and none will be started."""
 
@@ -56,6 +71,8 @@ GroupNews = (
     | Preempting
     | Reported
     | CheckpointsWanted
+    | TasksWanted
+    | TasksDone
     | GroupEnded
 )
 
@@ -254,6 +271,34 @@ class ResultTold(Data, frozen=True):
     """The answer to `TellResult`."""
 
 
+# For a map and its workers.
+
+
+class TasksLoaded(Data, frozen=True):
+    """The answer to `LoadTasks`."""
+
+    queue: TaskQueue
+
+
+class FromWorker(Data, frozen=True):
+    source: Source
+    news: TasksWanted | TasksDone
+
+
+class WorkerEnded(Data, frozen=True):
+    """An attempt of a map's worker is over, and has told all that it will."""
+
+    worker: str
+    attempt: int
+
+
+class TasksChosen(Data, frozen=True):
+    """The answer to a worker's `TasksWanted`. With no tasks, the worker is to return."""
+
+    source: Source
+    ranges: Ranges
+
+
 Event = (
     FromGroup
     | Surveyed
@@ -285,4 +330,8 @@ Event = (
     | ChildAdopted
     | ChildSettled
     | ResultTold
+    | TasksLoaded
+    | FromWorker
+    | WorkerEnded
+    | TasksChosen
 )

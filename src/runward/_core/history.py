@@ -15,8 +15,9 @@ from runward._model.jobs import Submission
 from runward._model.reasons import Text, Why, is_for
 from runward._model.reports import Row
 from runward._model.retry import Decision, Spent
-from runward._model.spec import Spec
+from runward._model.spec import MapSpec, Spec
 from runward._model.states import HIDDEN, TERMINAL, State
+from runward._model.tasks import TaskCounts, TaskFailure
 from runward._model.timing import Timing
 from runward._values.metrics import numeric_names
 
@@ -133,6 +134,11 @@ class History(msgspec.Struct, omit_defaults=True):
     """Only a trial that a scheduler has paused has any."""
     size_wanted: int = 0
     """The number of workers that a person last asked for. With 0, the most are wanted."""
+    generation: int = 0
+    """How often a person has started or resumed it. A map forgets its failures each time."""
+    tasks: TaskCounts | None = None
+    task_failures: list[TaskFailure] = []
+    """The first of each kind."""
 
     @property
     def is_terminal(self) -> bool:
@@ -333,6 +339,10 @@ class History(msgspec.Struct, omit_defaults=True):
                 self._turns.give(record, self.latest.index if self.latest else None)
             case r.CloneStarted():
                 self._turns.cloning = record
+            case r.TasksCounted(counts):
+                self.tasks = counts
+            case r.TaskFailed(failure):
+                self.task_failures = [*self.task_failures, failure]
             case r.CloneAbandoned():
                 self._turns.cloning = None
             case _:
@@ -369,6 +379,8 @@ class History(msgspec.Struct, omit_defaults=True):
         self.last, self.validations = replace(clone.turn.row, attempt=clone.attempt - 1), []
 
     def _open(self, record: r.Opened) -> None:
+        if isinstance(record.spec, MapSpec) and not (record.is_handover or record.outcome):
+            self.generation, self.task_failures = self.generation + 1, []
         old, new = self.spec.training, record.spec.training
         if record.from_scratch or not (old and new and old.sizes == new.sizes):
             self.size_wanted = 0

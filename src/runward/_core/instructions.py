@@ -8,6 +8,7 @@ from runward._model.data import Data
 from runward._model.records import CloneStarted, Role
 from runward._model.retry import Spent
 from runward._model.spec import Spec, TrainSpec
+from runward._model.tasks import LogLine, Ranges
 
 # For the agents. These orders reach them through the allocation pool.
 
@@ -76,6 +77,12 @@ class ListCheckpoints(Data, frozen=True, tag="ListCheckpoints"):
     """The number of the news that asked. A new controller may answer an old question again."""
 
 
+class GiveTasks(Data, frozen=True, tag="GiveTasks"):
+    question: int
+    """The number of the news that asked."""
+    ranges: Ranges = ()
+
+
 class StartValidation(Data, frozen=True, tag="StartValidation"):
     spec: TrainSpec
     manifest: Manifest
@@ -87,7 +94,16 @@ class CancelValidation(Data, frozen=True, tag="CancelValidation"):
 
 
 Start = StartGroup | StartValidation
-GroupOrder = StopGroup | SaveAndStop | HoldRestarts | WarnGroup | Proceed | ListCheckpoints | Resize
+GroupOrder = (
+    StopGroup
+    | SaveAndStop
+    | HoldRestarts
+    | WarnGroup
+    | Proceed
+    | ListCheckpoints
+    | GiveTasks
+    | Resize
+)
 Order = Start | GroupOrder | CancelValidation | JoinGroup
 
 
@@ -156,6 +172,19 @@ class ChooseTurns(Data, frozen=True):
 
 ForSearch = Judge | ProposeChild | TellResult | ChooseTurns
 
+# For a map's task log.
+
+
+class LoadTasks(Data, frozen=True):
+    """Read the log, and answer `TasksLoaded`."""
+
+
+class LogTasks(Data, frozen=True):
+    """The line is on disk before any other instruction that comes with it is performed."""
+
+    line: LogLine
+
+
 # For the controller itself.
 
 
@@ -182,4 +211,6 @@ class Leave(Data, frozen=True):
     """Stop controlling, though the run has not ended."""
 
 
-Instruction = Order | Step | ForStorage | ForSearch | OpenChild | Post | Tidy | Leave
+Instruction = (
+    Order | Step | ForStorage | ForSearch | LoadTasks | LogTasks | OpenChild | Post | Tidy | Leave
+)

@@ -11,7 +11,7 @@ from runward._core.tree import Runs, RunTree
 from runward._model.exit_codes import Exit, Outcome
 from runward._model.reasons import Why, is_for
 from runward._model.records import ROOT, Opened
-from runward._model.spec import JobSpec, Spec, SweepSpec, TrialSpec
+from runward._model.spec import JobSpec, MapSpec, Spec, SweepSpec, TrialSpec
 from runward._model.states import State
 
 Errored = Literal["keep", "resume", "restart"]
@@ -40,6 +40,7 @@ def open_tree(
             _changed(root, spec) if root and is_changed else open_run(root, spec, has_new_code),
         )
         yield from _adopt_jobs(tree)
+        yield from ((name, Opened(x.spec)) for name, x in tree.workers.items() if not x.is_terminal)
         for name, trial in tree.trials.items():
             own, has_errored = (new_specs or {}).get(name, trial.spec), trial.state is State.ERRORED
             if only and name != only and tree.root.state is State.FINISHED:
@@ -94,7 +95,7 @@ def retried(children: Runs, request: RetryRequested) -> list[str]:
 
 
 def open_run(history: History | None, spec: Spec, has_new_code: bool = False) -> Opened:
-    if history is None or history.state is State.FINISHED or isinstance(spec, SweepSpec):
+    if history is None or history.state is State.FINISHED or isinstance(spec, SweepSpec | MapSpec):
         return Opened(spec)
     if isinstance(spec, JobSpec) and not history.is_terminal:
         return Opened(spec, history.spent, history.outcome)  # A cancel may have gone out.

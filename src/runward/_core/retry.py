@@ -19,6 +19,9 @@ MAX_ELASTIC_LOSSES = 20
 PROGRESS_S = 300.0
 """In a run that has no checkpoint, an attempt that lasts this long has made progress."""
 
+SERVED_S = 2.0
+"""The same for a worker of a map. Its tasks have limits of their own."""
+
 LATE_START_S = 10.0
 """Workers that missed this much of their job, and a tenth of it, had no fair chance to save."""
 

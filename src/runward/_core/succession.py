@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from runward._core.experiment import SEED
 from runward._core.tree import RunTree
 from runward._model.reasons import Reason, Why
-from runward._model.spec import JobSpec, RootSpec, SweepSpec, TrainSpec
+from runward._model.spec import JobSpec, MapSpec, RootSpec, SweepSpec
 from runward._model.states import State
 
 
@@ -20,6 +20,9 @@ def refusal_of(tree: RunTree, new: RootSpec) -> Reason | None:
             return why(state=run.state)
     elif tree.live_allocations and old.training.backend["type"] != new.training.backend["type"]:
         return Why.BACKEND_IN_USE()
+    elif isinstance(old, MapSpec) and isinstance(new, MapSpec):
+        is_same = old.tasks.digest == new.tasks.digest
+        return Why.ITEMS_IN_USE() if tree.live_allocations and not is_same else None
     elif old.training.storage_url != new.training.storage_url and (
         tree.live_allocations or any(each.checkpoints for each in tree.values())
     ):
@@ -35,7 +38,7 @@ def spec_to_run(tree: RunTree, new: RootSpec | None, *, new_token: str) -> RootS
     if new is None or isinstance(new, JobSpec):
         return new if new and tree and tree.root.is_terminal else old
     token = old.training.token if tree and old.training else new_token
-    if isinstance(new, TrainSpec):
-        return replace(new, token=token)
+    if not isinstance(new, SweepSpec):
+        return new.with_training(replace(new.training, token=token))
     seed = new.trial.experiment.get(SEED, old.seed if isinstance(old, SweepSpec) else new.seed)
     return replace(new, trial=replace(new.trial, token=token), seed=int(seed))

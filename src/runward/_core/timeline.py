@@ -16,7 +16,7 @@ from runward._model import records as r
 from runward._model.data import Data
 from runward._model.reasons import Text, Why
 from runward._model.reports import Row
-from runward._model.spec import JobSpec, Script, SweepSpec, TrainSpec
+from runward._model.spec import JobSpec, MapSpec, Script, SweepSpec, TrainSpec
 from runward._model.states import TERMINAL, UNATTENDED, State
 
 
@@ -168,7 +168,7 @@ def _redone(entries: Iterable[r.Entry]) -> Iterator[tuple[float, float]]:
     unsaved_since, is_known = None, False
     for entry in entries:
         match entry.record:
-            case r.Opened(JobSpec() | SweepSpec() | TrainSpec(task=Script())):
+            case r.Opened(JobSpec() | SweepSpec() | MapSpec() | TrainSpec(task=Script())):
                 pass
             case r.Opened():
                 is_known = True

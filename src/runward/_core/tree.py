@@ -50,6 +50,10 @@ class RunTree(dict[str, History]):
         return self.children(ROOT, Role.TRIAL)
 
     @property
+    def workers(self) -> Runs:
+        return self.children(ROOT, Role.WORKER)
+
+    @property
     def allocations(self) -> Runs:
         """The batch jobs that hold, or held, nodes for workers."""
         return self.children(ROOT, Role.ALLOCATION)
@@ -73,8 +77,8 @@ class RunTree(dict[str, History]):
     @property
     def has_results(self) -> bool:
         """Whether the root or one of its trials has a checkpoint, or has done its work."""
-        runs = (run for run in self.values() if run.role is not Role.ALLOCATION)
-        return any(run.checkpoints or run.success for run in runs)
+        runs = (run for run in self.values() if run.role in (None, Role.TRIAL))
+        return any(run.checkpoints or run.success or (run.tasks and run.tasks.done) for run in runs)
 
     def is_validated(self, metric: str) -> bool:
         """Whether any validation has returned this metric. All trials are then ranked on theirs."""

@@ -34,6 +34,7 @@ class Exit(IntEnum):
     WORKER_HUNG = 211
     PREEMPTED = 212
     TRIALS_FAILED = 220
+    TASKS_FAILED = 221
 
     # The scheduler refused the job, or took it and can never run it.
     INVALID_QUEUE = 230

@@ -25,6 +25,7 @@ class Why(StrEnum):
     JOB_FINISHED_BEFORE = auto()
     JOB_ENDED_BEFORE = auto()
     BACKEND_IN_USE = auto()
+    ITEMS_IN_USE = auto()
     CHECKPOINTS_IN_FOLDER = auto()
     CHECKPOINTS_AT_URL = auto()
 
@@ -126,6 +127,14 @@ class Why(StrEnum):
     ONE_NODE_ONLY = auto()
     NO_JOB_TO_SPARE = auto()
     JOB_STEP_EXITED = auto()
+
+    # A map.
+    TASKS_ENDED = auto()
+    TASKS_FAILED_ALIKE = auto()
+    TASK_TIMED_OUT = auto()
+    TASK_ENDS_WORKERS = auto()
+    TASK_OUTLASTS_JOBS = auto()
+    NO_TASKS_LEFT = auto()
 
     # A run that supervises children.
     NO_MORE_WORK = auto()

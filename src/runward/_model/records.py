@@ -17,6 +17,7 @@ from runward._model.reports import Metrics, Row
 from runward._model.retry import Decision, Spent
 from runward._model.spec import Spec, TrialSpec
 from runward._model.states import State
+from runward._model.tasks import TaskCounts, TaskFailure
 from runward._model.timing import Timing
 
 
@@ -26,6 +27,8 @@ class Role(StrEnum):
     TRIAL = "trial"
     ALLOCATION = "allocation"
     """A batch job that holds nodes for the parent's workers."""
+    WORKER = "worker"
+    """A process that does a map's tasks."""
 
 
 class Opened(Data, frozen=True, tag="Opened"):
@@ -217,6 +220,18 @@ class CloneAbandoned(Data, frozen=True, tag="CloneAbandoned"):
     """A person had deleted the donor's checkpoint."""
 
 
+class TasksCounted(Data, frozen=True, tag="TasksCounted"):
+    """How far a map is. Its task log has the same in full, and may be ahead."""
+
+    counts: TaskCounts
+
+
+class TaskFailed(Data, frozen=True, tag="TaskFailed"):
+    """The first failure of a kind."""
+
+    failure: TaskFailure
+
+
 Record = (
     Opened
     | Moved
@@ -243,6 +258,8 @@ Record = (
     | TurnGiven
     | CloneStarted
     | CloneAbandoned
+    | TasksCounted
+    | TaskFailed
 )
 
 ROOT = "."

@@ -57,6 +57,17 @@ class Script(Data, frozen=True, tag="Script"):
     """A trial's config, pickled. It fills the placeholders in `argv`."""
 
 
+class Tasks(Data, frozen=True):
+    """What a map's workers are to call their function or their command on."""
+
+    items: str
+    """A file in the run's `code` folder."""
+    count: int
+    digest: str
+    """The same for the same items in the same order."""
+    timeout_s: float | None = None
+
+
 class Origin(Data, frozen=True):
     """Where the run was started, so that workers find the same files and modules."""
 
@@ -131,7 +142,7 @@ class _Spec(Data, frozen=True):
 
 
 class TrialSpec(_Spec, frozen=True, tag="trial"):
-    """A trial's own config and resources. The rest comes from its sweep's current spec."""
+    """A trial's own config and resources, or a map's worker's. The rest is its parent's."""
 
     index: int
     config: Metrics
@@ -162,7 +173,7 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
     """An early stop waits for the end of a step, and for a save."""
     is_quiet: bool = False
     """The console gets only warnings and failures."""
-    started_by: Literal["", "python", "sweep", "hydra"] = ""
+    started_by: Literal["", "python", "sweep", "hydra", "map", "Map"] = ""
     """How a sweep was started, so that advice can be given in its user's terms."""
     retry_code: str | None = None
     """The code file of the exception types and functions in `retry_on`."""
@@ -176,10 +187,14 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
     """Tells the run from any other that has had its name. Its first controller chooses it."""
     experiment: dict[str, str] = {}
     """What the run's name stands for, with a sweep's space: see `_core/experiment.py`."""
+    tasks: Tasks | None = None
+    after: tuple[str, ...] = ()
+    """The runs that must have finished first: paths, from the folder that this run is in."""
 
     @property
     def is_script(self) -> bool:
-        return isinstance(self.task, Script)
+        """Whether the worker's process is the script's. A map's worker runs it in others."""
+        return isinstance(self.task, Script) and not self.tasks
 
     @property
     def starter(self) -> str:
@@ -215,7 +230,11 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
         task = self.task.code if isinstance(self.task, Function) else None
         validation = self.validation.code if self.validation else None
         rules = (self.retry_code, self.stop_code, self.callbacks_code)
-        return {task, validation, self.origin.source, *rules}
+        items = self.tasks.items if self.tasks else None
+        return {task, validation, self.origin.source, items, *rules}
+
+    def with_training(self, training: "TrainSpec") -> "TrainSpec":
+        return training
 
     def for_trial(self, trial: TrialSpec) -> "TrainSpec":
         task = replace(self.task, overrides=trial.pickled)
@@ -254,6 +273,40 @@ class SweepSpec(_Spec, frozen=True, tag="sweep"):
     def code_files(self) -> set[str | None]:
         return {self.code, *self.trial.code_files}
 
+    def with_training(self, training: TrainSpec) -> "SweepSpec":
+        return replace(self, trial=training)
+
+
+class MapSpec(_Spec, frozen=True, tag="map"):
+    worker: TrainSpec
+    max_concurrent: int | None = None
+
+    config: ClassVar[None] = None
+    planned: ClassVar[None] = None
+    time_budget_s: ClassVar[None] = None
+    give_up_after: ClassVar[None] = None
+    fail_fast: ClassVar[bool] = False
+
+    @property
+    def tasks(self) -> Tasks:
+        assert self.worker.tasks is not None
+        return self.worker.tasks
+
+    @property
+    def training(self) -> TrainSpec:
+        return self.worker
+
+    @property
+    def command(self) -> tuple[str, ...] | None:
+        return self.worker.command
+
+    @property
+    def code_files(self) -> set[str | None]:
+        return self.worker.code_files
+
+    def with_training(self, training: TrainSpec) -> "MapSpec":
+        return replace(self, worker=training)
+
 
 class JobSpec(_Spec, frozen=True, tag="job"):
     cluster: ClusterSpec
@@ -282,5 +335,6 @@ class JobSpec(_Spec, frozen=True, tag="job"):
     config: ClassVar[None] = None
 
 
-RootSpec = TrainSpec | SweepSpec | JobSpec
+WithWorkers = TrainSpec | SweepSpec | MapSpec
+RootSpec = WithWorkers | JobSpec
 Spec = RootSpec | TrialSpec

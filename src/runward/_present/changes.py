@@ -18,7 +18,7 @@ from runward._core.ownership import Conflict, Refusal
 from runward._core.tree import RunTree
 from runward._model.errors import UsageError
 from runward._model.records import ROOT
-from runward._model.spec import RootSpec, SweepSpec, TrainSpec
+from runward._model.spec import RootSpec, TrainSpec, WithWorkers
 from runward._model.states import State
 from runward._present.next_step import anew, resume_sees_fix
 from runward._store.checkpoints import marker
@@ -33,7 +33,7 @@ _DIGEST = re.compile(r" ?#[0-9a-f]{12}")
 def changes_of(intent: Intent, tree: RunTree) -> list[Difference]:
     """How the experiment that is asked for differs from the one that has the name."""
     old, new = tree.root.spec if tree else None, intent.spec
-    if not isinstance(new, TrainSpec | SweepSpec) or not isinstance(old, type(new)):
+    if not isinstance(new, WithWorkers) or not isinstance(old, type(new)):
         return []
     return differences(*comparable(old, new))
 
@@ -83,11 +83,16 @@ def _options(spec: TrainSpec, refused: Sequence[Difference], allowed: Allowed = 
     if spec.starter == "hydra":
         allow = "allow_changes=" + (f"[{','.join(keys)}]" if len(keys) <= MAX_CHANGES else "true")
         return [shlex.quote(f"hydra.launcher.{way}") for way in ("name=NEW", allow, "fresh=true")]
-    if spec.starter != "python":
+    if spec.starter == "map":
+        return ["--name NEW", "--allow-change", "--fresh"]
+    if spec.starter not in ("python", "Map"):
         allow = " ".join(shlex.quote(f"--allow-change={key}") for key in keys)
         return ["--name NEW", allow if len(keys) <= MAX_CHANGES else "--allow-change", "--fresh"]
     allow = f"allow_changes={keys if len(keys) <= MAX_CHANGES else True}"
-    return [f"RunConfig({way})" for way in ("name=...", allow, "fresh=True")]
+    return [
+        f"{'Map' if spec.tasks else 'RunConfig'}({way})"
+        for way in ("name=...", allow, "fresh=True")
+    ]
 
 
 def _choose_one(cause: str, *ways: str) -> UsageError:
@@ -147,5 +152,12 @@ def warnings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[str]:
         yield f"the experiment has changed since {run.latest.name} was made: {listed(found)}"
     elif found and finished:
         yield f"{counted(finished, 'trial')} finished before this change: {listed(found)}"
+    elif (done := run.tasks.done if run.tasks else 0) and (
+        found or is_edited(*comparable(run.spec, spec))
+    ):
+        change = (
+            f"this change: {listed(found)}" if found else "the code was edited, and still count"
+        )
+        yield f"{counted(done, 'task')} ended before {change}"
     elif finished and spec.training and is_edited(*comparable(run.spec, spec)):
         yield f"{counted(finished, 'trial')} finished before the code was edited, and still count"

@@ -13,8 +13,8 @@ MIN_SHOWN_S = 0.05
 
 
 def ledger_of(snapshot: Snapshot) -> Ledger | None:
-    """A batch job of the user's own has none."""
-    if snapshot.kind == "job":
+    """A batch job of the user's own has none, and neither has a map."""
+    if snapshot.tree.root.spec.kind == "map" or snapshot.kind == "job":
         return None
     runs = snapshot.trials or {snapshot.folder.run: snapshot.run}
     live = (name for name, run in runs.items() if run.open_attempt)

@@ -36,6 +36,8 @@ def next_step(snapshot: Snapshot) -> str:
         return resume
     if (outcome := run.final_outcome) and outcome.status == Exit.OUTPUT_MISSING:
         return f"To look for it again, without running the job again: {resume}"
+    if outcome and outcome.status == Exit.TASKS_FAILED:
+        return _for_tasks(root, run, resume)
     groups = failure_groups(snapshot.trials)
     if (failure := run.fatal or (groups[0].failure if groups else None)) is None:
         if run is owner and run.is_terminal and run.failed_checkpoints:
@@ -59,6 +61,15 @@ def next_step(snapshot: Snapshot) -> str:
     latest = snapshot.present().latest if run.reads_checkpoints else None
     start = f" It continues from {latest.name}." if latest else ""
     return f"{failures.remedy(cause)}, then {again}.{start}"
+
+
+def _for_tasks(folder: Folder, run: History, resume: str) -> str:
+    """`resume` takes a new snapshot only of a local command."""
+    spec = run.spec.training
+    assert spec is not None
+    if spec.command and (spec.is_local or not spec.origin.source):
+        return f"To run the tasks that are not done, after any fix: {resume}"
+    return f"To run the tasks that are not done: {resume}. With a fix, {anew(folder, run)}."
 
 
 def _for_script(folder: Folder, run: History, cause: Fault) -> str:
@@ -88,6 +99,8 @@ def anew(folder: Folder, run: History, *, changes: bool = False) -> str:
     if way == "hydra":
         options = f"hydra.launcher.name={name}" + " hydra.launcher.allow_changes=true" * changes
         return f"repeat the command with {options}"
+    if way == "Map":
+        return f"run the Map again with name={folder.name!r}{', allow_changes=True' * changes}"
     if way != "python":
         return (
             f"repeat the `runward {way}` command with --name {name}" + " --allow-change" * changes

@@ -58,8 +58,12 @@ def _job_status(cause: str, id: str, phase: str | None, nodes: list[str]) -> str
     return f"job {id} is {phase}{where}{why}" if phase else f"submitted job {id}"
 
 
+def _tasks_ended(cause: str, done: int, failed: int) -> str:
+    return f"{counted(done, 'task')} done" + f", {failed:,} failed" * bool(failed)
+
+
 def _other_kind(kind: str, wanted: str, path: object, **_: object) -> str:
-    what = {"sweep": "a sweep", "job": "a batch job"}.get(kind, "a training run")
+    what = {"sweep": "a sweep", "job": "a batch job", "map": "a map"}.get(kind, "a training run")
     where = " in the Tuner's own run_config" if wanted == "sweep" else ""
     return f"{path} exists and is {what}: choose another name{where}"
 
@@ -78,6 +82,8 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     "submits it again as it was. A new job needs a new name",
     Why.BACKEND_IN_USE: "{name} may still have a batch job. Before changing its backend, end that "
     "with: runward abort {handle}",
+    Why.ITEMS_IN_USE: "{name} may still have a batch job, which works on other items. First end "
+    "that, which keeps what is done: runward abort {handle}",
     Why.CHECKPOINTS_IN_FOLDER: "{name} keeps its checkpoints in {path}: choose another name",
     Why.CHECKPOINTS_AT_URL: "{name} keeps its checkpoints in {url}: choose another name",
     Why.ALL_RETURNED: "all workers returned",
@@ -182,6 +188,12 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.TOO_LARGE: "{workers:worker} with {needed:GPU} in all can't be placed in this allocation, "
     "which has {gpus:GPU} on {nodes:node}",
     Why.ONE_NODE_ONLY: "only Slurm can give a group {nodes} nodes: put all its workers on one",
+    Why.TASKS_ENDED: _tasks_ended,
+    Why.TASKS_FAILED_ALIKE: "the first {count:task} all failed alike, so the rest were not run",
+    Why.TASK_TIMED_OUT: "was stopped after {timeout_s:time}, its time limit",
+    Why.TASK_ENDS_WORKERS: "has ended {count:worker}. The last {cause}",
+    Why.TASK_OUTLASTS_JOBS: "has outlasted the time limit of {count:job}",
+    Why.NO_TASKS_LEFT: "no task is left for it",
     Why.NO_MORE_WORK: "the searcher has no more to try",
     Why.TIME_BUDGET_SPENT: "the time budget of {budget_s:time} is spent",
     Why.FAIL_FAST: "{child} failed, and fail_fast is set",

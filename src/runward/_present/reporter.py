@@ -21,6 +21,7 @@ from runward._model.records import ROOT, Role
 from runward._model.reports import Row
 from runward._model.spec import TrialSpec
 from runward._model.states import State
+from runward._model.tasks import TaskFailure
 from runward._os import hardware
 from runward._present import failures
 from runward._present.console import Console
@@ -43,6 +44,8 @@ _ASK_FOR_GPUS = {
     "ScalingConfig(use_gpu=True)",
     "sweep": "--gpus 1",
     "hydra": "hydra.launcher.gpus=1",
+    "map": "--gpus 1",
+    "Map": "Map(gpus=1)",
 }
 
 
@@ -92,6 +95,8 @@ class Reporter:
                     title = f"attempt {self._tree[entry.run].attempts[-1].number}"
                 case r.ValidationEnded(index, fault=Fault() as fault):
                     failure, title = Failure((fault,)), f"validation {index}"
+                case r.TaskFailed(TaskFailure(item=item, fault=Fault() as fault)):
+                    failure, title = Failure((fault,)), f"task {item!r}"
                 case _:
                     continue
             text = f"=== {title}, {_clock(entry.time)} ===\n{failures.in_full(failure)}\n\n"
@@ -184,6 +189,18 @@ class Reporter:
                 self._say(run, say(reason))
             case r.AttemptFailed():
                 self._tell_failure(run, record)
+            case r.TaskFailed(TaskFailure(item=item, fault=Fault() as fault) as failure):
+                subject = f"the task {item!r}"
+                is_whole = failures.prints_errors()
+                text = (
+                    failures.told([fault], subject) if is_whole else f"{subject} {headline(fault)}"
+                )
+                self._say_once(run, failure.kind, text)
+            case r.TasksCounted() if (
+                not self._console.is_live and time.monotonic() >= self._progress_at
+            ):
+                self._progress_at, view = time.monotonic() + PLAIN_PROGRESS_S, self._current_view()
+                routine(run, f"{view.detail()} {view.progress({})[0]}")
             case r.CheckpointCommitted(manifest):
                 self._log(run, f"committed {manifest.name} at report {manifest.row.report}")
             case r.TurnEnded(_, row):
@@ -220,7 +237,9 @@ class Reporter:
     def _tell_of_unused_gpus(self) -> None:
         """When the first trial runs, all those that fit beside it have said what they need."""
         training = self._snapshot.training
-        if self._tree.root.spec.command:  # A script that is no trial sees them without asking.
+        if (
+            self._tree.root.spec.command and not training.tasks
+        ):  # A script that is no trial sees them without asking.
             return
         if not self._backend.policy.is_fixed:
             return  # The workers run elsewhere, on no more than they asked for.
@@ -230,7 +249,7 @@ class Reporter:
         needs += [training.validation.resources] if training.validation else []
         if not any(need.gpus for need in needs) and (found := len(hardware.gpus())):
             how = _ASK_FOR_GPUS.get(
-                training.starter if trials else "", "ScalingConfig(use_gpu=True)"
+                training.starter if trials or training.tasks else "", "ScalingConfig(use_gpu=True)"
             )
             self.warn(
                 f"this machine has {counted(found, 'GPU')}, but the "
@@ -245,7 +264,7 @@ class Reporter:
             self._say(run, f"got {reason}; the workers may save before they are stopped")
         elif state is State.PAUSED and run == ROOT:
             self._say(run, f"PAUSED: {reason}. Next: runward resume {self._folder.handle}")
-        elif state is State.FINISHED and run != ROOT:
+        elif state is State.FINISHED and self._tree[run].role is Role.TRIAL:
             self._tell_finish(run)
         if self._tree[run].is_terminal:
             self._rows.pop(run, None)

@@ -9,6 +9,7 @@ from runward._present import failures
 from runward._present.next_step import next_step
 from runward._present.reasons import headline, say
 from runward._present.trial_failures import failure_groups, sets_apart
+from runward._present.views.map import items_of, told
 from runward._store.snapshot import Snapshot
 from runward._values.words import counted
 
@@ -27,6 +28,7 @@ def findings(snapshot: Snapshot) -> list[Finding]:
     return [
         *_attempts(snapshot),
         *_trials(snapshot),
+        *_tasks(snapshot),
         *_validations(snapshot),
         *(Finding(f"Warning: {say(warning)}") for warning in snapshot.run.warnings),
     ]
@@ -71,6 +73,17 @@ def _trials(snapshot: Snapshot) -> Iterator[Finding]:
         yield Finding(f"And {counted(len(groups) - MAX_GROUPS, 'rarer kind')} of failure.")
 
 
+def _tasks(snapshot: Snapshot) -> Iterator[Finding]:
+    firsts = {each.kind: each for each in snapshot.run.task_failures}
+    for group in snapshot.run.tasks.groups if snapshot.run.tasks else ():
+        if (first := firsts.get(group.kind)) and first.fault:
+            title = f"{counted(group.count, 'task')} failed ({items_of(group)})"
+            trace = failures.told([first.fault], f"The task {first.item!r}")
+            yield Finding(f"{title}\n{trace}", Failure((first.fault,)))
+        else:
+            yield Finding(told(group))
+
+
 def _validations(snapshot: Snapshot) -> Iterator[Finding]:
     runs = {"": snapshot.run} | {f"{name}/": trial for name, trial in snapshot.trials.items()}
     failed = [
@@ -82,8 +95,8 @@ def _validations(snapshot: Snapshot) -> Iterator[Finding]:
     for group in alike(fault for _, fault in failed)[:MAX_GROUPS]:
         first = next(name for name, fault in failed if fault is group[0])
         others = f" and {len(group) - 1} more" if len(group) > 1 else ""
-        told = failures.told(group, f"Validation of {first}{others}")
-        yield Finding(f"{told}\nTraining went on.", Failure((group[0],)))
+        trace = failures.told(group, f"Validation of {first}{others}")
+        yield Finding(f"{trace}\nTraining went on.", Failure((group[0],)))
 
 
 def what_next(snapshot: Snapshot) -> str:

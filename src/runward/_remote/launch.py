@@ -155,7 +155,7 @@ class _Sending:
         request = p.Launch(
             msgspec.json.encode(moved.intent(intent)),
             tuple(f"{key}/{name}" for key, x in self._projects.items() for name in x.empty_folders),
-            {x.name: self._upload(x.chunks(moved.pickled(x.data))) for x in self._pickles},
+            {x.name: self._upload(x.relocated(moved.pickled).chunks()) for x in self._pickles},
             tuple(map(moved.text, self._named)),
         )
         return self._connection.ask(request, p.Started)

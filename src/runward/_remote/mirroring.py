@@ -21,15 +21,16 @@ from runward._store.folder import Folder
 from runward._store.mirror import RECORD, Mirror, Site, read_mirror
 
 _MIRRORED = re.compile(
-    r"journal/\d{6}\.jsonl|([^/]+/)?(error\.txt|metrics/rank-\d+\.jsonl|logs/[^/]+)"
+    r"journal/\d{6}\.jsonl|results/[^/]+|([^/]+/)?(error\.txt|metrics/rank-\d+\.jsonl|logs/[^/]+)"
 )
 
 
 def mirrored_files(folder: Folder, *, is_whole: bool) -> Iterator[Path]:
     """Those of one run of a journal, on either host. Some may not exist."""
     yield from (folder.errors, folder.metrics(0))
-    for parent in (folder.metrics(0).parent, folder.logs) if is_whole else ():
-        names = files.without_drafts(files.names_in(parent))
+    parents = [folder.metrics(0).parent, folder.logs, *[folder.results] * (folder.run == ROOT)]
+    for parent in parents if is_whole else ():
+        names = sorted(files.without_drafts(files.names_in(parent)))  # A map's log comes first.
         yield from (parent / name for name in names if parent / name != folder.metrics(0))
 
 

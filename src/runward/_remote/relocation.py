@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from runward._core.experiment import NAMED
-from runward._model.spec import Script, SweepSpec, TrainSpec
+from runward._model.spec import Script, TrainSpec, WithWorkers
 from runward._store.intent import Intent
 
 _TEXTS = {"SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"}
@@ -40,12 +40,12 @@ class Relocation:
 
     def intent(self, intent: Intent) -> Intent:
         spec = intent.spec
-        assert isinstance(spec, TrainSpec | SweepSpec)
+        assert isinstance(spec, WithWorkers)
         training = self._training(spec.training)
         trials = {
             name: replace(x, pickled=self.pickled(x.pickled)) for name, x in intent.trials.items()
         }
-        spec = replace(spec, trial=training) if isinstance(spec, SweepSpec) else training
+        spec = spec.with_training(training)
         return replace(intent, spec=spec, trials=trials)
 
     def _training(self, spec: TrainSpec) -> TrainSpec:

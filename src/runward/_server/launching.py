@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from runward._controller import main
 from runward._model.errors import ChangedMeanwhileError, RunwardError
-from runward._model.spec import SweepSpec, TrainSpec
+from runward._model.spec import WithWorkers
 from runward._protocol import remote as p
 from runward._remote.pieces import inside, unpack
 from runward._server.copies import ProjectCopy
@@ -116,7 +116,7 @@ class Launcher:
 
     def _start(self, folder: Folder, intent: Intent, request: p.Launch) -> None:
         spec = intent.spec
-        assert isinstance(spec, TrainSpec | SweepSpec)
+        assert isinstance(spec, WithWorkers)
         training = spec.training
         os.chdir(files.make_folder(Path(training.origin.cwd)))
         origin = replace(training.origin, executable=sys.executable, python=python_version())
@@ -126,7 +126,7 @@ class Launcher:
             origin = replace(origin, source=source.name)
         training = replace(training, origin=origin, backend=as_from_here(training.backend))
         training = with_inputs(training, folder)
-        spec = replace(spec, trial=training) if isinstance(spec, SweepSpec) else training
+        spec = spec.with_training(training)
         hands_over = may_hand_over(None if intent.fresh else folder, training)
         main.detach(replace(intent, root=str(folder.root), spec=spec, hands_over=hands_over), code)
 

@@ -60,6 +60,10 @@ class Folder:
         return self.root / "code"
 
     @property
+    def results(self) -> Path:
+        return self.root / "results"
+
+    @property
     def requests(self) -> Path:
         return self.root / "requests"
 

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -13,6 +13,7 @@ from runward._values.metrics import flatten
 TRIAL, TRIAL_DIR = "trial", "trial_dir"
 NAME = r"[^\W\d][\w./-]*"
 
+ITEM = "{}"
 _PLACEHOLDER = re.compile(rf"(?<!\$)(?:\{{(\{{{NAME}\}})\}}|\{{({NAME})\}})")
 """`${name}` is a shell's or Hydra's, and `{{name}}` stands for the text `{name}`."""
 
@@ -53,3 +54,9 @@ def spelled(name: str, value: Any) -> str:
     except TypeError:
         kind = type(value).__name__
         raise UsageError(f"{name!r} is a {kind}, which can't be part of a command") from None
+
+
+def with_item(argv: Sequence[str], item: Any) -> list[str]:
+    """A map's command, with the item in place of each `{}` or, if there is none, at its end."""
+    text = spelled("the item", item)
+    return [word.replace(ITEM, text) for word in argv] + [text] * (not any(ITEM in w for w in argv))

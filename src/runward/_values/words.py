@@ -18,7 +18,7 @@ def needs_extra(what: str, extra: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     """'1 worker', '2 workers'."""
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

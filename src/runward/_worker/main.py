@@ -1,16 +1,9 @@
 """The main function of a worker process: set up, run the task, report the outcome and exit."""
 
-import atexit
 import faulthandler
-import gc
-import io
-import linecache
 import os
 import sys
-import threading
-import traceback
 from contextlib import suppress
-from functools import partial
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -18,23 +11,23 @@ from msgspec.structs import replace
 from runward._core.group.messages import Exiting, Raised, Returned
 from runward._failures.capture import capture
 from runward._failures.stacks import is_ours
-from runward._model.errors import RunwardError, UsageError
+from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
 from runward._model.reasons import Why
 from runward._model.spec import Script
-from runward._os import processes
 from runward._protocol.worker import STACK_SIGNAL, Launch
-from runward._store.code.frozen import children, imports
+from runward._store.code.frozen import children
 from runward._store.code.source import (
-    as_written,
     check_kept,
     copies_of,
     search_path,
     working_directory,
 )
+from runward._worker.exiting import exit_code_of, exit_quickly
+from runward._worker.faults import in_own_files, quote_snapshot
 from runward._worker.link import Link
-from runward._worker.rendezvous import keep_off_dns, leave_group, reseed
+from runward._worker.rendezvous import keep_off_dns, reseed
 from runward._worker.session import STOPPED, Session, Trained
 from runward._worker.tasks import Misuse, Task
 
@@ -55,7 +48,7 @@ def main(link_fd: int | str, stacks_fd: int | str) -> NoReturn:
     code = _run(session)
     if launch.spec.is_script:
         sys.exit(code)
-    _exit_quickly(code)
+    exit_quickly(code)
 
 
 def _run(session: Session) -> int:
@@ -64,17 +57,18 @@ def _run(session: Session) -> int:
     news: News
     try:
         _set_up(session)
-        code, news = 0, task.run()
+        news = task.run()
+        code = int(isinstance(news, Raised))
     except SystemExit as exit_:
-        code = _exit_code(exit_)
+        code = exit_code_of(exit_)
         news = Exiting(code) if code or launch.validates else Returned(launch.rank)
     except Misuse as misuse:
         code, news = 1, Raised(launch.rank, Fault(Kind.USER, Exit.EXCEPTION, f"failed: {misuse}"))
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        _quote_snapshot(error)
-        code, news = 1, Raised(launch.rank, _in_own_files(_fault_of(error, session, task), session))
+        quote_snapshot(error)
+        code, news = 1, Raised(launch.rank, in_own_files(_fault_of(error, session, task), session))
     if os.getpid() != pid:  # A child of the user's own fork has run off the end of their code.
         return code
     if session.state:
@@ -137,45 +131,3 @@ def _fault_of(error: BaseException, session: Session, task: Task) -> Fault:
     if isinstance(script, Script) and isinstance(error, ImportError | OSError) and not began:
         return Fault(fault.kind, fault.exit, f"could not run {script.argv[0]}: {fault.message}")
     return fault
-
-
-def _quote_snapshot(error: BaseException) -> None:
-    """Make a traceback quote the snapshot, as the files may be edited or not on this node."""
-    for file in {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}:
-        with suppress(RunwardError, OSError):
-            if file not in linecache.cache and (text := imports.frozen_text(file)):
-                imports.quote(file, text)
-
-
-def _in_own_files(fault: Fault, session: Session) -> Fault:
-    """Replace the snapshot's paths, which differ by node and make one bug look like several."""
-    own = partial(as_written, origin=session.launch.spec.origin, folder=session.folder)
-    return replace(
-        fault,
-        message=own(fault.message) if isinstance(fault.message, str) else fault.message,
-        frames=tuple(replace(frame, file=own(frame.file)) for frame in fault.frames),
-        traceback=own(fault.traceback),
-        full_traceback=own(fault.full_traceback),
-    )
-
-
-def _exit_code(exit_: SystemExit) -> int:
-    if isinstance(exit_.code, int | None):
-        return (exit_.code or 0) & 0xFF
-    print(exit_.code, file=sys.stderr)
-    return 1
-
-
-def _exit_quickly(code: int) -> NoReturn:
-    """Do what Python does at exit, but for tearing modules down, which takes torch 0.4 s."""
-    with suppress(BaseException):
-        threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    if code == 0:  # After a failure the peers may be stuck in a collective, which this waits for.
-        leave_group()
-    for item in gc.get_objects():
-        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with suppress(OSError, ValueError):
-                item.flush()
-    processes.libc().fflush(None)
-    os._exit(code)

@@ -1,4 +1,4 @@
-"""The three things that a worker can run: a training function, a validation and a script."""
+"""What a worker can run: a training function, a validation, a script, or a map's tasks."""
 
 import os
 import runpy
@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 
-from runward._core.group.messages import CannotStart, Op, Returned, Returning
+from runward._core.group.messages import CannotStart, Op, Raised, Returned, Returning
 from runward._model.errors import RunwardError, UsageError
 from runward._model.reports import Metrics
 from runward._model.spec import Function, Script, Torch
@@ -32,11 +32,16 @@ class Task:
         self.is_setting_up = True
         """While this is true, an exception is runward's failure and not the user's."""
 
-    def run(self) -> Returned:
+    def run(self) -> Returned | Raised:
         task, rank = self._session.launch.spec.task, self._session.rank
         self.is_setting_up = False
         if self._session.launch.validates:
             return Returned(rank, self._validate())
+        if self._session.launch.spec.tasks:
+            from runward._worker.mapping.worker import MapWorker
+
+            self._await_ranks(with_store=False)
+            return MapWorker(self._session, self._load, self._run_python).run()
         frameworks.watch_imports(self._session)
         try:
             if isinstance(task, Function):
@@ -88,13 +93,12 @@ class Task:
 
     def _run_script(self, task: Script) -> None:
         argv = task.argv if task.overrides is None else self._filled(task, task.overrides)
-        name, program = argv[0], task.form == "program"
+        program = task.form == "program"
         self._load_retry_rules()
         hydra_folders.keep_in(
             str(self._session.folder.outputs), is_trial=task.overrides is not None
         )
         self._await_ranks(with_store=not program and "torch" in sys.modules)
-        sys.argv = list(argv)
         if program:
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
                 signal.signal(number, signal.SIG_DFL)
@@ -102,7 +106,11 @@ class Task:
                 children.run_program(argv)
             except RunwardError as error:
                 raise Misuse(str(error)) from None
-        elif task.form == "module":
+        self._run_python(task, argv)
+
+    def _run_python(self, task: Script, argv: Sequence[str]) -> None:
+        name, sys.argv = argv[0], list(argv)
+        if task.form == "module":
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
             origin = self._session.launch.spec.origin

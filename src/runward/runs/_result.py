@@ -170,6 +170,8 @@ class Result:
         if storage_filesystem is not None:
             raise UsageError("from_path has no argument 'storage_filesystem': give a local folder")
         snapshot = Snapshot.read(find_run(path, storage_path="."))
+        if snapshot.kind == "map":
+            raise UsageError(f"{path} is a map: use runs.get(path).values()")
         if snapshot.kind == "sweep":
             raise UsageError(f"{path} is a sweep: use runs.get(path).result(), or a trial's path")
         return result_of(snapshot)

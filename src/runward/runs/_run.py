@@ -11,6 +11,7 @@ from runward.runs._reading import locate, read, read_afresh, watch
 if TYPE_CHECKING:
     from runward.runs._grid import ResultGrid
     from runward.runs._result import Result
+    from runward.runs._values import Values
 
 
 def get(name_or_path: StrPath, *, storage_path: StrPath | None = None) -> "Run":
@@ -74,14 +75,25 @@ class Run:
                 return snapshot.status
         raise TimeoutError(f"{self.name} has not ended within {timeout_s} s")
 
-    def result(self) -> "Result | ResultGrid":
-        """Wait for the end and give the result, whose `error` says if the run failed."""
+    def values(self) -> "Values":
+        """A map's values, without waiting: those of the tasks that have ended can be read."""
+        from runward.runs._values import Values
+
+        return Values(self._folder)
+
+    def result(self) -> "Result | ResultGrid | Values":
+        """Wait for the end and give the result, whose `error` says if the run failed.
+
+        A map's result is its values, whose `errors` do.
+        """
         from runward.runs._grid import ResultGrid
         from runward.runs._result import result_of
 
         status, snapshot = self.wait(), read(self._folder)
         if not snapshot.run.is_terminal:
             raise RunwardError(f"{self.name} is {status} and has no controller: resume() it first")
+        if snapshot.kind == "map":
+            return self.values()
         return ResultGrid(snapshot) if snapshot.kind == "sweep" else result_of(snapshot)
 
     def fetch(

@@ -51,7 +51,8 @@ def abort(folder: Folder) -> None:
     now = read(folder)
     if now.run.is_terminal:
         return
-    if not (now.attended or (now.goes_on and now.run.role is Role.TRIAL)):
+    is_steered = now.attended or (now.goes_on and now.run.role is Role.TRIAL)
+    if not is_steered or now.run.role is Role.WORKER:
         _refuse_part(folder, "abort")
     journal, created_at, takeovers, ending = now.journal, now.run.created_at, 0, None
     while ending is None:
@@ -286,8 +287,9 @@ def _first_ending(entries: Iterable[Entry], run: str) -> State | None:
 
 def _refuse_part(folder: Folder, verb: str) -> None:
     if folder.run != ROOT:
-        is_trial = Snapshot.read(folder).run.role is Role.TRIAL
-        what, owner = ("a trial", "its sweep") if is_trial else ("a run's job", "that run")
+        parts = {Role.TRIAL: ("a trial", "its sweep"), Role.WORKER: ("a worker", "its map")}
+        role = Snapshot.read(folder).run.role or Role.ALLOCATION
+        what, owner = parts.get(role, ("a run's job", "that run"))
         raise UsageError(f"{folder.name} is {what}: {verb} {owner}, {folder.root.name}")
 
 

@@ -4,11 +4,13 @@ import ast
 import importlib.machinery
 import importlib.util
 import os
+import re
 import shutil
 import sys
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -58,6 +60,32 @@ def with_script(
         experiment=of_script(script, file, arguments, source),
     )
     return spec, source
+
+
+def script_of(argv: Sequence[str]) -> Script:
+    """A script of this Python's is forked from the warm server. Anything else is a program."""
+    first, *rest = argv
+    if first.endswith(".py") and not names_in([first]):
+        return Script(tuple(argv))
+    rest = rest[1:] if rest[:1] == ["-u"] else rest
+    form: Any = "module" if rest[:1] == ["-m"] else "file"
+    rest = rest[1:] if form == "module" else rest
+    is_plain = rest and not rest[0].startswith("-") and not names_in(rest[:1])
+    return (
+        Script(tuple(rest), form)
+        if is_plain and _is_ours(first)
+        else Script(tuple(argv), "program")
+    )
+
+
+def _is_ours(program: str) -> bool:
+    """Environments share an interpreter through links, and differ in the folder of the link."""
+    if not re.fullmatch(r"python[\d.]*", os.path.basename(program)):
+        return False
+    if (found := shutil.which(program)) is None:
+        return program in ("python", "python3")
+    folders = (os.path.dirname(os.path.abspath(path)) for path in (found, sys.executable))
+    return os.path.samefile(*folders) and os.path.samefile(found, sys.executable)
 
 
 def _source_of(script: str, form: str, sys_path: list[str]) -> str | None:

@@ -16,12 +16,11 @@ from runward._model.spec import (
     Origin,
     Resources,
     RetentionPolicy,
-    RootSpec,
     Script,
-    SweepSpec,
     Torch,
     TrainSpec,
     ValidationSpec,
+    WithWorkers,
 )
 from runward._store.checkpoints.remote import check_url
 from runward._store.code.contents import with_inputs
@@ -62,6 +61,8 @@ class Training(msgspec.Struct, frozen=True):
     """It is a trainable class that can save itself."""
     retry: RetryPolicy | None = None
     """A script's own, in place of the `FailureConfig`'s."""
+    is_mapped: bool = False
+    """The function takes an item, and may be a class or a built-in."""
 
 
 def build(
@@ -130,7 +131,7 @@ def build_code(
         function,
         {} if config is None else config,
         main_sources(),
-        takes_config(function),
+        training.is_mapped or takes_config(function),
         training.trial_key,
         tuple(sys.argv),
     )
@@ -158,14 +159,11 @@ def build_code(
     return spec, [code, *source, *filter(None, [validation_code])]
 
 
-def intent_of(folder: Folder, spec: RootSpec, run_config: RunConfig) -> Intent:
+def intent_of(folder: Folder, spec: WithWorkers, run_config: RunConfig) -> Intent:
     allowed = run_config.allow_changes
     if not isinstance(allowed, bool):
         allowed = texts("allow_changes", allowed)
-    if isinstance(spec, SweepSpec):
-        spec = replace(spec, trial=with_inputs(spec.trial, folder))
-    elif isinstance(spec, TrainSpec):
-        spec = with_inputs(spec, folder)
+    spec = spec.with_training(with_inputs(spec.training, folder))
     return Intent(str(folder.root), spec, allowed=allowed, fresh=run_config.fresh)
 
 

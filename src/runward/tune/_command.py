@@ -2,20 +2,18 @@
 
 import os
 import re
-import shutil
-import sys
 from collections.abc import Sequence
-from typing import Any
 
 from runward._core.children.search import Config
 from runward._model.errors import UsageError
 from runward._model.retry import RetryPolicy
-from runward._model.spec import Printout, Resources, Script
+from runward._model.spec import Printout, Resources
 from runward._values import placeholders
 from runward._values.arguments import closest, instance, optional, texts
 from runward._values.unsupported import unsupported
 from runward.train import ScalingConfig
 from runward.train._config import resources_of
+from runward.train._scripts import script_of
 from runward.tune._space.containers import contents, is_section, join
 
 _OWN = (placeholders.TRIAL, placeholders.TRIAL_DIR)
@@ -99,32 +97,6 @@ def parameters_of(space: Config, prefix: str = "") -> list[str]:
         is_nested = is_section(value) and value and "grid_search" not in value
         names += parameters_of(value, join(prefix, key)) if is_nested else [join(prefix, key)]
     return names
-
-
-def script_of(argv: Sequence[str]) -> Script:
-    """A script of this Python's is forked from the warm server. Anything else is a program."""
-    first, *rest = argv
-    if first.endswith(".py") and not placeholders.names_in([first]):
-        return Script(tuple(argv))
-    rest = rest[1:] if rest[:1] == ["-u"] else rest
-    form: Any = "module" if rest[:1] == ["-m"] else "file"
-    rest = rest[1:] if form == "module" else rest
-    is_plain = rest and not rest[0].startswith("-") and not placeholders.names_in(rest[:1])
-    return (
-        Script(tuple(rest), form)
-        if is_plain and _is_ours(first)
-        else Script(tuple(argv), "program")
-    )
-
-
-def _is_ours(program: str) -> bool:
-    """Environments share an interpreter through links, and differ in the folder of the link."""
-    if not re.fullmatch(r"python[\d.]*", os.path.basename(program)):
-        return False
-    if (found := shutil.which(program)) is None:
-        return program in ("python", "python3")
-    folders = (os.path.dirname(os.path.abspath(path)) for path in (found, sys.executable))
-    return os.path.samefile(*folders) and os.path.samefile(found, sys.executable)
 
 
 def _is_within(inner: str, outer: str) -> bool:

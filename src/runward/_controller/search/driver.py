@@ -58,7 +58,7 @@ class SearchDriver:
 
     def load(self) -> Awaitable[Posts]:
         spec, snapshot = self._spec, self._snapshot
-        if not (spec.training and (spec.training.stop_code or spec is not spec.training)):
+        if not (spec.training and (spec.training.stop_code or isinstance(spec, SweepSpec))):
             return asyncio.sleep(0, [])
         self._is_usable = True
         sys.path += [entry for entry in spec.training.origin.sys_path if entry not in sys.path]

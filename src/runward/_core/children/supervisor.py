@@ -107,8 +107,7 @@ class Supervisor(Machine):
                 self._is_choosing, self._has_news = True, False
                 self._emit(i.ChooseTurns(self._can_grow))
             case e.RoomFound() if self.wants_room:
-                self._is_proposing = True
-                self._emit(i.ProposeChild(self._created))
+                self._propose()
             case e.ChildProposed():
                 self._take_proposal(event)
             case e.TurnsChosen(turns):
@@ -191,6 +190,10 @@ class Supervisor(Machine):
     def _run(self) -> None:
         self._move(State.SCHEDULING)
         self._move(State.RUNNING)
+
+    def _propose(self) -> None:
+        self._is_proposing = True
+        self._emit(i.ProposeChild(self._created))
 
     def _take_proposal(self, proposal: e.ChildProposed) -> None:
         self._is_proposing, self._has_news = False, True

@@ -170,12 +170,16 @@ class AttemptMachine:
                 self._rescue.note_offer(rank, steps)
             case m.AskCheckpoints(rank, validated, timeout_s):
                 self._ask_controller([rank], e.CheckpointsWanted(rank, validated, timeout_s))
+            case m.AskTasks(count) if not is_settled:
+                self._ask_controller([0], e.TasksWanted(count))
+            case e.TasksDone():
+                self._outbox.send(event)
             case i.Proceed(_, attempt) if self._is_stop_wanted or attempt not in (
                 None,
                 self._number,
             ):
                 pass
-            case i.ListCheckpoints() | i.Proceed() if self._questions.take(event):
+            case i.ListCheckpoints() | i.Proceed() | i.GiveTasks() if self._questions.take(event):
                 self._expect_life()
             case i.SaveAndStop():
                 self._is_stop_wanted = True
@@ -369,7 +373,7 @@ class AttemptMachine:
     # Silence and warnings.
 
     def _expect_life(self) -> None:
-        if not self._is_settled and not self._questions.are_open:
+        if not (self._is_settled or self._questions.are_open or self._spec.tasks):
             wait_s = self._spec.hang_timeout_s or SILENCE_WARNING_S
             self._timers[Timer.SILENCE] = self._outbox.now + wait_s
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol, TypeVar
 
 from runward._core import instructions as i
-from runward._core.events import FromGroup, GroupEnded, ValidationGone
+from runward._core.events import FromGroup, GroupEnded, Reported, TasksWanted, ValidationGone
 from runward._core.group.messages import Vacate
 from runward._core.pool.faults import VACATED
 from runward._model.data import Data
@@ -13,6 +13,8 @@ from runward._model.spec import TrainSpec
 
 SAVING_SHARE = 0.75
 """Workers get this share of the time limit's warning to save. The rest is for stopping them."""
+
+_FOR_THE_MOMENT = i.WarnGroup | i.Proceed | i.ListCheckpoints | i.GiveTasks | i.JoinGroup
 
 
 class Addressed(Protocol):
@@ -44,14 +46,19 @@ def orders_to_replay(
             case FromGroup():
                 earlier[ticket].append(message)
     for sent in orders:
-        is_stale = isinstance(sent.order, i.WarnGroup | i.Proceed | i.ListCheckpoints | i.JoinGroup)
+        is_stale = isinstance(sent.order, _FOR_THE_MOMENT)
         if sent.ticket not in ended and not is_stale:
             yield sent, earlier[sent.ticket] if isinstance(sent.order, i.StartGroup) else []
 
 
-def verdict_unasked(spec: TrainSpec, report: int) -> i.Proceed | i.SaveAndStop:
+def answer_unasked(spec: TrainSpec, news: FromGroup) -> i.GroupOrder | None:
     """What ranks do that wait for an absent controller. One of a population must not run ahead."""
-    return i.SaveAndStop() if spec.takes_turns else i.Proceed(report)
+    match news.news:
+        case Reported(row) if not row.is_printed:
+            return i.SaveAndStop() if spec.takes_turns else i.Proceed(row.report)
+        case TasksWanted():
+            return i.GiveTasks(news.number)
+    return None
 
 
 class JobLimits(Data, frozen=True):

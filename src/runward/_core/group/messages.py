@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
-from runward._core.events import FromGroup, StoredState, Tick
+from runward._core.events import FromGroup, StoredState, TasksDone, Tick
 from runward._core.instructions import GroupOrder
 from runward._model.checkpoints import (
     KeptCheckpoint,
@@ -15,6 +15,7 @@ from runward._model.checkpoints import (
 from runward._model.data import Data
 from runward._model.faults import Fault
 from runward._model.reports import Row
+from runward._model.tasks import Ranges
 from runward._model.timing import GpuUse
 
 
@@ -77,6 +78,10 @@ class AskCheckpoints(Data, frozen=True, tag="AskCheckpoints"):
     rank: int
     validated: bool
     timeout_s: float | None = None
+
+
+class AskTasks(Data, frozen=True, tag="AskTasks"):
+    count: int
 
 
 class Lap(Data, frozen=True, array_like=True):
@@ -193,6 +198,8 @@ FromWorker = (
     | AwaitCommits
     | Join
     | AskCheckpoints
+    | AskTasks
+    | TasksDone
     | Stepped
     | Saved
     | Offer
@@ -365,6 +372,7 @@ class Answer(Data, frozen=True, tag="Answer"):
     checkpoints: tuple[KeptCheckpoint, ...] = ()
     preemption: Preemption | None = None
     next_step: NextStep | None = None
+    tasks: Ranges = ()
     is_last_step: bool = False
     """With a verdict: the ranks are to ask for a `NextStep` as soon as this step ends."""
 

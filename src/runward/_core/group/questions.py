@@ -7,7 +7,7 @@ from runward._core import instructions as i
 from runward._core.group import messages as m
 from runward._core.group.outbox import Outbox
 
-Question = e.Reported | e.CheckpointsWanted
+Question = e.Reported | e.CheckpointsWanted | e.TasksWanted
 
 
 class Questions:
@@ -33,10 +33,13 @@ class Questions:
         self._numbers |= dict.fromkeys(ranks, self._outbox.sent)
         self._report = question.row.report if isinstance(question, e.Reported) else None
 
-    def take(self, order: i.Proceed | i.ListCheckpoints) -> bool:
+    def take(self, order: i.Proceed | i.ListCheckpoints | i.GiveTasks) -> bool:
         """Returns whether any rank was released."""
         if isinstance(order, i.Proceed):
             return order.report == self._report and self.give_verdict(m.Answer())
+        if isinstance(order, i.GiveTasks):
+            is_wanted = self._numbers.get(0) == order.question
+            return is_wanted and self._release([0], m.Answer(tasks=order.ranges))
         is_wanted = self._numbers.get(order.rank) == order.question
         return is_wanted and self._release([order.rank], m.Answer(checkpoints=order.checkpoints))
 

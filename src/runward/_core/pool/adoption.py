@@ -21,7 +21,9 @@ def still_owed(
                 attempts[item.ticket] = attempt
             case e.FromGroup(news=e.GroupEnded()):
                 ended.add(item.ticket)
-            case e.FromGroup(news=e.Reported() | e.CheckpointsWanted() as question):
+            case e.FromGroup(
+                news=e.Reported() | e.CheckpointsWanted() | e.TasksWanted() as question
+            ):
                 asker = item.ticket, getattr(question, "rank", None)
                 answered.add(id(questions.get(asker)))
                 questions[asker] = item

@@ -2,6 +2,7 @@
 
 from runward._present.views.base import View
 from runward._present.views.job import JobView
+from runward._present.views.map import MapView
 from runward._present.views.sweep import SweepView
 from runward._present.views.training import TrainingView, TrialView
 from runward._store.snapshot import Snapshot
@@ -10,6 +11,7 @@ VIEWS: dict[str, type[View]] = {
     "train": TrainingView,
     "trial": TrialView,
     "sweep": SweepView,
+    "map": MapView,
     "job": JobView,
 }
 

@@ -49,7 +49,7 @@ def with_inputs(spec: TrainSpec, folder: Folder) -> TrainSpec:
         return os.path.realpath(os.path.join(spec.origin.cwd, name))
 
     def is_input(name: str) -> bool:
-        is_named = spec.is_script and name in named and (journal or not says_data(name))
+        is_named = bool(spec.command) and name in named and (journal or not says_data(name))
         was_edited = bool(is_named) and _modified_at(path_of(name)) > live_until
         return was_edited or f"read {path_of(name)}" in uses
 

@@ -4,6 +4,7 @@ Large buffers, such as numpy arrays, are stored beside the pickle and mapped whe
 so any number of trials share one copy until they write to it.
 """
 
+import copy
 import json
 import mmap
 import os
@@ -51,7 +52,7 @@ class Pickled:
     def __init__(self, value: object) -> None:
         buffers: list[pickle.PickleBuffer] = []
         self.data = dumps(value, buffers.append)
-        self.name = f"{os.urandom(8).hex()}.pickle"
+        self.name = new_name()
         self._buffers = [buffer.raw() for buffer in buffers]
 
     @property
@@ -59,15 +60,25 @@ class Pickled:
         return b"\x07marshal" in self.data
 
     def save(self, folder: Folder) -> None:
-        files.write_new(folder.code / self.name, self.chunks(self.data))
+        files.write_new(folder.code / self.name, self.chunks())
 
-    def chunks(self, data: bytes) -> Iterator[bytes | memoryview]:
-        """The file's bytes, with this pickle in it."""
-        parts = [memoryview(data), *self._buffers]
+    def relocated(self, change: Callable[[bytes], bytes]) -> "Pickled":
+        """A copy for another host. `change` rewrites the paths in a pickle."""
+        moved = copy.copy(self)
+        moved.data = change(self.data)
+        return moved
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The file's bytes."""
+        parts = [memoryview(self.data), *self._buffers]
         sizes = json.dumps([len(part) for part in parts]).encode() + b"\n"
         for part in (memoryview(sizes), *parts):
             yield part
             yield bytes(-len(part) % _ALIGNMENT)
+
+
+def new_name() -> str:
+    return f"{os.urandom(8).hex()}.pickle"
 
 
 def python_version() -> str:
@@ -76,6 +87,12 @@ def python_version() -> str:
 
 
 def load(folder: Folder, name: str) -> Any:
+    data, *buffers = load_buffers(folder, name)
+    return loads(data, buffers)
+
+
+def load_buffers(folder: Folder, name: str) -> list[memoryview]:
+    """The pickle and then its buffers. Nothing is unpickled."""
     with (folder.code / name).open("rb") as file:
         sizes = file.readline()
         whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
@@ -84,7 +101,7 @@ def load(folder: Folder, name: str) -> Any:
         at += -at % _ALIGNMENT
         parts.append(whole[at : at + size])
         at += size
-    return loads(parts[0], parts[1:])
+    return parts
 
 
 def pack_sources(lines_by_file: dict[str, list[str]]) -> bytes:
