@@ -8,6 +8,7 @@ import pytest
 from runward import runs, train, tune
 from runward._model.errors import UsageError
 from runward.train.collective import all_gather
+from runward.train.torch import TorchTrainer
 from support import eventually
 from tests.state.runs import elastic, export, fit, logged, trainer
 from tests.train import kit
@@ -45,6 +46,42 @@ def test_through_4_2_3_1_and_4_workers_the_weights_are_those_of_a_fixed_run():
 def test_batches_are_refused_with_the_name_of_what_works():
     with pytest.raises(train.TrainingFailedError, match=r"steps\(loader, micro_batches"):
         fit(workers=(1, 2))
+
+
+def depends_on_the_size(config):
+    import torch
+
+    from runward.train.torch import State, prepare_model
+
+    context, how = train.get_context(), config["how"]
+    rank, size = context.get_world_rank(), context.get_world_size()
+    data = torch.ones(48, 1)
+    if how == "Subsets":
+        data = torch.utils.data.Subset(data, range(rank, 48, size))
+    elif how == "the data":
+        data = data[rank::size]
+    loader = torch.utils.data.DataLoader(data, 4 // size if how == "the batch size" else 4)
+    model = prepare_model(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    state = State(model=model, optimizer=optimizer)
+    for step in state.steps(loader, micro_batches=size if how == "micro" else 2, epochs=10**6):
+        for inputs in step:
+            model(inputs).square().mean().backward()
+        optimizer.step()
+        if (rank, state.step) == (0, 1):
+            runs.get("run").resize(1)
+
+
+@pytest.mark.parametrize("how", ["Subsets", "the data", "the batch size", "micro"])
+def test_steps_that_would_change_with_the_size_are_refused(how):
+    config = train.RunConfig("run")
+    with pytest.raises(train.TrainingFailedError, match=f"{how}(, and steps|(_batches)? was)"):
+        TorchTrainer(
+            depends_on_the_size,
+            train_loop_config={"how": how},
+            scaling_config=train.ScalingConfig((1, 2)),
+            run_config=config,
+        ).fit()
 
 
 def saves_each_step():

@@ -91,6 +91,7 @@ class LeadAgent:
         self._policy = ExitPolicy(link.limits, host.clock())
         self._spawners: list[Spawner] = []
         self._up = AgentsUp(())
+        self._has_left_group = False
         self._lost: set[int] = set()
         self._guests: Guests | None = None
         self._joining: Joining | None = None
@@ -167,7 +168,7 @@ class LeadAgent:
         match message.order:
             case Dismiss():
                 self._policy.on_dismissed()
-            case i.StartGroup() if self._policy.is_vacating:
+            case i.StartGroup() if self._policy.is_vacating or self._has_left_group:
                 send(FromGroup(1, GroupEnded()))
             case i.StartValidation(manifest=manifest) if self._policy.is_vacating:
                 send(ValidationGone(manifest.index))
@@ -210,7 +211,8 @@ class LeadAgent:
         self._joining = Joining(order, alive, self._host.reach, own, self._leave_group)
 
     def _leave_group(self, fault: Fault | None) -> None:
-        if not self._policy.is_dismissed:
+        if not self._has_left_group:
+            self._has_left_group = True
             self._policy.on_dismissed()
             self._host.send(0, ROOT, AgentsLeaving(fault))
             asyncio.get_running_loop().call_soon(self._review)

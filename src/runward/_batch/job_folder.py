@@ -17,11 +17,11 @@ from msgspec.structs import replace
 
 from runward._agent.output import Output
 from runward._batch import wrapper
-from runward._batch.outcome import read_outcome, read_starts
+from runward._batch.outcome import read_array, read_outcome, read_starts
 from runward._batch.transport import MAX_READ_BYTES, Transport
 from runward._core.job_steps import Done, Refused
 from runward._model.exit_codes import Exit
-from runward._model.jobs import ScriptOutcome, Submission
+from runward._model.jobs import ArrayTasks, ScriptOutcome, Submission
 from runward._model.spec import JobSpec
 from runward._protocol.controller import Lines
 from runward._store import files
@@ -53,6 +53,8 @@ class JobFolder:
         self.path = spec.folder or str(folder.job)
         self._consoles: dict[Path, Output] = defaultdict(lambda: Output(None, "", show))
         self._starts: dict[str, int] = {}
+        self.array: ArrayTasks | None = None
+        """As of the last `fetch_progress`."""
 
     async def upload(self, job: Submission, script: str, with_inputs: bool) -> Done | Refused:
         with tempfile.TemporaryFile(dir=self._folder.path) as archive:
@@ -97,6 +99,7 @@ class JobFolder:
             await asyncio.sleep(0)
         # Part of an id could be another job's, so a torn claim counts as none.
         owner = claim.decode(errors="replace").strip() if _WHOLE_CLAIM.fullmatch(claim) else ""
+        self.array = read_array(outcome)
         return JobProgress(None if owner in ("", _NOBODY) else owner, read_outcome(outcome))
 
     def tail(self, job: Submission, size: int) -> str:

@@ -232,6 +232,7 @@ class JobRunner:
         seen = Seen(status, owner and _full_id(owner, [job.id or ""]), outcome)
         if status is None:
             return seen
+        seen = replace(seen, tasks=self._job_folder.array)
         files.replace(self._folder.polled, b"")
         if status.cause and status.phase is Phase.NEVER_RUNNABLE:
             cause = self._scheduler.blame(status.cause, self._request(job))

@@ -147,9 +147,21 @@ def header(scheduler: Scheduler, spec: JobSpec, job: Submission) -> str:
         shell="/bin/bash",
         requeue=own_request(scheduler, spec).requeue or (False if _counts_reruns(spec) else None),
         avoid_nodes=job.avoid,
-        directives=spec.directives,
+        directives=(*spec.directives, *_rest_of_array(scheduler, spec, job)[0]),
     )
     return scheduler.header(request, os.fsdecode(spec.script or b""))
+
+
+def _rest_of_array(
+    scheduler: Scheduler, spec: JobSpec, job: Submission
+) -> tuple[list[str], list[str]]:
+    """The directives and the shell lines that leave out the tasks which have succeeded."""
+    if not job.skipped:
+        return [], []
+    given = [*scheduler.read_request(os.fsdecode(spec.script or b"")).directives, *spec.directives]
+    if (rest := scheduler._allocations.rest_of_array(given, job.skipped)) is None:
+        return [], []
+    return [rest[0]], [f"export {name}={value}" for name, value in rest[1].items()]
 
 
 def _counts_reruns(spec: JobSpec) -> bool:
@@ -198,7 +210,7 @@ def start_folders(scheduler: Scheduler, spec: JobSpec) -> list[str]:
 def write(scheduler: Scheduler, spec: JobSpec, job: Submission, *, has_agents: bool = False) -> str:
     """Return the script. With agents it records no warning, since they report unfinished work."""
     own = own_request(scheduler, spec)
-    name, lines = own.name or spec.name, []
+    name, lines = own.name or spec.name, _rest_of_array(scheduler, spec, job)[1]
     if variable := scheduler.job_name_variable:  # Scripts build paths from it, so no token.
         lines.append(f"export {variable}={quoted(name)}")
     if scheduler._submits_in_place and not own.appends:  # The job's srun would take ours over.

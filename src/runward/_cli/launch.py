@@ -8,7 +8,7 @@ from typing import Any, Literal
 import click
 
 from runward._cli import completion
-from runward._cli.common import detach_option, exit_as
+from runward._cli.common import after_option, detach_option, exit_as
 from runward._cli.resources import scheduler_options
 from runward._cli.script_layout import Layout
 from runward._model.errors import UsageError
@@ -158,6 +158,7 @@ _OPTIONS = [
         shell_complete=completion.files,
         help="Send this to a cluster's host, although git ignores it or it is large.",
     ),
+    after_option,
     detach_option,
     click.option(
         "--standalone", is_flag=True, expose_value=False, help="Always so. For torchrun users."
@@ -190,6 +191,7 @@ class Launch(Layout):
     hang_timeout: float | None
     grace_period: float | None
     start_method: Literal["fork", "spawn"] | None
+    after: tuple[str, ...]
     detach: bool
     on: str
     inputs: tuple[str, ...]

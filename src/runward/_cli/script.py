@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from runward._cli import completion
 from runward._cli.launch import Launch, LaunchCommand, launch_options
@@ -21,6 +22,7 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
     from runward._store.code.contents import with_inputs
+    from runward.runs._chains import references
     from runward.train._backends import backend_spec, run_folder
     from runward.train._scripts import with_script
 
@@ -36,5 +38,6 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     )
     spec, source = with_script(settings, task, snapshot=backend.snapshot)
     folder = run_folder(launch.name, None, Path(script).stem, backend)
+    spec = replace(spec, after=references(launch.after, folder, spec.backend))
     spec, allowed = with_inputs(spec, folder), launch.allowed_changes
     launch.start(Intent(str(folder.root), spec, allowed=allowed, fresh=launch.fresh), source)

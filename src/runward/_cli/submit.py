@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from runward._cli import completion
-from runward._cli.common import detach_option, exit_as
+from runward._cli.common import after_option, detach_option, exit_as
 from runward._cli.resources import scheduler_options
 from runward._model.errors import UsageError
 
@@ -69,6 +69,7 @@ class _Submit(click.Command):
 @click.option("--max-continuations", type=int, default=0, help="After reaching the time limit.")
 @click.option("--retry-on", multiple=True, type=int, metavar="CODE", help="Retry this exit code.")
 @click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing.")
+@after_option
 @detach_option
 @click.argument(
     "words",

@@ -106,6 +106,7 @@ def sweep(
         failure_config=tune.FailureConfig(hang_timeout_s=launch.hang_timeout_s),
         allow_changes=launch.allowed_changes,
         fresh=launch.fresh,
+        after=launch.after,
     )
     folder = run_folder(launch.name, None, Path(task.argv[0]).stem, backend)
     launch.start(*planned_sweep(trainable, parameters.space, config, run_config, folder, "sweep"))

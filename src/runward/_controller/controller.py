@@ -165,6 +165,7 @@ class Controller:
             while self._events:
                 self._decide(*self._events.popleft())
             self._record_and_act()
+            root = self._machines.get(ROOT, root)  # A wait for other runs may have ended.
             self.pool.plan(root.demand)
             # With events waiting, a child may be about to take the room.
             if not self._events and root.wants_room and self.pool.has_room:
@@ -245,6 +246,10 @@ class Controller:
                 if earlier := self._job_steps.get(run):
                     earlier.cancel()
                 self._job_steps[run] = self.spawn(self._take_job_step(run, instruction))
+            case i.Begin():
+                stored = self._services.store_for(run).in_folder(is_live=False)
+                self._enlist(run, e.Surveyed(stored))
+                self.post(run, e.Admitted())
             case i.Tidy():
                 self.spawn(self._tidy(run))
             case i.Leave():

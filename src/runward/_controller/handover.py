@@ -5,14 +5,12 @@ import math
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from runward._backends.batch.follow_up import FollowUp
-from runward._backends.batch.settings import BatchSettings
 from runward._batch.inside import NO_SUBMITS, HostJob, InsideRunner
 from runward._batch.runner import JobRunner
 from runward._controller.controller import Controller
 from runward._core import events as e
+from runward._core.chain import awaited_jobs
 from runward._core.handover import Seat, Standing, patience_s, standing_of
 from runward._model.reasons import Text, Why, is_for
 from runward._model.records import ROOT
@@ -31,13 +29,9 @@ class Handover:
     """Goes with a controller in one of the run's jobs or, with no `host`, on a login node."""
 
     def __init__(self, lease: Lease, host: HostJob | None) -> None:
-        training = lease.tree.root.spec.training
-        assert training is not None
         self._lease, self._host, self._standby = lease, host, StandbyFolder(lease.folder)
-        settings = msgspec.convert(training.backend, BatchSettings)
-        self._follow_up = FollowUp(
-            lease.folder, settings, training, host.environment if host else None
-        )
+        environment = host.environment if host else None
+        self._follow_up = FollowUp(lease.folder, lease.tree.root.spec, environment)
         self._seat = (
             Seat.LOGIN_NODE if host is None else Seat.WORK_JOB if host.name else Seat.FOLLOW_UP_JOB
         )
@@ -69,7 +63,10 @@ class Handover:
                 await in_thread(self._follow_up.cancel)
             elif is_due or (host and host.name and ids == before):  # Not for each of several jobs.
                 await self._keep_followed(controller, ids, is_last=is_due)
-            if is_due and self._queued() == ids:
+            is_alone = (
+                standing is Standing.AWAITING and self._can_submit and not ids <= self._followed
+            )
+            if is_due and self._queued() == ids and not (is_alone and seat is Seat.LOGIN_NODE):
                 break
             await asyncio.sleep(LOOK_S)
         else:
@@ -77,10 +74,10 @@ class Handover:
         controller.dismiss()
 
     def _queued(self) -> set[str]:
-        jobs = (run.job for run in self._lease.tree.live_allocations.values())
-        return {job.id for job in jobs if job and job.id} | (
-            {self._host.id} if self._host else set()
-        )
+        root, own = self._lease.tree.root, [self._host.id] if self._host else []
+        jobs = [run.job for run in self._lease.tree.live_allocations.values()]
+        jobs += [root.open_attempt.job] if root.open_attempt else []
+        return {*(job.id for job in jobs if job and job.id), *awaited_jobs(root), *own}
 
     async def _keep_followed(self, controller: Controller, ids: set[str], *, is_last: bool) -> None:
         is_time = is_last or time.monotonic() >= self._retry_at

@@ -32,6 +32,7 @@ from runward._present.console import Console
 from runward._present.reporter import Reporter
 from runward._protocol.controller import Lines
 from runward._protocol.worker import WARNINGS
+from runward._store.chains import waiting_for
 from runward._store.checkpoints.store import CheckpointStore, store_for
 from runward._store.code.frozen.imports import serving
 from runward._store.code.source import copies_of
@@ -42,6 +43,7 @@ from runward._store.snapshot import Snapshot
 if TYPE_CHECKING:
     from runward._batch.inside import HostJob
     from runward._batch.runner import JobRunner
+    from runward._controller.chains import ChainWatcher
     from runward._controller.handover import Handover
     from runward._store.tasks.log import TaskLog
 
@@ -70,6 +72,7 @@ def control(
     with (
         _explaining_storage(lease.folder),
         lease,
+        _in_chain(lease, wakes=host is None) as watcher,
         _importing_snapshot(lease),
         _services(lease, make_console, handover) as services,
         calling_back(lease, services.reporter.warn, listeners),
@@ -80,7 +83,7 @@ def control(
         # A batch job outlives its controller, so a SIGTERM may simply end this process.
         numbers = (signal.SIGINT, *(() if services.backend.outlives_controller else WARNINGS))
         with _signals_to(post, dismiss, numbers) as interrupts, DaemonThread() as thread:
-            ending = thread.submit(_run_loop, loop, controller, services, handover)
+            ending = thread.submit(_run_loop, loop, controller, services, [handover, watcher])
             try:
                 while not wait([ending], 0.5).done:  # Handlers run only when this thread wakes.
                     pass
@@ -125,7 +128,10 @@ def _services(
 
 
 def _run_loop(
-    loop: AwakeLoop, controller: Controller, services: Services, handover: "Handover | None"
+    loop: AwakeLoop,
+    controller: Controller,
+    services: Services,
+    helpers: "list[Handover | ChainWatcher | None]",
 ) -> None:
     async def run() -> None:
         async with background_tasks() as tasks:
@@ -134,8 +140,8 @@ def _run_loop(
             tasks.create_task(asyncio.wait_for(crashed, None))
             tasks.create_task(serve_requests(services.lease, controller))
             tasks.create_task(_keep_up(services.lease, services.reporter))
-            if handover:
-                tasks.create_task(handover.attend(controller))
+            for helper in filter(None, helpers):
+                tasks.create_task(helper.attend(controller))
             await controller.run()
 
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -155,6 +161,28 @@ async def _keep_up(lease: Lease, reporter: Reporter) -> None:
         if count % 8 == 0:
             lease.check()
             lease.flush()
+
+
+@contextmanager
+def _in_chain(lease: Lease, *, wakes: bool) -> Iterator["ChainWatcher | None"]:
+    """A process that a job started would end with that job, so a controller in one `wakes` none."""
+
+    def wake() -> None:
+        if wakes and any(waiting_for(lease.folder)):
+            from runward._controller.chains import wake_waiting
+
+            wake_waiting(lease.folder)
+
+    wake()
+    if lease.tree.root.spec.awaits:
+        from runward._controller.chains import ChainWatcher  # Other runs are spared the import.
+
+        with closing(ChainWatcher(lease)) as watcher:
+            yield watcher
+    else:
+        yield None
+    if lease.tree.root.is_terminal:
+        wake()
 
 
 def _importing_snapshot(lease: Lease) -> AbstractContextManager[None]:

@@ -1,22 +1,19 @@
 """Starting a controller: in this process, or in a process of its own."""
 
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
 
 import msgspec
 
-from runward._backends.registry import backend_class
 from runward._controller.callbacks.news import Listener
+from runward._controller.detaching import start_controller
 from runward._controller.hosting import ControllerExit, control
 from runward._controller.resnapshot import with_fix
 from runward._controller.takeover import saving, take_over
-from runward._model import errors
 from runward._model.errors import LeaseLostError, RunEndedError, RunwardError
 from runward._model.spec import JobSpec
-from runward._os.processes import python_command
 from runward._os.threads import DaemonThread
 from runward._present.console import Console, open_console
 from runward._store import files
@@ -84,22 +81,7 @@ def detach(intent: Intent, code: Sequence[Code] = ()) -> None:
     log_in(intent)
     intent, fix = with_fix(intent)
     with saving(intent, [*code, *fix]) as intent:
-        started = subprocess.run(
-            python_command(__name__),
-            input=msgspec.json.encode(intent),
-            capture_output=True,
-            env=os.environ | _environment_for(intent),
-            start_new_session=True,
-        )
-        kind, _, message = started.stdout.decode().partition("\n")
-        if kind != "held":
-            error = getattr(errors, kind, RunwardError)
-            raise error(message or f"the controller did not start:\n{started.stderr.decode()}")
-
-
-def _environment_for(intent: Intent) -> dict[str, str]:
-    training = (intent.spec or Snapshot.read(intent.folder).run.spec).training
-    return backend_class(training.backend["type"]).controller_environment() if training else {}
+        start_controller(intent)
 
 
 def main() -> None:

@@ -136,8 +136,10 @@ class Standby:
             return False
         if journal is None:
             return False
-        training = journal.tree.root.spec.training if journal.tree else None
-        if not training or training.token != self._token or journal.tree.root.is_terminal:
+        from runward._backends.batch.settings import token_of
+
+        root = journal.tree.root if journal.tree else None
+        if root is None or token_of(root.spec) != self._token or root.is_terminal:
             return True
         host = self._host = self._host or self._enter(journal)
         host.is_signalled |= self._is_signalled
@@ -177,16 +179,16 @@ class Standby:
 
     def _enter(self, journal: Journal) -> "HostJob":
         """From here on, this process looks to the scheduler's commands like one outside a job."""
-        import msgspec
         import psutil
 
-        from runward._backends.batch.settings import BatchSettings
+        from runward._backends.batch.settings import settings_of
         from runward._batch.inside import HostJob
         from runward._batch.runner import scheduler_for
 
-        training = journal.tree.root.spec.training
-        assert training is not None
-        scheduler = scheduler_for(msgspec.convert(training.backend, BatchSettings).cluster)
+        spec = journal.tree.root.spec
+        settings = settings_of(spec)
+        assert settings is not None
+        scheduler = scheduler_for(settings.cluster)
         id_, submitted_with = os.environ[scheduler.job_id_variable], self._environment
         with suppress(psutil.Error):  # Set-up lines would otherwise add up from job to job.
             submitted_with = psutil.Process(self._shell).environ()
@@ -199,7 +201,7 @@ class Standby:
         for key in [key for key, value in os.environ.items() if is_the_jobs(key, value)]:
             del os.environ[key]
         with suppress(OSError):
-            os.chdir(training.origin.cwd)
+            os.chdir(spec.training.origin.cwd if spec.training else self._folder.root)
         return HostJob(
             scheduler,
             id_,

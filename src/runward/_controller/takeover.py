@@ -28,6 +28,7 @@ from runward._os.processes import kill_marked
 from runward._present.changes import changes_of, check_changes, warnings
 from runward._present.reasons import say
 from runward._store import files, requests
+from runward._store.chains import check_chain
 from runward._store.code.pickles import Code, python_version
 from runward._store.code.source import holds_only_copies
 from runward._store.folder import Folder, is_run
@@ -48,6 +49,8 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
         raise UsageError(f"{folder.name} is a run on {mirror.site.host}: choose another name")
     if intent.spec and intent.spec.training:
         _check_runnable(intent.spec.training)
+    if intent.spec and not intent.is_resume:
+        check_chain(folder, intent.spec)
     try:
         if not is_run(folder.path):
             _check_vacant(folder)
@@ -162,7 +165,7 @@ def _take_over(intent: Intent, journal: Journal, notes: Sequence[Text]) -> Lease
         on_error.enter_context(lease)
         claim.make()
         on_error.pop_all()
-    if lease.tree.allocations and not intent.carries_on:
+    if (lease.tree.allocations or spec.awaits) and not intent.carries_on:
         with suppress(OSError):
             StandbyFolder(folder).takeovers = Takeovers()
     if not lease.tree.live_allocations:

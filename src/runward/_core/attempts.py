@@ -68,7 +68,7 @@ class AttemptLog:
                 self.next = replace(self.next, spent=decision.spent)
                 self._is_decided, self.goes_on = True, decision.restarts
             case r.Resizing(_, slow_node):
-                self.next = replace(self.next, spent=self.next.spent.without(slow_node))
+                self.next = replace(self.next, spent=self.next.spent.avoiding(slow_node))
                 self._is_decided = True
             case r.AttemptEnded(last):
                 self.next = replace(self.next, has_reported=self.next.has_reported or bool(last))

@@ -271,6 +271,23 @@ class ResultTold(Data, frozen=True):
     """The answer to `TellResult`."""
 
 
+# For a run that waits for others.
+
+
+class AwaitedRun(Data, frozen=True):
+    name: str
+    status: str
+    """Empty if it can't be read."""
+    has_ended: bool = False
+    cause: Text = ""
+    jobs: tuple[str, ...] = ()
+    """Its batch jobs, on the scheduler of the run that waits."""
+
+
+class AwaitedSeen(Data, frozen=True):
+    unfinished: tuple[AwaitedRun, ...]
+
+
 # For a map and its workers.
 
 
@@ -330,6 +347,7 @@ Event = (
     | ChildAdopted
     | ChildSettled
     | ResultTold
+    | AwaitedSeen
     | TasksLoaded
     | FromWorker
     | WorkerEnded

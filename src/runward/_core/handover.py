@@ -1,9 +1,11 @@
 """When a controller that has no person behind it leaves the run to the next one."""
 
 import math
+import zlib
 from collections.abc import Container
 from enum import Enum, auto
 
+from runward._core.chain import awaited_jobs
 from runward._core.history import History
 from runward._core.tree import RunTree
 from runward._model.data import Data
@@ -30,8 +32,10 @@ class Standing(Enum):
     """The controller's own job still has agents, so staying costs nothing."""
     COVERED = auto()
     """Another job will take over."""
+    AWAITING = auto()
+    """It waits for jobs that host no controller of its, so a follow-up job has to."""
     PAUSED = auto()
-    """A person has paused the run, and it has no job."""
+    """It has no job, and a person has paused it or has to resume a run that it waits for."""
     STUCK = auto()
     """It waits for a job that can't be submitted for now."""
     BUSY = auto()
@@ -40,6 +44,7 @@ class Standing(Enum):
 _PATIENCE_S = {
     Standing.WORKING: math.inf,
     Standing.COVERED: 1.0,  # The pool asks for its jobs one after another.
+    Standing.AWAITING: 1.0,
     Standing.PAUSED: 0.5,
 }
 _IN_TROUBLE_S = {
@@ -59,6 +64,13 @@ def standing_of(tree: RunTree, own: str | None, ready: Container[str]) -> Standi
     live, root = tree.live_allocations, tree.root
     if own in live:
         return Standing.WORKING
+    if root.awaits_runs:
+        if root.state is State.PAUSED:
+            return Standing.PAUSED
+        return Standing.AWAITING if awaited_jobs(root) else Standing.BUSY
+    if root.spec.training is None and root.job and root.job.id and root.outcome is None:
+        is_queued = root.open_attempt and root.job.phase in (Phase.WAITING, Phase.RUNNING)
+        return Standing.AWAITING if is_queued and not root.attempts[-1].failure else Standing.BUSY
     if not live and root.state is State.PAUSED:
         return Standing.PAUSED if root.pause_wanted else Standing.STUCK
     unsent = [job for job in live.values() if not (job.job and job.job.id)]
@@ -93,6 +105,8 @@ class Takeovers(Data, frozen=True):
             for run in tree.values()
             if run.role is not Role.ALLOCATION
         )
+        progress += zlib.crc32(" ".join(awaited_jobs(tree.root)).encode())
+        progress += len(tree.root.attempts) * (tree.root.spec.training is None)
         return Takeovers(progress, self.count + 1 if progress == self.progress else 1)
 
 

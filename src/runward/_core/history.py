@@ -57,6 +57,8 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     size: int = 0
     guests: dict[str, int] = {}
     """These two are as in `AttemptStarted`."""
+    keeps_size: bool = False
+    """Its code has not shown that it can be restarted, so no further nodes are of use."""
     resized: Text = ""
     """Why it was stopped for a group of another size, if it was."""
     unseen: tuple[float, float | None] | None = None
@@ -134,6 +136,8 @@ class History(msgspec.Struct, omit_defaults=True):
     """Only a trial that a scheduler has paused has any."""
     size_wanted: int = 0
     """The number of workers that a person last asked for. With 0, the most are wanted."""
+    has_begun: bool = False
+    """It is past waiting for other runs, until it has ended and is given a new spec."""
     generation: int = 0
     """How often a person has started or resumed it. A map forgets its failures each time."""
     tasks: TaskCounts | None = None
@@ -147,6 +151,10 @@ class History(msgspec.Struct, omit_defaults=True):
     @property
     def is_aborting(self) -> bool:
         return self.outcome is not None and self.outcome.status == Exit.ABORTED
+
+    @property
+    def awaits_runs(self) -> bool:
+        return bool(self.spec.awaits) and not (self.has_begun or self.outcome)
 
     @property
     def stopped_early(self) -> bool:
@@ -281,6 +289,7 @@ class History(msgspec.Struct, omit_defaults=True):
                 self._open(record)
             case r.Moved(state, reason):
                 self.state, self.reason = state, reason
+                self.has_begun |= self.parent is None and not self.spec.awaits
                 if state not in HIDDEN:
                     self.status = state
             case r.Concluded(outcome):
@@ -291,6 +300,11 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.pause_wanted = wanted
             case r.Noted(warning):
                 self.warnings = [*self.warnings, warning][-MAX_WARNINGS:]
+                if is_for(warning, Why.RESIZE_WAITS) and self.attempts[-1].size:
+                    self.attempts[-1].keeps_size = True
+            case r.WaitEnded(is_met):
+                self.state, self.reason, self.waiting = State.INITIALIZING, "", ""
+                self.has_begun, self.wanted_at = is_met, time
             case r.Waiting(reason):
                 self.waiting = reason
             case r.AttemptStarted(number, checkpoint, at, allocation):
@@ -302,6 +316,7 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.reads_checkpoints |= checkpoint is not None
             case r.CheckpointRead(checkpoint):
                 self.attempts[-1].checkpoint, self.reads_checkpoints = checkpoint, True
+                self.attempts[-1].keeps_size = False
             case r.WarningHandled():
                 self.handles_warnings = True
             case r.WorkersReady(workers, at):
@@ -316,9 +331,9 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.attempts[-1].failure, self.attempts[-1].decision = failure, decision
                 self.attempts[-1].failed_at, self.spent = time, decision.spent
             case r.SizeWanted(size):
-                self.size_wanted = size
+                self.size_wanted, self.spent = size, self.spent.forgiving()
             case r.Resizing(reason, slow_node):
-                self.attempts[-1].resized, self.spent = reason, self.spent.without(slow_node)
+                self.attempts[-1].resized, self.spent = reason, self.spent.avoiding(slow_node)
             case r.AttemptEnded():
                 self._end_attempt(record, time)
             case r.CheckpointCommitted(manifest):
@@ -381,6 +396,8 @@ class History(msgspec.Struct, omit_defaults=True):
     def _open(self, record: r.Opened) -> None:
         if isinstance(record.spec, MapSpec) and not (record.is_handover or record.outcome):
             self.generation, self.task_failures = self.generation + 1, []
+        if self.is_terminal and record.spec != self.spec:
+            self.has_begun = False
         old, new = self.spec.training, record.spec.training
         if record.from_scratch or not (old and new and old.sizes == new.sizes):
             self.size_wanted = 0

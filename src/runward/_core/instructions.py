@@ -42,6 +42,8 @@ class JoinGroup(Data, frozen=True, tag="JoinGroup"):
 
 class Resize(Data, frozen=True, tag="Resize"):
     size: int
+    forgives: bool = False
+    """The request is new, so bad nodes are to be tried again."""
 
 
 class StopGroup(Data, frozen=True, tag="StopGroup"):
@@ -203,6 +205,10 @@ class Post(Data, frozen=True):
     event: Event
 
 
+class Begin(Data, frozen=True):
+    """The wait for other runs is over, so the run's own machine takes over."""
+
+
 class Tidy(Data, frozen=True):
     """Clear up and answer `Tidied`. It is the last step before a terminal state."""
 
@@ -212,5 +218,15 @@ class Leave(Data, frozen=True):
 
 
 Instruction = (
-    Order | Step | ForStorage | ForSearch | LoadTasks | LogTasks | OpenChild | Post | Tidy | Leave
+    Order
+    | Step
+    | ForStorage
+    | ForSearch
+    | LoadTasks
+    | LogTasks
+    | OpenChild
+    | Post
+    | Begin
+    | Tidy
+    | Leave
 )

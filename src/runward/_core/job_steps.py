@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 
 from runward._model.data import Data
 from runward._model.exit_codes import ExitCode
-from runward._model.jobs import JobStatus, ScriptOutcome, Submission
+from runward._model.jobs import ArrayTasks, JobStatus, ScriptOutcome, Submission
 from runward._model.reasons import Text
 
 
@@ -62,6 +62,7 @@ class Seen(Data, frozen=True):
     tail: str = ""
     lost_node: bool = False
     """It waits because its scheduler has requeued it, unasked, after a node's failure."""
+    tasks: ArrayTasks | None = None
 
 
 class Trouble(StrEnum):

@@ -124,7 +124,9 @@ class Ledger:
                     self._uses[job].append(_Use(held_at, end, share, was_lost))
         if not attempts and run.is_terminal:
             self._add(Part.QUEUED, run.updated_at - run.waits_since(run.updated_at))
-        elif self._now and not (run.open_attempt or run.outcome or run.state is State.PAUSED):
+        elif self._now and not (
+            run.open_attempt or run.outcome or run.awaits_runs or run.state is State.PAUSED
+        ):
             self._add(Part.QUEUED, self._now - run.waits_since(self._now))
 
     def _alive_at(self, attempt: Attempt) -> float | None:

@@ -3,6 +3,7 @@
 from functools import partial
 from random import Random
 
+from runward._core.chain import ChainMachine
 from runward._core.children.map import MapMachine, WorkerMachine
 from runward._core.children.supervisor import Supervisor
 from runward._core.job.machine import JobMachine
@@ -15,6 +16,8 @@ from runward._model.spec import JobSpec, MapSpec, SweepSpec, TrainSpec, TrialSpe
 
 def machine_for(tree: RunTree, name: str, random: Random) -> Machine:
     run = tree[name]
+    if run.awaits_runs:
+        return ChainMachine(run)
     match run.spec:
         case SweepSpec():
             return Supervisor(tree, name, Role.TRIAL, run.spec)

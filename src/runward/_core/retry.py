@@ -32,7 +32,7 @@ RESTART_BACKOFF = Backoff(first_s=1.0, max_s=60.0)
 PLACEMENT_BACKOFF = Backoff(first_s=1.0, max_s=60.0, tries=6)
 STORAGE_BACKOFF = Backoff(first_s=1.0, max_s=60.0, tries=6)
 
-_TIME_LIMIT, _NODE_GONE = Exit.OUT_OF_WALLTIME.name, Exit.NODE_FAILURE.name
+_TIME_LIMIT, _SHRUNK = Exit.OUT_OF_WALLTIME.name, "SHRUNK"
 
 
 def decide(policy: RetryPolicy, spent: Spent, cause: Fault, random: Random) -> Decision:
@@ -95,7 +95,7 @@ def decide_for_workers(
     if is_script and may_overwrite and not policy.restarts_any_script and policy.covers(cause):
         return Decision(Verdict.CANNOT_RESUME, spent)
     if is_elastic and (cause.exit is Exit.NODE_FAILURE or (is_out_of_time and was_late)):
-        has_progressed = unsaved_s is not None and unsaved_s >= PROGRESS_S
+        has_progressed = (is_script or not is_out_of_time) and (unsaved_s or 0.0) >= PROGRESS_S
         return _go_on_with_survivors(spent.after_progress() if has_progressed else spent, cause)
     if is_out_of_time and was_late:
         return Decision(Verdict.RESTART, replace(spent, continuations=spent.continuations + 1))
@@ -109,9 +109,9 @@ def decide_for_workers(
 
 
 def _go_on_with_survivors(spent: Spent, cause: Fault) -> Decision:
-    if spent.since_progress.count(_NODE_GONE) + 1 >= MAX_ELASTIC_LOSSES:
+    if spent.since_progress.count(_SHRUNK) + 1 >= MAX_ELASTIC_LOSSES:
         return Decision(Verdict.NODES_UNSTEADY, spent)
-    marks, count = (*spent.since_progress, _NODE_GONE), spent.continuations + cause.is_time_limit
+    marks, count = (*spent.since_progress, _SHRUNK), spent.continuations + cause.is_time_limit
     return Decision(Verdict.RESTART, replace(spent, since_progress=marks, continuations=count))
 
 

@@ -6,6 +6,7 @@ from enum import StrEnum
 from runward._model.data import Data
 from runward._model.exit_codes import ExitCode
 from runward._model.reasons import Reason, Why
+from runward._model.tasks import Ranges
 
 WILDCARD = re.compile(r"([*?]|\[!?[\w.-]+\])")
 """In the name of an output."""
@@ -53,6 +54,16 @@ class ScriptOutcome(Data, frozen=True):
     """How many of an array's tasks have not begun."""
 
 
+class ArrayTasks(Data, frozen=True):
+    """The tasks of an array that have begun, by their indexes."""
+
+    succeeded: Ranges = ()
+    failed: dict[int, Ranges] = {}
+    """By their exit status."""
+    unfinished: Ranges = ()
+    """They are running, or were cut short."""
+
+
 class Submission(Data, frozen=True):
     """What the journal knows of one attempt's job."""
 
@@ -69,6 +80,9 @@ class Submission(Data, frozen=True):
     phase: Phase | None = None
     reason: str = ""
     nodes: tuple[str, ...] = ()
+    skipped: Ranges = ()
+    """The tasks of an array that have succeeded in earlier attempts."""
+    tasks: ArrayTasks | None = None
 
 
 def status_of(job: Submission) -> Reason:

@@ -20,6 +20,11 @@ class Why(StrEnum):
     CALLER_LEFT = auto()
     CONTROLLER_SIGNALLED = auto()
 
+    # A run that waits for others.
+    AWAITS_RUNS = auto()
+    AWAITED_RUN_ENDED = auto()
+    AWAITED_RUN_GONE = auto()
+
     # Refusing a spec under the name of an existing run.
     NAME_OF_OTHER_KIND = auto()
     JOB_FINISHED_BEFORE = auto()
@@ -85,6 +90,7 @@ class Why(StrEnum):
     RESIZED_FOR_STRAGGLER = auto()
     RESIZE_WAITS = auto()
     TOO_FEW_JOINED = auto()
+    TOO_FEW_LEFT = auto()
     NOT_GROWN = auto()
     HOME_UNREACHABLE = auto()
     LOST_WITH_NODE = auto()

@@ -68,6 +68,13 @@ class Noted(Data, frozen=True, tag="Noted"):
     warning: Text
 
 
+class WaitEnded(Data, frozen=True, tag="WaitEnded"):
+    """The run no longer waits for others, and is INITIALIZING again."""
+
+    is_met: bool
+    """False if it is only to be ended."""
+
+
 class AttemptStarted(Data, frozen=True, tag="AttemptStarted"):
     attempt: int
     checkpoint: str | None = None
@@ -238,6 +245,7 @@ Record = (
     | Concluded
     | PauseChanged
     | Noted
+    | WaitEnded
     | AttemptStarted
     | WorkersReady
     | Timed

@@ -62,8 +62,12 @@ class Spent(Data, frozen=True):
     """The nodes that have lost workers."""
     bad_nodes: tuple[str, ...] = ()
 
-    def without(self, node: str) -> "Spent":
+    def avoiding(self, node: str) -> "Spent":
         return replace(self, bad_nodes=(*self.bad_nodes, node)) if node else self
+
+    def forgiving(self) -> "Spent":
+        """A person who asks for a size gives the nodes that the run has left another chance."""
+        return replace(self, suspects=(), bad_nodes=())
 
     def after_progress(self) -> "Spent":
         return replace(self, since_progress=()) if self.since_progress else self

@@ -136,6 +136,11 @@ class _Spec(Data, frozen=True):
         return None
 
     @property
+    def awaits(self) -> tuple[str, ...]:
+        """The runs that must have finished first: paths, from the folder that this run is in."""
+        return self.training.after if self.training else ()
+
+    @property
     def code_files(self) -> set[str | None]:
         """The names that the spec refers to in the run's `code` folder."""
         return set()
@@ -189,7 +194,6 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
     """What the run's name stands for, with a sweep's space: see `_core/experiment.py`."""
     tasks: Tasks | None = None
     after: tuple[str, ...] = ()
-    """The runs that must have finished first: paths, from the folder that this run is in."""
 
     @property
     def is_script(self) -> bool:
@@ -331,8 +335,18 @@ class JobSpec(_Spec, frozen=True, tag="job"):
     """Nodes that are known to be bad."""
     epilogue: str = ""
     """Bash that follows the script's exit. It is there if a controller stands by in the job."""
+    contents: dict[str, str] = {}
+    """Digests of its inputs, and of the code that its arguments name."""
+    after: tuple[str, ...] = ()
+    token: str = ""
+    follow_up: BackendSpec | None = None
+    """How to submit the small job that starts this one, once those that it awaits have ended."""
 
     config: ClassVar[None] = None
+
+    @property
+    def awaits(self) -> tuple[str, ...]:
+        return self.after
 
 
 WithWorkers = TrainSpec | SweepSpec | MapSpec

@@ -83,7 +83,7 @@ def decided(
     policy, spent = spec.retry, decision.spent
     is_job = isinstance(spec, JobSpec)
     script = isinstance(spec, TrainSpec) and spec.is_script
-    is_hydra = isinstance(spec, TrainSpec) and spec.starter == "hydra"
+    has_no_rules = isinstance(spec, TrainSpec) and (spec.starter == "hydra" or spec.tasks)
     is_elastic = isinstance(spec, TrainSpec) and spec.resources.fewest
     match decision.verdict:
         case Verdict.RESTART if fault.kind is Kind.REFUSED:
@@ -91,7 +91,10 @@ def decided(
         case Verdict.RESTART if is_elastic and fault.exit is Exit.NODE_FAILURE:
             return "Going on with the nodes that are left."
         case Verdict.NODES_UNSTEADY:
-            return f"Stopped: {MAX_ELASTIC_LOSSES} nodes were lost with no progress between."
+            return (
+                f"Stopped: {MAX_ELASTIC_LOSSES} times, nodes were lost or ran out of time with no "
+                "progress between."
+            )
         case Verdict.RESTART:
             if fault.is_time_limit:
                 return f"Going on in the next allocation ({_budget(decision, fault, policy)})."
@@ -145,7 +148,7 @@ def decided(
                 "send such a file, name it with --input, or in the cluster's `inputs`."
             )
         case Verdict.NOT_RETRIED:
-            way = "--max-restarts N" if script else "" if is_hydra else _opt_in(fault)
+            way = "--max-restarts N" if script else "" if has_no_rules else _opt_in(fault)
             return job_failures.would_fail_again("" if fault.exception in _SLIPS else way)
 
 

@@ -6,6 +6,7 @@ import shlex
 from runward._core.history import History
 from runward._model.exit_codes import Exit
 from runward._model.faults import CRASHES, Fault, Kind
+from runward._model.reasons import Reason
 from runward._model.records import ROOT
 from runward._model.retry import Verdict
 from runward._model.spec import JobSpec, SweepSpec, TrainSpec
@@ -30,6 +31,12 @@ def next_step(snapshot: Snapshot) -> str:
     """Empty if there is nothing to do."""
     run, root = snapshot.run, snapshot.folder.of(ROOT)
     resume, owner = f"runward resume {root.handle}", snapshot.tree.root
+    if (
+        run.awaits_runs
+        and isinstance(run.reason, Reason)
+        and (name := run.reason.facts.get("name"))
+    ):
+        return f"Once {name} has been resumed and has finished, this run goes on."
     if snapshot.status == State.PAUSED and run.is_between_turns:
         return resume if owner.state is State.PAUSED else ""
     if snapshot.status in (UNATTENDED, State.PAUSED, State.ABORTED):

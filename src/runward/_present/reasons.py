@@ -4,7 +4,7 @@ A template names the reason's facts, and its `cause`. What follows a colon says 
 spelled: one of `_SPELLINGS`, or else a noun to count it with.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from string import Formatter
 from typing import Any
 
@@ -62,6 +62,21 @@ def _tasks_ended(cause: str, done: int, failed: int) -> str:
     return f"{counted(done, 'task')} done" + f", {failed:,} failed" * bool(failed)
 
 
+def _awaits_runs(cause: str, runs: dict[str, str], jobs: list[str]) -> str:
+    return "waiting for " + ", ".join(f"{name} ({status})" for name, status in runs.items())
+
+
+def _task_exited(cause: str, task: str, status: int, failed: Sequence[list[int]] = ()) -> str:
+    if sum(stop - start for start, stop in failed) < 2:
+        return f"task {task} of the array exited with status {status}"
+    return f"tasks {spans(failed)} of the array failed; task {task} exited with status {status}"
+
+
+def spans(ranges: Iterable[Sequence[int]]) -> str:
+    """'0-3, 7'."""
+    return one_line(", ".join(f"{a}-{b - 1}" if b - a > 1 else str(a) for a, b in ranges), 300)
+
+
 def _other_kind(kind: str, wanted: str, path: object, **_: object) -> str:
     what = {"sweep": "a sweep", "job": "a batch job", "map": "a map"}.get(kind, "a training run")
     where = " in the Tuner's own run_config" if wanted == "sweep" else ""
@@ -75,6 +90,9 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.INTERRUPTED: "interrupted by Ctrl-C",
     Why.CALLER_LEFT: "the caller gave up",
     Why.CONTROLLER_SIGNALLED: "the controller got {signal}",
+    Why.AWAITS_RUNS: _awaits_runs,
+    Why.AWAITED_RUN_ENDED: "it waits for {name}, which is {status}: {cause}",
+    Why.AWAITED_RUN_GONE: "it waits for {name}, which can't be read: {cause}",
     Why.NAME_OF_OTHER_KIND: _other_kind,
     Why.JOB_FINISHED_BEFORE: "the job {name} has already ended {state}. It won't be run twice, "
     "even by `runward resume {handle}`. A new job needs a new name",
@@ -144,16 +162,17 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.RESIZED_ON_REQUEST: "from {before:worker} to {after}, on request",
     Why.RESIZED_FOR_NODES: "from {before:worker} to {after}, as nodes have joined",
     Why.RESIZED_FOR_STRAGGLER: "from {before:worker} to {after}, as it is faster without {node}",
-    Why.RESIZE_WAITS: "the group keeps its size, as the code has neither made a State nor called "
-    "get_checkpoint(), so that a restart would begin from its top",
+    Why.RESIZE_WAITS: "the group keeps its size, and no further nodes, until the code makes a "
+    "State or calls get_checkpoint(). Till then, a restart would begin from its top",
     Why.TOO_FEW_JOINED: "fewer than {fewest:worker} had nodes after {waited_s:time}",
+    Why.TOO_FEW_LEFT: "the job has lost nodes, and those left can't hold the fewest workers",
     Why.NOT_GROWN: "further nodes could not be had, and will be asked for again: {cause}",
     Why.NO_OTHER_NODE: "the queue has too few other nodes that would do",
     Why.LOST_WITH_NODE: "was lost with the node {node}",
     Why.HOME_UNREACHABLE: "they can't reach the group's lead agent on {host}: {cause}",
     Why.JOB_STATUS: _job_status,
     Why.JOB_EXITED: "the job exited with status {status}",
-    Why.TASK_EXITED: "task {task} of the array exited with status {status}",
+    Why.TASK_EXITED: _task_exited,
     Why.TASKS_NEVER_RAN: "{count:task} of the array never ran",
     Why.JOB_TERMINATED: "the job got SIGTERM, and the scheduler doesn't say why",
     Why.JOB_STOPPED_AT_WARNING: "the job stopped at the warning of its time limit",

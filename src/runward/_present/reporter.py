@@ -25,6 +25,7 @@ from runward._model.tasks import TaskFailure
 from runward._os import hardware
 from runward._present import failures
 from runward._present.console import Console
+from runward._present.next_step import next_step
 from runward._present.reasons import headline, say
 from runward._present.views import view_of
 from runward._present.views.base import View, progress_of
@@ -263,7 +264,10 @@ class Reporter:
         elif state is State.PREEMPTING and run == ROOT:
             self._say(run, f"got {reason}; the workers may save before they are stopped")
         elif state is State.PAUSED and run == ROOT:
-            self._say(run, f"PAUSED: {reason}. Next: runward resume {self._folder.handle}")
+            step = next_step(self._snapshot.of(ROOT)) if self._tree.root.awaits_runs else ""
+            self._say(
+                run, f"PAUSED: {reason}. Next: {step or f'runward resume {self._folder.handle}'}"
+            )
         elif state is State.FINISHED and self._tree[run].role is Role.TRIAL:
             self._tell_finish(run)
         if self._tree[run].is_terminal:

@@ -81,7 +81,7 @@ class Signal(Data, frozen=True, tag="Signal"):
     name: str
 
 
-class Leaving(Data, frozen=True, tag="Leaving"):
+class Leaving(Data, frozen=True, tag="GuestLeaving"):
     """A guest node is about to hang up: once its job ends or, with no `vacate`, at once."""
 
     vacate: Vacate | None = None

@@ -61,7 +61,7 @@ class Cluster:
             "python3". It needs runward's dependencies, and this Python's minor version.
         launcher: What comes before that Python, such as "apptainer exec --nv image.sif".
         workers_per_node: At most this many. By default, as many as the queue's nodes hold.
-        max_jobs: How many jobs a run may have at once, for its trials or its validations.
+        max_jobs: How many jobs a run may have at once, for trials, tasks, validations or growth.
         validation_jobs: Validate in jobs apart from the training job, and not beside the workers.
         warning_s: How long before a time limit workers are warned: at most a quarter of it.
         interface: The network on which the nodes meet, such as "ib0" or "10.1.0.0/16". By default,

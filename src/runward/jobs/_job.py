@@ -1,11 +1,14 @@
 """The batch job."""
 
+import dataclasses
 import os
 import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import asdict, replace
 
 from runward._batch import wrapper
 from runward._batch.runner import scheduler_for
@@ -20,7 +23,8 @@ from runward._batch.settings import (
 from runward._model.errors import RunBusyError, UsageError
 from runward._model.jobs import Submission
 from runward._model.retry import RetryPolicy
-from runward._model.spec import JobSpec
+from runward._model.spec import BackendSpec, JobSpec
+from runward._model.states import State
 from runward._store.folder import StrPath, folder_for, is_run
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
@@ -32,11 +36,14 @@ from runward.backends._cluster import OTHER_WORDS, Duration, cluster_spec, secon
 from runward.jobs._parts import (
     check_command,
     check_outputs,
+    contents_of,
     find_inputs,
     ignored_directives,
     read_script,
 )
 from runward.runs import Run
+from runward.runs._chains import After, references
+from runward.runs._reading import say
 from runward.runs._result import Result, result_of
 
 
@@ -77,6 +84,7 @@ class Job:
         max_preemption_failures: The same, after being preempted.
         max_continuations: The same, after reaching its time limit.
         retry_on: Exit codes that also deserve another try, out of `max_failures`.
+        after: Runs that must have finished before it is submitted.
     """
 
     def __init__(
@@ -104,6 +112,7 @@ class Job:
         max_preemption_failures: int = -1,
         max_continuations: int = 0,
         retry_on: Sequence[int] = (),
+        after: After = (),
     ) -> None:
         cluster = find_cluster(backend)
         is_file = isinstance(script, str | os.PathLike)
@@ -151,6 +160,11 @@ class Job:
                 max_continuations=whole("max_continuations", max_continuations, -1),
                 exit_codes=tuple(whole("an exit code in retry_on", c, 1, 255) for c in exit_codes),
             ),
+            after=(awaited := references(after, self._folder)),
+            token=os.urandom(4).hex() if awaited else "",
+            follow_up=_follow_up(cluster, asdict(own) | settings)
+            if awaited and not cluster.host
+            else None,
         )
         self._script()  # What the scheduler can't be told is refused now.
 
@@ -158,6 +172,7 @@ class Job:
         """Submit the job, and return once its outputs are back. This blocks through PAUSED.
 
         If this process dies the job runs on, and the same call or `runward resume` adopts it.
+        If the same job has FINISHED under this name, its result is returned at once.
 
         Raises:
             JobFailedError: If the run ends ERRORED, or is aborted from elsewhere.
@@ -172,9 +187,11 @@ class Job:
         """Like `run`, with the controller in the background, where it outlives this process."""
         from runward._controller.main import detach
 
+        if self._finished_before():
+            return Run(self._folder)
         self._check_same_job()
         try:
-            detach(Intent(str(self._folder.root), self._spec))
+            detach(self._intent())
         except RunBusyError:
             self._check_same_job()
         return Run(self._folder)
@@ -182,10 +199,10 @@ class Job:
     def _see_through(self) -> Snapshot:
         from runward._controller.main import run_controller
 
-        while True:
+        while not (finished := self._finished_before()):
             self._check_same_job()
             try:
-                ending = run_controller(Intent(str(self._folder.root), self._spec))
+                ending = run_controller(self._intent())
             except RunBusyError:  # Another controller has it, for now.
                 self._check_same_job()
                 Run(self._folder).wait()
@@ -195,6 +212,29 @@ class Job:
                 if ending.interrupted:
                     raise KeyboardInterrupt
                 return ending.snapshot
+        return finished
+
+    def _intent(self) -> Intent:
+        return Intent(str(self._folder.root), replace(self._spec, contents=contents_of(self._spec)))
+
+    def _finished_before(self) -> Snapshot | None:
+        """The run of this name, if it has done just this work. Other work is refused."""
+        if not is_run(self._folder.path):
+            return None
+        snapshot, name = Snapshot.read(self._folder), self._folder.name
+        if not (
+            isinstance(old := snapshot.run.spec, JobSpec) and snapshot.run.state is State.FINISHED
+        ):
+            return None
+        theirs, ours, now = _work_of(old), _work_of(self._spec), contents_of(self._spec)
+        changed = [f"its {part}" for part in ours if ours[part] != theirs[part]]
+        if changed := changed or [path for path in now if old.contents.get(path) != now[path]]:
+            raise UsageError(
+                f"the job {name} has already ended FINISHED, and differs from this one in "
+                f"{', '.join(changed)}. A new job needs a new name"
+            )
+        say(f"{name} has FINISHED before, and is not run again")
+        return snapshot
 
     def _check_same_job(self) -> None:
         """Adopting other work would give its result as this one's."""
@@ -226,6 +266,14 @@ def _work_of(spec: JobSpec) -> dict[str, object]:
         "outputs": spec.outputs,
         "working directory": spec.cwd,
     }
+
+
+def _follow_up(cluster: Cluster, settings: dict[str, Any]) -> BackendSpec:
+    """The small job goes where this one does, and is paid for alike."""
+    from runward.train._backends import backend_spec
+
+    own = {key: settings[key] for key in ("queue", "account", "qos") if settings.get(key)}
+    return backend_spec(dataclasses.replace(cluster, **own))
 
 
 def _warn_of_ignored(cluster: Cluster, path: str, script: bytes) -> None:

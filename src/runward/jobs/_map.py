@@ -25,6 +25,7 @@ from runward._values.unsupported import unsupported
 from runward.backends import Cluster, Local, Ray
 from runward.backends._cluster import Duration, seconds
 from runward.runs import Run
+from runward.runs._chains import After
 from runward.runs._values import Values
 from runward.train._backends import run_folder
 from runward.train._run_config import RunConfig
@@ -86,7 +87,7 @@ class Map:
         memory: str | None = None,
         timeout: Duration | None = None,
         max_workers: int | None = None,
-        after: Sequence[StrPath | Run] = (),
+        after: After = (),
         allow_changes: Sequence[str] | bool = False,
         fresh: bool = False,
     ) -> None:
@@ -95,7 +96,12 @@ class Map:
                 "a map's values are kept in its folder, so storage_path can't be a URL"
             )
         self._config = RunConfig(
-            name, storage_path, backend=backend, allow_changes=allow_changes, fresh=fresh
+            name,
+            storage_path,
+            backend=backend,
+            allow_changes=allow_changes,
+            fresh=fresh,
+            after=after,
         )
         self._task = _checked(fn)
         memory_mb = None if memory is None else parse_size_mb(str(memory))

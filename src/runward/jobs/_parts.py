@@ -6,11 +6,16 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from runward._model.errors import UsageError
+from runward._model.spec import JobSpec
+from runward._store import files
+from runward._store.code.contents import CODE_SUFFIXES, digest_of
 from runward._store.folder import StrPath
 from runward._values.arguments import texts
+from runward._values.fingerprint import digest
 from runward.schedulers import Scheduler
 
 MAX_SCRIPT_BYTES = 4 * 1024 * 1024
@@ -119,3 +124,20 @@ def check_outputs(outputs: Sequence[StrPath]) -> tuple[str, ...]:
                 "write * for it. The job's log is kept anyway, and a directive can move it"
             )
     return patterns
+
+
+def contents_of(spec: JobSpec) -> dict[str, str]:
+    """Any other file that the arguments name may be an output. Large inputs go by size and time."""
+    code = [word for word in spec.argv if word.endswith(CODE_SUFFIXES) and os.path.isfile(word)]
+
+    def describe(path: str) -> str:
+        with suppress(OSError):
+            return digest_of(path) or f"{os.path.getsize(path)} {os.path.getmtime(path)}"
+        return ""
+
+    def describe_all(path: str) -> str:
+        names = sorted(files.names_below(path)) if os.path.isdir(path) else None
+        below = (f"{name} {describe(f'{path}/{name}')}" for name in names or () if name[-1] != "/")
+        return describe(path) if names is None else digest("\n".join(below))
+
+    return {path: describe_all(path) for path in (*code, *spec.inputs.values())}

@@ -8,6 +8,7 @@ from runward._core.pool.placement import Node
 from runward._model.data import Data
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
+from runward._model.tasks import Ranges
 from runward.schedulers._jobs import Request
 from runward.schedulers._replies import Reply
 
@@ -56,6 +57,12 @@ class AllocationSupport:
     def placing(self, given: Sequence[str], after: Sequence[str]) -> tuple[str, ...]:
         """Return the directives of a small job that goes where one with the `given` ones does."""
         return ()
+
+    def rest_of_array(
+        self, given: Sequence[str], done: Ranges
+    ) -> tuple[str, dict[str, int]] | None:
+        """Return the directive for an array's other tasks, and the variables of the whole array."""
+        return None
 
     def minimums_command(self, job_id: str) -> str | None:
         """Return a command that shows the least that a job like this one must ask for."""

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from runward._core.experiment import NAMED, Experiment, Part, described, of_arguments
-from runward._store.code.contents import digest_of, of_files
+from runward._store.code.contents import CODE_SUFFIXES, digest_of, of_files
 from runward._store.code.frozen import copies
 from runward._store.code.frozen.kinds import is_secret, says_config, says_data
 from runward._store.code.source import Source
@@ -21,7 +21,6 @@ from runward.train._captured import of_captured
 MAX_CONFIG_FILES = 1000
 
 _THIS_PROCESS = os.urandom(4).hex()
-_CODE_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".pl", ".rb", ".js", ".lua", ".m")
 _PACKAGING = ("pyproject.toml", "setup.cfg")
 _READS_VARIABLE = re.compile(r"""(?:environ(?:\.get)?|getenv)[(\[]\s*["'](\w+)""")
 _QUOTED_NAME = re.compile(r"""["']([A-Z][A-Z0-9_]+)["']""")
@@ -74,7 +73,7 @@ def of_script(
     """`file` is the script's or the module's own. It is None for a program."""
     named = _files_in(arguments)
     # As in `bash job.sh`, the first file of code that a program is given is what it runs.
-    code = [path for path in named if file is None and path.endswith(_CODE_SUFFIXES)][:1]
+    code = [path for path in named if file is None and path.endswith(CODE_SUFFIXES)][:1]
     contents = _of_contents(named, sources, set(map(os.path.realpath, [script, *code])))
     experiment = {Part.CODE.key("script"): fingerprint(os.path.basename(script))}
     return experiment | contents | _of_file(file) | of_arguments(arguments)

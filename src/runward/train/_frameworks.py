@@ -43,6 +43,12 @@ def check_start(step: int, validation: bool | ValidationTaskConfig, how_to_resum
     """Say now what would otherwise show only at the first checkpoint, or never."""
     global _trainings
     launch = current("TrainReportCallback").launch
+    if len(launch.spec.sizes) > 1:
+        raise UsageError(
+            "this trainer counts its steps, its schedules and its place in the data by the number "
+            "of workers, so a resize would change what it trains. Give the run a fixed size, or "
+            "write the loop with State.steps()"
+        )
     if validation and launch.spec.validation is None:
         raise UsageError("to validate checkpoints, give the TorchTrainer a validation_config")
     if launch.checkpoint and launch.rank == 0 and step == 0 and not _trainings:

@@ -13,6 +13,7 @@ from runward._store.folder import StrPath, check_name, is_url
 from runward._values.arguments import instance, one_of, optional, texts
 from runward._values.unsupported import unsupported
 from runward.backends import Cluster, Local, Ray
+from runward.runs._chains import After, names_in
 from runward.train._config import CheckpointConfig, FailureConfig, ScalingConfig
 from runward.train._stopping import StopCondition, check_stop
 
@@ -48,6 +49,7 @@ class RunConfig:
         allow_changes: The keys of the config or the search space that may differ from those of
             the earlier run of this name, or True for any change.
         fresh: Move the earlier run of this name aside, under a numbered name, and start anew.
+        after: Runs that must have finished before this one starts.
         verbose: With 0, the console gets only warnings and failures. The logs have the rest.
     """
 
@@ -61,6 +63,7 @@ class RunConfig:
     callbacks: "Sequence[UserCallback] | None" = None
     allow_changes: Sequence[str] | bool = False
     fresh: bool = False
+    after: After = ()
     verbose: int | None = None
 
     def __post_init__(self) -> None:
@@ -82,6 +85,7 @@ class RunConfig:
         if not isinstance(self.allow_changes, bool):
             texts("a key in allow_changes", self.allow_changes)
         instance("fresh", self.fresh, bool)
+        object.__setattr__(self, "after", tuple(names_in(self.after)))
         one_of("verbose", self.verbose, 0, 1, 2, 3, None)
 
 

@@ -29,6 +29,7 @@ from runward._store.folder import Folder, is_url
 from runward._store.intent import Intent
 from runward._values.arguments import cpus_and_gpus, needs, texts
 from runward._values.metrics import view
+from runward.runs._chains import references
 from runward.train._backends import backend_spec, find_backend, origin_of, runs_here
 from runward.train._config import (
     CheckpointConfig,
@@ -107,6 +108,7 @@ def build(
         storage_url=f"{check_url(str(url))}/{name}" if is_url(url) else None,
         judged=stop is not None,
         saves_on_stop=bool(training.saves) and kept.checkpoint_at_end is not False,
+        after=references(run_config.after, folder, placed),
         is_quiet=run_config.verbose == 0,
         retry_code=retry.name if retry else None,
         stop_code=stop.name if stop else None,

@@ -96,7 +96,7 @@ class BatchBackend(Backend):
 
     def close(self) -> None:
         if self._lease.tree.root.is_terminal:
-            FollowUp(self._lease.folder, self._settings, self._training, None).cancel()
+            FollowUp(self._lease.folder, self._training).cancel()
 
     async def _plan(self, request: NodeRequest) -> tuple[JobSpec, AllocationConfig]:
         folder = self._lease.folder.of(request.name)

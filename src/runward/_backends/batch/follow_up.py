@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from runward._backends.batch.script import standby_command
-from runward._backends.batch.settings import BatchSettings
+from runward._backends.batch.settings import settings_of, token_of
 from runward._backends.batch.small_jobs import Environment, cancel_small, submit_small
 from runward._model.exit_codes import ExitCode
-from runward._model.spec import TrainSpec
+from runward._model.spec import Spec
 from runward._store import files
 from runward._store.folder import Folder
 from runward._store.standby import StandbyFolder
@@ -21,11 +21,12 @@ _changing = threading.Lock()
 class FollowUp:
     """Keeps one such job in the queue."""
 
-    def __init__(
-        self, folder: Folder, settings: BatchSettings, training: TrainSpec, environment: Environment
-    ) -> None:
+    def __init__(self, folder: Folder, spec: Spec, environment: Environment = None) -> None:
+        settings = settings_of(spec)
+        assert settings is not None
         self._standby, self._settings = StandbyFolder(folder), settings
-        self._command, self._environment = standby_command(settings, folder, training), environment
+        self._command = standby_command(settings, folder, token_of(spec))
+        self._environment = environment
 
     def renew(self, after: Sequence[str]) -> ExitCode | None:
         """Have it wait for these jobs. After a refusal, which is returned, the earlier one stays.

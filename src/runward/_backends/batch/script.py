@@ -111,7 +111,7 @@ def job_for(
     spread = allocations.on_each_node(config.nodes, {}, outlasts_nodes=config.is_elastic)
     marks, name = StandbyFolder(folder), folder.run
     of_standby = {
-        "standby": _standby(settings, folder, training),
+        "standby": _standby(settings, folder, training.token),
         "name": quote(name),
         "folder": quote(str(marks.path)),
         **{kind: quote(str(marks.mark(kind, name))) for kind in ("pid", "failed", "log")},
@@ -162,14 +162,14 @@ def job_for(
     )
 
 
-def standby_command(settings: BatchSettings, folder: Folder, training: TrainSpec) -> str:
+def standby_command(settings: BatchSettings, folder: Folder, token: str) -> str:
     """The last line of a follow-up job."""
-    return f"{_standby(settings, folder, training)} $$"
+    return f"{_standby(settings, folder, token)} $$"
 
 
-def _standby(settings: BatchSettings, folder: Folder, training: TrainSpec) -> str:
+def _standby(settings: BatchSettings, folder: Folder, token: str) -> str:
     """A controller needs the scheduler's commands, and so runs outside any launcher."""
-    python, *arguments = python_command("runward._controller.standby", folder.root, training.token)
+    python, *arguments = python_command("runward._controller.standby", folder.root, token)
     return " ".join(map(quoted, [python if settings.launcher else settings.python, *arguments]))
 
 

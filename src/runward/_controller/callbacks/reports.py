@@ -67,7 +67,7 @@ class Reports:
             elif place_of(row) < wanted:
                 self._ranks[rank].pop()
             elif place_of(row) > wanted:
-                wanted, rank = place_of(row), 0
+                wanted, rank = min(place_of(row), (wanted[0] + 1, 0)), 0
             else:
                 rank += 1
         if self._is_elastic and wanted[0] >= self._history.next_attempt:

@@ -335,12 +335,22 @@ class AttemptMachine:
         if self._is_settled or self._autosave.is_stopping:
             return
         self._resizing, self._autosave.is_resize_wanted = resizing, resizing is not None
-        self._timers.setdefault(Timer.RESIZE, self._outbox.now + RESIZE_WARNING_S)
+        if resizing:
+            self._timers.setdefault(Timer.RESIZE, self._outbox.now + RESIZE_WARNING_S)
 
     def vacate_some(self, vacate: m.Vacate) -> None:
         """Some of the nodes are about to be taken away, but not the lead agent's."""
-        if not (self._is_settled or self._is_lead_vacating):
-            self._begin_vacating(vacate)
+        if self._is_settled or self._is_lead_vacating:
+            return
+        if self._vacate is None:  # A scheduler signals only the workers in the job that it ends.
+            self._begin_vacating(replace(vacate, sends=vacate.sends or vacate.signal))
+        elif vacate.signal is None or vacate.signal != self._vacate.signal:
+            until = self._outbox.now + vacate.notice_s
+            self._timers[Timer.PREEMPTION] = min(self._timers.get(Timer.PREEMPTION, until), until)
+
+    @property
+    def keeps_size(self) -> bool:
+        return not self._has_read and Why.RESIZE_WAITS in self._noted
 
     @property
     def straggler(self) -> Straggler | None:

@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import replace
+
 from runward._core import instructions as i
 from runward._core.group import messages as m
 from runward._core.group.attempt import AttemptMachine
@@ -30,8 +32,8 @@ class Elasticity:
         self._expected = order.expected
         self._used: Layout = {}
         """The running attempt's."""
-        self._is_asked = False
-        """A person has asked for a size that the group has not had since."""
+        self._keeps_size = self._is_asked = False
+        """The second: a person has asked for a size that the group has not had since."""
         self._changed_at, self._could_grow_since = -math.inf, math.inf
         self._judged: Straggler | None = None
         self._slow_node = ""
@@ -44,10 +46,12 @@ class Elasticity:
         return any(not self._roster.members[node].guest for node in self._layout())
 
     def take(self, event: m.NodeEvent | i.Resize, attempt: AttemptMachine | None) -> None:
-        roster = self._roster
+        roster, log = self._roster, self._outbox.log
         match event:
-            case i.Resize(size):
+            case i.Resize(size, forgives):
                 roster.wanted, self._is_asked = size, True
+                if forgives:
+                    log.next = replace(log.next, spent=log.next.spent.forgiving())
             case m.NodeJoined(node, member):
                 roster.members[node] = member
             case m.NodeLost(node):
@@ -81,13 +85,17 @@ class Elasticity:
         ):
             self._judged, self.deadline = slow, now
             self._slow_node = self._node_to_leave(slow, attempt) if slow else ""
+        if attempt.keeps_size != self._keeps_size:
+            self._keeps_size, self.deadline = attempt.keeps_size, now
         if now < self.deadline:
             return
         target, settled_at = self._layout(), self._changed_at + SETTLE_S
         due_at = math.inf if is_held else self._due_at(target, attempt.start_s)
         attempt.want_resize(self._resizing(target) if now >= due_at else None)
         if now >= settled_at:
-            self._let_go(self._roster.spare(self._used | target))
+            self._let_go(
+                self._roster.spare(self._used if self._keeps_size else self._used | target)
+            )
         self.deadline = min((at for at in (due_at, settled_at) if at > now), default=math.inf)
 
     def _layout(self, slow_node: str = "") -> Layout:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from runward._core.job_steps import Seen
+from runward._core.task_queue import positions, ranges_of
 from runward._model.exit_codes import Exit, ExitCode
 from runward._model.faults import Fault, Kind
 from runward._model.jobs import ScriptOutcome
@@ -105,7 +106,15 @@ class JobEnding:
             exit_, reason = Exit.CANCELLED, Why.JOB_TERMINATED()
         elif outcome is not None and outcome.exit_status:
             status = outcome.exit_status
-            why = partial(Why.TASK_EXITED, task=outcome.task) if outcome.task else Why.JOB_EXITED
+            failed = self._seen.tasks.failed.values() if self._seen.tasks else ()
+            tasks = [
+                list(each) for each in ranges_of(sorted(x for r in failed for x in positions(r)))
+            ]
+            why = (
+                partial(Why.TASK_EXITED, task=outcome.task, failed=tasks)
+                if outcome.task
+                else Why.JOB_EXITED
+            )
             exit_, reason = Exit.NONZERO_EXIT, why(status=status)
         elif cause is not None and cause.status != Exit.SUCCESS:
             exit_, reason = exit_of(cause), cause.message

@@ -21,7 +21,7 @@ from runward._core import events as e
 from runward._core import retry
 from runward._core.history import History
 from runward._core.instructions import Leave
-from runward._core.job import ending, retrieval
+from runward._core.job import arrays, ending, retrieval
 from runward._core.job.backoff import StepBackoff
 from runward._core.job.nodes import known_nodes, nodes_to_avoid
 from runward._core.job_steps import (
@@ -150,8 +150,8 @@ class JobMachine(Machine):
         if self.history.open_attempt is None:
             self._emit(r.AttemptStarted(self.history.next_attempt))
         attempts, token = self.history.attempts, f"{self._random.getrandbits(40):010x}"
-        avoid = nodes_to_avoid(attempts, self._spec.avoid)
-        self._emit(r.JobChanged(Submission(attempts[-1].number, token, avoid)))
+        avoid, done = nodes_to_avoid(attempts, self._spec.avoid), arrays.succeeded(attempts)
+        self._emit(r.JobChanged(Submission(attempts[-1].number, token, avoid, skipped=done)))
         self._cancelled, self._ending = set(), None
         self._show_state()
 
@@ -301,6 +301,7 @@ class JobMachine(Machine):
             self._update_job(id=seen.claimed_by, doubled=True, phase=None, reason="", nodes=())
             self._plan()
             return
+        self._update_job(tasks=seen.tasks or job.tasks)
         has_just_started = bool(seen.claimed_by or seen.outcome) and job.started_at is None
         if has_just_started:
             self._update_job(started_at=self._now, phase=Phase.RUNNING, reason="")

@@ -91,6 +91,8 @@ class AllocationMachine:
         self.cluster_size = 0
         self.avoid: tuple[str, ...] = ()
         """The nodes that it was asked to keep off."""
+        self.exclude: tuple[str, ...] = ()
+        """Those that it must."""
         self.bad: set[int] = set()
         """Those of its nodes, by position, that workloads are kept off."""
         self.lost: set[int] = set()

@@ -30,29 +30,40 @@ class ElasticPlanner:
     """`members` are always the open allocations that suit the group."""
 
     def __init__(self, policy: PoolPolicy) -> None:
-        self._policy = policy
+        self._policy, self._now = policy, -math.inf
         self._losses, self._lost_at = 0, -math.inf
-        self._ask_at = self._retry_at = self._short_since = math.inf
+        self._grow_at = self._refill_at = -math.inf
+        """No request is made before these: for a group that trains, and for one that can't."""
+        self._short_since = self._largest = math.inf
+        """The second is the most workers that a further request may be for."""
         self._whole_need: Resources | None = None
         self._grants: dict[AllocationMachine, Grants] = {}
 
     @property
     def deadline(self) -> float:
-        return min(self._ask_at, self._retry_at, self._short_since + PATIENCE_S)
+        times = self._grow_at, self._refill_at, self._short_since + PATIENCE_S
+        return min((time for time in times if time > self._now), default=math.inf)
 
-    def note_loss(self, now: float, *, was_refused: bool) -> None:
-        """A group that can't train without further nodes waits only after a refusal."""
-        if was_refused and self._short_since < math.inf:
-            self._retry_at = now + RETRY_S
+    def note_loss(self, now: float, *, may_recur: bool = False) -> None:
+        """The first loss in a while is made up for at once, unless it `may_recur`."""
         self._losses = self._losses + 1 if now - self._lost_at < FORGET_S else 1
-        self._lost_at, waits = now, self._losses - (not was_refused)
-        self._ask_at = now + AFTER_LOSSES.delay_s(waits, Random(0)) if waits else math.inf
+        self._lost_at, waits = now, self._losses - (not may_recur)
+        self._grow_at = now + AFTER_LOSSES.delay_s(waits, Random(0)) if waits else now
 
-    def tick(self, now: float, members: Sequence[AllocationMachine], is_waiting: bool) -> None:
-        self._ask_at = math.inf if now >= self._ask_at else self._ask_at
-        self._retry_at = math.inf if now >= self._retry_at else self._retry_at
-        is_short = is_waiting and any(map(_is_up, members))
-        self._short_since = min(self._short_since, now) if is_short else math.inf
+    def note_refusal(self, now: float, workers: int, step: int) -> bool:
+        """Returns whether that was the smallest request that can be made."""
+        if self._short_since < math.inf:
+            self._refill_at = now + RETRY_S
+        elif workers > step:
+            self._largest = max(1, workers // step // 2) * step
+            return False
+        self.note_loss(now, may_recur=True)
+        return True
+
+    def tick(self, now: float, members: Sequence[AllocationMachine], *, is_waiting: bool) -> None:
+        up = list(filter(_is_up, members))
+        is_short = is_waiting and up and not any(each.workloads for each in up)
+        self._now, self._short_since = now, min(self._short_since, now) if is_short else math.inf
         self._grants = {each: self._grants[each] for each in members if each in self._grants}
 
     def place(
@@ -84,17 +95,19 @@ class ElasticPlanner:
         return sends
 
     def surplus(
-        self, group: m.Workload, run: History, members: Sequence[AllocationMachine], now: float
+        self, group: m.Workload, run: History, members: Sequence[AllocationMachine]
     ) -> list[AllocationMachine]:
         """The allocations that the pool is to give back itself."""
+        if self._now >= self._short_since + PATIENCE_S:
+            return list(members)
         coming = [each for each in members if not _is_up(each)]
-        if group.allocation is None:
-            is_hopeless = len(coming) == len(members) and all(
-                each.need.workers < group.need.fewest for each in coming
-            )
-            return list(members) if is_hopeless or now >= self._short_since + PATIENCE_S else []
-        missing = self._missing(group, run, members)
-        return coming[-1:] if coming and -missing >= coming[-1].need.workers else []
+        if group.allocation is None and len(coming) == len(members):  # Only a fresh start will do.
+            return [each for each in coming if not is_first_request(each, group)]
+        kept_off = {*self._held(members), *run.spent.bad_nodes}
+        if stale := [each for each in coming if not {*each.exclude} <= kept_off]:
+            return stale
+        is_spare = coming and -self._missing(group, run, members) >= coming[-1].need.workers
+        return coming[-1:] if is_spare else []
 
     def request(
         self, group: m.Workload, run: History, members: Sequence[AllocationMachine], jobs: float
@@ -103,32 +116,38 @@ class ElasticPlanner:
 
         The first request holds the fewest, so that no node waits for others in the queue.
         """
-        policy, coming = self._policy, [each for each in members if not _is_up(each)]
-        held = [name for each in members for name in _names_alive(each)] if policy.per_node else []
-        if policy.is_fixed or not members:
-            return (
-                0 if members else group.need.workers if policy.is_fixed else group.need.fewest
-            ), ()
-        if group.allocation is None:
-            lacking = group.need.fewest - sum(self._room(each) for each in members)
-            return (max(0, lacking) if self._retry_at == math.inf else 0), tuple(held)
-        # Which nodes to leave out is known only once the last request has been met.
-        most_coming = (
-            1
-            if policy.per_node
-            else len(members) - len(coming)
-            if policy.grows_slowly
-            else jobs + len(coming)
-        )
-        missing, step = self._missing(group, run, members), group.order.spec.sizes.step
-        if missing <= 0 or jobs < 1 or len(coming) >= most_coming or self._ask_at < math.inf:
+        need, step = group.need, group.order.spec.sizes.step
+        if not members:
+            return need.workers if self._policy.is_fixed else need.fewest, ()
+        if self._policy.is_fixed:
             return 0, ()
-        return max(1, math.ceil(missing / step / jobs)) * step, (*held, *run.spent.bad_nodes)
+        if group.allocation is None:
+            lacking = need.fewest - sum(self._room(each) for each in members)
+            return max(0, lacking) * (self._now >= self._refill_at), self._held(members)
+        missing = self._missing(group, run, members)
+        if missing <= 0 or jobs < 1 or self._now < self._grow_at or self._awaits_last(members):
+            return 0, ()
+        share = max(1, math.ceil(missing / step / jobs)) * step
+        return int(min(share, self._largest)), (*self._held(members), *run.spent.bad_nodes)
+
+    def _awaits_last(self, members: Sequence[AllocationMachine]) -> bool:
+        """Which nodes a request must leave out is known only once the last has been met."""
+        up = sum(map(_is_up, members))
+        if self._policy.per_node:
+            return up < len(members)
+        return self._policy.grows_slowly and len(members) - up >= up
+
+    def _held(self, members: Sequence[AllocationMachine]) -> tuple[str, ...]:
+        """The nodes that have all the workers that a node is to have."""
+        names = (name for each in members for name in _names_alive(each))
+        return tuple(names) if self._policy.per_node else ()
 
     def _missing(
         self, group: m.Workload, run: History, members: Sequence[AllocationMachine]
     ) -> int:
         wanted = run.size_wanted or group.need.workers
+        if (attempt := run.open_attempt) and attempt.keeps_size:
+            wanted = attempt.size
         return wanted - sum(self._room(each, run.spent.bad_nodes) for each in members)
 
     def _room(self, allocation: AllocationMachine, bad: Sequence[str] = ()) -> int:
@@ -151,6 +170,10 @@ class ElasticPlanner:
         return {
             at: each for at, each in self._grants[allocation].items() if at not in allocation.lost
         }
+
+
+def is_first_request(allocation: AllocationMachine, group: m.Workload) -> bool:
+    return allocation.need.workers == group.need.fewest and not allocation.exclude
 
 
 def _is_up(allocation: AllocationMachine) -> bool:

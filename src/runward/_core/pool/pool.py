@@ -17,8 +17,14 @@ from runward._core.pool import messages as m
 from runward._core.pool.adoption import still_owed
 from runward._core.pool.allocation import AllocationMachine, AllocationState
 from runward._core.pool.awaited import Awaited
-from runward._core.pool.elastic import ElasticPlanner
-from runward._core.pool.faults import NO_JOB_TO_SPARE, for_validation, too_large, would_recur
+from runward._core.pool.elastic import ElasticPlanner, is_first_request
+from runward._core.pool.faults import (
+    NO_JOB_TO_SPARE,
+    TOO_FEW_LEFT,
+    for_validation,
+    too_large,
+    would_recur,
+)
 from runward._core.pool.placement import Grants
 from runward._core.pool.policy import PoolPolicy
 from runward._core.tree import RunTree
@@ -118,7 +124,7 @@ class AllocationPool:
             case m.GuestLost(guest):
                 lost = self.allocations.get(guest)
                 if lost and lost.is_open and lost.joined and lost.joined.home == name:
-                    self._elastic.note_loss(now, was_refused=False)
+                    self._elastic.note_loss(now)
                     lost.cancel()
             case m.Gone():
                 self._note_elastic_loss(allocation, allocation.fault_of(event), now)
@@ -130,7 +136,7 @@ class AllocationPool:
             self._bad_nodes -= {*allocation.avoid} & {*event.names}  # The cluster had no others.
             self._mark_bad_nodes()
             if allocation.is_elastic and {*event.names} <= {*self._tree.root.spent.bad_nodes}:
-                self._elastic.note_loss(now, was_refused=True)  # Asking again may bring the same.
+                self._elastic.note_loss(now, may_recur=True)
         elif isinstance(event, m.JobSeen) and any(map(_is_queue_full, event.results)):
             self._meet_full_queue(allocation, now)
 
@@ -180,21 +186,26 @@ class AllocationPool:
                 home.nodes[at].take_again(grant, group=True)
             self._start_in(home, grants, group)
         planner.tick(now, members, is_waiting=is_waiting and not (group and group.allocation))
-        if group and not self._policy.is_fixed:
-            for allocation in planner.surplus(group, self._tree.root, members, now):
+        if group and group.allocation is None and self._policy.is_fixed:
+            if any(each.has_agents and each.lost for each in members):  # No other node will come.
+                self._evict([group], TOO_FEW_LEFT)
+        elif group and not self._policy.is_fixed:
+            for allocation in planner.surplus(group, self._tree.root, members):
                 if not allocation.workloads:
                     allocation.release(now)
         if group and group.allocation:
             self._out += planner.joins(group, self.allocations[group.allocation], members)
 
     def _note_elastic_loss(self, gone: AllocationMachine, fault: Fault | None, now: float) -> None:
-        if fault and gone.is_elastic and not (gone.is_released or fault.is_time_limit):
-            was_refused, group = would_recur(fault), self._elastic_group
-            self._elastic.note_loss(now, was_refused=was_refused)
-            is_further = group and group.allocation not in (None, gone.name)
-            if was_refused and is_further and not self._has_told_of_refusal:
-                self._has_told_of_refusal = True
-                self._out.append(i.Post(ROOT, e.Noticed(Why.NOT_GROWN(fault.summary))))
+        if not (fault and gone.is_elastic) or gone.is_released or fault.is_time_limit:
+            return
+        if not (would_recur(fault) and (group := self._elastic_group)):
+            self._elastic.note_loss(now)
+            return
+        is_final = self._elastic.note_refusal(now, gone.need.workers, group.order.spec.sizes.step)
+        if is_final and group.allocation not in (None, gone.name) and not self._has_told_of_refusal:
+            self._has_told_of_refusal = True
+            self._out.append(i.Post(ROOT, e.Noticed(Why.NOT_GROWN(fault.summary))))
 
     def _add(self, name: str, need: Resources, is_dedicated: bool) -> AllocationMachine:
         self.allocations[name] = AllocationMachine(name, need, self._out, is_dedicated=is_dedicated)
@@ -314,7 +325,8 @@ class AllocationPool:
         self._named += 1
         name = f"job_{self._named:03d}"
         avoid = tuple(sorted({*self._bad_nodes, *workload.bad_nodes}))
-        self._add(name, need, is_dedicated).avoid = avoid
+        allocation = self._add(name, need, is_dedicated)
+        allocation.avoid, allocation.exclude = avoid, exclude
         self._out.append(m.Acquire(name, need, count, is_dedicated, avoid, exclude))
 
     def _meet_full_queue(self, allocation: AllocationMachine, now: float) -> None:
@@ -356,15 +368,16 @@ class AllocationPool:
 
     def _stranded(self, gone: AllocationMachine) -> list[m.Workload]:
         """The workloads that waited for this allocation, and that no other suits."""
+
+        def waited(workload: m.Workload) -> bool:
+            if workload.is_elastic:
+                return is_first_request(gone, workload)
+            return bool(gone.slots(workload.need)) or gone.need == workload.need
+
         return [
             workload
             for workload in self._waiting.values()
-            if (
-                self._policy.is_fixed
-                or (workload.is_elastic and gone.need.workers >= workload.need.fewest)
-                or gone.slots(workload.need)
-                or gone.need == workload.need
-            )
+            if (self._policy.is_fixed or waited(workload))
             and not any(self._policy.suits(other, workload) for other in self._open)
         ]
 

@@ -133,7 +133,7 @@ class TrainingMachine(Machine):
             case e.ResizeRequested(size) if size in self._spec.sizes:
                 self._emit(r.SizeWanted(size))
                 if self._group_alive:
-                    self._emit(i.Resize(size))
+                    self._emit(i.Resize(size, forgives=True))
             case e.ResumeRequested():
                 self._outage = ""
                 if self.history.state is State.PAUSED:
@@ -355,7 +355,7 @@ class TrainingMachine(Machine):
             case r.Timed(timing) if not attempt.timing or timing.age_s > attempt.timing.age_s:
                 self._emit(news)
             case r.CheckpointRead(name) if (
-                name != attempt.checkpoint or not history.reads_checkpoints
+                name != attempt.checkpoint or attempt.keeps_size or not history.reads_checkpoints
             ):
                 self._emit(news)
             case r.WarningHandled() if not history.handles_warnings:

@@ -34,7 +34,8 @@ class View(ABC):
         run, snapshot = self.run, self.snapshot
         if outcome := run.final_outcome:
             return say(outcome.message)
-        parts = [self._activity()]
+        is_held_back = run.awaits_runs and run.state is not State.PAUSED
+        parts = ["not started" if is_held_back else self._activity()]
         if pending := len(run.pending):
             parts.append(f"{counted(pending, 'validation')} pending")
         if run.pause_wanted and run.outcome is None and run.state is not State.PAUSED:
@@ -43,7 +44,14 @@ class View(ABC):
         if snapshot.successor:
             job = say(status_of(snapshot.successor))
             is_queued = snapshot.status == State.SCHEDULING
-            detail = f"{'waiting to start' if is_queued else detail}; {job}, and will take over"
+            detail = (
+                say(run.waiting) or detail
+                if run.awaits_runs
+                else "waiting to start"
+                if is_queued
+                else detail
+            )
+            detail += f"; {job}, and will take over"
         elif run.waiting and run.waiting != run.reason:
             detail += f"; {say(run.waiting)}"
         if polled_at := snapshot.polled_at or self._mirrored_at:
@@ -62,6 +70,8 @@ class View(ABC):
     def opening(self) -> str:
         if self.run.outcome is not None:
             return f"ending {self.folder.name}: {self.detail()}"
+        if self.run.awaits_runs:
+            return f"{self.folder.name} comes after {', '.join(self.run.spec.awaits)}"
         if ids := [str(job.id) for job in self._queued_jobs()]:
             jobs = f"{'jobs' if ids[1:] else 'job'} {', '.join(ids)}"
             return f"adopting {self.folder.name}, with its {jobs}"

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from runward._core.job.arrays import exit_statuses
+from runward._core.task_queue import ranges_of
 from runward._model.jobs import status_of
 from runward._model.spec import ClusterSpec, JobSpec
 from runward._model.states import State
-from runward._present.reasons import headline, say
+from runward._present.reasons import headline, say, spans
 from runward._present.views.base import Fact, View
 
 
@@ -14,7 +16,14 @@ class JobView(View):
 
     def export_fields(self) -> dict[str, Any]:
         cluster, polled_at = self._cluster, self.snapshot.polled_at
-        return {"scheduler": cluster.scheduler, "host": cluster.host, "polled_at": polled_at}
+        fields: dict[str, Any] = {
+            "scheduler": cluster.scheduler,
+            "host": cluster.host,
+            "polled_at": polled_at,
+        }
+        if statuses := exit_statuses(self.run.attempts):
+            fields["array"] = [{"task": task, "exit_status": x} for task, x in statuses.items()]
+        return fields
 
     @property
     def _cluster(self) -> ClusterSpec:
@@ -51,5 +60,21 @@ class JobView(View):
         folder, found = self.folder, self._restarts()
         ids = [attempt.job.id for attempt in self.run.attempts if attempt.job and attempt.job.id]
         found += [("job", ", ".join(ids[-5:]))] if ids else []
+        found += self._array()
         found += [("outputs", str(folder.outputs))] if folder.outputs.exists() else []
         return found + ([("log", f"runward logs {folder.handle}")] if folder.logs.exists() else [])
+
+    def _array(self) -> list[Fact]:
+        statuses, found = exit_statuses(self.run.attempts), list[Fact]()
+        for status in sorted({*statuses.values()}, key=lambda each: (each is None, each)):
+            tasks = spans(ranges_of(task for task in statuses if statuses[task] == status))
+            unended = "running or cut short" if self.run.open_attempt else "cut short"
+            how = (
+                unended
+                if status is None
+                else f"exited with status {status}"
+                if status
+                else "succeeded"
+            )
+            found.append(("" if found else "tasks", f"{how}: {tasks}"))
+        return found

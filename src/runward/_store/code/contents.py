@@ -15,6 +15,8 @@ from runward._store.code.frozen.kinds import MAX_CONFIG_BYTES, says_data
 from runward._store.folder import Folder
 from runward._values.fingerprint import digest
 
+CODE_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".pl", ".rb", ".js", ".lua", ".m")
+
 
 def digest_of(path: str) -> str | None:
     """None for what is too large to be a config, or is no file."""

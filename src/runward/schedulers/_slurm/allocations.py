@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from runward._core.group.lead import Notice
 from runward._core.pool.placement import Node
+from runward._core.task_queue import positions, ranges_of
 from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit
 from runward._model.faults import OUT_OF_TIME, Fault, Kind
+from runward._model.tasks import Ranges
 from runward.schedulers._allocations import AllocationSupport, ListedNode, Wishes
 from runward.schedulers._directives import UserOptions
 from runward.schedulers._jobs import Request
@@ -30,6 +32,7 @@ _UP = re.compile(r"(idle|mix|alloc|comp|plnd)[^*$]?")
 _NOT_FOUND = 127
 _NO_CLUSTER = r"No cluster .* known|can't be reached now|invalid entry for"
 _SIGNAL = re.compile(r"(?:(?P<to>[RB]+):)?(?:SIG)?(?P<name>\w+)(?:@(?P<s>\d+))?", re.IGNORECASE)
+_ARRAY_PART = re.compile(r"(\d+)(?:-(\d+)(?::(\d+))?)?")
 _EARLY_S = 90
 """Slurm may send the signal a minute early, and the node's clock may differ from its own."""
 
@@ -64,6 +67,22 @@ class SlurmAllocationSupport(AllocationSupport):
         kept = [each.text for each in _options(given) if each.key in ("--clusters", "--constraint")]
         numbers = ":".join(id_.partition(";")[0] for id_ in after)
         return *kept, *[f"--dependency=afterany:{numbers}"] * bool(after)
+
+    def rest_of_array(
+        self, given: Sequence[str], done: Ranges
+    ) -> tuple[str, dict[str, int]] | None:
+        """A script may work out its share from the array's size, which must seem as it was."""
+        asked, percent, limit = _options(given).value("--array").partition("%")
+        parts = [(int(a), int(b or a), int(step or 1)) for a, b, step in _ARRAY_PART.findall(asked)]
+        tasks = {task for first, last, step in parts for task in range(first, last + 1, step)}
+        if not (rest := ranges_of(sorted(tasks - {*positions(done)}))):
+            return None
+        listed = ",".join(f"{a}-{b - 1}" if b - a > 1 else str(a) for a, b in rest)
+        whole = {"COUNT": len(tasks), "MIN": min(tasks), "MAX": max(tasks)}
+        whole["STEP"] = parts[0][2] if len(parts) == 1 else 1
+        return f"--array={listed}{percent}{limit}", {
+            f"SLURM_ARRAY_TASK_{k}": whole[k] for k in whole
+        }
 
     def minimums_command(self, job_id: str) -> str:
         """Without DenyOnLimit, a job under its QOS's minimum is accepted, and never runs."""

@@ -24,6 +24,7 @@ class Progress:
     """How many of the loader's batches this epoch has used."""
     batch_items: int = 1
     """How far each of them moves through the epoch's order."""
+    micro_batches: int | None = None
     data: str = ""
     """The dataset's type and length."""
     order: int | None = None

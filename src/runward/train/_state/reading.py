@@ -4,6 +4,8 @@ import copy
 from collections.abc import Generator, Iterable
 from typing import Any
 
+from torch.utils.data import Subset
+
 from runward._model.errors import UsageError
 from runward.train._loaders.items import Fingerprint
 from runward.train._loaders.streams import StreamShare
@@ -43,8 +45,14 @@ class Reading:
         self.loader, self.micro_batches, self._group = loader, micro_batches, group
         self._move = loader.move if isinstance(loader, OnDevice) else None
         self._feed = _feed(loader.inner if self._move else loader, micro_batches, group, is_alike)
-        salts, counts = zip(*group.gather((self._feed.salt, self._feed.batches)), strict=True)
+        own = self._feed.salt, self._feed.batches, _first_indices(self._feed.loader)
+        salts, counts, subsets = zip(*group.gather(own), strict=True)
         self._salt, self.batches = salts[0], self._feed.batches
+        if micro_batches and len(set(subsets)) > 1:
+            raise UsageError(
+                "the ranks' loaders have different Subsets, and steps() would take only a share of "
+                "each. Give every rank the same dataset, and a random split one seed"
+            )
         if len(set(counts)) > 1:
             raise UsageError(
                 f"the ranks' loaders have {min(counts)} to {max(counts)} batches, so some ranks "
@@ -55,6 +63,21 @@ class Reading:
     @property
     def drops_last(self) -> bool:
         return bool(getattr(self._feed.loader, "drop_last", False))
+
+    def check_same_steps(self, saved: Progress) -> None:
+        """For a place that a group of another size has saved."""
+        feed = self._feed
+        for what, before, now in [
+            ("the data", saved.data, feed.data),
+            ("the batch size", saved.batch_items, feed.batch_items),
+            ("micro_batches", saved.micro_batches, self.micro_batches),
+        ]:
+            if before != now:
+                raise UsageError(
+                    f"{what} was {before} with a world size of {saved.workers}, and is {now} with "
+                    f"{self._group.size}, so the resize would change the experiment. Make it the "
+                    "same at any size: steps() shares out each step's batches itself"
+                )
 
     def adopt(self, progress: Progress, state: LoaderState) -> None:
         """Make the place one in this loader, whose batches or dataset may be others than before."""
@@ -70,6 +93,7 @@ class Reading:
             state.value = {}
         progress.batch = progress.batch * progress.batch_items // feed.batch_items
         progress.data, progress.batch_items = feed.data, feed.batch_items
+        progress.micro_batches = self.micro_batches
 
     def epoch(
         self, progress: Progress, state: LoaderState, stopwatch: Stopwatch
@@ -137,3 +161,8 @@ def _feed(loader: Any, micro_batches: int | None, group: Group, is_alike: bool) 
         return IndexedFeed(loader, deal, keys, is_whole=bool(micro_batches))
     is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
     return (StatefulFeed if is_stateful else Feed)(loader, deal, keys)
+
+
+def _first_indices(loader: Any) -> tuple[int, ...]:
+    dataset = getattr(loader, "dataset", None)
+    return tuple(map(int, dataset.indices[:16])) if isinstance(dataset, Subset) else ()

@@ -64,6 +64,12 @@ class Resumption:
         self._has_passed_a_loop = True
         return True
 
+    def is_only_resized(self, limits: Limits) -> bool:
+        """Whether this is the loop that saved, with the same config, in a group of another size."""
+        saved = self.saved
+        is_same_loop = limits == saved.limits and saved.micro_batches is not None
+        return is_same_loop and not self.is_changed and saved.workers != self._group.size
+
     def is_repeat(self) -> bool:
         """Count a report."""
         self._first_reports -= 1

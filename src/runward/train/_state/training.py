@@ -203,6 +203,8 @@ class Training:
             progress.limits, progress.is_left = limits, False
         if not (reading and reading.loader is loader and reading.micro_batches == micro_batches):
             reading = self._reading = Reading(loader, micro_batches, self._group, self._is_alike)
+            if self._group.is_elastic and resumption and resumption.is_only_resized(limits):
+                reading.check_same_steps(resumption.saved)
             reading.adopt(progress, self._stream)
         self._updates.begin_loop(is_resumed=progress.step > 0, accumulates=bool(micro_batches))
         is_timed = not (micro_batches or self._updates.is_sharded or self._group.size == 1)

@@ -194,6 +194,20 @@ class Copies:
         with suppress(OSError):
             _create(f"{self.mirror}/.commands", os.fsencode(f"{self.attempt} {ended} {start}\n"))
 
+    def take_outputs(self, mirror: str | None, spans: list[tuple[float, float]]) -> None:
+        """Read as they now are the files that a run has written which this one waited for.
+
+        That run has this snapshot, if any, and ran in these spans of time.
+        """
+        for key in self._sizes:
+            is_marked = mirror and os.access(f"{mirror}/.written{key}.own", os.F_OK)
+            changed_at = _changed_at(key)
+            is_timely = changed_at > self._index["taken_at"] and any(
+                start - _CLOCK_TICK_S <= changed_at <= end for start, end in spans
+            )
+            if not key.endswith(".py") and (is_marked or (is_timely and not _says_source(key))):
+                self._mark([key])
+
     def _log_use(self, verb: str, path: str) -> None:
         """Note a read or a write of a config. A later start compares those that were only read."""
         name = path.rpartition(os.sep)[2]

@@ -1,0 +1,61 @@
+"""Which runs wait for which. A run names those that it awaits, and leaves a mark with each."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from runward._model.errors import RunwardError, UsageError
+from runward._model.spec import Spec
+from runward._store import files
+from runward._store.folder import Folder, is_run
+from runward._store.journal.segments import read_journal
+
+
+def reference(to: Folder, *, by: Folder) -> str:
+    """A run in the same folder goes by its name, so that the folder can be moved."""
+    return to.root.name if to.root.parent == by.root.parent else str(to.root)
+
+
+def awaited_by(folder: Folder, spec: Spec) -> list[Folder]:
+    return [Folder(folder.root.parent / each) for each in spec.awaits]
+
+
+def check_chain(folder: Folder, spec: Spec) -> None:
+    """Refuse a run that is unknown, and a circle."""
+    for each in awaited_by(folder, spec):
+        if not is_run(each.root):
+            raise UsageError(f"there is no run {each.name!r} in {each.root.parent} to wait for")
+    paths, seen = [[each] for each in awaited_by(folder, spec)], set[Path]()
+    while paths:
+        *_, last = path = paths.pop()
+        if (real := last.root.resolve()) == folder.root.resolve():
+            circle = " after ".join(each.name for each in (folder, *path))
+            raise UsageError(f"{folder.name} would wait for itself: {circle}")
+        if real not in seen and not last.mirror:
+            seen.add(real)
+            with suppress(OSError, RunwardError, KeyError):  # It has been deleted since.
+                further = awaited_by(last, read_journal(last.journal).tree.root.spec)
+                paths += ([*path, each] for each in further)
+
+
+def leave_mark(awaited: Folder, by: Folder) -> None:
+    """The run may be another user's, or on another host."""
+    path = os.fsencode(reference(by, by=awaited))
+    with suppress(OSError):
+        if is_run(awaited.root) and not awaited.mirror:
+            files.replace(files.make_folder(_marks(awaited)) / f"{zlib.crc32(path):08x}", path)
+
+
+def waiting_for(folder: Folder) -> Iterator[Folder]:
+    """This user's runs that have left a mark here. They may no longer be waiting."""
+    for name in files.without_drafts(files.names_in(_marks(folder))):
+        with suppress(OSError):
+            root = folder.root.parent / os.fsdecode((_marks(folder) / name).read_bytes())
+            if root.stat().st_uid == os.geteuid():
+                yield Folder(root)
+
+
+def _marks(folder: Folder) -> Path:
+    return folder.root / "awaited-by"
