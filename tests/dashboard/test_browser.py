@@ -280,13 +280,11 @@ def test_reloads_new_tabs_and_downloads_work_once_the_printed_address_was_opened
     expect(tab.locator("h1")).to_have_text("restarted FINISHED")
     expect(tab.locator("nav a")).to_have_text(["runward", "restarted"])
 
-    log = tab.get_by_role("link", name="As plain text")
-    with tab.expect_download() as download:
-        log.click(modifiers=["Alt"])
-    assert "hello from rank 0" in download.value.path().read_text()
-    log.click()
-    expect(tab.locator("pre")).to_contain_text("hello from rank 0")
-    tab.go_back()
+    for modifiers in (["Alt"], []):
+        with tab.expect_download() as download:
+            tab.get_by_role("link", name="Download").click(modifiers=modifiers)
+        assert "hello from rank 0" in download.value.path().read_text()
+        assert download.value.suggested_filename == "restarted-rank-0.log"
     tab.get_by_role("link", name="JSON").click()
     expect(tab.locator("pre")).to_contain_text('"name": "restarted"')
 

@@ -8,9 +8,14 @@ import sys
 import pytest
 from tqdm import tqdm
 
-from runward._os.terminal import MAX_LINE_CHARS, Terminal, screen_text, without_colour
+from runward._os.terminal import MAX_LINE_CHARS, Terminal, without_colour
 from runward._store.follower import FileFollower
 from tests.train.kit import fit
+
+
+def screen_text(data):
+    terminal = Terminal()
+    return without_colour("\n".join(terminal.feed(data) + terminal.finish()))
 
 
 def byte_by_byte(data):

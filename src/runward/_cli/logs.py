@@ -11,10 +11,13 @@ from runward._model.errors import UsageError
 from runward._model.spec import JobSpec, SweepSpec, TrialSpec
 from runward._os.terminal import Terminal
 from runward._store.folder import Folder
-from runward._store.follower import CHUNK_BYTES, FileFollower
+from runward._store.follower import FileFollower
 from runward._store.logs import logs_of, source_of
 from runward._store.snapshot import Snapshot
 from runward.runs._reading import watch
+
+MAX_LINE_BYTES = 1 << 20
+"""A trial's line that grows longer without ending is broken, so that memory stays bounded."""
 
 
 @click.command()
@@ -64,24 +67,31 @@ class _LogPrinter:
     def __init__(self, path: Path, label: str, *, as_written: bool) -> None:
         self._file, self._terminal = FileFollower(path), Terminal()
         self._prefix, self._as_written = f"[{label}] " if label else "", as_written
+        self._unended = b""
 
     def print_new(self) -> None:
-        if not self._as_written:
-            for chunk in self._file.read_chunks():
+        for chunk in self._file.read_chunks():
+            if not self._as_written:
                 self._print(self._terminal.feed(chunk))
-        elif self._prefix:  # Trials print side by side, so their lines must be whole.
-            while lines := self._file.read_lines(CHUNK_BYTES):
-                click.echo(b"".join(self._prefix.encode() + line for line in lines), nl=False)
-        else:
-            for chunk in self._file.read_chunks():
+            elif self._prefix:
+                self._print_whole_lines(chunk)
+            else:
                 click.echo(chunk, nl=False)
 
     def print_rest(self) -> None:
         """Print a last line that has no end."""
         if not self._as_written:
             self._print(self._terminal.finish())
-        elif self._prefix and (rest := b"".join(self._file.read_chunks())):
-            click.echo(self._prefix.encode() + rest)
+        elif self._unended:
+            self._print_whole_lines(b"\n")
+
+    def _print_whole_lines(self, chunk: bytes) -> None:
+        """Trials print side by side, so a line waits for its end."""
+        *lines, self._unended = (self._unended + chunk).split(b"\n")
+        if len(self._unended) > MAX_LINE_BYTES:
+            lines, self._unended = [*lines, self._unended], b""
+        prefix = self._prefix.encode()
+        click.echo(b"".join(prefix + line + b"\n" for line in lines), nl=False)
 
     def _print(self, lines: list[str]) -> None:
         click.echo("".join(f"{self._prefix}{line}\n" for line in lines), nl=False)

@@ -5,6 +5,7 @@ import time
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from starlette.applications import Starlette
@@ -57,11 +58,14 @@ def create_app(storage: Storage, token: str, metrics_token: str | None = None) -
         return Response(msgspec.json.encode(plots), media_type="application/json")
 
     def log(request: Request) -> Response:
-        found = logs.logs_in(storage, open_run(request).folder)
+        folder = open_run(request).folder
+        found = logs.logs_in(storage, folder)
         name = Query.parse(request.query_params).log
         if name not in found:
             raise HTTPException(404, f"the run has no log {name!r}")
-        return StreamingResponse(logs.whole(found[name]), media_type="text/plain")
+        saved_as = quote(f"{folder.name}-{name}".replace("/", "-"), errors="replace")
+        headers = {"Content-Disposition": f"attachment; filename*=utf-8''{saved_as}"}
+        return StreamingResponse(logs.whole(found[name]), headers=headers, media_type="text/plain")
 
     def steer(request: Request) -> Response:
         snapshot, verb = open_run(request), request.path_params["verb"]

@@ -12,6 +12,7 @@ from runward._dashboard.paging import PAGE_ROWS, page_of
 from runward._dashboard.query import Query
 from runward._dashboard.steering import Steering, verbs_for
 from runward._dashboard.storage import Storage
+from runward._dashboard.tails import tail_of
 from runward._dashboard.trials import TrialTable
 from runward._model.records import ROOT
 from runward._model.reports import Row
@@ -101,7 +102,8 @@ def _logs(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
     found = logs.logs_in(storage, snapshot.folder)
     latest = snapshot.folder.job_log(snapshot.run.next_attempt - 1, "out").name
     log = found.get(query.log) or found.get(latest) or next(iter(found.values()), None)
-    return {"logs": found, "log": log, "tail": logs.tail(log) if log else None}
+    tail = tail_of(log.path, snapshot.run.created_at) if log else None
+    return {"logs": found, "log": log, "tail": tail}
 
 
 def _trials(snapshot: Snapshot, query: Query) -> Context:

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import jinja2
 
+from runward._os.terminal import without_codes
 from runward._present.failures import in_full
 from runward._present.reasons import say
 from runward._present.views import view_of
@@ -17,6 +18,11 @@ from runward._values.words import counted, duration, name_ranks, one_line
 def render(template: str, **context: Any) -> bytes:
     # A folder's name may have bytes in it that are no text.
     return _TEMPLATES.get_template(template).render(context).encode(errors="replace")
+
+
+def _plain(value: Any) -> Any:
+    """Whatever a page shows may have been written for a terminal."""
+    return without_codes(value) if type(value) is str else value
 
 
 def _link(name: str) -> str:
@@ -49,6 +55,7 @@ _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("runward._dashboard"),
     autoescape=True,
     auto_reload=False,
+    finalize=_plain,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -16,33 +16,36 @@ MAX_ROWS = 50
 """The cursor moves up no further than this, as if it had met the top of the screen."""
 
 _COLOUR = re.compile(r"\x1b\[[0-9;:]*m")
-_CONTROL = re.compile(r"(\r|\n|\x1b\[[0-9;?]*[A-Za-ln-z])")
-_CUT_ESCAPE = re.compile(r"\x1b(\[[0-9;:?]{0,64})?\Z")
+_LINK_OR_TITLE = r"\][^\x07\x1b\n]{0,2048}"
+_OTHER_ESCAPE = rf"{_LINK_OR_TITLE}(?:\x07|\x1b\\)|[()][B0]|[78=>]"
+_CONTROL = re.compile(rf"(\r|\n|\x1b(?:\[[0-9;?]*[A-Za-ln-z]|{_OTHER_ESCAPE}))")
+_CUT_ESCAPE = re.compile(rf"\x1b(\[[0-9;:?]{{0,64}}|{_LINK_OR_TITLE}\x1b?|[()])?\Z")
+_ANY_CODE = re.compile(rf"\x1b(?:\[[0-9;:?]*[A-Za-z]?|{_OTHER_ESCAPE}|{_LINK_OR_TITLE})?|[\0\a\b]")
 
 
 def without_colour(text: str) -> str:
     return _COLOUR.sub("", text)
 
 
-def screen_text(data: bytes) -> str:
-    """Return what a terminal shows after all this output, without colours."""
-    terminal = Terminal()
-    return without_colour("\n".join(terminal.feed(data) + terminal.finish()))
+def without_codes(text: str) -> str:
+    """Drop all that is meant for a terminal, also a code that was cut short. A link's text stays."""
+    return _ANY_CODE.sub("", text)
 
 
 class Terminal:
     """Decodes one output stream, piece by piece, into finished lines."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, holds_back: int = 0) -> None:
+        """The last `holds_back` lines count as unfinished, so a later piece can redraw them."""
+        self._holds_back = holds_back
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._cut_escape = ""
-        self._finished: list[str] = []
         self._reset()
 
     def feed(self, data: bytes) -> list[str]:
         """Return the lines that `data` finishes."""
         text = self._cut_escape + self._decoder.decode(data)
-        cut = _CUT_ESCAPE.search(text, max(0, text.rfind("\x1b")))
+        cut = _CUT_ESCAPE.search(text, max(0, text.rfind("\x1b", 0, -1)))
         text, self._cut_escape = (text[: cut.start()], cut[0]) if cut else (text, "")
         if len(self._rows) == 1 and "\r" not in text and "\x1b" not in text:
             text = self._take_plain_lines(text)
@@ -53,7 +56,8 @@ class Terminal:
                 self._write(part)
         if len(self._rows[self._cursor] or "") > MAX_LINE_CHARS:
             self._finish_rows()
-        lines, self._finished = self._finished, []
+        ready = max(0, len(self._finished) - self._holds_back)
+        lines, self._finished = self._finished[:ready], self._finished[ready:]
         return lines
 
     def finish(self) -> list[str]:
@@ -69,9 +73,10 @@ class Terminal:
         """The lines that may still be redrawn, as they are now."""
         # After a newline, the rows from the cursor down hold only the remains of closed bars.
         rows = self._rows[: self._cursor] if self._is_after_newline else self._rows
-        return [row for row in rows if row and not row.isspace()]
+        return self._finished + [row for row in rows if row and not row.isspace()]
 
     def _reset(self) -> None:
+        self._finished: list[str] = []
         self._rows: list[str | None] = [""]
         """The rows that the cursor can reach. None is a row that `feed` has already returned."""
         self._cursor = 0
