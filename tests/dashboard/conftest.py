@@ -3,6 +3,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from tests.dashboard.browsing import browser, page, tab  # noqa: F401
 from tests.dashboard.kit import MARKUP, ODD_NAME, Site
 
 
@@ -23,3 +24,9 @@ def site(tmp_path_factory):
         site.server.wait()
     assert "UNPICKLED" not in site.server.output
     assert "Traceback" not in site.server.output, site.server.output
+
+
+@pytest.fixture(scope="session")
+def crowded(site):
+    """Adds the run "saver" and the sweep "wide"."""
+    site.make("crowded")

@@ -3,10 +3,13 @@
 import http.client
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
+
+import msgspec
 
 from runward import runs
 from support import MARK, Lab, eventually
@@ -81,6 +84,9 @@ class Site:
         eventually(lambda: run.status == "RUNNING")
         return run
 
+    def copy(self, name, new_name):
+        return shutil.copytree(self.storage / name, self.storage / new_name)
+
     def feed(self, name, number):
         (self.lab.path / f"{name}.{number}.food").touch()
 
@@ -105,3 +111,7 @@ def traces(plot, role):
 
 def marks(plot, role):
     return [mark["x"] for mark in plot.get("marks", []) if mark["role"] == role]
+
+
+def write_metrics(run, rows):
+    (run / "metrics/rank-0.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))

@@ -84,12 +84,56 @@ def trial(config):
         tune.report({"score": step * config["rate"], "steps": step, "odd": odd})
 
 
+def save(metrics):
+    folder = train.get_context().get_staging_dir()
+    Path(folder, "weights").touch()
+    train.report(metrics, train.Checkpoint(folder))
+
+
+def save_often():
+    """The best checkpoint is the third of 103, by a late digit of its last metric."""
+    for step in range(1, 104):
+        others = {f"m{number}": number for number in range(6)}
+        save({"step": 10 * step, **others, "score": 0.9 - abs(step - 3) * 1e-7})
+
+
+def wide_trial(config):
+    """Only `weight` has a bearing on the loss."""
+    if config["model"].endswith("broken"):
+        raise ValueError("\x1b[31mno such\x1b[0m \x1b]8;;file:///model\x1b\\model\x1b]8;;\x1b\\")
+    for extra in (2, 1, 0):
+        save({"loss": config["weight"] + extra, "converged": not extra})
+
+
+def crowded():
+    """A run with many checkpoints, and a sweep with many parameters and failures."""
+    ranking = train.CheckpointConfig(checkpoint_score_attribute="score")
+    train.DataParallelTrainer(
+        save_often,
+        train_loop_config={"prompt": "word " * 100 + "\nthe end"},
+        run_config=train.RunConfig("saver", checkpoint_config=ranking),
+    ).fit()
+    models = [f"an-organisation/a-family-of-language-models-{end}" for end in (*"abc", "broken")]
+    tune.Tuner(
+        wide_trial,
+        param_space={
+            **{f"noise{number}": tune.uniform(1, 2) for number in range(12)},
+            "model": tune.grid_search(models),
+            "bias": tune.choice([True, False]),
+            "rate": tune.loguniform(1e-5, 1e-1),
+            "weight": tune.uniform(0, 0.5),
+        },
+        tune_config=tune.TuneConfig(metric="loss", mode="min", num_samples=13, seed=1),
+        run_config=tune.RunConfig("wide"),
+    ).fit()
+
+
 def eat(config):
     while True:
         for food in Path().glob(f"{config['name']}.*.food"):
             food.unlink()
             print("ate", food.name)
-            train.report({"loss": int(food.name.split(".")[1])})
+            save({"loss": int(food.name.split(".")[1])})
         time.sleep(0.02)
 
 
@@ -117,4 +161,5 @@ def waiting(name):
 if __name__ == "__main__":
     folder, function, *arguments = sys.argv[1:]
     os.chdir(folder)
-    {"ended": ended, "waiting": waiting, "population": population}[function](*arguments)
+    subjects = {each.__name__: each for each in (ended, waiting, population, crowded)}
+    subjects[function](*arguments)

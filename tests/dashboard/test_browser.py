@@ -1,4 +1,4 @@
-"""The pages in a real Chromium. Any error in its console, or request elsewhere, fails a test."""
+"""The pages in a real Chromium."""
 
 import math
 import shutil
@@ -8,65 +8,13 @@ from urllib.parse import quote
 
 import msgspec
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from clusters.fixtures import unavailable
 from runward._model.reports import Row
 from runward._values.metrics import freeze
-from support import PATIENCE_S, eventually
+from support import eventually
+from tests.dashboard.browsing import REFRESH_MS, comes_to_show, written_on
 from tests.dashboard.kit import MARKUP, ODD_NAME, TOKEN, request
-
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-quic",
-    "--disable-sync",
-]
-REFRESH_MS = 2000
-
-expect.set_options(timeout=PATIENCE_S * 1000 / 3)
-
-
-@pytest.fixture(scope="module")  # No wider, since Playwright takes this thread's event loop.
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        unavailable("there is no chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-
-
-@pytest.fixture(scope="module")
-def tab(browser, site):
-    tab = browser.new_page(base_url=site.url)
-    tab.clock.install()
-    tab.goto(f"/?token={TOKEN}")
-    return tab
-
-
-@pytest.fixture
-def page(tab, site):
-    trouble = []
-    listeners = {
-        "pageerror": lambda error: trouble.append(error),
-        "console": lambda message: message.type == "error" and trouble.append(message.text),
-        "request": lambda sent: sent.url.startswith(f"{site.url}/") or trouble.append(sent.url),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    yield tab
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert not trouble
-
-
-def comes_to_show(page, selector, text):
-    """By the page's own refreshes, with its clock hurried along."""
-
-    def shows():
-        page.clock.fast_forward(REFRESH_MS)
-        return text in " ".join(page.locator(selector).all_inner_texts())
-
-    eventually(shows)
 
 
 def test_the_list_is_filtered_and_followed_by_keyboard(page):
@@ -121,13 +69,21 @@ def test_awkward_numbers_are_drawn_on_either_scale(page, site):
     run = shutil.copytree(site.storage / "restarted", site.storage / "awkward")
     pairs = {"odd": (0, 0), "loss": (-1, -2), "vast": (-1e308, 1e308), "tiny": (5e-324, 1e-300)}
     pairs |= {"close": (1, 1 + 2e-16), "large": (1e18, 1e18 + 256), "wide": (1e-200, 1e200)}
+    pairs |= {"steady": (1000.0000001, 1000.0000002), "done": (False, True)}
     rows = [Row(1, at + 1, 0, 0, {k: pair[at] for k, pair in pairs.items()}) for at in (0, 1)]
     rows.append(Row(1, 3, 0, 0, freeze({"loss": math.nan})))
     (run / "metrics/rank-0.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
     page.goto("/runs/awkward")
     expect(page.locator("canvas")).to_have_count(len(pairs) + 1)
     expect(page.locator("output").nth(1)).to_have_text("not finite")
+    for metric in ("close", "large", "steady", "done"):
+        texts = [each["text"] for each in written_on(page.locator("figure", has_text=metric))]
+        ticks_of_y = texts[texts.index("6") + 1 :]
+        assert len(set(ticks_of_y)) == len(ticks_of_y) > 1, metric
+    expect(page.locator("figure", has_text="steady").locator("output")).to_have_text("1000.0000002")
     page.get_by_text("Log scale", exact=True).evaluate_all("all => all.forEach(one => one.click())")
+    expect(page.locator("[aria-pressed=true]")).to_have_count(len(pairs) + 1)
+    page.reload()
     expect(page.locator("[aria-pressed=true]")).to_have_count(len(pairs) + 1)
 
 
@@ -140,6 +96,7 @@ def test_a_failure_is_told_and_its_text_stays_text(page):
     for selector in ("h1", ".log", "figcaption", "#config", "#attempts"):
         expect(page.locator(selector)).to_contain_text(MARKUP)
     expect(page.locator("main img")).to_have_count(0)
+    expect(page.locator("#resume")).to_have_count(0)
 
     trace = page.locator("#why details pre")
     expect(trace).to_be_hidden()

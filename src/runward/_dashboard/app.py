@@ -17,6 +17,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from runward._dashboard import listing, logs, pages, prometheus
+from runward._dashboard.comparison import comparison_plots, picked
 from runward._dashboard.guard import Guard, signed
 from runward._dashboard.plots import plots_of
 from runward._dashboard.query import Query
@@ -45,6 +46,10 @@ def create_app(storage: Storage, token: str, metrics_token: str | None = None) -
         template = "sweep.html" if snapshot.kind == "sweep" else "run.html"
         return HTMLResponse(render(template, query=query, signed=sign, **context))
 
+    def compare_page(request: Request) -> Response:
+        query = Query.parse(request.query_params)
+        return HTMLResponse(render("compare.html", query=query, runs=picked(storage, query)))
+
     def runs(request: Request) -> Response:
         query = Query.parse(request.query_params)
         chosen = listing.select(storage.listings(), query, time.time())
@@ -55,6 +60,10 @@ def create_app(storage: Storage, token: str, metrics_token: str | None = None) -
 
     def plots(request: Request) -> Response:
         plots = plots_of(storage, open_run(request), Query.parse(request.query_params))
+        return Response(msgspec.json.encode(plots), media_type="application/json")
+
+    def compare_plots(request: Request) -> Response:
+        plots = comparison_plots(storage, Query.parse(request.query_params))
         return Response(msgspec.json.encode(plots), media_type="application/json")
 
     def log(request: Request) -> Response:
@@ -85,6 +94,8 @@ def create_app(storage: Storage, token: str, metrics_token: str | None = None) -
         routes=[
             Route("/", list_page),
             Route("/runs/{name:path}", run_page),
+            Route("/compare", compare_page),
+            Route("/api/compare/plots", compare_plots),
             Route("/api/runs", runs),
             Route("/api/runs/{name:path}/plots", plots),
             Route("/api/runs/{name:path}/log", log),

@@ -14,7 +14,9 @@ import msgspec
 
 from runward._model.reports import Metrics
 
-_NUMBERS = frozenset({int, float})
+ELAPSED = "\0elapsed_s"
+"""The name of the column of times, which no metric has."""
+_NUMBERS = frozenset({int, float, bool})
 _Shape = TypeVar("_Shape")
 
 
@@ -36,7 +38,12 @@ class _Row(msgspec.Struct, Generic[_Shape], gc=False):
     metrics: _Shape
 
 
+class _Time(_Row[float], gc=False):
+    metrics: float = msgspec.field(name="elapsed_s")
+
+
 _ANY_SHAPE = msgspec.json.Decoder(_Row[Metrics])
+_TIME = msgspec.json.Decoder(_Time)
 
 
 def columns(block: bytes) -> list[Column]:
@@ -45,8 +52,16 @@ def columns(block: bytes) -> list[Column]:
         return list(_of_one_shape(block))
     return [
         column
-        for attempt, reports, metrics in _by_attempt(_readable_rows(block))
+        for attempt, reports, metrics in _by_attempt(_readable_rows(block, _ANY_SHAPE))
         for column in _of_any_shape(attempt, reports, metrics)
+    ]
+
+
+def times(block: bytes) -> list[Column]:
+    """How long the user's code had run at each report."""
+    return [
+        Column(attempt, ELAPSED, reports, seconds)
+        for attempt, reports, seconds in _by_attempt(_readable_rows(block, _TIME))
     ]
 
 
@@ -70,13 +85,13 @@ def _decoder(numeric: tuple[str, ...], text: tuple[str, ...]) -> msgspec.json.De
     return msgspec.json.Decoder(_Row[shape])  # type: ignore[valid-type]
 
 
-def _readable_rows(block: bytes) -> list[_Row[Metrics]]:
+def _readable_rows(block: bytes, decoder: msgspec.json.Decoder[Any]) -> list[_Row[Any]]:
     with suppress(msgspec.DecodeError, ValueError):
-        return _ANY_SHAPE.decode_lines(block)
+        return decoder.decode_lines(block)
     rows = []
     for line in block.splitlines():
         with suppress(msgspec.DecodeError, ValueError):
-            rows.append(_ANY_SHAPE.decode(line))
+            rows.append(decoder.decode(line))
     return rows
 
 

@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from runward._dashboard.columns import Column, columns
+from runward._dashboard.columns import Column, columns, times
 from runward._dashboard.sketch import Curve, Sketch
 from runward._os.hardware import cores
 from runward._os.processes import python_command
@@ -50,8 +50,8 @@ class _Block(NamedTuple):
 class _ParsedRange:
     """The sketch and the index of a part of the file, from one line's start up to `end`."""
 
-    def __init__(self, start: int, buckets: int) -> None:
-        self.end, self.sketch = start, Sketch(buckets)
+    def __init__(self, start: int, sketch: Sketch) -> None:
+        self.end, self.sketch = start, sketch
         self.starts: dict[int, int] = {}
         self.index: list[_Block] = []
 
@@ -74,7 +74,7 @@ class _ParsedRange:
         self.end = later.end
 
     def _add_block(self, block: bytes) -> None:
-        if found := columns(block):
+        if found := _columns_for(self.sketch, block):
             first = min(column.reports[0] for column in found)
             last = max(column.reports[-1] for column in found)
             self.index.append(_Block(self.end, len(block), (first, last)))
@@ -89,10 +89,11 @@ class _ParsedRange:
 class CurveReader:
     """Gives the curves of one growing metrics file. Threads may share it."""
 
-    def __init__(self, path: Path, buckets: int) -> None:
+    def __init__(self, path: Path, buckets: int, *, is_averaged: bool = False) -> None:
+        """Averaged curves are for comparing runs, and have the column of times among them."""
         self._path, self._buckets = path, buckets
         self._lock = threading.Lock()
-        self._parsed = _ParsedRange(0, buckets)
+        self._parsed = _ParsedRange(0, Sketch(buckets, is_averaged=is_averaged))
 
     def curves(self, window: Window | None = None, first_attempt: int = 0) -> Curves:
         """With a window, those reports are read again, to show them in more detail."""
@@ -118,7 +119,8 @@ class CurveReader:
                 self._parsed.extend(pickle.loads(helper.communicate()[0]))
 
     def _start_helper(self, start: int, end: int) -> subprocess.Popen[bytes]:
-        command = python_command(__name__, self._path, self._buckets, start, end)
+        is_averaged = int(self._parsed.sketch.is_averaged)
+        command = python_command(__name__, self._path, self._buckets, is_averaged, start, end)
         return subprocess.Popen(command, stdout=subprocess.PIPE)
 
     def _share_ends(self) -> list[int]:
@@ -136,15 +138,20 @@ class CurveReader:
                 if block.reports[1] < first or block.reports[0] > last:
                     continue
                 file.seek(block.offset)
-                for attempt, metric, reports, values in columns(file.read(block.length)):
+                found = _columns_for(sketch, file.read(block.length))
+                for attempt, metric, reports, values in found:
                     inside = slice(bisect_left(reports, first), bisect_right(reports, last))
                     if shown := reports[inside]:
                         sketch.add(Column(attempt, metric, shown, values and values[inside]))
         return sketch
 
 
-def main(path: str, buckets: str, start: str, end: str) -> None:
+def _columns_for(sketch: Sketch, block: bytes) -> list[Column]:
+    return times(block) + columns(block) if sketch.is_averaged else columns(block)
+
+
+def main(path: str, buckets: str, is_averaged: str, start: str, end: str) -> None:
     """Read one share of a file, for `CurveReader`."""
-    parsed = _ParsedRange(int(start), int(buckets))
+    parsed = _ParsedRange(int(start), Sketch(int(buckets), is_averaged=is_averaged == "1"))
     parsed.read_until(Path(path), int(end))
     sys.stdout.buffer.write(pickle.dumps(parsed))

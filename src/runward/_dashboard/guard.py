@@ -101,4 +101,4 @@ def _is_static(request: Request) -> bool:
 
 def _is_page(request: Request) -> bool:
     path = str(request.scope["path"])
-    return path == "/" or path.startswith("/runs/")
+    return path in ("/", "/compare") or path.startswith("/runs/")

@@ -6,11 +6,12 @@ from typing import Any
 
 from runward._core.lineage import Stage, lineage
 from runward._core.timeline import timeline, totals
-from runward._core.training.retention import best
 from runward._dashboard import listing, logs
+from runward._dashboard.checkpoints import CheckpointTable, result_of
+from runward._dashboard.job import job_of
 from runward._dashboard.paging import PAGE_ROWS, page_of
 from runward._dashboard.query import Query
-from runward._dashboard.steering import Steering, verbs_for
+from runward._dashboard.steering import Steering, buttons_for
 from runward._dashboard.storage import Storage
 from runward._dashboard.tails import tail_of
 from runward._dashboard.trials import TrialTable
@@ -39,6 +40,7 @@ def list_page(storage: Storage, query: Query) -> Context:
         "home": storage.home,
         "page": page_of(chosen, query.page),
         "groups": Counter(group for group, _ in chosen),
+        "in_need": sum(listing.group_of(run, now) is listing.Group.NEEDS_A_PERSON for run in runs),
         "statuses": Counter(run.status for run in runs),
         "kinds": Counter(run.kind for run in runs if run.kind),
     }
@@ -48,7 +50,7 @@ def run_page(storage: Storage, steering: Steering, snapshot: Snapshot, query: Qu
     is_sweep = snapshot.kind == "sweep"
     return {
         "snapshot": snapshot,
-        "verbs": verbs_for(snapshot),
+        "verbs": buttons_for(snapshot),
         "under_way": steering.under_way(snapshot),
         "refusal": steering.refusal(snapshot),
         "findings": findings(snapshot),
@@ -109,7 +111,8 @@ def _logs(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
 def _trials(snapshot: Snapshot, query: Query) -> Context:
     table = TrialTable(snapshot, query)
     page = page_of(table.in_order(), query.page)
-    return {"table": table, "page": page, "lineage": _stages(table.lineage)}
+    result = result_of(snapshot.of(table.best)) if table.best else None
+    return {"table": table, "page": page, "lineage": _stages(table.lineage), "result": result}
 
 
 def _stages(stages: list[Stage]) -> list[Context]:
@@ -126,13 +129,13 @@ def _stages(stages: list[Stage]) -> list[Context]:
 
 def _attempts(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
     exported = export(snapshot)
-    top = best(snapshot.present().checkpoints.values(), snapshot.retention.objective)
+    table = CheckpointTable(snapshot, query)
     has_metrics = storage.holds(snapshot.folder.metrics(0).parent)
     return {
         "attempts": exported["attempts"][-PAGE_ROWS:],
-        "page": page_of(exported["checkpoints"][::-1], query.page),
-        "best_checkpoint": top.manifest.name if top else None,
-        "validated": {k.manifest.name: k.validated for k in snapshot.run.checkpoints.values()},
+        "table": table,
+        "page": page_of(table.in_order(), query.page),
+        "job": job_of(storage, snapshot),
         "lineage": _stages(lineage(snapshot.tree, snapshot.folder.run)),
         "config": flatten(exported["config"] or {}),
         "ranks": reporting_ranks(snapshot.folder) if has_metrics else [],

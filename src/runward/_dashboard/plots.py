@@ -1,77 +1,38 @@
-"""What to plot, as plain data that `static/plots.js` draws."""
+"""What to plot for a run, and for a sweep."""
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
-
-import msgspec
+from typing import NamedTuple
 
 from runward._core.history import History
 from runward._core.lineage import Stage, lineage
 from runward._dashboard.curves import CurveReader, Curves, Window
+from runward._dashboard.figures import Mark, Plot, Plots, trace_of
 from runward._dashboard.query import Query
+from runward._dashboard.scatter import front_plot, parameter_plot
 from runward._dashboard.sketch import MAX_METRICS, Curve, Point
 from runward._dashboard.storage import Storage
-from runward._dashboard.trials import MAX_PARAMETERS, Trial, TrialTable, sort_key
+from runward._dashboard.trials import TrialTable
 from runward._model.spec import JobSpec, SweepSpec
 from runward._present.trial_failures import flat
 from runward._present.views.sweep import varied_in
 from runward._store.snapshot import Snapshot
-from runward._values.metrics import brief_value, number
+from runward._values.metrics import number
 
-RUN_BUCKETS = 1024
-TRIAL_BUCKETS = 128
 MAX_OVERLAID = 30
-MAX_LABELS = 12
-LOG_SPREAD = 30
-"""A parameter whose values span this factor gets a logarithmic axis."""
 
 
-class Trace(msgspec.Struct, omit_defaults=True):
-    """A line or a set of dots. Its role chooses how it is drawn."""
+class Detail(NamedTuple):
+    """How a metrics file is thinned: see `Sketch`."""
 
-    role: Literal[
-        "kept",
-        "lost",
-        "validation",
-        "trial",
-        "best",
-        "dot",
-        "best-dot",
-        "failed-dot",
-        "front",
-        "stage",
-    ]
-    x: list[float]
-    y: list[float]
-    trials: list[str] = []
-    """The trial of each point, or one that all the points belong to."""
+    buckets: int
+    is_averaged: bool = False
 
 
-class Mark(msgspec.Struct):
-    """An event at one place on the x axis."""
-
-    role: Literal["restart", "clone", "not-finite", "failed"]
-    x: float
-
-
-class Plot(msgspec.Struct, omit_defaults=True):
-    title: str
-    traces: list[Trace]
-    marks: list[Mark] = []
-    parameter: str | None = None
-    """What is along the x axis, if not reports."""
-    log_x: bool = False
-    labels: list[str] = []
-    """For a parameter that is no number: the values at x = 0, 1, 2 and so on."""
-
-
-class Plots(msgspec.Struct):
-    plots: list[Plot]
-    note: str = ""
+_OF_A_RUN, _OF_A_TRIAL = Detail(1024), Detail(128)
 
 
 def plots_of(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
@@ -83,8 +44,8 @@ def plots_of(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
 
 
 def _run_plots(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
-    curves = _curves(storage, snapshot, query.rank, RUN_BUCKETS, query.window)
-    validated = _validated(snapshot.run) if query.rank == 0 else {}
+    curves = curves_of(storage, snapshot, query.rank, _OF_A_RUN, query.window)
+    validated = validated_points(snapshot.run) if query.rank == 0 else {}
     stages = lineage(snapshot.tree, snapshot.folder.run)
     turns = (
         {turn.row.attempt + 1 for turn in snapshot.run.turns.ended} if snapshot.run.turns else ()
@@ -98,9 +59,9 @@ def _run_plots(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
         curve = curves.by_metric.get(metric, Curve([], [], []))
         results = validated.get(metric, [])
         traces = [
-            *(_trace("lost", stretch) for stretch in curve.lost),
-            _trace("kept", curve.kept),
-            _trace("validation", results),
+            *(trace_of("lost", stretch) for stretch in curve.lost),
+            trace_of("kept", curve.kept),
+            trace_of("validation", results),
         ]
         odd = curve.not_finite + [report for report, value in results if not math.isfinite(value)]
         marks = restarts + [Mark("not-finite", report) for report in odd]
@@ -112,7 +73,7 @@ def _run_plots(storage: Storage, snapshot: Snapshot, query: Query) -> Plots:
     return Plots(plots, "" if is_complete else f"Only the first {MAX_METRICS} metrics are plotted.")
 
 
-def _validated(run: History) -> dict[str, list[Point]]:
+def validated_points(run: History) -> dict[str, list[Point]]:
     """Collect what validations returned. The rest of their rows is plotted already."""
     found: dict[str, list[Point]] = {}
     for validation in sorted(run.validations, key=lambda validation: validation.row.report):
@@ -126,44 +87,40 @@ def _sweep_plots(storage: Storage, table: TrialTable, window: Window | None) -> 
     if (metric := table.metric) is None:
         return Plots([], "No trial has reported a number.")
     # The trials under way are what a person is watching, however they rank so far.
-    ranked = sorted(table.in_order(), key=lambda trial: not trial.snapshot.run.open_attempt)
+    reported = [trial for trial in table.best_first() if trial.reports]
+    reported.sort(key=lambda t: (t.name != table.best, not t.snapshot.run.open_attempt))
     traces = []
-    for trial in sorted(ranked[:MAX_OVERLAID], key=lambda trial: trial.name == table.best):
-        curves = _curves(storage, trial.snapshot, 0, TRIAL_BUCKETS, window)
-        points = _validated(trial.snapshot.run).get(metric)
+    for trial in sorted(reported[:MAX_OVERLAID], key=lambda trial: trial.name == table.best):
+        curves = curves_of(storage, trial.snapshot, 0, _OF_A_TRIAL, window)
+        points = validated_points(trial.snapshot.run).get(metric)
         if not points and metric in curves.by_metric:
             points = curves.by_metric[metric].kept
         role = "best" if trial.name == table.best else "trial"
-        traces.append(_trace(role, points or [], [trial.name]))
+        traces.append(trace_of(role, points or [], [trial.name]))
     reports = next((trial.reports for trial in table.trials if trial.name == table.best), 0)
     plots = [
-        *(_front_plot(table, *pair) for pair in itertools.combinations(table.trade_offs[:4], 2)),
+        *(front_plot(table, *pair) for pair in itertools.combinations(table.trade_offs[:4], 2)),
         Plot(f"{metric} of each trial", [trace for trace in traces if trace.x]),
         *_schedule_plots(table.lineage, reports, "the best trial's "),
-        *(_parameter_plot(table, metric, parameter) for parameter in table.searched),
+        *(parameter_plot(table, metric, parameter) for parameter in table.parameters),
     ]
-    note = f"Curves are drawn for {MAX_OVERLAID} trials: those under way, then the table's first."
-    return Plots(plots, note if len(ranked) > MAX_OVERLAID else "")
-
-
-def _front_plot(table: TrialTable, across: str, up: str) -> Plot:
-    traces = {role: _trace(role, [], []) for role in ("dot", "front")}
-    for trial in table.trials:
-        if _is_finite(x := trial.metrics.get(across)) and _is_finite(y := trial.metrics.get(up)):
-            trace = traces["front" if trial.name in table.front else "dot"]
-            trace.x.append(x or 0.0)
-            trace.y.append(y or 0.0)
-            trace.trials.append(trial.name)
-    shown = [trace for trace in traces.values() if trace.x]
-    return Plot(f"Pareto front of {up} and {across}", shown, parameter=across)
+    notes = []
+    if len(reported) > MAX_OVERLAID:
+        notes.append(f"Curves are drawn for {MAX_OVERLAID} trials: those under way, then the best.")
+    if left_out := [name for name in table.searched if name not in table.parameters]:
+        notes.append(
+            f"Parameters are in order of their importance for {metric}. "
+            f"Left out of the plots and the table: {', '.join(left_out)}."
+        )
+    return Plots(plots, " ".join(notes))
 
 
 def _schedule_plots(stages: Sequence[Stage], reports: int, whose: str) -> Iterator[Plot]:
     """Each mutated number along a lineage, with a step for each trial that it passed through."""
     ends = [*(stage.first_report - 1 for stage in stages[1:]), reports]
-    for name in varied_in(stages)[:MAX_PARAMETERS] if stages else ():
+    for name in varied_in(stages) if stages else ():
         traces = [
-            _trace(
+            trace_of(
                 "stage", dict.fromkeys([(stage.first_report, value), (end, value)]), [stage.trial]
             )
             for stage, end in zip(stages, ends, strict=True)
@@ -174,59 +131,17 @@ def _schedule_plots(stages: Sequence[Stage], reports: int, whose: str) -> Iterat
             yield Plot(f"{whose}schedule of {name}", traces, clones)
 
 
-def _parameter_plot(table: TrialTable, metric: str, parameter: str) -> Plot:
-    trials = [trial for trial in table.trials if parameter in trial.parameters]
-    values = [trial.parameters[parameter] for trial in trials]
-    plot = Plot(f"{metric} against {parameter}", [], parameter=parameter)
-    if all(map(_is_finite, values)) and len(set(values)) > min(MAX_LABELS, len(values) / 2):
-        places = values
-        plot.log_x = min(values) > 0 and max(values) >= LOG_SPREAD * min(values)
-    else:
-        distinct = sorted({repr(value): value for value in values}.values(), key=sort_key)
-        place_of = {repr(value): place for place, value in enumerate(distinct)}
-        places = [place_of[repr(value)] for value in values]
-        plot.labels = [brief_value(value) for value in distinct]
-    placed = list(zip(places, trials, strict=True))
-    plot.traces = list(_dots(placed, metric, table.best))
-    unscored = [(x, trial) for x, trial in placed if not _is_finite(trial.metrics.get(metric))]
-    failed = {x for x, trial in unscored if trial.has_failed}
-    diverged = {x for x, trial in unscored if metric in trial.metrics and not trial.has_failed}
-    plot.marks = [Mark("failed", x) for x in sorted(failed)]
-    plot.marks += [Mark("not-finite", x) for x in sorted(diverged)]
-    return plot
-
-
-def _dots(placed: Sequence[tuple[float, Trial]], metric: str, best: str | None) -> Iterator[Trace]:
-    traces = {role: _trace(role, [], []) for role in ("dot", "failed-dot", "best-dot")}
-    for x, trial in placed:
-        if _is_finite(trial.metrics.get(metric)):
-            role = "failed-dot" if trial.has_failed else "best-dot" if trial.name == best else "dot"
-            traces[role].x.append(x)
-            traces[role].y.append(trial.metrics[metric])
-            traces[role].trials.append(trial.name)
-    return (trace for trace in traces.values() if trace.x)
-
-
-def _trace(role: Any, points: Iterable[Point], trials: Sequence[str] = ()) -> Trace:
-    finite = [point for point in points if math.isfinite(point[1])]
-    return Trace(role, [x for x, _ in finite], [y for _, y in finite], list(trials))
-
-
-def _is_finite(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
-def _curves(
-    storage: Storage, snapshot: Snapshot, rank: int, buckets: int, window: Window | None
+def curves_of(
+    storage: Storage, snapshot: Snapshot, rank: int, detail: Detail, window: Window | None
 ) -> Curves:
     path = snapshot.folder.metrics(rank)
     if not storage.has_file(path):
         return Curves({}, {}, is_complete=True)
-    reader = _reader(path, snapshot.run.created_at, buckets)
+    reader = _reader(path, snapshot.run.created_at, detail)
     return reader.curves(window, snapshot.run.first_attempt)
 
 
 @lru_cache(maxsize=4 * MAX_OVERLAID)
-def _reader(path: Path, created_at: float, buckets: int) -> CurveReader:
+def _reader(path: Path, created_at: float, detail: Detail) -> CurveReader:
     """Cache the readers. `created_at` tells a run from an earlier one that had its folder."""
-    return CurveReader(path, buckets)
+    return CurveReader(path, detail.buckets, is_averaged=detail.is_averaged)

@@ -1,12 +1,15 @@
 """Rendering the Jinja templates, and their filters. Every value is escaped."""
 
+import shlex
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import jinja2
 
+from runward._dashboard.cells import digits_for, spelled
 from runward._os.terminal import without_codes
 from runward._present.failures import in_full
 from runward._present.reasons import say
@@ -43,6 +46,10 @@ def _clock(moment: float) -> str:
     return time.strftime("%b %d, %H:%M:%S", time.localtime(moment))
 
 
+def _digits(rows: Sequence[Any], columns: list[str]) -> dict[str, int]:
+    return {column: digits_for(row.cell(column) for row in rows) for column in columns}
+
+
 def _hosts(workers: list[dict[str, Any]]) -> list[str]:
     """'ranks 0-3 on node1', for each host."""
     ranks: dict[str, list[int]] = {}
@@ -64,8 +71,10 @@ _TEMPLATES.filters.update(
     ago=_ago,
     brief=brief_value,
     clock=_clock,
+    command_line=shlex.join,
     counted=counted,
     detail=lambda snapshot: view_of(snapshot).detail(),
+    digits=_digits,
     duration=duration,
     flatten=flatten,
     from_home=_from_home,
@@ -73,7 +82,9 @@ _TEMPLATES.filters.update(
     in_full=in_full,
     link=_link,
     one_line=one_line,
+    plain=without_codes,
     say=say,
+    spelled=spelled,
 )
 for _name in _TEMPLATES.list_templates():  # So that no request waits for one to be compiled.
     _TEMPLATES.get_template(_name)

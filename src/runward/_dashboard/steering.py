@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from runward._model.records import ROOT
 from runward._model.states import State
+from runward._present.next_step import resume_sees_fix
+from runward._present.trial_failures import failure_groups
 from runward._store.snapshot import Snapshot
 
 COMMANDS = {"pause": ["pause"], "resume": ["resume", "--detach"], "abort": ["abort"]}
@@ -29,6 +31,21 @@ def verbs_for(snapshot: Snapshot) -> list[str]:
         "abort": not run.is_terminal,
     }
     return [verb for verb in COMMANDS if applies[verb]]
+
+
+def buttons_for(snapshot: Snapshot) -> list[str]:
+    """The verbs that a page offers."""
+    return [verb for verb in verbs_for(snapshot) if verb != "resume" or not _would_recur(snapshot)]
+
+
+def _would_recur(snapshot: Snapshot) -> bool:
+    """Whether the run has ended on a fault of its own, for which `resume` would see no fix."""
+    run = snapshot.run
+    if run.state is not State.ERRORED:
+        return False
+    of_trials = [group.failure for group in failure_groups(snapshot.trials)]
+    causes = [failure.cause for failure in ([run.fatal] if run.fatal else of_trials)]
+    return bool(causes) and not any(x.is_external or resume_sees_fix(run, x) for x in causes)
 
 
 class Refusal(NamedTuple):

@@ -5,6 +5,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from runward._core.lineage import lineage
+from runward._dashboard.cells import is_blank, sorted_by
+from runward._dashboard.importance import importance
 from runward._dashboard.query import Query
 from runward._model.spec import SweepSpec
 from runward._model.states import State
@@ -47,6 +49,8 @@ class TrialTable:
         assert isinstance(sweep.run.spec, SweepSpec)
         self.objective, self._query = sweep.run.spec.objective, query
         self._ranking = Ranking(sweep)
+        self.objectives, self.repeat = self._ranking.objectives, self._ranking.repeat
+        self.experiment = sweep.training.experiment
         self.trials = [self._trial(sweep.of(name)) for name in sweep.trials]
         ranked = self._ranking.best_first(sweep.trials)
         self.best = ranked[0][0] if ranked else None
@@ -60,7 +64,7 @@ class TrialTable:
     def metrics(self) -> list[str]:
         """Every numeric one, with the objectives first."""
         found = dict.fromkeys(name for trial in self.trials for name in trial.metrics)
-        return list(dict.fromkeys([*(x.metric for x in self._ranking.objectives), *found]))
+        return list(dict.fromkeys([*(x.metric for x in self.objectives), *found]))
 
     @cached_property
     def metric(self) -> str | None:
@@ -70,13 +74,23 @@ class TrialTable:
 
     @cached_property
     def searched(self) -> list[str]:
-        """The parameters in which trials differ."""
+        """The parameters in which trials differ: by importance, if not all can be shown."""
         names = dict.fromkeys(name for trial in self.trials for name in trial.parameters)
-        return [
+        varied = [
             name
             for name in names
             if len(self.trials) == 1 or len({repr(t.parameters.get(name)) for t in self.trials}) > 1
-        ][:MAX_PARAMETERS]
+        ]
+        if len(varied) > MAX_PARAMETERS:
+            results = self._results()
+            varied.sort(key=lambda name: -self._importance(name, results))
+        return varied
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        """Those that are shown. Any can be chosen, and then comes first."""
+        chosen = self._query.parameter
+        return sorted(self.searched, key=lambda name: name != chosen)[:MAX_PARAMETERS]
 
     @property
     def columns(self) -> list[str]:
@@ -84,26 +98,49 @@ class TrialTable:
         return [
             *("trial", "status", "reports"),
             *(f"metric:{name}" for name in metrics),
-            *(f"config:{name}" for name in self.searched),
+            *(f"config:{name}" for name in self.parameters),
         ]
 
     @property
     def sorting(self) -> tuple[str, str]:
         """A column and an order. Until one is chosen, the best trial comes first."""
-        if self._query.sort or not self.objective:
-            return self._query.sort or "trial", self._query.order
-        return f"metric:{self.objective.metric}", "desc" if self.objective.mode == "max" else "asc"
+        return (self._query.sort, self._query.order) if self._query.sort else self._by_merit
 
     def in_order(self) -> list[Trial]:
-        """Whichever the order, trials with no value or with NaN come last."""
-        column, order = self.sorting
-        valued = [trial for trial in self.trials if not is_blank(trial.cell(column))]
-        valued.sort(key=lambda trial: sort_key(trial.cell(column)), reverse=order == "desc")
-        if not self._query.sort and self.front:
-            valued.sort(key=lambda trial: trial.name not in self.front)
-        elif not self._query.sort and self.objective:
-            valued.sort(key=lambda trial: trial.has_failed)  # They don't compete.
-        return valued + [trial for trial in self.trials if is_blank(trial.cell(column))]
+        if not self._query.sort:
+            return self.best_first()
+        return sorted_by(self.trials, lambda trial: trial.cell(self._query.sort), self._query.order)
+
+    def best_first(self) -> list[Trial]:
+        column, order = self._by_merit
+        trials = sorted_by(self.trials, lambda trial: trial.cell(column), order)
+        if self.front:
+            trials.sort(key=lambda trial: trial.name not in self.front)
+        elif self.objective:  # Those that have failed don't compete.
+            trials.sort(key=lambda trial: trial.has_failed or is_blank(trial.cell(column)))
+        return trials
+
+    @property
+    def _by_merit(self) -> tuple[str, str]:
+        if not self.objective:
+            return "trial", "asc"
+        return f"metric:{self.objective.metric}", "desc" if self.objective.mode == "max" else "asc"
+
+    def _results(self) -> list[tuple[Trial, float]]:
+        """Each trial's value of the plotted metric. To fail or diverge is the worst result."""
+        is_maximised = any(x.metric == self.metric and x.mode == "max" for x in self.objectives)
+        worst = -math.inf if is_maximised else math.inf
+        values = [(trial, trial.metrics.get(self.metric or "")) for trial in self.trials]
+        return [
+            (trial, worst if value is None or math.isnan(value) else value)
+            for trial, value in values
+            if value is not None or trial.has_failed
+        ]
+
+    @staticmethod
+    def _importance(parameter: str, results: list[tuple[Trial, float]]) -> float:
+        values = [trial.parameters.get(parameter) for trial, _ in results]
+        return importance(values, [result for _, result in results])
 
     def _trial(self, snapshot: Snapshot) -> Trial:
         last = snapshot.last
@@ -116,12 +153,3 @@ class TrialTable:
                 metrics[name] = value
         config = thaw(parameters(snapshot.run))
         return Trial(snapshot.folder.run, snapshot, last.report if last else 0, config, metrics)
-
-
-def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def sort_key(value: Any) -> tuple[bool, Any]:
-    """Numbers by size, and then the rest as text."""
-    return (False, value) if isinstance(value, int | float) else (True, str(value))

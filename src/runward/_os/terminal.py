@@ -28,7 +28,7 @@ def without_colour(text: str) -> str:
 
 
 def without_codes(text: str) -> str:
-    """Drop all that is meant for a terminal, also a code that was cut short. A link's text stays."""
+    """Drop every code for a terminal, also one that was cut short. A link's text stays."""
     return _ANY_CODE.sub("", text)
 
 
@@ -40,6 +40,7 @@ class Terminal:
         self._holds_back = holds_back
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._cut_escape = ""
+        self._finished: list[str] = []
         self._reset()
 
     def feed(self, data: bytes) -> list[str]:
@@ -76,7 +77,7 @@ class Terminal:
         return self._finished + [row for row in rows if row and not row.isspace()]
 
     def _reset(self) -> None:
-        self._finished: list[str] = []
+        self._finished = []
         self._rows: list[str | None] = [""]
         """The rows that the cursor can reach. None is a row that `feed` has already returned."""
         self._cursor = 0

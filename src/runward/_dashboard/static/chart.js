@@ -1,5 +1,8 @@
-// Draws one plot of `plots.py` with uPlot, and finds the point that a person is pointing at.
+// Draws one plot of `figures.py` with uPlot, and finds the point that a person is pointing at.
 
+import { axesOf, xRangeOf, yRangeOf } from "./axes.js";
+
+export const DRAG = 6; // Pixels. A shorter move is a click.
 const HEIGHT = 200;
 const REACH = 40; // How far from a trial's point, in pixels, the pointer still means it.
 
@@ -15,73 +18,77 @@ const ROLES = {
   "failed-dot": { colour: "bad", dots: 8, words: "failed" },
   front: { colour: "accent", dots: 11, words: "on the Pareto front" },
   stage: { colour: "accent", width: 2.5 },
+  run: { width: 1.75 },
+  unsmoothed: { width: 1, alpha: 0.25 },
   clone: { colour: "violet", reach: 1, words: "cloned" },
   restart: { colour: "warn", reach: 1, words: "restart" },
   "not-finite": { colour: "bad", reach: 0.08, words: "NaN or infinite" },
   failed: { colour: "bad", reach: 0.08, words: "failed with no score" },
 };
 
-export function format(value) {
-  const size = Math.abs(value);
-  if (Number.isInteger(value) && size < 1e9) return value.toLocaleString("en");
-  const rounded = Number(value.toPrecision(5));
-  return size < 1e-3 || size >= 1e9 ? rounded.toExponential() : String(rounded);
-}
-
-export function keyOf({ traces, marks = [] }) {
+// The entries of a plot's key. Marks that stand for trials are counted.
+export function keyOf({ traces, marks = [], parameter }) {
   const roles = new Set([...traces, ...marks].map(({ role }) => role));
-  return [...roles].map((role) => [role, ROLES[role].words]).filter(([, words]) => words);
+  const counted = (role) => marks.reduce((sum, it) => sum + (it.role === role ? (it.count ?? 1) : 0), 0);
+  const runs = traces.filter(({ role }) => role === "run");
+  return [
+    ...runs.map(({ role, trials, colour }) => ({ role, words: trials[0], colour })),
+    ...[...roles]
+      .filter((role) => ROLES[role].words)
+      .map((role) => ({ role, words: `${(parameter && counted(role)) || ""} ${ROLES[role].words}`.trim() })),
+  ];
 }
 
-export function createChart(area, plot, { range, logY, onPoint, onZoom }) {
+// `view` has the ranges `x` and `y`. Either may be missing, and then fits the points.
+export function createChart(area, plot, { view, logY, onPoint, onZoom }) {
   const style = getComputedStyle(area);
-  const colour = (name) => style.getPropertyValue(`--${name}`);
-  const points = pointsOf(plot.traces)
-    .filter(({ x, y }) => (!logY || y > 0) && (!range || (range[0] <= x && x <= range[1])))
+  const look = { font: `11px ${style.fontFamily}`, colour: (name) => style.getPropertyValue(`--${name}`) };
+  const within = (range, value) => !range || (range[0] <= value && value <= range[1]);
+  const drawn = pointsOf(plot.traces)
+    .filter(({ x, y }) => (!logY || y > 0) && within(view.x, x) && within(view.y, y))
     .sort((a, b) => a.x - b.x);
+  const points = drawn.filter(({ trace }) => trace.role !== "unsmoothed");
   const marks = plot.marks ?? [];
-  const axis = {
-    stroke: colour("quiet"),
-    font: `11px ${style.fontFamily}`,
-    grid: { stroke: colour("grid"), width: 1 },
-    ticks: { show: false },
-    values: (_, ticks) => ticks.map((tick) => (tick === null ? "" : formatTick(tick))),
-  };
-  const xRange = range ?? extent(plot, [...points, ...marks]);
+  const xRange = view.x ?? xRangeOf(plot, [...drawn, ...marks].map(({ x }) => x));
   const chart = new uPlot(
     {
       width: area.clientWidth,
       height: HEIGHT,
-      padding: [8, 16, 0, points.length ? 0 : 16], // With no points there is no y axis.
+      padding: [8, 16, 0, drawn.length ? 0 : 16], // With no points there is no y axis.
       legend: { show: false },
       cursor: {
         x: false,
         y: false,
         points: { show: false },
-        drag: { x: !plot.parameter, dist: 6, setScale: false },
+        drag: { x: true, y: Boolean(plot.parameter), uni: 20, dist: DRAG, setScale: false },
       },
       scales: {
         x: { time: false, distr: plot.log_x ? 3 : 1, range: () => xRange },
-        y: { distr: logY ? 3 : 1 },
+        y: logY ? { distr: 3 } : { range: (_, low, high) => view.y ?? yRangeOf(low, high) },
       },
-      axes: [
-        { ...axis, size: 26, ...xAxis(plot, axis) },
-        { ...axis, size: 56, grid: { ...axis.grid, ...(logY && { filter: decades }) } },
-      ],
-      series: [{}, ...plot.traces.map((trace) => seriesOf(trace, colour))],
+      axes: axesOf(plot, logY, look),
+      series: [{}, ...plot.traces.map((trace) => seriesOf(trace, look.colour))],
       hooks: {
-        draw: [(chart) => drawMarks(chart, marks, colour)],
-        setSelect: [
-          (chart) => {
-            const { left, width } = chart.select;
-            if (width) onZoom(chart.posToVal(left, "x"), chart.posToVal(left + width, "x"));
-          },
-        ],
+        draw: [(chart) => drawMarks(chart, marks, Boolean(plot.parameter), look.colour, style.fontFamily)],
+        setSelect: [({ select }) => select.width && zoomTo(select)],
       },
     },
-    align(plot.traces, points),
+    align(plot.traces, drawn),
     area,
   );
+
+  function zoomTo({ left, top, width, height }) {
+    const x = [left, left + width].map((at) => chart.posToVal(at, "x"));
+    const y = [top + height, top].map((at) => chart.posToVal(at, "y"));
+    onZoom({ x, y });
+  }
+
+  // Zooms in on a point, or else on the middle.
+  function closeIn(chosen) {
+    const { clientWidth: width, clientHeight: height } = chart.over;
+    const [left, top] = chosen ? place(chosen) : [width / 2, height / 2];
+    zoomTo({ left: left - width / 8, top: top - height / 8, width: width / 4, height: height / 4 });
+  }
 
   const ring = Object.assign(document.createElement("div"), { className: "ring", hidden: true });
   const place = ({ x, y }) => [chart.valToPos(x, "x"), chart.valToPos(y, "y")];
@@ -107,7 +114,7 @@ export function createChart(area, plot, { range, logY, onPoint, onZoom }) {
     const width = area.clientWidth;
     if (width && width !== chart.width) chart.setSize({ width, height: HEIGHT });
   }
-  return { points, point, fit, destroy: () => chart.destroy() };
+  return { points, point, closeIn, fit, destroy: () => chart.destroy() };
 }
 
 function pointsOf(traces) {
@@ -131,50 +138,23 @@ function align(traces, points) {
   return [xs, ...[...columns.values()].map((column) => xs.map((_, at) => column[at] ?? null))];
 }
 
-function extent({ labels, log_x: isLog }, placed) {
-  if (labels) return [-0.5, labels.length - 0.5];
-  if (!placed.length) return [1, 2];
-  const low = placed.reduce((least, { x }) => Math.min(least, x), Infinity);
-  const high = placed.reduce((most, { x }) => Math.max(most, x), -Infinity);
-  if (isLog) return [low / 1.3, high * 1.3];
-  const margin = low === high ? Math.abs(low) || 1 : (high - low) / 20;
-  return [low - margin, high + margin];
-}
-
-function xAxis({ labels, log_x: isLog, parameter }, { grid }) {
-  if (isLog) return { filter: decades, grid: { ...grid, filter: decades } };
-  if (parameter && !labels) return { space: 70 };
-  const incrs = Array.from({ length: 45 }, (_, at) => [1, 2, 5][at % 3] * 10 ** Math.floor(at / 3));
-  const values = (_, ticks) => ticks.map((tick) => labels[tick] ?? "");
-  return { incrs, space: labels ? 40 : 70, ...(labels && { values }) };
-}
-
-const decades = (_, ticks) =>
-  ticks.map((tick) => (Math.abs(Math.log10(tick) - Math.round(Math.log10(tick))) < 1e-9 ? tick : null));
-
-const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 7 });
-
-function formatTick(tick) {
-  if (Math.abs(tick) < 1e4 || Math.abs(tick) >= 1e15) return format(tick);
-  const [short, long] = [COMPACT.format(tick), format(tick)];
-  return short.length < 7 ? short : long;
-}
-
-function seriesOf({ role, x }, colour) {
-  const { colour: name, width, dots = x.length === 1 ? 6 : 0 } = ROLES[role];
+function seriesOf({ role, x, colour: run }, colour) {
+  const { colour: name = `run-${run}`, width, alpha = 1, dots = x.length === 1 ? 6 : 0 } = ROLES[role];
   return {
     stroke: colour(name),
     width,
+    alpha,
     spanGaps: true,
     points: { show: dots > 0, size: dots, fill: colour(name), width: 0 },
     ...(!width && { paths: () => null }),
   };
 }
 
-function drawMarks(chart, marks, colour) {
+function drawMarks(chart, marks, areCounted, colour, fontFamily) {
   const { ctx, bbox } = chart;
+  const counts = new Map();
   ctx.save();
-  for (const { role, x } of marks) {
+  for (const { role, x, count = 1 } of marks) {
     const { colour: name, reach } = ROLES[role];
     const left = chart.valToPos(x, "x", true);
     if (left < bbox.left || left > bbox.left + bbox.width) continue;
@@ -185,6 +165,13 @@ function drawMarks(chart, marks, colour) {
     ctx.moveTo(left, bbox.top + bbox.height);
     ctx.lineTo(left, bbox.top + bbox.height * (1 - reach));
     ctx.stroke();
+    const near = [...counts.keys()].find((other) => Math.abs(other - left) <= ctx.lineWidth) ?? left;
+    if (areCounted) counts.set(near, (counts.get(near) ?? 0) + count);
   }
+  // Ticks that cover each other get their number above them.
+  const font = `${11 * devicePixelRatio}px ${fontFamily}`;
+  Object.assign(ctx, { font, fillStyle: colour("bad"), textAlign: "center", textBaseline: "bottom" });
+  const top = bbox.top + bbox.height * (1 - ROLES.failed.reach);
+  for (const [left, count] of counts) if (count > 1) ctx.fillText(`×${count}`, left, top);
   ctx.restore();
 }

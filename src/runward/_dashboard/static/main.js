@@ -1,22 +1,18 @@
 // Keeps the page live. The server renders everything but the plots, and the address holds all the
 // state, so every change is the same step: fetch the address again, and morph the page to match.
 
-import { morph } from "./morph.js";
+import { setParameter, toggleParameter } from "./address.js";
+import { copy, steer } from "./buttons.js";
+import { morph, scrollToEnd } from "./morph.js";
 import { refreshPlots } from "./plots.js";
 import { authorization, fetchWithToken, keepToken } from "./token.js";
 
 const REFRESH_MS = 2000;
+const SLOWEST_MS = 30_000;
 const REST_FACTOR = 10; // A page that is slow to make is asked for less often.
 
 let timer;
 let latest = new AbortController();
-
-function setParameter(name, value) {
-  const url = new URL(location);
-  if (value) url.searchParams.set(name, value);
-  else url.searchParams.delete(name);
-  history.replaceState(null, "", url);
-}
 
 function tell(trouble) {
   document.getElementById("trouble").textContent = trouble;
@@ -53,6 +49,7 @@ async function refresh(parts = [refreshPage, refreshPlots]) {
   latest.abort();
   const { signal } = (latest = new AbortController());
   const started = performance.now();
+  timer = setTimeout(tell, SLOWEST_MS, "This page is out of date. The dashboard does not answer.");
   try {
     for (const part of parts) await part(signal);
     tell("");
@@ -61,33 +58,37 @@ async function refresh(parts = [refreshPage, refreshPlots]) {
     const why = error instanceof TypeError ? "The dashboard is out of reach." : error.message;
     tell(`This page is out of date. ${why}`);
   }
-  const rest = Math.min(15 * REFRESH_MS, REST_FACTOR * (performance.now() - started));
-  timer = setTimeout(() => document.hidden || refresh(), Math.max(REFRESH_MS, rest));
+  const rest = document.hidden ? SLOWEST_MS : REST_FACTOR * (performance.now() - started);
+  clearTimeout(timer);
+  timer = setTimeout(refreshWhatShows, Math.max(REFRESH_MS, Math.min(rest, SLOWEST_MS)));
 }
 
-async function post(button) {
-  const { post: url, confirm: question } = button.dataset;
-  if (button.ariaDisabled === "true" || (question && !confirm(question))) return;
-  const response = await fetchWithToken(url, { method: "POST" }).catch(() => null);
-  if (response?.status === 401) alert(await response.text());
-  refresh(); // It shows whatever else stood in the way.
+// A tab in the background still shows its title.
+const refreshWhatShows = () => (document.hidden ? refresh([refreshPage]) : refresh());
+
+function follow(link) {
+  const wanted = new URL(link.href).searchParams;
+  for (const name of link.dataset.inPlace.split(" ")) setParameter(name, ...wanted.getAll(name));
+  link.closest(".pager")?.closest("section, main").scrollIntoView();
+  refresh();
 }
 
 document.addEventListener("click", (event) => {
-  const button = event.target.closest("[data-post]");
-  const link = event.target.closest("a[data-in-place]");
-  if (button) post(button);
+  const { target } = event;
+  const link = target.closest("a[data-in-place]");
+  if (target.matches("[data-post]")) steer(target).then(() => refresh());
+  if (target.matches("[data-copy]")) copy(target);
   if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
     event.preventDefault();
-    history.replaceState(null, "", link.href);
-    link.closest(".pager")?.previousElementSibling.scrollIntoView();
-    refresh();
+    follow(link);
   }
 });
 
+// `data-resets` names the parameters that mean nothing once a control has changed.
 document.addEventListener("input", ({ target }) => {
-  setParameter(target.name, target.value);
-  setParameter("page", null);
+  if (target.type === "checkbox") toggleParameter(target.name, target.value, target.checked);
+  else setParameter(target.name, target.value);
+  for (const name of target.closest("[data-resets]")?.dataset.resets.split(" ") ?? []) setParameter(name);
   refresh();
 });
 
@@ -99,11 +100,7 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
-document.addEventListener("zoom", ({ detail: [first, last] }) => {
-  setParameter("first", first?.toString());
-  setParameter("last", last?.toString());
-  refresh([refreshPlots]);
-});
+document.addEventListener("viewchange", () => refresh([refreshPlots, refreshPage]));
 
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 
@@ -112,8 +109,8 @@ const placeholder = document.getElementById("loading");
 const token = new URLSearchParams(location.search).get("token");
 if (token && !placeholder) keepToken(token);
 // The token leaves the address, so that it is in no screenshot and no link that gets shared.
-if (token) setParameter("token", null);
+if (token) setParameter("token");
 if (placeholder) loadPage(placeholder);
 
-for (const log of document.querySelectorAll("[data-follows]")) log.scrollTop = log.scrollHeight;
+document.querySelectorAll("[data-follows]").forEach(scrollToEnd);
 refresh([refreshPlots]);

@@ -1,7 +1,11 @@
 // The plots of a page: a figure for each, with its caption, its readout and its controls.
 
-import { createChart, format, keyOf } from "./chart.js";
+import { boundsOf, digitsFor, format } from "./axes.js";
+import { createChart, DRAG, keyOf } from "./chart.js";
 import { fetchWithToken } from "./token.js";
+import { isLogScale, setLogScale, setZoom, zoomOf } from "./view.js";
+
+const DOUBLE_CLICK_MS = 500;
 
 const figures = new Map();
 let shown = null;
@@ -29,24 +33,30 @@ function show(host, { plots, note }) {
     if (host.children[at] !== element) host.insertBefore(element, host.children[at] ?? null);
   });
   if (note) host.append(make("p", plots.length ? "note quiet" : "note card empty", note));
-  const reports = zoomed() ?? reportsIn(plots);
-  for (const plot of plots) figures.get(plot.title).update(plot, plot.parameter ? null : reports);
+  const shared = sharedRange(plots);
+  for (const plot of plots) figures.get(plot.title).update(plot, shared);
 }
 
-// Plots over reports share their x axis, so that one can be read against another.
-function reportsIn(plots) {
+// Curves share their x axis, so that one can be read against another.
+function sharedRange(plots) {
   const xs = plots
     .filter((plot) => !plot.parameter)
     .flatMap(({ traces, marks = [] }) => [...traces, ...marks].flatMap(({ x }) => x));
-  return [0, xs.reduce((most, x) => Math.max(most, x), 1) * 1.01];
+  return [0, Math.max(0, boundsOf(xs)[1]) * 1.01 || 1];
 }
 
-function latestOf({ traces, marks = [], parameter }) {
-  if (parameter) return "";
+function latestOf({ traces, marks = [], parameter }, digits) {
+  if (parameter || traces.some(({ role }) => role === "run")) return "";
   const own = traces.findLast((trace) => !trace.trials && trace.role !== "lost");
   const report = own?.x.at(-1) ?? 0;
   if (marks.some(({ role, x }) => role === "not-finite" && x > report)) return "not finite";
-  return own ? format(own.y.at(-1)) : "";
+  return own ? format(own.y.at(-1), digits) : "";
+}
+
+function keyEntry({ role, words, colour }) {
+  const entry = make("li", role, words);
+  if (colour !== undefined) entry.dataset.colour = colour;
+  return entry;
 }
 
 function make(tag, className, ...children) {
@@ -55,33 +65,20 @@ function make(tag, className, ...children) {
   return element;
 }
 
-function zoomed() {
-  const query = new URLSearchParams(location.search);
-  const reports = ["first", "last"].map((name) => parseInt(query.get(name)));
-  return reports[0] < reports[1] ? reports : null;
-}
-
-function zoom(...reports) {
-  document.dispatchEvent(new CustomEvent("zoom", { detail: reports }));
-}
-
-function zoomTo(from, to) {
-  const first = Math.max(0, Math.floor(from));
-  zoom(first, Math.max(first + 2, Math.ceil(to)));
-}
-
 class Figure {
-  #logY = false;
   #pointed = null;
+  #pressedAt = null;
+  #opening;
 
   constructor(host, title) {
-    this.sweep = host.dataset.sweep;
+    this.parent = host.dataset.parent;
     this.readout = make("output", "quiet");
     this.reset = make("button", "small", "Zoom out");
     this.log = make("button", "small", "Log scale");
     this.area = make("div", "chart");
     this.key = make("ul", "key quiet");
-    const caption = make("figcaption", "", make("b", "", title), this.readout, this.reset, this.log);
+    const name = Object.assign(make("b", "", title), { title });
+    const caption = make("figcaption", "", name, this.readout, this.reset, this.log);
     this.element = make("figure", "card", caption, this.area, this.key);
 
     this.log.ariaLabel = `Log scale for ${title}`;
@@ -90,35 +87,42 @@ class Figure {
     this.area.ariaLabel = `${title}. Arrows step through the points, plus and minus zoom.`;
     this.area.onkeydown = (event) => this.#press(event);
     this.area.onblur = () => this.chart.point(null);
-    this.area.onclick = () => this.#open();
-    this.reset.onclick = this.area.ondblclick = () => zoom();
+    this.area.onpointerdown = ({ x, y }) => {
+      clearTimeout(this.#opening);
+      this.#pressedAt = { x, y };
+    };
+    this.area.onclick = (event) => this.#click(event);
+    this.reset.onclick = this.area.ondblclick = () => setZoom(this.plot);
     this.log.onclick = () => {
-      this.#logY = !this.#logY;
-      this.draw();
+      setLogScale(this.plot, !isLogScale(this.plot));
+      this.update(this.plot, this.shared);
     };
     new ResizeObserver(() => this.chart?.fit()).observe(this.area);
   }
 
-  update(plot, range) {
-    const drawn = JSON.stringify([plot, range]);
+  // `shared` is the range of x that all curves have, unless they are zoomed.
+  update(plot, shared) {
+    const view = zoomOf(plot) ?? (plot.parameter ? {} : { x: shared });
+    const drawn = JSON.stringify([plot, view, isLogScale(plot)]);
     if (drawn === this.drawn) return;
-    Object.assign(this, { plot, range, drawn });
+    Object.assign(this, { plot, shared, view, drawn });
     this.draw();
   }
 
   draw() {
-    const { plot, range } = this;
+    const { plot, view } = this;
     const pointed = this.#pointed;
-    this.reset.hidden = !range || !zoomed();
-    this.log.ariaPressed = this.#logY;
-    this.key.replaceChildren(...keyOf(plot).map(([role, words]) => make("li", role, words)));
+    this.reset.hidden = !zoomOf(plot);
+    this.log.ariaPressed = isLogScale(plot);
+    this.key.replaceChildren(...keyOf(plot).map(keyEntry));
     this.chart?.destroy();
     this.chart = createChart(this.area, plot, {
-      range,
-      logY: this.#logY,
+      view,
+      logY: isLogScale(plot),
       onPoint: (point) => this.#read(point),
-      onZoom: zoomTo,
+      onZoom: (ranges) => setZoom(plot, ranges),
     });
+    this.digits = ["x", "y"].map((axis) => digitsFor(boundsOf(this.chart.points.map((it) => it[axis]))));
     const again = ({ x, trace, trial }) =>
       x === pointed?.x && trace.role === pointed.trace.role && trial === pointed.trial;
     this.chart.point(this.chart.points.find(again) ?? null);
@@ -130,21 +134,28 @@ class Figure {
   }
 
   #read(point) {
-    const { parameter, labels } = this.plot;
+    const { parameter, labels, along = "report" } = this.plot;
+    const [xDigits, yDigits] = this.digits;
     this.#pointed = point;
     this.area.classList.toggle("leads", Boolean(point?.trial));
     if (point) {
-      const x = parameter ? (labels?.[point.x] ?? format(point.x)) : point.x.toLocaleString("en");
-      const where = `${format(point.y)} at ${parameter ?? "report"} ${x}`;
+      const x = labels?.[point.x] ?? format(point.x, xDigits);
+      const where = `${format(point.y, yDigits)} at ${parameter ?? along} ${x}`;
       this.readout.value = point.trial ? `${point.trial}: ${where}` : where;
     } else {
-      this.readout.value = latestOf(this.plot);
+      this.readout.value = latestOf(this.plot, yDigits);
     }
   }
 
-  #open() {
-    const trial = this.#pointed?.trial;
-    if (trial) location.assign(`${this.sweep}/${encodeURIComponent(trial)}`);
+  // A click opens a trial only once it has proved to be no drag, and no half of a double-click.
+  #click({ x, y, detail: clicks }) {
+    const moved = Math.hypot(x - this.#pressedAt?.x, y - this.#pressedAt?.y);
+    const point = this.#pointed;
+    if (clicks === 1 && moved < DRAG) this.#opening = setTimeout(() => this.#open(point), DOUBLE_CLICK_MS);
+  }
+
+  #open(point) {
+    if (point?.trial) location.assign([this.parent, ...point.trial.split("/").map(encodeURIComponent)].join("/"));
   }
 
   #press(event) {
@@ -157,20 +168,13 @@ class Figure {
       ArrowRight: () => step(at < 0 ? 0 : at + stride),
       Home: () => step(0),
       End: () => step(Infinity),
-      Enter: () => this.#open(),
-      "+": () => this.#closeIn(),
-      "-": () => zoom(),
+      Enter: () => this.#open(this.#pointed),
+      "+": () => this.chart.closeIn(this.#pointed),
+      "-": () => setZoom(this.plot),
     }[event.key];
     if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     action();
-  }
-
-  #closeIn() {
-    if (!this.range) return;
-    const [first, last] = this.range;
-    const middle = this.#pointed?.x ?? (first + last) / 2;
-    zoomTo(middle - (last - first) / 8, middle + (last - first) / 8);
   }
 }
 
