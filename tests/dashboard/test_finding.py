@@ -59,6 +59,8 @@ def test_a_wide_sweep_shows_what_matters_and_says_what_it_leaves_out(page, site,
     assert len({each["text"] for each in labels}) == 4
     assert all(one["right"] < other["left"] for one, other in pairwise(labels))
 
+    assert len(set(page.locator("#trials .long summary").all_inner_texts())) == 4
+
     left_out = page.inner_text("#plots .note").rpartition(": ")[2].rstrip(".").split(", ")
     assert len(left_out) == 4
     page.select_option("[name=parameter]", left_out[0])

@@ -10,6 +10,8 @@ from runward import runs
 from runward._dashboard import listing
 from runward._dashboard.paging import page_of
 from runward._dashboard.query import Query
+from runward._dashboard.steering import buttons_for
+from runward._dashboard.storage import Storage
 from runward._present.catalog import Listing
 from runward._store.journal.segments import read_journal
 from support import eventually
@@ -153,3 +155,17 @@ def test_a_resume_that_fails_says_why(site):
         assert "/no/such, is gone" in site.get("/runs/moved").text
     finally:
         shutil.rmtree(run)
+
+
+def test_resume_is_offered_only_where_it_can_help(lab):
+    (lab.path / "buggy.py").write_text("raise ValueError")
+    commands = {
+        "script": ["run", "--name", "script", lab.path / "buggy.py"],
+        "job": ["submit", "--on", "direct", "--name", "job", "--", "false"],
+    }
+    for started in [lab.start_cli(*command) for command in commands.values()]:
+        started.process.wait()
+    ended = {name: Storage(lab.storage).open(name) for name in commands}
+    assert {snapshot.status for snapshot in ended.values()} == {"ERRORED"}
+    offered = {name: buttons_for(snapshot) for name, snapshot in ended.items()}
+    assert offered == {"script": ["resume"], "job": []}

@@ -46,6 +46,13 @@ def _clock(moment: float) -> str:
     return time.strftime("%b %d, %H:%M:%S", time.localtime(moment))
 
 
+def _abridged(text: str, limit: int) -> str:
+    """Names that are alike often differ at their end, so a single line is cut in its middle."""
+    if len(text) <= limit or "\n" in text:
+        return one_line(text, limit)
+    return f"{text[: limit * 2 // 3]} ... {text[-(limit // 3) :]}"
+
+
 def _digits(rows: Sequence[Any], columns: list[str]) -> dict[str, int]:
     return {column: digits_for(row.cell(column) for row in rows) for column in columns}
 
@@ -68,6 +75,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters.update(
+    abridged=_abridged,
     ago=_ago,
     brief=brief_value,
     clock=_clock,

@@ -9,6 +9,8 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
+from runward._model.exit_codes import Exit
+from runward._model.faults import Fault, Kind
 from runward._model.records import ROOT
 from runward._model.states import State
 from runward._present.next_step import resume_sees_fix
@@ -39,13 +41,18 @@ def buttons_for(snapshot: Snapshot) -> list[str]:
 
 
 def _would_recur(snapshot: Snapshot) -> bool:
-    """Whether the run has ended on a fault of its own, for which `resume` would see no fix."""
+    """Whether the run has ended on bugs or refusals, for which `resume` would see no fix."""
     run = snapshot.run
     if run.state is not State.ERRORED:
         return False
     of_trials = [group.failure for group in failure_groups(snapshot.trials)]
     causes = [failure.cause for failure in ([run.fatal] if run.fatal else of_trials)]
-    return bool(causes) and not any(x.is_external or resume_sees_fix(run, x) for x in causes)
+    return bool(causes) and all(_is_lasting(x) and not resume_sees_fix(run, x) for x in causes)
+
+
+def _is_lasting(fault: Fault) -> bool:
+    may_pass = fault.is_external or fault.exit in (Exit.WORKER_HUNG, Exit.OUT_OF_WALLTIME)
+    return fault.kind is Kind.REFUSED or not may_pass
 
 
 class Refusal(NamedTuple):

@@ -21,7 +21,8 @@ export function digitsFor([low, high]) {
 }
 
 export function boundsOf(values) {
-  return values.reduce(([low, high], it) => [Math.min(low, it), Math.max(high, it)], [Infinity, -Infinity]);
+  const widened = ([low, high], value) => [Math.min(low, value), Math.max(high, value)];
+  return values.reduce(widened, [Infinity, -Infinity]);
 }
 
 export function xRangeOf({ labels, log_x: isLog }, xs) {
@@ -42,7 +43,8 @@ export function yRangeOf(low, high) {
   return uPlot.rangeNum(low, high, 0.1, true);
 }
 
-export function axesOf(plot, logY, { font, colour }) {
+export function axesOf(plot, logY, look) {
+  const [font, colour] = [look.font(), look.colour];
   const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font });
   const widthOf = (text) => ruler.measureText(text).width;
   const grid = { stroke: colour("grid"), width: 1 };
@@ -71,7 +73,7 @@ function shortened(labels, fits) {
     const others = labels.filter((other) => other !== label);
     const differsAt = Math.max(0, ...others.map((other) => commonLength(label, other)));
     for (let length = label.length; length > 0; length--) {
-      const start = Math.max(0, Math.min(differsAt + 3, label.length, differsAt + length) - length);
+      const start = Math.max(0, Math.min(differsAt + Math.min(3, length), label.length) - length);
       const part = label.slice(start, start + length);
       const text = prefix + (start ? "…" : "") + part + (start + length < label.length ? "…" : "");
       if (fits(text)) return text;
@@ -89,11 +91,12 @@ function commonLength(one, other) {
   return length;
 }
 
-// An axis that spans less than two decades would have too few ticks without the others.
+// Keeps the ticks at powers of ten or, where there are too few of those, some of the others.
 function decades(_, ticks) {
   const isDecade = (tick) => Math.abs(Math.log10(tick) - Math.round(Math.log10(tick))) < 1e-9;
-  if (ticks.filter(isDecade).length < 2) return ticks.map((tick, at) => (at % 2 && ticks.length > 5 ? null : tick));
-  return ticks.map((tick) => (isDecade(tick) ? tick : null));
+  const isSpaced = (_, at) => at % Math.ceil(ticks.length / 4) === 0;
+  const isShown = ticks.filter(isDecade).length < 2 ? isSpaced : isDecade;
+  return ticks.map((tick, at) => (isShown(tick, at) ? tick : null));
 }
 
 function numbers(_, ticks) {

@@ -29,20 +29,25 @@ const ROLES = {
 // The entries of a plot's key. Marks that stand for trials are counted.
 export function keyOf({ traces, marks = [], parameter }) {
   const roles = new Set([...traces, ...marks].map(({ role }) => role));
-  const counted = (role) => marks.reduce((sum, it) => sum + (it.role === role ? (it.count ?? 1) : 0), 0);
+  const wordsFor = (role) => {
+    const own = parameter ? marks.filter((mark) => mark.role === role) : [];
+    const total = own.reduce((sum, { count = 1 }) => sum + count, 0);
+    return total ? `${total} ${ROLES[role].words}` : ROLES[role].words;
+  };
   const runs = traces.filter(({ role }) => role === "run");
   return [
     ...runs.map(({ role, trials, colour }) => ({ role, words: trials[0], colour })),
-    ...[...roles]
-      .filter((role) => ROLES[role].words)
-      .map((role) => ({ role, words: `${(parameter && counted(role)) || ""} ${ROLES[role].words}`.trim() })),
+    ...[...roles].map((role) => ({ role, words: wordsFor(role) })).filter(({ words }) => words),
   ];
 }
 
 // `view` has the ranges `x` and `y`. Either may be missing, and then fits the points.
 export function createChart(area, plot, { view, logY, onPoint, onZoom }) {
   const style = getComputedStyle(area);
-  const look = { font: `11px ${style.fontFamily}`, colour: (name) => style.getPropertyValue(`--${name}`) };
+  const look = {
+    font: (scale = 1) => `${11 * scale}px ${style.fontFamily}`,
+    colour: (name) => style.getPropertyValue(`--${name}`),
+  };
   const within = (range, value) => !range || (range[0] <= value && value <= range[1]);
   const drawn = pointsOf(plot.traces)
     .filter(({ x, y }) => (!logY || y > 0) && within(view.x, x) && within(view.y, y))
@@ -69,7 +74,7 @@ export function createChart(area, plot, { view, logY, onPoint, onZoom }) {
       axes: axesOf(plot, logY, look),
       series: [{}, ...plot.traces.map((trace) => seriesOf(trace, look.colour))],
       hooks: {
-        draw: [(chart) => drawMarks(chart, marks, Boolean(plot.parameter), look.colour, style.fontFamily)],
+        draw: [(chart) => drawMarks(chart, plot, look)],
         setSelect: [({ select }) => select.width && zoomTo(select)],
       },
     },
@@ -150,7 +155,7 @@ function seriesOf({ role, x, colour: run }, colour) {
   };
 }
 
-function drawMarks(chart, marks, areCounted, colour, fontFamily) {
+function drawMarks(chart, { marks = [], parameter }, { font, colour }) {
   const { ctx, bbox } = chart;
   const counts = new Map();
   ctx.save();
@@ -166,11 +171,11 @@ function drawMarks(chart, marks, areCounted, colour, fontFamily) {
     ctx.lineTo(left, bbox.top + bbox.height * (1 - reach));
     ctx.stroke();
     const near = [...counts.keys()].find((other) => Math.abs(other - left) <= ctx.lineWidth) ?? left;
-    if (areCounted) counts.set(near, (counts.get(near) ?? 0) + count);
+    if (parameter) counts.set(near, (counts.get(near) ?? 0) + count);
   }
   // Ticks that cover each other get their number above them.
-  const font = `${11 * devicePixelRatio}px ${fontFamily}`;
-  Object.assign(ctx, { font, fillStyle: colour("bad"), textAlign: "center", textBaseline: "bottom" });
+  ctx.font = font(devicePixelRatio);
+  Object.assign(ctx, { fillStyle: colour("bad"), textAlign: "center", textBaseline: "bottom" });
   const top = bbox.top + bbox.height * (1 - ROLES.failed.reach);
   for (const [left, count] of counts) if (count > 1) ctx.fillText(`×${count}`, left, top);
   ctx.restore();

@@ -69,6 +69,7 @@ const refreshWhatShows = () => (document.hidden ? refresh([refreshPage]) : refre
 function follow(link) {
   const wanted = new URL(link.href).searchParams;
   for (const name of link.dataset.inPlace.split(" ")) setParameter(name, ...wanted.getAll(name));
+  link.closest("section")?.querySelector(".short")?.scrollTo({ top: 0 });
   link.closest(".pager")?.closest("section, main").scrollIntoView();
   refresh();
 }
@@ -88,7 +89,8 @@ document.addEventListener("click", (event) => {
 document.addEventListener("input", ({ target }) => {
   if (target.type === "checkbox") toggleParameter(target.name, target.value, target.checked);
   else setParameter(target.name, target.value);
-  for (const name of target.closest("[data-resets]")?.dataset.resets.split(" ") ?? []) setParameter(name);
+  const stale = target.closest("[data-resets]")?.dataset.resets.split(" ") ?? [];
+  for (const name of stale) setParameter(name);
   refresh();
 });
 

@@ -122,7 +122,8 @@ class Figure {
       onPoint: (point) => this.#read(point),
       onZoom: (ranges) => setZoom(plot, ranges),
     });
-    this.digits = ["x", "y"].map((axis) => digitsFor(boundsOf(this.chart.points.map((it) => it[axis]))));
+    const along = (axis) => this.chart.points.map((point) => point[axis]);
+    this.digits = ["x", "y"].map((axis) => digitsFor(boundsOf(along(axis))));
     const again = ({ x, trace, trial }) =>
       x === pointed?.x && trace.role === pointed.trace.role && trial === pointed.trial;
     this.chart.point(this.chart.points.find(again) ?? null);
@@ -150,12 +151,14 @@ class Figure {
   // A click opens a trial only once it has proved to be no drag, and no half of a double-click.
   #click({ x, y, detail: clicks }) {
     const moved = Math.hypot(x - this.#pressedAt?.x, y - this.#pressedAt?.y);
+    if (clicks !== 1 || moved >= DRAG) return;
     const point = this.#pointed;
-    if (clicks === 1 && moved < DRAG) this.#opening = setTimeout(() => this.#open(point), DOUBLE_CLICK_MS);
+    this.#opening = setTimeout(() => this.#open(point), DOUBLE_CLICK_MS);
   }
 
   #open(point) {
-    if (point?.trial) location.assign([this.parent, ...point.trial.split("/").map(encodeURIComponent)].join("/"));
+    const path = point?.trial?.split("/").map(encodeURIComponent).join("/");
+    if (path) location.assign(`${this.parent}/${path}`);
   }
 
   #press(event) {
