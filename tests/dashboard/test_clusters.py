@@ -86,7 +86,7 @@ def test_a_refused_job_and_a_queued_one_whose_controller_dies_on_another_host(pa
     expect(page.locator("#why")).to_contain_text("there are: main, urgent")
     expect(page.locator("#resume")).to_have_count(0)
     page.click("#script summary")
-    expect(page.get_by_text("#SBATCH -p gpu")).to_be_visible()
+    expect(page.locator("#script").get_by_text("#SBATCH -p gpu")).to_be_visible()
 
     page.goto("/runs/queued")
     comes_to_show(page, "#attempts", "waiting")
