@@ -120,7 +120,7 @@ def test_a_sweep_of_10_000_trials_has_as_many_series_as_one_of_2(lab):
     file.write_text("".join([*lines, *more, ending]))
     large = scrape(Catalog(lab.storage))
     assert large.keys() == small.keys()
-    assert len([key for key in large if key[0] != "runs"]) == 60
+    assert len([key for key in large if key[0] != "runs"]) == 61
     assert nonzero(large, "trials") == {"FINISHED": 9999, "ERRORED": 1}
     assert (large["attempts_total", "sweep"], large["failures_total", "user", "sweep"]) == (
         10_000,
