@@ -5,6 +5,7 @@ import time
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from starlette.applications import Starlette
@@ -16,6 +17,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from runward._dashboard import listing, logs, pages, prometheus
+from runward._dashboard.comparison import comparison_plots, picked
 from runward._dashboard.guard import Guard, signed
 from runward._dashboard.plots import plots_of
 from runward._dashboard.query import Query
@@ -44,6 +46,10 @@ def create_app(storage: Storage, token: str, metrics_token: str | None = None) -
         template = "sweep.html" if snapshot.kind == "sweep" else "run.html"
         return HTMLResponse(render(template, query=query, signed=sign, **context))
 
+    def compare_page(request: Request) -> Response:
+        query = Query.parse(request.query_params)
+        return HTMLResponse(render("compare.html", query=query, runs=picked(storage, query)))
+
     def runs(request: Request) -> Response:
         query = Query.parse(request.query_params)
         chosen = listing.select(storage.listings(), query, time.time())
@@ -56,12 +62,19 @@ def create_app(storage: Storage, token: str, metrics_token: str | None = None) -
         plots = plots_of(storage, open_run(request), Query.parse(request.query_params))
         return Response(msgspec.json.encode(plots), media_type="application/json")
 
+    def compare_plots(request: Request) -> Response:
+        plots = comparison_plots(storage, Query.parse(request.query_params))
+        return Response(msgspec.json.encode(plots), media_type="application/json")
+
     def log(request: Request) -> Response:
-        found = logs.logs_in(storage, open_run(request).folder)
+        folder = open_run(request).folder
+        found = logs.logs_in(storage, folder)
         name = Query.parse(request.query_params).log
         if name not in found:
             raise HTTPException(404, f"the run has no log {name!r}")
-        return StreamingResponse(logs.whole(found[name]), media_type="text/plain")
+        saved_as = quote(f"{folder.name}-{name}".replace("/", "-"), errors="replace")
+        headers = {"Content-Disposition": f"attachment; filename*=utf-8''{saved_as}"}
+        return StreamingResponse(logs.whole(found[name]), headers=headers, media_type="text/plain")
 
     def steer(request: Request) -> Response:
         snapshot, verb = open_run(request), request.path_params["verb"]
@@ -81,6 +94,8 @@ def create_app(storage: Storage, token: str, metrics_token: str | None = None) -
         routes=[
             Route("/", list_page),
             Route("/runs/{name:path}", run_page),
+            Route("/compare", compare_page),
+            Route("/api/compare/plots", compare_plots),
             Route("/api/runs", runs),
             Route("/api/runs/{name:path}/plots", plots),
             Route("/api/runs/{name:path}/log", log),
