@@ -8,7 +8,7 @@ from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.pool import messages as m
 from runward._core.pool.elastic import PATIENCE_S
-from runward._core.pool.faults import TOO_FEW_LEFT
+from runward._core.pool.faults import TOO_FEW_LEFT, VACATED
 from runward._core.pool.placement import Node
 from runward._core.pool.policy import PoolPolicy
 from runward._core.pool.pool import AllocationPool
@@ -58,6 +58,22 @@ def test_a_queued_job_that_keeps_off_a_node_is_replaced_once_the_run_has_lost_th
     pool.start_group(3600)
     assert pool.asks(3600) == [(1, ())]
     assert not pool.allocations["job_002"].is_open
+
+
+def test_time_limits_do_not_count_as_losses_that_put_off_growth():
+    pool, vacated = (
+        Pool(SCHEDULER, 1, 2),
+        Fault(Kind.USER, Exit.NONZERO_EXIT, "", exit_code=VACATED),
+    )
+    for now in range(1, 6):
+        (request,) = only(m.Acquire, pool.plan(now))
+        for event in (
+            m.AgentsUp((Node(4),), ("n2",), ("n2", 1)),
+            m.AgentsLeaving(at_time_limit=True),
+            m.Gone(vacated, is_exit=True),
+        ):
+            pool.handle(request.allocation, event, now)
+    assert pool.asks(6) == [(1, ("n1",))]
 
 
 def test_a_request_that_is_refused_is_halved():

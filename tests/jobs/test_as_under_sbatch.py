@@ -132,6 +132,20 @@ def test_an_array_some_of_whose_tasks_were_cancelled_has_not_finished(on_slurm):
     assert on_slurm.ending() == ("ERRORED", "CANCELLED")
 
 
+def test_an_array_shows_each_task_and_resubmits_only_those_that_failed(on_slurm):
+    on_slurm.submit("""
+        #SBATCH --array=0-3
+        echo $SLURM_ARRAY_TASK_ID >>starts
+        [ -e mended ] || exit $((SLURM_ARRAY_TASK_ID % 2))
+    """).wait(1)
+    assert "exited with status 1: 1, 3" in on_slurm.cli("status", "job").output
+    assert [task["exit_status"] for task in on_slurm.export()["array"]] == [0, 1, 0, 1]
+    on_slurm.write("mended")
+    on_slurm.cli("resume", "job")
+    assert sorted(on_slurm.lines("starts")) == ["0", "1", "1", "2", "3", "3"]
+    assert [task["exit_status"] for task in on_slurm.export()["array"]] == [0] * 4
+
+
 def test_an_array_s_failure_names_its_task_and_quotes_no_other_s_output(on_slurm):
     script = "#SBATCH --array=0-1%1 -o %a.log\necho fine; exit $((7 * SLURM_ARRAY_TASK_ID))"
     on_slurm.submit(script).wait(1)

@@ -219,7 +219,7 @@ class LeadAgent:
 
     def _vacate(self, vacate: Vacate, *, is_first: bool) -> None:
         if is_first:
-            self._host.send(0, ROOT, AgentsLeaving())
+            self._host.send(0, ROOT, AgentsLeaving(at_time_limit=vacate.signal is None))
         for validation in self._validations.values():
             validation.vacate(vacate.notice_s)
         self._feed_groups(vacate)

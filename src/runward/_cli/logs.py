@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 from runward._cli.common import run_argument
+from runward._cli.task_logs import print_tasks
 from runward._model.errors import UsageError
-from runward._model.spec import JobSpec, SweepSpec, TrialSpec
+from runward._model.spec import JobSpec, MapSpec, SweepSpec, TrialSpec
 from runward._os.terminal import Terminal
 from runward._store.folder import Folder
 from runward._store.follower import FileFollower
@@ -23,11 +24,17 @@ MAX_LINE_BYTES = 1 << 20
 @click.command()
 @run_argument
 @click.option("--rank", type=click.IntRange(0), help="Only this rank's output, as it was written.")
+@click.option("--task", metavar="ITEM", help="Only the output of a map's task, as it was written.")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
-def logs(folder: Folder, rank: int | None, follow: bool) -> None:
-    """Print the output of a run's workers and validations, or of a sweep's trials."""
+def logs(folder: Folder, rank: int | None, task: str | None, follow: bool) -> None:
+    """Print the output of a run's workers and validations, a sweep's trials or a map's tasks."""
     printers: dict[Path, _LogPrinter] = {}
     for snapshot in watch(folder, math.inf if follow else 0, is_whole=True):
+        if task is not None or isinstance(snapshot.run.spec, MapSpec):
+            if rank is not None:
+                raise UsageError("a map has no ranks: choose a task with --task ITEM")
+            print_tasks(folder, task, follow=follow)
+            return
         for path, label in _sources(snapshot, rank):
             if path not in printers:
                 printers[path] = _LogPrinter(path, label, as_written=rank is not None)

@@ -19,16 +19,13 @@ from runward._core.tree import RunTree
 from runward._model.errors import RunBusyError, RunEndedError, RunwardError, UsageError
 from runward._model.reasons import Text
 from runward._model.records import ROOT, Entry, Noted, Opened
-from runward._model.spec import (
-    Function,
-    RootSpec,
-    TrainSpec,
-)
+from runward._model.spec import Function, MapSpec, RootSpec, TrainSpec
+from runward._model.states import State
 from runward._os.processes import kill_marked
 from runward._present.changes import changes_of, check_changes, warnings
 from runward._present.reasons import say
 from runward._store import files, requests
-from runward._store.chains import check_chain
+from runward._store.chains import check_chain, redone_since
 from runward._store.code.pickles import Code, python_version
 from runward._store.code.source import holds_only_copies
 from runward._store.folder import Folder, is_run
@@ -57,7 +54,9 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
         elif intent.fresh:
             intent = replace(intent, moved_to=_move_aside(intent))
         elif intent.spec:  # Asked again under the lease. A refusal here has touched nothing.
-            check_changes(intent, read_journal(folder.journal).tree)
+            earlier = read_journal(folder.journal).tree
+            check_changes(intent, earlier)
+            _check_up_to_date(intent, earlier)
     except OSError as error:
         raise RunwardError(f"can't read the run's folder {folder.path}: {error}") from None
     try:
@@ -83,6 +82,18 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
         if isinstance(error, OSError):
             raise RunwardError(f"can't write the run's folder {folder.path}: {error}") from None
         raise
+
+
+def _check_up_to_date(intent: Intent, tree: RunTree) -> None:
+    """A map's values stand for its items. Other items are taken to be what is new upstream."""
+    old, new = tree.root.spec, intent.spec
+    if isinstance(old, MapSpec) and isinstance(new, MapSpec) and intent.allowed is not True:
+        is_same = old.tasks.digest == new.tasks.digest and tree.root.state is State.FINISHED
+        if redone := redone_since(intent.folder, tree.root, in_part=is_same):
+            raise UsageError(
+                f"{redone} has worked again since {intent.folder.name} used it. Start anew with "
+                "fresh=True (--fresh), or keep the values with allow_changes=True (--allow-change)"
+            )
 
 
 def _move_aside(intent: Intent) -> str:

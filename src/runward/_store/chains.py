@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from runward._core.history import History
 from runward._model.errors import RunwardError, UsageError
 from runward._model.spec import Spec
 from runward._store import files
@@ -38,6 +39,18 @@ def check_chain(folder: Folder, spec: Spec) -> None:
             with suppress(OSError, RunwardError, KeyError):  # It has been deleted since.
                 further = awaited_by(last, read_journal(last.journal).tree.root.spec)
                 paths += ([*path, each] for each in further)
+
+
+def redone_since(folder: Folder, run: History, *, in_part: bool) -> str | None:
+    """An awaited run that has been started anew, or `in_part`, since this run used it."""
+    for each in awaited_by(folder, run.spec) if run.has_begun else ():
+        with suppress(OSError, RunwardError, KeyError):
+            tree = read_journal(each.journal).tree
+            parts = tree.workers | tree.trials or tree  # Their parent has an attempt at each call.
+            attempts = [x.started_at for part in parts.values() for x in part.attempts if in_part]
+            if max([tree.root.created_at, *attempts]) > run.updated_at:
+                return each.name
+    return None
 
 
 def leave_mark(awaited: Folder, by: Folder) -> None:

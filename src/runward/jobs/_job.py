@@ -25,6 +25,7 @@ from runward._model.jobs import Submission
 from runward._model.retry import RetryPolicy
 from runward._model.spec import BackendSpec, JobSpec
 from runward._model.states import State
+from runward._store.chains import redone_since
 from runward._store.folder import StrPath, folder_for, is_run
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
@@ -232,6 +233,11 @@ class Job:
             raise UsageError(
                 f"the job {name} has already ended FINISHED, and differs from this one in "
                 f"{', '.join(changed)}. A new job needs a new name"
+            )
+        if redone := redone_since(self._folder, snapshot.run, in_part=True):
+            raise UsageError(
+                f"the job {name} has already ended FINISHED, but {redone} has worked again since, "
+                "so its result is out of date. A new job needs a new name"
             )
         say(f"{name} has FINISHED before, and is not run again")
         return snapshot

@@ -14,6 +14,7 @@ from runward._model.retry import RetryPolicy
 from runward._model.spec import MapSpec, Resources, Script, Tasks
 from runward._model.states import State
 from runward._present.reasons import exit_code_of
+from runward._present.views.map import told
 from runward._store.code.pickles import Code
 from runward._store.folder import Folder, StrPath, is_url
 from runward._store.intent import Intent
@@ -133,9 +134,9 @@ class Map:
             return values
         if code is None:
             raise RunwardError(f"{snapshot.folder.name} is {snapshot.status}, and has not ended")
-        raise MapFailedError(
-            f"{snapshot.folder.name} {snapshot.status}: {code.message}", code, values
-        )
+        groups = snapshot.run.tasks.groups if snapshot.run.tasks else ()
+        lines = [f"{snapshot.folder.name} {snapshot.status}: {code.message}", *map(told, groups)]
+        raise MapFailedError("\n  ".join(lines), code, values)
 
     def start(self) -> Run:
         """Like `run`, with the controller in the background, where it outlives this process."""

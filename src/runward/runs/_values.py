@@ -14,6 +14,7 @@ from runward._present import failures
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
 from runward._store.tasks.results import Results
+from runward._values.placeholders import with_item
 from runward.runs._elsewhere import file_of
 from runward.runs._reading import watch
 from runward.runs._result import WorkerFailure, plain
@@ -80,7 +81,7 @@ class Values(Sequence[Any]):
             raise self._error(position, result)
         if argv := self._snapshot.run.spec.command:
             out, err = (x.decode(errors="surrogateescape") for x in (result.output, result.errors))
-            return subprocess.CompletedProcess([*argv], 0, out, err)
+            return subprocess.CompletedProcess(with_item(argv, self.item(position)), 0, out, err)
         self._check_owner(self._results.path_of(position))
         return pickle.loads(result.value)
 

@@ -100,7 +100,7 @@ class AllocationMachine:
         self.joined: i.JoinGroup | None = None
         """The last such order, which holds until the allocation gets another or a group."""
         self.workloads: dict[int, m.Workload] = {}
-        self.met_full_queue = False
+        self.met_full_queue = self.is_out_of_time = False
         self.was_used = False
         """True once any workload has been placed here."""
         self.empty_since = math.inf
@@ -173,10 +173,11 @@ class AllocationMachine:
                 self.names, self.bad, self.lost = names, set(), set()
                 self.address, self.joined = address, None
                 self.nodes = self.nodes or [NodeResources(node) for node in nodes]
-                self._was_up, self._last_fault = True, None
+                self._was_up, self._last_fault, self.is_out_of_time = True, None, False
                 self._requeueable_at = now + STATUS_LAG_S
                 self._trigger(T.AGENTS_UP)
-            case m.AgentsLeaving(fault):
+            case m.AgentsLeaving(fault, at_time_limit):
+                self.is_out_of_time |= at_time_limit
                 self._last_fault, self._requeueable_at = fault, -math.inf
                 self._trigger(T.AGENTS_LOST if fault else T.AGENTS_LEAVING)
             case e.Awaiting():

@@ -96,6 +96,7 @@ class AgentsLeaving(Data, frozen=True, tag="Leaving"):
     """The agents take no more workloads. With a fault, those that they had are lost."""
 
     fault: Fault | None = None
+    at_time_limit: bool = False
 
 
 class WorkloadNews(Data, frozen=True):

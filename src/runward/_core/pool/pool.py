@@ -197,7 +197,8 @@ class AllocationPool:
             self._out += planner.joins(group, self.allocations[group.allocation], members)
 
     def _note_elastic_loss(self, gone: AllocationMachine, fault: Fault | None, now: float) -> None:
-        if not (fault and gone.is_elastic) or gone.is_released or fault.is_time_limit:
+        is_planned = gone.is_released or gone.is_out_of_time
+        if not (fault and gone.is_elastic) or is_planned or fault.is_time_limit:
             return
         if not (would_recur(fault) and (group := self._elastic_group)):
             self._elastic.note_loss(now)

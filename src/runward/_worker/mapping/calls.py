@@ -1,5 +1,6 @@
 """One task, inside the executor: a call of the function, or a run of the command."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -39,8 +40,9 @@ class Capture:
     """A file that stands in for a standard stream. The worker can read it if the executor dies."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as we do.
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as we do.
         self.fd = self._file.fileno()
+        fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
 
     @property
     def size(self) -> int:

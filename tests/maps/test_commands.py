@@ -1,0 +1,45 @@
+"""`runward map`, and maps of commands."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from runward import runs
+from runward.jobs import Map
+
+pytestmark = pytest.mark.usefixtures("lab")
+
+
+def test_items_are_read_as_people_save_them_and_stay_one_argument(lab):
+    items = ["a b.txt", "$(touch x); é", "-n"]
+    Path("items.txt").write_bytes("\ufeff{}\r\n\r\n{}\r\n{}".format(*items).encode())
+    lab.cli("map", "--name", "map", "--items", "items.txt", "--", "printf", "<%s>", "{}")
+    assert [value.stdout for value in runs.get("map").values()] == [f"<{x}>" for x in items]
+    assert lab.cli("logs", "map", "--task", "a b.txt").output == "<a b.txt>"
+    assert "[-n] <-n>\n" in lab.cli("logs", "map").output
+    assert "no task 'other'" in lab.cli("logs", "map", "--task", "other", expect=2).output
+
+
+def test_items_come_from_standard_input_and_a_failure_is_named(lab):
+    lab.write("import sys; print('saw', sys.argv[1]); 1 / int(sys.argv[1])", "task.py")
+    argv = [sys.executable, "-m", "runward", "map", "--name", "map", "python", "task.py", "{}"]
+    ended = subprocess.run(argv, input="1\n0\n2\n", text=True, capture_output=True, check=False)
+    assert (ended.returncode, "ZeroDivisionError" in ended.stderr) == (1, True)
+    assert "1 task (0): " in lab.cli("status", "map", expect=None).output
+    assert runs.get("map").values()[2].stdout == "saw 2\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "said"), [(b"\r\n", "no item"), ("a".encode("utf-16"), "UTF-8")]
+)
+def test_a_file_without_readable_items_is_refused(lab, content, said):
+    Path("items.txt").write_bytes(content)
+    assert said in lab.cli("map", "--items", "items.txt", "echo", "{}", expect=2).output
+
+
+def test_a_command_s_value_is_its_status_and_output():
+    (value,) = Map(["sh", "-c", "echo out $0; echo err >&2", "{}"], [7]).run()
+    assert (value.returncode, value.stdout, value.stderr) == (0, "out 7\n", "err\n")
+    assert value.args[-1] == "7"
