@@ -103,9 +103,10 @@ class LeadAgent:
 
     async def run(self) -> NoReturn:
         self._spawners, self._up = await self._host.connect(self)
+        earlier = list(self._link.replay())  # First, or an answer to `_up` could pass for stale.
         self._host.send(0, ROOT, self._up)
         self._policy.on_ready(self._host.clock())
-        for replayed in self._link.replay():
+        for replayed in earlier:
             self._handle(*replayed)
         while True:
             if vacate := self._policy.on_tick(self._host.clock(), self._link.warning):
