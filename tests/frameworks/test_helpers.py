@@ -221,6 +221,11 @@ def test_every_file_has_one_carrier_whether_or_not_nodes_share_a_folder(folder, 
     assert not any(left)
 
 
+def test_an_elastic_group_is_refused_since_a_resize_would_change_the_steps():
+    with pytest.raises(train.TrainingFailedError, match="Give the run a fixed size"):
+        fit(lambda: check_start(0, False, "prepare_trainer()"), (1, 2))
+
+
 def test_a_restart_that_ignores_the_checkpoint_is_pointed_out(capsys):
     def loop():
         from runward.train._frameworks import check_start

@@ -260,3 +260,17 @@ def test_a_hydra_sweeper_gets_the_results_of_each_batch(desk):
     [name] = os.listdir(desk.workdir / "runs")
     assert [each["metrics"]["return_value"] for each in desk.export(name)["trials"]] == [2, 4, 6]
     assert output.count("] ran ") == 3
+
+
+def test_a_map_and_a_run_after_it_are_launched_and_the_values_come_back(desk):
+    desk.write("second.py", "print('second ran')")
+    output = desk.python("""
+        from runward.jobs import Map
+
+        print("got", list(Map(lambda n: {n * n}, range(3), name="map", backend="lab").run()))
+    """)
+    assert "got [{0}, {1}, {4}]" in output
+    assert "second ran" in desk.cli("run", "--on", "lab", "--after", "map", "second.py")
+    desk.write("items", "a b")
+    desk.cli("map", "--on", "lab", "--name", "echo", "--items", "items", "echo")
+    assert desk.cli("logs", "echo", "--task", "a b") == "a b\n"

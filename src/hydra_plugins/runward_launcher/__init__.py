@@ -19,6 +19,7 @@ class RunwardConf:
     detach: bool = False
     fresh: bool = False
     allow_changes: Any = False
+    after: Any = None
     max_concurrent: int | None = None
     max_restarts: int = 3
     hang_timeout: float | None = None

@@ -71,7 +71,7 @@ def planned(
         # No more run at once than a batch has, so a cluster is asked for no more.
         max_concurrent_trials=len(jobs) if token and limit is None else limit,
     )
-    allowed = settings.allow_changes
+    allowed, after = settings.allow_changes, settings.after or ()
     run_config = tune.RunConfig(
         backend=backend,
         failure_config=tune.FailureConfig(
@@ -79,6 +79,7 @@ def planned(
         ),
         allow_changes=list(allowed) if omega.is_config(allowed) else allowed,
         fresh=settings.fresh,
+        after=list(after) if omega.is_config(after) else after,
     )
     if settings.name is None:
         folder = _unnamed(app.config, constants, [*source.modules, *configs], backend)

@@ -217,7 +217,7 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.TIME_BUDGET_SPENT: "the time budget of {budget_s:time} is spent",
     Why.FAIL_FAST: "{child} failed, and fail_fast is set",
     Why.ALL_FAILED_ALIKE: "the first {count:trial} all failed alike",
-    Why.PARENT_FAILED: "the sweep failed",
+    Why.PARENT_FAILED: "the run that it is a part of failed",
     Why.NO_TURN_GIVEN: "the scheduler has paused {count:trial}, and chooses none to go on",
     Why.CHILDREN_ENDED: _ENDED,
     Why.CHILDREN_ENDED_EARLY: _ENDED + "; {cause}",
