@@ -5,15 +5,24 @@ import shutil
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from chaos import crashes, elastic, laptop, state
+from chaos import crashes, elastic, laptop, maps, state
 from chaos.campaign import campaign
 from chaos.sites import SITES, Local
+from tests.core.maps import simulate_map
 from tests.core.simulation import simulate
 
-SIZES = {"simulation": 100_000, "crashes": None, "state": 1000, "elastic": 300, "laptop": 200} | {
-    name: site.faults for name, site in SITES.items()
+SIZES = {
+    "simulation": 100_000,
+    "map-simulation": 20_000,
+    "crashes": None,
+    "state": 1000,
+    "elastic": 300,
+    "laptop": 200,
+    **{name: site.faults for name, site in SITES.items()},
+    **{f"map-{name}": site.faults for name, site in maps.SITES.items()},
 }
 
 
@@ -31,16 +40,16 @@ def parse():
     return options
 
 
-def simulations_hold(count, first):
+def simulations_hold(name, simulate, count, first):
     started = time.monotonic()
     for seed in range(first, first + count):
         try:
             simulate(seed)
         except BaseException:
-            replay = f"python -m chaos simulation --faults 1 --seed {seed}"
-            print(f"simulation: seed {seed} FAILED. To replay it: {replay}", file=sys.stderr)
+            replay = f"python -m chaos {name} --faults 1 --seed {seed}"
+            print(f"{name}: seed {seed} FAILED. To replay it: {replay}", file=sys.stderr)
             raise
-    print(f"simulation: {count} seeds from {first} hold ({time.monotonic() - started:.0f} s)")
+    print(f"{name}: {count} seeds from {first} hold ({time.monotonic() - started:.0f} s)")
     return True
 
 
@@ -57,7 +66,8 @@ def crashes_are_survived(most, seed):
 def survives(name, faults, seed):
     """The folder of a campaign that fails is kept."""
     others = {
-        "simulation": simulations_hold,
+        "simulation": partial(simulations_hold, name, simulate),
+        "map-simulation": partial(simulations_hold, name, simulate_map),
         "crashes": crashes_are_survived,
         "state": state.campaign,
         "elastic": elastic.campaign,
@@ -66,12 +76,17 @@ def survives(name, faults, seed):
     if name in others:
         return others[name](faults, seed)
     home = Path(tempfile.mkdtemp(prefix="runward-chaos-"))
-    if name == Local.name:
+    site, is_map = name.removeprefix("map-"), name.startswith("map-")
+    if site == Local.name and is_map:
+        survived = maps.campaign(maps.Local(), home, faults, seed)
+    elif site == Local.name:
         survived = campaign(Local(), home, faults, seed)
     else:
         from chaos.sandboxed import campaign_on
 
-        survived = campaign_on(name, home, faults, seed)
+        survived = campaign_on(
+            site, home, faults, seed, "chaos.maps" if is_map else "chaos.campaign"
+        )
     if survived:
         shutil.rmtree(home)
     return survived

@@ -23,14 +23,14 @@ from clusters.slurm import Slurm
 CLUSTERS = {"slurm": Slurm, "ray": Ray}
 
 
-def campaign_on(name, home, faults, seed):
-    """Returns whether nothing was found."""
+def campaign_on(name, home, faults, seed, module="chaos.campaign"):
+    """Returns whether `module`, which is run in the sandbox, has found nothing."""
     compileall.compile_dir(REPOSITORY / "src", quiet=2)  # The sandbox's user can't write bytecode.
     try:
         with CLUSTERS[name]() as cluster:
             os.chown(home, UID, UID)
             try:
-                return _attend(cluster, name, home, str(faults), str(seed)) == 0
+                return _attend(cluster, module, name, home, str(faults), str(seed)) == 0
             finally:
                 for log in cluster.root.glob("*.log"):
                     shutil.copy(log, home)
@@ -39,10 +39,10 @@ def campaign_on(name, home, faults, seed):
         return True
 
 
-def _attend(cluster, *arguments):
+def _attend(cluster, module, *arguments):
     ours, theirs = socket.socketpair()
     with theirs:
-        argv = (sys.executable, "-m", "chaos.campaign", *arguments, str(theirs.fileno()))
+        argv = (sys.executable, "-m", module, *arguments, str(theirs.fileno()))
         driver = cluster.popen(*argv, cwd=REPOSITORY, pass_fds=[theirs.fileno()])
     with ours, ours.makefile() as requests:
         for request in requests:

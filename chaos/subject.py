@@ -16,6 +16,8 @@ REPOSITORY = Path(__file__).parent.parent
 
 
 class Subject:
+    module = "chaos.model"
+
     def __init__(self, site, home, name):
         self.site = site
         self.name, self.path, self.log = name, home / name, home / f"{name}.txt"
@@ -44,7 +46,7 @@ class Subject:
         return {"status": None, "detail": "", "attempts": [], "checkpoints": []}
 
     def fit(self):
-        self.controller = self._start("chaos.model", self.site.name, self.name)
+        self.controller = self._start(self.module, self.site.name, self.name)
 
     def resume(self):
         self.controller = self.command("resume")

@@ -19,7 +19,6 @@ from runward._protocol.nodes import AskDumps, Dumps
 from runward._values.metrics import freeze
 from tests.core.kit import AGENT_LOST
 from tests.core.loop import SteppedLoop
-from tests.core.node import Workers
 
 
 class Wire:
@@ -77,7 +76,9 @@ class Share:
         programs = {} if request.validates else dict.fromkeys(ranks, agent.world.steps)
         disk, host = agent.world.disks[request.run], agent.names[node]
         start = m.SpawnWorkers(request.attempt, request.checkpoint)
-        self.workers = Workers(programs, request.spec, start, disk, self._up.send, host)
+        self.workers = agent.world.start_workers(
+            programs, request.spec, start, disk, self._up.send, host
+        )
         self.is_validating = request.validates
         self._replies = [Address(host, 1)] if request.nodes > 1 and not request.master else []
 

@@ -143,7 +143,7 @@ class Workers:
             worker.leave(m.Exited(worker.rank, EXITED))
             event = m.Returned(worker.rank)
         match event:
-            case m.Join() | m.AwaitCommits() | m.AskCheckpoints():
+            case m.Join() | m.AwaitCommits() | m.AskCheckpoints() | m.AskTasks():
                 worker.asked = event
             case m.Report(rank=0):
                 self._disk.last = row(1, worker.attempt)

@@ -24,7 +24,7 @@ from runward._model.states import HIDDEN, TERMINAL, TRANSITIONS, State
 from tests.core.agent import Machine
 from tests.core.kit import ABORT, BUG, KILLED, detail_of
 from tests.core.loop import SteppedLoop
-from tests.core.node import MISHAPS, Disk
+from tests.core.node import MISHAPS, Disk, Workers
 from tests.core.services import Journal, Killed, Lease, Reporter, Search, Store
 
 REQUESTS = {
@@ -67,6 +67,8 @@ class Watched(Controller):
 
 class World:
     """A run or a sweep with all that is around it, through any number of controllers."""
+
+    start_workers, task_log = Workers, None
 
     def __init__(self, spec, steps, random, backend=Machine, *, configs=math.inf, is_synch=True):
         """Every rank follows `steps`. A sweep's searcher runs out after `configs`."""
@@ -295,7 +297,8 @@ class World:
         assert all(attempt.ended_at is not None for attempt in history.attempts)
         numbers = [attempt.number for attempt in history.attempts]
         assert numbers == sorted(set(numbers))
-        if history.state is State.ERRORED and history.outcome.status != Exit.TRIALS_FAILED:
+        is_for_children = history.outcome.status in (Exit.TRIALS_FAILED, Exit.TASKS_FAILED)
+        if history.state is State.ERRORED and not is_for_children:
             is_for_trials = run == ROOT and history.outcome.status == Exit.STORAGE_FULL
             assert history.fatal or (is_for_trials and any(t.fatal for t in self.trials.values()))
         if history.role is Role.ALLOCATION:

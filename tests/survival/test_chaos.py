@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 
+from chaos import maps
 from chaos.campaign import deal
 from chaos.checks import Reference, Violation, check_status
 from chaos.driver import Driver, Tally
@@ -25,7 +26,7 @@ def test_a_run_survives_thirty_faults(lab):
     assert not lab.processes()
 
 
-@pytest.mark.parametrize("site", SITES.values())
+@pytest.mark.parametrize("site", [*SITES.values(), *maps.SITES.values()])
 def test_a_campaign_of_the_usual_size_has_every_fault(site):
     assert set(deal(site.deck, site.faults, Random(0))) == site.deck.keys()
 

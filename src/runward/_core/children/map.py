@@ -62,7 +62,7 @@ class MapMachine(Supervisor):
         self._fed: set[str] = set()
         """The workers that have been given tasks, and so are not about to ask for their first."""
         self._dismissed: set[str] = set()
-        self._ended_at_loss = -1
+        self._progress_at_loss, self._progress_at_start = -1, dict[str, int]()
         self._counted_at, self._samples = -math.inf, list[tuple[float, int]]()
 
     @property
@@ -78,6 +78,11 @@ class MapMachine(Supervisor):
     @property
     def _has_more(self) -> bool:
         return not self._is_loaded or self._queue.free > 0
+
+    @property
+    def _progress(self) -> int:
+        """A strike counts, as it is a step towards singling a task out."""
+        return self._queue.done + self._queue.failed + self._queue.strikes.total()
 
     @property
     def _can_grow(self) -> bool:
@@ -102,6 +107,10 @@ class MapMachine(Supervisor):
     def _propose(self) -> None:
         spec = TrialSpec(self._created, {}, b"", self._spec.worker.resources)
         self._take_proposal(e.ChildProposed(spec))
+
+    def _admit(self, name: str) -> None:
+        self._progress_at_start[name] = self._progress
+        super()._admit(name)
 
     def _retry(self, request: e.RetryRequested) -> None:
         """A worker that has ended is replaced by another."""
@@ -146,7 +155,7 @@ class MapMachine(Supervisor):
 
         self._queue, self._is_loaded = queue, True
         queue.open(is_alive)
-        self._fed = set(queue.given)
+        self._fed = {worker for worker, given in queue.given.items() if is_alive(given.source)}
         for event in self._early:
             self._hear(event)
 
@@ -181,9 +190,15 @@ class MapMachine(Supervisor):
                 del self._asking[worker]
                 self._give(source, ranges)
         if is_held or not (queue.free or queue.may_get_tasks_back):
-            for worker in (self._active | self._waiting).keys() - self._dismissed - self._fed:
-                self._dismissed.add(worker)
-                self._emit(i.Post(worker, e.StopRequested(Why.NO_TASKS_LEFT())))
+            for worker in self._active | self._waiting:
+                if worker not in self._dismissed and worker not in self._fed:
+                    self._dismiss(worker)
+
+    def _dismiss(self, worker: str) -> None:
+        self._dismissed.add(worker)
+        self._emit(i.Post(worker, e.StopRequested(Why.NO_TASKS_LEFT())))
+        if worker in self._waiting:  # One that was taken over with an outcome ends only then.
+            self._admit(worker)
 
     def _give(self, source: t.Source, ranges: t.Ranges) -> None:
         worker = source.worker
@@ -212,14 +227,15 @@ class MapMachine(Supervisor):
             self._log(t.Recorded(None, t.Chunk(ranges_of(held), failures=(failure,))))
 
     def _end_child(self, name: str) -> None:
-        """A worker that keeps being lost is replaced for as long as tasks end in between."""
+        """A worker that keeps being lost is replaced, unless nothing has come of its whole life."""
         for unended in (self._active, self._waiting):
             unended.pop(name, None)
-        ended, failure = self._queue.done + self._queue.failed, self._tree[name].fatal
+        at_start, failure = self._progress_at_start.pop(name, None), self._tree[name].fatal
         if failure and self.history.outcome is None and (self._has_more or self._queue.running):
-            cause, is_stuck = failure.cause, ended == self._ended_at_loss
-            self._ended_at_loss = ended
-            if cause.kind in (Kind.USER, Kind.REFUSED) or is_stuck:
+            cause, is_stuck = failure.cause, at_start == self._progress == self._progress_at_loss
+            self._progress_at_loss = self._progress
+            is_final = cause.kind in (Kind.USER, Kind.REFUSED)
+            if is_stuck or (is_final and cause.exit is not Exit.OUT_OF_MEMORY):
                 self._fail_outright(cause)
                 self._shut_down(e.AbortRequested(Why.PARENT_FAILED()))
 

@@ -64,8 +64,7 @@ class MapWorker:
                 began, batch = time.monotonic(), deque(positions(ranges))
                 size = len(batch)
                 self._work_through(batch, began + 3 * BATCH_S)
-                fitting = int(size * BATCH_S / (time.monotonic() - began))
-                count = max(1, min(fitting, 4 * count, MAX_BATCH))
+                count = next_count(count, size, time.monotonic() - began)
         except _Ended as ended:
             return ended.news
         if self._executor:
@@ -177,6 +176,11 @@ class MapWorker:
         if isinstance(summary.cause, str):
             summary = replace(summary, cause=summary.cause[:300])
         return TaskFailure(position, item, kind, summary, fault if is_new else None)
+
+
+def next_count(asked: int, given: int, took_s: float) -> int:
+    """How many tasks to ask for, after a batch. A few quick ones say little, so it grows slowly."""
+    return max(1, min(int(given * BATCH_S / took_s), 4 * asked, MAX_BATCH))
 
 
 def _kind_of(fault: Fault, item: str) -> str:
