@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runward import train, tune
+from runward.jobs import Map
 from runward.train.collective import barrier
 
 
@@ -158,8 +159,31 @@ def waiting(name):
     trainer(eat, name, train_loop_config={"name": name}).start()
 
 
+class Chatty:
+    """Prints as a worker loads it, which is outside any task."""
+
+    def __reduce__(self):
+        return print, ("loading the model",)
+
+
+def mapped(name, markup):
+    """A map that holds at its last item until it is fed, and a run that comes after it."""
+
+    chatty = Chatty()
+
+    def task(item, model=chatty):
+        if item in (markup, "bad"):
+            raise ValueError("no good")
+        while item == "last" and not Path(f"{name}.1.food").exists():
+            time.sleep(0.02)
+
+    Map(task, [1, markup, 2, "bad", 3, "last"], name=name, max_workers=1).start()
+    after = train.RunConfig(f"after-{name}", after=[name])
+    train.DataParallelTrainer(lambda: None, run_config=after).start()
+
+
 if __name__ == "__main__":
     folder, function, *arguments = sys.argv[1:]
     os.chdir(folder)
-    subjects = {each.__name__: each for each in (ended, waiting, population, crowded)}
+    subjects = {each.__name__: each for each in (ended, waiting, population, crowded, mapped)}
     subjects[function](*arguments)

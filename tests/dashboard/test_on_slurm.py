@@ -1,5 +1,6 @@
-"""A run whose batch job trains on while its controller is dead, as each reader sees it."""
+"""Runs on a real Slurm, as each reader sees them."""
 
+import json
 import os
 import re
 
@@ -29,6 +30,17 @@ train.DataParallelTrainer(
     scaling_config=train.ScalingConfig(2),
     run_config=train.RunConfig("run", backend=cluster, callbacks=[Diary()]),
 ).fit()
+"""
+
+ARRAY_AND_MAP = """
+from runward.jobs import Job, Map
+
+script = "#!/bin/sh\\n#SBATCH --array=0-3\\nexit $((SLURM_ARRAY_TASK_ID % 2 * 7))"
+with open("array.sh", "w") as file:
+    file.write(script)
+array = Job("array.sh", name="array", backend=backend()).start()
+Map(abs, range(3), name="map", backend=backend(), max_workers=1).run()
+array.wait()
 """
 
 
@@ -79,3 +91,21 @@ def test_a_run_whose_job_outlives_its_controller(slurm, lab):
     assert lines[-1]["status"] == "FINISHED"
     latest = {subject(line): line for line in lines}
     assert list(latest.values()) == list(state_lines(Snapshot.read(folder)))
+
+
+def test_an_array_shows_its_tasks_and_a_map_its_jobs(slurm, lab):
+    site = OnSlurm(lab, slurm)
+    site.launch(ARRAY_AND_MAP).wait(0)
+    port, token = address_of(lab.start_cli("dashboard", site.storage, "--port", "0"))
+
+    def get(path):
+        return request(port, path, Authorization=f"Bearer {token}").text
+
+    array, mapped = json.loads(get("/api/runs/array")), json.loads(get("/api/runs/map"))
+    VALIDATOR.validate(array)
+    VALIDATOR.validate(mapped)
+    assert array["array"] == [{"task": task, "exit_status": task % 2 * 7} for task in range(4)]
+    table = get("/runs/array").partition('id="array"')[2].partition("</section>")[0]
+    rows = re.findall(r'<th scope="row">(.*?)</th>\s*<td>(.*?)</td>', table)
+    assert rows == [("exited with status 7", "1, 3"), ("succeeded", "0, 2")]
+    assert f'href="/runs/{mapped["jobs"][0]["name"]}"' in get("/runs/map")

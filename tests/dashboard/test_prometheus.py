@@ -18,6 +18,7 @@ from clusters.fixtures import unavailable
 from runward import runs, train, tune
 from runward._dashboard import prometheus
 from runward._present.catalog import Catalog
+from runward.jobs import Map
 from support import eventually
 
 MONITORING = Path(str(files("runward") / "_dashboard" / "monitoring"))
@@ -84,6 +85,7 @@ def test_the_series_follow_a_run_through_the_death_of_its_controller(lab):
     series = scrape(catalog)
     assert nonzero(series, "controller_state") == {"SHUTTING_DOWN": 1}
     assert nonzero(series, "runs", "train") == {"RUNNING": 1}
+    assert len([key for key in series if key[0] != "runs"]) == 52
     assert series["attempts_total", "live"] == 2
     assert (series["failures_total", "lost", "live"], series["failures_total", "user", "live"]) == (
         1,
@@ -128,6 +130,23 @@ def test_a_sweep_of_10_000_trials_has_as_many_series_as_one_of_2(lab):
     )
     blocked = ("report_blocked_seconds_total", "sweep")
     assert large[blocked] == pytest.approx(9999 * small[blocked], abs=0) != 0
+
+
+def test_a_map_has_its_tasks_and_its_workers_summed(lab):
+    def task(item):
+        while item == 3 and not Path("go").exists():
+            time.sleep(0.01)
+        return 1 / item
+
+    run, catalog = Map(task, range(4), name="map", max_workers=1).start(), Catalog(lab.storage)
+    eventually(lambda: nonzero(scrape(catalog), "tasks") == {"done": 2, "failed": 1, "running": 1})
+    assert scrape(catalog)["workers", "map"] == 1
+    (lab.path / "go").touch()
+    assert run.wait() == "ERRORED"
+    series = scrape(catalog)
+    assert nonzero(series, "tasks") == {"done": 3, "failed": 1}
+    assert (series["workers", "map"], series["attempts_total", "map"]) == (0, 1)
+    assert len([key for key in series if key[0] != "runs"]) == 32
 
 
 def test_only_so_many_runs_have_series_but_all_are_counted(lab):

@@ -8,7 +8,7 @@ EVERY_KIND = """
 import math, os, tempfile
 from runward import train, tune
 from runward.backends import Cluster
-from runward.jobs import Job
+from runward.jobs import Job, Map
 from runward.train.collective import barrier
 
 def lost_once():
@@ -46,6 +46,7 @@ tune.Tuner(
     tune_config=tune.TuneConfig(metric="score", mode="max"),
     run_config=tune.RunConfig(name="sweep"),
 ).fit()
+Map(lambda x: 1 / (x % 2), range(5), name="map", max_workers=1).start().wait()
 Job(["true"], name="job", backend=Cluster("direct", poll_interval_s=0.1)).run()
 """
 
@@ -61,5 +62,5 @@ def every_kind(tmp_path_factory):
 
 @pytest.fixture
 def storage(lab, every_kind):
-    """The lab's storage, with four runs that have ended: restarted, =hostile, sweep and job."""
+    """The lab's storage, with runs that have ended: restarted, =hostile, sweep, map and job."""
     return shutil.copytree(every_kind, lab.storage)

@@ -8,7 +8,7 @@ from runward._present.catalog import Catalog, listing_of
 from runward._store.snapshot import Snapshot
 from tests.export.kit import cli, journal
 
-ALL = ["restarted", "=hostile", "sweep", "job"]
+ALL = ["restarted", "=hostile", "sweep", "map", "job"]
 
 
 def listed(*options):
@@ -43,7 +43,7 @@ def test_a_kept_catalog_sees_runs_come_and_go(storage):
     (storage / "=hostile").rename(storage / "job")
     (storage / "no-run").mkdir()
     (storage / "notes.txt").touch()
-    assert statuses(catalog) == {"restarted": "FINISHED", "job": "ERRORED"}
+    assert statuses(catalog) == {"restarted": "FINISHED", "map": "ERRORED", "job": "ERRORED"}
     assert catalog.snapshot("job").kind == "train"
 
 
@@ -68,7 +68,8 @@ def test_a_damaged_run_is_listed_as_such_until_it_is_mended(storage, damage, sta
 
 def test_ls_filters_by_status_and_kind(storage):
     assert listed() == ALL
-    assert listed("--status", "errored") == ["=hostile"]
+    assert listed("--status", "errored") == ["=hostile", "map"]
+    assert "2 tasks done, 3 failed" in cli("ls", "--kind", "map").stdout
     assert listed("--kind", "job", "--kind", "sweep") == ["sweep", "job"]
     assert listed("--kind", "train", "--status", "FINISHED") == ["restarted"]
     assert "There are no such runs" in cli("ls", "--status", "PAUSED").stdout
@@ -79,7 +80,7 @@ def test_ls_filters_by_age(storage):
     created_at = runs.get("job").export()["created_at"]
     file.write_text(file.read_text().replace(repr(created_at), repr(created_at - 3 * 86_400), 1))
     journal(storage, "sweep").write_text("nonsense\n")
-    assert listed("--newer-than", "2d") == ["restarted", "=hostile"]
+    assert listed("--newer-than", "2d") == ["restarted", "=hostile", "map"]
     assert listed("--older-than", "2d") == ["job"]
     assert listed("--older-than", "2d", "--newer-than", "60h") == []
 

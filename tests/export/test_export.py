@@ -9,10 +9,11 @@ from runward._model.faults import Kind
 from runward._model.jobs import Phase
 from runward._model.retry import Verdict
 from runward._model.states import HIDDEN, UNATTENDED, State
+from runward._present.views import VIEWS
 from tests.export.kit import SCHEMA, VALIDATOR, cli, exported, journal, parse
 
 TRIALS = [f"sweep/trial_{index:05d}" for index in range(3)]
-RUNS = ["restarted", "=hostile", "sweep", *TRIALS, "job"]
+RUNS = ["restarted", "=hostile", "sweep", *TRIALS, "map", "job"]
 
 
 def status(name):
@@ -57,7 +58,18 @@ def test_the_schema_names_exactly_the_fields_of_real_output(storage):
     VALIDATOR.check_schema(SCHEMA)
     output = [*exported(), *exported("--metrics"), *map(status, RUNS)]
     named = {name for part in SCHEMA["$defs"].values() for name in part.get("properties", ())}
-    assert set(field_names(output)) == named - {"pareto_front"}  # See tests/tune/test_own_rules.py.
+    # See tests/tune/test_own_rules.py and tests/dashboard/test_on_slurm.py.
+    assert set(field_names(output)) == named - {"pareto_front", "array", "task", "exit_status"}
+
+
+def test_a_map_has_its_counts_and_its_failures_with_their_items(storage):
+    whole = status("map")
+    (failure,) = whole["tasks"].pop("failures")
+    counts = {"total": 5, "done": 2, "failed": 3, "running": 0, "waiting": 0, "rate": None}
+    assert (whole["kind"], whole["ledger"], whole["tasks"]) == ("map", None, counts)
+    assert (failure["count"], failure["items"]) == (3, ["0", "2", "4"])
+    assert "ZeroDivisionError" in failure["message"]
+    assert status("map/worker_00000")["ledger"] is None
 
 
 @pytest.mark.parametrize(
@@ -65,6 +77,7 @@ def test_the_schema_names_exactly_the_fields_of_real_output(storage):
     [
         ("outline", "status", {*State, UNATTENDED} - HIDDEN),
         ("checkpoint", "status", CheckpointStatus),
+        ("run", "kind", VIEWS),
         ("fault", "kind", Kind),
         ("failure", "decision", Verdict),
         ("job", "phase", {*Phase, None}),
@@ -77,7 +90,8 @@ def test_the_schema_lists_every_value(part, field, values):
 def test_the_schema_allows_new_fields_but_not_wrong_ones(storage):
     for valid in (status("job"), exported("job")[0]):
         assert VALIDATOR.is_valid(valid | {"added_later": 1})
-        for wrong in ({"status": "SHUTTING_DOWN"}, {"schema": 2}, {"kind": "sweep"}):
+        kinds = ({"kind": "sweep"}, {"kind": "map"})
+        for wrong in ({"status": "SHUTTING_DOWN"}, {"schema": 2}, {"array": [0]}, *kinds):
             assert not VALIDATOR.is_valid(valid | wrong)
 
 
@@ -114,7 +128,7 @@ def test_in_csv_formulas_stay_text_and_negative_numbers_stay_numbers(storage):
 def test_a_damaged_run_is_passed_over_unless_it_is_named(storage):
     journal(storage, "sweep").write_text("nonsense\n")
     result = cli("export")
-    assert len([line for line in parse(result.stdout) if line["type"] == "run"]) == 3
+    assert len([line for line in parse(result.stdout) if line["type"] == "run"]) == 4
     assert "sweep is left out" in result.stderr
     assert "is damaged" in cli("export", "sweep", expect=1).stderr
 

@@ -43,7 +43,7 @@ def create_app(storage: Storage, token: str, metrics_token: str | None = None) -
     def run_page(request: Request) -> Response:
         snapshot, query = open_run(request), Query.parse(request.query_params)
         context = pages.run_page(storage, steering, snapshot, query)
-        template = "sweep.html" if snapshot.kind == "sweep" else "run.html"
+        template = f"{snapshot.kind}.html" if snapshot.kind in ("sweep", "map") else "run.html"
         return HTMLResponse(render(template, query=query, signed=sign, **context))
 
     def compare_page(request: Request) -> Response:

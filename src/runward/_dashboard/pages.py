@@ -21,6 +21,7 @@ from runward._present.export.document import export
 from runward._present.export.lines import reporting_ranks
 from runward._present.ledger import ledger_of, straggler_of, summary_of, table_of
 from runward._present.trial_failures import flat
+from runward._present.views.map import MapView
 from runward._present.views.sweep import varied_in
 from runward._present.why import findings, what_next
 from runward._store.entries import entries_of
@@ -47,9 +48,16 @@ def list_page(storage: Storage, query: Query) -> Context:
 
 
 def run_page(storage: Storage, steering: Steering, snapshot: Snapshot, query: Query) -> Context:
-    is_sweep = snapshot.kind == "sweep"
+    if snapshot.kind == "sweep":
+        own = _trials(snapshot, query)
+    elif snapshot.kind == "map":
+        own = _tasks(snapshot, query)
+    else:
+        own = _attempts(storage, snapshot, query)
     return {
         "snapshot": snapshot,
+        "trains": snapshot.kind != "job" and snapshot.tree.root.spec.kind != "map",
+        "awaited": _awaited(storage, snapshot),
         "verbs": buttons_for(snapshot),
         "under_way": steering.under_way(snapshot),
         "refusal": steering.refusal(snapshot),
@@ -58,7 +66,19 @@ def run_page(storage: Storage, steering: Steering, snapshot: Snapshot, query: Qu
         "jobs": _jobs(snapshot)[-PAGE_ROWS:],
         **_timeline(storage, snapshot),
         **_logs(storage, snapshot, query),
-        **(_trials(snapshot, query) if is_sweep else _attempts(storage, snapshot, query)),
+        **own,
+    }
+
+
+def _awaited(storage: Storage, snapshot: Snapshot) -> dict[str, str | None]:
+    """The runs that this one comes after, each with its name here if it has a page."""
+    if snapshot.folder.run != ROOT:
+        return {}
+    mirrored_from, colon, _ = snapshot.folder.name.partition(":")
+    prefix = mirrored_from + colon if snapshot.folder.mirror else ""
+    return {
+        name: prefix + name if "/" not in name and storage.has_run(prefix + name) else None
+        for name in snapshot.run.spec.awaits
     }
 
 
@@ -91,7 +111,7 @@ def _timeline(storage: Storage, snapshot: Snapshot) -> Context:
 
 def _reports_in_jobs(storage: Storage, snapshot: Snapshot) -> dict[str, Row | None]:
     """From the metrics files, since a job may have started an attempt that is not on record."""
-    if snapshot.kind == "job" or not snapshot.tree.allocations:
+    if snapshot.kind in ("job", "map") or not snapshot.tree.allocations:
         return {}
     reports: dict[str, Row | None] = {}
     for name, run in (snapshot.trials or {snapshot.folder.run: snapshot.run}).items():
@@ -113,6 +133,14 @@ def _trials(snapshot: Snapshot, query: Query) -> Context:
     page = page_of(table.in_order(), query.page)
     result = result_of(snapshot.of(table.best)) if table.best else None
     return {"table": table, "page": page, "lineage": _stages(table.lineage), "result": result}
+
+
+def _tasks(snapshot: Snapshot, query: Query) -> Context:
+    """Workers that have not ended come first."""
+    view, workers = MapView(snapshot), snapshot.tree.workers
+    page = page_of(sorted(workers, key=lambda name: workers[name].is_terminal), query.page)
+    tasks = view.export_fields()["tasks"]
+    return {"tasks": tasks, "page": page, "workers": list(map(snapshot.of, page.rows))}
 
 
 def _stages(stages: list[Stage]) -> list[Context]:

@@ -1,7 +1,7 @@
 """What Prometheus scrapes. See docs/monitoring.md.
 
-The number of series has a bound that depends on nothing in storage. A sweep counts as one run,
-with its trials summed, and only so many runs have series of their own.
+The number of series has a bound that depends on nothing in storage. A sweep or a map counts as
+one run, with its trials or workers summed, and only so many runs have series of their own.
 """
 
 import math
@@ -29,6 +29,7 @@ from runward._model.states import STATUSES, TERMINAL, UNATTENDED, State
 from runward._present.catalog import Catalog, Listing
 from runward._present.ledger import ledger_of
 from runward._present.views.base import count_validations
+from runward._present.views.map import MapView
 from runward._store.snapshot import Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -103,6 +104,7 @@ class _Scrape(Collector):
         self.trials = GaugeMetricFamily(
             "runward_trials", "The trials that a sweep has created.", labels=["run", "status"]
         )
+        self.tasks = GaugeMetricFamily("runward_tasks", "A map's tasks.", labels=["run", "status"])
         for labels, count in Counter((run.kind, run.status) for run in listings).items():
             self.runs.add_metric(labels, count)
 
@@ -111,7 +113,7 @@ class _Scrape(Collector):
 
     def add(self, snapshot: Snapshot) -> None:
         name = snapshot.folder.name.encode(errors="backslashreplace").decode()
-        runs = list(snapshot.trials.values()) if snapshot.kind == "sweep" else [snapshot.run]
+        runs = _summed(snapshot)
         attempts = [attempt for run in runs for attempt in run.attempts]
         failures = Counter(attempt.failure.cause.kind for attempt in attempts if attempt.failure)
         state = UNATTENDED if snapshot.status == UNATTENDED else snapshot.run.state
@@ -122,6 +124,10 @@ class _Scrape(Collector):
         if snapshot.kind != "job":
             live = (run.open_attempt for run in runs if snapshot.goes_on)
             self.workers.add_metric([name], sum(len(each.workers) for each in live if each))
+        if snapshot.kind == "map":
+            tasks = MapView(snapshot).numbers()
+            _spread(self.tasks, name, tasks, tasks)
+        elif snapshot.kind != "job":
             self._add_validations(name, runs)
             self.blocked_seconds.add_metric([name], _blocked_seconds(snapshot))
         if ledger := ledger_of(snapshot):
@@ -137,6 +143,13 @@ class _Scrape(Collector):
         settled = (done for run in runs for done in run.validations)
         durations = [done.duration_s for done in settled if done.duration_s is not None]
         self.validation_seconds.add_metric([name], len(durations), sum(durations))
+
+
+def _summed(snapshot: Snapshot) -> list[History]:
+    """The runs whose attempts count as this one's."""
+    if snapshot.kind == "map":
+        return list(snapshot.tree.workers.values())
+    return list(snapshot.trials.values()) if snapshot.kind == "sweep" else [snapshot.run]
 
 
 def _spread(

@@ -57,6 +57,12 @@ def _digits(rows: Sequence[Any], columns: list[str]) -> dict[str, int]:
     return {column: digits_for(row.cell(column) for row in rows) for column in columns}
 
 
+def _pace(rate: float) -> str:
+    if rate < 0.1:
+        return f"one every {duration(1 / rate)}"
+    return f"{rate:,.0f} a second" if rate >= 10 else f"{rate:.2g} a second"
+
+
 def _hosts(workers: list[dict[str, Any]]) -> list[str]:
     """'ranks 0-3 on node1', for each host."""
     ranks: dict[str, list[int]] = {}
@@ -86,10 +92,12 @@ _TEMPLATES.filters.update(
     duration=duration,
     flatten=flatten,
     from_home=_from_home,
+    grouped="{:,}".format,
     hosts=_hosts,
     in_full=in_full,
     link=_link,
     one_line=one_line,
+    pace=_pace,
     plain=without_codes,
     say=say,
     spelled=spelled,

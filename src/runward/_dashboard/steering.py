@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
-from runward._model.records import ROOT
+from runward._model.records import ROOT, Role
 from runward._model.states import State
 from runward._present.next_step import resume_sees_fix
 from runward._present.trial_failures import failure_groups
@@ -24,8 +24,8 @@ def verbs_for(snapshot: Snapshot) -> list[str]:
     """Those that would change something."""
     run, attended = snapshot.run, snapshot.goes_on
     if snapshot.folder.run != ROOT:
-        # A batch job that holds nodes is the run's to give back.
-        return ["abort"] if attended and snapshot.kind == "trial" else []
+        # A batch job that holds nodes, or a map's worker, is the run's to end.
+        return ["abort"] if attended and run.role is Role.TRIAL else []
     held_back = run.pause_wanted or run.state is State.PAUSED
     applies = {
         "pause": attended and not held_back and run.outcome is None,

@@ -25,11 +25,15 @@ class Storage(Catalog):
     def has_file(self, path: Path) -> bool:
         return self.holds(path) and os.path.isfile(path)
 
+    def has_run(self, root: str) -> bool:
+        folder = self.folder(root)
+        return root not in ("", ".", "..") and is_run(folder.path) and self._holds_journal(folder)
+
     def open(self, name: str) -> Snapshot:
         """`name` is RUN or SWEEP/TRIAL, and never a path."""
         root, _, trial = name.partition("/")
         folder = self.folder(root)
-        if root in ("", ".", "..") or not is_run(folder.path) or not self._holds_journal(folder):
+        if not self.has_run(root):
             raise RunNotFoundError(f"there is no run {name!r} in {self.home}")
         snapshot = with_successor(Snapshot.read(folder))
         for run, history in snapshot.tree.items():
