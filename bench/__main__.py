@@ -33,7 +33,7 @@ def parse():
 
 def setting():
     versions = [f"Python {platform.python_version()}"]
-    for package in ("runward", "torch", "ray", "optuna", "submitit", "torchft"):
+    for package in ("runward", "torch", "ray", "optuna", "submitit", "hyperqueue", "torchft"):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     machine = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
