@@ -174,8 +174,8 @@ class MapWorld(World):
     def __init__(self, spec, tasks, random, backend=Machine):
         self.tasks, self.task_log, self.computed = tasks, TaskLog(self), set()
         self.death = random.choice([KILLED, death(-9, "", "", out_of_memory=True)])
-        self._blows = 0
-        """The troubles so far that can be taken for a task's doing."""
+        self.blows = self._strikes = 0
+        """The troubles that can end a worker, and those of them that can be laid on its task."""
         super().__init__(spec, (), random, backend)
 
     def start_workers(self, *arguments):
@@ -185,7 +185,8 @@ class MapWorld(World):
         if trouble == "kill_in_log":
             self.task_log.dies_in_next_write = True
             return
-        self._blows += trouble in (*DEADLY, *FATAL, "time_limit")
+        self.blows += trouble in (*DEADLY, "time_limit", "lose_node")
+        self._strikes += trouble in (*DEADLY, *FATAL, "time_limit")
         super().suffer(trouble)
 
     def check_batch(self, ranges):
@@ -194,7 +195,7 @@ class MapWorld(World):
         assert not {*positions(ranges)} & others, "a task is with two workers"
 
     def check_failure(self, position):
-        is_excused = self._blows >= MAX_STRIKES
+        is_excused = self._strikes >= MAX_STRIKES
         assert self.tasks[position] in BAD or is_excused, f"the innocent {position} has failed"
 
     def _move(self):
@@ -239,7 +240,7 @@ def simulate_map(seed):
     world.shake(troubles, random.randint(0, 500))
     world.task_log.dies_in_next_write = False
     world.finish()
-    if not {*troubles} & {*DEADLY, "time_limit", "lose_node", *FATAL}:
+    if world.blows < MAX_STRIKES and not {*troubles} & {*FATAL}:
         if world.root.state is State.ABORTED:
             world.reopen()
             world.finish()
