@@ -203,7 +203,7 @@ class Driver:
     def _check_end(self, status, bad):
         subject, export = self._subject, self._subject.export()
         values, good = runs.get(subject.path).values(), {*range(ITEMS)} - bad
-        require(export["status"] == status, f"{export['status']}: {export['detail']}")
+        require(export["status"] == status, f"it has not ended {status}: {export['detail']}")
         require(values.errors.keys() == bad, f"{[*values.errors]} failed: {export['detail']}")
         counts = export["tasks"]["done"], export["tasks"]["failed"]
         require(counts == (len(good), len(bad)), f"it counts {counts}: {export['detail']}")
