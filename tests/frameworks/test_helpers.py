@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from runward import runs, train, tune
+from runward.train._frameworks import check_start
 from runward.train.torch import TorchTrainer
 from tests.frameworks.kit import record_steps, recorded, warn_then_wait
 from tests.train.kit import fit, saved, trainer

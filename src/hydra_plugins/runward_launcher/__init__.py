@@ -20,6 +20,7 @@ class RunwardConf:
     fresh: bool = False
     allow_changes: Any = False
     after: Any = None
+    tags: Any = None
     max_concurrent: int | None = None
     max_restarts: int = 3
     hang_timeout: float | None = None

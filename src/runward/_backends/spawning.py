@@ -20,6 +20,7 @@ def spawn_agent(
     token: str, env: Mapping[str, str], output: int, fds: Sequence[int] = ()
 ) -> WaitingAgent:
     """The agent gets a session of its own, so that a Ctrl-C reaches the controller alone."""
+    terminal = {processes.TERMINAL_VARIABLE: processes.foreground_terminal()}
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
@@ -28,7 +29,7 @@ def spawn_agent(
             stdout=output,
             stderr=subprocess.STDOUT,
             pass_fds=[theirs.fileno(), *fds],
-            env={**env, processes.TOKEN_VARIABLE: token},
+            env={**env, **terminal, processes.TOKEN_VARIABLE: token},
             start_new_session=True,
         )
     return process, ours

@@ -6,6 +6,7 @@ import click
 
 from runward import __version__
 from runward._cli import (
+    compare,
     dashboard,
     doctor,
     export,
@@ -55,6 +56,7 @@ for _command in (
     dashboard.dashboard,
     export.export,
     fetch.fetch,
+    compare.compare,
     *looking.COMMANDS,
     *steering.COMMANDS,
 ):

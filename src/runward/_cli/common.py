@@ -36,6 +36,9 @@ after_option = click.option(
     shell_complete=completion.runs,
     help="Wait, holding no nodes, until this run has finished.",
 )
+tag_option = click.option(
+    "--tag", "tags", multiple=True, metavar="TAG", help="A label for ls and compare to choose by."
+)
 detach_option = click.option("--detach", is_flag=True, help="Run the controller in the background.")
 
 

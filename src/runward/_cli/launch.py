@@ -8,7 +8,7 @@ from typing import Any, Literal
 import click
 
 from runward._cli import completion
-from runward._cli.common import after_option, detach_option, exit_as
+from runward._cli.common import after_option, detach_option, exit_as, tag_option
 from runward._cli.resources import scheduler_options
 from runward._cli.script_layout import Layout
 from runward._model.errors import UsageError
@@ -159,6 +159,7 @@ _OPTIONS = [
         help="Send this to a cluster's host, although git ignores it or it is large.",
     ),
     after_option,
+    tag_option,
     detach_option,
     click.option(
         "--standalone", is_flag=True, expose_value=False, help="Always so. For torchrun users."
@@ -192,6 +193,7 @@ class Launch(Layout):
     grace_period: float | None
     start_method: Literal["fork", "spawn"] | None
     after: tuple[str, ...]
+    tags: tuple[str, ...]
     detach: bool
     on: str
     inputs: tuple[str, ...]

@@ -17,10 +17,11 @@ from runward._present.export.document import export
 from runward._present.ledger import ledger_lines
 from runward._present.views import view_of
 from runward._store.folder import Folder, storage
+from runward._values.metrics import brief_value
 from runward._values.units import parse_duration_s
 from runward._values.words import columns, duration, one_line
 from runward.runs import Run
-from runward.runs._reading import read
+from runward.runs._reading import locate, read
 
 _STATUSES = [*STATUSES, UNREADABLE]
 
@@ -55,6 +56,14 @@ def _age_s(_: click.Context, option: click.Parameter, text: str | None) -> int |
     type=click.Choice(["train", "sweep", "map", "job"]),
     help="May be repeated.",
 )
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only runs that have this tag.")
+@click.option(
+    "--show",
+    "shown",
+    multiple=True,
+    metavar="NAME",
+    help="Add a column with this metric's last value, or this setting. May be repeated.",
+)
 @click.option("--newer-than", metavar="AGE", callback=_age_s, help="Such as 90m, 12h or 7d.")
 @click.option(
     "--older-than", metavar="AGE", callback=_age_s, help="Age counts from a run's creation."
@@ -64,6 +73,8 @@ def ls(
     on: str | None,
     statuses: tuple[str, ...],
     kinds: tuple[str, ...],
+    tags: tuple[str, ...],
+    shown: tuple[str, ...],
     newer_than: int | None,
     older_than: int | None,
 ) -> None:
@@ -72,17 +83,23 @@ def ls(
         raise UsageError("give a PATH or --on, not both")
     where = f"on {on}" if on else f"in {storage(path)}"
     runs, now = _listings_on(on) if on else Catalog(storage(path)).listings(), time.time()
-    rows = [
-        _row(run, now)
+    chosen = [
+        run
         for run in runs
         if (not statuses or run.status in statuses)
         and (not kinds or run.kind in kinds)
+        and {*tags} <= {*run.tags}
         and (not newer_than or now - run.created_at < newer_than)
         and (not older_than or (run.is_readable and now - run.created_at > older_than))
     ]
-    table = [["NAME", "KIND", "STATUS", "AGE", "DETAIL"], *rows]
+    has_tags = any(run.tags for run in chosen)
+    table = [["NAME", "KIND", "STATUS", "AGE", *["TAGS"] * has_tags, *shown, "DETAIL"]]
+    for run in chosen:
+        *first, detail = _row(run, now)
+        own = [",".join(run.tags)] * has_tags + _values(run, shown, path)
+        table.append([*first, *own, detail])
     nothing = f"There are no {'such ' if runs else ''}runs {where}."
-    click.echo("\n".join(columns(table)) if rows else nothing)
+    click.echo("\n".join(columns(table)) if chosen else nothing)
 
 
 def _listings_on(cluster: str) -> list[Listing]:
@@ -92,6 +109,21 @@ def _listings_on(cluster: str) -> list[Listing]:
 
     runs = connection_to(find_site(cluster)).call(ListRuns(), list[Listing])
     return [replace(run, name=f"{cluster}:{run.name}") for run in runs]
+
+
+def _values(run: Listing, names: tuple[str, ...], storage_path: str | None) -> list[str]:
+    if not (names and run.is_readable):
+        return [""] * len(names)
+    from runward._present.comparison import setting
+    from runward._present.summary import Summary
+
+    summary = Summary(read(locate(run.name, storage_path)))
+    return [
+        brief_value(summary.metrics[name].last)
+        if name not in summary.settings and name in summary.metrics
+        else setting(summary, name)
+        for name in names
+    ]
 
 
 def _row(run: Listing, now: float) -> list[str]:

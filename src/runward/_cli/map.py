@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import click
 
 from runward._cli import completion
-from runward._cli.common import after_option, detach_option, exit_as
+from runward._cli.common import after_option, detach_option, exit_as, tag_option
 from runward._cli.resources import scheduler_options
 from runward._cli.script_layout import Layout
 from runward._model.errors import UsageError
@@ -57,6 +57,7 @@ MAX_LINE = 128 * 1024
 )
 @click.option("--fresh", is_flag=True, help="Move the earlier map aside, and start anew.")
 @after_option
+@tag_option
 @detach_option
 @click.argument(
     "command", nargs=-1, required=True, type=click.UNPROCESSED, shell_complete=completion.files

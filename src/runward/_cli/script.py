@@ -22,6 +22,7 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
     """
     from runward._store.code.contents import with_inputs
+    from runward._values.arguments import tag_list
     from runward.runs._chains import references
     from runward.train._backends import backend_spec, run_folder
     from runward.train._scripts import with_script
@@ -38,6 +39,7 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     )
     spec, source = with_script(settings, task, snapshot=backend.snapshot)
     folder = run_folder(launch.name, None, Path(script).stem, backend)
-    spec = replace(spec, after=references(launch.after, folder, spec.backend))
+    after = references(launch.after, folder, spec.backend)
+    spec = replace(spec, after=after, tags=tag_list(launch.tags))
     spec, allowed = with_inputs(spec, folder), launch.allowed_changes
     launch.start(Intent(str(folder.root), spec, allowed=allowed, fresh=launch.fresh), source)

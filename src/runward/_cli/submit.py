@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from runward._cli import completion
-from runward._cli.common import after_option, detach_option, exit_as
+from runward._cli.common import after_option, detach_option, exit_as, tag_option
 from runward._cli.resources import scheduler_options
 from runward._model.errors import UsageError
 
@@ -70,6 +70,7 @@ class _Submit(click.Command):
 @click.option("--retry-on", multiple=True, type=int, metavar="CODE", help="Retry this exit code.")
 @click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing.")
 @after_option
+@tag_option
 @detach_option
 @click.argument(
     "words",

@@ -107,6 +107,7 @@ def sweep(
         allow_changes=launch.allowed_changes,
         fresh=launch.fresh,
         after=launch.after,
+        tags=launch.tags,
     )
     folder = run_folder(launch.name, None, Path(task.argv[0]).stem, backend)
     launch.start(*planned_sweep(trainable, parameters.space, config, run_config, folder, "sweep"))

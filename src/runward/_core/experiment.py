@@ -51,7 +51,9 @@ INPUTS = Part.CONTEXT.key("inputs")
 """The files, one on each line, that the run reads and has not written."""
 NAMED = Part.CONTEXT.key("named")
 """The files from which the program may have taken its settings before it started the run."""
-_SOURCE, _COMMAND, _PROCESS = map(Part.CONTEXT.key, ("source", "command", "process"))
+SOURCE = Part.CONTEXT.key("source")
+"""A digest of the script, or of the function's file."""
+_COMMAND, _PROCESS = map(Part.CONTEXT.key, ("command", "process"))
 
 
 class Difference(NamedTuple):
@@ -69,6 +71,13 @@ def described(part: Part, values: Any) -> Experiment:
 
 
 def of_arguments(arguments: Sequence[str]) -> Experiment:
+    return {
+        Part.ARGUMENT.key(name): " ".join(map(fingerprint, words)) or "given"
+        for name, words in arguments_by_name(arguments).items()
+    }
+
+
+def arguments_by_name(arguments: Sequence[str]) -> dict[str, list[str]]:
     """Options count by name, so their order doesn't. Other arguments count by position."""
     given: dict[str, list[str]] = {}
     option, position = None, 0
@@ -84,10 +93,7 @@ def of_arguments(arguments: Sequence[str]) -> Experiment:
         else:
             position += 1
             given[str(position)] = [word]
-    return {
-        Part.ARGUMENT.key(name): " ".join(map(fingerprint, words)) or "given"
-        for name, words in given.items()
-    }
+    return given
 
 
 def differences(old: Experiment, new: Experiment) -> list[Difference]:
@@ -100,7 +106,7 @@ def differences(old: Experiment, new: Experiment) -> list[Difference]:
 
 def is_edited(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
     """Whether the script, or the file of the function, has another text."""
-    return old.get(_SOURCE) != new.get(_SOURCE)
+    return old.get(SOURCE) != new.get(SOURCE)
 
 
 def _unequal(old: Experiment, new: Experiment) -> Iterator[Difference]:

@@ -71,15 +71,17 @@ def planned(
         # No more run at once than a batch has, so a cluster is asked for no more.
         max_concurrent_trials=len(jobs) if token and limit is None else limit,
     )
-    allowed, after = settings.allow_changes, settings.after or ()
+    given = settings.allow_changes, settings.after or (), settings.tags or ()
+    allowed, after, tags = (list(each) if omega.is_config(each) else each for each in given)
     run_config = tune.RunConfig(
         backend=backend,
         failure_config=tune.FailureConfig(
             settings.max_restarts, hang_timeout_s=settings.hang_timeout
         ),
-        allow_changes=list(allowed) if omega.is_config(allowed) else allowed,
+        allow_changes=allowed,
         fresh=settings.fresh,
-        after=list(after) if omega.is_config(after) else after,
+        after=after,
+        tags=tags,
     )
     if settings.name is None:
         folder = _unnamed(app.config, constants, [*source.modules, *configs], backend)

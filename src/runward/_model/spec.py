@@ -194,6 +194,7 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
     """What the run's name stands for, with a sweep's space: see `_core/experiment.py`."""
     tasks: Tasks | None = None
     after: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
 
     @property
     def is_script(self) -> bool:
@@ -338,6 +339,7 @@ class JobSpec(_Spec, frozen=True, tag="job"):
     contents: dict[str, str] = {}
     """Digests of its inputs, and of the code that its arguments name."""
     after: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
     token: str = ""
     follow_up: BackendSpec | None = None
     """How to submit the small job that starts this one, once those that it awaits have ended."""
@@ -352,3 +354,8 @@ class JobSpec(_Spec, frozen=True, tag="job"):
 WithWorkers = TrainSpec | SweepSpec | MapSpec
 RootSpec = WithWorkers | JobSpec
 Spec = RootSpec | TrialSpec
+
+
+def tags_of(spec: Spec) -> tuple[str, ...]:
+    settings = spec if isinstance(spec, JobSpec) else spec.training
+    return settings.tags if settings else ()

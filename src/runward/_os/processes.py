@@ -14,6 +14,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 TOKEN_VARIABLE = "RUNWARD_CONTROLLER_TOKEN"
+TERMINAL_VARIABLE = "RUNWARD_TERMINAL"
+"""Tells an agent's workers which terminal a debugger may use."""
 KILL_WAIT_S = 30.0
 """A killed process that lasts longer is stuck in the kernel, and will run no more of its code."""
 
@@ -154,3 +156,11 @@ def kill_marked(token: str) -> None:
             if time.monotonic() > until:
                 return
             time.sleep(0.005)
+
+
+def foreground_terminal() -> str:
+    """The path of this process's terminal, if a person's typing goes to it. Else empty."""
+    try:
+        return os.ttyname(0) if os.tcgetpgrp(0) == os.getpgrp() else ""
+    except OSError:
+        return ""

@@ -14,6 +14,7 @@ from runward._model.data import Data
 from runward._model.errors import RunwardError
 from runward._model.exit_codes import ExitCode
 from runward._model.reports import Row
+from runward._model.spec import tags_of
 from runward._present.reasons import exit_code_of
 from runward._present.views import view_of
 from runward._store.files import names_in
@@ -41,6 +42,7 @@ class Listing(Data, frozen=True):
     exit_code: ExitCode | None = None
     last: Row | None = None
     """Rank 0's last report."""
+    tags: tuple[str, ...] = ()
 
     @property
     def is_readable(self) -> bool:
@@ -114,14 +116,16 @@ def listing_of(snapshot: Snapshot) -> Listing:
         snapshot.attended,
         exit_code_of(snapshot.run.final_outcome),
         snapshot.last,
+        snapshot.settings.tags,
     )
 
 
 def _ended(name: str, ending: Ending) -> Listing:
     code, times = exit_code_of(ending.outcome), (ending.created_at, ending.ended_at)
     assert code is not None
+    state, spec = ending.state.value, ending.spec
     return Listing(
-        name, ending.state.value, code.message, ending.spec.kind, *times, False, code, ending.last
+        name, state, code.message, spec.kind, *times, False, code, ending.last, tags_of(spec)
     )
 
 

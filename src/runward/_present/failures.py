@@ -172,7 +172,7 @@ def _budget(decision: Decision, fault: Fault, policy: RetryPolicy) -> str:
 
 
 def _opt_in(fault: Fault) -> str:
-    ours = fault.exception.startswith("runward.")
+    ours = fault.exception.startswith(("runward.", "bdb."))
     what = fault.exception or ("MemoryError" if fault.signal else fault.exit_code)
     return f"FailureConfig(retry_on=[{what}])" if what and fault.ranks and not ours else ""
 

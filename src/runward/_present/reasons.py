@@ -164,6 +164,7 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.RESIZED_FOR_STRAGGLER: "from {before:worker} to {after}, as it is faster without {node}",
     Why.RESIZE_WAITS: "the group keeps its size, and no further nodes, until the code makes a "
     "State or calls get_checkpoint(). Till then, a restart would begin from its top",
+    Why.AT_BREAKPOINT: "rank {rank} has stopped at a breakpoint, which counts as no hang",
     Why.TOO_FEW_JOINED: "fewer than {fewest:worker} had nodes after {waited_s:time}",
     Why.TOO_FEW_LEFT: "the job has lost nodes, and those left can't hold the fewest workers",
     Why.NOT_GROWN: "further nodes could not be had, and will be asked for again: {cause}",

@@ -16,7 +16,7 @@ from runward._model.checkpoints import CheckpointStatus
 from runward._model.exit_codes import Exit
 from runward._model.faults import Failure, Fault
 from runward._model.jobs import Phase, status_of
-from runward._model.reasons import Text
+from runward._model.reasons import Reason, Text, Why
 from runward._model.records import ROOT, Role
 from runward._model.reports import Row
 from runward._model.spec import TrialSpec
@@ -159,6 +159,10 @@ class Reporter:
                     self._say_once(run, text, text) if run == ROOT else self._log(run, text)
             case r.PauseChanged(wanted):
                 routine(run, "pause requested; no new attempt will start" if wanted else "resumed")
+            case r.Noted(Reason(why=Why.AT_BREAKPOINT) as warning):
+                self._redraw_at = math.inf  # The status would be drawn over the prompt.
+                self._console.erase()
+                self._say(run, say(warning))
             case r.Noted(warning):
                 self._say_once(run, say(warning), f"warning: {say(warning)}")
             case r.AttemptStarted(attempt, size=size) if size:

@@ -46,7 +46,7 @@ def redone_since(folder: Folder, run: History, *, in_part: bool) -> str | None:
     for each in awaited_by(folder, run.spec) if run.has_begun else ():
         with suppress(OSError, RunwardError, KeyError):
             tree = read_journal(each.journal).tree
-            parts = tree.workers | tree.trials or tree  # Their parent has an attempt at each call.
+            parts = tree.workers or tree.trials or tree  # A parent has an attempt at each call.
             attempts = [x.started_at for part in parts.values() for x in part.attempts if in_part]
             if max([tree.root.created_at, *attempts]) > run.updated_at:
                 return each.name

@@ -50,7 +50,7 @@ TAGS = {
 }
 _TAG_OF = {place: tag for tag, place in TAGS.items()}
 
-_EXPORTERS = ("runward.train", "runward.runs", "runward.schedulers", "runward.tune")
+_EXPORTERS = tuple(f"runward.{x}" for x in ("train", "runs", "schedulers", "tune", "jobs"))
 """The public packages that export objects from other packages."""
 
 

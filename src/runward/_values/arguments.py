@@ -120,3 +120,11 @@ def provided(name: str, value: object, ours: type[T], base: type) -> T:
     if unheard := next((hook for hook in hooks if hasattr(value, hook)), None):
         raise UsageError(f"{kind}.{unheard} would never be called: derive from {base.__name__}")
     return value
+
+
+def tag_list(tags: Any) -> tuple[str, ...]:
+    found = tuple(dict.fromkeys(texts("a tag", tags)))
+    for tag in found:
+        if not (0 < len(tag) <= 100 and tag.isprintable() and tag == tag.strip()):
+            raise UsageError(f"a tag is 1 to 100 printable characters, not {tag!r:.120}")
+    return found

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from runward._core.group.messages import Exiting, Raised, Returned
+from runward._core.group.messages import Debugging, Exiting, Raised, Returned
 from runward._failures.capture import capture
 from runward._failures.stacks import is_ours
 from runward._model.errors import UsageError
@@ -24,6 +24,7 @@ from runward._store.code.source import (
     search_path,
     working_directory,
 )
+from runward._worker import debugging
 from runward._worker.exiting import exit_code_of, exit_quickly
 from runward._worker.faults import in_own_files, quote_snapshot
 from runward._worker.link import Link
@@ -111,6 +112,7 @@ def _set_up(session: Session) -> None:
     sys.path[:] = search_path(origin, session.folder, sys.path)
     sys.argv[:] = [""]
     reseed()
+    debugging.install(launch.rank, lambda on: session.link.send(Debugging(launch.rank, on)))
     if launch.spec.is_script and "torch" in sys.modules:
         keep_off_dns()
     os.chdir(working_directory(origin, session.folder))

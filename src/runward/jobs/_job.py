@@ -29,7 +29,7 @@ from runward._store.chains import redone_since
 from runward._store.folder import StrPath, folder_for, is_run
 from runward._store.intent import Intent
 from runward._store.snapshot import Snapshot
-from runward._values.arguments import filled, texts, whole
+from runward._values.arguments import filled, tag_list, texts, whole
 from runward._values.units import parse_size_mb
 from runward._values.unsupported import unsupported
 from runward.backends import Cluster, Local
@@ -86,6 +86,7 @@ class Job:
         max_continuations: The same, after reaching its time limit.
         retry_on: Exit codes that also deserve another try, out of `max_failures`.
         after: Runs that must have finished before it is submitted.
+        tags: As in `RunConfig`.
     """
 
     def __init__(
@@ -114,6 +115,7 @@ class Job:
         max_continuations: int = 0,
         retry_on: Sequence[int] = (),
         after: After = (),
+        tags: Sequence[str] | str = (),
     ) -> None:
         cluster = find_cluster(backend)
         is_file = isinstance(script, str | os.PathLike)
@@ -162,6 +164,7 @@ class Job:
                 exit_codes=tuple(whole("an exit code in retry_on", c, 1, 255) for c in exit_codes),
             ),
             after=(awaited := references(after, self._folder)),
+            tags=tag_list(tags),
             token=os.urandom(4).hex() if awaited else "",
             follow_up=_follow_up(cluster, asdict(own) | settings)
             if awaited and not cluster.host

@@ -71,6 +71,7 @@ class Map:
         timeout: A task that takes longer, in seconds or as in "10m", is stopped and has failed.
         max_workers: By default, as many as the machine or the cluster's `max_jobs` hold.
         after: Runs that must have finished first.
+        tags: As in `RunConfig`.
         allow_changes: As in `RunConfig`. Values that are there are kept.
         fresh: Move the earlier run of this name aside, and start anew.
     """
@@ -89,6 +90,7 @@ class Map:
         timeout: Duration | None = None,
         max_workers: int | None = None,
         after: After = (),
+        tags: Sequence[str] | str = (),
         allow_changes: Sequence[str] | bool = False,
         fresh: bool = False,
     ) -> None:
@@ -103,6 +105,7 @@ class Map:
             allow_changes=allow_changes,
             fresh=fresh,
             after=after,
+            tags=tags,
         )
         self._task = _checked(fn)
         memory_mb = None if memory is None else parse_size_mb(str(memory))

@@ -10,7 +10,7 @@ from runward._model.errors import UsageError
 from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.checkpoints.remote import check_url
 from runward._store.folder import StrPath, check_name, is_url
-from runward._values.arguments import instance, one_of, optional, texts
+from runward._values.arguments import instance, one_of, optional, tag_list, texts
 from runward._values.unsupported import unsupported
 from runward.backends import Cluster, Local, Ray
 from runward.runs._chains import After, names_in
@@ -50,6 +50,7 @@ class RunConfig:
             the earlier run of this name, or True for any change.
         fresh: Move the earlier run of this name aside, under a numbered name, and start anew.
         after: Runs that must have finished before this one starts.
+        tags: Labels by which `ls`, `compare` and `runs.dataframe` can choose the run.
         verbose: With 0, the console gets only warnings and failures. The logs have the rest.
     """
 
@@ -64,6 +65,7 @@ class RunConfig:
     allow_changes: Sequence[str] | bool = False
     fresh: bool = False
     after: After = ()
+    tags: Sequence[str] | str = ()
     verbose: int | None = None
 
     def __post_init__(self) -> None:
@@ -86,6 +88,7 @@ class RunConfig:
             texts("a key in allow_changes", self.allow_changes)
         instance("fresh", self.fresh, bool)
         object.__setattr__(self, "after", tuple(names_in(self.after)))
+        object.__setattr__(self, "tags", tag_list(self.tags))
         one_of("verbose", self.verbose, 0, 1, 2, 3, None)
 
 

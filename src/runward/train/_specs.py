@@ -109,6 +109,7 @@ def build(
         judged=stop is not None,
         saves_on_stop=bool(training.saves) and kept.checkpoint_at_end is not False,
         after=references(run_config.after, folder, placed),
+        tags=tuple(run_config.tags),
         is_quiet=run_config.verbose == 0,
         retry_code=retry.name if retry else None,
         stop_code=stop.name if stop else None,

@@ -82,6 +82,7 @@ class AttemptMachine:
         self._printed: bytes | None = None
         self._is_stop_wanted = self._has_saved_to_stop = False
         self._noted: set[Why] = set()
+        self._debugged: set[int] = set()
         self._unread, self._has_read = order.latest, False
         """The checkpoint to go on from, until the attempt reads it or makes one of its own."""
         self._vacate: m.Vacate | None = None
@@ -220,6 +221,10 @@ class AttemptMachine:
                 self._exited.add(rank)
                 self._rescue.note_offer(rank, ())
                 self._note_end(rank, fault)
+            case m.Debugging(rank, is_at_prompt):
+                (self._debugged.add if is_at_prompt else self._debugged.discard)(rank)
+                self._note(Why.AT_BREAKPOINT(rank=rank))
+                self._expect_life()
             case m.Reads() if not self._has_read:
                 self._outbox.tell(r.CheckpointRead(self._unread.name if self._unread else None))
                 self._has_read, self._unread = True, None
@@ -388,8 +393,8 @@ class AttemptMachine:
             self._timers[Timer.SILENCE] = self._outbox.now + wait_s
 
     def _judge_silence(self, stacks: str) -> None:
-        if Timer.SILENCE in self._timers or self._questions.are_open:
-            return  # The workers woke while their stacks were taken.
+        if Timer.SILENCE in self._timers or self._questions.are_open or self._debugged:
+            return  # The workers woke while their stacks were taken, or wait for a person.
         if self._root_cause.faults or self._warning.signal:
             return  # The silence has a cause, which has a deadline of its own.
         if (timeout_s := self._spec.hang_timeout_s) is None:

@@ -152,6 +152,13 @@ class Reads(Data, frozen=True, tag="Reads"):
     """The user's code asks for its checkpoint."""
 
 
+class Debugging(Data, frozen=True, tag="Debugging"):
+    """A rank has stopped at a debugger's prompt, or has left it."""
+
+    rank: int
+    is_at_prompt: bool
+
+
 class Done(Data, frozen=True, tag="Done"):
     """A trial has reported `done`, and all ranks have made that report."""
 
@@ -207,6 +214,7 @@ FromWorker = (
     | Heard
     | Handles
     | Reads
+    | Debugging
     | Done
     | Returning
     | Held

@@ -10,7 +10,7 @@ from runward._model.checkpoints import KeptCheckpoint
 from runward._model.errors import UsageError
 from runward._model.faults import Fault
 from runward._model.jobs import Submission
-from runward._model.spec import Script, Spec, TrialSpec
+from runward._model.spec import Script, Spec, TrialSpec, tags_of
 from runward._present.ledger import export_ledger, export_straggler
 from runward._present.reasons import exit_code_of, headline, say
 from runward._present.views import view_of
@@ -35,6 +35,7 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
         **_outline(snapshot),
         "kind": snapshot.kind,
         "path": str(snapshot.folder.path),
+        "tags": list(tags_of(snapshot.tree.root.spec)),
         "attended": snapshot.attended,
         "created_at": run.created_at,
         "updated_at": run.updated_at,

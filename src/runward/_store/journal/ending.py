@@ -21,6 +21,7 @@ class Ending(Data, frozen=True):
     """What the first and last few records say of a run that has ended."""
 
     spec: Spec
+    """That of its last start."""
     created_at: float
     ended_at: float
     state: State
@@ -35,7 +36,8 @@ def read_ending(folder: str, as_of: Stamp) -> Ending | None:
     """
     segments, _ = read_segments(folder, count=as_of[-1][0])
     try:
-        lines = [line for each in segments for line in _LINES.decode_lines(each.data)[1:]]
+        by_segment = [_LINES.decode_lines(each.data)[1:] for each in segments]
+        lines = [line for each in by_segment for line in each]
         first, final = _ENTRY.decode(lines[0]), _ENTRY.decode(lines.pop())
         opened, moved = first.record, final.record
         if not (isinstance(opened, Opened) and isinstance(moved, Moved)):
@@ -43,6 +45,9 @@ def read_ending(folder: str, as_of: Stamp) -> Ending | None:
         if final.run != ROOT or moved.state not in TERMINAL:
             return None
         outcome, last = _look_back(lines, for_report=opened.spec.kind == "train")
+        later = (_ENTRY.decode(each[0]) for each in by_segment[:0:-1] if each)
+        starts = (x.record for x in later if x.run == ROOT and isinstance(x.record, Opened))
+        opened = next(starts, opened)
     except (msgspec.DecodeError, ValueError, LookupError):
         return None
     return (

@@ -1,0 +1,49 @@
+"""`runward compare`."""
+
+import click
+
+from runward._cli import completion
+from runward._model.errors import UsageError
+from runward._values.words import columns
+
+
+@click.command()
+@click.argument("names", metavar="[RUN]...", nargs=-1, shell_complete=completion.runs)
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only runs that have this tag.")
+@click.option(
+    "--metric",
+    "metrics",
+    multiple=True,
+    metavar="NAME[:min|:max]",
+    help="Show this metric, and not the first six. May be repeated.",
+)
+@click.option(
+    "--group-by",
+    "keys",
+    multiple=True,
+    metavar="SETTING",
+    help="Give the mean and spread of the runs that share this. May be repeated.",
+)
+def compare(
+    names: tuple[str, ...], tags: tuple[str, ...], metrics: tuple[str, ...], keys: tuple[str, ...]
+) -> None:
+    """Show how runs differ in their settings and code, with their last and best metrics.
+
+    RUN may be a pattern, such as 'lr-*'. A sweep stands for its trials.
+    """
+    from runward._present import comparison
+    from runward.runs._comparing import summaries
+
+    if not (names or tags):
+        raise UsageError("name the runs to compare, or give a --tag")
+    if not (runs := summaries(names, tags)):
+        raise UsageError("no run or trial matches")
+    shown = comparison.columns_for(runs, metrics)
+    table = comparison.grouped(runs, keys, shown) if keys else comparison.table(runs, shown)
+    click.echo("\n".join(columns(table)))
+    if len(runs) > 1 and len({*comparison.versions(runs).values()}) == 1:
+        whole = all(run.all_code for run in runs)
+        click.echo("\nThe code is the same." if whole else "\nThe main file is the same.")
+    left_out = [x for x in comparison.metric_names(runs) if all(x != c.metric for c in shown)]
+    if left_out and not metrics:
+        click.echo(f"For --metric, there are also: {', '.join(left_out)}")

@@ -1,0 +1,131 @@
+"""Tables that set runs side by side, or groups of them."""
+
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from runward._model.errors import UsageError
+from runward._present.summary import Summary
+from runward._values.metrics import brief_value
+from runward._values.words import one_line
+
+MAX_METRICS = 6
+_USUAL_MODES = {
+    "min": re.compile(r"loss|error|perplexity|(^|[\W_])(err|ppl|r?mse|mae|wer)($|[\W_])", re.I),
+    "max": re.compile(r"accuracy|reward|(^|[\W_])(acc|f1|auc|iou|bleu|score)($|[\W_])", re.I),
+}
+_MISSING = "-"
+
+
+class Column(NamedTuple):
+    """A metric's "last", "min" or "max"."""
+
+    metric: str
+    which: str
+
+    @property
+    def title(self) -> str:
+        return self.metric if self.which == "last" else f"{self.which} {self.metric}"
+
+    def of(self, run: Summary) -> float | None:
+        return getattr(run.metrics.get(self.metric), self.which, None)
+
+
+def differing(runs: Sequence[Summary]) -> list[str]:
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    return [name for name in names if len({_key(run, name) for run in runs}) > 1]
+
+
+def versions(runs: Sequence[Summary]) -> dict[str, int]:
+    """By run, a number that those with the same code share."""
+    is_whole = all(run.all_code for run in runs)
+    codes = {run.name: run.all_code if is_whole else run.main_code for run in runs}
+    order = list(dict.fromkeys(codes.values()))
+    return {name: order.index(code) + 1 for name, code in codes.items()}
+
+
+def metric_names(runs: Sequence[Summary]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.metrics))
+
+
+def columns_for(runs: Sequence[Summary], wanted: Sequence[str]) -> list[Column]:
+    """`wanted` has names, each of which may end in ":min" or ":max"."""
+    known = metric_names(runs)
+    modes = {name: mode for name in known for mode, x in _USUAL_MODES.items() if x.search(name)}
+    modes |= {each.metric: each.mode for run in runs for each in run.objectives}
+    names = [] if wanted else sorted(known, key=lambda name: name not in modes)[:MAX_METRICS]
+    for word in wanted:
+        name, _, mode = word.rpartition(":")
+        if mode in _USUAL_MODES and word not in known:
+            modes[word := name] = mode
+        if word not in known:
+            raise UsageError(f"no run has a number for {word!r}. They have: {_listed(known)}")
+        names.append(word)
+    return [Column(name, which) for name in names for which in ("last", modes.get(name)) if which]
+
+
+def table(runs: Sequence[Summary], columns: Sequence[Column]) -> list[list[str]]:
+    names, code = differing(runs), versions(runs)
+    has_code = len({*code.values()}) > 1
+    rows = [
+        [
+            run.name,
+            run.status,
+            *[f"version {code[run.name]}"] * has_code,
+            *(setting(run, name) for name in names),
+            *(_MISSING if (x := column.of(run)) is None else brief_value(x) for column in columns),
+        ]
+        for run in runs
+    ]
+    return [["NAME", "STATUS", *["CODE"] * has_code, *names, *(x.title for x in columns)], *rows]
+
+
+def grouped(
+    runs: Sequence[Summary], keys: Sequence[str], columns: Sequence[Column]
+) -> list[list[str]]:
+    """Only runs that have finished count. The last column has what else varies among those."""
+    known = dict.fromkeys(name for run in runs for name in run.settings)
+    if unknown := [key for key in keys if key not in known]:
+        raise UsageError(f"no run has the setting {unknown[0]!r}. They have: {_listed([*known])}")
+    groups: dict[tuple[object, ...], list[Summary]] = {}
+    for run in runs:
+        groups.setdefault(tuple(_key(run, key) for key in keys), []).append(run)
+    rows = [[*keys, "FINISHED", *(column.title for column in columns), "OVER"]]
+    for group in groups.values():
+        done = [run for run in group if run.status == "FINISHED"]
+        over = differing(done) + ["the code"] * (len({*versions(done).values()}) > 1)
+        rows.append(
+            [
+                *(setting(group[0], key) for key in keys),
+                f"{len(done)} of {len(group)}",
+                *(_spread([column.of(run) for run in done]) for column in columns),
+                ", ".join(over),
+            ]
+        )
+    return rows
+
+
+def setting(run: Summary, name: str) -> str:
+    """Numbers are whole, since two that differ must not look alike."""
+    return one_line(str(run.settings[name]), 60) if name in run.settings else _MISSING
+
+
+def _key(run: Summary, name: str) -> object:
+    value: Any = run.settings.get(name, ...)
+    return value if type(value) in (int, float) and not math.isnan(value) else repr(value)
+
+
+def _spread(values: Sequence[float | None]) -> str:
+    """The mean and the sample's standard deviation. One run that has diverged makes it NaN."""
+    if not (found := [float(value) for value in values if value is not None]):
+        return _MISSING
+    text = brief_value(mean := sum(found) / len(found))
+    if len(found) > 1 and math.isfinite(mean):
+        text += f" ± {statistics.stdev(found):.2g}"
+    return text + f" (of {len(found)})" * (len(found) < len(values))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return one_line(", ".join(names), 500) or "none"

@@ -1,0 +1,118 @@
+"""A run in one row, for comparing it with others: its settings, its code and its metrics."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from runward._core.experiment import INPUTS, SOURCE, Part, arguments_by_name
+from runward._model.reports import Metrics
+from runward._model.spec import JobSpec, Objective, SweepSpec, TrialSpec
+from runward._store.code.contents import digest_of
+from runward._store.snapshot import Snapshot
+from runward._values.fingerprint import digest
+from runward._values.metrics import flatten, thaw
+
+_CAPTURED = (Part.FIELD, Part.CLOSURE, Part.VARIABLE)
+
+
+@dataclass
+class Span:
+    """One metric's values. NaN can be the last, and is neither of the others."""
+
+    last: float
+    min: float = math.nan
+    max: float = math.nan
+
+    def add(self, value: float) -> None:
+        self.last = value
+        if not math.isnan(value):
+            self.min, self.max = min(value, self.min), max(value, self.max)
+
+
+class Summary:
+    """Each part is read when it is first asked for."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.name, self.status = snapshot.folder.name, snapshot.status
+        self.tags = snapshot.settings.tags
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The config, the script's arguments, what the function captures, and its config files."""
+        spec, own = self._snapshot.settings, self._snapshot.run.spec
+        if isinstance(spec, JobSpec):
+            return _arguments(spec.argv)
+        found: dict[str, Any] = {}
+        for key, text in spec.experiment.items():
+            part, _, name = key.partition(":")
+            is_input = part == Part.CONTENT and name in spec.experiment.get(INPUTS, "").split("\n")
+            if is_input or part in (*_CAPTURED, Part.CONFIG):
+                found[name] = _literal(text)
+        found |= _arguments((spec.command or ())[1:])
+        for config in (spec.config, own.config if isinstance(own, TrialSpec) else None):
+            for name, value in flatten(thaw(config or {})).items():
+                found[name.removeprefix("train_loop_config/")] = value
+        return found
+
+    @cached_property
+    def metrics(self) -> dict[str, Span]:
+        """Of rank 0's reports and their validations, but those that a restart went back over."""
+        spans: dict[str, Span] = {}
+        for metrics in self._reports():
+            for name, value in flatten(thaw(metrics)).items():
+                if type(value) in (int, float):
+                    spans.setdefault(name, Span(value)).add(value)
+        return spans
+
+    @property
+    def objectives(self) -> list[Objective]:
+        root, kept_by = self._snapshot.tree.root.spec, self._snapshot.retention.objective
+        return [*(root.objectives if isinstance(root, SweepSpec) else ()), *filter(None, [kept_by])]
+
+    @cached_property
+    def main_code(self) -> str:
+        """A digest of the script, or of the file that has the function."""
+        spec = self._snapshot.settings
+        if isinstance(spec, JobSpec):
+            return digest(repr((spec.script, sorted(spec.contents.values()))))
+        return spec.experiment.get(SOURCE, "")
+
+    @cached_property
+    def all_code(self) -> str | None:
+        """A digest of the snapshot's modules too, if the run has one on this machine."""
+        spec, folder = self._snapshot.settings, self._snapshot.folder
+        if isinstance(spec, JobSpec) or not spec.origin.source or folder.mirror:
+            return None
+        files = (folder.code / spec.origin.source).rglob("*.py")
+        return digest(repr((self.main_code, sorted((x.name, digest_of(str(x))) for x in files))))
+
+    def _reports(self) -> Iterator[Metrics]:
+        run = self._snapshot.run
+        validated = {(x.row.attempt, x.row.report): x.row for x in run.validations}
+        for row in self._snapshot.rows():
+            if row.attempt >= run.first_scored_attempt:
+                yield validated.get((row.attempt, row.report), row).metrics
+
+
+def _arguments(words: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        f"argument {name}" if name.isdigit() else name: _number(" ".join(given)) if given else True
+        for name, given in arguments_by_name(words).items()
+    }
+
+
+def _number(text: str) -> Any:
+    """So that `1e-3` and `0.001` are one setting."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return value if math.isfinite(value := kind(text)) else text
+    return text
+
+
+def _literal(fingerprint: str) -> Any:
+    is_text = len(fingerprint) > 1 and fingerprint[0] == fingerprint[-1] == "'"
+    return fingerprint[1:-1] if is_text else _number(fingerprint)

@@ -1,0 +1,72 @@
+"""Choosing runs by their names, patterns and tags, and giving them as a table."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from runward._model.errors import RunNotFoundError
+from runward._store.folder import Folder, StrPath, storage
+from runward._values.arguments import texts
+from runward.runs._reading import locate, read
+
+if TYPE_CHECKING:
+    import pandas
+
+    from runward._present.summary import Summary
+
+
+def dataframe(
+    *names: StrPath, tags: Sequence[str] | str = (), storage_path: StrPath | None = None
+) -> "pandas.DataFrame":
+    """A row for each run, or for each of a sweep's trials. It needs pandas.
+
+    Its columns are `name`, `status`, `tags`, `code`, each setting as `config/NAME`, and each
+    metric's last value under its own name, with `min/NAME` and `max/NAME`.
+
+    Args:
+        names: Names, paths or patterns such as "lr-*". By default, all runs in storage.
+        tags: Only runs that have all of these.
+    """
+    from runward._present.comparison import versions
+    from runward.runs import _result
+
+    runs = summaries(texts("a run's name", names), texts("a tag", tags), storage_path)
+    code = versions(runs)
+    return _result.dataframe([_row(run, code[run.name]) for run in runs])
+
+
+def _row(run: "Summary", code: int) -> dict[str, Any]:
+    own = {"name": run.name, "status": run.status, "tags": list(run.tags), "code": code}
+    row = own | {f"config/{name}": value for name, value in run.settings.items()}
+    for name, span in run.metrics.items():
+        last = f"last/{name}" if name in row else name
+        row |= {last: span.last, f"min/{name}": span.min, f"max/{name}": span.max}
+    return row
+
+
+def summaries(
+    names: Sequence[str], tags: Sequence[str], storage_path: StrPath | None = None
+) -> list["Summary"]:
+    from runward._present.summary import Summary
+
+    found: dict[str, Summary] = {}
+    for folder in _folders(names, storage_path):
+        snapshot = read(folder)
+        if {*tags} <= {*snapshot.settings.tags}:
+            parts = map(snapshot.of, snapshot.trials) if snapshot.kind == "sweep" else [snapshot]
+            found |= {str(part.folder.path): Summary(part) for part in parts}
+    return list(found.values())
+
+
+def _folders(names: Sequence[str], storage_path: StrPath | None) -> Iterator[Folder]:
+    from runward._present.catalog import Catalog
+
+    catalog = Catalog(storage(storage_path))
+    for name in names or ["*"]:
+        try:
+            yield locate(name, storage_path, is_whole=True)
+        except RunNotFoundError:
+            listed = [x.name for x in catalog.listings() if x.is_readable]
+            if not (matching := [each for each in listed if fnmatchcase(each, name)]) and names:
+                raise
+            yield from (locate(catalog.folder(each).root, is_whole=True) for each in matching)
