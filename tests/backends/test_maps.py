@@ -38,7 +38,7 @@ def start_map(site, *options):
     site.write("runward.toml", '[clusters.lab]\nscheduler = "slurm"\npoll_interval_s = 0.3\n')
     site.write("items", "a\nb\nlast\n")
     site.write("task.py", TASK)
-    given = "map --on lab --name run --items items -j 1 --detach".split()
+    given = ["map", "--on", "lab", "--name", "run", "--items", "items", "-j", "1", "--detach"]
     site.cli(*given, *options, "python", "task.py", "{}")
     eventually(lambda: site.lines("waits"))
 
@@ -65,8 +65,12 @@ def test_a_chain_pauses_and_goes_on_with_nobody_logged_in(on_slurm):
     start_map(on_slurm)
     on_slurm.write("gather.sh", "#!/bin/sh\nsort done >gathered")
     on_slurm.write("train.py", "print(open('gathered').read().split(), file=open('trained', 'w'))")
-    on_slurm.cli(*"submit --on lab --name gather --after run --detach gather.sh".split())
-    on_slurm.cli(*"run --on lab --name train --after gather --detach train.py".split())
+    on_slurm.cli(
+        *["submit", "--on", "lab", "--name", "gather", "--after", "run", "--detach", "gather.sh"]
+    )
+    on_slurm.cli(
+        *["run", "--on", "lab", "--name", "train", "--after", "gather", "--detach", "train.py"]
+    )
     on_slurm.until(detail="gather", name="train")
     eventually(lambda: len(on_slurm.reservations()) >= 3)
     kill_controllers(on_slurm, "run", "gather", "train")

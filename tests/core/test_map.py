@@ -1,11 +1,12 @@
 """A map's queue and machine, and the first seeds of `make chaos ARGS=map-simulation`."""
 
+from itertools import pairwise
 from random import Random
 
 import pytest
 
 from runward._core.children.map import GIVE_UP_AFTER
-from runward._core.task_queue import TaskQueue, positions
+from runward._core.task_queue import MAX_SUSPECTS, TaskQueue, positions
 from runward._failures.classify import death
 from runward._model import tasks as t
 from runward._model.exit_codes import Exit
@@ -111,11 +112,13 @@ def test_it_ends_if_its_controller_is_killed_as_its_last_worker_ends(backend, se
     assert world.root.state is State.FINISHED
 
 
-def test_a_suspect_goes_alone():
-    queue = TaskQueue(6)
+def test_a_suspect_goes_in_a_small_batch_and_the_next_time_alone():
+    queue = TaskQueue(200)
+    queue.apply(t.Struck(((0, 200),)))
     queue.apply(t.Struck(((2, 4),)))
-    queue.open(lambda source: False)
-    assert [queue.take(10) for _ in range(5)] == [((0, 2),), ((2, 3),), ((3, 4),), ((4, 6),), ()]
+    queue.open(lambda _: False)
+    starts = [0, 2, 3, 4, 4 + MAX_SUSPECTS, 4 + 2 * MAX_SUSPECTS]
+    assert [queue.take(1000) for _ in range(5)] == [(each,) for each in pairwise(starts)]
 
 
 def test_earlier_failures_are_tried_again_last():

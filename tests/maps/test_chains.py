@@ -1,5 +1,7 @@
 """Runs that wait for others, on this machine."""
 
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -7,6 +9,8 @@ import pytest
 
 from runward import runs, train
 from runward._model.errors import UsageError
+from runward._store.folder import Folder
+from runward._store.journal.segments import holders
 from runward.jobs import Job, Map
 from support import eventually
 
@@ -87,9 +91,32 @@ def test_a_driver_that_is_run_again_gets_stored_results_unless_they_are_out_of_d
     for _ in range(2):
         drive([1, 2])
         assert (Path("gathered").read_text(), counts()[0]) == ("12", 2)
-    with pytest.raises(UsageError, match="first has worked again"):
-        drive([1, 2, 3])
+    for items in [1], [1, 2, 3]:
+        with pytest.raises(UsageError, match="first has worked again"):
+            drive(items)
     with pytest.raises(UsageError, match="first has worked again"):
         counts()
     with pytest.raises(UsageError, match="differs from this one"):
         Job(["true"], backend="local", name="gather").run()
+
+
+def test_a_stored_result_is_not_given_for_another_number_of_tasks():
+    Job(["true"], backend="local", name="job").run()
+    with pytest.raises(UsageError, match="number of nodes or tasks"):
+        Job(["true"], backend="local", name="job", tasks=2).run()
+
+
+def test_a_killed_run_waits_if_it_is_told_to_and_follows_a_run_that_is_started_anew(lab):
+    def kill(name):
+        until(name, "RUNNING", "")
+        os.kill(next(holders(Folder(Path(runs.get(name).path)).journal)).pid, signal.SIGKILL)
+        until(name, "UNATTENDED", "")
+
+    for name in ("first", "second"):
+        Map(gated, [1], name=name).start()
+        kill(name)
+    second = Map(gated, [1], name="second", after="first").start()
+    until("second", "SCHEDULING", "first (UNATTENDED)")
+    Path("go").touch()
+    Map(str, [], name="first", fresh=True).run()
+    assert second.wait(40) == "FINISHED"

@@ -43,3 +43,34 @@ def test_a_command_s_value_is_its_status_and_output():
     (value,) = Map(["sh", "-c", "echo out $0; echo err >&2", "{}"], [7]).run()
     assert (value.returncode, value.stdout, value.stderr) == (0, "out 7\n", "err\n")
     assert value.args[-1] == "7"
+
+
+def test_a_command_s_output_is_all_its_own():
+    script = "echo a $0; echo b $0 >/dev/stdout; (sleep 0.1; echo c $0) & yes | head -1"
+    values = Map(["sh", "-c", script], [1, 2], max_workers=1).run()
+    assert [sorted(value.stdout.splitlines()) for value in values] == [
+        [f"a {item}", f"b {item}", f"c {item}", "y"] for item in (1, 2)
+    ]
+    assert [value.stderr for value in values] == ["", ""]
+
+
+def test_an_item_that_is_not_utf_8_is_passed_on_as_it_is(lab):
+    Path("items").write_bytes(b"caf\xe9\n")
+    lab.cli("map", "--name", "map", "--items", "items", "echo")
+    assert runs.get("map").values()[0].stdout.encode(errors="surrogateescape") == b"caf\xe9\n"
+
+
+def test_a_broken_json_file_among_the_items_can_be_mended(lab):
+    lab.write("import json, sys; print(json.load(open(sys.argv[1])))", "read.py")
+    for name, text in {"a.json": "1", "b.json": "{", "items": "a.json\nb.json"}.items():
+        lab.write(text, name)
+    lab.cli("map", "--name", "map", "--items", "items", "python", "read.py", expect=1)
+    lab.write("2", "b.json")
+    lab.cli("resume", "map")
+    assert [value.stdout for value in runs.get("map").values()] == ["1\n", "2\n"]
+
+
+def test_a_placeholder_of_gnu_parallel_is_refused(lab):
+    lab.write("a.txt", "items")
+    told = lab.cli("map", "--items", "items", "cp", "{}", "{.}.bak", expect=2).output
+    assert "{.} stands for nothing" in told

@@ -1,16 +1,22 @@
 """Maps of functions on this machine."""
 
+import math
 import os
 import signal
 import sys
 import time
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import cloudpickle
+import numpy
 import pytest
 
 from runward import runs
-from runward._model.errors import UsageError
+from runward._model.errors import RunwardError, UsageError
 from runward._store.tasks import items as stored_items
+from runward._values.identity import identity
 from runward.jobs import Map, MapFailedError, TaskError
 from support import eventually
 
@@ -192,3 +198,131 @@ def test_what_cannot_work_is_refused_at_once(function, items, said, monkeypatch)
     monkeypatch.setattr(stored_items, "MAX_ITEMS", 10)
     with pytest.raises(UsageError, match=said):
         Map(function, items)
+
+
+def scaling(factor):
+    return lambda x: x * factor
+
+
+@dataclass
+class Holder:
+    held: object
+
+
+def test_items_that_differ_deep_inside_are_different_tasks():
+    pairs = [
+        (Holder(scaling(2)), Holder(scaling(3))),
+        (partial(map, scaling(2)), partial(map, scaling(3))),
+        (lambda x: x in (1, 2), lambda x: x in (1, 3)),
+        (Holder(1), Holder(1.0)),
+        ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
+        (numpy.arange(3), numpy.arange(3.0)),
+        ([1].count, [2].count),
+    ]
+    for one, other in pairs:
+        assert identity(one) == identity(cloudpickle.loads(cloudpickle.dumps(one)))
+        assert identity(one) != identity(other)
+
+
+def test_a_second_run_gives_instances_of_its_own_classes(lab):
+    source = """
+        import dataclasses, enum
+        from runward.jobs import Map
+
+        class Grade(enum.Enum):
+            GOOD = 1
+
+        @dataclasses.dataclass
+        class Found:
+            item: int
+            grade: Grade
+
+        values = Map(lambda item: Found(item, Grade.GOOD), range(2), name="map").run()
+        assert list(values) == [Found(item, Grade.GOOD) for item in range(2)]
+    """
+    lab.python(source)
+    lab.python(source)
+    assert runs.get("map").values()[1].grade.name == "GOOD"
+
+
+def test_tasks_see_what_the_program_has_set_in_its_modules(lab):
+    module = """
+        import dataclasses, logging, os
+
+        LIMIT, PID = 0.5, os.getpid()
+        THRESHOLD = 0.5
+        TABLE = {}
+
+        @dataclasses.dataclass
+        class Config:
+            depth: int = 1
+
+        config = Config()
+
+        def seen(item):
+            logging.info("at %s", item)
+            os.chdir("..")
+            return THRESHOLD, TABLE, config.depth, PID == os.getpid(), os.getcwd()
+    """
+    lab.write(module, "settings.py")
+    lab.python("""
+        import logging, os, settings
+        from runward.jobs import Map
+
+        logging.basicConfig(level=logging.INFO)
+        settings.THRESHOLD, settings.config.depth, settings.TABLE["k"] = 0.1, 2, [7]
+        values = Map(settings.seen, range(3), name="map", max_workers=1).run()
+        assert list(values) == [(0.1, {"k": [7]}, 2, True, os.path.dirname(os.getcwd()))] * 3
+    """)
+    assert "at 2" in lab.cli("logs", "map").output
+
+
+def test_workers_never_repeat_each_other_s_random_draws(lab):
+    lab.write("import numpy, random; numpy.random.seed(0); random.seed(0)", "seeded.py")
+    lab.python("""
+        import os, random, time, numpy, seeded
+        from runward.jobs import Map, MapFailedError
+
+        unseeded, shared = numpy.random.default_rng(), numpy.random.default_rng(0)
+
+        def draws(item):
+            open(f"at-{item}", "w").close()
+            while not os.path.exists(f"at-{1 - item}"):
+                time.sleep(0.01)
+            return seeded.random.random(), numpy.random.random(), unseeded.random()
+
+        first, second = Map(draws, range(2), cpus=0.5).run()
+        assert not {*first} & {*second}
+        try:
+            Map(lambda item: item and shared.random(), range(2)).run()
+        except MapFailedError as error:
+            assert "default_rng(item)" in str(error.values.errors[1]) and error.values[0] == 0
+        else:
+            assert False
+    """)
+
+
+def test_other_captured_data_under_the_name_is_refused():
+    def total(data):
+        return Map(lambda item: float(data.sum()), [0], name="map").run()[0]
+
+    assert total(numpy.arange(3)) == total(numpy.arange(3)) == 3
+    with pytest.raises(UsageError, match="data has changed"):
+        total(numpy.arange(4))
+
+
+def test_values_follow_the_map_and_notice_when_it_is_started_anew():
+    Path("bad-1").touch()
+    values = failed(square, range(3)).values
+    Path("bad-1").unlink()
+    Map(square, range(3), name="map").run()
+    assert (values.errors, sorted(values.as_completed())) == ({}, [(0, 0), (1, 1), (2, 4)])
+    values = runs.get("map").values()
+    Map(square, [5], name="map", fresh=True).run()
+    with pytest.raises(RunwardError, match="started anew"):
+        values[0]
+
+
+def test_it_stops_once_the_first_twenty_new_items_have_failed_alike():
+    Map(math.sqrt, [1], name="map").run()
+    assert 20 <= len(failed(math.sqrt, [1, *range(-100_000, 0)]).values.errors) < 1000

@@ -16,17 +16,20 @@ from runward.runs._reading import watch
 def print_tasks(folder: Folder, item: str | None, *, follow: bool) -> None:
     """Without `follow`, in the items' order. One task's output is printed as it was written."""
     from runward._store.tasks.items import name_of
-    from runward.runs._values import results_of
+    from runward.runs._values import Values, results_of
 
     results, told, is_found = None, 0, False
     for snapshot in watch(folder, math.inf if follow else 0, is_whole=True):
         results = results or results_of(snapshot)
         results.update()
         new, told = results.order[told:], len(results.order)
-        for result in map(results.__getitem__, sorted(new)):
+        for position in sorted(new):
+            result = results[position]
             if item is None:
                 _print_labelled(result)
-            elif result.item == name_of(item):
+            elif result.item == name_of(item) and (
+                not result.item.endswith(" ...") or str(Values(folder).item(position)) == item
+            ):
                 is_found = True
                 click.echo(result.output, nl=False)
                 click.echo(result.errors, nl=False, err=True)

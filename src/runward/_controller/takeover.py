@@ -20,7 +20,6 @@ from runward._model.errors import RunBusyError, RunEndedError, RunwardError, Usa
 from runward._model.reasons import Text
 from runward._model.records import ROOT, Entry, Noted, Opened
 from runward._model.spec import Function, MapSpec, RootSpec, TrainSpec
-from runward._model.states import State
 from runward._os.processes import kill_marked
 from runward._present.changes import changes_of, check_changes, warnings
 from runward._present.reasons import say
@@ -87,9 +86,14 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
 def _check_up_to_date(intent: Intent, tree: RunTree) -> None:
     """A map's values stand for its items. Other items are taken to be what is new upstream."""
     old, new = tree.root.spec, intent.spec
-    if isinstance(old, MapSpec) and isinstance(new, MapSpec) and intent.allowed is not True:
-        is_same = old.tasks.digest == new.tasks.digest and tree.root.state is State.FINISHED
-        if redone := redone_since(intent.folder, tree.root, in_part=is_same):
+    if (
+        isinstance(old, MapSpec)
+        and isinstance(new, MapSpec)
+        and intent.allowed is not True
+        and not intent.is_resume
+    ):
+        is_same = old.tasks.digest == new.tasks.digest
+        if tree.has_results and (redone := redone_since(intent.folder, tree.root, in_part=is_same)):
             raise UsageError(
                 f"{redone} has worked again since {intent.folder.name} used it. Start anew with "
                 "fresh=True (--fresh), or keep the values with allow_changes=True (--allow-change)"

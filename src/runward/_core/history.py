@@ -15,7 +15,7 @@ from runward._model.jobs import Submission
 from runward._model.reasons import Text, Why, is_for
 from runward._model.reports import Row
 from runward._model.retry import Decision, Spent
-from runward._model.spec import MapSpec, Spec
+from runward._model.spec import MapSpec, Spec, items_of
 from runward._model.states import HIDDEN, TERMINAL, State
 from runward._model.tasks import TaskCounts, TaskFailure
 from runward._model.timing import Timing
@@ -137,7 +137,7 @@ class History(msgspec.Struct, omit_defaults=True):
     size_wanted: int = 0
     """The number of workers that a person last asked for. With 0, the most are wanted."""
     has_begun: bool = False
-    """It is past waiting for other runs, until it has ended and is given a new spec."""
+    """It is past waiting for other runs, until it gets others, or ends and gets a new spec."""
     generation: int = 0
     """How often a person has started or resumed it. A map forgets its failures each time."""
     tasks: TaskCounts | None = None
@@ -383,7 +383,8 @@ class History(msgspec.Struct, omit_defaults=True):
         return self.turns
 
     def _change_spec(self, spec: Spec) -> None:
-        if (self.spec.config, self.spec.command) != (spec.config, spec.command):
+        old, new = ((each.config, each.command, items_of(each)) for each in (self.spec, spec))
+        if old != new:
             for attempt in self.attempts:
                 attempt.ran_with = attempt.ran_with or self.spec
         self.spec = spec
@@ -396,7 +397,9 @@ class History(msgspec.Struct, omit_defaults=True):
     def _open(self, record: r.Opened) -> None:
         if isinstance(record.spec, MapSpec) and not (record.is_handover or record.outcome):
             self.generation, self.task_failures = self.generation + 1, []
-        if self.is_terminal and record.spec != self.spec:
+        if (
+            self.is_terminal and record.spec != self.spec
+        ) or self.spec.awaits != record.spec.awaits:
             self.has_begun = False
         old, new = self.spec.training, record.spec.training
         if record.from_scratch or not (old and new and old.sizes == new.sizes):

@@ -11,6 +11,7 @@ from runward._model import tasks as t
 PENDING, DONE, FAILED, TO_RETRY = range(4)
 MAX_KINDS, MAX_NAMED = 100, 5
 OTHER_KINDS = "others"
+MAX_SUSPECTS = 50
 
 
 def positions(ranges: t.Ranges) -> Iterator[int]:
@@ -32,6 +33,8 @@ class TaskQueue:
         """`name_of` gives the item at a position as text."""
         self._states, self.name_of = bytearray(count), name_of
         self.done = self.failed = self.free = 0
+        self._has_succeeded, self._first_failures = False, 0
+        """Both are of this generation. The second leaves out tasks that had failed before."""
         self.groups: dict[str, t.TaskGroup] = {}
         self.given: dict[str, t.Given] = {}
         """Each worker's last batch."""
@@ -48,6 +51,11 @@ class TaskQueue:
     def may_get_tasks_back(self) -> bool:
         """Whether any worker has tasks that it has not begun."""
         return any(len(held) > 1 for held in self._held.values())
+
+    def began_with_failures(self, count: int) -> bool:
+        """Whether the first so many failed alike. Known failures count only if none is done."""
+        failed = self._first_failures if self.done else self.failed
+        return not self._has_succeeded and failed >= count and len(self.groups) == 1
 
     def held_by(self, worker: str) -> list[int]:
         return list(self._held.get(worker, ()))
@@ -72,7 +80,9 @@ class TaskQueue:
             held.pop(position, None)
         if line.chunk:
             failed = {failure.position for failure in line.chunk.failures}
+            before = self.done
             self.mark_done(each for each in positions(ended) if each not in failed)
+            self._has_succeeded |= is_current and self.done > before
             for failure in line.chunk.failures:
                 self._fail(failure, is_current)
 
@@ -82,6 +92,11 @@ class TaskQueue:
             self.done += states[position] != DONE
             self.failed -= states[position] == FAILED
             states[position] = DONE
+
+    def mark_to_retry(self, failed: Iterable[int]) -> None:
+        for position in failed:
+            if self._states[position] == PENDING:
+                self._states[position] = TO_RETRY
 
     def open(self, is_alive: Callable[[t.Source], bool]) -> None:
         """Earlier failures come last, so that they can't keep the untried from being tried."""
@@ -94,16 +109,16 @@ class TaskQueue:
         self.free = sum(stop - start for start, stop in self._free)
 
     def take(self, count: int) -> t.Ranges:
-        """A task that may have ended a worker goes alone."""
+        """A task that was lost with its worker goes in a small batch, and the next time alone."""
         taken: list[int] = []
         while self._free and len(taken) < count:
             start, stop = self._free.popleft()
             end = min(stop, start + count - len(taken))
-            suspects = (
-                (at for at in range(start, end) if at in self.strikes) if self.strikes else ()
-            )
-            if (suspect := next(iter(suspects), None)) is not None:
-                end, count = suspect + (suspect == start and not taken), 0
+            for at in range(start, end) if self.strikes else ():
+                place, strikes = len(taken) + at - start, self.strikes.get(at, 0)
+                if strikes > 1 or (strikes and place >= MAX_SUSPECTS):
+                    end, count = at + (place == 0), 0
+                    break
             taken += range(start, end)
             self._free.extendleft([(end, stop)] * (end < stop))
         self.free -= len(taken)
@@ -120,6 +135,7 @@ class TaskQueue:
     def _fail(self, failure: t.TaskFailure, is_current: bool) -> None:
         if self._states[failure.position] in (DONE, FAILED):
             return
+        self._first_failures += is_current and self._states[failure.position] == PENDING
         self._states[failure.position] = FAILED if is_current else TO_RETRY
         if is_current:
             self.failed += 1

@@ -359,3 +359,8 @@ Spec = RootSpec | TrialSpec
 def tags_of(spec: Spec) -> tuple[str, ...]:
     settings = spec if isinstance(spec, JobSpec) else spec.training
     return settings.tags if settings else ()
+
+
+def items_of(spec: Spec) -> str | None:
+    """The digest of a map's items."""
+    return spec.tasks.digest if isinstance(spec, MapSpec) else None

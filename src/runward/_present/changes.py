@@ -40,6 +40,11 @@ def changes_of(intent: Intent, tree: RunTree) -> list[Difference]:
 
 def check_changes(intent: Intent, tree: RunTree) -> None:
     found, folder = changes_of(intent, tree), intent.folder
+    if intent.spec and tree.live_allocations and intent.spec.awaits != tree.root.spec.awaits:
+        raise UsageError(
+            f"{folder.name} may still have a batch job, so it can't wait for other runs. First end "
+            f"that with: runward abort {folder.handle}"
+        )
     if found and tree.live_allocations:
         raise UsageError(
             f"{folder.name} may still have a batch job, which runs another experiment: "

@@ -211,7 +211,7 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.TASKS_ENDED: _tasks_ended,
     Why.TASKS_FAILED_ALIKE: "the first {count:task} all failed alike, so the rest were not run",
     Why.TASK_TIMED_OUT: "was stopped after {timeout_s:time}, its time limit",
-    Why.TASK_ENDS_WORKERS: "has ended {count:worker}. The last {cause}",
+    Why.TASK_ENDS_WORKERS: "was lost with {count:worker}. The last time: {cause}",
     Why.TASK_OUTLASTS_JOBS: "has outlasted the time limit of {count:job}",
     Why.NO_TASKS_LEFT: "no task is left for it",
     Why.NO_MORE_WORK: "the searcher has no more to try",

@@ -1,17 +1,24 @@
 """Which runs wait for which. A run names those that it awaits, and leaves a mark with each."""
 
 import os
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from runward._core.history import History
+from runward._core.tree import RunTree
 from runward._model.errors import RunwardError, UsageError
-from runward._model.spec import Spec
+from runward._model.spec import Spec, items_of
+from runward._model.states import State
 from runward._store import files
 from runward._store.folder import Folder, is_run
 from runward._store.journal.segments import read_journal
+
+NOTHING_TO_DO_S = 15.0
+"""A run that is started again with no work left has finished again by then."""
 
 
 def reference(to: Folder, *, by: Folder) -> str:
@@ -43,14 +50,29 @@ def check_chain(folder: Folder, spec: Spec) -> None:
 
 def redone_since(folder: Folder, run: History, *, in_part: bool) -> str | None:
     """An awaited run that has been started anew, or `in_part`, since this run used it."""
-    for each in awaited_by(folder, run.spec) if run.has_begun else ():
+    for each in awaited_by(folder, run.spec):
+        until = time.monotonic() + NOTHING_TO_DO_S
         with suppress(OSError, RunwardError, KeyError):
-            tree = read_journal(each.journal).tree
-            parts = tree.workers or tree.trials or tree  # A parent has an attempt at each call.
-            attempts = [x.started_at for part in parts.values() for x in part.attempts if in_part]
-            if max([tree.root.created_at, *attempts]) > run.updated_at:
-                return each.name
+            while True:
+                tree = read_journal(each.journal).tree
+                if max(_changes_of(tree) if in_part else [tree.root.created_at]) > run.updated_at:
+                    return each.name
+                if not in_part or tree.root.state is State.FINISHED:
+                    break
+                if tree.root.is_terminal or time.monotonic() > until:
+                    return each.name
+                time.sleep(0.2)
     return None
+
+
+def _changes_of(tree: RunTree) -> Iterator[float]:
+    """When work began, or a map got other items. A parent has an attempt at each call."""
+    root, parts = tree.root, tree.workers or tree.trials or tree
+    yield root.created_at
+    yield from (attempt.started_at for part in parts.values() for attempt in part.attempts)
+    for before, after in pairwise(root.attempts):
+        if items_of(before.ran_with or root.spec) != items_of(after.ran_with or root.spec):
+            yield after.started_at
 
 
 def leave_mark(awaited: Folder, by: Folder) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 TAGS = {
     "call/1": "runward._store.code.pickles:Call",
+    "class_of_main/1": "runward._store.tasks.values:class_of_main",
     "plan/1": "runward._core.children.search:Plan",
     "stored_callback/1": "runward._controller.callbacks.news:Stored",
     "callback_listener/1": "runward.train._listeners:CallbackListener",

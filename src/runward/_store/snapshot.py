@@ -18,7 +18,7 @@ from runward._model.states import UNATTENDED, State
 from runward._store.checkpoints.presence import DeletionFinder
 from runward._store.folder import Folder
 from runward._store.journal.lease import is_held
-from runward._store.journal.segments import Journal, has_grown, read_journal
+from runward._store.journal.segments import Journal, has_grown, is_replaced, read_journal
 from runward._store.metrics import last_row, read_rows
 
 
@@ -59,7 +59,8 @@ class Snapshot:
     def refreshed(self) -> "Snapshot":
         """Cheaper than `read` when nothing has changed."""
         held = is_held(self.folder, self.journal)
-        if has_grown(self.folder.journal, self.journal):
+        path = self.folder.journal
+        if is_replaced(path, self.journal) or has_grown(path, self.journal):
             return Snapshot.read(self.folder)
         return Snapshot(self.folder, self.journal, held=held)
 

@@ -230,7 +230,8 @@ class Job:
             isinstance(old := snapshot.run.spec, JobSpec) and snapshot.run.state is State.FINISHED
         ):
             return None
-        theirs, ours, now = _work_of(old), _work_of(self._spec), contents_of(self._spec)
+        theirs, ours = (_work_of(each) | _extent_of(each) for each in (old, self._spec))
+        now = contents_of(self._spec)
         changed = [f"its {part}" for part in ours if ours[part] != theirs[part]]
         if changed := changed or [path for path in now if old.contents.get(path) != now[path]]:
             raise UsageError(
@@ -274,6 +275,15 @@ def _work_of(spec: JobSpec) -> dict[str, object]:
         "inputs": spec.inputs,
         "outputs": spec.outputs,
         "working directory": spec.cwd,
+    }
+
+
+def _extent_of(spec: JobSpec) -> dict[str, object]:
+    """A live job is adopted whatever these are, but a stored result may depend on them."""
+    return {
+        "directives": spec.directives,
+        "number of nodes or tasks": [spec.settings.get(key) for key in ("nodes", "tasks")],
+        "host": spec.cluster.host,
     }
 
 

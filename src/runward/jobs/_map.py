@@ -2,12 +2,14 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from runward._core.experiment import Part
 from runward._model.errors import RunwardError, UsageError
 from runward._model.exit_codes import ExitCode
 from runward._model.retry import RetryPolicy
@@ -15,12 +17,15 @@ from runward._model.spec import MapSpec, Resources, Script, Tasks
 from runward._model.states import State
 from runward._present.reasons import exit_code_of
 from runward._present.views.map import told
+from runward._store.code.contents import files_in
+from runward._store.code.frozen.kinds import CONFIG_SUFFIXES
 from runward._store.code.pickles import Code
 from runward._store.folder import Folder, StrPath, is_url
 from runward._store.intent import Intent
 from runward._store.tasks.items import NewItems
 from runward._values import placeholders
 from runward._values.arguments import amount, optional, texts, whole
+from runward._values.configs import texts_in
 from runward._values.units import parse_size_mb
 from runward._values.unsupported import unsupported
 from runward.backends import Cluster, Local, Ray
@@ -33,6 +38,7 @@ from runward.train._run_config import RunConfig
 from runward.train._scripts import script_of
 from runward.train._specs import Training, build, intent_of
 
+_OF_GNU_PARALLEL = re.compile(r"(?<!\$)\{(\.|/|//|/\.|#|%)\}")
 _FOR_WORKERS = RetryPolicy(max_failures=-1, out_of_memory=True)
 
 
@@ -114,7 +120,8 @@ class Map:
         self._need = Resources(1, amount("cpus", cpus), float(gpus), memory_mb)
         self._timeout_s = _timeout_s(timeout)
         self._max_workers = optional(whole, "max_workers", max_workers, 1)
-        self._items = NewItems(_listed(items, for_command=isinstance(self._task, Script)))
+        self._files: set[str] = set()
+        self._items = NewItems(self._listed(items))
         self._starter: Any = "Map"
         self._unfinished: Folder | None = None
 
@@ -150,6 +157,19 @@ class Map:
         self._unfinished = None
         return Run(intent.folder)
 
+    def _listed(self, items: Iterable[Any]) -> Iterator[Any]:
+        """A file that an item names is that task's data, though it may look like a config."""
+        if isinstance(items, str | bytes | os.PathLike) or not isinstance(items, Iterable):
+            raise UsageError(f"items must be a list or another iterable of them, not {items!r:.80}")
+        is_command = isinstance(self._task, Script)
+        for item in items:
+            if is_command and "\0" in (text := placeholders.spelled("an item", item)):
+                raise UsageError(f"an item has a NUL, so can't be part of a command: {text!r:.80}")
+            if not isinstance(item, int | float):
+                named = (x for x in texts_in([item]) if x.endswith((".json", *CONFIG_SUFFIXES)))
+                self._files.update(map(os.path.abspath, named))
+            yield item
+
     def _prepare(self) -> tuple[Intent, list[Code]]:
         config, task, items = self._config, self._task, self._items.renamed()
         stem = (
@@ -164,7 +184,10 @@ class Map:
             Training(task, None, self._need, retry=_FOR_WORKERS, is_mapped=True), config, folder
         )
         tasks = Tasks(items.name, items.count, items.digest, self._timeout_s)
-        worker = replace(worker, tasks=tasks, started_by=self._starter)
+        own = {name for name in files_in(worker.experiment) if os.path.abspath(name) in self._files}
+        keys = set(map(Part.CONTENT.key, own))
+        experiment = {key: text for key, text in worker.experiment.items() if key not in keys}
+        worker = replace(worker, tasks=tasks, started_by=self._starter, experiment=experiment)
         return intent_of(folder, MapSpec(worker, self._max_workers), config), [*code, items]
 
 
@@ -176,6 +199,11 @@ def _checked(fn: Any) -> Callable[[Any], Any] | Script:
         if placeholders.ITEM in argv[0]:
             raise UsageError(
                 'the command must name a program: for items that are commands, "sh -c {}"'
+            )
+        if found := _OF_GNU_PARALLEL.search(" ".join(argv)):
+            raise UsageError(
+                f"{found[0]} stands for nothing here: only {{}} does. A shell can take the item "
+                "apart, as in: sh -c 'echo \"${0%.*}\"' {}"
             )
         script = script_of(argv)
         return Script(argv, "program") if placeholders.ITEM in script.argv[0] else script
@@ -189,15 +217,6 @@ def _checked(fn: Any) -> Callable[[Any], Any] | Script:
         pass  # Native code has no signature.
     function: Callable[[Any], Any] = fn
     return function
-
-
-def _listed(items: Iterable[Any], *, for_command: bool) -> Iterable[Any]:
-    if isinstance(items, str | bytes | os.PathLike) or not isinstance(items, Iterable):
-        raise UsageError(f"items must be a list or another iterable of them, not {items!r:.80}")
-    for item in items:
-        if for_command and "\0" in (text := placeholders.spelled("an item", item)):
-            raise UsageError(f"an item has a NUL, so it can't be part of a command: {text!r:.80}")
-        yield item
 
 
 def _timeout_s(timeout: Duration | None) -> float | None:

@@ -55,7 +55,12 @@ class Values(Sequence[Any]):
     def __init__(self, folder: Folder) -> None:
         self._folder, self._owned = folder, set[Path]()
         self._snapshot = next(watch(folder, 0, is_whole=True))
-        self._results = results_of(self._snapshot)
+        self._results, self._argv = results_of(self._snapshot), self._snapshot.run.spec.command
+        spec = self._snapshot.run.spec
+        assert isinstance(spec, MapSpec)
+        self._items_file = folder.code / spec.tasks.items
+        if self._items_file.stat().st_uid == os.geteuid():  # A later start deletes the file.
+            self._owned.add(self._items_file)
 
     def __repr__(self) -> str:
         ended, failed = len({*self._results.order}), len(self._results.failed)
@@ -72,14 +77,15 @@ class Values(Sequence[Any]):
         if isinstance(position, slice):
             return [self[at] for at in range(len(self))[position]]
         position = range(len(self))[position]
-        if not self._results.has(position):
-            next(watch(self._folder, 0, is_whole=True))
-            self._results.update()
+        if not self._results.has(position) or position in self._results.failed:
+            self._update()
         if not self._results.has(position):
             raise TaskError(f"the task of item {position} has not ended", position)
+        if not self._results.is_loaded(position):
+            self._check_same_run()
         if (result := self._results[position]).fault:
             raise self._error(position, result)
-        if argv := self._snapshot.run.spec.command:
+        if argv := self._argv:
             out, err = (x.decode(errors="surrogateescape") for x in (result.output, result.errors))
             return subprocess.CompletedProcess(with_item(argv, self.item(position)), 0, out, err)
         self._check_owner(self._results.path_of(position))
@@ -92,23 +98,38 @@ class Values(Sequence[Any]):
     @property
     def errors(self) -> dict[int, TaskError]:
         """Those of the tasks that have failed, by their positions."""
+        self._update()
         return {at: self._error(at, self._results[at]) for at in sorted(self._results.failed)}
 
     def item(self, position: int) -> Any:
-        spec = self._snapshot.run.spec
-        assert isinstance(spec, MapSpec)
-        self._check_owner(self._folder.code / spec.tasks.items)
+        self._check_owner(self._items_file)
         return self._results.items[range(len(self))[position]]
 
     def as_completed(self) -> Iterator[tuple[Any, Any]]:
         """Each item with its value, as it comes, until the map ends. Failed tasks are left out."""
-        results, told = self._results, 0
+        results, told, given = self._results, 0, bytearray(len(self))
         for snapshot in watch(self._folder, is_whole=True):
+            self._check_same_run()
             results.update()
             new, told = results.order[told:], len(results.order)
-            yield from ((self.item(at), self[at]) for at in new if at not in results.failed)
+            for at in new:
+                if not (given[at] or at in results.failed):
+                    given[at] = True
+                    yield self.item(at), self[at]
             if not snapshot.goes_on:
                 return
+
+    def _update(self) -> None:
+        if self._folder.mirror:
+            next(watch(self._folder, 0, is_whole=True))
+        self._check_same_run()
+        self._results.update()
+
+    def _check_same_run(self) -> None:
+        before, self._snapshot = self._snapshot, self._snapshot.refreshed()
+        if self._snapshot.run.created_at != before.run.created_at:
+            self._snapshot = before
+            raise RunwardError(f"{self._folder.name} was started anew: get its values again")
 
     def _error(self, position: int, result: TaskResult) -> TaskError:
         assert result.fault is not None

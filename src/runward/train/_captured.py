@@ -23,11 +23,14 @@ from runward._values.fingerprint import (
     is_installed,
     settings,
 )
+from runward._values.identity import identity
+
+_DATA_PACKAGES = ("numpy", "pandas", "polars", "pyarrow", "scipy", "sklearn", "torch", "xarray")
 
 
-def of_captured(function: object, owner: object, config: Any) -> Experiment:
+def of_captured(function: object, owner: object, config: Any, *, with_data: bool) -> Experiment:
     """The settings in a function, in the `owner` of a method, and in the config's functions."""
-    search = _Search()
+    search = _Search(with_data)
     for name, value in (_attributes(owner) or fields(owner) or {}).items():
         search.visit(name, value, Part.FIELD)
     if isinstance(function, FunctionType):
@@ -40,13 +43,14 @@ def of_captured(function: object, owner: object, config: Any) -> Experiment:
 
 
 class _Search:
-    """Collects settings. A model or a dataset is none, since it may be drawn afresh at each start.
+    """Collects settings. A model or a dataset may be drawn afresh, so counts only `with_data`.
 
     Each visit is given the part that a plain value there belongs to. The config's own values are
     described elsewhere, so under `Part.CONFIG` only what its functions capture is collected.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, with_data: bool) -> None:
+        self._with_data = with_data
         self.found: Experiment = {}
         self._seen: dict[int, object] = {}
 
@@ -62,6 +66,9 @@ class _Search:
             self.visit_function(f"{name}/", value, indirect)
             return
         self._seen[id(value)] = value
+        if self._with_data and _is_data(value) and (found := identity(value)):
+            self.found[Part.CLOSURE.key(name)] = f"#{found.hex()[:12]}"
+            return
         inner = fields(value)
         if inner is None:
             inner, part = _attributes(value), indirect
@@ -100,6 +107,16 @@ class _Search:
         text = fingerprint(value)
         is_public = isinstance(value, Real | None) or callable(value)
         self.found[part.key(name)] = text if is_public else digest(text)  # Text may be a password.
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        is_nest = isinstance(value, dict) or _is_setting(value, MAX_DEPTH)
+        return len(value) > MAX_FIELDS or not is_nest
+    modules = [cls.__module__ for cls in type(value).__mro__]
+    is_known = any(module.partition(".")[0] in _DATA_PACKAGES for module in modules)
+    is_random = modules[0].startswith("numpy.random")
+    return isinstance(value, bytes | set | frozenset) or (is_known and not is_random)
 
 
 def _is_short(number: Any) -> bool:

@@ -32,9 +32,16 @@ _INCIDENTAL = re.compile(
 
 
 def of_function(
-    function: Callable[..., Any], config: Any, candidates: Any, sources: Sequence[Source]
+    function: Callable[..., Any],
+    config: Any,
+    candidates: Any,
+    sources: Sequence[Source],
+    is_mapped: bool = False,
 ) -> Experiment:
-    """`candidates` are the values that a sweep's space may put into the config, by name."""
+    """`candidates` are the values that a sweep's space may put into the config, by name.
+
+    A map keeps its values for good, so the data and the environment that it reads count too.
+    """
     experiment = described(Part.CONFIG, config)
     bound: dict[str, Any] = {}
     function = inspect.unwrap(function, stop=lambda each: isinstance(each, partial))
@@ -54,13 +61,18 @@ def of_function(
     mentioned = [p for p in configs if any(os.path.basename(p) in text for text in texts)]
     named = [file for file in _files_in(sys.argv[1:]) if not says_data(os.path.basename(file))]
     named += [path for source in sources for path in source.named]
+    variables = _of_environment(texts)
+    if is_mapped:
+        variables |= {Part.CLOSURE.key(key.partition(":")[2]): x for key, x in variables.items()}
     return {
         **described(Part.CONFIG, bound),
         **experiment,
         Part.CODE.key("function"): name.rpartition("<locals>.")[2],
-        **of_captured(body, owner, bound | dict(fields(config) or {}) | candidates),
+        **of_captured(
+            body, owner, bound | dict(fields(config) or {}) | candidates, with_data=is_mapped
+        ),
         **_of_contents([*named, *mentioned], sources),
-        **_of_environment(texts),
+        **variables,
         Part.CONTEXT.key("command"): digest(repr([sys.argv[1:], trial])),
         Part.CONTEXT.key("process"): f"{_THIS_PROCESS}-{os.getpid()}",
         **({Part.CONTEXT.key("trial"): trial} if trial else {}),

@@ -27,6 +27,7 @@ from runward._store.code.contents import with_inputs
 from runward._store.code.pickles import Call, Code, Pickled
 from runward._store.folder import Folder, is_url
 from runward._store.intent import Intent
+from runward._values import process_state
 from runward._values.arguments import cpus_and_gpus, needs, texts
 from runward._values.metrics import view
 from runward.runs._chains import references
@@ -137,6 +138,7 @@ def build_code(
         training.is_mapped or takes_config(function),
         training.trial_key,
         tuple(sys.argv),
+        process_state.taken() if training.is_mapped else {},
     )
     code = ship(call, {"the training function": function, "train_loop_config": config})
     validation, validation_code = _validation(training.validation)
@@ -157,7 +159,7 @@ def build_code(
         validation=validation,
         preload=preloads(function, code, torch=training.torch is not None),
         config=None if config is None else view(config),
-        experiment=of_function(function, config, training.candidates, source),
+        experiment=of_function(function, config, training.candidates, source, training.is_mapped),
     )
     return spec, [code, *source, *filter(None, [validation_code])]
 

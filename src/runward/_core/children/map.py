@@ -249,8 +249,7 @@ class MapMachine(Supervisor):
             told = [each.kind for each in self.history.task_failures]
             if failure.fault and failure.kind not in told and len(told) < MAX_TOLD_KINDS:
                 self._emit(r.TaskFailed(failure))
-        is_hopeless = not queue.done and queue.failed >= GIVE_UP_AFTER and len(queue.groups) == 1
-        if is_hopeless and queue.free and self.history.outcome is None:
+        if queue.began_with_failures(GIVE_UP_AFTER) and queue.free and self.history.outcome is None:
             reason = Why.TASKS_FAILED_ALIKE(count=queue.failed)
             self._conclude(Outcome.of(Exit.TASKS_FAILED, reason))
             self._shut_down(e.AbortRequested(reason))

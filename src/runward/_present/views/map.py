@@ -44,7 +44,7 @@ class MapView(View):
         share = min(1.0, ended / max(1, self.total))
         bar = ("#" * int(share * BAR_WIDTH)).ljust(BAR_WIDTH, ".")
         parts = [f"[{bar}] {int(100 * share)}%"]
-        if (rate := counts.rate) > 0:
+        if (rate := counts.rate) > 0 and not self.run.pause_wanted:
             pace = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
             parts.append(f"{pace} a second" if rate >= 0.1 else f"one every {duration(1 / rate)}")
             parts.append(f"{duration((self.total - ended) / rate)} left")

@@ -35,6 +35,7 @@ class Call(Data, frozen=True):
     trial_key: str | None = None
     """The part of a trial's config that is meant for the function. By default it gets it all."""
     argv: tuple[str, ...] = ()
+    process_state: dict[str, Any] = {}
 
 
 class Code(Protocol):

@@ -156,6 +156,15 @@ def has_grown(folder: Path, journal: Journal) -> bool:
         )
 
 
+def is_replaced(folder: Path, journal: Journal) -> bool:
+    """Whether another run has the name now, as after `fresh`."""
+    try:
+        with segment_path(folder, journal.segments).open("rb") as file:
+            return bool(journal.holder and journal.holder.token.encode() not in file.readline())
+    except FileNotFoundError:
+        return True
+
+
 def _before_hole(data: bytes, offset: int = 0) -> bytes:
     """An unflushed write may be lost, and read as zeros, though later ones are kept.
 

@@ -1,35 +1,31 @@
 """A map's items: each pickled by itself, with a key that is the same in every process."""
 
 import copy
-import os
 import pickle
 from array import array
 from collections.abc import Callable, Iterable
-from hashlib import blake2b
 from itertools import accumulate
-from types import FunctionType
 from typing import Any
 
 from runward._model.errors import UsageError
 from runward._store.code import pickles
 from runward._store.code.pickling import dumps
 from runward._store.folder import Folder
-from runward._values.fingerprint import bound_values, fingerprint
+from runward._values.identity import DIGEST_BYTES, PLAIN, identity, short_digest
 from runward._values.words import one_line
 
 MAX_ITEMS = 5_000_000
 MAX_ITEM_BYTES, MAX_TOTAL_BYTES = 64 * 1024**2, 2 * 1024**3
-KEY_BYTES = 12
-_PLAIN = {type(None), bool, int, float, str, bytes}
+KEY_BYTES = DIGEST_BYTES
 
 
-def packed(value: object) -> bytes:
+def _packed(value: object) -> bytes:
     """Plain `pickle.loads` reads it."""
-    return pickle.dumps(value, 5) if type(value) in _PLAIN else dumps(value)
+    return pickle.dumps(value, 5) if type(value) in PLAIN else dumps(value)
 
 
 def name_of(item: object) -> str:
-    return one_line(str(item), 200)
+    return one_line(str(item), 200).encode(errors="backslashreplace").decode()
 
 
 class NewItems(pickles.Pickled):
@@ -45,11 +41,11 @@ class NewItems(pickles.Pickled):
                     f"a map has {MAX_ITEMS:,} items at most, of 2 GiB in all. Make each a larger "
                     "piece of work, and give it the path of its data"
                 )
-            key = _key_of(item, pickled)
+            key = (type(item) not in PLAIN and identity(item)) or short_digest(pickled)
             repeat = repeats[key] = repeats.get(key, -1) + 1
-            keys += _digest(b"%b %d" % (key, repeat)) if repeat else key
+            keys += short_digest(b"%b %d" % (key, repeat)) if repeat else key
             ends.append(len(data))
-        self.count, self.digest = len(ends) - 1, _digest(keys).hex()
+        self.count, self.digest = len(ends) - 1, short_digest(keys).hex()
         self._keys, self._ends, self._data = keys, ends, data
         super().__init__([pickle.PickleBuffer(part) for part in (keys, ends, data)])
 
@@ -97,47 +93,10 @@ class Items:
 
 def _checked(item: object, position: int) -> bytes:
     try:
-        pickled = packed(item)
+        pickled = _packed(item)
     except Exception as error:
         kind = type(item).__name__
         raise UsageError(f"item {position} is a {kind}, which can't be pickled: {error}") from None
     if len(pickled) > MAX_ITEM_BYTES:
         raise UsageError(f"item {position} is larger than 64 MiB: give the path of its data")
     return pickled
-
-
-def _digest(data: bytes | bytearray) -> bytes:
-    return blake2b(data, digest_size=KEY_BYTES).digest()
-
-
-def _key_of(item: object, pickled: bytes) -> bytes:
-    """A pickle won't do in general: it differs with the order of a set, and with what is shared."""
-    if type(item) in _PLAIN:
-        return _digest(pickled)
-    try:
-        return _digest(_spelled(item))
-    except (RecursionError, LookupError):
-        return _digest(pickled)
-
-
-def _spelled(value: Any) -> bytes:
-    kind, parts = type(value), list[bytes]()
-    if kind in _PLAIN:
-        parts = [pickle.dumps(value, 5)]
-    elif kind in (list, tuple):
-        parts = list(map(_spelled, value))
-    elif kind in (set, frozenset, dict):
-        parts = sorted(map(_spelled, value.items() if kind is dict else value))
-    elif isinstance(value, os.PathLike):
-        parts = [os.fsencode(value)]
-    elif kind is FunctionType:
-        code = value.__code__
-        plain = [each for each in code.co_consts if type(each) in _PLAIN]
-        parts = [
-            _spelled([value.__qualname__, code.co_code, code.co_names, plain, bound_values(value)])
-        ]
-    elif (text := fingerprint(value)) == f"<{kind.__name__}>":
-        raise LookupError("the value has no fingerprint")
-    else:
-        parts = [text.encode(errors="surrogatepass")]
-    return b"%b(%b)" % (kind.__qualname__.encode(), b"".join(map(_digest, parts)))

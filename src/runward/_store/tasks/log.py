@@ -76,12 +76,10 @@ class TaskLog:
                 queue.apply(line, is_current=header == reader.header)
             elif isinstance(line, t.Recorded) and line.chunk:
                 failed = {failure.position for failure in line.chunk.failures}
-                pairs = zip(
-                    positions(line.chunk.ranges), reader.positions_in(header, line), strict=True
-                )
-                queue.mark_done(
-                    now for then, now in pairs if now is not None and then not in failed
-                )
+                both = positions(line.chunk.ranges), reader.positions_in(header, line)
+                kept = [(then, now) for then, now in zip(*both, strict=True) if now is not None]
+                queue.mark_done(now for then, now in kept if then not in failed)
+                queue.mark_to_retry(now for then, now in kept if then in failed)
         return queue
 
     def append(self, lines: Sequence[t.LogLine]) -> None:

@@ -60,6 +60,9 @@ class Results:
     def has(self, position: int) -> bool:
         return self._chunk_of[position] >= 0
 
+    def is_loaded(self, position: int) -> bool:
+        return self._loaded[0] == self._chunk_of[position]
+
     def path_of(self, position: int) -> Path:
         return self._folder.results / self._chunks[self._chunk_of[position]].file
 

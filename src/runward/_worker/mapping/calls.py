@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-import subprocess
+import signal
 import sys
 import tempfile
 import traceback
@@ -19,11 +19,14 @@ from runward._model.faults import Fault, Kind
 from runward._model.spec import Script
 from runward._model.tasks import TaskResult
 from runward._os.oom import oom_kills
-from runward._store.tasks.items import name_of, packed
+from runward._store.tasks.items import name_of
+from runward._store.tasks.values import packed_value
 from runward._values.placeholders import with_item
 from runward._values.words import one_line
 from runward._worker.exiting import exit_code_of, exit_quickly
 from runward._worker.faults import in_own_files, quote_snapshot
+from runward._worker.mapping.commands import run_piped
+from runward._worker.mapping.generators import SharedGenerators
 from runward._worker.rendezvous import reseed
 from runward._worker.session import Session
 
@@ -32,6 +35,10 @@ MAX_VALUE_BYTES = 256 * 1024**2
 MAX_LOG_BYTES = 256 * 1024
 """Of all other output, the end is kept."""
 _TAIL_LINES = 20
+_SHARED_GENERATOR = (
+    "drew from a random generator that was made outside the function. Each worker has a copy, so "
+    "draws would repeat: make one inside, from the item, as in numpy.random.default_rng(item)"
+)
 
 RunPython = Callable[[Script, Sequence[str]], None]
 
@@ -71,27 +78,35 @@ def fault_of_exit(returncode: int, printed: bytes, *, out_of_memory: bool) -> Fa
     return fault
 
 
-def call(
-    function: Callable[[Any], Any], item: Any, output: Capture, session: Session
-) -> TaskResult:
-    value, fault, pid = b"", None, os.getpid()
-    try:
-        returned = function(item)
-    except BaseException as error:
-        if os.getpid() != pid:
-            raise
-        fault = fault_of(error, session)
-    else:
-        value, fault = _packed(returned)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    printed = output.take()
-    return TaskResult(value, printed, b"", name_of(item) if printed or fault else "", fault)
+class Caller:
+    """Calls the function. Each task starts in the same folder, whatever the last one did."""
+
+    def __init__(self, function: Callable[[Any], Any], output: Capture, session: Session) -> None:
+        self._function, self._output, self._session = function, output, session
+        self._generators, self._folder = SharedGenerators(function), os.getcwd()
+
+    def __call__(self, item: Any) -> TaskResult:
+        value, fault, pid = b"", None, os.getpid()
+        try:
+            os.chdir(self._folder)
+            returned = self._function(item)
+        except BaseException as error:
+            if os.getpid() != pid:
+                raise
+            fault = fault_of(error, self._session)
+        else:
+            value, fault = _packed(returned)
+        if self._generators.were_drawn_from() and not fault:
+            value, fault = b"", _misuse(_SHARED_GENERATOR)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        printed = self._output.take()
+        return TaskResult(value, printed, b"", name_of(item) if printed or fault else "", fault)
 
 
 def _packed(value: object) -> tuple[bytes, Fault | None]:
     try:
-        data = packed(value)
+        data = packed_value(value)
     except Exception as error:
         return b"", _misuse(f"returned a {type(value).__name__}, which can't be pickled: {error}")
     return (data, None) if len(data) <= MAX_VALUE_BYTES else (b"", _too_large("returned"))
@@ -100,14 +115,19 @@ def _packed(value: object) -> tuple[bytes, Fault | None]:
 def run(
     script: Script, item: Any, output: Capture, errors: Capture, python: RunPython
 ) -> TaskResult:
-    """The executor's own standard streams are the two captures."""
     argv, kills = with_item(script.argv, item), oom_kills()
-    try:
+
+    def start(out: int, err: int) -> int:
         if script.form == "program":
-            returncode = subprocess.Popen(argv).wait()
-        else:
-            pid = os.fork() or _run_script(script, argv, python)
-            returncode = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            streams = [(os.POSIX_SPAWN_DUP2, out, 1), (os.POSIX_SPAWN_DUP2, err, 2)]
+            ignored = (signal.SIGPIPE, signal.SIGXFSZ)  # By Python, and not by a shell.
+            return os.posix_spawnp(
+                argv[0], argv, os.environ, file_actions=streams, setsigdef=ignored
+            )
+        return os.fork() or _run_script(script, argv, python, (out, err))
+
+    try:
+        returncode = run_piped(start, (output.fd, errors.fd))
     except (OSError, ValueError, RunwardError) as error:
         return TaskResult(item=name_of(item), fault=_misuse(f"could not be run: {error}"))
     fault = _too_large("printed") if output.size > MAX_VALUE_BYTES else None
@@ -118,10 +138,14 @@ def run(
     return TaskResult(b"", out, err, name_of(item), fault)
 
 
-def _run_script(script: Script, argv: Sequence[str], python: RunPython) -> NoReturn:
+def _run_script(
+    script: Script, argv: Sequence[str], python: RunPython, streams: tuple[int, int]
+) -> NoReturn:
     """A Python script is forked, with its libraries already loaded."""
     code = 0
     try:
+        for number, fd in enumerate(streams, 1):
+            os.dup2(fd, number)
         reseed()
         python(script, argv)
     except SystemExit as exit_:
@@ -138,4 +162,4 @@ def _too_large(verb: str) -> Fault:
 
 
 def _misuse(message: str) -> Fault:
-    return Fault(Kind.USER, Exit.EXCEPTION, message)
+    return Fault(Kind.USER, Exit.EXCEPTION, message.encode(errors="backslashreplace").decode())

@@ -1,0 +1,73 @@
+"""Random generators that a function shares between its tasks.
+
+Each worker has a copy, so a seeded one would give every worker's tasks the same draws.
+"""
+
+import gc
+import random
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from runward._values.fingerprint import is_installed
+from runward._worker.rendezvous import reseed
+
+MAX_VISITS = 100_000
+_SEEDED_BY_HAND = 2**96
+"""numpy takes 128 bits from the system if it is given no seed."""
+
+
+class SharedGenerators:
+    """Seeds afresh those that can be, and watches the rest."""
+
+    def __init__(self, function: object) -> None:
+        random.seed()
+        reseed()  # A module that the function has imported may have seeded them.
+        self._watched = list(filter(None, map(_reader_of_state, _reachable(function))))
+        self._states = [read() for read in self._watched]
+
+    def were_drawn_from(self) -> bool:
+        """Since the last call."""
+        before, self._states = self._states, [read() for read in self._watched]
+        return before != self._states
+
+
+def _reader_of_state(value: Any) -> Callable[[], object] | None:
+    numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return None if value is getattr(random.seed, "__self__", None) else value.getstate
+    if torch and isinstance(value, torch.Generator) and value is not torch.default_generator:
+        return lambda: value.get_state().tolist()
+    if numpy and isinstance(value, numpy.BitGenerator) and value is not numpy.get_bit_generator():
+        entropy = getattr(value.seed_seq, "entropy", None)
+        if not (isinstance(entropy, int) and entropy > _SEEDED_BY_HAND):
+            return lambda: repr(value.state)
+        value.state = type(value)().state
+    return None
+
+
+def _reachable(function: object) -> Iterator[object]:
+    """What the function and the user's modules refer to, without going through libraries' code."""
+    found = [function, *(each for each in list(sys.modules.values()) if _is_users(each))]
+    seen = set(map(id, found))
+    for value in found:
+        yield value
+        for inner in gc.get_referents(value) if len(found) < MAX_VISITS else ():
+            if id(inner) not in seen and _may_lead_on(inner):
+                seen.add(id(inner))
+                found.append(inner)
+
+
+def _may_lead_on(value: object) -> bool:
+    if isinstance(value, FunctionType):
+        return not is_installed(value.__code__.co_filename)
+    if isinstance(value, type):
+        return value.__module__ == "__main__" or _is_users(sys.modules.get(value.__module__))
+    is_machinery = type(value).__module__.partition(".")[0] in ("logging", "runward")
+    return not (is_machinery or isinstance(value, ModuleType | str | bytes | int | float))
+
+
+def _is_users(module: ModuleType | None) -> bool:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return isinstance(file, str) and not is_installed(file)
