@@ -6,6 +6,7 @@ import click
 
 from runward import __version__
 from runward._cli import (
+    cleaning,
     compare,
     dashboard,
     doctor,
@@ -59,6 +60,7 @@ for _command in (
     compare.compare,
     *looking.COMMANDS,
     *steering.COMMANDS,
+    *cleaning.COMMANDS,
 ):
     main.add_command(_command)
 shells.register()

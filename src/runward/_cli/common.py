@@ -6,10 +6,12 @@ from typing import NoReturn
 import click
 
 from runward._cli import completion
+from runward._model.errors import UsageError
 from runward._model.states import State
 from runward._present.views import view_of
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
+from runward._values.units import parse_duration_s
 from runward.runs._reading import locate, mirrors_of, say
 
 NO_CONTROLLER = 3
@@ -40,6 +42,13 @@ tag_option = click.option(
     "--tag", "tags", multiple=True, metavar="TAG", help="A label for ls and compare to choose by."
 )
 detach_option = click.option("--detach", is_flag=True, help="Run the controller in the background.")
+
+
+def age_s(_: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_duration_s(text)
+    except UsageError:
+        raise UsageError(f"{option.opts[0]} takes an age such as 90m or 7d, not {text!r}") from None
 
 
 def status_line(snapshot: Snapshot) -> str:

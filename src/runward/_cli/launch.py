@@ -158,6 +158,12 @@ _OPTIONS = [
         shell_complete=completion.files,
         help="Send this to a cluster's host, although git ignores it or it is large.",
     ),
+    click.option(
+        "--start-from",
+        metavar="RUN[:best]|FOLDER",
+        shell_complete=completion.runs,
+        help="What get_checkpoint() gives, until the run has a checkpoint of its own.",
+    ),
     after_option,
     tag_option,
     detach_option,
@@ -192,6 +198,7 @@ class Launch(Layout):
     hang_timeout: float | None
     grace_period: float | None
     start_method: Literal["fork", "spawn"] | None
+    start_from: str | None
     after: tuple[str, ...]
     tags: tuple[str, ...]
     detach: bool

@@ -7,7 +7,7 @@ import click
 from msgspec.structs import replace
 
 from runward._cli import completion
-from runward._cli.common import exit_as, run_argument, status_line
+from runward._cli.common import age_s, exit_as, run_argument, status_line
 from runward._cli.logs import logs
 from runward._cli.why import why
 from runward._model.errors import UsageError
@@ -18,19 +18,11 @@ from runward._present.ledger import ledger_lines
 from runward._present.views import view_of
 from runward._store.folder import Folder, storage
 from runward._values.metrics import brief_value
-from runward._values.units import parse_duration_s
 from runward._values.words import columns, duration, one_line
 from runward.runs import Run
 from runward.runs._reading import locate, read
 
 _STATUSES = [*STATUSES, UNREADABLE]
-
-
-def _age_s(_: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    try:
-        return None if text is None else parse_duration_s(text)
-    except UsageError:
-        raise UsageError(f"{option.opts[0]} takes an age such as 90m or 7d, not {text!r}") from None
 
 
 @click.command()
@@ -64,9 +56,9 @@ def _age_s(_: click.Context, option: click.Parameter, text: str | None) -> int |
     metavar="NAME",
     help="Add a column with this metric's last value, or this setting. May be repeated.",
 )
-@click.option("--newer-than", metavar="AGE", callback=_age_s, help="Such as 90m, 12h or 7d.")
+@click.option("--newer-than", metavar="AGE", callback=age_s, help="Such as 90m, 12h or 7d.")
 @click.option(
-    "--older-than", metavar="AGE", callback=_age_s, help="Age counts from a run's creation."
+    "--older-than", metavar="AGE", callback=age_s, help="Age counts from a run's creation."
 )
 def ls(
     path: str | None,

@@ -24,6 +24,7 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     from runward._store.code.contents import with_inputs
     from runward._values.arguments import tag_list
     from runward.runs._chains import references
+    from runward.runs._forking import starting_point
     from runward.train._backends import backend_spec, run_folder
     from runward.train._scripts import with_script
 
@@ -37,9 +38,12 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
         launch.hang_timeout_s,
         backend=backend_spec(backend),
     )
-    spec, source = with_script(settings, task, snapshot=backend.snapshot)
     folder = run_folder(launch.name, None, Path(script).stem, backend)
-    after = references(launch.after, folder, spec.backend)
-    spec = replace(spec, after=after, tags=tag_list(launch.tags))
+    after = references(launch.after, folder, settings.backend)
+    settings = replace(settings, after=after, tags=tag_list(launch.tags))
+    start, held = starting_point(launch.start_from, folder, settings, fresh=launch.fresh)
+    spec, source = with_script(replace(settings, start_from=start), task, snapshot=backend.snapshot)
     spec, allowed = with_inputs(spec, folder), launch.allowed_changes
-    launch.start(Intent(str(folder.root), spec, allowed=allowed, fresh=launch.fresh), source)
+    launch.start(
+        Intent(str(folder.root), spec, allowed=allowed, fresh=launch.fresh), [*source, *held]
+    )

@@ -106,6 +106,7 @@ def sweep(
         failure_config=tune.FailureConfig(hang_timeout_s=launch.hang_timeout_s),
         allow_changes=launch.allowed_changes,
         fresh=launch.fresh,
+        start_from=launch.start_from,
         after=launch.after,
         tags=launch.tags,
     )

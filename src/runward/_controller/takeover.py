@@ -191,7 +191,7 @@ def _take_over(intent: Intent, journal: Journal, notes: Sequence[Text]) -> Lease
 def _remove_old_code(folder: Folder, spec: RootSpec) -> None:
     with suppress(OSError):  # The next controller tries again.
         for name in {*files.names_in(folder.code)} - spec.code_files:
-            if name.endswith(".pickle") or holds_only_copies(folder.code / name):
+            if name.endswith((".pickle", ".start")) or holds_only_copies(folder.code / name):
                 files.remove(folder.code / name)
 
 

@@ -90,6 +90,7 @@ class Why(StrEnum):
     RESIZED_FOR_STRAGGLER = auto()
     RESIZE_WAITS = auto()
     AT_BREAKPOINT = auto()
+    START_UNREAD = auto()
     TOO_FEW_JOINED = auto()
     TOO_FEW_LEFT = auto()
     NOT_GROWN = auto()

@@ -118,6 +118,16 @@ class ValidationSpec(Data, frozen=True):
     resources: Resources = Resources()
 
 
+class StartingPoint(Data, frozen=True):
+    """What a run's workers get in place of a checkpoint, until it has one of its own."""
+
+    asked: str
+    source: str
+    """The path or URL that `asked` stood for then."""
+    code: str
+    """The folder in `code` that has the run's own copy."""
+
+
 class _Spec(Data, frozen=True):
     """What code can ask of any kind of run, without knowing which kind it is."""
 
@@ -195,6 +205,7 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
     tasks: Tasks | None = None
     after: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
+    start_from: StartingPoint | None = None
 
     @property
     def is_script(self) -> bool:
@@ -234,7 +245,8 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
     def code_files(self) -> set[str | None]:
         task = self.task.code if isinstance(self.task, Function) else None
         validation = self.validation.code if self.validation else None
-        rules = (self.retry_code, self.stop_code, self.callbacks_code)
+        start = self.start_from.code if self.start_from else None
+        rules = (self.retry_code, self.stop_code, self.callbacks_code, start)
         items = self.tasks.items if self.tasks else None
         return {task, validation, self.origin.source, items, *rules}
 

@@ -120,6 +120,7 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.GONE_FROM_STORAGE: "{checkpoint} is gone from the run's storage",
     Why.CHECKPOINT_UNREAD: "attempt {attempt} did not call get_checkpoint(), so it has not "
     "continued from {checkpoint}, which is kept",
+    Why.START_UNREAD: "the code did not call get_checkpoint(), so it has not started from {start}",
     Why.CHECKPOINTS_UNSCORED: "no checkpoint has a number for {metric!r}, so the newest are kept; "
     "the last has {last:metrics}",
     Why.STORAGE_DELAYED: "{cause}; trying again",

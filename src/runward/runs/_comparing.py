@@ -1,13 +1,11 @@
 """Choosing runs by their names, patterns and tags, and giving them as a table."""
 
-from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from runward._model.errors import RunNotFoundError
-from runward._store.folder import Folder, StrPath, storage
+from runward._store.folder import StrPath
 from runward._values.arguments import texts
-from runward.runs._reading import locate, read
+from runward.runs._reading import matching, read
 
 if TYPE_CHECKING:
     import pandas
@@ -50,23 +48,9 @@ def summaries(
     from runward._present.summary import Summary
 
     found: dict[str, Summary] = {}
-    for folder in _folders(names, storage_path):
+    for folder, _ in matching(names, storage_path, is_whole=True):
         snapshot = read(folder)
         if {*tags} <= {*snapshot.settings.tags}:
             parts = map(snapshot.of, snapshot.trials) if snapshot.kind == "sweep" else [snapshot]
             found |= {str(part.folder.path): Summary(part) for part in parts}
     return list(found.values())
-
-
-def _folders(names: Sequence[str], storage_path: StrPath | None) -> Iterator[Folder]:
-    from runward._present.catalog import Catalog
-
-    catalog = Catalog(storage(storage_path))
-    for name in names or ["*"]:
-        try:
-            yield locate(name, storage_path, is_whole=True)
-        except RunNotFoundError:
-            listed = [x.name for x in catalog.listings() if x.is_readable]
-            if not (matching := [each for each in listed if fnmatchcase(each, name)]) and names:
-                raise
-            yield from (locate(catalog.folder(each).root, is_whole=True) for each in matching)

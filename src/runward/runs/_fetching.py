@@ -34,8 +34,7 @@ def fetch(
     if path:
         source, name = _written(snapshot, path), os.path.basename(path.rstrip("/"))
     else:
-        snapshot = _best_trial(snapshot, is_best) if snapshot.kind == "sweep" else snapshot
-        kept = _chosen(snapshot, is_best, checkpoint)
+        snapshot, kept = chosen_checkpoint(snapshot, is_best=is_best, name=checkpoint)
         source = snapshot.folder.locate(kept.manifest.location)
         name = f"{snapshot.folder.name.rpartition(':')[2].replace('/', '-')}-{kept.manifest.name}"
     target = Path(absolute(to or name))
@@ -48,6 +47,14 @@ def fetch(
     else:
         _copy(source, target)
     return target
+
+
+def chosen_checkpoint(
+    snapshot: Snapshot, *, is_best: bool, name: str | None = None
+) -> tuple[Snapshot, KeptCheckpoint]:
+    """With the run or the trial that has it."""
+    snapshot = _best_trial(snapshot, is_best) if snapshot.kind == "sweep" else snapshot
+    return snapshot, _chosen(snapshot, is_best, name)
 
 
 def _is_a_parent(target: Path, typed: StrPath) -> bool:
@@ -76,7 +83,7 @@ def _chosen(snapshot: Snapshot, is_best: bool, name: str | None) -> KeptCheckpoi
     kept = {each.manifest.name: each for each in run.checkpoints.values()}
     if not kept:
         raise RunwardError(
-            f"{snapshot.folder.name} has no checkpoint. For a file that it wrote, give its path"
+            f"{snapshot.folder.name} has no checkpoint. To fetch a file, give its path"
         )
     if name and name not in kept:
         raise UsageError(f"{snapshot.folder.name} has no {name!r}, only {', '.join(kept)}")
@@ -86,7 +93,7 @@ def _chosen(snapshot: Snapshot, is_best: bool, name: str | None) -> KeptCheckpoi
         if objective is None:
             raise UsageError(
                 f"{snapshot.folder.name} has no checkpoint_score_attribute, so none is best. "
-                "By default, the latest is fetched"
+                "By default, the latest is taken"
             )
         found = best(kept.values(), objective)
     else:

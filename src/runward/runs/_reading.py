@@ -4,7 +4,8 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 
 from runward._batch.successor import with_successor
 from runward._model.errors import RunNotFoundError, UsageError
@@ -28,6 +29,29 @@ def locate(text: StrPath, storage_path: StrPath | None = None, *, is_whole: bool
     if folder.mirror:
         _refresh_if_possible(folder, is_whole)
     return folder
+
+
+def matching(
+    names: Sequence[str], storage_path: StrPath | None = None, *, is_whole: bool = False
+) -> Iterator[tuple[Folder, bool]]:
+    """The runs that these names and patterns stand for, or all, and whether each was named."""
+    from runward._present.catalog import Catalog
+
+    catalog = Catalog(storage(storage_path))
+
+    def found_by(pattern: str) -> list[tuple[Folder, bool]]:
+        listed = (x.name for x in catalog.listings() if x.is_readable)
+        paths = (catalog.folder(name).root for name in listed if fnmatchcase(name, pattern))
+        return [(locate(path, is_whole=is_whole), False) for path in paths]
+
+    for name in names:
+        try:
+            yield locate(name, storage_path, is_whole=is_whole), True
+        except RunNotFoundError:
+            if not (found := found_by(name)):
+                raise
+            yield from found
+    yield from () if names else found_by("*")
 
 
 def mirrors_of(name: str, storage_path: StrPath | None = None) -> list[Folder]:

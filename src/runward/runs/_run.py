@@ -128,6 +128,12 @@ class Run:
         """
         _steering.abort(self._folder)
 
+    def delete(self) -> None:
+        """Delete a run that has ended, checkpoints too. Files that runward didn't make stay."""
+        from runward._store import cleaning
+
+        cleaning.perform(cleaning.of_run(read(self._folder)))
+
     def pause(self) -> None:
         """Let no new attempt or trial start until `resume`. Workers that run are left running."""
         _steering.pause(self._folder)

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from runward._core.experiment import NAMED, Experiment, Part, described, of_arguments
+from runward._model.spec import TrainSpec
 from runward._store.code.contents import CODE_SUFFIXES, digest_of, of_files
 from runward._store.code.frozen import copies
 from runward._store.code.frozen.kinds import is_secret, says_config, says_data
@@ -89,6 +90,10 @@ def of_script(
     contents = _of_contents(named, sources, set(map(os.path.realpath, [script, *code])))
     experiment = {Part.CODE.key("script"): fingerprint(os.path.basename(script))}
     return experiment | contents | _of_file(file) | of_arguments(arguments)
+
+
+def of_start(spec: TrainSpec) -> Experiment:
+    return described(Part.CONFIG, {"start_from": spec.start_from.asked} if spec.start_from else {})
 
 
 def _files_in(arguments: Sequence[str]) -> list[str]:

@@ -14,6 +14,7 @@ from runward._values.arguments import instance, one_of, optional, tag_list, text
 from runward._values.unsupported import unsupported
 from runward.backends import Cluster, Local, Ray
 from runward.runs._chains import After, names_in
+from runward.runs._forking import StartFrom, text_of
 from runward.train._config import CheckpointConfig, FailureConfig, ScalingConfig
 from runward.train._stopping import StopCondition, check_stop
 
@@ -49,6 +50,8 @@ class RunConfig:
         allow_changes: The keys of the config or the search space that may differ from those of
             the earlier run of this name, or True for any change.
         fresh: Move the earlier run of this name aside, under a numbered name, and start anew.
+        start_from: A run, "RUN:best", a `Checkpoint` or a folder. `get_checkpoint()` gives it
+            until this run has a checkpoint of its own.
         after: Runs that must have finished before this one starts.
         tags: Labels by which `ls`, `compare` and `runs.dataframe` can choose the run.
         verbose: With 0, the console gets only warnings and failures. The logs have the rest.
@@ -64,6 +67,7 @@ class RunConfig:
     callbacks: "Sequence[UserCallback] | None" = None
     allow_changes: Sequence[str] | bool = False
     fresh: bool = False
+    start_from: StartFrom | None = None
     after: After = ()
     tags: Sequence[str] | str = ()
     verbose: int | None = None
@@ -87,6 +91,8 @@ class RunConfig:
         if not isinstance(self.allow_changes, bool):
             texts("a key in allow_changes", self.allow_changes)
         instance("fresh", self.fresh, bool)
+        if self.start_from is not None:
+            object.__setattr__(self, "start_from", text_of(self.start_from))
         object.__setattr__(self, "after", tuple(names_in(self.after)))
         object.__setattr__(self, "tags", tag_list(self.tags))
         one_of("verbose", self.verbose, 0, 1, 2, 3, None)

@@ -19,7 +19,7 @@ from runward._model.spec import Script, TrainSpec
 from runward._store.code.source import Source
 from runward._values.placeholders import names_in
 from runward.train._backends import origin_of, runs_here
-from runward.train._experiment import of_script
+from runward.train._experiment import of_script, of_start
 from runward.train._shipping import heavy_modules
 
 _REPORTERS = ("report", "TrainReportCallback", "TuneReportCheckpointCallback")
@@ -57,7 +57,7 @@ def with_script(
         task=task,
         origin=origin,
         preload=() if file is None else _preloads(nodes),
-        experiment=of_script(script, file, arguments, source),
+        experiment=of_script(script, file, arguments, source) | of_start(settings),
     )
     return spec, source
 

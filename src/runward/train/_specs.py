@@ -31,6 +31,7 @@ from runward._values import process_state
 from runward._values.arguments import cpus_and_gpus, needs, texts
 from runward._values.metrics import view
 from runward.runs._chains import references
+from runward.runs._forking import starting_point
 from runward.train._backends import backend_spec, find_backend, origin_of, runs_here
 from runward.train._config import (
     CheckpointConfig,
@@ -39,7 +40,7 @@ from runward.train._config import (
     ValidationTaskConfig,
     retry_rules,
 )
-from runward.train._experiment import of_function
+from runward.train._experiment import of_function, of_start
 from runward.train._listeners import callbacks_code, check_detachable
 from runward.train._run_config import RunConfig
 from runward.train._scripts import with_script
@@ -116,8 +117,12 @@ def build(
         stop_code=stop.name if stop else None,
         callbacks_code=callbacks.name if callbacks else None,
     )
-    spec, code = build_code(training, settings, snapshot=backend.snapshot)
-    return spec, [*code, *filter(None, (retry, stop, callbacks))]
+    asked = None if run_config.start_from is None else str(run_config.start_from)
+    start, held = starting_point(asked, folder, settings, fresh=run_config.fresh)
+    spec, code = build_code(
+        training, replace(settings, start_from=start), snapshot=backend.snapshot
+    )
+    return spec, [*code, *held, *filter(None, (retry, stop, callbacks))]
 
 
 def build_code(
@@ -159,7 +164,8 @@ def build_code(
         validation=validation,
         preload=preloads(function, code, torch=training.torch is not None),
         config=None if config is None else view(config),
-        experiment=of_function(function, config, training.candidates, source, training.is_mapped),
+        experiment=of_function(function, config, training.candidates, source, training.is_mapped)
+        | of_start(settings),
     )
     return spec, [code, *source, *filter(None, [validation_code])]
 

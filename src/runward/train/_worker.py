@@ -1,5 +1,6 @@
 """What the training function calls."""
 
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -132,7 +133,8 @@ def validation_request(
 def get_checkpoint(*, rank: int | None = None) -> Checkpoint | None:
     """The latest checkpoint: at the start, the one to carry on from. None if there is none.
 
-    It has what this rank saved, and the files that only other ranks saved.
+    Until the run has one, it is the `RunConfig`'s `start_from`. It has what this rank saved, and
+    the files that only other ranks saved.
 
     Args:
         rank: Give what that rank saved instead. This is needed if the ranks saved different files
@@ -141,6 +143,8 @@ def get_checkpoint(*, rank: int | None = None) -> Checkpoint | None:
     session = current("get_checkpoint()")
     chosen = None if rank is None else whole("rank", rank, 0)
     session.note_read(location := session.latest())
+    if not location and (start := session.launch.spec.start_from):
+        location = os.path.relpath(session.folder.code / start.code, session.folder.path)
     if not location:
         return None
     return views.to_resume(session.folder, location, session.rank, session.size, chosen)

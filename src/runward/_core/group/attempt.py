@@ -120,7 +120,7 @@ class AttemptMachine:
 
     def end(self) -> None:
         """Tell the controller that the attempt is over."""
-        if self._has_succeeded and self._has_reported:
+        if self._has_succeeded and (self._has_reported or not self._unread):
             self._note_unread()
         self._timekeeper.tell()
         returned = self._returned if self._has_succeeded else m.Returned(0)
@@ -281,6 +281,8 @@ class AttemptMachine:
         if unread := self._unread:
             self._unread = None
             self._note(Why.CHECKPOINT_UNREAD(attempt=self._number, checkpoint=unread.name))
+        elif (start := self._spec.start_from) and not (self._first_manifest or self._has_read):
+            self._note(Why.START_UNREAD(start=start.asked))
 
     # Keeping the ranks in step.
 

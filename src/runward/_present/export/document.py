@@ -53,6 +53,8 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
     if snapshot.kind != "job":
         exported |= {"ledger": export_ledger(snapshot), "straggler": export_straggler(snapshot)}
     if run.spec.training:
+        start = run.spec.training.start_from
+        exported["started_from"] = start and start.source
         exported["jobs"] = [
             {"name": snapshot.folder.of(name).name, **_job(held.job)}
             for name, held in snapshot.allocations.items()

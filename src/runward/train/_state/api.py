@@ -1,13 +1,13 @@
 """The public face of `State`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from numbers import Integral
 from typing import Any
 
 from runward._model.errors import UsageError
-from runward._values.arguments import amount, mapping, optional, whole
+from runward._values.arguments import amount, mapping, optional, texts, whole
 from runward._values.units import parse_duration_s
 from runward.train import _worker
 from runward.train._config import ValidationTaskConfig
@@ -23,6 +23,8 @@ class State:
             0 has given `torch.manual_seed`, or else one that the run keeps.
         save_every: A number of steps, or a time such as "10m". By default, saving takes about 1% of
             the time.
+        start_parts: The parts to take from the run's `start_from`, such as ["model"]. The rest
+            begins anew, at step 0. By default, training goes on from where that was saved.
         parts: Anything with `state_dict()`, and dicts, lists, tensors and random generators.
     """
 
@@ -31,11 +33,14 @@ class State:
         *,
         seed: int | None = None,
         save_every: int | str | timedelta | None = None,
+        start_parts: Sequence[str] | str | None = None,
         **parts: Any,
     ) -> None:
         from runward.train._state.training import Training
 
-        self._training = Training(parts, optional(whole, "seed", seed, 0), _period(save_every))
+        taken = optional(texts, "a name in start_parts", start_parts)
+        chosen_seed = optional(whole, "seed", seed, 0)
+        self._training = Training(parts, chosen_seed, _period(save_every), taken)
         _worker.allow_reports_outside_workers()
 
     @property

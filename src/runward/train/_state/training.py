@@ -18,6 +18,7 @@ from runward.train._config import ValidationTaskConfig
 from runward.train._state import files, parts, sharded
 from runward.train._state.checkpointer import Checkpointer
 from runward.train._state.feeds import Dealt
+from runward.train._state.forking import announce_fork, parts_named, take_parts
 from runward.train._state.group import Group
 from runward.train._state.progress import Limits, Progress
 from runward.train._state.reading import LoaderState, Reading
@@ -33,7 +34,11 @@ class Training:
     """Counts and seeds the steps, and has the parts held and saved between them."""
 
     def __init__(
-        self, given: Mapping[str, Any], seed: int | None, save_every: float | None
+        self,
+        given: Mapping[str, Any],
+        seed: int | None,
+        save_every: float | None,
+        start_parts: tuple[str, ...] | None = None,
     ) -> None:
         group = self._group = Group()
         session = group.session
@@ -76,7 +81,13 @@ class Training:
         if session is None:
             group.tell("State saves nothing here. To have it saved, start with `runward run`")
         else:
-            if checkpoint := get_checkpoint():
+            checkpoint, start = get_checkpoint(), session.launch.spec.start_from
+            start = None if session.latest() else start
+            if checkpoint and start and start_parts is not None:
+                take_parts(checkpoint, start.asked, group, parts_named(found, start_parts))
+            elif checkpoint:
+                if start:
+                    announce_fork(checkpoint, start.asked, group)
                 self._resumption = Resumption(checkpoint, group, found, self.progress.copy())
                 self._go_on_from(self._resumption.saved, keeps_seed=seed is None)
             self._checkpointer = Checkpointer(session, group, found, save_every, self._stopwatch)

@@ -1,0 +1,110 @@
+"""Runs that start from another's checkpoint."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from runward import runs, train, tune
+from runward._model.errors import UsageError
+from runward.train.torch import State, TorchTrainer
+from tests.train.kit import contents, saved
+
+pytestmark = pytest.mark.usefixtures("lab")
+
+
+def fit(loop, name, workers=1, cls=train.DataParallelTrainer, config=None, **settings):
+    scaling, run_config = train.ScalingConfig(workers), train.RunConfig(name, **settings)
+    given = {"train_loop_config": config} if config else {}
+    return cls(loop, scaling_config=scaling, run_config=run_config, **given).fit()
+
+
+def base():
+    def loop():
+        for step, loss in enumerate([3, 1, 2]):
+            train.report({"loss": loss}, saved(step=step))
+
+    kept = train.CheckpointConfig(checkpoint_score_attribute="loss", checkpoint_score_order="min")
+    return fit(loop, "base", checkpoint_config=kept)
+
+
+def step_given(config=None):
+    return {"step": int(contents(train.get_checkpoint())["step"])}
+
+
+def test_it_takes_a_run_its_best_a_checkpoint_or_a_folder(lab):
+    first = base().best_checkpoints[0][0]
+    Path("mine").mkdir()
+    Path("mine/step").write_text("7")
+    for number, (start, step) in enumerate(
+        [("base", 2), ("base:best", 1), (first, 0), ("mine", 7)]
+    ):
+        assert fit(step_given, f"fork-{number}", start_from=start).return_value == {"step": step}
+    assert lab.export("fork-0")["started_from"] == lab.export("base")["checkpoints"][-1]["path"]
+    config = train.RunConfig("sweep", start_from="base:best")
+    trials = tune.Tuner(step_given, tune_config=tune.TuneConfig(num_samples=2), run_config=config)
+    assert [trial.metrics["step"] for trial in trials.fit()] == [1, 1]
+    lab.write(
+        "from runward import train; print(open(train.get_checkpoint().path + '/step').read())"
+    )
+    assert "7" in lab.cli("run", "--start-from", "mine", "main.py").output.split()
+
+
+def test_it_holds_until_the_run_has_its_own_though_the_source_is_deleted():
+    def loop():
+        with open("seen", "a") as file:
+            print(step_given()["step"], file=file)
+        attempts = len(Path("seen").read_text().split())
+        if attempts == 1:
+            runs.get("base").delete()
+        if attempts == 2:
+            train.report({}, saved(step=10))
+            train.get_checkpoint()
+        if attempts < 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    base()
+    for _ in range(2):
+        fit(loop, "fork", start_from="base")
+    assert Path("seen").read_text().split() == ["2", "2", "10", "10"]
+    with pytest.raises(UsageError, match="start_from is gone"):
+        fit(loop, "fork")
+
+
+def test_a_source_that_will_not_do_is_refused_and_code_that_ignores_it_is_told(lab):
+    base()
+    fit(lambda: 0, "empty")
+    for start, said in {"nosuch": "no run", "empty": "no checkpoint", ".": "no run"}.items():
+        with pytest.raises(Exception, match=said):
+            fit(step_given, "fork", start_from=start)
+    fit(lambda: 0, "deaf", start_from="base")
+    assert "has not started from base" in lab.export("deaf")["warnings"][0]
+
+
+def trains(config):
+    import torch
+
+    torch.manual_seed(config["seed"])
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    state = State(model=model, optimizer=optimizer, start_parts=config.get("parts"))
+    began = state.step, model.weight.item(), bool(optimizer.state)
+    for inputs in state.batches(
+        torch.utils.data.DataLoader(torch.ones(9, 1)), max_steps=config["n"]
+    ):
+        model(inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    state.report({})
+    return began, model.weight.item()
+
+
+def test_a_state_goes_on_whole_or_takes_the_weights_alone():
+    def run(name, start=None, **config):
+        result = fit(trains, name, cls=TorchTrainer, config=config, start_from=start)
+        return tuple(result.return_value[0]), result.return_value[1]
+
+    weight = run("base", seed=0, n=3)[1]
+    assert run("whole", "base", seed=0, n=6) == ((3, weight, True), run("plain", seed=0, n=6)[1])
+    assert run("weights", "base", seed=1, n=2, parts=["model"])[0] == (0, weight, False)
