@@ -249,8 +249,18 @@ def test_tasks_see_what_the_program_has_set_in_its_modules(lab):
     module = """
         import dataclasses, logging, os
 
-        LIMIT, PID = 0.5, os.getpid()
-        THRESHOLD = 0.5
+        PID = os.getpid()
+        THRESHOLD = 1 / 2
+        ready = False
+        reader = None
+
+        class Limits:
+            most = 1
+
+        def set_up():
+            global ready, reader
+            if not ready:
+                ready, reader = True, str.upper
         TABLE = {}
 
         @dataclasses.dataclass
@@ -262,6 +272,8 @@ def test_tasks_see_what_the_program_has_set_in_its_modules(lab):
         def seen(item):
             logging.info("at %s", item)
             os.chdir("..")
+            set_up()
+            assert (reader("a"), Limits.most) == ("A", 2)
             return THRESHOLD, TABLE, config.depth, PID == os.getpid(), os.getcwd()
     """
     lab.write(module, "settings.py")
@@ -270,6 +282,8 @@ def test_tasks_see_what_the_program_has_set_in_its_modules(lab):
         from runward.jobs import Map
 
         logging.basicConfig(level=logging.INFO)
+        settings.set_up()
+        settings.Limits.most = 2
         settings.THRESHOLD, settings.config.depth, settings.TABLE["k"] = 0.1, 2, [7]
         values = Map(settings.seen, range(3), name="map", max_workers=1).run()
         assert list(values) == [(0.1, {"k": [7]}, 2, True, os.path.dirname(os.getcwd()))] * 3
@@ -293,12 +307,16 @@ def test_workers_never_repeat_each_other_s_random_draws(lab):
 
         first, second = Map(draws, range(2), cpus=0.5).run()
         assert not {*first} & {*second}
-        try:
-            Map(lambda item: item and shared.random(), range(2)).run()
-        except MapFailedError as error:
-            assert "default_rng(item)" in str(error.values.errors[1]) and error.values[0] == 0
-        else:
-            assert False
+        for draw in lambda: shared.random(), lambda: shared.spawn(1)[0].random():
+            try:
+                Map(lambda item: item and draw(), range(2)).run()
+            except MapFailedError as error:
+                assert "default_rng(item)" in str(error.values.errors[1]) and error.values[0] == 0
+            else:
+                assert False
+        reused = random.Random()
+        values = Map(lambda item: reused.seed(item) or reused.random(), range(3)).run()
+        assert list(values) == [random.Random(item).random() for item in range(3)]
     """)
 
 

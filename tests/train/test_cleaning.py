@@ -51,13 +51,14 @@ def test_gc_keeps_the_best_and_the_last_and_passes_over_what_it_cannot_judge(lab
 
 def test_rm_leaves_nothing_of_any_kind_of_run_but_other_people_s_files(lab):
     home = Path(fit("plain").path).parent
-    mine = [Path(fit("mixed").checkpoint.path, "notes"), home / "mixed/logs/my.log"]
+    mine = [Path(fit("mixed").checkpoint.path, "notes"), home / "mixed/logs/attempt-1-tb"]
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     sweep()
     Map(str, [1], name="map").run()
     Job(["true"], backend="local", name="job").run()
+    assert "not the URL" in lab.cli("rm", "memory://elsewhere/plain", "--yes", expect=2).output
     assert "are left in" in lab.cli("rm", "*", "--yes").output
     assert {path for path in home.rglob("*") if path.is_file()} == {*mine}
     assert os.listdir(home) == ["mixed"]

@@ -72,6 +72,14 @@ def test_it_holds_until_the_run_has_its_own_though_the_source_is_deleted():
         fit(loop, "fork")
 
 
+def test_a_fork_that_writes_to_its_starting_files_leaves_the_source_as_it_was():
+    source = base().checkpoint
+    fit(
+        lambda: Path(train.get_checkpoint().path, "step").write_text("9"), "fork", start_from="base"
+    )
+    assert int(contents(source)["step"]) == 2
+
+
 def test_a_source_that_will_not_do_is_refused_and_code_that_ignores_it_is_told(lab):
     base()
     fit(lambda: 0, "empty")
@@ -96,8 +104,10 @@ def trains(config):
         model(inputs).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+    trained = model.weight.item()
+    torch.nn.init.constant_(model.weight, 100)  # As when an average is swapped in.
     state.report({})
-    return began, model.weight.item()
+    return began, trained
 
 
 def test_a_state_goes_on_whole_or_takes_the_weights_alone():
@@ -107,4 +117,4 @@ def test_a_state_goes_on_whole_or_takes_the_weights_alone():
 
     weight = run("base", seed=0, n=3)[1]
     assert run("whole", "base", seed=0, n=6) == ((3, weight, True), run("plain", seed=0, n=6)[1])
-    assert run("weights", "base", seed=1, n=2, parts=["model"])[0] == (0, weight, False)
+    assert run("weights", "base", seed=1, n=2, parts=["model"])[0] == (0, 100, False)

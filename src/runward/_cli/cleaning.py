@@ -10,6 +10,7 @@ import click
 from runward._cli import completion
 from runward._cli.common import age_s
 from runward._model.errors import UsageError
+from runward._store.folder import is_url
 from runward._store.snapshot import Snapshot
 from runward._values.words import columns, counted, size
 from runward.runs._reading import matching, read, say
@@ -67,6 +68,8 @@ def _clean(
     """A run that is named must be cleaned. One that a pattern has found may be passed over."""
     from runward._store import cleaning
 
+    if url := next(filter(is_url, names), None):
+        raise UsageError(f"give a run's name or its folder, and not the URL {url}")
     deletions: dict[str, Deletion] = {}
     for folder, is_named in matching(names):
         snapshot = read(folder)

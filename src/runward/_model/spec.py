@@ -124,8 +124,14 @@ class StartingPoint(Data, frozen=True):
     asked: str
     source: str
     """The path or URL that `asked` stood for then."""
-    code: str
+    code: str = ""
     """The folder in `code` that has the run's own copy."""
+    version: str = ""
+    """Tells a run's checkpoint from any other that has had its path."""
+    is_aside: bool = False
+    """A `State` saved it outside its loop, where the code may have changed the parts."""
+    resume_code: str | None = None
+    """The copy of the earlier checkpoint from which that run would itself go on, if another."""
 
 
 class _Spec(Data, frozen=True):
@@ -245,8 +251,8 @@ class TrainSpec(_Spec, frozen=True, tag="train"):
     def code_files(self) -> set[str | None]:
         task = self.task.code if isinstance(self.task, Function) else None
         validation = self.validation.code if self.validation else None
-        start = self.start_from.code if self.start_from else None
-        rules = (self.retry_code, self.stop_code, self.callbacks_code, start)
+        start = (self.start_from.code, self.start_from.resume_code) if self.start_from else ()
+        rules = (self.retry_code, self.stop_code, self.callbacks_code, *start)
         items = self.tasks.items if self.tasks else None
         return {task, validation, self.origin.source, items, *rules}
 

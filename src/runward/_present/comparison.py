@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 from runward._model.errors import UsageError
 from runward._present.summary import Summary
+from runward._values.fingerprint import digest
 from runward._values.metrics import brief_value
 from runward._values.words import one_line
 
 MAX_METRICS = 6
 _USUAL_MODES = {
-    "min": re.compile(r"loss|error|perplexity|(^|[\W_])(err|ppl|r?mse|mae|wer)($|[\W_])", re.I),
     "max": re.compile(r"accuracy|reward|(^|[\W_])(acc|f1|auc|iou|bleu|score)($|[\W_])", re.I),
+    "min": re.compile(r"loss|error|perplexity|(^|[\W_])(err|ppl|r?mse|mae|wer)($|[\W_])", re.I),
 }
+"""The later wins, as in `iou_loss`."""
 _MISSING = "-"
 
 
@@ -38,12 +40,12 @@ def differing(runs: Sequence[Summary]) -> list[str]:
     return [name for name in names if len({_key(run, name) for run in runs}) > 1]
 
 
-def versions(runs: Sequence[Summary]) -> dict[str, int]:
+def versions(runs: Sequence[Summary]) -> dict[Summary, int]:
     """By run, a number that those with the same code share."""
     is_whole = all(run.all_code for run in runs)
-    codes = {run.name: run.all_code if is_whole else run.main_code for run in runs}
+    codes = {run: run.all_code if is_whole else run.main_code for run in runs}
     order = list(dict.fromkeys(codes.values()))
-    return {name: order.index(code) + 1 for name, code in codes.items()}
+    return {run: order.index(code) + 1 for run, code in codes.items()}
 
 
 def metric_names(runs: Sequence[Summary]) -> list[str]:
@@ -73,7 +75,7 @@ def table(runs: Sequence[Summary], columns: Sequence[Column]) -> list[list[str]]
         [
             run.name,
             run.status,
-            *[f"version {code[run.name]}"] * has_code,
+            *[f"version {code[run]}"] * has_code,
             *(setting(run, name) for name in names),
             *(_MISSING if (x := column.of(run)) is None else brief_value(x) for column in columns),
         ]
@@ -108,8 +110,9 @@ def grouped(
 
 
 def setting(run: Summary, name: str) -> str:
-    """Numbers are whole, since two that differ must not look alike."""
-    return one_line(str(run.settings[name]), 60) if name in run.settings else _MISSING
+    """Two that differ never look alike."""
+    text = " ".join(str(run.settings.get(name, _MISSING)).split())
+    return text if len(text) <= 60 else f"{text[:15]}...{text[-25:]} {digest(text)[:7]}"
 
 
 def _key(run: Summary, name: str) -> object:

@@ -56,7 +56,10 @@ class Summary:
         for config in (spec.config, own.config if isinstance(own, TrialSpec) else None):
             for name, value in flatten(thaw(config or {})).items():
                 found[name.removeprefix("train_loop_config/")] = value
-        return found
+        if start := spec.start_from:
+            found["start_from"] = f"{start.asked} {start.version[:7]}".strip()
+        need = own.resources if isinstance(own, TrialSpec) else spec.resources
+        return {"workers": f"{need.fewest}:{need.workers}" if need.fewest else need.workers} | found
 
     @cached_property
     def metrics(self) -> dict[str, Span]:

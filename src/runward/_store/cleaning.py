@@ -6,6 +6,7 @@ point the run reads as it ended, less what is gone, and the same command goes on
 
 import asyncio
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -27,14 +28,20 @@ from runward._store.folder import Folder, is_url
 from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
 
-_OF_EACH_PART = (
-    *("logs/rank-*.log", "logs/validation-*.log", "logs/attempt-[0-9]*", "metrics/rank-*.jsonl"),
-    *("error.txt", "returned-*", "polled", "mailbox", "job/script", "job/attempt-[0-9]*"),
-)
-_OF_THE_ROOT = (
-    *("code/*.pickle", "code/*.start", "code/*.source", "code/.uses", "results/index-*.jsonl"),
-    *("results/worker_*.msgpack", "requests", "standby", "awaited-by", "controller.log"),
-)
+_HEX = "[0-9a-f]+"
+_OF_EACH_PART = {
+    ".": r"error\.txt|polled|mailbox|returned-\d+-\w+\.(json|pickle|txt)",
+    "logs": r"(rank-\d+|validation-.+)\.log|attempt-\d+\.(out|err|log)",
+    "metrics": r"rank-\d+\.jsonl",
+    "job": r"script|attempt-\d+\.(sh|out|err|log|claim|outcome|starts)|\..+\.direct(\.sh)?",
+    "views/rank-*": rf"{_HEX}\.start",
+}
+_OF_THE_ROOT = {
+    ".": r"requests|standby|awaited-by|controller\.log",
+    "code": rf"{_HEX}\.(pickle|start|source)|\.uses",
+    "results": r"index-\d+\.jsonl|worker_.+\.msgpack",
+}
+"""By folder, the names that are runward's."""
 _FOLDERS = (
     *(
         "checkpoints",
@@ -79,8 +86,8 @@ def of_run(snapshot: Snapshot) -> Deletion:
     parts = [root.of(name) for name in snapshot.tree]
     if read := next((part for part in parts if being_read(part)), None):
         raise UsageError(f"a process is reading a checkpoint of {read.name}")
-    own = [x for part in parts for pattern in _OF_EACH_PART for x in part.path.glob(pattern)]
-    own += [x for pattern in _OF_THE_ROOT for x in root.root.glob(pattern)]
+    own = [path for part in parts for path in _named_in(part.path, _OF_EACH_PART)]
+    own += _named_in(root.root, _OF_THE_ROOT)
     own = [x for x in own if x.suffix != ".source" or holds_only_copies(x)]
     own = [x for x in own if x.parent.resolve().is_relative_to(root.root.resolve())]
     runs = snapshot.tree.items()
@@ -122,6 +129,11 @@ def perform(deletion: Deletion) -> None:
         for folder in (*map(str, root.of(name).views.glob("rank-*")), *_FOLDERS):
             with suppress(OSError):  # Only if it is empty.
                 (root.of(name).path / folder).rmdir()
+
+
+def _named_in(home: Path, patterns: dict[str, str]) -> Iterator[Path]:
+    for folder, pattern in patterns.items():
+        yield from (x for x in home.glob(f"{folder}/*") if re.fullmatch(pattern, x.name))
 
 
 def _check_ended(snapshot: Snapshot) -> None:

@@ -7,8 +7,7 @@ import ast
 import importlib
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from pathlib import Path, PurePath
 from types import ModuleType
@@ -18,6 +17,10 @@ from runward._values.fingerprint import is_installed
 from runward._values.identity import PLAIN
 
 ProcessState = dict[str, Any]
+_LITERAL = (
+    *(ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Load),
+    *(ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop),
+)
 
 
 def taken() -> ProcessState:
@@ -37,7 +40,8 @@ def restore(state: ProcessState) -> None:
         if not is_object:
             _put(importlib.import_module(module), name, value)
         elif hasattr(sys.modules.get(module), name):
-            vars(getattr(sys.modules[module], name)).update(value)
+            for attribute, each in value.items():
+                setattr(getattr(sys.modules[module], name), attribute, each)
     if "dtype" in state:
         importlib.import_module("torch").set_default_dtype(state["dtype"])
     if "gradients" in state:
@@ -65,29 +69,43 @@ def _is_imported(name: str, module: object) -> bool:
 def _set_in(module: ModuleType) -> Iterator[tuple[str, str, bool, Any]]:
     """Literals that have changed since, and what has been set on objects such as `Config()`.
 
-    A variable that the module works out, such as a device or a path, is left to each host.
+    A variable that the module works out, such as a device or a path, is left to each host. So is
+    the record of a set-up that the module has done in this process.
     """
-    for name, node in _assigned_once(module):
-        value = vars(module).get(name)
-        if isinstance(node, ast.Call) and not (node.args or node.keywords or callable(value)):
-            if attributes := _set_on(value):
-                yield module.__name__, name, True, attributes
-            continue
-        with suppress(ValueError, TypeError):
-            if (
-                name in vars(module)
-                and _is_plain(value)
-                and repr(value) != repr(ast.literal_eval(node))
-            ):
-                yield module.__name__, name, False, value
-
-
-def _assigned_once(module: ModuleType) -> Iterator[tuple[str, ast.expr]]:
-    """The names that no other statement outside a function could have changed during the import."""
     try:
-        body = ast.parse(Path(str(module.__file__)).read_bytes()).body
+        tree = ast.parse(Path(str(module.__file__)).read_bytes())
     except (OSError, SyntaxError, ValueError):
         return
+    own, assigned = vars(module), dict(_assigned_once(tree.body))
+    changed = _changed(assigned, own)
+    is_whole = all(map(_is_plain, changed.values()))
+    managed = {name for x in ast.walk(tree) if isinstance(x, ast.Global) for name in x.names}
+    for name, value in changed.items():
+        if _is_plain(value) and (name not in managed or (is_whole and name[0] != "_")):
+            yield module.__name__, name, False, value
+    for name, node in assigned.items():
+        is_made = isinstance(node, ast.Call) and not (node.args or node.keywords)
+        if is_made and not callable(own.get(name)) and (attributes := _set_on(own.get(name))):
+            yield module.__name__, name, True, attributes
+    for each in tree.body:
+        if isinstance(each, ast.ClassDef) and type(cls := own.get(each.name)) is type:
+            found = _changed(dict(_assigned_once(each.body)), vars(cls))
+            if found and all(map(_is_plain, found.values())):
+                yield module.__name__, each.name, True, found
+
+
+def _changed(assigned: dict[str, ast.expr], now: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for name, node in assigned.items():
+        if name in now and all(isinstance(each, _LITERAL) for each in ast.walk(node)):
+            first = eval(compile(ast.Expression(node), "<literal>", "eval"))
+            if not _is_plain(now[name]) or repr(now[name]) != repr(first):
+                found[name] = now[name]
+    return found
+
+
+def _assigned_once(body: list[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
+    """The names that no other statement outside a function could have changed during the import."""
     definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
     nodes = [x for each in body if not isinstance(each, definitions) for x in ast.walk(each)]
     changed = (x for x in nodes if isinstance(getattr(x, "ctx", None), ast.Store))
@@ -95,7 +113,7 @@ def _assigned_once(module: ModuleType) -> Iterator[tuple[str, ast.expr]]:
     for each in body:
         match each:
             case ast.Assign([ast.Name(name)], node) | ast.AnnAssign(ast.Name(name), _, node):
-                if node and stores[name] == 1:
+                if node and stores[name] == 1 and not name.startswith("__"):
                     yield name, node
 
 

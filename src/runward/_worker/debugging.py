@@ -5,7 +5,8 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import cache
+from typing import Any, TextIO
 
 from runward._model.errors import UsageError
 from runward._os.processes import TERMINAL_VARIABLE
@@ -32,11 +33,17 @@ def install(rank: int, tell: Callable[[bool], None]) -> None:
         sys.breakpointhook = stop_here
 
 
+@cache
+def _opened(terminal: str, pid: int) -> tuple[TextIO, TextIO]:
+    """Once for each process, which would otherwise wait for its own lock."""
+    fd = os.open(terminal, os.O_RDWR | os.O_NOCTTY)
+    return os.fdopen(fd), os.fdopen(os.dup(fd), "w", 1)
+
+
 def _debugger(terminal: str, tell: Callable[[bool], None]) -> Any:
     import pdb
 
-    fd = os.open(terminal, os.O_RDWR | os.O_NOCTTY)
-    keys, screen = os.fdopen(fd), os.fdopen(os.dup(fd), "w", 1)
+    keys, screen = _opened(terminal, os.getpid())
 
     class Debugger(pdb.Pdb):
         """Ranks take turns: one keeps the terminal until it is told to continue."""

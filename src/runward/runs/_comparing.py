@@ -1,5 +1,6 @@
 """Choosing runs by their names, patterns and tags, and giving them as a table."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,7 @@ def dataframe(
 
     runs = summaries(texts("a run's name", names), texts("a tag", tags), storage_path)
     code = versions(runs)
-    return _result.dataframe([_row(run, code[run.name]) for run in runs])
+    return _result.dataframe([_row(run, code[run]) for run in runs])
 
 
 def _row(run: "Summary", code: int) -> dict[str, Any]:
@@ -53,4 +54,7 @@ def summaries(
         if {*tags} <= {*snapshot.settings.tags}:
             parts = map(snapshot.of, snapshot.trials) if snapshot.kind == "sweep" else [snapshot]
             found |= {str(part.folder.path): Summary(part) for part in parts}
+    times = Counter(run.name for run in found.values())
+    for path, run in found.items():
+        run.name = path if times[run.name] > 1 else run.name
     return list(found.values())

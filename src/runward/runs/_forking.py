@@ -1,20 +1,20 @@
 """From what a person gives as `start_from` to files that the new run holds itself."""
 
 import os
-import shutil
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from runward._model.errors import RunNotFoundError, RunwardError, UsageError
 from runward._model.spec import StartingPoint, TrainSpec
 from runward._model.states import State
 from runward._store import files
 from runward._store.chains import awaited_by
-from runward._store.checkpoints import ranks
 from runward._store.checkpoints.checkpoint import Checkpoint
-from runward._store.checkpoints.pins import owner_of, pinned
 from runward._store.folder import Folder, StrPath, absolute, is_run, is_url
 from runward._store.snapshot import Snapshot
 from runward._values.arguments import filled
+from runward._values.fingerprint import digest
 from runward.runs._fetching import chosen_checkpoint
 from runward.runs._reading import locate, read
 from runward.runs._run import Run
@@ -23,21 +23,13 @@ StartFrom = StrPath | Run | Checkpoint
 
 
 class StartingFiles:
-    """A folder in `code`: hard links to a run's checkpoint, or a copy of anything else."""
+    """A folder in `code`. It is a copy: through hard links, a fork could overwrite its source."""
 
     def __init__(self, source: str) -> None:
         self.name, self._source = f"{os.urandom(8).hex()}.start", source
 
     def save(self, folder: Folder) -> None:
-        target, source = folder.code / self.name, Path(self._source)
-        if is_url(self._source):
-            Checkpoint(self._source).to_directory(target)
-        elif owner_of(source):
-            with pinned(source):
-                names = files.without_drafts(files.names_below(source))
-                ranks.link(source, files.make_folder(target), {name: name for name in names})
-        else:
-            shutil.copytree(source, target)
+        Checkpoint(self._source).to_directory(target := folder.code / self.name)
         files.seal_tree(target)
 
 
@@ -63,18 +55,18 @@ def starting_point(
     if own and earlier and (earlier.has_results or not earlier.root.is_terminal):
         return own, []
     try:
-        source = _source_of(asked, folder, spec)
+        return _found(asked, folder, spec)
     except RunwardError:
         if own:
             return own, []
         raise
-    found = StartingFiles(source)
-    return StartingPoint(asked, source, found.name), [found]
 
 
-def _source_of(asked: str, folder: Folder, spec: TrainSpec) -> str:
+def _found(
+    asked: str, folder: Folder, spec: TrainSpec
+) -> tuple[StartingPoint, list[StartingFiles]]:
     if is_url(asked):
-        return asked
+        return _of_files(asked, asked)
     name, is_best = asked.removesuffix(":best"), asked.endswith(":best")
     try:
         source = locate(name, folder.root.parent)
@@ -84,7 +76,7 @@ def _source_of(asked: str, folder: Folder, spec: TrainSpec) -> str:
             raise UsageError(
                 f"start_from is {asked!r}, which is no run, and no folder of a checkpoint's files"
             ) from None
-        return str(path)
+        return _of_files(asked, str(path))
     if source.root == folder.root:
         raise UsageError(f"{folder.name} can't start from itself: give the new run another name")
     snapshot = read(source)
@@ -97,4 +89,17 @@ def _source_of(asked: str, folder: Folder, spec: TrainSpec) -> str:
     if snapshot.kind in ("job", "map"):
         raise UsageError(f"{source.name} is a {snapshot.kind}, and has no checkpoint to start from")
     snapshot, kept = chosen_checkpoint(snapshot, is_best=is_best)
-    return snapshot.folder.locate(kept.manifest.location)
+    manifest, locate_in = kept.manifest, snapshot.folder.locate
+    start, held = _of_files(asked, locate_in(manifest.location))
+    version = digest(f"{snapshot.training.token} {snapshot.folder.run} {manifest.index}")
+    start = replace(start, version=version, is_aside=not manifest.is_resumable)
+    found = (each.manifest for each in snapshot.present().checkpoints.values())
+    if start.is_aside and not is_best and (earlier := [x for x in found if x.is_resumable]):
+        held.append(StartingFiles(locate_in(earlier[-1].location)))
+        start = replace(start, resume_code=held[-1].name)
+    return start, held
+
+
+def _of_files(asked: str, source: str) -> tuple[StartingPoint, list[StartingFiles]]:
+    held = StartingFiles(source)
+    return StartingPoint(asked, source, held.name), [held]

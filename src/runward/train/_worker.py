@@ -1,6 +1,5 @@
 """What the training function calls."""
 
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -144,7 +143,7 @@ def get_checkpoint(*, rank: int | None = None) -> Checkpoint | None:
     chosen = None if rank is None else whole("rank", rank, 0)
     session.note_read(location := session.latest())
     if not location and (start := session.launch.spec.start_from):
-        location = os.path.relpath(session.folder.code / start.code, session.folder.path)
+        return views.to_start(session.folder, start.code, session.rank, session.size, chosen)
     if not location:
         return None
     return views.to_resume(session.folder, location, session.rank, session.size, chosen)

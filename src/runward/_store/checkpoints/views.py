@@ -39,6 +39,15 @@ def to_resume(
     return RankCheckpoint(folder, whole, rank if chosen is None else chosen, index)
 
 
+def to_start(
+    folder: Folder, code: str, rank: int, workers: int, chosen: int | None = None
+) -> Checkpoint:
+    """The same, of the run's copy of what it is to start from."""
+    return to_resume(
+        folder, os.path.relpath(folder.code / code, folder.path), rank, workers, chosen
+    )
+
+
 def to_list(folder: Folder, location: str, rank: int, workers: int) -> Checkpoint:
     """Return a rank's view of a checkpoint, or all of it if another number of workers saved it."""
     whole, index = folder.locate(location), _index(folder, location)

@@ -4,6 +4,7 @@ Each worker has a copy, so a seeded one would give every worker's tasks the same
 """
 
 import gc
+import os
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -34,14 +35,17 @@ class SharedGenerators:
 
 
 def _reader_of_state(value: Any) -> Callable[[], object] | None:
+    """A task may seed the older kinds itself, so only those that it can't are watched."""
     numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return None if value is getattr(random.seed, "__self__", None) else value.getstate
-    if torch and isinstance(value, torch.Generator) and value is not torch.default_generator:
-        return lambda: value.get_state().tolist()
-    if numpy and isinstance(value, numpy.BitGenerator) and value is not numpy.get_bit_generator():
+    if isinstance(value, random.Random):
+        value.seed()
+    elif torch and isinstance(value, torch.Generator):
+        value.manual_seed(int.from_bytes(os.urandom(7)))
+    elif numpy and isinstance(value, numpy.SeedSequence):
+        return lambda: value.n_children_spawned
+    elif numpy and isinstance(value, numpy.BitGenerator):
         entropy = getattr(value.seed_seq, "entropy", None)
-        if not (isinstance(entropy, int) and entropy > _SEEDED_BY_HAND):
+        if entropy is not None and not (isinstance(entropy, int) and entropy > _SEEDED_BY_HAND):
             return lambda: repr(value.state)
         value.state = type(value)().state
     return None

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runward._model.errors import UsageError
+from runward._model.spec import StartingPoint
+from runward._store.checkpoints import views
 from runward._store.checkpoints.checkpoint import Checkpoint
 from runward.train._state import files
 from runward.train._state.group import Group
@@ -27,19 +29,28 @@ def take_parts(checkpoint: Checkpoint, asked: str, group: Group, parts: dict[str
             saved.restore(name, part, {}, group.tell)
 
 
-def announce_fork(checkpoint: Checkpoint, asked: str, group: Group) -> None:
+def to_go_on_from(checkpoint: Checkpoint, start: StartingPoint, group: Group) -> Checkpoint:
+    """The checkpoint for a fork that takes all the parts."""
+    asked, session = start.asked, group.session
+    if start.resume_code and session:
+        checkpoint = views.to_start(session.folder, start.resume_code, group.rank, group.size)
+    elif start.is_aside:
+        group.tell(
+            f"{asked} was saved outside the loop, with all that its code did to the parts there"
+        )
     with checkpoint.as_directory() as folder:
         step = _saved(Path(folder), asked, group).progress.step
     group.tell(
         f"going on from step {step} of {asked}, whose steps count towards epochs and max_steps. "
         'For its weights alone, give State start_parts=["model"]'
     )
+    return checkpoint
 
 
 def _saved(folder: Path, asked: str, group: Group) -> files.Saved:
     if not (folder / FILE).exists():
         raise UsageError(
-            f"no State has saved {asked}. Load it from get_checkpoint() yourself, before you make "
-            "the State, and give that start_parts=[]"
+            f"no State has saved {asked}. Give the State start_parts=[] and then, if state.step "
+            "is 0, load it from get_checkpoint() yourself"
         )
     return files.Saved(folder, asked, group.rank)

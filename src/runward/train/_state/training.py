@@ -18,7 +18,7 @@ from runward.train._config import ValidationTaskConfig
 from runward.train._state import files, parts, sharded
 from runward.train._state.checkpointer import Checkpointer
 from runward.train._state.feeds import Dealt
-from runward.train._state.forking import announce_fork, parts_named, take_parts
+from runward.train._state.forking import parts_named, take_parts, to_go_on_from
 from runward.train._state.group import Group
 from runward.train._state.progress import Limits, Progress
 from runward.train._state.reading import LoaderState, Reading
@@ -86,8 +86,7 @@ class Training:
             if checkpoint and start and start_parts is not None:
                 take_parts(checkpoint, start.asked, group, parts_named(found, start_parts))
             elif checkpoint:
-                if start:
-                    announce_fork(checkpoint, start.asked, group)
+                checkpoint = to_go_on_from(checkpoint, start, group) if start else checkpoint
                 self._resumption = Resumption(checkpoint, group, found, self.progress.copy())
                 self._go_on_from(self._resumption.saved, keeps_seed=seed is None)
             self._checkpointer = Checkpointer(session, group, found, save_every, self._stopwatch)
