@@ -88,10 +88,7 @@ def test_a_status_that_came_and_went_between_two_looks_is_told(storage):
     assert list(watcher.look()) == []
 
 
-MAP = pytest.param("map", marks=pytest.mark.xfail(strict=True, reason="its workers get lines"))
-
-
-@pytest.mark.parametrize("name", ["restarted", "=hostile", "sweep", MAP, "job"])
+@pytest.mark.parametrize("name", ["restarted", "=hostile", "sweep", "map", "job"])
 def test_the_last_lines_of_a_replay_are_the_export(storage, name):
     lines = list(Watcher(Folder(storage / name), from_birth=True).look())
     assert latest(lines) == latest(exported(name))

@@ -57,7 +57,7 @@ class Watcher:
         journal, entries = read_on(self.folder.journal, earlier)
         for entry in entries:
             for run in _changed_by(entry, journal.tree):
-                is_owned = self.folder.run == ROOT and journal.tree[run].role is not Role.ALLOCATION
+                is_owned = self.folder.run == ROOT and journal.tree[run].role in (None, Role.TRIAL)
                 if is_owned or self.folder.run == run:
                     then = Snapshot(self.folder.of(run), journal, held=True)
                     # Between an attempt's end and the move that follows, the detail is nonsense.
