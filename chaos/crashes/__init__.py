@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SUBJECTS = ("run", "sweep", "job", "run_in_job")
+SUBJECTS = ("run", "sweep", "job", "run_in_job", "mapped")
 
 
 def report_on(subject, recoveries=None, failures=None, seed=0):

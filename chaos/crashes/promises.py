@@ -1,18 +1,25 @@
 """What a run's folder must hold, given what its program and the scheduler had been told."""
 
 import json
+import pickle
 from pathlib import Path
+from unittest import mock
 
 from chaos.checks import Violation, require
 from chaos.crashes.power import OUTSIDE
 from chaos.crashes.subjects import STEPS, VALUE, files_of
 from runward import runs
+from runward._core.task_queue import positions
 from runward._model.errors import RunwardError
+from runward._model.tasks import Given
 from runward._protocol.mailbox import Mailbox
 from runward._store.checkpoints import views
 from runward._store.folder import Folder, is_run
 from runward._store.metrics import read_rows
 from runward._store.snapshot import Snapshot
+from runward._store.tasks import results
+from runward._store.tasks.log import LogReader
+from runward.runs._values import results_of
 
 RUN = "runs/r"
 
@@ -43,6 +50,9 @@ def check(root: Path, code):
             if snapshot.kind != "job":
                 _check_checkpoints(snapshot.of(name), max(confirmed, default=0))
         require(snapshot.status == "FINISHED" or ["finished"] not in notes, "FINISHED was lost")
+        if snapshot.kind == "map":
+            _check_tasks(snapshot, {int(words[1]) for words in notes if words[0] == "task"})
+            return
         for each in snapshot.with_trials():
             if each.status == "FINISHED" and not each.trials:
                 _check_results(each)
@@ -107,6 +117,19 @@ def _check_checkpoints(snapshot, confirmed):
     require(max(steps) >= confirmed, f"step {confirmed} was confirmed, and is lost")
     reported = {row.metrics["step"] for row in read_rows(folder.metrics(0))}
     require(reported >= {*steps[1:]}, f"the metrics are only those of {reported}")
+
+
+def _check_tasks(snapshot, begun):
+    """Workers may outlast their controller, so its successor must know which tasks they have."""
+    lines = (line for _, line in LogReader(snapshot.folder, snapshot.run).read())
+    given = {at for line in lines if isinstance(line, Given) for at in positions(line.ranges)}
+    require(begun <= given, f"the tasks {begun - given} have begun, but are not on record")
+    with mock.patch.object(results, "LAG_S", 0):
+        found = results_of(snapshot)
+        done = {at for at in found.order if at not in found.failed}
+        is_whole = all(pickle.loads(found[at].value) == [at] * 100 for at in done)
+    require(is_whole, "a value is recorded, but isn't whole")
+    require(snapshot.status != "FINISHED" or len(done) == STEPS, "FINISHED with values missing")
 
 
 def _check_results(snapshot):

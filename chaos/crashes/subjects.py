@@ -9,7 +9,7 @@ from pathlib import Path
 from runward import backends, train, tune
 from runward._controller import hosting
 from runward._model.errors import RunwardError
-from runward.jobs import Job
+from runward.jobs import Job, Map
 from runward.train.collective import barrier
 
 STEPS = 3
@@ -64,7 +64,19 @@ def run():
 
 
 def run_in_job():
-    fit(2, stages=True, backend=backends.Cluster(**SLURM, controllers_in_jobs=False))
+    Path("start").mkdir(exist_ok=True)
+    Path("start/state").write_text("0")
+    cluster = backends.Cluster(**SLURM, controllers_in_jobs=False)
+    fit(2, stages=True, backend=cluster, start_from="start")
+
+
+def task(item):
+    note("task", item)
+    return [item] * 100
+
+
+def mapped():
+    Map(task, range(STEPS), name="r", max_workers=1).run()
 
 
 def sweep():

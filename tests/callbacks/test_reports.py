@@ -14,8 +14,9 @@ from runward._model.records import CheckpointCommitted
 from runward._model.reports import Row
 from runward._store import files
 from runward._store.folder import Folder
+from tests.core.kit import training
 
-RUNNING = History(spec=None, created_at=0.0, attempts=[Attempt(1, 0.0)])
+RUNNING = History(spec=training(2), created_at=0.0, attempts=[Attempt(1, 0.0)])
 
 
 def row(attempt, report, **metrics):
@@ -36,7 +37,7 @@ def told(reports):
 
 
 def test_a_report_waits_for_every_rank_and_for_the_end_of_its_line(folder):
-    reports, line = Reports(folder, 2, (1, 0)), msgspec.json.encode(row(1, 1))
+    reports, line = Reports(folder, RUNNING, 2, (1, 0)), msgspec.json.encode(row(1, 1))
     write(folder, 0, row(1, 1), row(1, 2), row(2, 1))
     files.append(folder.metrics(1), line[:9])
     assert told(reports) == []
@@ -47,7 +48,7 @@ def test_a_report_waits_for_every_rank_and_for_the_end_of_its_line(folder):
 
 
 def test_a_report_whose_checkpoint_is_on_its_way_is_held_back(folder):
-    reports, saving = Reports(folder, 2, (1, 0)), replace(row(1, 2), has_checkpoint=True)
+    reports, saving = Reports(folder, RUNNING, 2, (1, 0)), replace(row(1, 2), has_checkpoint=True)
     write(folder, 0, row(1, 1), row(1, 2), row(1, 3), row(2, 1))
     write(folder, 1, row(1, 1), saving, row(1, 3), row(2, 1))
     assert reports.clear_to(RUNNING) == (1, 1)
@@ -58,7 +59,7 @@ def test_a_report_whose_checkpoint_is_on_its_way_is_held_back(folder):
 
 def test_a_backlog_stays_on_disk(folder):
     write(folder, 0, *(row(1, n, text="x" * 2000) for n in range(1, 5001)))
-    reports = Reports(folder, 1, (1, 0))
+    reports = Reports(folder, RUNNING, 1, (1, 0))
     tracemalloc.start()
     reports.clear_to(RUNNING)
     count = sum(1 for _ in reports.through((2, 0)))

@@ -86,7 +86,7 @@ _SLURM_SITE = {'queue="gpu"': 'queue="main"', '"4h"': '"1h"', "/scratch/ada/runs
 
 STAGES = {
     ("README.md", "python"): Stage(finished=2),
-    ("README.md", "sh"): Stage(finished=4),
+    ("README.md", "sh"): Stage(before="touch data; echo data > files.txt", finished=5),
     ("callbacks.md", "python"): Stage(
         before=_LOOP,
         after="""

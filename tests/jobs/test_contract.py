@@ -46,7 +46,7 @@ def test_a_script_from_windows_gets_its_inputs_and_gives_its_outputs(desk):
     assert desk.queue() == []
     assert desk.recorded_exit(desk.job_id()) == 0
     assert written_by_others(desk.storage) == []
-    assert "runward resume" in desk.submit("true").wait(2).output
+    assert "differs from this one in its script" in desk.submit("true").wait(2).output
 
 
 def test_a_failure_is_told_once_and_the_schedulers_record_agrees(desk):

@@ -30,7 +30,9 @@ def test_a_refusal_names_the_directive_and_is_not_retried(where, directive, code
 def test_a_job_that_never_ran_leaves_its_name_for_the_fixed_one(on_slurm):
     assert "and submit it again" in on_slurm.submit("#SBATCH -p gpu\ntrue").wait(1).output
     on_slurm.submit("#SBATCH -p main\ntrue").wait(0)
-    assert "needs a new name" in on_slurm.submit("#SBATCH -p main\ntrue").wait(2).output
+    assert "is not run again" in on_slurm.submit("#SBATCH -p main\ntrue").wait(0).output
+    assert "needs a new name" in on_slurm.submit("#SBATCH -p main\nfalse").wait(2).output
+    assert len(on_slurm.jobs()) == 2
 
 
 def test_a_job_that_slurm_can_never_run_is_cancelled(on_slurm):

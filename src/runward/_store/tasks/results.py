@@ -28,7 +28,7 @@ class ResultsWriter:
     def write(self, results: Sequence[t.TaskResult | msgspec.Raw]) -> tuple[str, int, int]:
         """Returns the file's name and the chunk's offset and size, once that is flushed."""
         data, offset = msgspec.msgpack.encode(results), self._size
-        files.make_folder(self._path.parent, durably=not offset)
+        files.make_folder(self._path.parent)  # The controller has made it, but a cache may lag.
         with open(files.open_to_append(self._path), "ab") as file:
             file.write(data)
             file.flush()
