@@ -54,13 +54,15 @@ class Values(Sequence[Any]):
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._owned = folder, set[Path]()
-        self._snapshot = next(watch(folder, 0, is_whole=True))
-        self._results, self._argv = results_of(self._snapshot), self._snapshot.run.spec.command
-        spec = self._snapshot.run.spec
-        assert isinstance(spec, MapSpec)
-        self._items_file = folder.code / spec.tasks.items
-        if self._items_file.stat().st_uid == os.geteuid():  # A later start deletes the file.
-            self._owned.add(self._items_file)
+        try:
+            self._snapshot = next(watch(folder, 0, is_whole=True))
+            self._results, spec = results_of(self._snapshot), self._snapshot.run.spec
+            assert isinstance(spec, MapSpec)
+            self._argv, self._items_file = spec.command, folder.code / spec.tasks.items
+            if self._items_file.stat().st_uid == os.geteuid():  # A later start deletes the file.
+                self._owned.add(self._items_file)
+        except OSError as error:
+            raise RunwardError(f"can't read the values of {folder.name}: {error}") from None
 
     def __repr__(self) -> str:
         ended, failed = len({*self._results.order}), len(self._results.failed)
