@@ -203,6 +203,7 @@ class MapMachine(Supervisor):
     def _give(self, source: t.Source, ranges: t.Ranges) -> None:
         worker = source.worker
         if ranges:
+            self._samples = self._samples or [(self._now, self._queue.done + self._queue.failed)]
             self._log(t.Given(source, ranges, is_first=worker not in self._fed))
         (self._fed if ranges else self._dismissed).add(worker)
         self._emit(i.Post(worker, e.TasksChosen(source, ranges)))
