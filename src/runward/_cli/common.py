@@ -41,6 +41,17 @@ after_option = click.option(
 tag_option = click.option(
     "--tag", "tags", multiple=True, metavar="TAG", help="A label for ls and compare to choose by."
 )
+tag_filter = click.option(
+    "--tag", "tags", multiple=True, metavar="TAG", help="Only runs that have this tag."
+)
+input_option = click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    metavar="PATH",
+    shell_complete=completion.files,
+    help="Send this to a cluster's host, although git ignores it or it is large.",
+)
 detach_option = click.option("--detach", is_flag=True, help="Run the controller in the background.")
 
 

@@ -3,13 +3,14 @@
 import click
 
 from runward._cli import completion
+from runward._cli.common import tag_filter
 from runward._model.errors import UsageError
 from runward._values.words import columns
 
 
 @click.command()
 @click.argument("names", metavar="[RUN]...", nargs=-1, shell_complete=completion.runs)
-@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only runs that have this tag.")
+@tag_filter
 @click.option(
     "--metric",
     "metrics",

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import click
 
 from runward._cli import completion
-from runward._cli.common import after_option, detach_option, exit_as, tag_option
+from runward._cli.common import after_option, detach_option, exit_as, input_option, tag_option
 from runward._cli.resources import scheduler_options
 from runward._cli.script_layout import Layout
 from runward._model.errors import UsageError
@@ -150,14 +150,7 @@ _OPTIONS = [
     ),
     click.option("--gpus", "--gpus-per-node", type=click.IntRange(0), help="GPUs on each node."),
     scheduler_options(short_time=False),
-    click.option(
-        "--input",
-        "inputs",
-        multiple=True,
-        metavar="PATH",
-        shell_complete=completion.files,
-        help="Send this to a cluster's host, although git ignores it or it is large.",
-    ),
+    input_option,
     click.option(
         "--start-from",
         metavar="RUN[:best]|FOLDER",

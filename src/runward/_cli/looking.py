@@ -7,7 +7,7 @@ import click
 from msgspec.structs import replace
 
 from runward._cli import completion
-from runward._cli.common import age_s, exit_as, run_argument, status_line
+from runward._cli.common import age_s, exit_as, run_argument, status_line, tag_filter
 from runward._cli.logs import logs
 from runward._cli.why import why
 from runward._model.errors import UsageError
@@ -48,7 +48,7 @@ _STATUSES = [*STATUSES, UNREADABLE]
     type=click.Choice(["train", "sweep", "map", "job"]),
     help="May be repeated.",
 )
-@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only runs that have this tag.")
+@tag_filter
 @click.option(
     "--show",
     "shown",

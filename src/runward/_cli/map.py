@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import click
 
 from runward._cli import completion
-from runward._cli.common import after_option, detach_option, exit_as, tag_option
+from runward._cli.common import after_option, detach_option, exit_as, input_option, tag_option
 from runward._cli.resources import scheduler_options
 from runward._cli.script_layout import Layout
 from runward._model.errors import UsageError
@@ -44,14 +44,7 @@ MAX_LINE = 128 * 1024
 )
 @click.option("--max-jobs", type=click.IntRange(1), help="The most batch jobs at once: 4.")
 @scheduler_options(short_time=True, memory_for="For each task")
-@click.option(
-    "--input",
-    "inputs",
-    multiple=True,
-    metavar="PATH",
-    shell_complete=completion.files,
-    help="Send this to a cluster's host, although git ignores it or it is large.",
-)
+@input_option
 @click.option(
     "--allow-change", is_flag=True, help="Keep the earlier values though the command has changed."
 )

@@ -43,17 +43,15 @@ _OF_THE_ROOT = {
 }
 """By folder, the names that are runward's."""
 _FOLDERS = (
-    *(
-        "checkpoints",
-        "manifests",
-        "inventory",
-        "views",
-        "logs",
-        "metrics",
-        "job",
-        "code",
-        "results",
-    ),
+    "checkpoints",
+    "manifests",
+    "inventory",
+    "views",
+    "logs",
+    "metrics",
+    "job",
+    "code",
+    "results",
     ".",
 )
 

@@ -65,6 +65,11 @@ def is_installed(file: str) -> bool:
     return "-packages/" in file or file.startswith(_NOT_THE_USERS)
 
 
+def is_users_module(module: object) -> bool:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return isinstance(file, str) and not is_installed(file)
+
+
 def bound_values(function: FunctionType) -> dict[str, Any]:
     """A function's defaults, and the variables of its closure."""
     parameters = inspect.signature(function, follow_wrapped=False).parameters.values()

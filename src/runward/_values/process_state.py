@@ -13,7 +13,7 @@ from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any
 
-from runward._values.fingerprint import is_installed
+from runward._values.fingerprint import is_users_module
 from runward._values.identity import PLAIN
 
 ProcessState = dict[str, Any]
@@ -62,8 +62,8 @@ def _put(module: ModuleType, name: str, value: Any) -> None:
 
 def _is_imported(name: str, module: object) -> bool:
     own = getattr(module, "__dict__", {})
-    file, is_named = own.get("__file__"), own.get("__name__") == name and "main__" not in name
-    return is_named and isinstance(file, str) and file.endswith(".py") and not is_installed(file)
+    is_named = own.get("__name__") == name and "main__" not in name
+    return is_named and is_users_module(module) and own["__file__"].endswith(".py")
 
 
 def _set_in(module: ModuleType) -> Iterator[tuple[str, str, bool, Any]]:

@@ -23,7 +23,7 @@ from runward._store.code.pickles import Code
 from runward._store.folder import Folder, StrPath, is_url
 from runward._store.intent import Intent
 from runward._store.tasks.items import NewItems
-from runward._values import placeholders
+from runward._values import placeholders, process_state
 from runward._values.arguments import amount, optional, texts, whole
 from runward._values.configs import texts_in
 from runward._values.units import parse_size_mb
@@ -180,9 +180,11 @@ class Map:
         folder = self._unfinished = self._unfinished or run_folder(
             config.name, config.storage_path, stem.strip("<>"), config.backend
         )
-        worker, code = build(
-            Training(task, None, self._need, retry=_FOR_WORKERS, is_mapped=True), config, folder
+        state = {} if isinstance(task, Script) else process_state.taken()
+        training = Training(
+            task, None, self._need, retry=_FOR_WORKERS, is_mapped=True, process_state=state
         )
+        worker, code = build(training, config, folder)
         tasks = Tasks(items.name, items.count, items.digest, self._timeout_s)
         own = {name for name in files_in(worker.experiment) if os.path.abspath(name) in self._files}
         keys = set(map(Part.CONTENT.key, own))

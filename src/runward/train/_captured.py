@@ -23,7 +23,6 @@ from runward._values.fingerprint import (
     is_installed,
     settings,
 )
-from runward._values.identity import identity
 
 _DATA_PACKAGES = ("numpy", "pandas", "polars", "pyarrow", "scipy", "sklearn", "torch", "xarray")
 
@@ -66,9 +65,12 @@ class _Search:
             self.visit_function(f"{name}/", value, indirect)
             return
         self._seen[id(value)] = value
-        if self._with_data and _is_data(value) and (found := identity(value)):
-            self.found[Part.CLOSURE.key(name)] = f"#{found.hex()[:12]}"
-            return
+        if self._with_data and _is_data(value):
+            from runward._values.identity import identity  # Only a map waits for hashlib to load.
+
+            if found := identity(value):
+                self.found[Part.CLOSURE.key(name)] = f"#{found.hex()[:12]}"
+                return
         inner = fields(value)
         if inner is None:
             inner, part = _attributes(value), indirect

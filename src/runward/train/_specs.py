@@ -27,7 +27,6 @@ from runward._store.code.contents import with_inputs
 from runward._store.code.pickles import Call, Code, Pickled
 from runward._store.folder import Folder, is_url
 from runward._store.intent import Intent
-from runward._values import process_state
 from runward._values.arguments import cpus_and_gpus, needs, texts
 from runward._values.metrics import view
 from runward.runs._chains import references
@@ -66,6 +65,7 @@ class Training(msgspec.Struct, frozen=True):
     """A script's own, in place of the `FailureConfig`'s."""
     is_mapped: bool = False
     """The function takes an item, and may be a class or a built-in."""
+    process_state: dict[str, Any] = {}
 
 
 def build(
@@ -143,7 +143,7 @@ def build_code(
         training.is_mapped or takes_config(function),
         training.trial_key,
         tuple(sys.argv),
-        process_state.taken() if training.is_mapped else {},
+        training.process_state,
     )
     code = ship(call, {"the training function": function, "train_loop_config": config})
     validation, validation_code = _validation(training.validation)

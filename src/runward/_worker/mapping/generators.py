@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from runward._values.fingerprint import is_installed
+from runward._values.fingerprint import is_installed, is_users_module
 from runward._worker.rendezvous import reseed
 
 MAX_VISITS = 100_000
@@ -53,7 +53,7 @@ def _reader_of_state(value: Any) -> Callable[[], object] | None:
 
 def _reachable(function: object) -> Iterator[object]:
     """What the function and the user's modules refer to, without going through libraries' code."""
-    found = [function, *(each for each in list(sys.modules.values()) if _is_users(each))]
+    found = [function, *(each for each in list(sys.modules.values()) if is_users_module(each))]
     seen = set(map(id, found))
     for value in found:
         yield value
@@ -67,11 +67,6 @@ def _may_lead_on(value: object) -> bool:
     if isinstance(value, FunctionType):
         return not is_installed(value.__code__.co_filename)
     if isinstance(value, type):
-        return value.__module__ == "__main__" or _is_users(sys.modules.get(value.__module__))
+        return value.__module__ == "__main__" or is_users_module(sys.modules.get(value.__module__))
     is_machinery = type(value).__module__.partition(".")[0] in ("logging", "runward")
     return not (is_machinery or isinstance(value, ModuleType | str | bytes | int | float))
-
-
-def _is_users(module: ModuleType | None) -> bool:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return isinstance(file, str) and not is_installed(file)
