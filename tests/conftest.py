@@ -1,3 +1,4 @@
+import os
 from contextlib import suppress
 
 import psutil
@@ -5,8 +6,13 @@ import pytest
 from hypothesis import settings
 
 from support import MARK, Lab
+from tests.trackers.offline import OFFLINE
 
 pytest_plugins = ["clusters.fixtures"]
+
+for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "WANDB_"))]:
+    del os.environ[_name]  # They may lead to the developer's own tracker.
+os.environ.update(OFFLINE)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

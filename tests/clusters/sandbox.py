@@ -21,6 +21,7 @@ from typing import Any, ClassVar, Self
 import psutil
 
 from support import eventually
+from tests.trackers.offline import OFFLINE
 
 USER = "ada"
 UID = 61_000
@@ -77,7 +78,7 @@ class Sandbox:
 
     def __init__(self) -> None:
         self.env = {"PATH": PATH, "PYTHONPATH": str(PROJECT / "src"), "LANG": "C.UTF-8"}
-        self.env |= _STAY_HOME
+        self.env |= _STAY_HOME | OFFLINE
         self.daemons: dict[str, Process] = {}
         self._daemon_argv: dict[str, tuple[str | Path, ...]] = {}
         self._cleanup = ExitStack()
