@@ -8,8 +8,10 @@ import pytest
 
 from runward import runs, train, tune
 from runward._model.errors import UsageError
+from runward._store.journal.segments import last_holder
 from runward.train.torch import State, TorchTrainer
-from tests.train.kit import contents, saved
+from support import eventually
+from tests.train.kit import contents, open_gate, pass_gate, saved
 
 pytestmark = pytest.mark.usefixtures("lab")
 
@@ -88,6 +90,50 @@ def test_a_source_that_will_not_do_is_refused_and_code_that_ignores_it_is_told(l
             fit(step_given, "fork", start_from=start)
     fit(lambda: 0, "deaf", start_from="base")
     assert "has not started from base" in lab.export("deaf")["warnings"][0]
+
+
+def start(loop, name, **settings):
+    return train.DataParallelTrainer(loop, run_config=train.RunConfig(name, **settings)).start()
+
+
+def pretrain():
+    train.report({}, saved(step=1))
+    pass_gate("go")
+    train.report({}, saved(step=2))
+
+
+def test_a_chain_takes_the_checkpoint_once_its_source_has_finished_whoever_controls_it(lab):
+    source = start(pretrain, "a")
+    eventually(lambda: source.export()["checkpoints"])
+    chained = {"start_from": "a", "after": "a"}
+    watched, orphan = (start(step_given, name, **chained) for name in ("watched", "orphan"))
+    sweep = tune.Tuner(step_given, run_config=train.RunConfig("sweep", **chained)).start()
+    with pytest.raises(UsageError, match="Put a in `after` too"):
+        start(step_given, "early", start_from="a", after="watched")
+    with pytest.raises(UsageError, match="no checkpoint is best"):
+        start(step_given, "best", start_from="a:best", after="a")
+    assert watched.export()["started_from"] is None
+    os.kill(last_holder(Path(orphan.path, "journal")).pid, signal.SIGKILL)
+    eventually(lambda: orphan.status == "UNATTENDED")
+
+    open_gate("go")
+    assert watched.result().return_value == {"step": 2}
+    assert [trial.metrics["step"] for trial in sweep.result()] == [2]
+    assert watched.export()["started_from"] == source.result().checkpoint.path
+    orphan.resume()
+    assert orphan.result().return_value == {"step": 2}
+    source.delete()
+    assert fit(step_given, "watched", start_from="a").return_value == {"step": 2}
+
+
+def test_a_chain_whose_source_saves_nothing_is_paused_until_that_is_mended():
+    start(lambda: pass_gate("go"), "a")
+    fork = start(step_given, "b", start_from="a", after="a")
+    open_gate("go")
+    eventually(lambda: fork.status == "PAUSED")
+    assert "it can't start from a: a has no checkpoint" in str(fork.export())
+    fit(pretrain, "a", fresh=True)
+    assert fork.result().return_value == {"step": 2}
 
 
 def trains(config):

@@ -10,14 +10,15 @@ from contextlib import suppress
 from runward._backends.batch.follow_up import FollowUp
 from runward._backends.batch.settings import settings_of
 from runward._batch.successor import statuses_of, with_successor
+from runward._controller import starting
 from runward._controller.controller import Controller
 from runward._controller.detaching import start_controller
 from runward._core.chain import awaited_jobs
-from runward._core.events import AwaitedRun, AwaitedSeen
+from runward._core.events import AwaitedRun, AwaitedSeen, StartNotTaken
 from runward._model.errors import RunwardError
 from runward._model.jobs import Phase
 from runward._model.records import ROOT
-from runward._model.spec import ClusterSpec, JobSpec, Spec
+from runward._model.spec import ClusterSpec, JobSpec, Spec, StartingPoint
 from runward._model.states import UNATTENDED, State
 from runward._os.threads import in_thread
 from runward._store import chains
@@ -31,6 +32,8 @@ from runward.schedulers import SchedulerError
 from runward.schedulers._registry import allocations_of
 
 MIN_GAP_S, MAX_GAP_S = 0.2, 5.0
+COPY_AGAIN_S = 60.0
+"""A checkpoint that could not be copied may be large, so it is not tried at every look."""
 
 
 class ChainWatcher:
@@ -42,6 +45,7 @@ class ChainWatcher:
         self._awaited = chains.awaited_by(lease.folder, self._spec)
         self._seen: dict[Folder, Snapshot] = {}
         self._followed: list[str] = []
+        self._not_taken: tuple[StartNotTaken, float] | None = None
 
     async def attend(self, controller: Controller) -> None:
         root, began = self._lease.tree.root, time.monotonic()
@@ -57,10 +61,25 @@ class ChainWatcher:
         if self._cluster and self._lease.tree.root.is_terminal:
             FollowUp(self._lease.folder, self._spec).cancel()
 
-    def _look(self) -> AwaitedSeen:
-        if not (unfinished := tuple(filter(None, map(self._unfinished, self._awaited)))):
-            self._take_outputs()
-        return AwaitedSeen(unfinished)
+    def _look(self) -> AwaitedSeen | StartNotTaken:
+        if unfinished := tuple(filter(None, map(self._unfinished, self._awaited))):
+            self._not_taken = None
+            return AwaitedSeen(unfinished)
+        self._take_outputs()
+        return self._take(start) if (start := self._spec.untaken_start) else AwaitedSeen(())
+
+    def _take(self, start: StartingPoint) -> AwaitedSeen | StartNotTaken:
+        """The checkpoint is chosen from the very reading in which its run was FINISHED."""
+        if self._not_taken is None or time.monotonic() > self._not_taken[1]:
+            path = self._lease.folder.root.parent / start.source
+            try:
+                root = next(x for x in self._seen if x.root in (path, path.parent))
+                source = self._seen[root].of(str(path.relative_to(root.root)))
+                return AwaitedSeen((), starting.take(start.asked, source, self._lease.folder))
+            except (OSError, RunwardError) as error:
+                again_at = time.monotonic() + COPY_AGAIN_S
+                self._not_taken = StartNotTaken(start.asked, str(error)), again_at
+        return self._not_taken[0]
 
     def _unfinished(self, folder: Folder) -> AwaitedRun | None:
         try:

@@ -25,7 +25,7 @@ from runward._present.changes import changes_of, check_changes, warnings
 from runward._present.reasons import say
 from runward._store import files, requests
 from runward._store.chains import check_chain, redone_since
-from runward._store.code.pickles import Code, python_version
+from runward._store.code.pickles import Code, python_version, save_all
 from runward._store.code.source import holds_only_copies
 from runward._store.folder import Folder, is_run
 from runward._store.format_1.python import with_current_python
@@ -60,11 +60,7 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
         raise RunwardError(f"can't read the run's folder {folder.path}: {error}") from None
     try:
         files.make_folder(folder.root, durably=True)
-        if code:
-            files.make_folder(folder.code)
-            for item in code:
-                item.save(folder)
-            files.sync(folder.code)
+        save_all(code, folder)
         yield intent
     except (OSError, RunwardError) as error:
         with suppress(OSError, RunwardError):  # The error may have come after the run was won.

@@ -16,13 +16,13 @@ class ChainMachine(Machine):
 
     def __init__(self, history: History) -> None:
         super().__init__(history)
-        self._unfinished: tuple[e.AwaitedRun, ...] | None = None
+        self._seen: e.AwaitedSeen | e.StartNotTaken | None = None
         self._is_over = False
 
     def _react(self, event: e.Event) -> None:
         match event:
-            case e.AwaitedSeen(unfinished):
-                self._unfinished = unfinished
+            case e.AwaitedSeen() | e.StartNotTaken():
+                self._seen = event
             case e.AbortRequested(reason):
                 self._abort(reason)
             case e.Signalled(signal, fatal=True):
@@ -33,17 +33,24 @@ class ChainMachine(Machine):
                 self._emit(r.SizeWanted(size))
         if self._is_over:
             return
-        if self.history.outcome or self._unfinished == ():
-            self._is_over = True
-            self._emit(r.WaitEnded(is_met=self.history.outcome is None))
-            self._emit(Begin())
-        elif self._unfinished:
-            self._show(self._unfinished)
+        match self._seen:
+            case _ if self.history.outcome:
+                self._make_way(r.WaitEnded(is_met=False))
+            case e.AwaitedSeen((), start):
+                self._make_way(r.WaitEnded(is_met=True, start_from=start))
+            case e.AwaitedSeen(unfinished):
+                self._show(unfinished, next(filter(None, map(_obstacle, unfinished)), None))
+            case e.StartNotTaken(asked, cause):
+                self._show((), Why.START_NOT_TAKEN(cause, asked=asked))
 
-    def _show(self, unfinished: tuple[e.AwaitedRun, ...]) -> None:
+    def _make_way(self, ended: r.WaitEnded) -> None:
+        self._is_over = True
+        self._emit(ended)
+        self._emit(Begin())
+
+    def _show(self, unfinished: tuple[e.AwaitedRun, ...], obstacle: Reason | None) -> None:
         history = self.history
         waiting: Text = ""
-        obstacle = next(filter(None, map(_obstacle, unfinished)), None)
         if pause := obstacle or (history.pause_wanted and Why.PAUSE_REQUESTED()):
             if history.state is not State.PAUSED or history.reason != pause:
                 self._move(State.SCHEDULING)

@@ -9,7 +9,7 @@ from runward._model.data import Data
 from runward._model.faults import Fault
 from runward._model.reasons import Text
 from runward._model.reports import Metrics, Row
-from runward._model.spec import TrialSpec
+from runward._model.spec import StartingPoint, TrialSpec
 from runward._model.tasks import Chunk, Ranges, Source
 
 # From the group machine. Most of its news is a record, and goes into the journal as it comes.
@@ -286,6 +286,15 @@ class AwaitedRun(Data, frozen=True):
 
 class AwaitedSeen(Data, frozen=True):
     unfinished: tuple[AwaitedRun, ...]
+    start_from: StartingPoint | None = None
+    """The checkpoint that has been copied for the run, once all have finished."""
+
+
+class StartNotTaken(Data, frozen=True):
+    """The awaited runs have finished, but the checkpoint to start from can't be had."""
+
+    asked: str
+    cause: Text
 
 
 # For a map and its workers.
@@ -348,6 +357,7 @@ Event = (
     | ChildSettled
     | ResultTold
     | AwaitedSeen
+    | StartNotTaken
     | TasksLoaded
     | FromWorker
     | WorkerEnded

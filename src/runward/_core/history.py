@@ -15,7 +15,7 @@ from runward._model.jobs import Submission
 from runward._model.reasons import Text, Why, is_for
 from runward._model.reports import Row
 from runward._model.retry import Decision, Spent
-from runward._model.spec import MapSpec, Spec, items_of
+from runward._model.spec import MapSpec, Spec, items_of, with_start
 from runward._model.states import HIDDEN, TERMINAL, State
 from runward._model.tasks import TaskCounts, TaskFailure
 from runward._model.timing import Timing
@@ -302,9 +302,10 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.warnings = [*self.warnings, warning][-MAX_WARNINGS:]
                 if is_for(warning, Why.RESIZE_WAITS) and self.attempts[-1].size:
                     self.attempts[-1].keeps_size = True
-            case r.WaitEnded(is_met):
+            case r.WaitEnded(is_met, start):
                 self.state, self.reason, self.waiting = State.INITIALIZING, "", ""
                 self.has_begun, self.wanted_at = is_met, time
+                self.spec = with_start(self.spec, start) if start else self.spec
             case r.Waiting(reason):
                 self.waiting = reason
             case r.AttemptStarted(number, checkpoint, at, allocation):
@@ -397,9 +398,8 @@ class History(msgspec.Struct, omit_defaults=True):
     def _open(self, record: r.Opened) -> None:
         if isinstance(record.spec, MapSpec) and not (record.is_handover or record.outcome):
             self.generation, self.task_failures = self.generation + 1, []
-        if (
-            self.is_terminal and record.spec != self.spec
-        ) or self.spec.awaits != record.spec.awaits:
+        is_redone = self.is_terminal and record.spec != self.spec
+        if is_redone or self.spec.awaits != record.spec.awaits or record.spec.untaken_start:
             self.has_begun = False
         old, new = self.spec.training, record.spec.training
         if record.from_scratch or not (old and new and old.sizes == new.sizes):

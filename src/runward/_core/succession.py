@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from runward._core.experiment import SEED
 from runward._core.tree import RunTree
 from runward._model.reasons import Reason, Why
-from runward._model.spec import JobSpec, MapSpec, RootSpec, SweepSpec
+from runward._model.spec import JobSpec, MapSpec, RootSpec, StartingPoint, SweepSpec, with_start
 from runward._model.states import State
 
 
@@ -37,8 +37,23 @@ def spec_to_run(tree: RunTree, new: RootSpec | None, *, new_token: str) -> RootS
     assert isinstance(old, RootSpec)
     if new is None or isinstance(new, JobSpec):
         return new if new and tree and tree.root.is_terminal else old
+    if new.untaken_start and (own := lasting_start(tree, new.untaken_start.asked)):
+        new = with_start(new, own)  # A controller has taken it since the launch looked.
     token = old.training.token if tree and old.training else new_token
     if not isinstance(new, SweepSpec):
         return new.with_training(replace(new.training, token=token))
     seed = new.trial.experiment.get(SEED, old.seed if isinstance(old, SweepSpec) else new.seed)
     return replace(new, trial=replace(new.trial, token=token), seed=int(seed))
+
+
+def taken_start(tree: RunTree, asked: str) -> StartingPoint | None:
+    """The run's own copy of what `asked` stood for, if it has one."""
+    training = tree.root.spec.training if tree else None
+    own = training.start_from if training else None
+    return own if own and own.code and own.asked == asked else None
+
+
+def lasting_start(tree: RunTree, asked: str) -> StartingPoint | None:
+    """A run that is live or has results keeps its files, whatever the source has by now."""
+    own = taken_start(tree, asked)
+    return own if own and (tree.has_results or not tree.root.is_terminal) else None

@@ -29,13 +29,13 @@ from runward._values import omega
 from runward._values.fingerprint import digest
 from runward._values.metrics import flatten
 from runward.backends import Cluster
+from runward.runs._elsewhere import see_earlier
 from runward.train._backends import (
     Backend,
     backend_spec,
     find_backend,
     origin_of,
     run_folder,
-    see_earlier,
 )
 from runward.train._experiment import digests_of_variables
 from runward.tune._planning import planned_sweep

@@ -24,6 +24,7 @@ class Why(StrEnum):
     AWAITS_RUNS = auto()
     AWAITED_RUN_ENDED = auto()
     AWAITED_RUN_GONE = auto()
+    START_NOT_TAKEN = auto()
 
     # Refusing a spec under the name of an existing run.
     NAME_OF_OTHER_KIND = auto()

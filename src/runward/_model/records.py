@@ -15,7 +15,7 @@ from runward._model.jobs import Submission
 from runward._model.reasons import Text
 from runward._model.reports import Metrics, Row
 from runward._model.retry import Decision, Spent
-from runward._model.spec import Spec, TrialSpec
+from runward._model.spec import Spec, StartingPoint, TrialSpec
 from runward._model.states import State
 from runward._model.tasks import TaskCounts, TaskFailure
 from runward._model.timing import Timing
@@ -73,6 +73,8 @@ class WaitEnded(Data, frozen=True, tag="WaitEnded"):
 
     is_met: bool
     """False if it is only to be ended."""
+    start_from: StartingPoint | None = None
+    """The checkpoint that it has taken from one of those runs."""
 
 
 class AttemptStarted(Data, frozen=True, tag="AttemptStarted"):

@@ -123,9 +123,9 @@ class StartingPoint(Data, frozen=True):
 
     asked: str
     source: str
-    """The path or URL that `asked` stood for then."""
+    """The path or URL that `asked` stood for then. Before that, the awaited run that will tell."""
     code: str = ""
-    """The folder in `code` that has the run's own copy."""
+    """The folder in `code` that has the run's own copy. Empty until the checkpoint is taken."""
     version: str = ""
     """Tells a run's checkpoint from any other that has had its path."""
     is_aside: bool = False
@@ -155,6 +155,12 @@ class _Spec(Data, frozen=True):
     def awaits(self) -> tuple[str, ...]:
         """The runs that must have finished first: paths, from the folder that this run is in."""
         return self.training.after if self.training else ()
+
+    @property
+    def untaken_start(self) -> StartingPoint | None:
+        """The run's `start_from`, while its checkpoint is still to come from an awaited run."""
+        start = self.training.start_from if self.training else None
+        return start if start and not start.code else None
 
     @property
     def code_files(self) -> set[str | None]:
@@ -372,6 +378,11 @@ class JobSpec(_Spec, frozen=True, tag="job"):
 WithWorkers = TrainSpec | SweepSpec | MapSpec
 RootSpec = WithWorkers | JobSpec
 Spec = RootSpec | TrialSpec
+
+
+def with_start(spec: Spec, start: StartingPoint) -> WithWorkers:
+    assert isinstance(spec, WithWorkers)
+    return spec.with_training(replace(spec.training, start_from=start))
 
 
 def tags_of(spec: Spec) -> tuple[str, ...]:

@@ -93,6 +93,7 @@ SENTENCES: dict[Why, str | Callable[..., str]] = {
     Why.AWAITS_RUNS: _awaits_runs,
     Why.AWAITED_RUN_ENDED: "it waits for {name}, which is {status}: {cause}",
     Why.AWAITED_RUN_GONE: "it waits for {name}, which can't be read: {cause}",
+    Why.START_NOT_TAKEN: "it can't start from {asked}: {cause}",
     Why.NAME_OF_OTHER_KIND: _other_kind,
     Why.JOB_FINISHED_BEFORE: "the job {name} has already ended {state}. It won't be run twice, "
     "even by `runward resume {handle}`. A new job needs a new name",

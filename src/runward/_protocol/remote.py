@@ -131,6 +131,11 @@ class Launch(Data, frozen=True, tag="Launch"):
     pickles: dict[str, int]
     named: tuple[str, ...]
     """The texts that may name files for the snapshot."""
+    starting: dict[str, str | dict[str, int | None]]
+    """Each folder of files to start from, by its name in `code`.
+
+    It is a path or a URL for the host to read, or else the files' uploads. None is an empty folder.
+    """
 
 
 class Check(Data, frozen=True, tag="Check"):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import tempfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,9 +22,13 @@ from runward._remote.pieces import pack
 from runward._remote.project import Project, digest_of
 from runward._remote.relocation import Relocation
 from runward._remote.sites import name_there
+from runward._store import files
+from runward._store.checkpoints.pins import pinned
 from runward._store.code.pickles import Code, Pickled, python_version
 from runward._store.code.selection import root_of
 from runward._store.code.source import Source
+from runward._store.code.starting import StartingFiles
+from runward._store.folder import is_url
 from runward._store.intent import Intent
 from runward._store.mirror import Site, site_of
 
@@ -50,24 +55,24 @@ def launch(intent: Intent, code: Sequence[Code]) -> p.Started:
         if not sending.has_begun:
             raise
         try:
-            started = connection.patiently(sending.run, PATIENCE_S, _say)
+            started = connection.patiently(sending.run, PATIENCE_S, say)
         except RunwardError as error:
             raise RunwardError(
                 f"{error}. The run may have started: see runward status {folder.handle}"
             ) from None
     for note in started.notes:
-        _say(f"warning: {note}")
-    connection.patiently(lambda: mirroring.refresh(folder, site, is_new=True), PATIENCE_S, _say)
+        say(f"warning: {note}")
+    connection.patiently(lambda: mirroring.refresh(folder, site, is_new=True), PATIENCE_S, say)
     return started
 
 
 def _name_those_left(why: str, names: Sequence[str]) -> None:
     if names:
         more = f" and {len(names) - 5} more" * (len(names) > 5)
-        _say(f"these {why}, and stay behind unless named as inputs: {', '.join(names[:5])}{more}")
+        say(f"these {why}, and stay behind unless named as inputs: {', '.join(names[:5])}{more}")
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     print(f"runward: {text}", file=sys.stderr, flush=True)
 
 
@@ -131,6 +136,7 @@ class _Sending:
         self._site, self._intent = site, intent
         self._projects = {"project": projects[0]} | {each.key: each for each in projects[1:]}
         self._pickles = [each for each in code if isinstance(each, Pickled)]
+        self._starting = [each for each in code if isinstance(each, StartingFiles)]
         self._named = [text for each in code if isinstance(each, Source) for text in each.arguments]
         self._connection, self._numbers = connection_to(site), itertools.count()
         self.has_begun = False
@@ -157,6 +163,7 @@ class _Sending:
             tuple(f"{key}/{name}" for key, x in self._projects.items() for name in x.empty_folders),
             {x.name: self._upload(x.relocated(moved.pickled).chunks()) for x in self._pickles},
             tuple(map(moved.text, self._named)),
+            {each.name: self._send_start(each) for each in self._starting},
         )
         return self._connection.ask(request, p.Started)
 
@@ -176,13 +183,48 @@ class _Sending:
         paths = {sent.digest: path for listing in listings for path, sent in listing.items()}
         for digest in self._connection.ask(p.FindMissing(tuple(paths)), list[str]):
             key, _, name = paths[digest].partition("/")
-            with open(os.path.join(self._projects[key].root, name), "rb") as file:
-                number = self._upload(iter(lambda: file.read(p.PIECE_BYTES), b""))
+            number = self._upload_file(Path(self._projects[key].root, name))
             if self._projects[key].digest(name) != digest:
                 raise ChangedMeanwhileError(f"{name} keeps changing while it is being sent")
             self._connection.tell(p.Upload(number, pack(b""), digest))
         for data in map(msgspec.msgpack.encode, listings):
             self._connection.tell(p.Upload(self._upload([data]), pack(b""), digest_of(data)))
+
+    def _send_start(self, held: StartingFiles) -> str | dict[str, int | None]:
+        """What the host can read itself doesn't pass through this machine."""
+        source, there = held.source, f"ssh://{self._site.name}"
+        if source.startswith(f"{there}/"):
+            return source.removeprefix(there)
+        if source.startswith("ssh://"):
+            with tempfile.TemporaryDirectory() as scratch:
+                held.copy_to(copy := Path(scratch, held.name))
+                return self._upload_folder(copy)
+        if is_url(source):
+            return source
+        try:
+            with pinned(Path(source)):
+                return self._upload_folder(Path(source))
+        except OSError as error:
+            raise RunwardError(f"can't send {source} to start from: {error}") from None
+
+    def _upload_folder(self, root: Path, prefix: str = "") -> dict[str, int | None]:
+        """A link is sent as what it leads to."""
+        sent: dict[str, int | None] = {}
+        for name in files.without_drafts(files.names_below(root)):
+            if name.endswith("/"):
+                sent[prefix + name] = None
+            elif (root / name).is_dir():
+                sent |= self._upload_folder(root / name, f"{prefix}{name}/")
+            elif (root / name).is_file():
+                sent[prefix + name] = number = self._upload_file(root / name)
+                self._connection.tell(p.Upload(number, pack(b"")))  # An empty file has no pieces.
+            else:
+                raise RunwardError(f"{root / name} is no plain file, so it can't be sent")
+        return sent
+
+    def _upload_file(self, path: Path) -> int:
+        with path.open("rb") as file:
+            return self._upload(iter(lambda: file.read(p.PIECE_BYTES), b""))
 
     def _upload(self, chunks: Iterable[bytes | memoryview]) -> int:
         number = next(self._numbers)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from runward._batch.settings import lines_of, setup_lines
 from runward._model.errors import UsageError
+from runward._store import files
 from runward._store.folder import Folder
 from runward._store.mirror import Site
 from runward._values.arguments import closest
@@ -40,6 +41,13 @@ def find_site(name: str) -> Site:
         hint = f"; did you mean {close!r}?" if (close := closest(name, list(sites))) else ""
         raise UsageError(f"{name!r} is no cluster with a host in {where_named()}{hint}")
     return sites[name]
+
+
+def site_known_as(name: str, home: Path) -> Site:
+    """A cluster that runward.toml doesn't name is known from the mirrors of its runs."""
+    found = (Folder(home / x) for x in files.names_in(home) if x.startswith(f"{name}:"))
+    sites = [x.mirror.site for x in found if x.mirror]
+    return sites[0] if sites and name not in named_sites() else find_site(name)
 
 
 def site_at(folder: Folder) -> Site:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import shutil
 import sys
 import tempfile
 from contextlib import suppress
@@ -25,6 +26,7 @@ from runward._store import files
 from runward._store.code.contents import with_inputs
 from runward._store.code.pickles import Code, python_version
 from runward._store.code.source import Source
+from runward._store.code.starting import StartingFiles
 from runward._store.folder import Folder, check_name, is_run, storage
 from runward._store.intent import Intent
 from runward._store.journal.segments import holders, read_journal
@@ -40,6 +42,22 @@ class _Pickle:
     def save(self, folder: Folder) -> None:
         with self.path.open("rb") as file:
             files.write_new(folder.code / self.name, iter(lambda: file.read(p.PIECE_BYTES), b""))
+
+
+class _SentFiles(StartingFiles):
+    """A checkpoint to start from that has been uploaded. None stands for an empty folder."""
+
+    def __init__(self, name: str, uploads: dict[str, Path | None]) -> None:
+        super().__init__("the files that were sent", name)
+        self._uploads = uploads
+
+    def _copy(self, target: Path) -> None:
+        files.make_folder(target)
+        for name, upload in self._uploads.items():
+            place = inside(target, name)
+            files.make_folder(place.parent if upload else place)
+            if upload:
+                shutil.move(upload, place)
 
 
 class Launcher:
@@ -121,6 +139,7 @@ class Launcher:
         os.chdir(files.make_folder(Path(training.origin.cwd)))
         origin = replace(training.origin, executable=sys.executable, python=python_version())
         code: list[Code] = [_Pickle(x, self._uploaded(n)) for x, n in request.pickles.items()]
+        code += (self._starting_files(name, given) for name, given in request.starting.items())
         if origin.source:
             code.append(source := Source(origin, request.named))
             origin = replace(origin, source=source.name)
@@ -129,6 +148,13 @@ class Launcher:
         spec = spec.with_training(training)
         hands_over = may_hand_over(None if intent.fresh else folder, training)
         main.detach(replace(intent, root=str(folder.root), spec=spec, hands_over=hands_over), code)
+
+    def _starting_files(self, name: str, given: str | dict[str, int | None]) -> StartingFiles:
+        if isinstance(given, str):
+            return StartingFiles(given, name)
+        return _SentFiles(
+            name, {x: None if n is None else self._uploaded(n) for x, n in given.items()}
+        )
 
     def _uploaded(self, number: int) -> Path:
         return self._uploads / str(number)

@@ -6,12 +6,28 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from runward._model.errors import RunwardError
+import msgspec
+
+from runward._model.errors import RunNotFoundError, RunwardError
+from runward._model.spec import BackendSpec
+from runward._store import files
 from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.checkpoints.inventory import METADATA
 from runward._store.folder import Folder
 from runward._store.mirror import Site
 from runward.runs._reading import say
+
+
+def see_earlier(folder: Folder, backend: BackendSpec) -> None:
+    """Have the mirror show what now has this name on the cluster, if that is another host."""
+    if "site" in backend:
+        from runward._remote import mirroring
+
+        try:
+            mirroring.refresh(folder, msgspec.convert(backend["site"], Site))
+        except RunNotFoundError:
+            if folder.mirror_now:
+                files.remove_tree(folder.root)
 
 
 def checkpoint_at(folder: Folder, location: str) -> Checkpoint:

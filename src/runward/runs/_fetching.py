@@ -5,14 +5,11 @@ import os
 import shutil
 from pathlib import Path
 
-from runward._core.ranking import result_checkpoint
-from runward._core.training.retention import best
-from runward._model.checkpoints import KeptCheckpoint
 from runward._model.errors import RunwardError, UsageError
 from runward._store import files
 from runward._store.checkpoints.checkpoint import Checkpoint
+from runward._store.choosing import chosen_checkpoint
 from runward._store.folder import StrPath, absolute, is_url
-from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
 from runward.runs._elsewhere import fetch_from
 
@@ -33,6 +30,10 @@ def fetch(
         )
     if path:
         source, name = _written(snapshot, path), os.path.basename(path.rstrip("/"))
+    elif not any(run.checkpoints for run in snapshot.tree.values()):
+        raise RunwardError(
+            f"{snapshot.folder.name} has no checkpoint. To fetch a file, give its path"
+        )
     else:
         snapshot, kept = chosen_checkpoint(snapshot, is_best=is_best, name=checkpoint)
         source = snapshot.folder.locate(kept.manifest.location)
@@ -49,14 +50,6 @@ def fetch(
     return target
 
 
-def chosen_checkpoint(
-    snapshot: Snapshot, *, is_best: bool, name: str | None = None
-) -> tuple[Snapshot, KeptCheckpoint]:
-    """With the run or the trial that has it."""
-    snapshot = _best_trial(snapshot, is_best) if snapshot.kind == "sweep" else snapshot
-    return snapshot, _chosen(snapshot, is_best, name)
-
-
 def _is_a_parent(target: Path, typed: StrPath) -> bool:
     """As for `cp`, `.` and `models/` mean a place inside them."""
     return os.fspath(typed).endswith("/") or Path.cwd().is_relative_to(target)
@@ -68,39 +61,6 @@ def _written(snapshot: Snapshot, path: str) -> str:
     if snapshot.kind == "trial" and not os.path.isabs(path):
         return snapshot.folder.locate(f"outputs/{path}")
     return (f"ssh://{mirror.site.name}" if mirror else "") + os.path.join(origin.cwd, path)
-
-
-def _best_trial(sweep: Snapshot, is_best: bool) -> Snapshot:
-    if not is_best:
-        raise UsageError(f"{sweep.folder.name} is a sweep: ask for its best, or name a trial")
-    if not (ranked := Ranking(sweep).best_first(sweep.trials)):
-        raise RunwardError(f"no one trial of {sweep.folder.name} is best: name one")
-    return sweep.of(ranked[0][0])
-
-
-def _chosen(snapshot: Snapshot, is_best: bool, name: str | None) -> KeptCheckpoint:
-    run, ranking, objective = snapshot.present(), Ranking(snapshot), snapshot.retention.objective
-    kept = {each.manifest.name: each for each in run.checkpoints.values()}
-    if not kept:
-        raise RunwardError(
-            f"{snapshot.folder.name} has no checkpoint. To fetch a file, give its path"
-        )
-    if name and name not in kept:
-        raise UsageError(f"{snapshot.folder.name} has no {name!r}, only {', '.join(kept)}")
-    if name:
-        return kept[name]
-    if is_best and not ranking.objectives:
-        if objective is None:
-            raise UsageError(
-                f"{snapshot.folder.name} has no checkpoint_score_attribute, so none is best. "
-                "By default, the latest is taken"
-            )
-        found = best(kept.values(), objective)
-    else:
-        found = result_checkpoint(run, ranking.row(snapshot.folder.run) if is_best else None)
-    if found is None:
-        raise RunwardError(f"no checkpoint of {snapshot.folder.name} has that score")
-    return found
 
 
 def _copy(source: str, target: Path) -> None:

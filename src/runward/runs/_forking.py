@@ -1,36 +1,25 @@
 """From what a person gives as `start_from` to files that the new run holds itself."""
 
-import os
 from pathlib import Path
 
-from msgspec.structs import replace
-
+from runward._controller.starting import BEST, Start, check_source, start_in, start_with
+from runward._core.succession import lasting_start, taken_start
+from runward._core.tree import RunTree
 from runward._model.errors import RunNotFoundError, RunwardError, UsageError
 from runward._model.spec import StartingPoint, TrainSpec
 from runward._model.states import State
 from runward._store import files
-from runward._store.chains import awaited_by
 from runward._store.checkpoints.checkpoint import Checkpoint
+from runward._store.code.starting import StartingFiles
 from runward._store.folder import Folder, StrPath, absolute, is_run, is_url
+from runward._store.mirror import Site, site_of
 from runward._store.snapshot import Snapshot
 from runward._values.arguments import filled
-from runward._values.fingerprint import digest
-from runward.runs._fetching import chosen_checkpoint
-from runward.runs._reading import locate, read
+from runward.runs._elsewhere import see_earlier
+from runward.runs._reading import locate, read_afresh
 from runward.runs._run import Run
 
 StartFrom = StrPath | Run | Checkpoint
-
-
-class StartingFiles:
-    """A folder in `code`. It is a copy: through hard links, a fork could overwrite its source."""
-
-    def __init__(self, source: str) -> None:
-        self.name, self._source = f"{os.urandom(8).hex()}.start", source
-
-    def save(self, folder: Folder) -> None:
-        Checkpoint(self._source).to_directory(target := folder.code / self.name)
-        files.seal_tree(target)
 
 
 def text_of(start_from: StartFrom) -> str:
@@ -47,59 +36,75 @@ def starting_point(
     """A run that has results keeps the files that it began with, whatever the source has now."""
     if asked is None:
         return None, []
-    if "site" in spec.backend:
-        raise UsageError("a run that is launched on a host can't have start_from: log in there")
-    earlier = Snapshot.read(folder).tree if is_run(folder.root) and not fresh else None
-    own = earlier.root.spec.training.start_from if earlier and earlier.root.spec.training else None
-    own = own if own and own.asked == asked else None
-    if own and earlier and (earlier.has_results or not earlier.root.is_terminal):
+    see_earlier(folder, spec.backend)
+    earlier = Snapshot.read(folder).tree if is_run(folder.root) and not fresh else RunTree()
+    if own := lasting_start(earlier, asked):
         return own, []
     try:
         return _found(asked, folder, spec)
     except RunwardError:
-        if own:
+        if own := taken_start(earlier, asked):
             return own, []
         raise
 
 
-def _found(
-    asked: str, folder: Folder, spec: TrainSpec
-) -> tuple[StartingPoint, list[StartingFiles]]:
+def _found(asked: str, folder: Folder, spec: TrainSpec) -> Start:
+    site = site_of(spec)
     if is_url(asked):
-        return _of_files(asked, asked)
-    name, is_best = asked.removesuffix(":best"), asked.endswith(":best")
+        return start_with(asked, _at_url(asked, folder, site))
+    homes = [f"{site.name}:{name}" for name in spec.after] if site else spec.after
+    awaited = {folder.root.parent / x: name for x, name in zip(homes, spec.after, strict=True)}
     try:
-        source = locate(name, folder.root.parent)
+        source = _run_named(asked.removesuffix(BEST), folder.root.parent, site, [*awaited])
     except RunNotFoundError:
-        path = Path(absolute(asked))
-        if not files.names_in(path) or folder.root.resolve().is_relative_to(path.resolve()):
-            raise UsageError(
-                f"start_from is {asked!r}, which is no run, and no folder of a checkpoint's files"
-            ) from None
-        return _of_files(asked, str(path))
+        return start_with(asked, _in_folder(asked, folder, site))
     if source.root == folder.root:
         raise UsageError(f"{folder.name} can't start from itself: give the new run another name")
-    snapshot = read(source)
-    is_awaited = source.root in (each.root for each in awaited_by(folder, spec))
-    if is_awaited and snapshot.tree.root.state is not State.FINISHED:
+    snapshot = read_afresh(source)
+    names = [name for root, name in awaited.items() if root.resolve() == source.root.resolve()]
+    if names and snapshot.tree.root.state is not State.FINISHED:
+        check_source(asked, snapshot)
+        return StartingPoint(asked, str(Path(names[0], source.run))), []
+    if spec.after and not snapshot.run.is_terminal:  # An awaited run may itself wait for it.
         raise UsageError(
-            f"start_from takes its checkpoint now, and {source.name} has not finished. "
-            f"First wait for it: runward wait {source.handle}"
+            f"{source.name} is {snapshot.status}, so its checkpoint would be taken too early. "
+            f"Put {source.root.name} in `after` too, or give a checkpoint's path"
         )
-    if snapshot.kind in ("job", "map"):
-        raise UsageError(f"{source.name} is a {snapshot.kind}, and has no checkpoint to start from")
-    snapshot, kept = chosen_checkpoint(snapshot, is_best=is_best)
-    manifest, locate_in = kept.manifest, snapshot.folder.locate
-    start, held = _of_files(asked, locate_in(manifest.location))
-    version = digest(f"{snapshot.training.token} {snapshot.folder.run} {manifest.index}")
-    start = replace(start, version=version, is_aside=not manifest.is_resumable)
-    found = (each.manifest for each in snapshot.present().checkpoints.values())
-    if start.is_aside and not is_best and (earlier := [x for x in found if x.is_resumable]):
-        held.append(StartingFiles(locate_in(earlier[-1].location)))
-        start = replace(start, resume_code=held[-1].name)
-    return start, held
+    return start_in(asked, snapshot)
 
 
-def _of_files(asked: str, source: str) -> tuple[StartingPoint, list[StartingFiles]]:
-    held = StartingFiles(source)
-    return StartingPoint(asked, source, held.name), [held]
+def _run_named(name: str, home: Path, site: Site | None, awaited: list[Path]) -> Folder:
+    """For a launch on a host, a bare name may mean a run there, as it does in `after`."""
+    first = name.partition("/")[0]
+    if site is None or ":" in first or first in ("", ".", "..", "~"):
+        return locate(name, home)
+    try:
+        there = locate(f"{site.name}:{name}", home)
+    except RunNotFoundError:
+        return locate(name, home)
+    if is_run(home / first) and there.root not in awaited:
+        raise UsageError(f"start_from could be {there.name} or {home / name}: say which")
+    return there
+
+
+def _in_folder(asked: str, folder: Folder, site: Site | None) -> StartingFiles:
+    path = Path(absolute(asked))
+    if not files.names_in(path) or folder.root.resolve().is_relative_to(path.resolve()):
+        hint = f". A folder on the cluster is ssh://{site.name}/FULL/PATH" if site else ""
+        raise UsageError(
+            f"start_from is {asked!r}, which is no run, and no folder of a checkpoint's files{hint}"
+        ) from None
+    return StartingFiles(str(path))
+
+
+def _at_url(url: str, folder: Folder, site: Site | None) -> StartingFiles:
+    """`ssh://CLUSTER/PATH` is how a `Result` names a checkpoint on a host."""
+    if not url.startswith("ssh://"):
+        return StartingFiles(url)
+    from runward._remote.sites import site_known_as
+    from runward._remote.starting import FetchedFiles
+
+    name = url.split("/")[2]
+    return FetchedFiles(
+        url, site if site and site.name == name else site_known_as(name, folder.root.parent)
+    )

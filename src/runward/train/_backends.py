@@ -12,14 +12,12 @@ from msgspec.structs import replace
 
 from runward._backends.batch.settings import BatchSettings
 from runward._backends.registry import backend_class, installed
-from runward._model.errors import RunNotFoundError, UsageError
+from runward._model.errors import UsageError
 from runward._model.spec import BackendSpec, Origin
-from runward._store import files
 from runward._store.code.pickles import python_version
 from runward._store.code.selection import editable_packages, project_paths
 from runward._store.code.source import Source
 from runward._store.folder import Folder, StrPath, folder_for
-from runward._store.mirror import Site
 from runward._values.arguments import texts
 from runward._values.configs import texts_in
 from runward._values.words import needs_extra
@@ -117,18 +115,6 @@ def run_folder(
     site = site_for(cluster)
     here = folder_for(name and name.removeprefix(f"{site.name}:"), storage_path, stem)
     return mirror_of(site, here.name, here.root.parent)
-
-
-def see_earlier(folder: Folder, backend: BackendSpec) -> None:
-    """Have the mirror show what now has this name on the cluster, if that is another host."""
-    if "site" in backend:
-        from runward._remote import mirroring
-
-        try:
-            mirroring.refresh(folder, msgspec.convert(backend["site"], Site))
-        except RunNotFoundError:
-            if folder.mirror_now:
-                files.remove_tree(folder.root)
 
 
 def _words(launcher: str | Sequence[str]) -> tuple[str, ...]:

@@ -14,8 +14,8 @@ from runward._store.code.pickles import Code
 from runward._store.folder import Folder
 from runward._store.intent import Intent
 from runward._values.arguments import optional, whole
+from runward.runs._elsewhere import see_earlier
 from runward.train import RunConfig
-from runward.train._backends import see_earlier
 from runward.train._shipping import ship
 from runward.train._specs import build, intent_of
 from runward.train._stopping import Stopper

@@ -54,7 +54,7 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
         exported |= {"ledger": export_ledger(snapshot), "straggler": export_straggler(snapshot)}
     if run.spec.training:
         start = run.spec.training.start_from
-        exported["started_from"] = start and start.source
+        exported["started_from"] = start.source if start and start.code else None
         exported["jobs"] = [
             {"name": snapshot.folder.of(name).name, **_job(held.job)}
             for name, held in snapshot.allocations.items()

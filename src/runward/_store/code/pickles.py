@@ -11,7 +11,7 @@ import os
 import pickle
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from runward._model.data import Data
@@ -45,6 +45,15 @@ class Code(Protocol):
 
     def save(self, folder: Folder) -> None:
         """Write and flush the file. The caller makes the `code` folder, and flushes that."""
+
+
+def save_all(code: Sequence[Code], folder: Folder) -> None:
+    """From then on, the journal may name the files."""
+    if code:
+        files.make_folder(folder.code)
+        for item in code:
+            item.save(folder)
+        files.sync(folder.code)
 
 
 class Pickled:
