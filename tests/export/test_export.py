@@ -29,7 +29,8 @@ def table(*arguments):
 def field_names(value):
     if isinstance(value, dict):
         yield from value
-        value = [item for key, item in value.items() if key not in ("config", "metrics")]
+        free = ("config", "metrics", "packages", "package_commits", "variables")
+        value = [item for key, item in value.items() if key not in free]
     if isinstance(value, list):
         for item in value:
             yield from field_names(item)

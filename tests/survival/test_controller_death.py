@@ -149,7 +149,7 @@ def test_fixing_a_bug_and_running_again_continues_with_the_new_code(lab):
     assert output.splitlines()[1] == "runward: continuing r from checkpoint_000001 (report 2)"
     assert steps() == [1, 2, 3, 4]
     kept = sorted(path.suffix for path in (lab.storage / "r" / "code").iterdir())
-    assert kept == [".pickle", ".source"]
+    assert kept == [".pickle", ".source", ".source"]
 
 
 def test_pending_validations_are_redone_and_retention_ends_as_if_nothing_had_happened(lab):

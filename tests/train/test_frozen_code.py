@@ -183,7 +183,7 @@ def test_resume_keeps_the_snapshot_unless_a_local_script_failed(lab):
     lab.cli("resume", "r", expect=1)
     lab.cli("resume", "r")
     assert Path("seen").read_text().split() == ["1", "22"]
-    assert len(list(lab.storage.glob("r/code/*.source"))) == 1
+    assert len(list(lab.storage.glob("r/code/*.source"))) == 2
 
 
 def test_a_resumed_controller_runs_the_stop_rule_as_it_was(lab):

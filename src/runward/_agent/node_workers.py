@@ -6,15 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from runward._agent import environment, gpu_use
+from runward._agent import describing, environment, gpu_use
 from runward._agent.child import Child
 from runward._agent.node import NodeContext
 from runward._agent.output import Output, Sink
 from runward._core.group import messages as m
 from runward._failures.capture import write_failure
-from runward._model.records import ROOT
+from runward._model.records import ROOT, NodeDescribed
 from runward._model.timing import GpuUse
 from runward._os.hardware import LOOPBACK
+from runward._os.threads import in_thread
 from runward._protocol.controller import Address
 from runward._protocol.framing import frame
 from runward._protocol.nodes import AskDumps, Dumps, StartWorkers, WorkersEvent, WorkersOrder
@@ -56,6 +57,7 @@ class NodeWorkers:
         self._returned: Sink | None = None
         self._children: dict[int, Child] = {}
         self._reading: asyncio.Task[None] | None = None
+        self._describing: asyncio.Task[None] | None = None
         self._start()
 
     def handle(self, order: WorkersOrder) -> None:
@@ -120,6 +122,19 @@ class NodeWorkers:
             child = Child(launch, spawned, self._output(rank), partial(self._on_child_events, rank))
             self._children[rank] = child
             child.start(context.servers, grant.threads)
+        if not request.validates:
+            task = self._describe(shared.get("CUDA_VISIBLE_DEVICES"))
+            self._describing = self._loop.create_task(task)
+            self._describing.add_done_callback(asyncio.Task.result)
+
+    async def _describe(self, visible: str | None) -> None:
+        """This goes on while the workers start. If it fails, the attempt merely has no record."""
+        with suppress(OSError, TimeoutError):
+            async with asyncio.timeout(describing.LIMIT_S):
+                spec = self._request.spec
+                line, gpus = await in_thread(describing.describe, spec, self._folder, visible)
+                name = await self._context.keep_environment(line, self._send)
+            self._on_events([NodeDescribed(self._context.name, name, gpus)])
 
     def _on_gpus(self, found: dict[str, GpuUse]) -> None:
         self._on_events([m.GpusRead(self._context.name, found)])
@@ -161,6 +176,9 @@ class NodeWorkers:
                 self._reading.cancel()
             with suppress(OSError):
                 self._metrics[rank].close()
+            if not self._children and self._describing and not self._describing.done():
+                self._describing.add_done_callback(lambda _: self._on_events([*events]))
+                return
         self._on_events([*events])
 
     def _keep_returned(self, event: m.FromChild) -> list[m.FromChild]:

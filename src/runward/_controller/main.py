@@ -18,6 +18,7 @@ from runward._os.threads import DaemonThread
 from runward._present.console import Console, open_console
 from runward._store import files
 from runward._store.code.pickles import Code
+from runward._store.code.recording import Recorder
 from runward._store.intent import Intent
 from runward._store.journal.lease import Lease
 from runward._store.journal.segments import last_holder
@@ -33,7 +34,12 @@ def run_controller(
         from runward._remote import follow, launch
 
         return ControllerExit(*follow.follow(intent.folder, launch.launch(intent, code)))
-    lease = _lease_for(intent, code)
+    lease, recorder = _lease_for(intent, code)
+    with recorder:
+        return _see_through(intent, lease, listeners)
+
+
+def _see_through(intent: Intent, lease: Lease, listeners: Sequence[Listener]) -> ControllerExit:
     while True:
         try:
             return control(lease, open_console, listeners)
@@ -50,16 +56,22 @@ def run_controller(
 
 def run_on_thread(intent: Intent, code: Sequence[Code]) -> Future[ControllerExit]:
     """Returns once the run is taken over. Signals are left to the caller."""
-    lease = _lease_for(intent, code)
+    lease, recorder = _lease_for(intent, code)
+
+    def run() -> ControllerExit:
+        with recorder:
+            return control(lease, open_console)
+
     with DaemonThread() as thread:
-        return thread.submit(control, lease, open_console)
+        return thread.submit(run)
 
 
-def _lease_for(intent: Intent, code: Sequence[Code]) -> Lease:
+def _lease_for(intent: Intent, code: Sequence[Code]) -> tuple[Lease, Recorder]:
     log_in(intent)
     intent, fix = with_fix(intent)
-    with saving(intent, [*code, *fix]) as intent:
-        return take_over(intent)
+    recorder = Recorder(intent, [*code, *fix])
+    with saving(recorder.intent, [*code, *fix]) as intent:
+        return take_over(intent), recorder
 
 
 def log_in(intent: Intent) -> None:
@@ -80,8 +92,10 @@ def detach(intent: Intent, code: Sequence[Code] = ()) -> None:
         return
     log_in(intent)
     intent, fix = with_fix(intent)
-    with saving(intent, [*code, *fix]) as intent:
+    recorder = Recorder(intent, [*code, *fix])
+    with saving(recorder.intent, [*code, *fix]) as intent:
         start_controller(intent)
+    recorder.save()
 
 
 def main() -> None:

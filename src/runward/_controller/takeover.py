@@ -19,14 +19,14 @@ from runward._core.tree import RunTree
 from runward._model.errors import RunBusyError, RunEndedError, RunwardError, UsageError
 from runward._model.reasons import Text
 from runward._model.records import ROOT, Entry, Noted, Opened
-from runward._model.spec import Function, MapSpec, RootSpec, TrainSpec
+from runward._model.spec import Function, MapSpec, RootSpec, TrainSpec, with_invocation
 from runward._os.processes import kill_marked
 from runward._present.changes import changes_of, check_changes, warnings
 from runward._present.reasons import say
 from runward._store import files, requests
 from runward._store.chains import check_chain, redone_since
 from runward._store.code.pickles import Code, python_version, save_all
-from runward._store.code.source import holds_only_copies
+from runward._store.code.source import holds_only_copies, retire
 from runward._store.folder import Folder, is_run
 from runward._store.format_1.python import with_current_python
 from runward._store.intent import Intent
@@ -180,14 +180,20 @@ def _take_over(intent: Intent, journal: Journal, notes: Sequence[Text]) -> Lease
         with suppress(OSError):
             StandbyFolder(folder).takeovers = Takeovers()
     if not lease.tree.live_allocations:
-        _remove_old_code(folder, spec)
+        _remove_old_code(folder, lease.tree)
     return lease
 
 
-def _remove_old_code(folder: Folder, spec: RootSpec) -> None:
+def _remove_old_code(folder: Folder, tree: RunTree) -> None:
+    """The source that any attempt has run is kept. Pickles may hold whole datasets."""
+    used = {attempt.invocation for run in tree.values() for attempt in run.attempts}
+    specs = (spec.training for key, spec in tree.root.earlier_specs.items() if key in used)
+    kept = {spec.origin.source for spec in specs if spec}
     with suppress(OSError):  # The next controller tries again.
-        for name in {*files.names_in(folder.code)} - spec.code_files:
-            if name.endswith((".pickle", ".start")) or holds_only_copies(folder.code / name):
+        for name in {*files.names_in(folder.code)} - tree.root.spec.code_files:
+            if name in kept:
+                retire(folder.code / name)
+            elif name.endswith((".pickle", ".start")) or holds_only_copies(folder.code / name):
                 files.remove(folder.code / name)
 
 
@@ -196,6 +202,7 @@ def _spec_for(intent: Intent, tree: RunTree) -> RootSpec:
         folder = intent.folder
         raise UsageError(say(reason, name=folder.name, path=folder.path, handle=folder.handle))
     spec = spec_to_run(tree, intent.spec, new_token=os.urandom(4).hex())
+    spec = with_invocation(spec, intent.invocation) if intent.invocation else spec
     return spec if intent.spec or intent.abort else with_current_python(spec)
 
 

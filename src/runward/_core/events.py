@@ -59,6 +59,7 @@ class GroupEnded(Data, frozen=True, tag="GroupEnded"):
 
 GroupNews = (
     r.AttemptStarted
+    | r.NodeDescribed
     | r.WorkersReady
     | r.Timed
     | r.CheckpointRead

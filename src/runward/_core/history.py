@@ -15,7 +15,7 @@ from runward._model.jobs import Submission
 from runward._model.reasons import Text, Why, is_for
 from runward._model.reports import Row
 from runward._model.retry import Decision, Spent
-from runward._model.spec import MapSpec, Spec, items_of, with_start
+from runward._model.spec import MapSpec, Spec, invocation_id, is_same_work, items_of, with_start
 from runward._model.states import HIDDEN, TERMINAL, State
 from runward._model.tasks import TaskCounts, TaskFailure
 from runward._model.timing import Timing
@@ -63,6 +63,9 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     """Why it was stopped for a group of another size, if it was."""
     unseen: tuple[float, float | None] | None = None
     """The last time for which no controller saw it run. That has no end while it lasts."""
+    invocation: str = ""
+    """The key to the root's spec that it ran with: see `History.spec_at`."""
+    nodes: dict[str, r.NodeDescribed] = {}
 
     @property
     def leads_to_restart(self) -> bool:
@@ -143,6 +146,8 @@ class History(msgspec.Struct, omit_defaults=True):
     tasks: TaskCounts | None = None
     task_failures: list[TaskFailure] = []
     """The first of each kind."""
+    earlier_specs: dict[str, Spec] = {}
+    """A root's, by their invocations."""
 
     @property
     def is_terminal(self) -> bool:
@@ -266,6 +271,10 @@ class History(msgspec.Struct, omit_defaults=True):
             if a.job and a.job.id
         )
 
+    def spec_at(self, invocation: str) -> Spec | None:
+        is_current = invocation == invocation_id(self.spec)
+        return self.spec if is_current else self.earlier_specs.get(invocation)
+
     def waits_since(self, now: float) -> float:
         """Since when the next attempt has been due. It may begin before a controller is there."""
         before = (self.attempts[-1].ended_at if self.attempts else None) or self.created_at
@@ -312,6 +321,7 @@ class History(msgspec.Struct, omit_defaults=True):
                 self._change_spec(self.next_spec)
                 attempt = Attempt(number, at or time, checkpoint, allocation=allocation)
                 attempt.size, attempt.guests = record.size, record.guests
+                attempt.invocation = record.invocation
                 attempt.wanted_at = min(self.waits_since(attempt.started_at), attempt.started_at)
                 self.attempts.append(attempt)
                 self.reads_checkpoints |= checkpoint is not None
@@ -320,6 +330,8 @@ class History(msgspec.Struct, omit_defaults=True):
                 self.attempts[-1].keeps_size = False
             case r.WarningHandled():
                 self.handles_warnings = True
+            case r.NodeDescribed(host):
+                self.attempts[-1].nodes[host] = record
             case r.WorkersReady(workers, at):
                 self.attempts[-1].workers, self.attempts[-1].ready_at = workers, at or time
             case r.Timed(timing):
@@ -398,9 +410,11 @@ class History(msgspec.Struct, omit_defaults=True):
     def _open(self, record: r.Opened) -> None:
         if isinstance(record.spec, MapSpec) and not (record.is_handover or record.outcome):
             self.generation, self.task_failures = self.generation + 1, []
-        is_redone = self.is_terminal and record.spec != self.spec
+        is_redone = self.is_terminal and not is_same_work(self.spec, record.spec)
         if is_redone or self.spec.awaits != record.spec.awaits or record.spec.untaken_start:
             self.has_begun = False
+        if (earlier := invocation_id(self.spec)) != invocation_id(record.spec):
+            self.earlier_specs[earlier] = self.spec
         old, new = self.spec.training, record.spec.training
         if record.from_scratch or not (old and new and old.sizes == new.sizes):
             self.size_wanted = 0

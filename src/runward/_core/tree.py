@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from runward._core.history import History
-from runward._model.records import ROOT, Entry, Opened, Role
-from runward._model.spec import JobSpec, TrainSpec, TrialSpec
+from runward._model.records import ROOT, AttemptStarted, Entry, Opened, Role
+from runward._model.spec import JobSpec, TrainSpec, TrialSpec, invocation_id
 
 Runs = Mapping[str, History]
 
@@ -29,6 +31,8 @@ class RunTree(dict[str, History]):
             elif entry.run == ROOT:
                 # A busy parent has no records of its own to show how long its controller lived.
                 self.root.attend_until(max(run.updated_at for run in self.values()))
+        elif isinstance(record, AttemptStarted) and not record.invocation:
+            record = replace(record, invocation=invocation_id(self.root.spec))
         self[entry.run].apply(record, entry.time)
 
     def detached(self) -> "RunTree":

@@ -15,11 +15,13 @@ from runward._dashboard.steering import Steering, buttons_for
 from runward._dashboard.storage import Storage
 from runward._dashboard.tails import tail_of
 from runward._dashboard.trials import TrialTable
-from runward._model.records import ROOT
+from runward._model.records import ROOT, Role
 from runward._model.reports import Row
+from runward._present import show
 from runward._present.export.document import export
 from runward._present.export.lines import reporting_ranks
 from runward._present.ledger import ledger_of, straggler_of, summary_of, table_of
+from runward._present.provenance import provenance_of
 from runward._present.trial_failures import flat
 from runward._present.views.map import MapView
 from runward._present.views.sweep import varied_in
@@ -64,6 +66,7 @@ def run_page(storage: Storage, steering: Steering, snapshot: Snapshot, query: Qu
         "findings": findings(snapshot),
         "next_step": what_next(snapshot),
         "jobs": _jobs(snapshot)[-PAGE_ROWS:],
+        **_provenance(storage, snapshot),
         **_timeline(storage, snapshot),
         **_logs(storage, snapshot, query),
         **own,
@@ -79,6 +82,21 @@ def _awaited(storage: Storage, snapshot: Snapshot) -> dict[str, str | None]:
     return {
         name: prefix + name if "/" not in name and storage.has_run(prefix + name) else None
         for name in snapshot.run.spec.awaits
+    }
+
+
+def _provenance(storage: Storage, snapshot: Snapshot) -> Context:
+    """Of the last attempts. The page has other places for the config and a job's command."""
+    if snapshot.run.role is Role.ALLOCATION or not storage.holds(snapshot.folder.provenance):
+        return {"made": {}}
+    *earlier, last = provenance_of(snapshot)
+    made: dict[str, list[str]] = {}
+    for name, text in show.facts(last):
+        made.setdefault(name or next(reversed(made)), []).append(text)
+    told = ("config", "after", "went on from", *["command"] * (snapshot.kind == "job"))
+    return {
+        "made": {name: texts for name, texts in made.items() if name not in told},
+        "made_by": show.attempts_of(last) if earlier else "",
     }
 
 

@@ -89,6 +89,18 @@ class AttemptStarted(Data, frozen=True, tag="AttemptStarted"):
     """How many workers it has, if the group is elastic."""
     guests: dict[str, int] = {}
     """How many of those are in each of the other allocations that have joined the group."""
+    invocation: str = ""
+    """Whose code its agent runs. A job that was adopted still has an earlier one's."""
+
+
+class NodeDescribed(Data, frozen=True, tag="NodeDescribed"):
+    """With what one node runs the attempt's workers."""
+
+    host: str
+    environment: str
+    """The name of a file in the `provenance` folder."""
+    gpus: tuple[str, ...] = ()
+    """The models of those that the workers can see."""
 
 
 class Worker(Data, frozen=True):
@@ -249,6 +261,7 @@ Record = (
     | Noted
     | WaitEnded
     | AttemptStarted
+    | NodeDescribed
     | WorkersReady
     | Timed
     | CheckpointRead

@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from runward._model.data import Data
+from runward._model.provenance import Invocation
 from runward._model.reports import Metrics, Mode
 from runward._model.retry import Backoff, RetryPolicy
 
@@ -81,6 +82,7 @@ class Origin(Data, frozen=True):
     """A folder in the run's `code` folder, with the project's files as they were."""
     is_copy: bool = False
     """`cwd` is in the copy of a project that is on another machine."""
+    invocation: Invocation | None = None
 
 
 class ClusterSpec(Data, frozen=True):
@@ -367,6 +369,7 @@ class JobSpec(_Spec, frozen=True, tag="job"):
     token: str = ""
     follow_up: BackendSpec | None = None
     """How to submit the small job that starts this one, once those that it awaits have ended."""
+    invocation: Invocation | None = None
 
     config: ClassVar[None] = None
 
@@ -383,6 +386,33 @@ Spec = RootSpec | TrialSpec
 def with_start(spec: Spec, start: StartingPoint) -> WithWorkers:
     assert isinstance(spec, WithWorkers)
     return spec.with_training(replace(spec.training, start_from=start))
+
+
+def invocation_of(spec: Spec) -> Invocation | None:
+    if isinstance(spec, TrialSpec):
+        return None
+    return spec.invocation if isinstance(spec, JobSpec) else spec.training.origin.invocation
+
+
+def with_invocation(spec: RootSpec, invocation: Invocation | None) -> RootSpec:
+    if isinstance(spec, JobSpec):
+        return replace(spec, invocation=invocation)
+    origin = replace(spec.training.origin, invocation=invocation)
+    return spec.with_training(replace(spec.training, origin=origin))
+
+
+def is_same_work(old: Spec, new: Spec) -> bool:
+    """Whether two specs differ at most in when and by whom they were given."""
+    if isinstance(old, TrialSpec) or isinstance(new, TrialSpec):
+        return old == new
+    return with_invocation(old, None) == with_invocation(new, None)
+
+
+def invocation_id(spec: Spec) -> str:
+    """A spec that has no invocation on record goes by its snapshot's name."""
+    if invocation := invocation_of(spec):
+        return invocation.id
+    return (spec.training and spec.training.origin.source) or ""
 
 
 def tags_of(spec: Spec) -> tuple[str, ...]:

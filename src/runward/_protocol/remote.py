@@ -66,6 +66,12 @@ class ListRuns(Data, frozen=True, tag="ListRuns"):
     pass
 
 
+class Measure(Data, frozen=True, tag="Measure"):
+    """The answer is the run's `Size`."""
+
+    name: str
+
+
 class Steer(Data, frozen=True, tag="Steer"):
     name: str
     verb: Verb
@@ -136,6 +142,8 @@ class Launch(Data, frozen=True, tag="Launch"):
 
     It is a path or a URL for the host to read, or else the files' uploads. None is an empty folder.
     """
+    provenance: dict[str, int]
+    """The uploads of what git said on the person's machine, by their names."""
 
 
 class Check(Data, frozen=True, tag="Check"):
@@ -160,5 +168,7 @@ class Error(Data, frozen=True, tag="Error"):
     message: str
 
 
-Request = Look | Fetch | ListRuns | Steer | Compare | FindMissing | Upload | Launch | Check
+Request = (
+    Look | Fetch | ListRuns | Measure | Steer | Compare | FindMissing | Upload | Launch | Check
+)
 Reply = Found | Piece | Answer | Error

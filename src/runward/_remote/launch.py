@@ -25,6 +25,7 @@ from runward._remote.sites import name_there
 from runward._store import files
 from runward._store.checkpoints.pins import pinned
 from runward._store.code.pickles import Code, Pickled, python_version
+from runward._store.code.recording import Recorder
 from runward._store.code.selection import root_of
 from runward._store.code.source import Source
 from runward._store.code.starting import StartingFiles
@@ -44,10 +45,11 @@ def launch(intent: Intent, code: Sequence[Code]) -> p.Started:
     assert site is not None
     assert intent.spec is not None
     assert intent.spec.training is not None
+    recorder = Recorder(intent, code)
     projects = _projects(intent.spec.training, site)
     _name_those_left("are taken for data", [name for each in projects for name in each.data])
     _name_those_left("may be secret", [name for each in projects for name in each.secrets])
-    sending = _Sending(site, replace(intent, token=os.urandom(8).hex()), code, projects)
+    sending = _Sending(site, recorder, code, projects)
     connection = connection_to(site)
     try:
         started = connection.patiently(sending.run)
@@ -131,9 +133,10 @@ class _Sending:
     """One launch. Sent again after a lost reply, it is known by its token and starts nothing."""
 
     def __init__(
-        self, site: Site, intent: Intent, code: Sequence[Code], projects: Sequence[Project]
+        self, site: Site, recorder: Recorder, code: Sequence[Code], projects: Sequence[Project]
     ) -> None:
-        self._site, self._intent = site, intent
+        self._site, self._recorder = site, recorder
+        self._intent = replace(recorder.intent, token=os.urandom(8).hex())
         self._projects = {"project": projects[0]} | {each.key: each for each in projects[1:]}
         self._pickles = [each for each in code if isinstance(each, Pickled)]
         self._starting = [each for each in code if isinstance(each, StartingFiles)]
@@ -164,6 +167,7 @@ class _Sending:
             {x.name: self._upload(x.relocated(moved.pickled).chunks()) for x in self._pickles},
             tuple(map(moved.text, self._named)),
             {each.name: self._send_start(each) for each in self._starting},
+            {name: self._upload([data]) for name, data in self._recorder.files().items()},
         )
         return self._connection.ask(request, p.Started)
 

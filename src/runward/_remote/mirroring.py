@@ -21,13 +21,15 @@ from runward._store.folder import Folder
 from runward._store.mirror import RECORD, Mirror, Site, read_mirror
 
 _MIRRORED = re.compile(
-    r"journal/\d{6}\.jsonl|results/[^/]+|([^/]+/)?(error\.txt|metrics/rank-\d+\.jsonl|logs/[^/]+)"
+    r"journal/\d{6}\.jsonl|results/[^/]+|provenance/[0-9a-f]+\.json"
+    r"|([^/]+/)?(error\.txt|metrics/rank-\d+\.jsonl|logs/[^/]+)"
 )
 
 
 def mirrored_files(folder: Folder, *, is_whole: bool) -> Iterator[Path]:
     """Those of one run of a journal, on either host. Some may not exist."""
     yield from (folder.errors, folder.metrics(0))
+    yield from folder.provenance.glob("*.json") if folder.run == ROOT else ()
     parents = [folder.metrics(0).parent, folder.logs, *[folder.results] * (folder.run == ROOT)]
     for parent in parents if is_whole else ():
         names = sorted(files.without_drafts(files.names_in(parent)))  # A map's log comes first.

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import stat
 import subprocess
 from collections import Counter
@@ -13,7 +12,7 @@ from typing import NamedTuple
 
 from runward._model.errors import UsageError
 from runward._protocol import remote as p
-from runward._store.code.frozen.kinds import CONFIG_SUFFIXES, SOURCE_SUFFIXES, says_config
+from runward._store.code.frozen.kinds import SOURCE_SUFFIXES, is_named_like_key, says_config
 from runward._store.code.selection import WHOLE, is_not_source
 from runward._store.folder import is_run
 
@@ -23,13 +22,6 @@ MANY_FILES = 2_000
 _MAX_DATA_FOLDERS = 20
 _CODE_SUFFIXES = (".py", ".sh")
 _NEVER = (".git", ".DS_Store")
-_SECRET = re.compile(
-    r"\.env(\..*)?|\.(envrc|netrc|pypirc|npmrc)|id_(rsa|dsa|ecdsa|ed25519)|kaggle\.json"
-    r"|.*\.(env|pem|key|p12|pfx)|(.*[._-])?(secrets?|credentials?|passwords?|api[_-]?keys?)"
-    r"([._-].*)?|(\.?|(hf|api|access|auth)[_-])token(\.txt)?",
-    re.IGNORECASE,
-)
-_SECRET_SUFFIXES = ("", ".txt", ".json", ".env", ".pem", ".key", ".p12", ".pfx", *CONFIG_SUFFIXES)
 
 
 class _Found(NamedTuple):
@@ -164,8 +156,7 @@ def _is_secret(entry: os.DirEntry[str]) -> bool:
     """`password_0001.png` is a sample of a dataset, and `secrets.py` is code."""
     if entry.is_dir():
         return entry.name.lower() in ("secrets", "credentials") and not _has_python(entry.path)
-    is_textual = entry.name.startswith(".") or Path(entry.name).suffix in _SECRET_SUFFIXES
-    return is_textual and bool(_SECRET.fullmatch(entry.name))
+    return is_named_like_key(entry.name)
 
 
 def _has_python(folder: str) -> bool:

@@ -23,6 +23,7 @@ from runward._server.copies import ProjectCopy
 from runward._server.received import Received
 from runward._server.steering import may_hand_over, starting
 from runward._store import files
+from runward._store.code import recording
 from runward._store.code.contents import with_inputs
 from runward._store.code.pickles import Code, python_version
 from runward._store.code.source import Source
@@ -41,7 +42,8 @@ class _Pickle:
 
     def save(self, folder: Folder) -> None:
         with self.path.open("rb") as file:
-            files.write_new(folder.code / self.name, iter(lambda: file.read(p.PIECE_BYTES), b""))
+            pieces = iter(lambda: file.read(p.PIECE_BYTES), b"")
+            files.write_new(folder.code / self.name, pieces, mode=files.PRIVATE_MODE)
 
 
 class _SentFiles(StartingFiles):
@@ -111,6 +113,8 @@ class Launcher:
             with copy.updated(self._wanted(), request.empty_folders) as notes:
                 started = starting(folder, is_fresh=intent.fresh)
                 self._start(folder, intent, request)
+            sent = {x: self._uploaded(n).read_bytes() for x, n in request.provenance.items()}
+            recording.save(folder, sent)
         tokens = [each.token for each in holders(folder.journal)]
         segment = len(tokens) - tokens.index(intent.token or "")
         return replace(started, segment=segment, notes=tuple(notes))

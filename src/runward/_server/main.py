@@ -70,6 +70,11 @@ class _Server:
                 return (yield from reading.fetch(request))
             case p.ListRuns():
                 return reading.listings()
+            case p.Measure(name):
+                from runward._store.sizes import size_of
+                from runward._store.snapshot import Snapshot
+
+                return size_of(Snapshot.read(reading.folder_of(name)))
             case p.Steer():
                 from runward._server.steering import steer
 

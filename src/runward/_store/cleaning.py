@@ -39,7 +39,7 @@ _OF_EACH_PART = {
 _OF_THE_ROOT = {
     ".": r"requests|standby|awaited-by|controller\.log",
     "code": rf"{_HEX}\.(pickle|start|source)|\.uses",
-    "provenance": rf"{_HEX}\.(json|diff)|\.{_HEX}\.draft",
+    "provenance": rf"{_HEX}\.(json|diff|py)|\.{_HEX}\.draft",
     "results": r"index-\d+\.jsonl|worker_.+\.msgpack",
 }
 """By folder, the names that are runward's."""

@@ -13,6 +13,8 @@ from runward._store import caches
 
 FILE_MODE = 0o644
 FOLDER_MODE = 0o755
+PRIVATE_MODE = 0o600
+"""For a file with source code or captured values, in which there may be a key."""
 
 PASSING = (errno.EIO, errno.ESTALE)
 """The errors of a shared filesystem's bad moment."""
@@ -55,9 +57,13 @@ def append(path: Path, data: bytes) -> None:
 
 
 def write_new(
-    path: Path | str, parts: Iterable[bytes | memoryview], *, durably: bool = True
+    path: Path | str,
+    parts: Iterable[bytes | memoryview],
+    *,
+    durably: bool = True,
+    mode: int = FILE_MODE,
 ) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, FILE_MODE)
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
     try:
         for part in parts:
             write_all(fd, part)

@@ -60,6 +60,10 @@ class Folder:
         return self.root / "code"
 
     @property
+    def provenance(self) -> Path:
+        return self.root / "provenance"
+
+    @property
     def results(self) -> Path:
         return self.root / "results"
 

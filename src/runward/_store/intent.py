@@ -5,6 +5,7 @@ from pathlib import Path
 from runward._core.experiment import Allowed
 from runward._core.opening import Errored
 from runward._model.data import Data
+from runward._model.provenance import Invocation
 from runward._model.spec import RootSpec, TrialSpec
 from runward._store.folder import Folder
 
@@ -37,6 +38,8 @@ class Intent(Data, frozen=True):
     """Only a controller is wanted. The run is to go on just as it was."""
     hands_over: bool = False
     """No person waits for this controller. It leaves the run to a job, or to a person who asks."""
+    invocation: Invocation | None = None
+    """Set if the attempts to come get the project's files as they now are."""
 
     @property
     def folder(self) -> Folder:

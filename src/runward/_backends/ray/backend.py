@@ -31,6 +31,7 @@ from runward._os.threads import DaemonThread, in_thread, on_loop
 from runward._protocol.controller import AgentConfig, AgentMessage, FromAgent, ToAgent, Written
 from runward._protocol.framing import Parser, frame
 from runward._store import files
+from runward._store.code.frozen.copies import USES
 from runward._store.folder import Folder
 from runward._store.journal.lease import Lease
 
@@ -117,8 +118,9 @@ class RayBackend(Backend):
     def _archive(self) -> bytes:
         data = io.BytesIO()
         with tarfile.open(fileobj=data, mode="w") as archive:
-            if self._lease.folder.code.is_dir():
-                archive.add(self._lease.folder.code, ".")
+            code, needed = self._lease.folder.code, {*self._lease.tree.root.spec.code_files, USES}
+            for name in filter(needed.__contains__, files.names_in(code)):
+                archive.add(code / name, name)
         return data.getvalue()
 
 

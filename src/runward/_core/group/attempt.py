@@ -30,7 +30,7 @@ from runward._model import records as r
 from runward._model.exit_codes import Exit
 from runward._model.faults import OUT_OF_TIME, Failure, Fault, Kind
 from runward._model.reasons import Reason, Text, Why
-from runward._model.spec import Script
+from runward._model.spec import Script, invocation_id
 from runward._model.timing import Straggler
 
 SILENCE_WARNING_S = 600.0
@@ -92,7 +92,8 @@ class AttemptMachine:
         self.start_error: str | None = None
         self.is_left_open = False
         """The scheduler cut the attempt short. It is judged once the scheduler has said why."""
-        outbox.tell(r.AttemptStarted(self._number, size=size if layout else 0, guests=guests or {}))
+        started = r.AttemptStarted(self._number, size=size if layout else 0, guests=guests or {})
+        outbox.tell(replace(started, invocation=invocation_id(order.spec)))
         outbox.do(m.SpawnWorkers(self._number, order.latest, layout or {}))
 
     @property
@@ -207,6 +208,8 @@ class AttemptMachine:
             case m.Spawned(rank, host, pid, gpus):
                 self._workers[rank] = r.Worker(rank, host, pid, gpus)
                 self._expect_life()
+            case r.NodeDescribed():
+                self._outbox.tell(event)
             case m.Printed() if self._spec.is_script and not self._has_reported:
                 self._expect_life()  # A script that never reports has no other sign of life.
             case m.Returned(rank):

@@ -14,6 +14,7 @@ from runward._model.checkpoints import (
 )
 from runward._model.data import Data
 from runward._model.faults import Fault
+from runward._model.records import NodeDescribed
 from runward._model.reports import Row
 from runward._model.tasks import Ranges
 from runward._model.timing import GpuUse
@@ -329,7 +330,16 @@ class StacksDumped(Data, frozen=True):
 
 
 FromChild = (
-    FromWorker | Spawned | Printed | GpusRead | RowPrinted | Unscored | Exited | Gone | WriteFailed
+    FromWorker
+    | Spawned
+    | NodeDescribed
+    | Printed
+    | GpusRead
+    | RowPrinted
+    | Unscored
+    | Exited
+    | Gone
+    | WriteFailed
 )
 NodeEvent = NodeJoined | NodeLeaving | NodeLost
 GroupEvent = (

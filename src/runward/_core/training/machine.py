@@ -346,6 +346,8 @@ class TrainingMachine(Machine):
         match news:
             case r.AttemptStarted() if undecided:
                 self._move(State.SCHEDULING)
+            case r.NodeDescribed(host) if host not in attempt.nodes:
+                self._emit(news)
             case r.WorkersReady():
                 if not attempt.workers:
                     self._emit(replace(news, at=at))

@@ -1,21 +1,21 @@
 """The export: what `runward status --json` prints. Fields may be added, but never changed."""
 
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from runward._core.history import Attempt
 from runward._model.checkpoints import KeptCheckpoint
-from runward._model.errors import UsageError
 from runward._model.faults import Fault
 from runward._model.jobs import Submission
-from runward._model.spec import Script, Spec, TrialSpec, tags_of
+from runward._model.records import ROOT
+from runward._model.spec import tags_of
+from runward._present.export.provenance import export_provenance
 from runward._present.ledger import export_ledger, export_straggler
+from runward._present.provenance import command_of, specs_of
 from runward._present.reasons import exit_code_of, headline, say
 from runward._present.views import view_of
 from runward._store.snapshot import Snapshot
-from runward._values import placeholders
 from runward._values.metrics import thaw
 
 SCHEMA = 1
@@ -36,6 +36,8 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
         "kind": snapshot.kind,
         "path": str(snapshot.folder.path),
         "tags": list(tags_of(snapshot.tree.root.spec)),
+        "command": command_of(snapshot),
+        "after": list(snapshot.tree.root.spec.awaits),
         "attended": snapshot.attended,
         "created_at": run.created_at,
         "updated_at": run.updated_at,
@@ -50,6 +52,8 @@ def export_without_trials(snapshot: Snapshot) -> dict[str, Any]:
         ],
         "warnings": list(map(say, run.warnings)),
     }
+    if snapshot.folder.run == ROOT:  # Each trial would repeat its sweep's packages.
+        exported["provenance"] = export_provenance(snapshot)
     if snapshot.kind != "job":
         exported |= {"ledger": export_ledger(snapshot), "straggler": export_straggler(snapshot)}
     if run.spec.training:
@@ -85,11 +89,11 @@ def _attempt(snapshot: Snapshot, attempt: Attempt) -> dict[str, Any]:
             "ranks": sorted(rank for fault in attempt.failure.faults for rank in fault.ranks),
             "decision": attempt.decision.verdict.value,
         }
-    spec = attempt.ran_with or snapshot.run.spec
     return {
         "number": attempt.number,
-        "config": thaw(spec.config, str),
-        "command": _command(snapshot, spec),
+        "config": thaw(specs_of(snapshot, attempt)[1].config, str),
+        "command": command_of(snapshot, attempt),
+        "invocation": attempt.invocation or None,
         "started_at": attempt.started_at,
         "ended_at": attempt.ended_at,
         "checkpoint": attempt.checkpoint,
@@ -102,15 +106,6 @@ def _attempt(snapshot: Snapshot, attempt: Attempt) -> dict[str, Any]:
         "job": job and _job(job),
         "failure": failure,
     }
-
-
-def _command(snapshot: Snapshot, spec: Spec) -> list[str] | None:
-    """A trial's has its values filled in."""
-    if isinstance(spec, TrialSpec) and isinstance(task := snapshot.training.task, Script):
-        own = placeholders.own_values(snapshot.folder.run, snapshot.folder.outputs)
-        with suppress(UsageError):  # The trial has failed for the same reason.
-            return placeholders.filled(task.argv, thaw(spec.config) | own, task.spellings)
-    return list(spec.command) if spec.command else None
 
 
 def _job(job: Submission) -> dict[str, Any]:

@@ -85,6 +85,9 @@ def _changed_by(entry: Entry, tree: RunTree) -> Iterator[str]:
 
 
 def _digest(line: Line) -> int:
-    """The passing of time is no news. It moves the ledger, and a batch job's detail."""
-    line = line | {"ledger": None}
+    """The passing of time is no news. It moves the ledger, and a batch job's detail.
+
+    Provenance is long, so it waits for the run's next change.
+    """
+    line = line | {"ledger": None, "provenance": None}
     return hash(repr(line | {"detail": ""} if line.get("polled_at") else line))

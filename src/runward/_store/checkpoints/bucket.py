@@ -103,6 +103,14 @@ class Bucket:
 
         return self._persist(folder, look, missing=[])
 
+    def size(self) -> int:
+        """Of all the files, in bytes."""
+
+        def look(fs: Any, path: str) -> int:
+            return sum(each["size"] for each in fs.find(path, detail=True).values())
+
+        return self._persist("", look, missing=0)
+
     def has_files(self, folder: str) -> bool:
         """Unlike `files`, this raises if a folder can't be listed."""
 

@@ -70,7 +70,7 @@ class Pickled:
         return b"\x07marshal" in self.data
 
     def save(self, folder: Folder) -> None:
-        files.write_new(folder.code / self.name, self.chunks())
+        files.write_new(folder.code / self.name, self.chunks(), mode=files.PRIVATE_MODE)
 
     def relocated(self, change: Callable[[bytes], bytes]) -> "Pickled":
         """A copy for another host. `change` rewrites the paths in a pickle."""

@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from runward._model.errors import RunwardError
@@ -18,6 +19,8 @@ from runward._store.code.frozen import copies
 from runward._store.code.selection import Selection, project_paths
 from runward._store.folder import Folder, is_run
 from runward._store.format_1.snapshots import editable_folders
+
+_MARKS = (".written", ".told", ".commands")
 
 
 class Source:
@@ -47,8 +50,13 @@ class Source:
         return [path for path in self._chosen.named if path in self._chosen.files]
 
     def save(self, folder: Folder) -> None:
-        """Only its owner can enter it, since the project may be in a folder that others can't."""
+        """Only its owner can enter it, since the project may be in a folder that others can't.
+
+        A file that the run's last snapshot has too is a link to that copy.
+        """
         mirror, chosen = folder.code / self.name, self._chosen
+        earlier = filter(holds_only_copies, folder.code.glob("*.source"))
+        last = max(earlier, key=lambda each: (each / copies.INDEX).stat().st_mtime, default=None)
         mirror.mkdir(0o700)
         for parent in set(map(os.path.dirname, chosen.files)):
             files.make_folder(Path(f"{mirror}{parent}"))
@@ -59,11 +67,9 @@ class Source:
                     text, mode = file.read(), os.fstat(file.fileno()).st_mode
             except OSError:  # The program couldn't read it either.
                 continue
-            fd = os.open(f"{mirror}{path}", os.O_WRONLY | os.O_CREAT, mode & 0o755 | 0o600)
-            try:
-                files.write_all(fd, text)
-            finally:
-                os.close(fd)
+            copy, mode = f"{mirror}{path}", mode & 0o755 | 0o600
+            if not (last and _link_if_same(f"{last}{path}", copy, text, mode)):
+                files.write_new(copy, [text], durably=False, mode=mode)
             sizes[path] = len(text)
         index = copies.Index(
             taken_at=self._taken_at,
@@ -77,6 +83,14 @@ class Source:
         _flush([mirror, *mirror.rglob("*")])
 
 
+def _link_if_same(earlier: str, copy: str, text: bytes, mode: int) -> bool:
+    with suppress(OSError):  # Some filesystems have no links.
+        if copies.read(earlier) == text and not (os.stat(earlier).st_mode ^ mode) & 0o100:
+            os.link(earlier, copy)
+            return True
+    return False
+
+
 def _flush(paths: list[Path]) -> None:
     """A disk takes many flushes at once for little more than the cost of one."""
     from concurrent.futures import ThreadPoolExecutor
@@ -88,6 +102,28 @@ def _flush(paths: list[Path]) -> None:
 def holds_only_copies(mirror: Path) -> bool:
     """Not so if workers ran inside it, and may have written files beside their code."""
     return (mirror / copies.INDEX).exists() and not (mirror / copies.INHABITED).exists()
+
+
+def retire(mirror: Path) -> None:
+    """Leave only the copies. Other snapshots would take its marks for another run's."""
+    for name in _MARKS:
+        files.remove(mirror / name)
+
+
+def contents_of(mirror: Path, origin: Origin) -> tuple[str, list[str]]:
+    """The project's folder, and the full paths of all the files of which there are copies."""
+    index = copies.read_index(str(mirror))
+    names = (name.partition("/") for name in files.names_below(mirror))
+    paths = [
+        f"/{top}/{rest}" for top, _, rest in names if top not in _MARKS and rest[-1:] not in "/"
+    ]
+    if index and not holds_only_copies(mirror):
+        paths = [path for path in paths if path in index["sizes"]]
+    for start in (*origin.sys_path[:1], origin.cwd):
+        for root in index["roots"] if index else [origin.cwd]:
+            if Path(start).is_relative_to(root):
+                return root, sorted(paths)
+    return origin.cwd, sorted(paths)
 
 
 def mirror_of(origin: Origin, folder: Folder) -> str | None:

@@ -15,6 +15,13 @@ _DATA_WORD = re.compile(
     r"|status|progress|history|summary|leaderboard|cache"
 )
 _SECRET = re.compile(r"secret|credential|password|^\.env", re.IGNORECASE)
+_KEY_FILE = (
+    r"\.env(\..*)?|\.(envrc|netrc|pypirc|npmrc)|id_(rsa|dsa|ecdsa|ed25519)|kaggle\.json"
+    r"|.*\.(env|pem|key|p12|pfx)|(.*[._-])?(secrets?|credentials?|passwords?|api[_-]?keys?)"
+    r"([._-].*)?|(\.?|(hf|api|access|auth)[_-])token(\.txt)?"
+)
+"""Not compiled here, as every worker imports this."""
+_KEY_SUFFIXES = ("", ".txt", ".json", ".env", ".pem", ".key", ".p12", ".pfx", *CONFIG_SUFFIXES)
 
 
 def _words(name: str) -> list[str]:
@@ -38,6 +45,19 @@ def is_in_site_packages(path: str) -> bool:
 def is_secret(path: str) -> bool:
     """Such a file is never copied into a run's folder."""
     return not path.endswith(".py") and bool(_SECRET.search(os.path.basename(path)))
+
+
+def is_named_like_key(name: str) -> bool:
+    """Like `.netrc`, `id_rsa` or `api_key.txt`, and unlike `password_0001.png` or `secrets.py`."""
+    is_textual = name.startswith(".") or os.path.splitext(name)[1] in _KEY_SUFFIXES
+    return is_textual and bool(re.fullmatch(_KEY_FILE, name, re.IGNORECASE))
+
+
+def may_be_secret(path: str) -> bool:
+    """By its name, or by that of any folder in its path within a project."""
+    *folders, name = path.split(os.sep)
+    is_in_vault = any(_SECRET.search(each) or each in (".ssh", ".aws") for each in folders)
+    return is_in_vault or bool(_SECRET.search(name)) or is_named_like_key(name)
 
 
 def says_data(path: str) -> bool:
