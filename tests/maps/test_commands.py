@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from runward import runs
-from runward.jobs import Map
+from runward.jobs import Map, MapFailedError
+from support import eventually
 
 pytestmark = pytest.mark.usefixtures("lab")
 
@@ -74,3 +75,41 @@ def test_a_placeholder_of_gnu_parallel_is_refused(lab):
     lab.write("a.txt", "items")
     told = lab.cli("map", "--items", "items", "cp", "{}", "{.}.bak", expect=2).output
     assert "{.} stands for nothing" in told
+
+
+def test_doubled_braces_stand_for_the_text():
+    words = ["{{}}", '{"a":{{}},"b":"{}"}', "{{.}}", "{{name}}"]
+    (value,) = Map(["echo", *words], ["{{}}"]).run()
+    assert value.stdout == '{} {"a":{},"b":"{{}}"} {.} {{name}}\n'
+    Path("found").touch()
+    (value,) = Map(["sh", "-c", 'find "$0" -exec echo at {{}} +'], ["found"]).run()
+    assert value.stdout == "at found\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "flawed", "fixed"),
+    [
+        (["./task"], "#!/bin/sh\n[ $1 = 1 ]", "#!/bin/sh\n"),
+        (["sh", "task.sh"], "[ $1 = 1 ]", "true"),
+        (["python", "task.py"], "import sys; assert sys.argv[1] == '1'", "pass"),
+    ],
+)
+def test_resume_says_that_the_values_are_from_before_an_edit(lab, command, flawed, fixed):
+    script, warning = Path(command[-1]), "1 task ended before the code was edited"
+    script.touch(0o755)
+    script.write_text(flawed)
+    with pytest.raises(MapFailedError):
+        Map(command, [1, 2], name="map").run()
+    assert warning not in lab.cli("resume", "map", expect=1).output
+    script.write_text(fixed)
+    assert warning in lab.cli("resume", "map").output
+
+
+def test_resume_of_an_aborted_map_tells_of_an_edited_shell_script(lab):
+    Path("task.sh").write_text("[ $1 = 1 ] || exec sleep 1000")
+    run = Map(["sh", "task.sh"], [1, 2], name="map", max_workers=1).start()
+    eventually(lambda: run.export()["tasks"]["done"])
+    run.abort()
+    assert run.wait() == "ABORTED"
+    Path("task.sh").write_text("true")
+    assert "1 task ended before the code was edited" in lab.cli("resume", "map").output

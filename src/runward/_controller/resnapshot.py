@@ -31,9 +31,8 @@ def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:
         return intent, []
     configs = [trial.spec.config for trial in snapshot.trials.values()]
     source = Source(spec.origin, dict.fromkeys(texts_in([*spec.task.argv, configs])))
-    now = contents.of_files(contents.files_in(spec.experiment), spec.origin.cwd)
     origin = replace(spec.origin, source=source.name)
-    spec = replace(spec, origin=origin, experiment=spec.experiment | now)
+    spec = replace(spec, origin=origin, experiment=contents.with_files_now(spec))
     spec = contents.with_inputs(spec, intent.folder) if spec.experiment else spec
     assert isinstance(root, WithWorkers)
     return replace(intent, spec=root.with_training(spec), is_resume=True), [source]

@@ -53,6 +53,8 @@ NAMED = Part.CONTEXT.key("named")
 """The files from which the program may have taken its settings before it started the run."""
 SOURCE = Part.CONTEXT.key("source")
 """A digest of the script, or of the function's file."""
+PROGRAM = Part.CONTEXT.key("program ")
+"""With a path after it, a digest of a script that is not Python, and so has no copy in the run."""
 _COMMAND, _PROCESS = map(Part.CONTEXT.key, ("command", "process"))
 
 
@@ -106,7 +108,8 @@ def differences(old: Experiment, new: Experiment) -> list[Difference]:
 
 def is_edited(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
     """Whether the script, or the file of the function, has another text."""
-    return old.get(SOURCE) != new.get(SOURCE)
+    scripts = (key for key in old.keys() & new.keys() if key.startswith(PROGRAM))
+    return old.get(SOURCE) != new.get(SOURCE) or any(old[key] != new[key] for key in scripts)
 
 
 def _unequal(old: Experiment, new: Experiment) -> Iterator[Difference]:

@@ -13,7 +13,11 @@ from runward._values.metrics import flatten
 TRIAL, TRIAL_DIR = "trial", "trial_dir"
 NAME = r"[^\W\d][\w./-]*"
 
-ITEM = "{}"
+_OF_PARALLEL = r"\{(?:\.|/|//|/\.|#|%)\}"
+_IN_MAP = re.compile(
+    rf"\{{(?P<text>\{{\}}|{_OF_PARALLEL})\}}|(?P<item>\{{\}})|(?<!\$)(?P<foreign>{_OF_PARALLEL})"
+)
+"""An escape such as `{{}}` for the text `{}`, the item's place, or one of GNU parallel's."""
 _PLACEHOLDER = re.compile(rf"(?<!\$)(?:\{{(\{{{NAME}\}})\}}|\{{({NAME})\}})")
 """`${name}` is a shell's or Hydra's, and `{{name}}` stands for the text `{name}`."""
 
@@ -56,7 +60,21 @@ def spelled(name: str, value: Any) -> str:
         raise UsageError(f"{name!r} is a {kind}, which can't be part of a command") from None
 
 
+def has_item(word: str) -> bool:
+    return any(match["item"] for match in _IN_MAP.finditer(word))
+
+
+def foreign_in(argv: Iterable[str]) -> str | None:
+    """The first of GNU parallel's placeholders, which a map doesn't fill."""
+    found = (match["foreign"] for word in argv for match in _IN_MAP.finditer(word))
+    return next(filter(None, found), None)
+
+
 def with_item(argv: Sequence[str], item: Any) -> list[str]:
     """A map's command, with the item in place of each `{}` or, if there is none, at its end."""
     text = spelled("the item", item)
-    return [word.replace(ITEM, text) for word in argv] + [text] * (not any(ITEM in w for w in argv))
+
+    def text_for(match: re.Match[str]) -> str:
+        return text if match["item"] else match["text"] or match[0]
+
+    return [_IN_MAP.sub(text_for, word) for word in argv] + [text] * (not any(map(has_item, argv)))

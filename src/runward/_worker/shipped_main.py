@@ -15,12 +15,13 @@ from typing import Any
 
 from runward._store.code import pickles
 from runward._store.folder import Folder
+from runward._worker import process_state
 
 _CODE_FILE = "_RUNWARD_CODE_FILE"
 
 
 def install(call: pickles.Call, file: Path) -> None:
-    if names := _script_names(call):
+    if (names := _script_names(call)) or call.process_state:
         vars(sys.modules["__main__"]).update(names, __spec__=ModuleSpec(__name__, None))
         os.environ[_CODE_FILE] = str(file)
 
@@ -36,7 +37,9 @@ def _script_names(call: pickles.Call) -> dict[str, Any]:
 
 def _load_in_child() -> dict[str, Any]:
     file = Path(os.environ[_CODE_FILE])
-    return _script_names(pickles.load(Folder(file.parent.parent), file.name))
+    call = pickles.load(Folder(file.parent.parent), file.name)
+    process_state.restore(call.process_state)
+    return _script_names(call)
 
 
 if __name__ == "__mp_main__":

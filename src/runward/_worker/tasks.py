@@ -19,7 +19,7 @@ from runward._store.code.source import place_of
 from runward._values import placeholders
 from runward._values.configs import merged
 from runward._values.metrics import freeze
-from runward._worker import frameworks, rendezvous, shipped_main
+from runward._worker import frameworks, process_state, rendezvous, shipped_main
 from runward._worker.session import MAX_ROW_BYTES, STOPPED, Session
 
 
@@ -145,6 +145,7 @@ class Task:
         call: pickles.Call = pickles.load(self._session.folder, name)
         pickles.quote_sources(call)
         sys.argv[:] = call.argv
+        process_state.restore(call.process_state)
         shipped_main.install(call, self._session.folder.code / name)
         return call
 

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from runward._store.code.pickles import Code
 from runward._store.folder import Folder, StrPath, is_url
 from runward._store.intent import Intent
 from runward._store.tasks.items import NewItems
-from runward._values import placeholders, process_state
+from runward._values import placeholders
 from runward._values.arguments import amount, optional, texts, whole
 from runward._values.configs import texts_in
 from runward._values.units import parse_size_mb
@@ -38,7 +37,6 @@ from runward.train._run_config import RunConfig
 from runward.train._scripts import script_of
 from runward.train._specs import Training, build, intent_of
 
-_OF_GNU_PARALLEL = re.compile(r"(?<!\$)\{(\.|/|//|/\.|#|%)\}")
 _FOR_WORKERS = RetryPolicy(max_failures=-1, out_of_memory=True)
 
 
@@ -65,7 +63,8 @@ class Map:
     """A function or a command, run once for each item by long-lived workers.
 
     Args:
-        fn: A function of one item, or a command as a list of words with `{}` for the item.
+        fn: A function of one item, or a command as a list of words with `{}` for the item, and
+            `{{}}` for the text `{}`.
         items: Anything that pickles. Under the name of an earlier map, only those that are new or
             that failed are done.
         name: The run's name.
@@ -180,10 +179,7 @@ class Map:
         folder = self._unfinished = self._unfinished or run_folder(
             config.name, config.storage_path, stem.strip("<>"), config.backend
         )
-        state = {} if isinstance(task, Script) else process_state.taken()
-        training = Training(
-            task, None, self._need, retry=_FOR_WORKERS, is_mapped=True, process_state=state
-        )
+        training = Training(task, None, self._need, retry=_FOR_WORKERS, is_mapped=True)
         worker, code = build(training, config, folder)
         tasks = Tasks(items.name, items.count, items.digest, self._timeout_s)
         own = {name for name in files_in(worker.experiment) if os.path.abspath(name) in self._files}
@@ -198,17 +194,18 @@ def _checked(fn: Any) -> Callable[[Any], Any] | Script:
         raise UsageError(f'give Map a function, or a list such as ["gzip", "{{}}"], not {fn!r:.80}')
     if not callable(fn):
         argv = texts("each word of the command", fn)
-        if placeholders.ITEM in argv[0]:
+        if placeholders.has_item(argv[0]):
             raise UsageError(
                 'the command must name a program: for items that are commands, "sh -c {}"'
             )
-        if found := _OF_GNU_PARALLEL.search(" ".join(argv)):
+        if found := placeholders.foreign_in(argv):
             raise UsageError(
-                f"{found[0]} stands for nothing here: only {{}} does. A shell can take the item "
-                "apart, as in: sh -c 'echo \"${0%.*}\"' {}"
+                f"{found} stands for nothing here: only {{}} does. A shell can take the item "
+                "apart, as in: sh -c 'echo \"${0%.*}\"' {}. "
+                f"For the text itself, write {{{found}}}"
             )
         script = script_of(argv)
-        return Script(argv, "program") if placeholders.ITEM in script.argv[0] else script
+        return Script(argv, "program") if placeholders.has_item(script.argv[0]) else script
     if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
         raise UsageError("the function can't be async or a generator: calling it would run nothing")
     try:

@@ -3,15 +3,17 @@
 import inspect
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 from runward._core.experiment import NAMED, Experiment, Part, described, of_arguments
 from runward._model.spec import TrainSpec
-from runward._store.code.contents import CODE_SUFFIXES, digest_of, of_files
+from runward._store.code.contents import CODE_SUFFIXES, digest_of, of_files, of_programs
 from runward._store.code.frozen import copies
 from runward._store.code.frozen.kinds import is_secret, says_config, says_data
 from runward._store.code.source import Source
@@ -89,11 +91,20 @@ def of_script(
     code = [path for path in named if file is None and path.endswith(CODE_SUFFIXES)][:1]
     contents = _of_contents(named, sources, set(map(os.path.realpath, [script, *code])))
     experiment = {Part.CODE.key("script"): fingerprint(os.path.basename(script))}
+    if file is None:
+        programs = [*_script_behind(script), *code]
+        experiment |= of_programs(map(_short_name, programs), os.getcwd())
     return experiment | contents | _of_file(file) | of_arguments(arguments)
 
 
 def of_start(spec: TrainSpec) -> Experiment:
     return described(Part.CONFIG, {"start_from": spec.start_from.asked} if spec.start_from else {})
+
+
+def _script_behind(program: str) -> list[str]:
+    with suppress(OSError), open(path := shutil.which(program) or "", "rb") as file:
+        return [path] if file.read(2) == b"#!" else []
+    return []
 
 
 def _files_in(arguments: Sequence[str]) -> list[str]:

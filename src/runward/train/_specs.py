@@ -29,8 +29,10 @@ from runward._store.folder import Folder, is_url
 from runward._store.intent import Intent
 from runward._values.arguments import cpus_and_gpus, needs, texts
 from runward._values.metrics import view
+from runward._worker.process_state import ProcessState
 from runward.runs._chains import references
 from runward.runs._forking import starting_point
+from runward.train import _process_state
 from runward.train._backends import backend_spec, find_backend, origin_of, runs_here
 from runward.train._config import (
     CheckpointConfig,
@@ -65,7 +67,6 @@ class Training(msgspec.Struct, frozen=True):
     """A script's own, in place of the `FailureConfig`'s."""
     is_mapped: bool = False
     """The function takes an item, and may be a class or a built-in."""
-    process_state: dict[str, Any] = {}
 
 
 def build(
@@ -136,6 +137,7 @@ def build_code(
             settings, function, snapshot=snapshot, named=[training.candidates]
         )
         return spec, [*files]
+    state = _process_state.taken(is_mapped=training.is_mapped)
     call = Call(
         function,
         {} if config is None else config,
@@ -143,10 +145,10 @@ def build_code(
         training.is_mapped or takes_config(function),
         training.trial_key,
         tuple(sys.argv),
-        training.process_state,
+        state,
     )
     code = ship(call, {"the training function": function, "train_loop_config": config})
-    validation, validation_code = _validation(training.validation)
+    validation, validation_code = _validation(training.validation, state)
     portable = not runs_here(settings.backend)
     named = [*sys.argv[1:], config, training.candidates]
     origin, source = origin_of(
@@ -201,11 +203,19 @@ def limit(seconds: float | None) -> float | None:
     return None if seconds is None else float(seconds)
 
 
-def _validation(config: ValidationConfig | None) -> tuple[ValidationSpec | None, Pickled | None]:
+def _validation(
+    config: ValidationConfig | None, state: ProcessState
+) -> tuple[ValidationSpec | None, Pickled | None]:
     if config is None:
         return None, None
     task = config.task_config or ValidationTaskConfig()
-    call = Call(config.fn, task.fn_kwargs or {}, sources=main_sources(), argv=tuple(sys.argv))
+    call = Call(
+        config.fn,
+        task.fn_kwargs or {},
+        sources=main_sources(),
+        argv=tuple(sys.argv),
+        process_state=state,
+    )
     code = ship(call, {"the validation function": config.fn, "fn_kwargs": task.fn_kwargs})
     resources = needs(1, cpus_and_gpus("resources", config.resources))
     spec = ValidationSpec(code.name, int(config.max_in_flight), limit(task.timeout_s), resources)

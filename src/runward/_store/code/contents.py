@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from runward._core.experiment import INPUTS, NAMED, Experiment, Part
+from runward._core.experiment import INPUTS, NAMED, PROGRAM, SOURCE, Experiment, Part
 from runward._model.spec import TrainSpec
 from runward._store import files
 from runward._store.code.frozen import copies
@@ -30,6 +30,24 @@ def digest_of(path: str) -> str | None:
 def of_files(names: Iterable[str], cwd: str) -> Experiment:
     digests = {name: digest_of(os.path.join(cwd, name)) for name in names}
     return {Part.CONTENT.key(name): text for name, text in digests.items() if text}
+
+
+def of_programs(names: Iterable[str], cwd: str) -> Experiment:
+    digests = {name: digest_of(os.path.join(cwd, name)) for name in names}
+    return {PROGRAM + name: text for name, text in digests.items() if text}
+
+
+def with_programs_now(spec: TrainSpec) -> Experiment:
+    """The experiment, with the scripts that every attempt runs as they are at that time."""
+    names = (key.removeprefix(PROGRAM) for key in spec.experiment if key.startswith(PROGRAM))
+    return spec.experiment | of_programs(names, spec.origin.cwd)
+
+
+def with_files_now(spec: TrainSpec) -> Experiment:
+    """The experiment that a new snapshot would give."""
+    source = digest_of(spec.experiment.get(Part.CODE.key("file"), ""))
+    now = of_files(files_in(spec.experiment), spec.origin.cwd)
+    return with_programs_now(spec) | now | ({SOURCE: source} if source else {})
 
 
 def files_in(experiment: Experiment) -> list[str]:

@@ -25,7 +25,6 @@ from runward._os.oom import oom_kills
 from runward._protocol.framing import Parser, frame
 from runward._store.code.pickles import Call
 from runward._store.tasks.items import Items
-from runward._values import process_state
 from runward._worker.exiting import exit_quickly
 from runward._worker.mapping import calls
 from runward._worker.rendezvous import reseed
@@ -142,7 +141,6 @@ class Executor:
         perform: Callable[[Any], TaskResult]
         if isinstance(task, Function):
             call, errors = self._load(task.code), output
-            process_state.restore(call.process_state)
             perform = calls.Caller(call.function, output, self._session)
         else:
             perform = partial(calls.run, task, output=output, errors=errors, python=self._python)

@@ -1,0 +1,126 @@
+"""Reading from the user's code how a module's variables begin, and which the program assigns."""
+
+import ast
+import dis
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from runward._values.fingerprint import is_installed
+
+Assigned = dict[int, dict[str, bool]]
+"""By an object's id, the attributes that are assigned, and whether no branch leads round that."""
+ITEMS = "[]"
+"""Stands for an attribute in `table["key"] = ...`."""
+
+_LITERAL = (
+    *(ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Load, ast.Call, ast.keyword),
+    *(ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop),
+)
+_MAKERS = {"Path": Path, "dict": dict, "list": list, "set": set}
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class Declarations(NamedTuple):
+    """What a module's source says of its variables."""
+
+    bound: set[str]
+    """Those that it assigns outside its functions."""
+    literals: dict[str, str]
+    """Those that begin as a literal, with its `repr`."""
+    classes: dict[str, dict[str, str]]
+    """The same for the attributes of each class."""
+    made: list[str]
+    """Those that are made with no arguments, as in `config = Config()`."""
+    managed: set[str]
+    """Those that its functions assign."""
+    guards: set[str]
+    """Those that such a function also tests, as in `if not ready: ready = True`."""
+
+
+def declarations_in(file: str) -> Declarations:
+    with suppress(OSError, SyntaxError, ValueError):
+        return _declarations(Path(file).read_bytes())
+    return _declarations(b"")
+
+
+@cache
+def _declarations(source: bytes) -> Declarations:
+    tree = ast.parse(source)
+    stores = _stores(tree.body)
+    managed, guards = set[str](), set[str]()
+    for function in ast.walk(tree) if b"global " in source else ():
+        if isinstance(function, _Function):
+            nodes = list(ast.walk(function))
+            own = {name for x in nodes if isinstance(x, ast.Global) for name in x.names}
+            tested = (y for x in nodes if isinstance(x, ast.If) for y in ast.walk(x.test))
+            managed |= own
+            guards |= own & {x.id for x in tested if isinstance(x, ast.Name)}
+    assigned = dict(_assigned_once(tree.body, stores))
+    classes = {
+        each.name: _literals(dict(_assigned_once(each.body, _stores(each.body))))
+        for each in tree.body
+        if isinstance(each, ast.ClassDef)
+    }
+    calls = {name: node for name, node in assigned.items() if isinstance(node, ast.Call)}
+    made = [name for name, call in calls.items() if not (call.args or call.keywords)]
+    return Declarations(set(stores), _literals(assigned), classes, made, managed, guards)
+
+
+def _stores(body: list[ast.stmt]) -> Counter[str]:
+    """How many statements outside a function assign each name, or a part of it."""
+    outside = (each for each in body if not isinstance(each, _Function | ast.ClassDef))
+    nodes = (x for each in outside for x in ast.walk(each))
+    changed = (x for x in nodes if isinstance(getattr(x, "ctx", None), ast.Store))
+    return Counter(getattr(getattr(x, "value", x), "id", "") for x in changed)
+
+
+def _assigned_once(body: list[ast.stmt], stores: Counter[str]) -> Iterator[tuple[str, ast.expr]]:
+    for each in body:
+        match each:
+            case ast.Assign([ast.Name(name)], node) | ast.AnnAssign(ast.Name(name), _, node):
+                if node and stores[name] == 1 and not name.startswith("__"):
+                    yield name, node
+
+
+def _literals(assigned: dict[str, ast.expr]) -> dict[str, str]:
+    found = {}
+    for name, node in assigned.items():
+        if all(isinstance(x, _LITERAL) or getattr(x, "id", "") in _MAKERS for x in ast.walk(node)):
+            with suppress(TypeError):  # The module has a `Path` of its own.
+                found[name] = repr(eval(compile(ast.Expression(node), "", "eval"), dict(_MAKERS)))
+    return found
+
+
+def assigned_by_callers() -> Assigned:
+    """The assignments such as `settings.LR = ...` that the user's running code has passed."""
+    found: Assigned = defaultdict(dict)
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if not is_installed(frame.f_code.co_filename):
+            for owner, name, is_sure in _assigned_in(frame):
+                found[id(owner)][name] = is_sure or found[id(owner)].get(name, False)
+    return dict(found)
+
+
+def _assigned_in(frame: FrameType) -> Iterator[tuple[object, str, bool]]:
+    known, skips_to = frame.f_globals | dict(frame.f_locals), 0
+    owner: object = None
+    for step in takewhile(lambda x: x.offset < frame.f_lasti, dis.get_instructions(frame.f_code)):
+        if step.opcode in dis.hasjrel and step.argval <= frame.f_lasti:
+            skips_to = max(skips_to, step.argval)
+        if step.opname in ("STORE_ATTR", "STORE_SUBSCR") and owner is not None:
+            yield owner, step.argval or ITEMS, step.offset >= skips_to
+        if step.opname.startswith(("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")):
+            # From Python 3.13, one instruction may load two locals.
+            owner = known.get(step.argval[-1] if isinstance(step.argval, tuple) else step.argval)
+        elif step.opname == "LOAD_ATTR":
+            owner = inspect.getattr_static(owner, step.argval, None)
+        elif step.opname not in ("EXTENDED_ARG", "LOAD_CONST", "BINARY_SUBSCR"):
+            owner = None
