@@ -1,6 +1,11 @@
-"""A real Chromium. With `page`, an error in its console or a request elsewhere fails a test."""
+"""Real browsers. With `page`, an error in the console or a request elsewhere fails a test.
 
+Tests run in Chromium, and those marked `in_both_browsers` in Firefox too.
+"""
+
+import os
 import shutil
+import socket
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -9,12 +14,31 @@ from clusters.fixtures import unavailable
 from support import PATIENCE_S, eventually
 from tests.dashboard.kit import TOKEN
 
-OFFLINE = [
+CHROMIUM_OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-quic",
     "--disable-sync",
 ]
+FIREFOX_OFFLINE = {  # Playwright adds those for updates, safe browsing and health reports.
+    "app.normandy.enabled": False,
+    "browser.region.network.url": "",
+    "browser.region.update.enabled": False,
+    "dom.push.connection.enabled": False,
+    "extensions.blocklist.enabled": False,
+    "extensions.systemAddon.update.enabled": False,
+    "network.captive-portal-service.enabled": False,
+    "network.dns.forceResolve": "127.0.0.1",
+    "network.trr.mode": 5,  # No DNS over HTTPS.
+    "services.settings.server": "data:,#remote-settings-dummy/v1",
+    "toolkit.telemetry.server": "",
+    "toolkit.telemetry.unified": False,
+    "network.proxy.type": 1,
+    "network.proxy.http": "127.0.0.1",
+    "network.proxy.ssl": "127.0.0.1",
+    "network.proxy.allow_bypass": False,
+    "network.proxy.failover_direct": False,
+}
 REFRESH_MS = 2000
 _NOTE_WHAT_IS_WRITTEN = """
 const { fillText } = CanvasRenderingContext2D.prototype;
@@ -27,13 +51,29 @@ CanvasRenderingContext2D.prototype.fillText = function (text, x, y) {
 
 expect.set_options(timeout=PATIENCE_S * 1000 / 3)
 
+in_both_browsers = pytest.mark.parametrize("browser", ["chromium", "firefox-esr"], indirect=True)
+
 
 @pytest.fixture(scope="module")  # No wider, since Playwright takes this thread's event loop.
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        unavailable("there is no chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+def browser(request):
+    program = getattr(request, "param", "chromium")
+    if not (path := shutil.which(program)):
+        unavailable(f"there is no {program} on PATH")
+    with sync_playwright() as playwright, socket.socket() as dead_proxy:
+        if program == "chromium":
+            yield playwright.chromium.launch(executable_path=path, args=CHROMIUM_OFFLINE)
+            return
+        dead_proxy.bind(("127.0.0.1", 0))  # It never listens. Only loopback bypasses it.
+        proxied = {
+            f"network.proxy.{it}_port": dead_proxy.getsockname()[1] for it in ("http", "ssl")
+        }
+        yield playwright.firefox.launch(
+            channel="moz-firefox",  # A stock Firefox, driven by WebDriver BiDi.
+            executable_path=path,
+            firefox_user_prefs=FIREFOX_OFFLINE | proxied,
+            # Firefox ignores `services.settings.server` without this.
+            env=os.environ | {"MOZ_DISABLE_NONLOCAL_CONNECTIONS": "1"},
+        )
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +81,6 @@ def tab(browser, site):
     tab = browser.new_page(base_url=site.url)
     tab.clock.install()
     tab.add_init_script(_NOTE_WHAT_IS_WRITTEN)
-    tab.context.grant_permissions(["clipboard-read", "clipboard-write"])
     tab.goto(f"/?token={TOKEN}")
     return tab
 

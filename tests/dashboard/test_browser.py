@@ -1,4 +1,4 @@
-"""The pages in a real Chromium."""
+"""The pages in real browsers."""
 
 import math
 import shutil
@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from runward._model.reports import Row
 from runward._values.metrics import freeze
 from support import eventually
-from tests.dashboard.browsing import REFRESH_MS, comes_to_show, written_on
+from tests.dashboard.browsing import REFRESH_MS, comes_to_show, in_both_browsers, written_on
 from tests.dashboard.kit import MARKUP, ODD_NAME, TOKEN, request
 
 
@@ -34,6 +34,7 @@ def test_the_list_is_filtered_and_followed_by_keyboard(page):
     expect(page.locator("h1")).to_have_text("sweep FINISHED")
 
 
+@in_both_browsers
 def test_a_run_shows_its_time_checkpoints_and_logs(page):
     page.goto("/runs/restarted")
     uses = ["queued", "training", "lost to restarts", "draining"]
@@ -46,6 +47,7 @@ def test_a_run_shows_its_time_checkpoints_and_logs(page):
     assert page.locator(".log").inner_text().startswith("hello from rank 1\n100%\n")
 
 
+@in_both_browsers
 def test_plots_are_read_and_zoomed_by_keyboard_and_mouse(page):
     page.goto("/runs/restarted")
     expect(page.locator("figcaption b")).to_have_text(["loss", "odd", "accuracy"])
@@ -141,6 +143,7 @@ def test_colours_follow_the_system(page):
     eventually(lambda: canvas.evaluate("canvas => canvas.toDataURL()") != light)
 
 
+@in_both_browsers
 def test_a_live_run_is_followed_and_steered(page, site):
     page.goto("/")
     run = site.start_waiting("live")
@@ -225,6 +228,7 @@ def test_another_port_gets_nothing_that_opens_the_dashboard(profile, site, neigh
     assert page.evaluate(f"url => {read}", f"{site.url}/api/runs") == "refused"
 
 
+@in_both_browsers
 def test_reloads_new_tabs_and_downloads_work_once_the_printed_address_was_opened(profile):
     page = profile.new_page()
     page.goto("/runs/restarted")
@@ -237,7 +241,8 @@ def test_reloads_new_tabs_and_downloads_work_once_the_printed_address_was_opened
     expect(tab.locator("h1")).to_have_text("restarted FINISHED")
     expect(tab.locator("nav a")).to_have_text(["runward", "restarted"])
 
-    for modifiers in (["Alt"], []):
+    is_chromium = profile.browser.browser_type.name == "chromium"
+    for modifiers in (["Alt"], []) if is_chromium else ([],):  # Firefox ignores an Alt-click.
         with tab.expect_download() as download:
             tab.get_by_role("link", name="Download").click(modifiers=modifiers)
         assert "hello from rank 0" in download.value.path().read_text()

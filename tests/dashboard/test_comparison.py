@@ -3,6 +3,7 @@ from playwright.sync_api import expect
 
 from runward._dashboard.comparison import smoothed
 from runward._model.reports import Row
+from tests.dashboard.browsing import in_both_browsers
 from tests.dashboard.kit import ODD_NAME, traces, write_metrics
 
 
@@ -22,6 +23,7 @@ def compared(site, query):
     return {plot["title"]: plot for plot in plots}
 
 
+@in_both_browsers
 def test_runs_are_picked_and_drawn_over_each_other(page, rivals):
     page.goto("/")
     page.get_by_label(f"Pick {ODD_NAME}").check()

@@ -3,12 +3,18 @@
 from playwright.sync_api import expect
 
 from support import eventually
-from tests.dashboard.browsing import REFRESH_MS, comes_to_show, refresh
+from tests.dashboard.browsing import (
+    REFRESH_MS,
+    comes_to_show,
+    in_both_browsers,
+    refresh,
+)
 
 SELECT = "element => getSelection().selectAllChildren(element)"
 IS_AT_END = "box => box.scrollTop > 0 && box.scrollHeight - box.scrollTop - box.clientHeight < 8"
 
 
+@in_both_browsers
 def test_an_opened_row_stays_its_checkpoints_and_a_lost_abort_is_told(tab, site):
     run = site.start_waiting("saving")
     site.feed("saving", 1)
@@ -37,6 +43,7 @@ def test_an_opened_row_stays_its_checkpoints_and_a_lost_abort_is_told(tab, site)
     run.abort()
 
 
+@in_both_browsers
 def test_a_log_stands_still_while_it_is_read_and_is_the_one_chosen(page, site):
     logs = site.copy("restarted", "talking") / "logs"
 
@@ -79,7 +86,16 @@ def test_the_title_counts_under_a_filter_and_in_the_background(page, site):
         eventually(lambda to=title: page.clock.fast_forward(5 * REFRESH_MS) or page.title() == to)
 
 
-def test_sorting_keeps_the_zoom_and_a_double_click_only_zooms_out(page, crowded):
+def zoom_in_on(figure):
+    over = figure.locator(".u-over")
+    box = over.bounding_box()
+    middle = {"x": box["width"] / 2, "y": box["height"] / 2}
+    over.drag_to(over, source_position=middle, target_position={"x": 3, "y": box["height"] - 2})
+    expect(figure.get_by_text("Zoom out")).to_be_visible()
+
+
+@in_both_browsers
+def test_sorting_and_reloading_keep_the_zoom(page, crowded):
     page.goto("/runs/wide")
     curves, by_weight = (page.locator("figure", has_text=it) for it in ("each", "against weight"))
     expect(by_weight).to_be_visible()
@@ -92,15 +108,19 @@ def test_sorting_keeps_the_zoom_and_a_double_click_only_zooms_out(page, crowded)
     expect(curves.get_by_text("Zoom out")).to_be_visible()
     expect(curves.locator(".key")).to_have_text("best trial")
 
-    over = by_weight.locator(".u-over")
-    box = over.bounding_box()
-    middle = {"x": box["width"] / 2, "y": box["height"] / 2}
-    over.drag_to(over, source_position=middle, target_position={"x": 3, "y": box["height"] - 2})
-    expect(by_weight.get_by_text("Zoom out")).to_be_visible()
+    zoom_in_on(by_weight)
     page.reload()
     by_weight.locator(".chart").press("End")
     assert 0.15 < float(by_weight.locator("output").inner_text().split()[-1]) < 0.3
 
+
+def test_a_double_click_only_zooms_out(page, crowded):
+    """Playwright sends Firefox each click by itself, which makes two single ones."""
+    page.goto("/runs/wide")
+    by_weight = page.locator("figure", has_text="against weight")
+    zoom_in_on(by_weight)
+    page.reload()
+    by_weight.locator(".chart").press("End")
     left_for = []
     page.route("**/runs/wide/trial_*", lambda route: left_for.append(route) or route.fallback())
     by_weight.locator(".ring").dblclick(force=True)
