@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -66,8 +67,9 @@ def is_installed(file: str) -> bool:
 
 
 def is_users_module(module: object) -> bool:
+    """A notebook's `__main__` has no file."""
     file = getattr(module, "__dict__", {}).get("__file__")
-    return isinstance(file, str) and not is_installed(file)
+    return not is_installed(file) if isinstance(file, str) else module is sys.modules["__main__"]
 
 
 def bound_values(function: FunctionType) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from runward._values.fingerprint import (
     fields,
     fingerprint,
     is_installed,
+    is_users_module,
     settings,
 )
 
@@ -133,9 +134,9 @@ def _attributes(value: Any, *, of_module: bool = False) -> Mapping[Any, Any]:
     if isinstance(value, partial):
         return {"function": value.func, **dict(enumerate(value.args)), **value.keywords}
     if isinstance(value, ModuleType):
-        return vars(value) if of_module and _is_users(value) else {}
+        return vars(value) if of_module and is_users_module(value) else {}
     lineage = value.__mro__ if isinstance(value, type) else type(value).__mro__
-    classes = [cls for cls in lineage if _is_users(sys.modules.get(cls.__module__))]
+    classes = [cls for cls in lineage if is_users_module(sys.modules.get(cls.__module__))]
     if not classes or isinstance(value, Enum):
         return {}
     names = [name for cls in classes for name in vars(cls)] + list(getattr(value, "__dict__", ()))
@@ -144,11 +145,6 @@ def _attributes(value: Any, *, of_module: bool = False) -> Mapping[Any, Any]:
         if inspect.ismemberdescriptor(item):  # The class has `__slots__`.
             found[name] = getattr(value, name, None)
     return {name: item for name, item in found.items() if not hasattr(type(item), "__get__")}
-
-
-def _is_users(module: ModuleType | None) -> bool:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return not is_installed(file) if file else module is sys.modules["__main__"]
 
 
 def _reads(code: CodeType, free: set[str]) -> Iterator[tuple[str, str | None]]:

@@ -17,7 +17,7 @@ from runward._core.pool import messages as m
 from runward._core.pool.adoption import still_owed
 from runward._core.pool.allocation import AllocationMachine, AllocationState
 from runward._core.pool.awaited import Awaited
-from runward._core.pool.elastic import ElasticPlanner, is_first_request
+from runward._core.pool.elastic import ElasticPlanner, is_first_request, is_further
 from runward._core.pool.faults import (
     NO_JOB_TO_SPARE,
     TOO_FEW_LEFT,
@@ -29,7 +29,6 @@ from runward._core.pool.placement import Grants
 from runward._core.pool.policy import PoolPolicy
 from runward._core.tree import RunTree
 from runward._model.faults import Fault
-from runward._model.reasons import Why
 from runward._model.records import ROOT, AttemptFailed, AttemptStarted
 from runward._model.spec import Resources
 
@@ -50,8 +49,7 @@ class AllocationPool:
         """The unended workloads, by run and checkpoint index. A group has no index."""
         self._waiting: dict[int, m.Workload] = {}
         self._bad_nodes: set[str] = set()
-        self._awaiting, self._elastic = e.Awaiting(""), ElasticPlanner(policy)
-        self._has_told_of_refusal = False
+        self._awaiting, self._elastic = e.Awaiting(""), ElasticPlanner(policy, tree)
         self._out: list[m.PoolInstruction] = []
         self.demand = 0
         """How many groups could run at once, though they are not yet waiting."""
@@ -122,21 +120,19 @@ class AllocationPool:
                 if workload := allocation.workloads.get(ticket):
                     self._pass_on(workload, news, now)
             case m.GuestLost(guest):
-                lost = self.allocations.get(guest)
-                if lost and lost.is_open and lost.joined and lost.joined.home == name:
-                    self._elastic.note_loss(now)
-                    lost.cancel()
+                if lost := self.allocations.get(guest):
+                    self._elastic.lose_guest(lost, name, now)
             case m.Gone():
-                self._note_elastic_loss(allocation, allocation.fault_of(event), now)
-                self._lose(allocation, allocation.fault_of(event))
+                fault = allocation.fault_of(event)
+                self._out += self._elastic.note_gone(allocation, fault, self._elastic_group, now)
+                self._lose(allocation, fault)
             case _:
                 allocation.handle(event, now)
         if isinstance(event, m.AgentsUp):  # Whatever made us do with fewer may have passed.
             self._limit = min(self._policy.max_allocations, self._limit + 1)
             self._bad_nodes -= {*allocation.avoid} & {*event.names}  # The cluster had no others.
             self._mark_bad_nodes()
-            if allocation.is_elastic and {*event.names} <= {*self._tree.root.spent.bad_nodes}:
-                self._elastic.note_loss(now, may_recur=True)
+            self._elastic.note_up(allocation, event.names, now)
         elif isinstance(event, m.JobSeen) and any(map(_is_queue_full, event.results)):
             self._meet_full_queue(allocation, now)
 
@@ -150,7 +146,8 @@ class AllocationPool:
             allocation.tick(now)
             self._release_if_idle(allocation, now)
         self._acquire()
-        waits = (wait for a in self._waited_for() if (wait := a.awaiting).reason)
+        needed = (a for a in self.allocations.values() if not is_further(a, self._elastic_group))
+        waits = (wait for a in needed if (wait := a.awaiting).reason)
         worst = max(waits, key=lambda wait: wait.stalled, default=e.Awaiting(""))
         if worst != self._awaiting:
             self._awaiting = worst
@@ -168,45 +165,18 @@ class AllocationPool:
         group = self.workloads.get((ROOT, None))
         return group if group and group.is_elastic else None
 
-    def _waited_for(self) -> Iterator[AllocationMachine]:
-        """An elastic group that has started waits for none of its further allocations."""
-        group = self._elastic_group
-        for allocation in self.allocations.values():
-            is_further = group and group.allocation not in (None, allocation.name)
-            if not (is_further and allocation.is_elastic):
-                yield allocation
-
     def _plan_elastic(self, now: float) -> None:
         group, planner = self._elastic_group, self._elastic
-        members = [each for each in self._open if group and self._policy.suits(each, group)]
-        is_waiting = group is not None and group.allocation is None
-        if group and is_waiting and (placed := planner.place(group, self._tree.root, members)):
-            home, grants = placed
-            for at, grant in grants.items():
-                home.nodes[at].take_again(grant, group=True)
-            self._start_in(home, grants, group)
-        planner.tick(now, members, is_waiting=is_waiting and not (group and group.allocation))
-        if group and group.allocation is None and self._policy.is_fixed:
-            if any(each.has_agents and each.lost for each in members):  # No other node will come.
-                self._evict([group], TOO_FEW_LEFT)
-        elif group and not self._policy.is_fixed:
-            for allocation in planner.surplus(group, self._tree.root, members):
-                if not allocation.workloads:
-                    allocation.release(now)
-        if group and group.allocation:
-            self._out += planner.joins(group, self.allocations[group.allocation], members)
-
-    def _note_elastic_loss(self, gone: AllocationMachine, fault: Fault | None, now: float) -> None:
-        is_planned = gone.is_released or gone.is_out_of_time
-        if not (fault and gone.is_elastic) or is_planned or fault.is_time_limit:
-            return
-        if not (would_recur(fault) and (group := self._elastic_group)):
-            self._elastic.note_loss(now)
-            return
-        is_final = self._elastic.note_refusal(now, gone.need.workers, group.order.spec.sizes.step)
-        if is_final and group.allocation not in (None, gone.name) and not self._has_told_of_refusal:
-            self._has_told_of_refusal = True
-            self._out.append(i.Post(ROOT, e.Noticed(Why.NOT_GROWN(fault.summary))))
+        members = planner.members(group, self._open)
+        if group and (placed := planner.place(group, members)):
+            self._start_in(*placed, group)
+        planner.tick(now, group, members)
+        if group and planner.is_stranded(group, members):
+            self._evict([group], TOO_FEW_LEFT)
+        elif group:
+            planner.release_surplus(group, members)
+            if group.allocation:
+                self._out += planner.joins(group, self.allocations[group.allocation], members)
 
     def _add(self, name: str, need: Resources, is_dedicated: bool) -> AllocationMachine:
         self.allocations[name] = AllocationMachine(name, need, self._out, is_dedicated=is_dedicated)
@@ -304,13 +274,7 @@ class AllocationPool:
             self._ask_for_members(group)
 
     def _ask_for_members(self, group: m.Workload) -> bool:
-        """One job is left for validations, if they have jobs of their own."""
-        members = [each for each in self._open if self._policy.suits(each, group)]
-        for_validations = bool(
-            group.order.spec.validation and not self._policy.colocates_validations
-        )
-        jobs = self._limit - for_validations - sum(a.is_elastic for a in self.allocations.values())
-        workers, exclude = self._elastic.request(group, self._tree.root, members, jobs)
+        workers, exclude = self._elastic.request(group, self.allocations.values(), self._limit)
         if workers:
             self._ask(group, replace(group.need, workers=workers), 1, False, exclude)
         return workers > 0
