@@ -31,11 +31,9 @@ from runward._model.exit_codes import Exit
 from runward._model.faults import OUT_OF_TIME, Failure, Fault, Kind
 from runward._model.reasons import Reason, Text, Why
 from runward._model.spec import Script, invocation_id
-from runward._model.timing import Straggler
 
 SILENCE_WARNING_S = 600.0
 UNEVEN_WARNING_S = 20.0
-RESIZE_WARNING_S = 60.0
 PREEMPTION_NOTICE_S = 60.0
 """How long warned workers have to save. Once they have, only the grace period is left."""
 
@@ -69,7 +67,6 @@ class AttemptMachine:
         self._autosave = Autosave(outbox, self._commits, size)
         self._rescue = Rescue(outbox, self._autosave, self._commits)
         self._timekeeper = Timekeeper(outbox, size)
-        self._resizing: r.Resizing | None = None
         self._is_lead_vacating = False
         self.start_s = 0.0
         """How long the workers took to reach their code or, with a `State`, their first step."""
@@ -197,8 +194,8 @@ class AttemptMachine:
                 if Timer.PREEMPTION in self._timers and is_heeded:
                     soon = self._outbox.now + self._spec.grace_s
                     self._timers[Timer.PREEMPTION] = min(self._timers[Timer.PREEMPTION], soon)
-                if manifest.is_resumable and self._has_read and not self._autosave.completed:
-                    self._stop_to_resize(has_saved=True)
+                if manifest.is_resumable:
+                    self._note_resumable()
             case m.WriteFailed(fault):
                 self._commits.close(has_failed=True)
                 self._fail_as_group(fault)
@@ -269,8 +266,6 @@ class AttemptMachine:
                 self._note(Why.REPORTS_UNEVEN(counts=counts, waited_s=UNEVEN_WARNING_S))
             case Timer.PREEMPTION:
                 self._preempt(self._warning.ranks, has_left=False)
-            case Timer.RESIZE if self._resizing and not self._has_read:
-                self._note(Why.RESIZE_WAITS())
             case Timer.EXIT:
                 self._outbox.do(m.StopWorkers(self._spec.grace_s))
 
@@ -338,57 +333,11 @@ class AttemptMachine:
             self._has_saved_to_stop = True
             self._stop(self._spec.grace_s)
 
-    # Making way for a group of another size.
+    def _note_resumable(self) -> None:
+        """A checkpoint to go on from has been committed. An elastic attempt may stop there."""
 
-    def want_resize(self, resizing: r.Resizing | None) -> None:
-        """Stop where no work is lost. None takes that back, unless the ranks have been told."""
-        if self._is_settled or self._autosave.is_stopping:
-            return
-        self._resizing, self._autosave.is_resize_wanted = resizing, resizing is not None
-        if resizing:
-            self._timers.setdefault(Timer.RESIZE, self._outbox.now + RESIZE_WARNING_S)
-
-    def vacate_some(self, vacate: m.Vacate) -> None:
-        """Some of the nodes are about to be taken away, but not the lead agent's."""
-        if self._is_settled or self._is_lead_vacating:
-            return
-        if self._vacate is None:  # A scheduler signals only the workers in the job that it ends.
-            self._begin_vacating(replace(vacate, sends=vacate.sends or vacate.signal))
-        elif vacate.signal is None or vacate.signal != self._vacate.signal:
-            until = self._outbox.now + vacate.notice_s
-            self._timers[Timer.PREEMPTION] = min(self._timers.get(Timer.PREEMPTION, until), until)
-
-    @property
-    def keeps_size(self) -> bool:
-        return not self._has_read and Why.RESIZE_WAITS in self._noted
-
-    @property
-    def straggler(self) -> Straggler | None:
-        return self._timekeeper.straggler
-
-    def has_been_slow_for(self, seconds: float) -> bool:
-        slow = self.straggler
-        return slow is not None and self._outbox.now - self._started_at - slow.since_s >= seconds
-
-    @property
-    def micro_batches(self) -> int:
-        return self._autosave.completed[0].micro_batches
-
-    def host_of(self, rank: int) -> str:
-        return self._workers[rank].host
-
-    @property
-    def _can_restart_now(self) -> bool:
-        """Whether the code has yet to begin, or is a script that keeps checkpoints of its own."""
-        keeps_own = self._spec.is_script and self._spec.retry.restarts_any_script
-        return not self._has_met or (keeps_own and not self._has_read)
-
-    def _stop_to_resize(self, *, has_saved: bool) -> None:
-        is_ending = self._root_cause.faults or self._lockstep.returned or self._warning.has_come
-        if self._resizing and not (is_ending or self._is_settled or self._is_stop_wanted):
-            self._has_saved_to_stop, self.restart_in_s = has_saved, 0.0
-            self._outbox.tell(self._resizing)
-            self._stop(self._spec.grace_s)
+    def _make_way(self, *, is_at_save: bool) -> None:
+        """An elastic attempt may stop here, for a group of another size."""
 
     # Silence and warnings.
 
@@ -457,8 +406,7 @@ class AttemptMachine:
             if self._warning.signal:
                 self._outbox.tell(e.Preempting(self._warning.signal))
         is_at_save = self._autosave.is_stopping and not self._autosave.is_saving
-        if self._resizing and (is_at_save or self._can_restart_now):
-            self._stop_to_resize(has_saved=is_at_save)
+        self._make_way(is_at_save=is_at_save)
         if self._is_settled:
             return
         if faults := self._root_cause.faults:

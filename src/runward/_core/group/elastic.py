@@ -1,12 +1,13 @@
 """When an elastic group starts, when it changes its size, and which guests it lets go."""
 
 import math
+from random import Random
 
 from msgspec.structs import replace
 
 from runward._core import instructions as i
 from runward._core.group import messages as m
-from runward._core.group.attempt import AttemptMachine
+from runward._core.group.elastic_attempt import ElasticAttempt
 from runward._core.group.outbox import Outbox
 from runward._core.group.roster import Layout, Roster, size_of
 from runward._model import records as r
@@ -32,6 +33,7 @@ class Elasticity:
         self._expected = order.expected
         self._used: Layout = {}
         """The running attempt's."""
+        self._attempt: ElasticAttempt | None = None
         self._keeps_size = self._is_asked = False
         """The second: a person has asked for a size that the group has not had since."""
         self._changed_at, self._could_grow_since = -math.inf, math.inf
@@ -45,7 +47,7 @@ class Elasticity:
         """If not, the pool has to find the group more nodes, or another lead agent."""
         return any(not self._roster.members[node].guest for node in self._layout())
 
-    def take(self, event: m.NodeEvent | i.Resize, attempt: AttemptMachine | None) -> None:
+    def take(self, event: m.NodeEvent | i.Resize) -> None:
         roster, log = self._roster, self._outbox.log
         match event:
             case i.Resize(size, forgives):
@@ -58,27 +60,30 @@ class Elasticity:
                 roster.remove(node)
             case m.NodeLeaving(node, vacate) if node in roster.members:
                 roster.leaving.add(node)
-                if attempt and node in self._used:
-                    attempt.vacate_some(vacate)
+                if self._attempt and node in self._used:
+                    self._attempt.vacate_some(vacate)
         self._changed_at = self.deadline = self._outbox.now
 
     def may_start(self, *, is_overdue: bool) -> bool:
         size = size_of(self._layout())
         return size > 0 and (size >= min(self._expected, self._roster.wanted) or is_overdue)
 
-    def begin_attempt(self) -> tuple[Layout, dict[str, int]]:
-        """The attempt's layout, and how many workers each guest has in it."""
+    def begin_attempt(self, random: Random) -> ElasticAttempt:
         self._used, self._expected, self._slow_node = self._layout(), 0, ""
         self._is_asked &= size_of(self._used) != self._roster.wanted
         self._could_grow_since, self._judged, self.deadline = math.inf, None, self._outbox.now
-        return self._used, self._roster.guests_in(self._used)
+        guests = self._roster.guests_in(self._used)
+        self._attempt = ElasticAttempt(self._outbox, random, self._used, guests)
+        return self._attempt
 
     def end_attempt(self) -> None:
-        self._used = {}
+        self._used, self._attempt = {}, None
         self._let_go(tuple(self._roster.leaving))
 
-    def review(self, attempt: AttemptMachine, *, is_held: bool) -> None:
+    def review(self, *, is_held: bool) -> None:
         """This follows every event, and does little unless something has changed."""
+        attempt = self._attempt
+        assert attempt is not None
         now, slow = self._outbox.now, attempt.straggler
         if slow != self._judged and attempt.has_been_slow_for(
             max(SLOW_S, SLOW_RESTARTS * attempt.start_s)
@@ -123,7 +128,7 @@ class Elasticity:
         why = Why.RESIZED_ON_REQUEST if self._is_asked else Why.RESIZED_FOR_NODES
         return r.Resizing(why("", **sizes))
 
-    def _node_to_leave(self, slow: Straggler, attempt: AttemptMachine) -> str:
+    def _node_to_leave(self, slow: Straggler, attempt: ElasticAttempt) -> str:
         """A step takes as long as the rank with the most to do. Batches are dealt in turn."""
         name, batches, size = attempt.host_of(slow.rank), attempt.micro_batches, size_of(self._used)
         rest = self._layout(name)

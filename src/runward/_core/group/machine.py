@@ -82,12 +82,12 @@ class GroupMachine:
             case m.Vacate():
                 self._is_vacating = True
             case _ if self._elasticity and isinstance(event, m.NodeEvent | i.Resize):
-                self._elasticity.take(event, self._attempt)
+                self._elasticity.take(event)
         if self._stage is Stage.SURVEYING:
             self._survey(event)
         elif self._stage is Stage.RUNNING and self._attempt:
             if self._elasticity:
-                self._elasticity.review(self._attempt, is_held=self._is_held or self._is_stopped)
+                self._elasticity.review(is_held=self._is_held or self._is_stopped)
             self._attempt.handle(event)
             if self._attempt.is_over:
                 self._end_attempt(self._attempt)
@@ -151,9 +151,7 @@ class GroupMachine:
         elif elasticity is None:
             self._start_attempt(AttemptMachine(self._outbox, self._size, self._random))
         elif elasticity.may_start(is_overdue=now >= since + EXPECT_S):
-            layout, guests = elasticity.begin_attempt()
-            size = sum(layout.values())
-            self._start_attempt(AttemptMachine(self._outbox, size, self._random, layout, guests))
+            self._start_attempt(elasticity.begin_attempt(self._random))
         elif now >= since + GATHER_S:
             fewest = self._log.next.spec.resources.fewest
             self._end(Why.TOO_FEW_JOINED(fewest=fewest, waited_s=GATHER_S))
