@@ -11,7 +11,7 @@ from runward import runs, train
 from runward._model.errors import UsageError
 from runward._store.folder import Folder
 from runward._store.journal.segments import holders
-from runward.jobs import Job, Map
+from runward.jobs import Job, Map, MapFailedError
 from support import eventually
 
 pytestmark = pytest.mark.usefixtures("lab")
@@ -98,6 +98,30 @@ def test_a_driver_that_is_run_again_gets_stored_results_unless_they_are_out_of_d
         counts()
     with pytest.raises(UsageError, match="differs from this one"):
         Job(["true"], backend="local", name="gather").run()
+
+
+def test_a_map_keeps_no_stale_values_with_other_items_or_at_a_resume(lab):
+    def write(*items):
+        Map(lambda item: Path(item[0]).write_text(item[1]), items, name="first").run()
+
+    def read(*items, **settings):
+        read = Map(
+            lambda item: Path(item).read_text(), items, name="read", after="first", **settings
+        )
+        return list(read.run())
+
+    write(("a", "old"))
+    assert read("a") == ["old"]
+    write(("a", "new"), ("b", "new"))
+    with pytest.raises(UsageError, match="first has worked again"):
+        read("a", "b")
+    assert read("a", "b", allow_changes=["after"]) == read("a", "b") == ["old", "new"]
+
+    with pytest.raises(MapFailedError):
+        read("a", "c", fresh=True)
+    lab.cli("resume", "read", expect=1)
+    write(("a", "newer"), ("c", "newer"))
+    assert "first has worked again" in lab.cli("resume", "read", expect=2).output
 
 
 def test_a_stored_result_is_not_given_for_another_number_of_tasks():

@@ -20,6 +20,7 @@ from runward._model.errors import RunBusyError, RunEndedError, RunwardError, Usa
 from runward._model.reasons import Text
 from runward._model.records import ROOT, Entry, Noted, Opened
 from runward._model.spec import Function, MapSpec, RootSpec, TrainSpec, with_invocation
+from runward._model.states import State
 from runward._os.processes import kill_marked
 from runward._present.changes import changes_of, check_changes, warnings
 from runward._present.reasons import say
@@ -52,9 +53,9 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
             _check_vacant(folder)
         elif intent.fresh:
             intent = replace(intent, moved_to=_move_aside(intent))
-        elif intent.spec:  # Asked again under the lease. A refusal here has touched nothing.
+        elif not (intent.abort or intent.carries_on):  # A refusal here has touched nothing.
             earlier = read_journal(folder.journal).tree
-            check_changes(intent, earlier)
+            check_changes(intent, earlier)  # It is asked again under the lease.
             _check_up_to_date(intent, earlier)
     except OSError as error:
         raise RunwardError(f"can't read the run's folder {folder.path}: {error}") from None
@@ -80,20 +81,21 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
 
 
 def _check_up_to_date(intent: Intent, tree: RunTree) -> None:
-    """A map's values stand for its items. Other items are taken to be what is new upstream."""
-    old, new = tree.root.spec, intent.spec
-    if (
-        isinstance(old, MapSpec)
-        and isinstance(new, MapSpec)
-        and intent.allowed is not True
-        and not intent.is_resume
-    ):
-        is_same = old.tasks.digest == new.tasks.digest
-        if tree.has_results and (redone := redone_since(intent.folder, tree.root, in_part=is_same)):
-            raise UsageError(
-                f"{redone} has worked again since {intent.folder.name} used it. Start anew with "
-                "fresh=True (--fresh), or keep the values with allow_changes=True (--allow-change)"
-            )
+    """Which of a map's values an awaited run's new work has made stale can't be known."""
+    run, allowed, name = tree.root, intent.allowed, intent.folder.name
+    is_resume = intent.spec is None or intent.is_resume
+    if not (isinstance(run.spec, MapSpec) and tree.has_results):
+        return
+    if allowed is True or "after" in (allowed or ()):
+        return
+    if is_resume and (run.awaits_runs or run.state is State.FINISHED):
+        return
+    if redone := redone_since(intent.folder, run, in_part=True):
+        raise UsageError(
+            f"{redone} has worked again since {name} used it. Run the map with fresh=True "
+            "(--fresh) to start anew, or with allow_changes=['after'] (--allow-change) to keep "
+            "its values"
+        )
 
 
 def _move_aside(intent: Intent) -> str:
