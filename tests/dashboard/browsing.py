@@ -101,6 +101,11 @@ def page(tab, site):
     assert not trouble
 
 
+def own_name(page, stem):
+    """A name for a run that a test adds to the site once in each browser."""
+    return f"{stem}-in-{page.context.browser.browser_type.name}"
+
+
 def comes_to_show(page, selector, text):
     """By the page's own refreshes, with its clock hurried along."""
 

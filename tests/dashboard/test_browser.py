@@ -13,7 +13,13 @@ from playwright.sync_api import expect
 from runward._model.reports import Row
 from runward._values.metrics import freeze
 from support import eventually
-from tests.dashboard.browsing import REFRESH_MS, comes_to_show, in_both_browsers, written_on
+from tests.dashboard.browsing import (
+    REFRESH_MS,
+    comes_to_show,
+    in_both_browsers,
+    own_name,
+    written_on,
+)
 from tests.dashboard.kit import MARKUP, ODD_NAME, TOKEN, request
 
 
@@ -146,14 +152,15 @@ def test_colours_follow_the_system(page):
 @in_both_browsers
 def test_a_live_run_is_followed_and_steered(page, site):
     page.goto("/")
-    run = site.start_waiting("live")
-    comes_to_show(page, "#group-1", "live")
-    page.goto("/runs/live")
+    name = own_name(page, "live")
+    run = site.start_waiting(name)
+    comes_to_show(page, "#group-1", name)
+    page.goto(f"/runs/{name}")
     expect(page.locator("#plots")).to_contain_text("No numbers have been reported")
     page.get_by_text("Every state").press("Enter")
-    site.feed("live", 42)
+    site.feed(name, 42)
     comes_to_show(page, "figcaption output", "42")
-    comes_to_show(page, ".log", "ate live.42.food")
+    comes_to_show(page, ".log", f"ate {name}.42.food")
     expect(page.locator("#states table")).to_be_visible()
     expect(page.get_by_text("Every state")).to_be_focused()
 

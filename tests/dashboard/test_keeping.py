@@ -7,6 +7,7 @@ from tests.dashboard.browsing import (
     REFRESH_MS,
     comes_to_show,
     in_both_browsers,
+    own_name,
     refresh,
 )
 
@@ -16,15 +17,16 @@ IS_AT_END = "box => box.scrollTop > 0 && box.scrollHeight - box.scrollTop - box.
 
 @in_both_browsers
 def test_an_opened_row_stays_its_checkpoints_and_a_lost_abort_is_told(tab, site):
-    run = site.start_waiting("saving")
-    site.feed("saving", 1)
-    tab.goto("/runs/saving")
+    name = own_name(tab, "saving")
+    run = site.start_waiting(name)
+    site.feed(name, 1)
+    tab.goto(f"/runs/{name}")
     comes_to_show(tab, "#checkpoints", "checkpoint_000000")
     tab.click("#checkpoints summary")
     opened = tab.locator("#checkpoints [open] code")
     opened.evaluate(SELECT)
     path = opened.inner_text()
-    site.feed("saving", 2)
+    site.feed(name, 2)
     comes_to_show(tab, "#checkpoints", "checkpoint_000001")
     assert opened.inner_text() == tab.evaluate("getSelection().toString()") == path
     assert path.endswith("checkpoint_000000")
@@ -45,7 +47,8 @@ def test_an_opened_row_stays_its_checkpoints_and_a_lost_abort_is_told(tab, site)
 
 @in_both_browsers
 def test_a_log_stands_still_while_it_is_read_and_is_the_one_chosen(page, site):
-    logs = site.copy("restarted", "talking") / "logs"
+    name = own_name(page, "talking")
+    logs = site.copy("restarted", name) / "logs"
 
     def say(rank, numbers):
         with (logs / f"rank-{rank}.log").open("a") as file:
@@ -53,7 +56,7 @@ def test_a_log_stands_still_while_it_is_read_and_is_the_one_chosen(page, site):
 
     say(0, range(9000))
     say(1, range(100))
-    page.goto("/runs/talking")
+    page.goto(f"/runs/{name}")
     log = page.locator(".log")
     assert log.evaluate(IS_AT_END)
     log.evaluate("box => box.scrollTop = 500")
