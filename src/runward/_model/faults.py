@@ -60,6 +60,8 @@ class Fault(Data, frozen=True):
     """The rank waited in a collective for others that never came."""
     node: str = ""
     """The one node that it happened on, where that is worth telling."""
+    of_worker: bool = False
+    """It is that of a map's worker, which is in no group, and so has no rank."""
 
     @property
     def summary(self) -> Reason:
@@ -144,4 +146,5 @@ def ranks_of(faults: Iterable[Fault]) -> list[int]:
 
 def summary_of(group: list[Fault]) -> Reason:
     first = group[0].summary
-    return Why.FAULT(first.cause, **first.facts, ranks=ranks_of(group))
+    who = {"of_worker": True} if group[0].of_worker else {"ranks": ranks_of(group)}
+    return Why.FAULT(first.cause, **first.facts, **who)

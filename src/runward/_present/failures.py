@@ -49,6 +49,7 @@ def told(group: list[Fault], subject: str = "") -> str:
     full = os.environ.get("RUNWARD_FULL_TRACEBACKS") == "1"
     if fault.exception:  # The traceback ends with the exception, so it isn't named twice.
         who = name_ranks(ranks_of(group)) if fault.ranks else "your code"
+        who = "the worker" if fault.of_worker else who
         title = f"{subject or who} raised:"
         if fault.exit is Exit.SETUP_FAILED:
             title = f"runward could not set {subject or who} up:"

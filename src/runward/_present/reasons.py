@@ -23,7 +23,12 @@ _ENDED = "{finished} of {count:trial} finished"
 
 
 def _fault(
-    cause: str, exception: str, in_setup: bool, ranks: Iterable[int] = (), limit: int = 200
+    cause: str,
+    exception: str,
+    in_setup: bool,
+    ranks: Iterable[int] = (),
+    of_worker: bool = False,
+    limit: int = 200,
 ) -> str:
     text, ranks = one_line(cause, limit), list(ranks)
     if exception:
@@ -31,6 +36,8 @@ def _fault(
         text = f"{how} {exception}: {text}" if text else f"{how} {exception}"
     if len(ranks) > 1 and text.startswith("was "):
         text = "were " + text.removeprefix("was ")
+    if of_worker:
+        return f"the worker {text}"
     return f"{name_ranks(ranks)} {text}" if ranks else text
 
 

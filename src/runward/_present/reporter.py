@@ -304,6 +304,10 @@ class Reporter:
             text = f"{headline(failure)}, as before. {decided}"
         else:
             text = f"{failures.cause(failure)}\n{decided}"
+        self._say_failure(run, key, text)
+
+    def _say_failure(self, run: str, key: str, text: str) -> None:
+        """Children may all fail alike, so only the root's failure is told each time."""
         if run == ROOT:
             self._told.add(key)
             self._say(run, text)
@@ -325,11 +329,8 @@ class Reporter:
             text = failures.told([fault], subject)
         if again:
             self._say(run, text)
-        elif run == ROOT:
-            self._told.add(key)
-            self._say(run, text)
         else:
-            self._say_once(run, key, text)
+            self._say_failure(run, key, text)
 
     def _current_view(self) -> View:
         return view_of(self._snapshot.of(ROOT))  # A snapshot remembers its last report.

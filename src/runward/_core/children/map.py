@@ -3,6 +3,8 @@
 import math
 from random import Random
 
+from msgspec.structs import replace
+
 from runward._core import events as e
 from runward._core import instructions as i
 from runward._core.children.supervisor import Supervisor
@@ -14,7 +16,7 @@ from runward._core.tree import RunTree
 from runward._model import records as r
 from runward._model import tasks as t
 from runward._model.exit_codes import Exit, Outcome
-from runward._model.faults import Fault, Kind
+from runward._model.faults import Failure, Fault, Kind
 from runward._model.reasons import Why
 from runward._model.spec import MapSpec, TrainSpec, TrialSpec
 
@@ -41,6 +43,8 @@ class WorkerMachine(TrainingMachine):
         if isinstance(news, e.TasksWanted | e.TasksDone):
             source = t.Source(self._name, self._news_attempt, self._last_news)
             self._emit(i.Post(r.ROOT, e.FromWorker(source, news)))
+        elif isinstance(news, r.AttemptFailed):
+            super()._hear(replace(news, failure=_without_ranks(news.failure)), at)
         else:
             super()._hear(news, at)
 
@@ -49,6 +53,11 @@ class WorkerMachine(TrainingMachine):
         if isinstance(output, r.AttemptEnded):
             ended = e.WorkerEnded(self._name, self.history.attempts[-1].number)
             self._emit(i.Post(r.ROOT, ended))
+
+
+def _without_ranks(failure: Failure) -> Failure:
+    faults = (replace(x, ranks=(), of_worker=True) if x.ranks else x for x in failure.faults)
+    return Failure(tuple(faults))
 
 
 class MapMachine(Supervisor):

@@ -2,7 +2,7 @@
 
 from runward._present.views.base import View
 from runward._present.views.job import JobView
-from runward._present.views.map import MapView
+from runward._present.views.map import MapView, WorkerView
 from runward._present.views.sweep import SweepView
 from runward._present.views.training import TrainingView, TrialView
 from runward._store.snapshot import Snapshot
@@ -12,6 +12,7 @@ VIEWS: dict[str, type[View]] = {
     "trial": TrialView,
     "sweep": SweepView,
     "map": MapView,
+    "worker": WorkerView,
     "job": JobView,
 }
 

@@ -9,6 +9,7 @@ from runward._model.spec import MapSpec
 from runward._model.tasks import TaskCounts, TaskGroup
 from runward._present.reasons import say
 from runward._present.views.base import Fact, View
+from runward._present.views.training import TrainingView
 from runward._values.words import counted, duration, one_line
 
 BAR_WIDTH = 30
@@ -79,6 +80,13 @@ class MapView(View):
         return f"{counts.done:,} of {self.total:,} done" + f", {counts.failed:,} failed" * bool(
             counts.failed
         )
+
+
+class WorkerView(TrainingView):
+    """Words one of a map's workers."""
+
+    def export_fields(self) -> dict[str, Any]:
+        return {"map": self.folder.root.name}
 
 
 def told(group: TaskGroup) -> str:
