@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -19,9 +19,17 @@ from runward._store.intent import Intent
 from runward._values.arguments import amount, optional
 from runward.backends import Cluster, Local, Ray
 
+if TYPE_CHECKING:
+    from runward.train import UserCallback
+
 _ANYTHING = "*"
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "[::1]")
 _LOGS = "each rank's output goes to the console and to its own log: see `runward logs --rank`"
+_TRACKERS = {
+    "mlflow": "MLflowCallback",
+    "tensorboard": "TensorBoardCallback",
+    "wandb": "WandbCallback",
+}
 _UNSUPPORTED = {
     **dict.fromkeys(("r", "redirects", "tee", "log-dir", "logs-specs"), _LOGS),
     "t": f"{_LOGS}. For a time limit, use --time",
@@ -159,6 +167,13 @@ _OPTIONS = [
     ),
     after_option,
     tag_option,
+    click.option(
+        "--track",
+        "trackers",
+        multiple=True,
+        type=click.Choice(list(_TRACKERS)),
+        help="Log there too, as that tracker's own variables say. May be repeated.",
+    ),
     detach_option,
     click.option(
         "--standalone", is_flag=True, expose_value=False, help="Always so. For torchrun users."
@@ -194,6 +209,7 @@ class Launch(Layout):
     start_from: str | None
     after: tuple[str, ...]
     tags: tuple[str, ...]
+    trackers: tuple[str, ...]
     detach: bool
     on: str
     inputs: tuple[str, ...]
@@ -237,6 +253,12 @@ class Launch(Layout):
     def allowed_changes(self) -> bool | tuple[str, ...]:
         keys = tuple(key.strip() for each in self.allowed for key in each.split(","))
         return _ANYTHING in keys or keys
+
+    @property
+    def callbacks(self) -> "list[UserCallback]":
+        from runward import train
+
+        return [getattr(train, _TRACKERS[name])() for name in dict.fromkeys(self.trackers)]
 
     def start(self, intent: Intent, code: Sequence[Code]) -> None:
         from runward._controller import main

@@ -25,11 +25,14 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     from runward._values.arguments import tag_list
     from runward.runs._chains import references
     from runward.runs._forking import starting_point
+    from runward.train import RunConfig
     from runward.train._backends import backend_spec, run_folder
+    from runward.train._listeners import callbacks_code
     from runward.train._scripts import with_script
 
     launch = Launch(**options)
     (backend, resources), task = launch.placed(), launch.script([script, *arguments])
+    callbacks = callbacks_code(RunConfig(callbacks=launch.callbacks))
     settings = TrainSpec(
         task,
         Origin("", (), "", ""),
@@ -37,6 +40,7 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
         launch.retry,
         launch.hang_timeout_s,
         backend=backend_spec(backend),
+        callbacks_code=callbacks.name if callbacks else None,
     )
     folder = run_folder(launch.name, None, Path(script).stem, backend)
     after = references(launch.after, folder, settings.backend)
@@ -44,6 +48,5 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     start, held = starting_point(launch.start_from, folder, settings, fresh=launch.fresh)
     spec, source = with_script(replace(settings, start_from=start), task, snapshot=backend.snapshot)
     spec, allowed = with_inputs(spec, folder), launch.allowed_changes
-    launch.start(
-        Intent(str(folder.root), spec, allowed=allowed, fresh=launch.fresh), [*source, *held]
-    )
+    intent = Intent(str(folder.root), spec, allowed=allowed, fresh=launch.fresh)
+    launch.start(intent, [*source, *held, *filter(None, [callbacks])])

@@ -104,6 +104,7 @@ def sweep(
     run_config = tune.RunConfig(
         backend=backend,
         failure_config=tune.FailureConfig(hang_timeout_s=launch.hang_timeout_s),
+        callbacks=launch.callbacks,
         allow_changes=launch.allowed_changes,
         fresh=launch.fresh,
         start_from=launch.start_from,

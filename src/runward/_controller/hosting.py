@@ -20,6 +20,7 @@ from runward._controller.callbacks.news import Listener
 from runward._controller.controller import Controller, Services
 from runward._controller.inbox import serve_requests
 from runward._controller.search.driver import SearchDriver
+from runward._controller.trackers import correcting_trackers
 from runward._core.events import AbortRequested, Event, Signalled
 from runward._model.data import Data
 from runward._model.errors import RunwardError
@@ -75,6 +76,7 @@ def control(
         _in_chain(lease, wakes=host is None) as watcher,
         _importing_snapshot(lease),
         _services(lease, make_console, handover) as services,
+        correcting_trackers(lease, services.reporter.warn),
         calling_back(lease, services.reporter.warn, listeners),
     ):
         controller, loop = Controller(services), AwakeLoop()

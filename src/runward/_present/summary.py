@@ -45,14 +45,14 @@ class Summary:
         """The config, the script's arguments, what the function captures, and its config files."""
         spec, own = self._snapshot.settings, self._snapshot.run.spec
         if isinstance(spec, JobSpec):
-            return _arguments(spec.argv)
+            return script_settings(spec.argv)
         found: dict[str, Any] = {}
         for key, text in spec.experiment.items():
             part, _, name = key.partition(":")
             is_input = part == Part.CONTENT and name in spec.experiment.get(INPUTS, "").split("\n")
             if is_input or part in (*_CAPTURED, Part.CONFIG):
                 found[name] = _literal(text)
-        found |= _arguments((spec.command or ())[1:])
+        found |= script_settings((spec.command or ())[1:])
         for config in (spec.config, own.config if isinstance(own, TrialSpec) else None):
             for name, value in flatten(thaw(config or {})).items():
                 found[name.removeprefix("train_loop_config/")] = value
@@ -101,7 +101,7 @@ class Summary:
                 yield validated.get((row.attempt, row.report), row).metrics
 
 
-def _arguments(words: tuple[str, ...]) -> dict[str, Any]:
+def script_settings(words: tuple[str, ...]) -> dict[str, Any]:
     return {
         f"argument {name}" if name.isdigit() else name: _number(" ".join(given)) if given else True
         for name, given in arguments_by_name(words).items()

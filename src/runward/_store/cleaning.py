@@ -37,7 +37,7 @@ _OF_EACH_PART = {
     "views/rank-*": rf"{_HEX}\.start",
 }
 _OF_THE_ROOT = {
-    ".": r"requests|standby|awaited-by|controller\.log",
+    ".": r"requests|standby|trackers|awaited-by|controller\.log",
     "code": rf"{_HEX}\.(pickle|start|source)|\.uses",
     "provenance": rf"{_HEX}\.(json|diff|py)|\.{_HEX}\.draft",
     "results": r"index-\d+\.jsonl|worker_.+\.msgpack",

@@ -100,6 +100,11 @@ class Folder:
         return self.path / "logs"
 
     @property
+    def trackers(self) -> Path:
+        """A trial's is inside its sweep's, so that one look tells whether any trial has one."""
+        return self.root / "trackers" / self.run
+
+    @property
     def errors(self) -> Path:
         return self.path / "error.txt"
 

@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-_PACKAGES = {"dashboard": "jinja2 prometheus-client starlette uvicorn", "s3": "s3fs"}
+_PACKAGES = {
+    "dashboard": "jinja2 prometheus-client starlette uvicorn",
+    "mlflow": "mlflow-skinny alembic sqlalchemy",
+    "s3": "s3fs",
+}
 """Of the extras that aren't named after their one package."""
 
 

@@ -19,7 +19,7 @@ from runward._store.code.source import place_of
 from runward._values import placeholders
 from runward._values.configs import merged
 from runward._values.metrics import freeze
-from runward._worker import frameworks, process_state, rendezvous, shipped_main
+from runward._worker import frameworks, process_state, rendezvous, shipped_main, trackers
 from runward._worker.session import MAX_ROW_BYTES, STOPPED, Session
 
 
@@ -43,6 +43,7 @@ class Task:
             self._await_ranks(with_store=False)
             return MapWorker(self._session, self._load, self._run_python).run()
         frameworks.watch_imports(self._session)
+        trackers.watch_imports(self._session)
         try:
             if isinstance(task, Function):
                 return self._train(task)

@@ -15,6 +15,7 @@ from runward.train._config import (
 )
 from runward.train._run_config import RunConfig, RunContext, UserCallback
 from runward.train._tensorboard import TensorBoardCallback
+from runward.train._trackers import MLflowCallback, WandbCallback
 from runward.train._trainer import LOAD_DATA as _LOAD_DATA
 from runward.train._trainer import DataParallelTrainer
 from runward.train._worker import (
@@ -36,6 +37,7 @@ __all__ = [
     "CheckpointUploadMode",
     "DataParallelTrainer",
     "FailureConfig",
+    "MLflowCallback",
     "ReportedCheckpointStatus",
     "Result",
     "RunConfig",
@@ -46,6 +48,7 @@ __all__ = [
     "UserCallback",
     "ValidationConfig",
     "ValidationTaskConfig",
+    "WandbCallback",
     "WorkerGroupError",
     "get_all_reported_checkpoints",
     "get_checkpoint",

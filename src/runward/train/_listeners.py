@@ -36,6 +36,9 @@ class NewsCallback(UserCallback):
     def _hear(self, news: n.News) -> None:
         raise NotImplementedError
 
+    def _leave(self, root: Path) -> None:
+        """The controller of the run in this folder has nothing more to tell."""
+
 
 @dataclasses.dataclass(eq=False)
 class CallbackListener:
@@ -79,6 +82,10 @@ class CallbackListener:
                     run_context=context, status=status.value, detail=detail
                 )
 
+    def leave(self) -> None:
+        if isinstance(self.callback, NewsCallback) and self._root:
+            self.callback._leave(self._root)
+
     def _context(self, news: n.News) -> RunContext:
         folder = news.folder
         spec = news.spec if isinstance(news.spec, TrainSpec | TrialSpec) else None
@@ -93,11 +100,15 @@ class CallbackListener:
             attempt=news.attempt,
             report=news.report,
             time=news.time,
-            run_id=f"{int(news.created_at * 1e6):x}{zlib.crc32(folder.run.encode()):08x}",
+            run_id=run_id_of(news),
             train_loop_config=thaw(spec.config) if spec else None,
             scaling_config=_scaling(spec.resources) if spec else None,
             run_config=self.run_config,
         )
+
+
+def run_id_of(news: n.News) -> str:
+    return f"{int(news.created_at * 1e6):x}{zlib.crc32(news.folder.run.encode()):08x}"
 
 
 def _checkpoint(news: n.News, manifest: Manifest) -> Checkpoint:

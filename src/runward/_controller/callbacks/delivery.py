@@ -146,6 +146,7 @@ class _CallbackThread(threading.Thread):
                 with self._guard():
                     listener.hear(news)
                 self._progressed_at = time.monotonic()
+            listener.leave()
 
     def _news(self) -> Iterator[News]:
         while True:

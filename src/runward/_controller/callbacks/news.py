@@ -62,6 +62,9 @@ class Listener(Protocol):
     def hear(self, news: News) -> None:
         """Runs the user's code, and so may raise anything or never return."""
 
+    def leave(self) -> None:
+        """This controller has nothing more to tell, though the run may go on."""
+
 
 class Stored(Data, frozen=True):
     """A run's code file of callbacks holds a list of these, so that each can fail alone."""

@@ -1,0 +1,41 @@
+"""Which of the user's own tracker runs a restart continues, and what status each is left with."""
+
+from collections.abc import Iterator, Sequence
+
+from runward._core.history import History
+from runward._model.states import State
+from runward._model.trackers import OwnRun
+
+
+def to_continue(
+    runs: Sequence[OwnRun], attempt: int, scope: str, label: str, *, starts_over: bool
+) -> OwnRun | None:
+    """Return the earlier run that the code is asking for again, or None for a new one.
+
+    Code that opens several runs may repeat those that it had finished, or skip them, and a name may
+    have the time in it. Where that leaves a doubt, a new run is better than two mixed in one.
+    """
+    left = [each for each in runs if each.scope == scope and each.attempt < attempt]
+    alike = [each for each in left if each.label == label]
+    if len(alike) == 1 or (alike and starts_over):
+        return alike[0]
+    if left and left[0].verdict is not State.FINISHED:
+        return left[0]
+    return None
+
+
+def resting_status(run: History, root: History) -> State | None:
+    """The status of a run that has no workers, and is not about to get any."""
+    if run.is_terminal:
+        return run.state
+    is_next = run.is_between_turns and root.state is not State.PAUSED
+    return State.PAUSED if run.state is State.PAUSED and not (run.open_attempt or is_next) else None
+
+
+def corrections(runs: Sequence[OwnRun], status: State) -> Iterator[tuple[OwnRun, State]]:
+    """One rank's runs that show a wrong status, with the right one, given the whole run's."""
+    last = max((each.attempt for each in runs), default=0)
+    for each in runs:
+        due = each.verdict or (status if each.attempt == last else State.ABORTED)
+        if each.run.place and each.run.status is not due:
+            yield each, due
