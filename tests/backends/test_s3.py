@@ -415,3 +415,40 @@ def test_keys_that_can_t_be_had_for_a_moment_are_waited_for(
 
     monkeypatch.setattr(LocalFileSystem, "cat_file", cat_file)
     assert stored.read("file") == b"data"
+
+
+def test_gc_and_rm_delete_the_run_s_objects_and_no_others(server, site):
+    site.launch("""
+        def loop():
+            for step in (1, 2, 3):
+                save(step, score=step % 3)
+
+        url, scored = os.environ["URL"], train.CheckpointConfig(checkpoint_score_attribute="score")
+        result = trainer(loop, storage_path=url, checkpoint_config=scored).fit()
+        result.checkpoint.set_metadata({"by": "me"})
+        config = train.RunConfig("run2", storage_path=url, start_from=result.checkpoint)
+        tuning = tune.TuneConfig(num_samples=2)
+        tune.Tuner(lambda _: save(saved_step()), tune_config=tuning, run_config=config).fit()
+
+        import fsspec
+        fsspec.filesystem("s3").pipe(f"{result.best_checkpoints[0][0].path}/mine", b"mine")
+        """).wait(0)
+    before = server.objects(site.url)
+    [mine] = [name for name in before if name.endswith("/mine")]
+    with server.stopped():
+        site.cli("rm", "run", "--yes", expect=1)
+    assert (
+        "left as it is" in site.start_cli("rm", "*", "-y", AWS_SECRET_ACCESS_KEY="x").wait().output
+    )
+    assert (server.objects(site.url), site.ending()) == (before, FINISHED)
+
+    assert "1 checkpoint  0 B, and 1 at its URL" in site.cli("gc", "run", "--yes").output
+    names = server.objects(f"{site.url}/run")
+    assert sum("/shard-" in name for name in names) == 4
+    export = json.loads(site.cli("status", "run", "--json").output)
+    assert [each["metrics"]["step"] for each in export["checkpoints"]] == [2, 3]
+
+    assert "the run, with 2 checkpoints" in site.cli("rm", "run", "--yes").output
+    assert server.objects(site.url) == [x for x in before if x == mine or x.startswith("run2/")]
+    site.cli("rm", "run2", "--yes")
+    assert (server.objects(site.url), list(site.storage.glob("[!.]*"))) == ([mine], [])

@@ -1,5 +1,6 @@
 """`runward rm`, `runward gc` and `Run.delete()`."""
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -80,6 +81,36 @@ def test_checkpoints_at_a_url_go_too(lab):
     (bucket / "run/mine").write_text("mine")
     runs.get("run").delete()
     assert [path.name for path in bucket.rglob("*") if path.is_file()] == ["mine"]
+
+
+def test_a_url_that_is_not_marked_as_the_run_s_is_left_alone_and_that_is_said(lab):
+    (bucket := lab.path / "bucket").mkdir()
+    fit("run", storage_path=f"local://{bucket}")
+    (bucket / "run/.runward").unlink()
+    before = sorted(bucket.rglob("*"))
+    assert "is not marked as run's" in lab.cli("gc", "run", "--yes", expect=2).output
+    assert "nothing is deleted there" in lab.cli("rm", "run", "--yes").output
+    assert sorted(bucket.rglob("*")) == before
+
+
+def test_a_run_can_be_deleted_from_a_notebook_s_event_loop():
+    async def cell():
+        runs.get("run").delete()
+
+    home = Path(fit("run").path)
+    asyncio.run(cell())
+    assert not home.exists()
+
+
+@pytest.mark.parametrize("is_at_url", [False, True])
+def test_gc_finishes_a_checkpoint_of_which_a_kill_has_taken_only_the_manifest(lab, is_at_url):
+    (bucket := lab.path / "bucket").mkdir()
+    result = fit("run", storage_path=f"local://{bucket}" if is_at_url else None)
+    home = bucket / "run" if is_at_url else Path(result.path)
+    lab.cli("gc", "--yes")
+    min(home.glob("manifests/*.json")).unlink()
+    assert "1 checkpoint " in lab.cli("gc", "--yes").output
+    assert (losses("run"), len(list(home.glob("checkpoints/*/step")))) == ([2], 1)
 
 
 def test_after_a_kill_at_any_point_the_status_is_true_and_rm_goes_on(monkeypatch):

@@ -120,6 +120,8 @@ def test_a_chain_takes_the_checkpoint_once_its_source_has_finished_whoever_contr
     assert watched.result().return_value == {"step": 2}
     assert [trial.metrics["step"] for trial in sweep.result()] == [2]
     assert watched.export()["started_from"] == source.result().checkpoint.path
+    with pytest.raises(UsageError, match="orphan has yet to take its checkpoint from a"):
+        source.delete()
     orphan.resume()
     assert orphan.result().return_value == {"step": 2}
     source.delete()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from runward._os.processes import send_signal
-from runward._os.threads import DaemonThread
+from runward._os.threads import run_to_end
 from runward._store import caches
 from runward.schedulers._replies import Reply, SchedulerError
 
@@ -70,9 +70,7 @@ def run_now(
     command: str, environment: Mapping[str, str] | None = None, timeout_s: float = TIMEOUT_S
 ) -> Reply:
     """Run a command on this host and wait for it, whether or not this thread has an event loop."""
-    running = Transport(environment).run(command, timeout_s=timeout_s)
-    with DaemonThread() as thread:
-        return thread.submit(asyncio.run, running).result()
+    return run_to_end(Transport(environment).run(command, timeout_s=timeout_s))
 
 
 def _read(path: Path, offset: int) -> bytes:

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import partial
@@ -52,6 +52,14 @@ class DaemonThread(Executor):
 def in_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> "asyncio.Future[T]":
     with DaemonThread() as thread:
         return thread.run(fn, *args, **kwargs)
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """Wait for a coroutine, whether or not this thread has an event loop, as a notebook's does."""
+    import asyncio
+
+    with DaemonThread() as thread:
+        return thread.submit(asyncio.run, work).result()
 
 
 def on_loop(

@@ -6,6 +6,7 @@ Both ends run the same source, so none of this is a stored format.
 
 from typing import Any, Literal
 
+from runward._model.cleaning import Keep
 from runward._model.data import Data
 from runward._model.jobs import Submission
 
@@ -159,6 +160,28 @@ class Finding(Data, frozen=True):
     text: str
 
 
+class Clean(Data, frozen=True, tag="Clean"):
+    """The answer is the `Extent` of a clean-up or, once it is confirmed, where files are left."""
+
+    name: str
+    holder: str
+    """The token of the run's last controller, as the asker has seen it."""
+    keep: Keep
+    is_confirmed: bool = False
+
+
+class FindCopies(Data, frozen=True, tag="FindCopies"):
+    """The answer has the project copies that no run uses, with the bytes that each would free."""
+
+    older_than_s: float | None
+
+
+class RemoveCopies(Data, frozen=True, tag="RemoveCopies"):
+    """The answer says where jobs' own files are left."""
+
+    names: tuple[str, ...]
+
+
 class Answer(Data, frozen=True, tag="Answer"):
     value: Any = None
 
@@ -168,7 +191,8 @@ class Error(Data, frozen=True, tag="Error"):
     message: str
 
 
+Cleaning = Clean | FindCopies | RemoveCopies
 Request = (
     Look | Fetch | ListRuns | Measure | Steer | Compare | FindMissing | Upload | Launch | Check
-)
+) | Cleaning
 Reply = Found | Piece | Answer | Error

@@ -17,6 +17,7 @@ from runward._remote.connection import connection_to
 from runward._remote.pieces import held_of, inside, unpack
 from runward._remote.sites import name_there, site_at
 from runward._store import files
+from runward._store.checkpoints import deleted
 from runward._store.folder import Folder
 from runward._store.mirror import RECORD, Mirror, Site, read_mirror
 
@@ -24,6 +25,8 @@ _MIRRORED = re.compile(
     r"journal/\d{6}\.jsonl|results/[^/]+|provenance/[0-9a-f]+\.json"
     r"|([^/]+/)?(error\.txt|metrics/rank-\d+\.jsonl|logs/[^/]+)"
 )
+CURSORS = ("settled.json", "settled-whole.json")
+"""Where updates note the ended runs that they have in full: without the logs, and with them."""
 
 
 def mirrored_files(folder: Folder, *, is_whole: bool) -> Iterator[Path]:
@@ -37,7 +40,7 @@ def mirrored_files(folder: Folder, *, is_whole: bool) -> Iterator[Path]:
 
 
 def is_mirrored(name: str) -> bool:
-    return bool(_MIRRORED.fullmatch(name))
+    return name == deleted.NAME or bool(_MIRRORED.fullmatch(name))
 
 
 def refresh(
@@ -65,7 +68,7 @@ class _Update:
 
     def __init__(self, folder: Folder, site: Site, is_whole: bool, is_new: bool) -> None:
         self._folder, self._site, self._is_whole, self._is_new = folder, site, is_whole, is_new
-        self._cursor = folder.root / ("settled-whole.json" if is_whole else "settled.json")
+        self._cursor = folder.root / CURSORS[is_whole]
         self._settled: dict[str, float] = {}
 
     def run(self) -> None:
@@ -91,6 +94,7 @@ class _Update:
         root = self._folder.root
         runs = {ROOT, *(name for name in files.names_in(root) if (root / name).is_dir())}
         paths = [self._folder.journal / name for name in files.names_in(self._folder.journal)]
+        paths.append(root / deleted.NAME)
         for run in runs - {name for name, updated_at in self._settled.items() if updated_at}:
             paths += mirrored_files(self._folder.of(run), is_whole=self._is_whole)
         found = {str(path.relative_to(root)): path for path in paths if path.is_file()}

@@ -1,5 +1,6 @@
 """A run's own copy of its project. Its jobs work in it, so it may hold files that are theirs."""
 
+import fcntl
 import filecmp
 import itertools
 import os
@@ -13,17 +14,42 @@ from runward._protocol import remote as p
 from runward._remote.pieces import inside
 from runward._server.received import Received
 from runward._store import files
+from runward._store.cleaning import bytes_freed_by
 from runward._store.code.frozen.kinds import SOURCE_SUFFIXES, says_config
 
 Manifest = dict[str, tuple[p.Sent, tuple[int, int] | None]]
 """Each file that was sent, with the size and the time that it then had here."""
+
+_SENT, _RUN = "sent.json", "run.txt"
+
+
+@contextmanager
+def locked(projects: Path) -> Iterator[None]:
+    """One launch or clean-up at a time changes the copies and their runs."""
+    with open(files.make_folder(projects) / ".lock", "ab") as lock:
+        with suppress(OSError):  # A cluster's filesystem may have no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def note_run(copy: Path, run: Path) -> None:
+    """Once the run exists. Without the note, only deleting that run removes the copy."""
+    with suppress(OSError):
+        files.replace(copy / _RUN, os.fsencode(run))
+
+
+def run_of(copy: Path) -> Path | None:
+    """Where the run was for which the copy was made."""
+    with suppress(OSError):
+        return Path(os.fsdecode((copy / _RUN).read_bytes()))
+    return None
 
 
 class ProjectCopy:
     """Only a file that was sent, and is still as it was then, is ever replaced or removed."""
 
     def __init__(self, path: Path, received: Received, scratch: Path) -> None:
-        self._path, self._record, self._received = path, path / "sent.json", received
+        self._path, self._record, self._received = path, path / _SENT, received
         self._spare = (scratch / f"spare-{number}" for number in itertools.count())
         self._undo, self._notes = ExitStack(), list[str]()
 
@@ -34,9 +60,7 @@ class ProjectCopy:
             if not self._path.exists():
                 self._path.mkdir(0o700)
                 self._undo.callback(files.remove_tree, self._path)
-            before: Manifest = {}
-            with suppress(FileNotFoundError, msgspec.DecodeError):
-                before = msgspec.json.decode(self._record.read_bytes(), type=Manifest)
+            before = _manifest_of(self._path)
             for name in before.keys() - wanted.keys():
                 self._remove(name, is_ours=before[name][1] == self._stamp(name))
             after = {name: self._write(name, x, before.get(name)) for name, x in wanted.items()}
@@ -85,10 +109,7 @@ class ProjectCopy:
         self._undo.callback(move, target, source)
 
     def _stamp(self, name: str) -> tuple[int, int] | None:
-        with suppress(OSError):
-            status = os.lstat(f"{self._path}/{name}")
-            return status.st_size, status.st_mtime_ns
-        return None
+        return _stamp_of(f"{self._path}/{name}")
 
     def _prune(self, folder: Path) -> None:
         """An empty folder would still be imported, or pass for a dataset with nothing in it."""
@@ -98,6 +119,49 @@ class ProjectCopy:
                     files.remove_tree(folder / "__pycache__")
                 folder.rmdir()
                 folder = folder.parent
+
+
+class SentFiles:
+    """The files in a copy that are still as they were sent. The rest are its jobs'."""
+
+    def __init__(self, copy: Path) -> None:
+        self._copy, real = copy, copy.resolve()
+        sent = {inside(copy, name): stamp for name, (_, stamp) in _manifest_of(copy).items()}
+        same = (path for path, stamp in sent.items() if stamp and stamp == _stamp_of(path))
+        # A folder may have been moved elsewhere, and linked to.
+        self._paths = [path for path in same if path.parent.resolve().is_relative_to(real)]
+
+    @property
+    def freed_bytes(self) -> int:
+        return bytes_freed_by(self._paths)
+
+    def delete(self) -> str | None:
+        """The records go last, so that a later clean-up finds what a kill has left."""
+        for path in self._paths:
+            path.unlink(missing_ok=True)
+        for folder, _, names in os.walk(self._copy, topdown=False):
+            if os.path.basename(folder) == "__pycache__":
+                for name in (each for each in names if each.endswith(".pyc")):
+                    Path(folder, name).unlink(missing_ok=True)
+            elif Path(folder) == self._copy:
+                for name in (_SENT, _RUN):
+                    Path(folder, name).unlink(missing_ok=True)
+            with suppress(OSError):  # Only if it is empty.
+                os.rmdir(folder)
+        return str(self._copy) if self._copy.exists() else None
+
+
+def _manifest_of(copy: Path) -> Manifest:
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode((copy / _SENT).read_bytes(), type=Manifest)
+    return {}
+
+
+def _stamp_of(path: Path | str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.lstat(path)
+        return status.st_size, status.st_mtime_ns
+    return None
 
 
 def _is_code(name: str) -> bool:

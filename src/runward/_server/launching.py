@@ -1,12 +1,10 @@
 """Starting a run that was planned on another machine."""
 
-import fcntl
 import os
 import re
 import shutil
 import sys
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ from runward._model.errors import ChangedMeanwhileError, RunwardError
 from runward._model.spec import WithWorkers
 from runward._protocol import remote as p
 from runward._remote.pieces import inside, unpack
-from runward._server.copies import ProjectCopy
+from runward._server.copies import ProjectCopy, locked, note_run
 from runward._server.received import Received
 from runward._server.steering import may_hand_over, starting
 from runward._store import files
@@ -101,9 +99,7 @@ class Launcher:
         if self._trouble:
             raise RunwardError(f"the project can't be written on the cluster: {self._trouble}")
         folder, intent = self._folder, msgspec.json.decode(request.intent, type=Intent)
-        with open(self._projects / ".lock", "ab") as lock:
-            with suppress(OSError):  # A cluster's filesystem may have no locks.
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(self._projects):
             tokens = [each.token for each in holders(folder.journal)] if is_run(folder.path) else []
             if intent.token in tokens:
                 return p.Started(len(tokens) - tokens.index(intent.token), {})
@@ -113,6 +109,7 @@ class Launcher:
             with copy.updated(self._wanted(), request.empty_folders) as notes:
                 started = starting(folder, is_fresh=intent.fresh)
                 self._start(folder, intent, request)
+            note_run(self._place, folder.root)
             sent = {x: self._uploaded(n).read_bytes() for x, n in request.provenance.items()}
             recording.save(folder, sent)
         tokens = [each.token for each in holders(folder.journal)]
@@ -140,6 +137,9 @@ class Launcher:
         spec = intent.spec
         assert isinstance(spec, WithWorkers)
         training = spec.training
+        own = training.start_from.code if training.start_from else ""
+        if own and own not in request.starting and not (folder.code / own).exists():
+            raise RunwardError(f"{folder.name} was deleted during the launch: launch it again")
         os.chdir(files.make_folder(Path(training.origin.cwd)))
         origin = replace(training.origin, executable=sys.executable, python=python_version())
         code: list[Code] = [_Pickle(x, self._uploaded(n)) for x, n in request.pickles.items()]

@@ -83,6 +83,10 @@ class _Server:
                 from runward._server.checks import check
 
                 return list(check(request))
+            case p.Clean() | p.FindCopies() | p.RemoveCopies():
+                from runward._server.cleaning import Cleaner
+
+                return Cleaner(self._workdir).answer(request)
             case p.Compare():
                 from runward._server.launching import Launcher
 

@@ -12,6 +12,7 @@ from runward._protocol import remote as p
 from runward._remote.mirroring import is_mirrored, mirrored_files
 from runward._remote.pieces import pieces_of
 from runward._store import caches, files
+from runward._store.checkpoints import deleted
 from runward._store.checkpoints.pins import pinned
 from runward._store.folder import Folder, check_name, is_run, storage
 from runward._store.journal.segments import first_holder, segment_path
@@ -49,6 +50,7 @@ def look(request: p.Look) -> Generator[p.Found | p.Piece, None, p.Looked]:
             newly_settled |= {name: run.updated_at} if run.is_terminal else {}
         if settled.get(name) and not run.is_terminal:
             newly_settled[name] = 0.0
+    yield from _appended(folder, folder.root / deleted.NAME, held)
     last = snapshot.journal.segments
     for number in range(1, last + 1):
         end = snapshot.journal.end if number == last else None

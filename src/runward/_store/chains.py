@@ -92,5 +92,17 @@ def waiting_for(folder: Folder) -> Iterator[Folder]:
                 yield Folder(root)
 
 
+def yet_to_start_from(folder: Folder) -> Folder | None:
+    """A live run that waits for this one, and has not taken its checkpoint to start from."""
+    for waiting in waiting_for(folder):
+        with suppress(OSError, RunwardError, KeyError):
+            run = read_journal(waiting.journal).tree.root
+            if (start := run.spec.untaken_start) and not run.is_terminal:
+                source = (waiting.root.parent / start.source).resolve()
+                if source.is_relative_to(folder.root.resolve()):
+                    return waiting
+    return None
+
+
 def _marks(folder: Folder) -> Path:
     return folder.root / "awaited-by"

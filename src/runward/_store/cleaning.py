@@ -4,24 +4,27 @@ Checkpoints go first, each manifest before its files, and the journal last. So a
 point the run reads as it ended, less what is gone, and the same command goes on from there.
 """
 
-import asyncio
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from runward._core.ranking import result_checkpoint
 from runward._core.training.retention import best
 from runward._model.checkpoints import CheckpointStatus, Manifest
+from runward._model.cleaning import Extent, Keep
 from runward._model.errors import RunwardError, UsageError
 from runward._model.records import ROOT
+from runward._model.states import State
+from runward._os.threads import run_to_end
 from runward._store import files
-from runward._store.checkpoints import inventory, marker, remote
+from runward._store.chains import yet_to_start_from
+from runward._store.checkpoints import deleted, inventory, marker, remote
 from runward._store.checkpoints.bucket import ONCE, Bucket
-from runward._store.checkpoints.pins import being_read
+from runward._store.checkpoints.pins import being_read, manifest_path
 from runward._store.checkpoints.store import store_for
 from runward._store.code.source import holds_only_copies
 from runward._store.folder import Folder, is_url
@@ -29,15 +32,16 @@ from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
 
 _HEX = "[0-9a-f]+"
+OF_A_JOB = r"script|attempt-\d+\.(sh|out|err|log|claim|outcome|starts|tasks)|\..+\.direct(\.sh)?"
 _OF_EACH_PART = {
     ".": r"error\.txt|polled|mailbox|returned-\d+-\w+\.(json|pickle|txt)",
     "logs": r"(rank-\d+|validation-.+)\.log|attempt-\d+\.(out|err|log)",
     "metrics": r"rank-\d+\.jsonl",
-    "job": r"script|attempt-\d+\.(sh|out|err|log|claim|outcome|starts)|\..+\.direct(\.sh)?",
+    "job": OF_A_JOB,
     "views/rank-*": rf"{_HEX}\.start",
 }
 _OF_THE_ROOT = {
-    ".": r"requests|standby|trackers|awaited-by|controller\.log",
+    ".": r"requests|standby|trackers|awaited-by|deleted\.txt|controller\.log",
     "code": rf"{_HEX}\.(pickle|start|source)|\.uses",
     "provenance": rf"{_HEX}\.(json|diff|py)|\.{_HEX}\.draft",
     "results": r"index-\d+\.jsonl|worker_.+\.msgpack",
@@ -50,6 +54,7 @@ _FOLDERS = (
     "views",
     "logs",
     "metrics",
+    "job/work",
     "job",
     "code",
     "provenance",
@@ -58,95 +63,163 @@ _FOLDERS = (
 )
 
 
-class Deletion(NamedTuple):
-    """What is to go of one run. With no `files`, the run itself stays."""
-
-    snapshot: Snapshot
-    checkpoints: list[tuple[Folder, Manifest]]
-    files: list[Path]
+class Outside(Protocol):
+    """Files that runward has made for a run in a folder that is not the run's."""
 
     @property
-    def freed_bytes(self) -> int:
-        """On this machine. A file that has a hard link elsewhere frees nothing."""
-        own = (x for folder, each in self.checkpoints for x in _files_of(folder, each))
-        found = [os.lstat(x) for x in (*own, *_below(self.files)) if os.path.lexists(x)]
-        links = Counter(each.st_ino for each in found)
-        return sum({x.st_ino: x.st_size for x in found if links[x.st_ino] >= x.st_nlink}.values())
+    def freed_bytes(self) -> int: ...
 
-    @property
-    def at_url(self) -> int:
-        return sum(is_url(manifest.location) for _, manifest in self.checkpoints)
+    def delete(self) -> str | None:
+        """Returns where that folder is, if other files keep it from going too."""
 
 
-def of_run(snapshot: Snapshot) -> Deletion:
-    _check_ended(snapshot)
+class Plan(NamedTuple):
+    """What is to go of one run. `perform` returns the places where others' files are left."""
+
+    name: str
+    status: str
+    extent: Extent
+    perform: Callable[[], list[str]]
+
+
+_Doomed = list[tuple[Folder, Manifest]]
+
+
+def check(snapshot: Snapshot, keep: Keep) -> None:
+    """Refuse what a mirror can tell as well as its run."""
+    root, folder = snapshot.of(ROOT), snapshot.folder.of(ROOT)
+    if folder.root.stat().st_uid != os.geteuid():
+        raise UsageError(f"{folder.name} is another user's")
+    if not root.run.is_terminal or root.tree.may_be_queued:
+        raise UsageError(
+            f"{folder.name} is {root.status}, and may go on. First end it with: "
+            f"runward abort {folder.handle}"
+        )
+    if keep is None and snapshot.folder.run != ROOT:
+        raise UsageError(
+            f"{snapshot.folder.name} is a part of {folder.name}, and goes only with that"
+        )
+
+
+def plan(snapshot: Snapshot, keep: Keep, outside: Iterable[Outside]) -> Plan:
+    """What is `outside` goes only with the whole run. Raises if the run's URL is out of reach."""
+    check(snapshot, keep)
+    if snapshot.tree.root.state is State.FINISHED and (fork := yet_to_start_from(snapshot.folder)):
+        raise UsageError(
+            f"{fork.name} has yet to take its checkpoint from {snapshot.folder.root.name}. Wait "
+            f"until it has begun, or end it with: runward abort {fork.handle}"
+        )
+    if keep is None:
+        return _of_run(snapshot, list(outside))
+    doomed = _checkpoints_of(snapshot, keep)
+    if doomed and (url := _foreign_url(snapshot)):
+        raise UsageError(
+            f"{url} is not marked as {snapshot.folder.root.name}'s. Another run may have it, or "
+            "the environment may name another server"
+        )
+
+    def perform() -> list[str]:
+        _delete_checkpoints(snapshot, doomed)
+        return []
+
+    freed = bytes_freed_by(_files_of(doomed))
+    extent = Extent("checkpoints", len(doomed), freed, _count_at_url(doomed))
+    return Plan(snapshot.folder.name, snapshot.status, extent, perform)
+
+
+def started_again(folder: Folder) -> RunwardError:
+    return RunwardError(
+        f"{folder.root.name} has been started again meanwhile, and is left as it is"
+    )
+
+
+def own_files(snapshot: Snapshot) -> list[Path]:
+    """All of runward's in the run's folder, but for the checkpoints and the journal."""
     root = snapshot.folder
-    if root.run != ROOT:
-        raise UsageError(f"{root.name} is a part of {root.root.name}, and goes only with that")
-    parts = [root.of(name) for name in snapshot.tree]
-    if read := next((part for part in parts if being_read(part)), None):
-        raise UsageError(f"a process is reading a checkpoint of {read.name}")
-    own = [path for part in parts for path in _named_in(part.path, _OF_EACH_PART)]
+    own = [x for name in snapshot.tree for x in _named_in(root.of(name).path, _OF_EACH_PART)]
     own += _named_in(root.root, _OF_THE_ROOT)
     own = [x for x in own if x.suffix != ".source" or holds_only_copies(x)]
-    own = [x for x in own if x.parent.resolve().is_relative_to(root.root.resolve())]
-    runs = snapshot.tree.items()
-    kept = [(root.of(name), x.manifest) for name, run in runs for x in run.checkpoints.values()]
-    return Deletion(snapshot, kept, [*own, root.journal])
+    return [x for x in own if x.parent.resolve().is_relative_to(root.root.resolve())]
 
 
-def of_checkpoints(snapshot: Snapshot, keep: Collection[str]) -> Deletion:
-    """`keep` may have "best" and "last". A sweep's trials each keep their own."""
-    _check_ended(snapshot)
-    doomed = []
-    for part in snapshot.with_trials():
-        present = part.present().checkpoints
-        if len(present) > bool(keep):
-            kept = _kept(part, keep)
-            others = (each.manifest for index, each in present.items() if index not in kept)
-            doomed += [(part.folder, x) for x in others if not x.location.startswith("file://")]
-    return Deletion(snapshot, doomed, [])
-
-
-def perform(deletion: Deletion) -> None:
-    snapshot, root = deletion.snapshot, deletion.snapshot.folder.of(ROOT)
-    now = Snapshot.read(root)
-    if (now.journal.segments, now.journal.holder) != (
-        snapshot.journal.segments,
-        snapshot.journal.holder,
-    ):
-        raise RunwardError(f"{root.name} has been started again meanwhile, and is left as it is")
-    asyncio.run(_delete_checkpoints(deletion))
-    if not deletion.files:
-        return
-    _give_up_url(snapshot)
-    for path in deletion.files[:-1]:
+def remove_run(snapshot: Snapshot, paths: Iterable[Path]) -> None:
+    """Remove these files, then the journal, and then the folders that are empty."""
+    root = snapshot.folder
+    for path in paths:
         files.remove(path)
-    aside = files.draft_of(root.journal)
-    root.journal.rename(aside)
-    files.remove(aside)
+    files.remove(root.journal.rename(files.draft_of(root.journal)))
     for name in sorted(snapshot.tree, key=lambda name: name == ROOT):
         for folder in (*map(str, root.of(name).views.glob("rank-*")), *_FOLDERS):
             with suppress(OSError):  # Only if it is empty.
                 (root.of(name).path / folder).rmdir()
 
 
+def bytes_freed_by(paths: Iterable[Path]) -> int:
+    """A file that has a hard link elsewhere frees nothing."""
+    found = [os.lstat(x) for x in _below(paths) if os.path.lexists(x)]
+    links = Counter(each.st_ino for each in found)
+    return sum({x.st_ino: x.st_size for x in found if links[x.st_ino] >= x.st_nlink}.values())
+
+
+def _of_run(snapshot: Snapshot, outside: list[Outside]) -> Plan:
+    root = snapshot.folder
+    if read := next((part for part in map(root.of, snapshot.tree) if being_read(part)), None):
+        raise UsageError(f"a process is reading a checkpoint of {read.name}")
+    foreign_url = _foreign_url(snapshot)
+    present = [] if foreign_url else _checkpoints_of(snapshot, frozenset())
+    runs = snapshot.tree.items()
+    known = [(root.of(name), x.manifest) for name, run in runs for x in run.checkpoints.values()]
+
+    def perform() -> list[str]:
+        _delete_checkpoints(snapshot, present)
+        run_to_end(_delete_remains(snapshot, [] if foreign_url else known))
+        _give_up_url(snapshot)
+        left = [each.delete() for each in outside]
+        remove_run(snapshot, own_files(snapshot))
+        return [*filter(None, left), *[str(root.root)] * root.root.exists()]
+
+    freed = bytes_freed_by([*_files_of(known), *own_files(snapshot), root.journal])
+    freed += sum(each.freed_bytes for each in outside)
+    warned_of = foreign_url if known else None
+    extent = Extent("run", len(present), freed, _count_at_url(present), warned_of)
+    return Plan(root.name, snapshot.status, extent, perform)
+
+
+def _checkpoints_of(snapshot: Snapshot, keep: Collection[str]) -> _Doomed:
+    """A sweep's trials each keep their own. One whose deletion was cut short goes too."""
+    doomed = []
+    for part in snapshot.with_trials():
+        present = part.present().checkpoints
+        if absent := [x.manifest for at, x in part.run.checkpoints.items() if at not in present]:
+            doomed += [(part.folder, x) for x in _cut_short(part, absent)]
+        if len(present) > bool(keep):
+            kept = _kept(part, keep)
+            others = (each.manifest for index, each in present.items() if index not in kept)
+            doomed += [(part.folder, x) for x in others if not x.location.startswith("file://")]
+    return doomed
+
+
+def _cut_short(part: Snapshot, manifests: list[Manifest]) -> list[Manifest]:
+    """Those that have lost their manifest, which goes first, but not their inventory.
+
+    Some S3 servers go on listing a folder that has been emptied.
+    """
+    if url := remote.url_of(part.training.storage_url, part.folder.run):
+        bucket, keyed = Bucket(url, backoff=ONCE), {remote.key_of(url, x): x for x in manifests}
+        named = (key for key in bucket.names_in("inventory") if key in keyed)
+        keys = (key for key in named if bucket.has_files(f"inventory/{key}"))
+        return [keyed[key] for key in keys if bucket.read(remote.manifest_of(key)) is None]
+    listed = (each for each in manifests if inventory.has(part.folder, each.name))
+    return [each for each in listed if not manifest_path(part.folder, each.name).exists()]
+
+
+def _count_at_url(doomed: _Doomed) -> int:
+    return sum(is_url(manifest.location) for _, manifest in doomed)
+
+
 def _named_in(home: Path, patterns: dict[str, str]) -> Iterator[Path]:
     for folder, pattern in patterns.items():
         yield from (x for x in home.glob(f"{folder}/*") if re.fullmatch(pattern, x.name))
-
-
-def _check_ended(snapshot: Snapshot) -> None:
-    root = snapshot.of(ROOT)
-    if mirror := root.folder.mirror:
-        raise UsageError(f"{root.folder.name} is on {mirror.site.host}: clean it up there")
-    if root.folder.root.stat().st_uid != os.geteuid():
-        raise UsageError(f"{root.folder.name} is another user's")
-    if not root.run.is_terminal or root.tree.may_be_queued:
-        raise UsageError(
-            f"{root.folder.name} is {root.status}, and may go on. First end it with: "
-            f"runward abort {root.folder.handle}"
-        )
 
 
 def _kept(part: Snapshot, keep: Collection[str]) -> set[int]:
@@ -169,44 +242,53 @@ def _kept(part: Snapshot, keep: Collection[str]) -> set[int]:
     return {each.manifest.index for each in kept}
 
 
-async def _delete_checkpoints(deletion: Deletion) -> None:
-    snapshot = deletion.snapshot
-    if (spec := snapshot.tree.root.spec.training) is None:
+def _delete_checkpoints(snapshot: Snapshot, doomed: _Doomed) -> None:
+    """Every clean-up begins with this, and a person may have taken long to agree to it."""
+    was, now = snapshot.journal, Snapshot.read(snapshot.folder).journal
+    if (now.segments, now.holder) != (was.segments, was.holder):
+        raise started_again(snapshot.folder)
+    if _foreign_url(snapshot):
         return
-    is_ours = _owns_url(snapshot)
-    for folder, manifest in deletion.checkpoints:
-        if is_ours or not spec.storage_url:
-            await store_for(folder, spec).delete(manifest)
-        if is_ours and (url := remote.url_of(spec.storage_url, folder.run)):
-            name = remote.manifest_of(remote.key_of(url, manifest))
-            if Bucket(url, backoff=ONCE).read(name) is not None:
-                raise RunwardError(f"{url}/{name} could not be deleted")
-    for name in snapshot.tree if deletion.files else ():
-        folder = snapshot.folder.of(name)
-        for manifest in store_for(folder, None).in_folder(is_live=False).manifests:
-            await store_for(folder, None).delete(manifest)  # The journal never heard of it.
+    for folder, manifest in doomed:
+        deleted.note(folder, manifest.index)
+        run_to_end(store_for(folder, snapshot.training).delete(manifest))
+        if url := remote.url_of(snapshot.training.storage_url, folder.run):
+            bucket, key = Bucket(url, backoff=ONCE), remote.key_of(url, manifest)
+            if bucket.read(remote.manifest_of(key)) or bucket.has_files(f"inventory/{key}"):
+                raise RunwardError(f"{manifest.location} could not be deleted")
 
 
-def _owns_url(snapshot: Snapshot) -> bool:
+async def _delete_remains(snapshot: Snapshot, known: _Doomed) -> None:
+    """The records of checkpoints that are elsewhere, and those that the journal never heard of."""
+    for folder, manifest in known:
+        await store_for(folder, snapshot.training).delete(manifest)
+    for name in snapshot.tree if snapshot.tree.root.spec.training else ():
+        store = store_for(snapshot.folder.of(name), None)
+        for manifest in store.in_folder(is_live=False).manifests:
+            await store.delete(manifest)
+
+
+def _foreign_url(snapshot: Snapshot) -> str | None:
     """Raises if the URL is out of reach, as the run's folder is the only record of its files."""
     spec = snapshot.tree.root.spec.training
     if not (spec and spec.storage_url):
-        return False
+        return None
     owner = marker.read(Bucket(spec.storage_url, backoff=ONCE))
-    return owner is not None and owner.token == spec.token
+    return None if owner and owner.token == spec.token else spec.storage_url
 
 
 def _give_up_url(snapshot: Snapshot) -> None:
-    if _owns_url(snapshot):
+    spec = snapshot.tree.root.spec.training
+    if spec and spec.storage_url and not _foreign_url(snapshot):
         for name in (*snapshot.trials, ROOT):
-            url = remote.url_of(snapshot.training.storage_url, name)
-            Bucket(str(url), backoff=ONCE).remove(remote.MARKER)
+            Bucket(str(remote.url_of(spec.storage_url, name)), backoff=ONCE).remove(remote.MARKER)
 
 
-def _files_of(folder: Folder, manifest: Manifest) -> Iterator[Path]:
-    names = [x for x in inventory.read(folder, manifest.name) if not x.endswith("/")]
-    for home in (folder.checkpoints, *folder.views.glob("rank-*")):
-        yield from (home / manifest.name / name for name in names)
+def _files_of(doomed: _Doomed) -> Iterator[Path]:
+    for folder, manifest in doomed:
+        names = [x for x in inventory.read(folder, manifest.name) if not x.endswith("/")]
+        for home in (folder.checkpoints, *folder.views.glob("rank-*")):
+            yield from (home / manifest.name / name for name in names)
 
 
 def _below(paths: Iterable[Path]) -> Iterator[Path]:

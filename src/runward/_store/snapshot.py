@@ -79,7 +79,7 @@ class Snapshot:
 
     def present(self) -> History:
         """`run`, without the checkpoints that a person has deleted. It looks at the storage."""
-        if not (kept := dict(self.run.checkpoints)) or self.folder.mirror:
+        if not (kept := dict(self.run.checkpoints)):
             return self.run
         gone = self._deletions.gone(self.folder, self.training.storage_url, kept.values())
         return replace(self.run, checkpoints={at: kept[at] for at in kept if at not in gone})

@@ -49,7 +49,7 @@ def summaries(
     from runward._present.summary import Summary
 
     found: dict[str, Summary] = {}
-    for folder, _ in matching(names, storage_path, is_whole=True):
+    for folder in matching(names, storage_path, is_whole=True):
         snapshot = read(folder)
         if {*tags} <= {*snapshot.settings.tags}:
             parts = map(snapshot.of, snapshot.trials) if snapshot.kind == "sweep" else [snapshot]

@@ -33,20 +33,20 @@ def locate(text: StrPath, storage_path: StrPath | None = None, *, is_whole: bool
 
 def matching(
     names: Sequence[str], storage_path: StrPath | None = None, *, is_whole: bool = False
-) -> Iterator[tuple[Folder, bool]]:
-    """The runs that these names and patterns stand for, or all, and whether each was named."""
+) -> Iterator[Folder]:
+    """The runs that these names and patterns stand for, or all."""
     from runward._present.catalog import Catalog
 
     catalog = Catalog(storage(storage_path))
 
-    def found_by(pattern: str) -> list[tuple[Folder, bool]]:
+    def found_by(pattern: str) -> list[Folder]:
         listed = (x.name for x in catalog.listings() if x.is_readable)
         paths = (catalog.folder(name).root for name in listed if fnmatchcase(name, pattern))
-        return [(locate(path, is_whole=is_whole), False) for path in paths]
+        return [locate(path, is_whole=is_whole) for path in paths]
 
     for name in names:
         try:
-            yield locate(name, storage_path, is_whole=is_whole), True
+            yield locate(name, storage_path, is_whole=is_whole)
         except RunNotFoundError:
             if not (found := found_by(name)):
                 raise

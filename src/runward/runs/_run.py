@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from runward._model.errors import RunwardError
 from runward._store.folder import Folder, StrPath, storage
 from runward.runs import _steering
-from runward.runs._reading import locate, read, read_afresh, watch
+from runward.runs._reading import locate, read, read_afresh, say, watch
 
 if TYPE_CHECKING:
     from runward.runs._grid import ResultGrid
@@ -129,10 +129,18 @@ class Run:
         _steering.abort(self._folder)
 
     def delete(self) -> None:
-        """Delete a run that has ended, checkpoints too. Files that runward didn't make stay."""
-        from runward._store import cleaning
+        """Delete a run that has ended, wherever its files are. Those that runward didn't make stay.
 
-        cleaning.perform(cleaning.of_run(read(self._folder)))
+        Raises:
+            RunwardError: If the run may go on, or its host is out of reach. Nothing is deleted.
+        """
+        from runward._present.cleaning import warning_of
+        from runward.runs._cleaning import plan_for
+
+        if plan := plan_for(self._folder, None):
+            if warning := warning_of(plan.name, plan.extent):
+                say(warning)
+            plan.perform()
 
     def pause(self) -> None:
         """Let no new attempt or trial start until `resume`. Workers that run are left running."""

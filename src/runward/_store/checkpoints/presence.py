@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from runward._model.checkpoints import KeptCheckpoint, Manifest
 from runward._store import caches
-from runward._store.checkpoints import inventory, remote
+from runward._store.checkpoints import deleted, inventory, remote
 from runward._store.checkpoints.bucket import ONCE, Bucket, try_within
 from runward._store.folder import Folder, is_url
 
@@ -65,10 +65,14 @@ class DeletionFinder:
     def __init__(self) -> None:
         self._listed_at = 0.0
         self._listed: dict[str, list[str]] | None = None
+        self._noted: dict[str, set[int]] | None = None
 
     def gone(
         self, folder: Folder, storage_url: str | None, kept: Collection[KeptCheckpoint]
     ) -> set[int]:
+        if folder.mirror:
+            self._noted = deleted.read(folder) if self._noted is None else self._noted
+            return self._noted[folder.run]
         url = remote.url_of(storage_url, folder.run)
         if not (url and storage_url):
             return {each.manifest.index for each in kept if not is_in_folder(folder, each.manifest)}
