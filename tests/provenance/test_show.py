@@ -61,7 +61,10 @@ def test_each_attempt_keeps_its_own_commit_diff_and_code(lab, project):
     assert "may be secret: .env" in diff.stderr
     show("r", "--code", lab.path / "old", "--attempt", 1)
     show("r", "--code", lab.path / "new")
-    assert [(lab.path / x / "model.py").read_text() for x in ("old", "new")] == ["1 / 0\n", "1 / 1\n"]
+    assert [(lab.path / x / "model.py").read_text() for x in ("old", "new")] == [
+        "1 / 0\n",
+        "1 / 1\n",
+    ]
     assert "no empty folder" in show("r", "--code", project, "--attempt", 1, expect=2).stderr
     assert (project / "model.py").read_text() == "1 / 1\n"
     assert "its last is 2" in show("r", "--attempt", 0, expect=2).stderr
@@ -77,20 +80,26 @@ def test_each_attempt_keeps_its_own_commit_diff_and_code(lab, project):
 
 
 def test_a_restart_has_the_first_commit_and_the_packages_that_it_found(lab, project):
-    first = commit(project, {"train.py": RESTARTS_ONCE})
+    first = commit(project, {"train.py": f"import numpy{RESTARTS_ONCE}"})
     install(site := lab.path / "site-packages", "My_Lib-1.0")
+    install(site, "numpy-1.0")
     path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
-    program = lab.start_cli("run", "--name", "r", "--max-restarts", "1", "train.py", PYTHONPATH=path)
+    program = lab.start_cli(
+        "run", "--name", "r", "--max-restarts", "1", "train.py", PYTHONPATH=path
+    )
     eventually(lambda: (project / "waiting").exists() and made("r")[0]["git"])
     eventually(lambda: made("r")[0]["environments"])
     commit(project, {"other.py": ""})
     shutil.rmtree(site / "My_Lib-1.0.dist-info")
+    (site / "numpy-1.0.dist-info").rename(
+        site / "numpy-2.0.dist-info"
+    )  # Its workers have it loaded.
     source = {"url": "https://me:hunter2@example.org/a", "vcs_info": {"commit_id": "abc"}}
     install(site, "My_Lib-2.0", source)
     (project / "go").touch()
     program.wait(0)
     assert commits("r") == [([1], first), ([2], first)]
-    assert "my-lib 1.0 -> 2.0 commit abc" in show("r").stdout
+    assert ": my-lib 1.0 -> 2.0 commit abc\n" in show("r").stdout
     assert "my-lib==1.0\n" in show("r", "--packages", "--attempt", 1).stdout
     assert not [x for x in (lab.storage / "r/provenance").iterdir() if b"hunter" in x.read_bytes()]
 
@@ -137,7 +146,7 @@ train.DataParallelTrainer(model.loop, train_loop_config={"lr": 3}, run_config=co
     shown = show("r").stdout
     assert "lr = 3" in shown
     assert "later edits may have run too" in shown
-    assert "snapshot=False" in show("r", "--code", lab.path / "code", expect=1).stderr
+    assert "no snapshot" in show("r", "--code", lab.path / "code", expect=1).stderr
     assert not (lab.path / "code").exists()
     assert [x.stat().st_mode & 0o77 for x in lab.storage.glob("r/code/*.pickle")] == [0]
 
@@ -201,7 +210,9 @@ def test_a_notebook_outside_git_keeps_the_cells_that_define_its_code(lab, projec
     shell = "import IPython, sys; run = IPython.InteractiveShell.instance().run_cell"
     program = f"{shell}; [run(line).raise_error() for line in sys.stdin.read().split(';;')]"
     env = os.environ | {"IPYTHONDIR": str(lab.path / "ipython")}
-    subprocess.run([sys.executable, "-c", program], input=";;".join(cells).encode(), env=env, check=True)
+    subprocess.run(
+        [sys.executable, "-c", program], input=";;".join(cells).encode(), env=env, check=True
+    )
     assert made("r")[0]["git"]["problem"] == "no_repository"
     assert "in no repository" in show("r", "--diff", expect=1).stderr
     show("r", "--code", lab.path / "code")
@@ -227,5 +238,6 @@ def test_runs_of_the_last_release_show_what_is_known(lab):
     for name in ("finished", "script", "sweep", "sweep/trial_00001", "job", "in_a_job", "tuned"):
         assert "git unknown: it was not recorded" in " ".join(show(name).stdout.split())
     assert "not recorded" in show("script", "--diff", expect=1).stderr
-    show("in_a_job", "--code", lab.path / "code")
-    assert list((lab.path / "code").rglob("*.py"))
+    assert "no snapshot" in show("script", "--code", lab.path / "code", expect=1).stderr
+    show("job", "--code", lab.path / "code")
+    assert (lab.path / "code/script").exists()

@@ -1,16 +1,15 @@
 """A run that is launched over SSH has the laptop's commit, and the nodes' software."""
 
 import json
+import subprocess
 
+from clusters.sandbox import UID
 from tests.provenance.kit import commit
 
 
 def test_show_gives_the_laptops_git_and_the_clusters_hosts_code_and_size(desk):
     first = commit(desk.project, {"train.py": "print(1)\n"})
-    for path in desk.project.rglob("*"):
-        if path.is_file():
-            desk.write(path.relative_to(desk.project), path.read_bytes())
-    desk.start("sh", "-c", "git config --global safe.directory '*'").wait(0)
+    subprocess.run(["chown", "-R", f"{UID}:{UID}", desk.project], check=True)
     desk.write("train.py", "print(2)\n")
     desk.cli("run", "--on", "lab", "--name", "r", "train.py")
     desk.write("train.py", "print(3)\n")

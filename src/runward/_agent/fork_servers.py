@@ -12,6 +12,7 @@ from typing import Protocol
 
 import msgspec
 
+from runward._agent.describing import Describer
 from runward._failures import stacks
 from runward._os import processes
 from runward._os.suspension import Watchdog
@@ -87,6 +88,7 @@ class ForkServer:
             # Libraries fall back on OMP_NUM_THREADS, so the user's own choice holds for all.
             env={} if "OMP_NUM_THREADS" in os.environ else dict.fromkeys(_THREADS, str(threads)),
         )
+        self.describer = Describer(() if settings.spawn else settings.preload)
         assert self.process.stdin is not None
         with suppress(BrokenPipeError), self.process.stdin as pipe:
             pipe.write(msgspec.msgpack.encode(settings))

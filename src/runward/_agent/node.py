@@ -19,11 +19,9 @@ from runward._core.pool.placement import Node
 from runward._model.errors import RunwardError
 from runward._os import hardware, processes
 from runward._os.hardware import LOOPBACK
-from runward._os.threads import in_thread
 from runward._protocol.controller import AgentConfig, AgentMessage, FromAgent, Lines, Written
 from runward._protocol.worker import WARNINGS
-from runward._store import fence, files, provenance
-from runward._store.folder import Folder
+from runward._store import fence, files
 from runward._store.metrics import MetricsFile
 
 at_exit = ExitStack()
@@ -49,8 +47,8 @@ class NodeContext:
         self.address = LOOPBACK
         """The address by which the other nodes reach this one."""
         self.has_chosen_interface = bool(config.interface)
+        self.relays = config.relays
         self._skipped = 0
-        self._environments: set[str] = set()
         at_exit.callback(servers.close)
 
     @cached_property
@@ -87,20 +85,9 @@ class NodeContext:
 
     def open(self, path: Path, heading: str | None, send: Callable[[AgentMessage], None]) -> Sink:
         """Open a log or, with no heading, a metrics file."""
-        if self._config.relays:
+        if self.relays:
             return _RelayedFile(str(path.relative_to(self.root)), heading, send)
         return open_sink(path, heading, self.root)
-
-    async def keep_environment(self, line: bytes, send: Callable[[AgentMessage], None]) -> str:
-        """Store what this node runs with, unless another attempt has, and return its name."""
-        name, folder = provenance.name_for(line), Folder(self.root)
-        if name not in self._environments:
-            if self._config.relays:
-                self.open(folder.provenance / f"{name}.json", None, send).write(line)
-            else:
-                await in_thread(provenance.write, folder, f"{name}.json", line)
-            self._environments.add(name)
-        return name
 
     def check_lease(self, *, must_know: bool = False) -> None:
         """Return only if this agent may still write to the run."""

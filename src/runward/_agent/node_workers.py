@@ -12,10 +12,9 @@ from runward._agent.node import NodeContext
 from runward._agent.output import Output, Sink
 from runward._core.group import messages as m
 from runward._failures.capture import write_failure
-from runward._model.records import ROOT, NodeDescribed
+from runward._model.records import ROOT
 from runward._model.timing import GpuUse
 from runward._os.hardware import LOOPBACK
-from runward._os.threads import in_thread
 from runward._protocol.controller import Address
 from runward._protocol.framing import frame
 from runward._protocol.nodes import AskDumps, Dumps, StartWorkers, WorkersEvent, WorkersOrder
@@ -122,19 +121,19 @@ class NodeWorkers:
             child = Child(launch, spawned, self._output(rank), partial(self._on_child_events, rank))
             self._children[rank] = child
             child.start(context.servers, grant.threads)
-        if not request.validates:
-            task = self._describe(shared.get("CUDA_VISIBLE_DEVICES"))
+        if (server := context.servers.running.get(grant.threads)) and not request.validates:
+            task = self._describe(server.describer, shared.get("CUDA_VISIBLE_DEVICES"))
             self._describing = self._loop.create_task(task)
             self._describing.add_done_callback(asyncio.Task.result)
 
-    async def _describe(self, visible: str | None) -> None:
+    async def _describe(self, describer: describing.Describer, visible: str | None) -> None:
         """This goes on while the workers start. If it fails, the attempt merely has no record."""
+        spec, host = self._request.spec, self._context.name
+        relay = self._send if self._context.relays else None
         with suppress(OSError, TimeoutError):
             async with asyncio.timeout(describing.LIMIT_S):
-                spec = self._request.spec
-                line, gpus = await in_thread(describing.describe, spec, self._folder, visible)
-                name = await self._context.keep_environment(line, self._send)
-            self._on_events([NodeDescribed(self._context.name, name, gpus)])
+                described = await describer.describe(spec, self._folder, host, visible, relay)
+            self._on_events([described])
 
     def _on_gpus(self, found: dict[str, GpuUse]) -> None:
         self._on_events([m.GpusRead(self._context.name, found)])

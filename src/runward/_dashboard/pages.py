@@ -93,7 +93,7 @@ def _provenance(storage: Storage, snapshot: Snapshot) -> Context:
     made: dict[str, list[str]] = {}
     for name, text in show.facts(last):
         made.setdefault(name or next(reversed(made)), []).append(text)
-    told = ("config", "after", "went on from", *["command"] * (snapshot.kind == "job"))
+    told = ("config", "space", "after", "went on from", *["command"] * (snapshot.kind == "job"))
     return {
         "made": {name: texts for name, texts in made.items() if name not in told},
         "made_by": show.attempts_of(last) if earlier else "",

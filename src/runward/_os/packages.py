@@ -1,7 +1,6 @@
-"""The installed packages, by their folders' names. `importlib.metadata` takes 100 times as long."""
+"""The installed packages, by their folders' names. `importlib.metadata` would parse each one."""
 
 import os
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -10,25 +9,36 @@ import msgspec
 
 from runward._model.provenance import Package
 
+Stamps = tuple[tuple[str, int], ...]
+"""The folders of a `sys.path`, each with a time that an installation there changes."""
 
-def installed(sys_path: Iterable[str]) -> dict[str, Package]:
-    """By their names as PyPI spells them. Of two with one name, an import finds the first."""
-    found: dict[str, Package] = {}
+
+def stamps_of(sys_path: Iterable[str]) -> Stamps:
+    found = []
     for folder in sys_path:
         with suppress(OSError):
-            found = _in_folder(folder, os.stat(folder).st_mtime_ns) | found
+            found.append((folder, os.stat(folder).st_mtime_ns))
+    return tuple(found)
+
+
+def installed(stamps: Stamps) -> dict[str, Package]:
+    """By their names as PyPI spells them. Of two with one name, an import finds the first."""
+    found: dict[str, Package] = {}
+    for stamp in stamps:
+        with suppress(OSError):
+            found = _in_folder(*stamp) | found
     return dict(sorted(found.items()))
 
 
 @lru_cache(maxsize=64)
 def _in_folder(folder: str, _changed_at: int) -> dict[str, Package]:
     found = {}
-    for entry in sorted(os.listdir(folder)):
+    for entry in sorted(name for name in os.listdir(folder) if name.endswith("-info")):
         stem, _, kind = entry.rpartition(".")
         if kind in ("dist-info", "egg-info") and stem.isascii() and stem[:1].isalnum():
             name, version, *_rest = *stem.split("-"), ""
             package = _package(f"{folder}/{entry}", version)
-            found[re.sub(r"[_.]+", "-", name).lower()] = package
+            found[name.replace("_", "-").replace(".", "-").lower()] = package
     return found
 
 

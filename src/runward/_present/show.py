@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 
 from runward._core.experiment import Part
 from runward._model.provenance import Checkout, Environment, GitProblem, Package
+from runward._model.records import Role
 from runward._model.spec import Function, JobSpec, Script, tags_of
 from runward._os import git
 from runward._present.provenance import Node, Provenance
 from runward._present.views.base import Fact
+from runward._present.views.sweep import lineage_facts
 from runward._store.sizes import Size
 from runward._store.snapshot import Snapshot
 from runward._values.metrics import flatten, thaw
@@ -102,6 +104,8 @@ def _of_run(snapshot: Snapshot, found: Size | None) -> Iterator[Fact]:
     yield "size", _size(found) if found else f"{UNKNOWN}: its host is out of reach"
     if tags := tags_of(root):
         yield "tags", ", ".join(tags)
+    if snapshot.run.role is Role.TRIAL:
+        yield from lineage_facts(snapshot.tree, snapshot.folder.run)
 
 
 def _size(found: Size) -> str:
@@ -123,9 +127,13 @@ def _of_start(made: Provenance) -> Iterator[Fact]:
         )
         yield "command", "python -m " * bool(is_module) + shlex.join(made.command)
     elif training and (name := training.experiment.get(Part.CODE.key("function"))):
-        yield "function", name
+        yield "function", name.partition(" ")[0]
     for at, (name, value) in enumerate(flatten(thaw(made.config or {}, str)).items()):
         yield "" if at else "config", f"{name} = {value!r}"
+    space = {} if made.config or not training else training.experiment
+    names = [key for key in space if key.startswith(Part.SPACE.key(""))]
+    for at, key in enumerate(names):
+        yield "" if at else "space", f"{key.partition(':')[2]} = {' '.join(space[key].split())}"
     if invocation and invocation.command:
         yield "started by", shlex.join(invocation.command)
         yield "", f"in {invocation.cwd} on {invocation.host}"
@@ -163,7 +171,7 @@ def _of_source(made: Provenance) -> Iterator[Fact]:
         return
     yield (
         "code",
-        f"no file is kept: with snapshot=False, workers read files as they then are{later}",
+        f"no file is kept: with no snapshot, workers read files as they then are{later}",
     )
     if invocation and invocation.resumes and isinstance(spec.training.task, Function):
         yield "", "a function of the main program was pickled before that, when it started the run"

@@ -72,7 +72,7 @@ def _why_none(made: Provenance) -> str:
     if isinstance(made.spec, JobSpec):
         return "a batch job that is a command has no script to keep"
     if made.spec and not made.source:
-        return "it ran with snapshot=False"
+        return "it ran with no snapshot"
     return "the snapshot is gone" if made.invocation else "an earlier version of runward deleted it"
 
 

@@ -41,14 +41,16 @@ class Recorder:
             return
         spec = intent.spec or read_journal(intent.folder.journal).tree.root.spec
         assert isinstance(spec, RootSpec)
+        is_own = intent.spec is None or intent.is_resume or invocation_of(spec) is not None
         if _reads_project(spec, code):
-            is_own = intent.spec is None or intent.is_resume or invocation_of(spec) is not None
             invocation = _resumed(invocation_of(spec)) if is_own else _new()
             is_pickled = spec.training and isinstance(spec.training.task, Function) and not is_own
             self.intent = replace(intent, invocation=invocation)
             with DaemonThread() as thread:
                 cells = _cells() if is_pickled else ""
-                self._found = thread.submit(_files_of, invocation.id, _places(spec), cells)
+                self._found = thread.submit(
+                    _files_of, invocation.id, _places(spec, invocation), cells
+                )
 
     def files(self) -> dict[str, bytes]:
         """By name, what belongs in the `provenance` folder. This waits for git."""
@@ -95,11 +97,10 @@ def _resumed(earlier: Invocation | None) -> Invocation:
     return replace(earlier, id=id_, at=now, resumes=earlier.resumes or earlier.id)
 
 
-def _places(spec: RootSpec) -> list[str]:
+def _places(spec: RootSpec, invocation: Invocation) -> list[str]:
     """Where the program is, the likeliest first. A library's function is no part of a project."""
     if isinstance(spec, JobSpec):
-        invocation = invocation_of(spec)
-        return [spec.cwd or (invocation.cwd if invocation else os.getcwd())]
+        return [spec.cwd or invocation.cwd]
     training = spec.training
     main = training.experiment.get(Part.CODE.key("file"))
     return [*filter(None, [main]), *training.origin.sys_path[:1], training.origin.cwd]
@@ -113,6 +114,8 @@ def _cells() -> str:
 
 
 def _files_of(id_: str, places: list[str], cells: str) -> dict[str, bytes]:
+    if not places[-1]:  # A job that an earlier version has stored doesn't say where it came from.
+        return {}
     found = {f"{id_}.py": cells.encode(errors="backslashreplace")} if cells else {}
     checkout, diff = Checkout(problem=GitProblem.NO_REPOSITORY), b""
     for place in (*project_paths(places[:-1]), os.path.realpath(places[-1])):
