@@ -49,6 +49,9 @@ def test_ranks_find_each_other_and_their_shards_make_one_checkpoint(site):
     assert site.checkpoints() == [(2, "COMMITTED"), (4, "COMMITTED")]
     assert len(list(site.storage.rglob("shard-*"))) == 8
     assert site.export()["metrics"] == {"step": 4, "score": 1}
+    [made] = site.export()["provenance"]
+    assert [node["environment"] for node in made["nodes"]] == [0] * site.nodes
+    assert "msgspec" in made["environments"][0]["packages"]
     assert "[rank 3] hello" in program.output
     assert "hello" in site.cli("logs", "run", "--rank", "3").output
     assert not NOISE.search(program.output), program.output
