@@ -19,6 +19,7 @@ CHROMIUM_OFFLINE = [
     "--disable-component-update",
     "--disable-quic",
     "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 FIREFOX_OFFLINE = {  # Playwright adds those for updates, safe browsing and health reports.
     "app.normandy.enabled": False,

@@ -62,6 +62,7 @@ def test_plots_are_read_and_zoomed_by_keyboard_and_mouse(page):
     loss.locator(".chart").press("ArrowLeft")
     expect(loss.locator("output")).to_have_text("5 at report 5")
     loss.locator(".chart").press("+")
+    expect(loss.get_by_text("Zoom out")).to_be_visible()
     loss.get_by_text("Zoom out").press("Enter")
     expect(loss.get_by_text("Zoom out")).to_be_hidden()
 
