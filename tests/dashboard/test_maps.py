@@ -46,6 +46,7 @@ def test_a_map_is_followed_to_its_end_from_the_run_that_waits_for_it(page, site,
 
     page.locator("#workers").get_by_text("logs", exact=True).click()
     expect(page.locator(".log")).to_contain_text("loading the model")
+    expect(page.locator("main")).not_to_contain_text("rank 0")
     expect(page.locator("#metrics, #checkpoints")).to_have_count(0)
 
     page.goto("/runs/after-embed")

@@ -344,3 +344,28 @@ def test_values_follow_the_map_and_notice_when_it_is_started_anew():
 def test_it_stops_once_the_first_twenty_new_items_have_failed_alike():
     Map(math.sqrt, [1], name="map").run()
     assert 20 <= len(failed(math.sqrt, [1, *range(-100_000, 0)]).values.errors) < 1000
+
+
+def test_a_worker_is_called_a_worker(lab, capsys):
+    def kills_its_worker_once(item):
+        if not Path("killed").exists():
+            Path("killed").touch()
+            os.kill(os.getppid(), signal.SIGKILL)
+            signal.pause()
+
+    class Unloadable:
+        __call__ = str
+
+        def __reduce__(self):
+            return int, ("no number",)
+
+    Map(kills_its_worker_once, [1], name="map").run()
+    with pytest.raises(MapFailedError):
+        Map(Unloadable(), [1], name="broken").run()
+    told = capsys.readouterr().err + lab.cli("why", "broken", expect=None).output
+    assert "worker_00000: the worker was killed by SIGKILL" in told
+    assert "the worker raised" in told
+    assert "rank 0" not in told
+    export = runs.get("map/worker_00000").export()
+    assert (export["kind"], export["map"], "sweep" in export) == ("worker", "map", False)
+    assert export["attempts"][0]["failure"]["message"] == "the worker was killed by SIGKILL"

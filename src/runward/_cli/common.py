@@ -38,6 +38,13 @@ after_option = click.option(
     shell_complete=completion.runs,
     help="Wait, holding no nodes, until this run has finished.",
 )
+backend_option = click.option(
+    "--on",
+    default="local",
+    metavar="BACKEND",
+    shell_complete=completion.backends,
+    help="local, ray, a scheduler, or a named cluster.",
+)
 tag_option = click.option(
     "--tag", "tags", multiple=True, metavar="TAG", help="A label for ls and compare to choose by."
 )

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from runward._cli import completion
-from runward._cli.common import after_option, detach_option, exit_as, input_option, tag_option
+from runward._cli.common import (
+    after_option,
+    backend_option,
+    detach_option,
+    exit_as,
+    input_option,
+    tag_option,
+)
 from runward._cli.resources import scheduler_options
 from runward._cli.script_layout import Layout
 from runward._model.errors import UsageError
@@ -128,13 +135,7 @@ _OPTIONS = [
         type=click.Choice(["fork", "spawn"]),
         help="spawn gives each worker a new interpreter, with nothing imported.",
     ),
-    click.option(
-        "--on",
-        default="local",
-        metavar="BACKEND",
-        shell_complete=completion.backends,
-        help="local, ray, a scheduler, or a named cluster.",
-    ),
+    backend_option,
     _option(
         "nnodes",
         "--nodes",

@@ -65,7 +65,7 @@ def _sources(snapshot: Snapshot, rank: int | None) -> Iterator[tuple[Path, str]]
             yield folder.rank_log(rank), trial
             continue
         for log in logs_of(folder):
-            yield log, f"{trial} {source_of(log)}".strip()
+            yield log, "" if snapshot.kind == "worker" else f"{trial} {source_of(log)}".strip()
 
 
 class _LogPrinter:

@@ -10,7 +10,14 @@ from typing import Any, BinaryIO
 import click
 
 from runward._cli import completion
-from runward._cli.common import after_option, detach_option, exit_as, input_option, tag_option
+from runward._cli.common import (
+    after_option,
+    backend_option,
+    detach_option,
+    exit_as,
+    input_option,
+    tag_option,
+)
 from runward._cli.resources import scheduler_options
 from runward._cli.script_layout import Layout
 from runward._model.errors import UsageError
@@ -29,13 +36,7 @@ MAX_LINE = 128 * 1024
 @click.option(
     "--name", help="Under the name of an earlier map, only what is new or failed is done."
 )
-@click.option(
-    "--on",
-    default="local",
-    metavar="BACKEND",
-    shell_complete=completion.backends,
-    help="local, ray, a scheduler, or a named cluster.",
-)
+@backend_option
 @click.option("--cpus", "-c", type=float, default=1, help="For each task.")
 @click.option("--gpus", type=float, default=0, help="For each task. A fraction shares a GPU.")
 @click.option("--timeout", metavar="TIME", help="For each task, such as 90s or 10m.")

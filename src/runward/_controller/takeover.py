@@ -90,7 +90,7 @@ def _check_up_to_date(intent: Intent, tree: RunTree) -> None:
         return
     if is_resume and (run.awaits_runs or run.state is State.FINISHED):
         return
-    if redone := redone_since(intent.folder, run, in_part=True):
+    if redone := redone_since(intent.folder, run):
         raise UsageError(
             f"{redone} has worked again since {name} used it. Run the map with fresh=True "
             "(--fresh) to start anew, or with allow_changes=['after'] (--allow-change) to keep "

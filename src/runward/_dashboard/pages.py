@@ -140,6 +140,8 @@ def _reports_in_jobs(storage: Storage, snapshot: Snapshot) -> dict[str, Row | No
 
 def _logs(storage: Storage, snapshot: Snapshot, query: Query) -> Context:
     found = logs.logs_in(storage, snapshot.folder)
+    if snapshot.kind == "worker" and (own := found.get(snapshot.folder.rank_log(0).name)):
+        found[own.path.name] = own._replace(source="worker")
     latest = snapshot.folder.job_log(snapshot.run.next_attempt - 1, "out").name
     log = found.get(query.log) or found.get(latest) or next(iter(found.values()), None)
     tail = tail_of(log.path, snapshot.run.created_at) if log else None

@@ -120,7 +120,8 @@ class Reporter:
         if self._is_quiet:
             return
         if isinstance(display, Lines):
-            source = f"{'' if run == ROOT else run} {display.source}".strip()
+            process = "" if self._tree[run].role is r.Role.WORKER else display.source
+            source = f"{'' if run == ROOT else run} {process}".strip()
             label = f"[{source}] " if source else ""
             text = "\n".join(label + line for line in display.lines)
             self._console.echo(text, to_stderr=display.is_stderr)

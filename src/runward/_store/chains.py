@@ -48,16 +48,16 @@ def check_chain(folder: Folder, spec: Spec) -> None:
                 paths += ([*path, each] for each in further)
 
 
-def redone_since(folder: Folder, run: History, *, in_part: bool) -> str | None:
-    """An awaited run that has been started anew, or `in_part`, since this run used it."""
+def redone_since(folder: Folder, run: History) -> str | None:
+    """An awaited run that has worked again, in whole or in part, since this run used it."""
     for each in awaited_by(folder, run.spec):
         until = time.monotonic() + NOTHING_TO_DO_S
         with suppress(OSError, RunwardError, KeyError):
             while True:
                 tree = read_journal(each.journal).tree
-                if max(_changes_of(tree) if in_part else [tree.root.created_at]) > run.updated_at:
+                if max(_changes_of(tree)) > run.updated_at:
                     return each.name
-                if not in_part or tree.root.state is State.FINISHED:
+                if tree.root.state is State.FINISHED:
                     break
                 if tree.root.is_terminal or time.monotonic() > until:
                     return each.name

@@ -112,7 +112,8 @@ class Snapshot:
 
     @property
     def kind(self) -> str:
-        return self.run.spec.kind
+        """A map's worker is stored with a trial's spec."""
+        return "worker" if self.run.role is Role.WORKER else self.run.spec.kind
 
     @property
     def training(self) -> TrainSpec:

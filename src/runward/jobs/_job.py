@@ -238,7 +238,7 @@ class Job:
                 f"the job {name} has already ended FINISHED, and differs from this one in "
                 f"{', '.join(changed)}. A new job needs a new name"
             )
-        if redone := redone_since(self._folder, snapshot.run, in_part=True):
+        if redone := redone_since(self._folder, snapshot.run):
             raise UsageError(
                 f"the job {name} has already ended FINISHED, but {redone} has worked again since, "
                 "so its result is out of date. A new job needs a new name"
