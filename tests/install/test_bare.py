@@ -17,6 +17,8 @@ NEEDS = {
     "fit(backend='ray')": 'pip install ".[ray]"',
     "fit(storage_path='s3://bucket/runs')": 'pip install ".[s3]"',
     "train.TensorBoardCallback()": 'pip install ".[tensorboard]"',
+    "train.MLflowCallback()": 'pip install ".[mlflow]"',
+    "train.WandbCallback()": 'pip install ".[wandb]"',
     "TorchTrainer(loop)": "pip install torch",
     "import runward.train.lightning": "pip install lightning",
     "import runward.train.huggingface.transformers": 'pip install "transformers[torch]"',

@@ -40,6 +40,17 @@ def test_dashboard(with_extra):
         assert (reply.status, text in reply.text) == (200, True), reply.text
 
 
+def test_mlflow(with_extra):
+    printed = with_extra("mlflow").run("""
+fit(callbacks=[train.MLflowCallback()])
+import mlflow
+
+(run,) = mlflow.MlflowClient().search_runs(["0"])
+print(run.info.status, run.data.params, run.data.metrics)
+""")
+    assert printed == "FINISHED {'x': '6'} {'loss': 3.0}"
+
+
 def test_optuna(with_extra):
     printed = with_extra("optuna").run("""
 from optuna.samplers import TPESampler
@@ -83,3 +94,9 @@ events = EventAccumulator(f"{result.path}/tensorboard/train").Reload()
 print([(point.step, point.value) for point in events.Scalars("loss")])
 """)
     assert printed == "[(1, 6.0), (2, 3.0)]"
+
+
+def test_wandb(with_extra, lab):
+    assert with_extra("wandb").run("print(fit(callbacks=[train.WandbCallback()]).error)") == "None"
+    (file,) = lab.path.glob("wandb/offline-run-*/*.wandb")
+    assert b"runward/report" in file.read_bytes()

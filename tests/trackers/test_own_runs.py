@@ -131,3 +131,33 @@ def test_an_abort_with_no_controller_ends_them_and_a_fresh_run_has_new_ones(lab,
     ]
     lab.cli("rm", "run", "--yes")
     assert not (lab.storage / "run").exists()
+
+
+LIGHTNING = """
+import lightning, torch
+from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
+
+class Model(lightning.LightningModule):
+    def __init__(self, is_restart):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        return self.layer(batch).sum() if self.hparams.is_restart else die()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+model = Model(os.environ["TORCHELASTIC_RESTART_COUNT"] == "1")
+trainer = lightning.Trainer(max_steps=1, logger=[MLFlowLogger(), WandbLogger()])
+trainer.fit(model, torch.utils.data.DataLoader(torch.ones(1, 1)))
+"""
+
+
+def test_lightnings_loggers_continue_their_runs(lab, store, server):
+    lab.cli("run", "--max-restarts=1", lab.write(PRELUDE + LIGHTNING), **server.env)
+    (run,) = store.runs
+    assert (run.status, run.tags["runward.changed.is_restart"]) == ("FINISHED", "True")
+    (run,) = server.runs.values()
+    assert (run.state, run.settings) == ("finished", {"is_restart": True})

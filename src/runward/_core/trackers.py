@@ -1,10 +1,20 @@
 """Which of the user's own tracker runs a restart continues, and what status each is left with."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from runward._core.history import History
 from runward._model.states import State
 from runward._model.trackers import OwnRun
+from runward._values.fingerprint import digest
+
+_INCIDENTAL = re.compile(r"[0-9a-f]{6,}|\d{2,}")
+"""The parts of a name that may be a time, a job's id or a random one."""
+
+
+def scope_of(where: Sequence[object], name: str | None) -> str:
+    """Runs with different scopes are never taken for one another."""
+    return digest(repr([*where, _INCIDENTAL.sub("", str(name))]))
 
 
 def to_continue(
@@ -36,6 +46,8 @@ def corrections(runs: Sequence[OwnRun], status: State) -> Iterator[tuple[OwnRun,
     """One rank's runs that show a wrong status, with the right one, given the whole run's."""
     last = max((each.attempt for each in runs), default=0)
     for each in runs:
-        due = each.verdict or (status if each.attempt == last else State.ABORTED)
+        is_settled = each.is_complete or each.run.status is State.ERRORED
+        superseded = each.run.status if is_settled else State.ABORTED
+        due = each.verdict or (status if each.attempt == last else superseded)
         if each.run.place and each.run.status is not due:
             yield each, due

@@ -32,11 +32,13 @@ class OwnRun(Data, frozen=True):
     attempt: int
     """The last attempt that opened it."""
     scope: str = ""
-    """A digest of where the code asked for it. It is empty if the user chose the id."""
+    """A digest of its place and the gist of its name. It is empty if the user chose the id."""
     label: str = ""
     """A digest of the name and the settings that the code gave it."""
     verdict: State | None = None
     """The status that the code gave it, unless an interruption or the exit made it do so."""
+    is_complete: bool = False
+    """It was open until the code had run to its end."""
 
 
 class Point(Data, frozen=True):

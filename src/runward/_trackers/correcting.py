@@ -45,6 +45,7 @@ def main(root: str) -> None:
     for name in (SERVICE, *(f"WANDB_{name}" for name in _NAMING)):
         os.environ.pop(name, None)
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"  # A run is there only if the code allowed it.
     problem, stdout, sys.stdout = "", sys.stdout, sys.stderr
     for rest in msgspec.json.decode(sys.stdin.buffer.read(), type=list[Rest]):
         for path, own, status in due(Path(root), rest):

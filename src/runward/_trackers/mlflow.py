@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
@@ -129,8 +128,7 @@ def storable(uri: str) -> str:
 
 def has_credentials(uri: str) -> bool:
     """A database's driver may take a password from the query, under any name."""
-    parts = urlsplit(uri)
-    return parts.scheme not in ("", "file", "sqlite") and ("@" in uri or bool(parts.query))
+    return bool(re.match(r"(?!file:|sqlite:)[\w+-]+://.*[@?]", uri))
 
 
 def _with_credentials(uri: str) -> str:

@@ -40,19 +40,21 @@ class TrackedRun:
     def set_status(self, status: State) -> None:
         self._is_paused = status is State.PAUSED
         if status is State.RUNNING:
-            self.open()
-        elif status in TERMINAL or (self._is_paused and self.stored):
-            is_told = self.stored and self.stored.status is status
-            if not (is_told and self.stored and self.stored.sent >= self._points.count):
-                self.open()
+            self._send(self._open())
+        elif (status in TERMINAL or (self._is_paused and self.stored)) and not self._shows(status):
+            connection = self._open()
+            try:
+                self._send(connection)
+            finally:
                 self._close(status)
-
-    def open(self) -> None:
-        self._send(self._open())
 
     def leave(self) -> None:
         if self._connection:
             self._close(State.RUNNING)
+
+    def _shows(self, status: State) -> bool:
+        run = self.stored
+        return run is not None and run.status is status and run.sent >= self._points.count
 
     def _open(self) -> Connection:
         if self._connection is None:
@@ -62,9 +64,6 @@ class TrackedRun:
         return self._connection
 
     def _send(self, connection: Connection, newest: Point | None = None) -> None:
-        if self._configured != repr(self.config):
-            self._configured = repr(self.config)  # A config that is refused keeps no point back.
-            connection.configure(self.config)
         if self._sent < self._points.count:
             is_next = newest and self._sent + 1 == self._points.count
             backlog = iter([newest]) if newest and is_next else self._points.since(self._sent)
@@ -72,6 +71,9 @@ class TrackedRun:
                 connection.log(points, self._sent)
                 self._sent += len(points)
                 self._store(connection.run)
+        if self._configured != repr(self.config):
+            connection.configure(self.config)
+            self._configured = repr(self.config)
 
     def _close(self, status: State) -> None:
         connection, self._connection = self._open(), None

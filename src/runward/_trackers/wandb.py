@@ -42,6 +42,8 @@ class WandbConnection:
         remove_if_empty(run.file)
         defaults = _start_service()
         settings = _UNOBTRUSIVE | run.place
+        if defaults.mode in ("offline", "dryrun", "disabled"):  # A wish to send nothing stands.
+            settings["mode"] = defaults.mode
         if title:
             tags = (*(defaults.run_tags or ()), *(tag[:_MAX_TAG] for tag in title.tags))
             settings["run_group"] = run.place.get("run_group") or defaults.run_group or title.sweep
@@ -56,10 +58,10 @@ class WandbConnection:
                 raise
             run = replace(run, id=new_id(), sent=0)
             self._run = _resume(run.id, settings | {"run_name": title.name})
-        opened = described(self._run)
+        opened = run if self._run.disabled else described(self._run)
         if self._run.resumed:  # The client sends in the background, and loses the rest if killed.
             run = replace(run, sent=self._run.summary.get("_step", -1) + 1)
-        self.run, self._logged = replace(opened, place=run.place | opened.place, sent=run.sent), 0
+        self.run, self._logged = replace(opened, place=opened.place | run.place, sent=run.sent), 0
         if title:
             self._run.define_metric(AXIS, hidden=True)
             self._run.define_metric("*", step_metric=AXIS)
@@ -71,7 +73,7 @@ class WandbConnection:
         for index, point in enumerate(points, first):
             row = {name: float(value) for name, value in point.values.items()}
             self._run.log(row | {AXIS: point.step, "_timestamp": point.time}, index, commit=True)
-        self._logged = first + len(points)
+        self._logged = 0 if self._run.disabled else first + len(points)
 
     def close(self, status: State, latest: Mapping[str, float]) -> None:
         self._run.summary.update(dict(latest))

@@ -3,6 +3,7 @@
 import atexit
 from typing import Any
 
+from runward._core.trackers import scope_of
 from runward._model.trackers import TrackerRun
 from runward._trackers.mlflow import MAX_VALUE, PARENT, STATUSES, as_batch, find, storable, tags_for
 from runward._values.fingerprint import digest
@@ -31,8 +32,9 @@ class _Adapter:
         client, tags = call["self"], call["tags"] or {}
         uri = storable(client.tracking_uri)
         given = {key: value for key, value in tags.items() if not key.startswith("mlflow.")}
-        scope = digest(repr((uri, str(call["experiment_id"]), tags.get(PARENT))))
-        label = digest(repr((call["run_name"] or tags.get(_NAME), sorted(given.items()))))
+        name = call["run_name"] or tags.get(_NAME)
+        scope = scope_of([uri, str(call["experiment_id"]), tags.get(PARENT)], name)
+        label = digest(repr((name, sorted(given.items()))))
         with self._runs.opening:
             earlier = self._runs.to_continue(scope, label)
             if run := earlier and self._resume(client, earlier.id, given):

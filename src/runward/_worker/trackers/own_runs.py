@@ -71,7 +71,8 @@ class OwnRuns:
         if (own := self._runs.get(run_id)) and not self.is_in_child:
             run = replace(own.run, status=status, file="")
             verdict = status if self._is_meant(status) else None
-            self._store(replace(own, run=run, attempt=self._attempt, verdict=verdict))
+            is_complete = self._is_exiting and not self.has_failed
+            self._store(OwnRun(run, self._attempt, own.scope, own.label, verdict, is_complete))
 
     def _is_meant(self, status: State) -> bool:
         """A `finally` finishes a run that has failed, and a `with` fails one that is stopped."""

@@ -3,8 +3,10 @@
 import atexit
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
+from runward._core.trackers import scope_of
 from runward._model.states import State
 from runward._model.trackers import TrackerRun
 from runward._trackers.wandb import SERVICE, described, new_id, remove_if_empty, was_deleted
@@ -42,7 +44,8 @@ class _Adapter:
                     _given(call, "fork_from") or _given(call, "resume_from")
                 )
                 return self._note(call(**grouping, **({"resume": "allow"} if is_back else {})))
-            scope = digest(repr([_given(call, name) for name in ("entity", "project")]))
+            where = [_given(call, name) for name in ("entity", "project")]
+            scope = scope_of(where, _given(call, "name"))
             names = [_given(call, name) for name in ("name", "group", "job_type")]
             label = digest(fingerprint([*names, call["config"]]))
             if earlier := self._runs.to_continue(scope, label):
@@ -74,7 +77,7 @@ class _Adapter:
 
     def leave(self, call: Call) -> Any:
         swallows = call()
-        self._ended(call["self"], has_failed=sys.exception() is not None)
+        self._ended(call["self"], has_failed=call["exc_type"] is not None)
         return swallows
 
     def _ended(self, run: Any, *, has_failed: bool) -> None:
@@ -84,8 +87,12 @@ class _Adapter:
     def _finish_all(self) -> None:
         """W&B sees no exception, since the worker catches them, and would call all finished."""
         self._runs.note_exit()
-        for run in [] if self._runs.is_in_child else list(self._open.values()):
-            run.finish(exit_code=int(self._runs.has_failed))
+        try:
+            for run in [] if self._runs.is_in_child else list(self._open.values()):
+                run.finish(exit_code=int(self._runs.has_failed))
+        except Exception:  # A stop has ended W&B's helper. The controller will finish the runs.
+            with suppress(Exception):
+                sys.modules["wandb"].teardown()  # At exit, this would print a long traceback.
 
 
 def _given(call: Call, name: str) -> Any:
