@@ -57,7 +57,7 @@ def test_the_lines_hold_what_status_does(storage):
 
 def test_the_schema_names_exactly_the_fields_of_real_output(storage):
     VALIDATOR.check_schema(SCHEMA)
-    output = [*exported(), *exported("--metrics"), *map(status, RUNS)]
+    output = [*exported(), *exported("--metrics"), *map(status, [*RUNS, "map/worker_00000"])]
     named = {name for part in SCHEMA["$defs"].values() for name in part.get("properties", ())}
     # See tests/tune/test_own_rules.py and tests/dashboard/test_on_slurm.py.
     assert set(field_names(output)) == named - {"pareto_front", "array", "task", "exit_status"}
