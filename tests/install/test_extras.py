@@ -42,7 +42,9 @@ def test_dashboard(with_extra):
 
 def test_mlflow(with_extra):
     printed = with_extra("mlflow").run("""
-fit(callbacks=[train.MLflowCallback()])
+callback = train.MLflowCallback()
+assert os.path.exists("mlflow.db")  # Before a worker can race the callback for it.
+fit(callbacks=[callback])
 import mlflow
 
 (run,) = mlflow.MlflowClient().search_runs(["0"])

@@ -89,6 +89,15 @@ class MLflowConnection:
         self.run = replace(self.run, status=status)
 
 
+def make_local_store(uri: str | None) -> None:
+    """Make a SQLite store that is missing. Two processes that did so at once would both fail."""
+    import mlflow
+
+    uri = uri or mlflow.get_tracking_uri()
+    if (found := re.match(r"sqlite:///([^?]+)", uri)) and not os.path.exists(found[1]):
+        mlflow.MlflowClient(storable(uri))
+
+
 def find(client: Any, run_id: str) -> Any:
     """Return the run, or None if it has been deleted."""
     from mlflow.exceptions import MlflowException

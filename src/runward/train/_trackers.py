@@ -58,7 +58,7 @@ class MLflowCallback(_TrackerCallback):
     _tracker = "mlflow"
 
     def __init__(self, tracking_uri: str | None = None, experiment_name: str | None = None) -> None:
-        from runward._trackers.mlflow import has_credentials, storable
+        from runward._trackers.mlflow import has_credentials, make_local_store, storable
 
         optional(instance, "tracking_uri", tracking_uri, str)
         optional(instance, "experiment_name", experiment_name, str)
@@ -69,6 +69,7 @@ class MLflowCallback(_TrackerCallback):
             )
         uri = tracking_uri and storable(tracking_uri)
         super().__init__(uri=uri, experiment_name=experiment_name)
+        make_local_store(uri)
 
 
 class WandbCallback(_TrackerCallback):
