@@ -3,7 +3,7 @@ PYTHON313 ?= $(or $(wildcard .tools/python/bin/python3.13),3.13)
 
 # The tests import little or nothing of these. A few files elsewhere are for newer Pythons.
 UNUSED = tests|ray/(data|llm|rllib|serve)|playwright/async_api|transformers/models|torch/testing
-UNUSED := $(UNUSED)|sympy/physics|alembic|debugpy|mypy|mypyc|networkx|setuptools|sqlalchemy
+UNUSED := $(UNUSED)|sympy/physics|databricks/sdk|debugpy|mypy|mypyc|networkx|setuptools
 
 # They need neither torch nor a server.
 FAST_TESTS = \

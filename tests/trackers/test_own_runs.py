@@ -161,3 +161,43 @@ def test_lightnings_loggers_continue_their_runs(lab, store, server):
     assert (run.status, run.tags["runward.changed.is_restart"]) == ("FINISHED", "True")
     (run,) = server.runs.values()
     assert (run.state, run.settings) == ("finished", {"is_restart": True})
+
+
+UNDER_A_DRIVER = """
+import mlflow, wandb
+
+chosen = mlflow.MlflowClient().create_run("0", run_name="chosen").info.run_id
+wandb.init(name="driver")
+
+def work():
+    mlflow.start_run(run_name="own")
+    mlflow.end_run()
+    mlflow.start_run(chosen)
+    wandb.init(name="worker")
+    if not train.get_checkpoint():
+        train.report({}, saved(step=1))
+        open_gate("opened")
+        pass_gate("deleted")
+    die()
+
+try:
+    fit(work, max_failures=1)
+except train.TrainingFailedError:
+    wandb.finish()
+"""
+
+
+def test_deleted_runs_are_replaced_and_only_the_workers_runs_are_failed(lab, store, server):
+    program = lab.start_python(PRELUDE + UNDER_A_DRIVER, **server.env)
+    eventually(lambda: is_open("opened"))
+    store.ask("update runs set lifecycle_stage = 'deleted' where name = 'own'")
+    server.deleted.add(server.runs.popitem()[0])
+    open_gate("deleted")
+    assert "wrong status" not in program.wait(0).output
+    assert [(run.name, run.status) for run in store.runs] == [
+        ("chosen", "FAILED"),
+        ("own", "FINISHED"),
+        ("own", "FINISHED"),
+    ]
+    states = {run.name: run.state for run in server.runs.values()}
+    assert states == {"driver": "finished", "worker": "failed"}
