@@ -70,5 +70,5 @@ def test_what_is_on_the_laptop_is_sent_and_a_url_is_read_on_the_host(desk):
     assert "can't copy /nosuch to start from" in fork("lost", "ssh://lab/nosuch", expect=1)
     assert not (desk.workdir / "runs/lost").exists()
 
-    desk.cli("rm", "a", "--yes")
+    desk.cli("rm", "~/runward_results/a", "--yes")
     assert "given {'step': '7'}" in fork("of-run", "a")
