@@ -5,7 +5,7 @@ from pathlib import Path
 
 from runward._model.states import HIDDEN, TERMINAL, TRANSITIONS, State
 
-PAGE = Path(__file__).with_name("lifecycle.md")
+PAGE = Path(__file__).parent / "reference/lifecycle.md"
 
 
 def diagram() -> str:

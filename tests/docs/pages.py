@@ -19,10 +19,21 @@ class Block(NamedTuple):
     excuse: str | None
     """Why it is not run."""
 
+    @property
+    def file(self):
+        """The name that the reader is to save it under, if its first line gives one."""
+        named = re.match(r"# (\w+\.py)\n", self.text)
+        return named and named[1]
+
+    def as_shell(self):
+        if self.file:
+            return self._replace(language="sh", text=f"cat >{self.file} <<'END'\n{self.text}END\n")
+        return self
+
 
 class Page:
     def __init__(self, path):
-        self.path, self.name = path, path.name
+        self.path, self.name = path, str(path.relative_to(ROOT)).removeprefix("docs/")
         self.blocks = [
             Block(found["language"], textwrap.dedent(found["text"]), found["excuse"])
             for found in _FENCE.finditer(path.read_text())
@@ -30,7 +41,8 @@ class Page:
 
     def texts(self, language):
         """Those of the blocks that are to be run."""
-        return [b.text for b in self.blocks if b.language == language and not b.excuse]
+        blocks = map(Block.as_shell, self.blocks)
+        return [b.text for b in blocks if b.language == language and not b.excuse]
 
 
-PAGES = [Page(path) for path in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))]
+PAGES = [Page(path) for path in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")))]

@@ -72,42 +72,17 @@ SERVERS = {
 }
 """Commands that never end, and how to tell that each works. What it prints is in `served`."""
 
-_LOOP = """
-import tempfile
-import runward.train
-
-def loop():
-    runward.train.report({"loss": 0.5}, save(None))
-
-def save(_):
-    return runward.train.Checkpoint(tempfile.mkdtemp(dir="."))
-"""
 _SLURM_SITE = {'queue="gpu"': 'queue="main"', '"4h"': '"1h"', "/scratch/ada/runs": "runs"}
 
 STAGES = {
-    ("README.md", "python"): Stage(finished=2),
+    ("README.md", "python"): Stage(finished=1),
     ("README.md", "sh"): Stage(before="touch data; echo data > files.txt", finished=5),
     ("callbacks.md", "python"): Stage(
-        before=_LOOP,
-        after="""
-            result = train.DataParallelTrainer(loop, run_config=run_config).fit()
-            assert open("mailed").read().endswith(" is FINISHED me@example.org\\n")
-            """,
-        finished=1,
+        after='assert open("mailed").read().endswith(" is FINISHED me@example.org\\n")', finished=1
     ),
-    ("callbacks.md", "sh"): Stage(
-        before="python resnet.py --tensorboard", site={"~/runward_results": "runs"}
-    ),
-    ("clusters.md", "python"): Stage(
-        before=_LOOP,
-        after="assert train.DataParallelTrainer(lambda: after_step(0, 0, {})).fit().checkpoint",
-        finished=2,
-        site=_SLURM_SITE,
-    ),
-    ("clusters.md", "sh"): Stage(finished=2),
-    ("commands.md", "python"): Stage(finished=1),
+    ("clusters.md", "python"): Stage(finished=1, site=_SLURM_SITE),
+    ("clusters.md", "sh"): Stage(finished=1),
     ("commands.md", "sh"): Stage(finished=1),
-    ("dashboard.md", "sh"): Stage(before="export RUNWARD_DASHBOARD_TOKEN=secret"),
     ("errors.md", "python"): Stage(after="assert failure_config.max_failures == 10"),
     ("export.md", "sh"): Stage(
         before="python resnet.py --sweep", after="grep -q ',0.5' resnet.csv", finished=2
@@ -115,22 +90,9 @@ STAGES = {
     ("frameworks.md", "sh"): Stage(finished=1),
     ("hydra.md", "sh"): Stage(finished=2),
     ("install.md", "sh"): Stage(after="complete -p runward"),
-    ("jobs.md", "python"): Stage(finished=2, site={"90m": "30m"}),
+    ("jobs.md", "python"): Stage(finished=1),
     ("jobs.md", "sh"): Stage(
         after="ls runs/*/outputs/model/weights", finished=2, site={"90m": "30m"}
-    ),
-    ("lifecycle.md", "python"): Stage(
-        before=_LOOP,
-        after="""
-            import os, signal
-
-            def train_step():
-                while not (train.get_checkpoint() or train.get_preemption_info()):
-                    os.kill(os.getpid(), signal.SIGUSR1)
-
-            assert train.DataParallelTrainer(lambda: train_from(0, 2)).fit().checkpoint
-            """,
-        finished=1,
     ),
     ("monitoring.md", "sh"): Stage(
         before="echo secret >token",
@@ -140,29 +102,36 @@ STAGES = {
             """,
         site={"~/.runward-token": "token"},
     ),
-    ("ray.md", "python"): Stage(before=_LOOP, finished=1),
+    ("ray.md", "python"): Stage(finished=1),
     ("ray.md", "sh"): Stage(finished=1),
-    ("schedulers.md", "python"): Stage(after="assert answer == '42'"),
-    ("scripts.md", "python"): Stage(
-        before="import tempfile; loss, folder = 0.5, tempfile.mkdtemp(dir='.')",
-        finished=1,
-        in_a_worker=True,
-    ),
+    ("scripts.md", "sh"): Stage(finished=2, site={"4 --gpus-per-proc": "2 --gpus-per-proc"}),
     ("ssh.md", "sh"): Stage(after="ls model/weights"),
     ("state.md", "python"): Stage(
-        before="""
-            import torch
-            from runward import train
-
-            model, criterion = torch.nn.Linear(1, 1), torch.nn.MSELoss()
-            optimizer = torch.optim.SGD(model.parameters())
-            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10)
-            loader = torch.utils.data.DataLoader([(torch.ones(1), torch.ones(1))] * 4)
-            evaluate = lambda model: 0.5
-            """,
-        after="assert (state.epoch, state.step) == (30, 90)",
-        finished=1,
-        in_a_worker=True,
+        after="assert (state.epoch, state.step) == (30, 80)", finished=1, in_a_worker=True
     ),
-    ("scripts.md", "sh"): Stage(finished=2, site={"4 --gpus-per-proc": "2 --gpus-per-proc"}),
+    ("time.md", "sh"): Stage(finished=1),
+    ("training.md", "python"): Stage(
+        after="assert result.best_checkpoints[-1][1] == {'epoch': 2, 'score': 2}", finished=1
+    ),
+    ("trackers.md", "sh"): Stage(
+        before="python resnet.py --tensorboard", site={"~/runward_results": "runs"}
+    ),
+    ("tutorial.md", "sh"): Stage(after="ls far/model.pt", finished=4),
+    ("reference/dashboard.md", "sh"): Stage(before="export RUNWARD_DASHBOARD_TOKEN=secret"),
+    ("reference/lifecycle.md", "python"): Stage(
+        after="""
+            import os, signal, tempfile
+
+            def save(_):
+                return train.Checkpoint(tempfile.mkdtemp(dir="."))
+
+            def train_step():
+                while not (train.get_checkpoint() or train.get_preemption_info()):
+                    os.kill(os.getpid(), signal.SIGUSR1)
+
+            assert train.DataParallelTrainer(lambda: train_from(0, 2)).fit().checkpoint
+            """,
+        finished=1,
+    ),
+    ("reference/schedulers.md", "python"): Stage(after="assert answer == '42'"),
 }

@@ -8,7 +8,7 @@ import pytest
 
 from tests.from_ray.record import PROGRAMS, RECORDED, observed
 
-PAGE = (Path(__file__).parents[2] / "docs" / "from-ray.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/from-ray.md").read_text()
 
 IMPORTS = {
     r"^from ray\.train\.v2\.api\.data_parallel_trainer ": "from runward.train ",

@@ -16,7 +16,7 @@ from runward.train._worker import TrainContext
 from tests.from_ray.record import RECORDED
 
 SURFACE = json.loads((RECORDED / "surface.json").read_text())["observed"]
-PAGE = (Path(__file__).parents[2] / "docs" / "from-ray.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/from-ray.md").read_text()
 
 CONTEXTS = ("train.TrainContext.", "tune.TuneContext.")
 NEVER_MADE_BY_USERS = {

@@ -52,7 +52,7 @@ def test_the_export_has_the_documented_fields(lab, pytestconfig):
     (attempt,), (checkpoint,) = export["attempts"], export["checkpoints"]
     assert (attempt["failure"]["ranks"], attempt["failure"]["decision"]) == ([0], "not_retried")
     parts = (export, attempt, attempt["failure"], *attempt["workers"], checkpoint)
-    page = (pytestconfig.rootpath / "docs" / "api.md").read_text()
+    page = (pytestconfig.rootpath / "docs/reference/export.md").read_text()
     assert [key for part in parts for key in part if f"`{key}`" not in page] == []
 
 

@@ -11,7 +11,7 @@ from hydra.plugins.launcher import Launcher
 
 @dataclass
 class RunwardConf:
-    """The launcher's settings. `docs/hydra.md` explains them."""
+    """The launcher's settings. `docs/reference/cli.md` explains them."""
 
     _target_: str = f"{__name__}.RunwardLauncher"
     name: str | None = None

@@ -1,4 +1,4 @@
-"""What Prometheus scrapes. See docs/monitoring.md.
+"""What Prometheus scrapes. See docs/reference/dashboard.md.
 
 The number of series has a bound that depends on nothing in storage. A sweep or a map counts as
 one run, with its trials or workers summed, and only so many runs have series of their own.

@@ -1,7 +1,7 @@
 """The states of a run, and every move between them.
 
 Training, a trial, a sweep and a batch job share this table. A machine can't make a move that isn't
-listed, and the diagram in `docs/lifecycle.md` is drawn from it.
+listed, and the diagram in `docs/reference/lifecycle.md` is drawn from it.
 """
 
 from enum import StrEnum

@@ -1,1 +1,4 @@
-"""A run's folder: its journal, lease, checkpoints, metrics and requests. See docs/storage.md."""
+"""A run's folder: its journal, lease, checkpoints, metrics and requests.
+
+See docs/reference/storage.md.
+"""

@@ -1,4 +1,4 @@
-"""Distributed training, under the names of Ray Train. `docs/from-ray.md` lists the differences."""
+"""Distributed training, under the names of Ray Train. See docs/reference/from-ray.md."""
 
 import importlib
 

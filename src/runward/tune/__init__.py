@@ -1,4 +1,4 @@
-"""Sweeps, under the names of Ray Tune. `docs/from-ray.md` lists the differences."""
+"""Sweeps, under the names of Ray Tune. `docs/reference/from-ray.md` lists the differences."""
 
 from typing import TYPE_CHECKING
 
