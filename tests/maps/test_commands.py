@@ -105,6 +105,19 @@ def test_resume_says_that_the_values_are_from_before_an_edit(lab, command, flawe
     assert warning in lab.cli("resume", "map").output
 
 
+def test_an_edit_of_a_shell_script_reaches_no_task_until_a_resume(lab):
+    Path("task.sh").write_text("touch began; until [ -e go ]; do sleep 0.05; done; echo old")
+    run = Map(["sh", "task.sh"], [1, 2], name="map", max_workers=1).start()
+    eventually(Path("began").exists)
+    Path("saved").write_text("echo new")
+    Path("saved").replace("task.sh")
+    Path("go").touch()
+    assert run.wait() == "ERRORED"
+    assert "task.sh has changed" in run.values().errors[1].failure.message
+    assert "1 task ended before the code was edited" in lab.cli("resume", "map").output
+    assert [value.stdout for value in run.values()] == ["old\n", "new\n"]
+
+
 def test_resume_of_an_aborted_map_tells_of_an_edited_shell_script(lab):
     Path("task.sh").write_text("[ $1 = 1 ] || exec sleep 1000")
     run = Map(["sh", "task.sh"], [1, 2], name="map", max_workers=1).start()

@@ -1,4 +1,4 @@
-"""When `resume` takes a new snapshot: for a local script that has failed, and may be fixed."""
+"""When `resume` takes edited code: a local script's fix, or a map's script that is not Python."""
 
 from msgspec.structs import replace
 
@@ -18,24 +18,30 @@ from runward._values.configs import texts_in
 
 
 def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:
-    """Add a new snapshot to the intent, if it resumes a local script that needs a fix."""
+    """Put the edited code into an intent to resume, with a new snapshot if that takes one."""
     if intent.spec or intent.abort or intent.carries_on:
         return intent, []
     snapshot = Snapshot.read(intent.folder)
     root, spec = snapshot.run.spec, snapshot.run.spec.training
-    if not (spec and spec.is_local and isinstance(spec.task, Script) and spec.origin.source):
+    if not (spec and isinstance(spec.task, Script)):
         return intent, []
     again = retried(snapshot.trials, RetryRequested(intent.errored == "resume", intent.only))
     runs = [snapshot.trials[name] for name in again] if snapshot.trials else [snapshot.run]
-    if not any(map(_needs_fix, runs)):
+    code: list[Code] = []
+    if spec.is_local and spec.origin.source and any(map(_needs_fix, runs)):
+        configs = [trial.spec.config for trial in snapshot.trials.values()]
+        code.append(
+            source := Source(spec.origin, dict.fromkeys(texts_in([*spec.task.argv, configs])))
+        )
+        origin = replace(spec.origin, source=source.name)
+        spec = replace(spec, origin=origin, experiment=contents.with_files_now(spec))
+        spec = contents.with_inputs(spec, intent.folder) if spec.experiment else spec
+    elif spec.tasks and snapshot.run.state is not State.FINISHED and contents.edited_program(spec):
+        spec = replace(spec, experiment=contents.with_programs_now(spec))
+    else:
         return intent, []
-    configs = [trial.spec.config for trial in snapshot.trials.values()]
-    source = Source(spec.origin, dict.fromkeys(texts_in([*spec.task.argv, configs])))
-    origin = replace(spec.origin, source=source.name)
-    spec = replace(spec, origin=origin, experiment=contents.with_files_now(spec))
-    spec = contents.with_inputs(spec, intent.folder) if spec.experiment else spec
     assert isinstance(root, WithWorkers)
-    return replace(intent, spec=root.with_training(spec), is_resume=True), [source]
+    return replace(intent, spec=root.with_training(spec), is_resume=True), code
 
 
 def _needs_fix(run: History) -> bool:

@@ -4,8 +4,6 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
-
 from runward._core.experiment import (
     GRID,
     Allowed,
@@ -24,7 +22,6 @@ from runward._model.spec import RootSpec, TrainSpec, WithWorkers
 from runward._model.states import State
 from runward._present.next_step import anew, resume_sees_fix
 from runward._store.checkpoints import marker
-from runward._store.code.contents import with_programs_now
 from runward._store.format_1.experiments import comparable
 from runward._store.intent import Intent
 from runward._values.words import counted
@@ -156,9 +153,6 @@ def warnings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[str]:
         )
     found = changes_of(intent, tree)
     finished = sum(trial.state is State.FINISHED for trial in tree.trials.values())
-    if isinstance(spec, WithWorkers) and intent.spec is None:
-        now = with_programs_now(spec.training)
-        spec = spec.with_training(replace(spec.training, experiment=now))
     if found and run.latest:
         yield f"the experiment has changed since {run.latest.name} was made: {listed(found)}"
     elif found and finished:

@@ -1,9 +1,9 @@
 """The files that are part of an experiment: their digests, and which of them the run reads."""
 
+import io
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -18,11 +18,15 @@ from runward._values.fingerprint import digest
 CODE_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".pl", ".rb", ".js", ".lua", ".m")
 
 
-def digest_of(path: str) -> str | None:
-    """None for what is too large to be a config, or is no file."""
+def digest_of(path: str, *, as_it_is: bool = False) -> str | None:
+    """None for what is too large to be a config, or is no file.
+
+    A worker gets the digest of the snapshot's copy, unless it asks for the file `as_it_is`.
+    """
     with suppress(OSError):
         if os.path.isfile(path) and os.path.getsize(path) <= MAX_CONFIG_BYTES:
-            text = Path(path).read_text(encoding="utf-8-sig", errors="backslashreplace")
+            with io.FileIO(path) if as_it_is else open(path, "rb") as file:
+                text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace").read()
             return digest(text.strip())
     return None
 
@@ -33,7 +37,7 @@ def of_files(names: Iterable[str], cwd: str) -> Experiment:
 
 
 def of_programs(names: Iterable[str], cwd: str) -> Experiment:
-    digests = {name: digest_of(os.path.join(cwd, name)) for name in names}
+    digests = {name: digest_of(os.path.join(cwd, name), as_it_is=True) for name in names}
     return {PROGRAM + name: text for name, text in digests.items() if text}
 
 
@@ -41,6 +45,12 @@ def with_programs_now(spec: TrainSpec) -> Experiment:
     """The experiment, with the scripts that every attempt runs as they are at that time."""
     names = (key.removeprefix(PROGRAM) for key in spec.experiment if key.startswith(PROGRAM))
     return spec.experiment | of_programs(names, spec.origin.cwd)
+
+
+def edited_program(spec: TrainSpec) -> str | None:
+    """The name of such a script, if it is no longer the one that the run was started with."""
+    edited = with_programs_now(spec).items() - spec.experiment.items()
+    return min(edited)[0].removeprefix(PROGRAM) if edited else None
 
 
 def with_files_now(spec: TrainSpec) -> Experiment:

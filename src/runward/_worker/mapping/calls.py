@@ -16,9 +16,10 @@ from runward._failures.classify import death
 from runward._model.errors import RunwardError
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
-from runward._model.spec import Script
+from runward._model.spec import Script, TrainSpec
 from runward._model.tasks import TaskResult
 from runward._os.oom import oom_kills
+from runward._store.code.contents import edited_program
 from runward._store.tasks.items import name_of
 from runward._store.tasks.values import packed_value
 from runward._values.placeholders import with_item
@@ -38,6 +39,10 @@ _TAIL_LINES = 20
 _SHARED_GENERATOR = (
     "drew from a random generator that was made outside the function. Each worker has a copy, so "
     "draws would repeat: make one inside, from the item, as in numpy.random.default_rng(item)"
+)
+_EDITED = (
+    "was not run, since {} has changed while the map was under way. "
+    "`runward resume` runs the remaining tasks with the script as it then is"
 )
 
 RunPython = Callable[[Script, Sequence[str]], None]
@@ -113,8 +118,12 @@ def _packed(value: object) -> tuple[bytes, Fault | None]:
 
 
 def run(
-    script: Script, item: Any, output: Capture, errors: Capture, python: RunPython
+    spec: TrainSpec, item: Any, output: Capture, errors: Capture, python: RunPython
 ) -> TaskResult:
+    script = spec.task
+    assert isinstance(script, Script)
+    if name := edited_program(spec):
+        return TaskResult(item=name_of(item), fault=_misuse(_EDITED.format(name)))
     argv, kills = with_item(script.argv, item), oom_kills()
 
     def start(out: int, err: int) -> int:

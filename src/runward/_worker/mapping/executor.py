@@ -137,13 +137,13 @@ class Executor:
         return 0
 
     def _prepare(self) -> Callable[[Any], TaskResult]:
-        task, output, errors = self._session.launch.spec.task, self._output, self._errors
+        spec, output, errors = self._session.launch.spec, self._output, self._errors
         perform: Callable[[Any], TaskResult]
-        if isinstance(task, Function):
-            call, errors = self._load(task.code), output
+        if isinstance(spec.task, Function):
+            call, errors = self._load(spec.task.code), output
             perform = calls.Caller(call.function, output, self._session)
         else:
-            perform = partial(calls.run, task, output=output, errors=errors, python=self._python)
+            perform = partial(calls.run, spec, output=output, errors=errors, python=self._python)
         for stream, capture in ((sys.stdout, output), (sys.stderr, errors)):
             stream.flush()
             os.dup2(capture.fd, stream.fileno())
