@@ -116,7 +116,12 @@ STAGES = {
     ("trackers.md", "sh"): Stage(
         before="python resnet.py --tensorboard", site={"~/runward_results": "runs"}
     ),
-    ("tutorial.md", "sh"): Stage(after="ls far/model.pt", finished=4),
+    ("tutorial.md", "sh"): Stage(
+        after="""
+            ls far/model.pt
+            runward status safe --json | jq -e '.attempts[1].checkpoint'
+            """
+    ),
     ("reference/dashboard.md", "sh"): Stage(before="export RUNWARD_DASHBOARD_TOKEN=secret"),
     ("reference/lifecycle.md", "python"): Stage(
         after="""
