@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -68,8 +67,9 @@ def is_installed(file: str) -> bool:
 
 def is_users_module(module: object) -> bool:
     """A notebook's `__main__` has no file."""
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return not is_installed(file) if isinstance(file, str) else module is sys.modules["__main__"]
+    own = getattr(module, "__dict__", {})
+    file = own.get("__file__")
+    return not is_installed(file) if isinstance(file, str) else own.get("__name__") == "__main__"
 
 
 def bound_values(function: FunctionType) -> dict[str, Any]:
