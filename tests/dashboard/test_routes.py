@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 
 import psutil
 import pytest
@@ -169,3 +170,10 @@ def test_resume_is_offered_only_where_it_can_help(lab):
     assert {snapshot.status for snapshot in ended.values()} == {"ERRORED"}
     offered = {name: buttons_for(snapshot) for name, snapshot in ended.items()}
     assert offered == {"script": ["resume"], "job": []}
+
+
+@pytest.mark.parametrize("name", ["restarted", "sweep", "sweep/trial_00000"])
+def test_a_page_says_what_made_the_run(site, name):
+    section = site.get(f"/runs/{name}").text.partition('id="provenance"')[2]
+    for text in (sys.executable, os.uname().nodename, "<dt>git</dt>", "runward show"):
+        assert text in section.partition("</section>")[0]

@@ -138,11 +138,14 @@ config = train.RunConfig("r", backend=backends.Local(snapshot=False))
 train.DataParallelTrainer(model.loop, train_loop_config={"lr": 3}, run_config=config).fit()
 """
     first = commit(project, {"main.py": main, "model.py": "def loop(config): 1 / 0\n"})
-    lab.start(sys.executable, "main.py", "--fast").wait(1)
+    typed = "main.py --max-tokens 5 --api-key {0} hf_token={0} --db=sql://{0}@host/db"
+    lab.start(sys.executable, *typed.format("hunter2").split()).wait(1)
     second = commit(project, {"model.py": "def loop(config): pass\n"})
     lab.cli("resume", "r")
     assert commits("r") == [([1], first), ([2], second)]
-    assert [each["started_by"]["command"][1:] for each in made("r")] == [["main.py", "--fast"]] * 2
+    commands = [" ".join(each["started_by"]["command"][1:]) for each in made("r")]
+    assert commands == [typed.format("HIDDEN")] * 2
+    assert not [x for x in lab.storage.glob("r/journal/*") if b"hunter2" in x.read_bytes()]
     shown = show("r").stdout
     assert "lr = 3" in shown
     assert "later edits may have run too" in shown

@@ -141,7 +141,14 @@ def _holds(outer: Path, inner: Path) -> bool:
 @cache
 def _own_folders(folder: Folder) -> set[Path]:
     own = (folder.checkpoints, folder.manifests, folder.staging, folder.logs, folder.journal)
-    return {*own, folder.code, folder.inventory, folder.views, folder.metrics(0).parent}
+    return {
+        *own,
+        folder.code,
+        folder.provenance,
+        folder.inventory,
+        folder.views,
+        folder.metrics(0).parent,
+    }
 
 
 def _copy(source: Path, target: Path, *, consume: bool = False) -> None:

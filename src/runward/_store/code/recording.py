@@ -5,9 +5,10 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import pairwise
 
 import msgspec
 from msgspec.structs import replace
@@ -28,6 +29,10 @@ from runward._store.journal.segments import read_journal
 
 MAX_WORD = 2000
 _CELL = re.compile(r"<(i?python-input|stdin)-|.*/(ipykernel|xpython)_\d+/")
+_NAMES_A_KEY = re.compile(
+    r"(secret|password|(api|access|secret|private|wandb)[_-]?key|(^-*|hf|hub|api|auth|access)[_-]?token)$",
+    re.IGNORECASE,
+)
 _DEFINES = re.compile(r"\b(def|class|lambda)\b")
 
 
@@ -84,10 +89,22 @@ def _reads_project(spec: RootSpec, code: Sequence[Code]) -> bool:
 
 
 def _new() -> Invocation:
-    words = sys.orig_argv or sys.argv
+    words = _without_keys(sys.orig_argv or sys.argv)
     command = tuple(git.printable(x[:MAX_WORD] + "..." * (len(x) > MAX_WORD)) for x in words)
     cwd = git.printable(os.getcwd())
     return Invocation(os.urandom(8).hex(), time.time(), command, os.uname().nodename, cwd)
+
+
+def _without_keys(words: Sequence[str]) -> Iterator[str]:
+    """Hide the values of options such as `--api-key` and `hf_token=`, and the users in URLs."""
+    for before, word in pairwise(["", *words]):
+        name, equals, _ = word.partition("=")
+        if before.startswith("-") and "=" not in before and _NAMES_A_KEY.search(before):
+            yield "HIDDEN"
+        elif equals and _NAMES_A_KEY.search(name):
+            yield f"{name}=HIDDEN"
+        else:
+            yield re.sub(r"://[^/\s]*@", "://HIDDEN@", word)
 
 
 def _resumed(earlier: Invocation | None) -> Invocation:
