@@ -115,6 +115,7 @@ def test_a_url_stands_in_for_a_shared_filesystem(on_ray, ray_cluster, s3_in):
     assert site.export()["checkpoints"][1]["metrics"] == {"step": 2, "sum": 4}
     [environment] = site.export()["provenance"][-1]["environments"]
     assert environment["variables"]["OMP_NUM_THREADS"] == "3"
+    assert re.search(r"and [1-9][\d.]* \w*B at s3://", site.cli("show", "run").output)
     for rank in (0, 1):
         assert len(site.lines(f"runs/run/metrics/rank-{rank}.jsonl")) == 2
         assert site.lines(f"runs/run/logs/rank-{rank}.log").count("threads 3") == 2
