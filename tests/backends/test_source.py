@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from runward import backends, train
 from runward._model.errors import UsageError
 from runward._store.code import selection, source
 from runward._store.folder import Folder
@@ -222,3 +223,10 @@ def test_on_every_backend_edits_change_nothing_and_files_land_beside_the_code(si
     first.wait(0)
     site.launch(program).wait(0)
     assert site.notes("seen") == [[1, "lr: 1", "lr: 1"], [22, "lr: 22", "lr: 22"]]
+
+
+def test_a_set_up_line_cannot_put_another_runward_in_place_of_this_one(lab, home):
+    write(home, "other/runward/__init__.py", text="raise ImportError('another version')")
+    cluster = backends.Cluster("direct", setup=f"export PYTHONPATH={home}/other")
+    trainer = train.DataParallelTrainer(lambda: 42, run_config=train.RunConfig(backend=cluster))
+    assert trainer.fit().return_value == 42

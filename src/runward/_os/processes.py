@@ -24,9 +24,13 @@ _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
 
 def python_command(module: str, *arguments: object) -> list[str]:
-    """Call `module.main(*arguments)` in this runward, with nothing in the cwd to shadow it."""
+    """Call `module.main(*arguments)` in this runward, whatever the cwd or a set-up line has.
+
+    Our folder then goes last on the path, since it may hold packages for another Python.
+    """
     call = (
-        f"import sys; sys.path.append(sys.argv.pop(1)); import {module} as m; m.main(*sys.argv[1:])"
+        "import sys; sys.path.insert(0, sys.argv.pop(1)); import runward; "
+        f"sys.path.append(sys.path.pop(0)); import {module} as m; m.main(*sys.argv[1:])"
     )
     return [sys.executable, "-P", "-c", call, _PACKAGE_PARENT, *map(str, arguments)]
 
