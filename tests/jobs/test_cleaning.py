@@ -31,9 +31,13 @@ def test_rm_reaches_the_folder_on_a_host_and_leaves_what_the_job_wrote(on_ssh, s
     assert not list(desk.storage.glob("[!.]*"))
 
 
-def test_rm_that_is_killed_in_the_job_s_folder_goes_on_from_there(on_direct):
+def test_rm_of_a_copy_spares_the_job_s_folder_and_one_that_is_killed_there_goes_on(on_direct):
     desk, workdir = on_direct, in_workdir(on_direct)
     desk.submit("true\n").wait(0)
+    desk.shell(f"cp -a {desk.storage}/job {desk.storage}/backup")
+    before = below(workdir)
+    desk.cli("rm", "backup", "--yes")
+    assert below(workdir) == before
     desk.shadow("rm", '"$real" -- attempt-1.outcome; kill -KILL $$')
     desk.cli("rm", "job", "--yes", expect=1)
     assert desk.ending() == FINISHED

@@ -5,6 +5,9 @@ import os
 import shutil
 import textwrap
 
+from runward._protocol.remote import Clean
+from runward._server.cleaning import Cleaner
+from runward._store.journal.segments import last_holder
 from support import eventually
 
 SAVES = """
@@ -25,7 +28,7 @@ KILLS_THE_SERVER = """
     import os, sys
 
     def kill(event, arguments):
-        if event == "os.remove" and str(arguments[0]).endswith("/project/notes.txt"):
+        if event == "os.remove" and str(arguments[0]).endswith({!r}):
             os.kill(os.getpid(), 9)
 
     sys.addaudithook(kill)
@@ -73,20 +76,27 @@ def test_a_run_on_a_host_is_cleaned_there_once_it_has_ended(desk):
     assert len(desk.export("a")["checkpoints"]) == 1
 
     desk.cli("logs", "a")
-    (desk.storage / "lab:a/plot.png").write_text("mine")
+    mine = ["old/logs/rank-0.log", "plot.png", "results/table.csv"]
+    made = f"mkdir -p old/logs results && touch {' '.join(mine)}"
+    desk.sandbox.admin(f"cd {desk.storage}/lab:a && {made}")
+    desk.sandbox.admin(f"mkdir -p {desk.copy}/clone/.git/refs")
     copy, told = desk.copy, desk.cli("rm", "lab:a", "--yes")
     assert "the run, with 1 checkpoint " in told
     assert f"are left in cluster:{copy.parent}" in told
     assert not os.listdir(desk.workdir / "runs")
     assert files_in(copy.parent) == ["project/notes.txt", "project/result.txt"]
-    assert files_in(desk.storage) == ["lab:a.left-1/plot.png"]
+    assert files_in(desk.storage) == [f"lab:a.left-1/{name}" for name in mine]
+    assert (copy / "clone/.git/refs").is_dir()
 
 
 def test_a_copy_goes_only_when_no_run_uses_it(desk):
     desk.configure(scheduler="direct")
-    for name in ("gone", "kept", "deleted"):
-        launch(desk, name)
+    for name in ("gone", "deleted"):
+        launch(desk, name, options=["--detach"])
+    launch(desk, "kept")
+    (mine := desk.storage / "lab:kept/plot.png").touch()
     launch(desk, "kept", options=["--fresh"])
+    mine.unlink()
     eventually(lambda: not desk.on_login_node())
     runs, projects = desk.workdir / "runs", desk.workdir / "projects"
     shutil.rmtree(runs / "gone")
@@ -105,7 +115,7 @@ def test_a_copy_goes_only_when_no_run_uses_it(desk):
     assert copies() == ["kept", "kept", "launching", "others"]
     assert [steps(desk, name) for name in ("kept", "kept.1")] == [[2], [2]]
 
-    desk.cli("run", "--name", "kept", "saves.py", "/")
+    desk.cli("run", "--name", "kept", "--no-python", "true")
     assert "or lab:kept: say which" in desk.cli("rm", "kept", "--yes", expect=2)
     assert "the run has gone from its host" in desk.cli("rm", "lab:*", "--yes")
     assert (copies(), os.listdir(runs)) == (["launching", "others"], [])
@@ -117,10 +127,23 @@ def test_rm_that_is_killed_on_the_host_leaves_a_true_status_and_can_be_given_aga
     desk.configure(scheduler="direct", setup=[f"export PYTHONPATH={hooks}:$PYTHONPATH"])
     launch(desk, "a")
     eventually(lambda: not desk.on_login_node())
-    (hooks / "sitecustomize.py").write_text(textwrap.dedent(KILLS_THE_SERVER))
+    hook = hooks / "sitecustomize.py"
+    hook.write_text(textwrap.dedent(KILLS_THE_SERVER.format("/project/notes.txt")))
     assert "give the command again" in desk.cli("rm", "a", "--yes", expect=1)
     assert (desk.export("a")["status"], steps(desk, "a")) == ("FINISHED", [])
-    (hooks / "sitecustomize.py").unlink()
+    hook.write_text(textwrap.dedent(KILLS_THE_SERVER.format("000001.jsonl")))
+    assert "give the command again" in desk.cli("rm", "a", "--yes", expect=1)
+    hook.unlink()
     assert "are left" not in desk.cli("rm", "a", "--yes")
     folders = (desk.workdir / "runs", desk.workdir / "projects", desk.storage)
-    assert not [path for folder in folders for path in folder.glob("[!.]*")]
+    assert not [path for folder in folders for path in folder.iterdir() if path.name != ".lock"]
+
+
+def test_a_folder_of_the_user_s_own_among_the_copies_is_not_taken_for_one(lab, monkeypatch):
+    (project := lab.path / "projects/mine").mkdir(parents=True)
+    (project / ".git/refs").mkdir(parents=True)
+    monkeypatch.chdir(project)
+    lab.cli("run", "--name", "a", "--no-python", "true")
+    holder = last_holder(lab.storage / "a/journal").token
+    assert Cleaner(lab.path).answer(Clean("a", holder, None, is_confirmed=True)) == []
+    assert (project / ".git/refs").is_dir()

@@ -12,8 +12,9 @@ from runward._model.errors import RunwardError
 from runward._model.records import ROOT, Opened
 from runward._model.spec import ClusterSpec, JobSpec
 from runward._os.threads import run_to_end
-from runward._store.cleaning import OF_A_JOB
-from runward._store.journal.segments import Journal, read_on
+from runward._store.folder import Folder, is_run, storage
+from runward._store.journal.segments import Journal, first_holder, read_on
+from runward._store.removal import OF_A_JOB
 from runward._store.snapshot import Snapshot
 from runward.schedulers import SchedulerError
 
@@ -27,7 +28,19 @@ def job_folders_of(snapshot: Snapshot) -> Iterator["JobFiles"]:
         _, entries = read_on(snapshot.folder.journal, Journal(RunTree()))
         specs = (x.record.spec for x in entries if x.run == ROOT and isinstance(x.record, Opened))
         clusters = {x.folder: x.cluster for x in specs if isinstance(x, JobSpec) and x.folder}
-        yield from (JobFiles(cluster, path) for path, cluster in clusters.items())
+        if not any(_is_copy(snapshot.folder, path) for path in clusters):
+            yield from (JobFiles(cluster, path) for path, cluster in clusters.items())
+
+
+def _is_copy(folder: Folder, job_folder: str) -> bool:
+    """Whether the run after which a job's folder was named is still there, in another folder."""
+    name = os.path.basename(job_folder).rpartition("-")[0]
+    others = (Folder(home / name) for home in (folder.root.parent, storage()))
+    return any(
+        first_holder(each.journal) == first_holder(folder.journal)
+        for each in others
+        if is_run(each.root) and not each.root.samefile(folder.root)
+    )
 
 
 class JobFiles:

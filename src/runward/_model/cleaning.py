@@ -11,7 +11,7 @@ Keep = frozenset[str] | None
 class Extent(Data, frozen=True):
     """How much would go. The count is of checkpoints, unless it is project copies that go."""
 
-    what: Literal["run", "checkpoints", "mirror", "copies"]
+    what: Literal["run", "checkpoints", "mirror", "remains", "copies"]
     count: int = 0
     freed_bytes: int = 0
     at_url: int = 0

@@ -11,6 +11,7 @@ def row_of(extent: Extent) -> list[str]:
         "run": f"the run, with {checkpoints}" if extent.count else "the run",
         "checkpoints": checkpoints,
         "mirror": "its mirror, as the run has gone from its host",
+        "remains": "what a killed rm has left",
         "copies": f"the project files of {counted(extent.count, 'deleted run')}",
     }[extent.what]
     more = f", and {extent.at_url} at its URL" if extent.at_url else ""
@@ -20,5 +21,6 @@ def row_of(extent: Extent) -> list[str]:
 def warning_of(name: str, extent: Extent) -> str | None:
     return extent.foreign_url and (
         f"warning: {extent.foreign_url} is not marked as {name}'s, so nothing is deleted there. "
-        "If its checkpoints are on another server, first set the environment as it was for the run"
+        "A copy of a run's folder doesn't own its URL. If the checkpoints are on another server, "
+        "first set the environment as it was for the run"
     )

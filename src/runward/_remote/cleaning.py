@@ -1,8 +1,5 @@
 """Having a host delete a run, its checkpoints or unused project copies, and following suit here."""
 
-import itertools
-import os
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,16 +7,15 @@ from msgspec.structs import replace
 
 from runward._model.cleaning import Extent, Keep
 from runward._model.errors import RunNotFoundError, RunwardError
-from runward._model.records import ROOT
 from runward._present.catalog import Listing
 from runward._protocol import remote as p
 from runward._remote import mirroring
 from runward._remote.connection import UnreachableError, connection_to
 from runward._remote.sites import name_there, site_at
-from runward._store import cleaning, files
+from runward._store import removal
 from runward._store.cleaning import Plan
 from runward._store.folder import Folder
-from runward._store.mirror import RECORD, Site
+from runward._store.mirror import Site
 from runward._store.snapshot import Snapshot
 
 
@@ -43,27 +39,32 @@ def of_run(mirrored: Snapshot, keep: Keep) -> Plan:
     assert holder is not None
     site = site_at(folder)
     request = p.Clean(name_there(site, folder), holder.token, keep)
-
-    def perform() -> list[str]:
-        left = _confirm(site, replace(request, is_confirmed=True))
-        if keep is not None:
-            mirroring.refresh(folder, site)
-            return left
-        return left + _remove_mirror(mirrored)
-
-    return Plan(folder.name, mirrored.status, connection_to(site).call(request, Extent), perform)
+    extent = connection_to(site).call(request, Extent)
+    return Plan(folder.name, mirrored.status, extent, partial(_clean, mirrored, request))
 
 
 def of_mirror(mirrored: Snapshot) -> Plan:
-    """For a run that its host doesn't have any more."""
-    extent = Extent("mirror", freed_bytes=cleaning.bytes_freed_by(_files_of(mirrored)))
-    return Plan(mirrored.folder.name, mirrored.status, extent, partial(_remove_mirror, mirrored))
+    """For a run that has gone from its host, which clears away what a kill has left of it."""
+    folder = mirrored.folder
+    request = p.Clean(name_there(site_at(folder), folder), holder="", keep=None)
+    extent = Extent("mirror", freed_bytes=removal.bytes_freed_by(_files_of(mirrored)))
+    return Plan(folder.name, mirrored.status, extent, partial(_clean, mirrored, request))
 
 
 def of_unused_copies(site: Site, older_than_s: float | None) -> Plan:
     sizes = connection_to(site).call(p.FindCopies(older_than_s), dict[str, int])
     extent = Extent("copies", len(sizes), sum(sizes.values()))
     return Plan(site.name, "", extent, partial(_confirm, site, p.RemoveCopies(tuple(sizes))))
+
+
+def _clean(mirrored: Snapshot, request: p.Clean) -> list[str]:
+    folder = mirrored.folder
+    left = _confirm(site_at(folder), replace(request, is_confirmed=True))
+    if request.keep is not None:
+        mirroring.refresh(folder)
+        return left
+    removal.remove_files(mirrored, _files_of(mirrored))
+    return left + removal.remove_journal(folder.root)
 
 
 def _confirm(site: Site, request: p.Clean | p.RemoveCopies) -> list[str]:
@@ -77,20 +78,5 @@ def _confirm(site: Site, request: p.Clean | p.RemoveCopies) -> list[str]:
 
 
 def _files_of(mirrored: Snapshot) -> list[Path]:
-    root = mirrored.folder.root
-    names = (name for name in files.names_below(root) if not name.startswith("journal/"))
-    copied = [root / x for x in names if mirroring.is_mirrored(x) or x in mirroring.CURSORS]
-    return list(dict.fromkeys([*copied, *cleaning.own_files(mirrored.of(ROOT))]))
-
-
-def _remove_mirror(mirrored: Snapshot) -> list[str]:
-    """What a person has saved in it is moved aside, or it would be in the next mirror's way."""
-    root = mirrored.folder.root
-    cleaning.remove_run(mirrored, _files_of(mirrored))
-    files.remove(root / RECORD)
-    with suppress(OSError):  # Only if it is empty.
-        root.rmdir()
-    if not root.exists():
-        return []
-    names = (root.with_name(f"{root.name}.left-{number}") for number in itertools.count(1))
-    return [str(root.rename(next(itertools.filterfalse(os.path.lexists, names))))]
+    cursors = (mirrored.folder.root / name for name in mirroring.CURSORS)
+    return [*cursors, *removal.own_files(mirrored)]

@@ -20,9 +20,10 @@ from runward._store import files
 from runward._store.checkpoints import deleted
 from runward._store.folder import Folder
 from runward._store.mirror import RECORD, Mirror, Site, read_mirror
+from runward._store.removal import OF_RESULTS
 
 _MIRRORED = re.compile(
-    r"journal/\d{6}\.jsonl|results/[^/]+|provenance/[0-9a-f]+\.json"
+    rf"journal/\d{{6}}\.jsonl|results/({OF_RESULTS})|provenance/[0-9a-f]+\.json"
     r"|([^/]+/)?(error\.txt|metrics/rank-\d+\.jsonl|logs/[^/]+)"
 )
 CURSORS = ("settled.json", "settled-whole.json")
@@ -61,6 +62,16 @@ def refresh(
             f"there is no run {name_there(site, folder.of(ROOT))!r} on {site.name}: "
             f"see runward ls --on {site.name}"
         ) from None
+
+
+def _clear(root: Path) -> None:
+    """Forget the run that had the name before. What a person has saved in its mirror stays."""
+    files.remove_tree(Folder(root).journal)
+    for name in files.names_below(root):
+        if is_mirrored(name) or name in CURSORS:
+            (root / name).unlink(missing_ok=True)
+            with suppress(OSError):  # It stops at the first that isn't empty, as the root never is.
+                os.removedirs((root / name).parent)
 
 
 class _Update:
@@ -105,8 +116,7 @@ class _Update:
         if isinstance(item, p.Found):
             if self._mirror is None or self._mirror.identity != item.identity:
                 self._check_place()
-                for name in set(files.names_in(root)) - {RECORD}:
-                    files.remove(root / name)
+                _clear(root)
                 self._mirror, self._settled = Mirror(self._site, item.path, item.identity), {}
                 self._record()
             self._mirror = msgspec.structs.replace(self._mirror, site=self._site, path=item.path)

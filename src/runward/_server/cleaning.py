@@ -10,9 +10,9 @@ from runward._model.cleaning import Extent
 from runward._model.errors import RunwardError
 from runward._model.spec import JobSpec, Spec
 from runward._protocol import remote as p
-from runward._server.copies import SentFiles, locked, run_of
+from runward._server.copies import SentFiles, is_copy, locked, run_of
 from runward._server.reading import folder_of
-from runward._store import caches, cleaning, files
+from runward._store import caches, cleaning, files, removal
 from runward._store.folder import Folder, all_runs, storage
 from runward._store.journal.segments import Stamp, read_journal, stamp
 from runward._store.snapshot import Snapshot
@@ -37,6 +37,8 @@ class Cleaner:
         if not request.is_confirmed:
             return self._plan(request).extent
         with locked(self._projects):
+            for root in removal.unfinished(storage()):
+                removal.finish(root)
             return self._plan(request).perform()
 
     def _find_copies(self, request: p.FindCopies) -> dict[str, int]:
@@ -90,8 +92,9 @@ class Cleaner:
             return {x for x in copies if (run := run_of(x)) and root.name.startswith(run.name)}
 
     def _copies_in(self, folders: tuple[str, ...]) -> set[Path]:
-        inner = (Path(each) for each in folders if self._projects in Path(each).parents)
-        return {self._projects / each.relative_to(self._projects).parts[0] for each in inner}
+        """A workdir's `projects` may have the user's own folders too."""
+        above = (x for each in map(Path, folders) for x in (each, *each.parents))
+        return {each for each in above if each.parent == self._projects and is_copy(each)}
 
 
 @lru_cache(maxsize=100_000)

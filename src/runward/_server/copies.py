@@ -14,8 +14,8 @@ from runward._protocol import remote as p
 from runward._remote.pieces import inside
 from runward._server.received import Received
 from runward._store import files
-from runward._store.cleaning import bytes_freed_by
 from runward._store.code.frozen.kinds import SOURCE_SUFFIXES, says_config
+from runward._store.removal import bytes_freed_by
 
 Manifest = dict[str, tuple[p.Sent, tuple[int, int] | None]]
 """Each file that was sent, with the size and the time that it then had here."""
@@ -43,6 +43,10 @@ def run_of(copy: Path) -> Path | None:
     with suppress(OSError):
         return Path(os.fsdecode((copy / _RUN).read_bytes()))
     return None
+
+
+def is_copy(path: Path) -> bool:
+    return (path / _SENT).exists() or (path / _RUN).exists()
 
 
 class ProjectCopy:
@@ -127,9 +131,11 @@ class SentFiles:
     def __init__(self, copy: Path) -> None:
         self._copy, real = copy, copy.resolve()
         sent = {inside(copy, name): stamp for name, (_, stamp) in _manifest_of(copy).items()}
-        same = (path for path, stamp in sent.items() if stamp and stamp == _stamp_of(path))
+        folders = {x for path in sent for x in path.parents if copy in x.parents}
         # A folder may have been moved elsewhere, and linked to.
-        self._paths = [path for path in same if path.parent.resolve().is_relative_to(real)]
+        self._folders = {x for x in folders if x.resolve() == real / x.relative_to(copy)}
+        same = (path for path, stamp in sent.items() if stamp and stamp == _stamp_of(path))
+        self._paths = [path for path in same if path.parent in self._folders]
 
     @property
     def freed_bytes(self) -> int:
@@ -139,16 +145,23 @@ class SentFiles:
         """The records go last, so that a later clean-up finds what a kill has left."""
         for path in self._paths:
             path.unlink(missing_ok=True)
-        for folder, _, names in os.walk(self._copy, topdown=False):
-            if os.path.basename(folder) == "__pycache__":
-                for name in (each for each in names if each.endswith(".pyc")):
-                    Path(folder, name).unlink(missing_ok=True)
-            elif Path(folder) == self._copy:
-                for name in (_SENT, _RUN):
-                    Path(folder, name).unlink(missing_ok=True)
-            with suppress(OSError):  # Only if it is empty.
-                os.rmdir(folder)
+        for folder in sorted(self._folders, reverse=True):
+            if not (cache := folder / "__pycache__").is_symlink():
+                for path in cache.glob("*.pyc"):
+                    path.unlink(missing_ok=True)
+            _remove_if_empty([cache, folder])
+        if all(x.endswith("/") or x in (_SENT, _RUN) for x in files.names_below(self._copy)):
+            _remove_if_empty(folder for folder, _, _ in os.walk(self._copy, topdown=False))
+        for name in (_SENT, _RUN):
+            (self._copy / name).unlink(missing_ok=True)
+        _remove_if_empty([self._copy])
         return str(self._copy) if self._copy.exists() else None
+
+
+def _remove_if_empty(folders: Iterable[Path | str]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            os.rmdir(folder)
 
 
 def _manifest_of(copy: Path) -> Manifest:

@@ -5,10 +5,7 @@ point the run reads as it ended, less what is gone, and the same command goes on
 """
 
 import os
-import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -20,47 +17,16 @@ from runward._model.errors import RunwardError, UsageError
 from runward._model.records import ROOT
 from runward._model.states import State
 from runward._os.threads import run_to_end
-from runward._store import files
+from runward._store import removal
 from runward._store.chains import yet_to_start_from
 from runward._store.checkpoints import deleted, inventory, marker, remote
 from runward._store.checkpoints.bucket import ONCE, Bucket
 from runward._store.checkpoints.pins import being_read, manifest_path
 from runward._store.checkpoints.store import store_for
-from runward._store.code.source import holds_only_copies
 from runward._store.folder import Folder, is_url
+from runward._store.journal.segments import last_holder
 from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
-
-_HEX = "[0-9a-f]+"
-OF_A_JOB = r"script|attempt-\d+\.(sh|out|err|log|claim|outcome|starts|tasks)|\..+\.direct(\.sh)?"
-_OF_EACH_PART = {
-    ".": r"error\.txt|polled|mailbox|returned-\d+-\w+\.(json|pickle|txt)",
-    "logs": r"(rank-\d+|validation-.+)\.log|attempt-\d+\.(out|err|log)",
-    "metrics": r"rank-\d+\.jsonl",
-    "job": OF_A_JOB,
-    "views/rank-*": rf"{_HEX}\.start",
-}
-_OF_THE_ROOT = {
-    ".": r"requests|standby|trackers|awaited-by|deleted\.txt|controller\.log",
-    "code": rf"{_HEX}\.(pickle|start|source)|\.uses",
-    "provenance": rf"{_HEX}\.(json|diff|py)|\.{_HEX}\.draft",
-    "results": r"index-\d+\.jsonl|worker_.+\.msgpack",
-}
-"""By folder, the names that are runward's."""
-_FOLDERS = (
-    "checkpoints",
-    "manifests",
-    "inventory",
-    "views",
-    "logs",
-    "metrics",
-    "job/work",
-    "job",
-    "code",
-    "provenance",
-    "results",
-    ".",
-)
 
 
 class Outside(Protocol):
@@ -99,6 +65,10 @@ def check(snapshot: Snapshot, keep: Keep) -> None:
         raise UsageError(
             f"{snapshot.folder.name} is a part of {folder.name}, and goes only with that"
         )
+    if keep is None and folder.root.is_symlink():
+        raise UsageError(
+            f"{folder.name} is a link to {folder.root.resolve()}. To delete the run, give that path"
+        )
 
 
 def plan(snapshot: Snapshot, keep: Keep, outside: Iterable[Outside]) -> Plan:
@@ -114,51 +84,23 @@ def plan(snapshot: Snapshot, keep: Keep, outside: Iterable[Outside]) -> Plan:
     doomed = _checkpoints_of(snapshot, keep)
     if doomed and (url := _foreign_url(snapshot)):
         raise UsageError(
-            f"{url} is not marked as {snapshot.folder.root.name}'s. Another run may have it, or "
-            "the environment may name another server"
+            f"{url} is not marked as {snapshot.folder.root.name}'s. Another folder may have it, "
+            "or the environment may name another server"
         )
 
     def perform() -> list[str]:
-        _delete_checkpoints(snapshot, doomed)
+        _delete_checkpoints(snapshot, [] if _foreign_url(snapshot) else doomed)
         return []
 
-    freed = bytes_freed_by(_files_of(doomed))
+    freed = removal.bytes_freed_by(_files_of(doomed))
     extent = Extent("checkpoints", len(doomed), freed, _count_at_url(doomed))
     return Plan(snapshot.folder.name, snapshot.status, extent, perform)
 
 
 def started_again(folder: Folder) -> RunwardError:
     return RunwardError(
-        f"{folder.root.name} has been started again meanwhile, and is left as it is"
+        f"{folder.root.name} has been started again meanwhile, so no more of it is deleted"
     )
-
-
-def own_files(snapshot: Snapshot) -> list[Path]:
-    """All of runward's in the run's folder, but for the checkpoints and the journal."""
-    root = snapshot.folder
-    own = [x for name in snapshot.tree for x in _named_in(root.of(name).path, _OF_EACH_PART)]
-    own += _named_in(root.root, _OF_THE_ROOT)
-    own = [x for x in own if x.suffix != ".source" or holds_only_copies(x)]
-    return [x for x in own if x.parent.resolve().is_relative_to(root.root.resolve())]
-
-
-def remove_run(snapshot: Snapshot, paths: Iterable[Path]) -> None:
-    """Remove these files, then the journal, and then the folders that are empty."""
-    root = snapshot.folder
-    for path in paths:
-        files.remove(path)
-    files.remove(root.journal.rename(files.draft_of(root.journal)))
-    for name in sorted(snapshot.tree, key=lambda name: name == ROOT):
-        for folder in (*map(str, root.of(name).views.glob("rank-*")), *_FOLDERS):
-            with suppress(OSError):  # Only if it is empty.
-                (root.of(name).path / folder).rmdir()
-
-
-def bytes_freed_by(paths: Iterable[Path]) -> int:
-    """A file that has a hard link elsewhere frees nothing."""
-    found = [os.lstat(x) for x in _below(paths) if os.path.lexists(x)]
-    links = Counter(each.st_ino for each in found)
-    return sum({x.st_ino: x.st_size for x in found if links[x.st_ino] >= x.st_nlink}.values())
 
 
 def _of_run(snapshot: Snapshot, outside: list[Outside]) -> Plan:
@@ -171,14 +113,21 @@ def _of_run(snapshot: Snapshot, outside: list[Outside]) -> Plan:
     known = [(root.of(name), x.manifest) for name, run in runs for x in run.checkpoints.values()]
 
     def perform() -> list[str]:
-        _delete_checkpoints(snapshot, present)
-        run_to_end(_delete_remains(snapshot, [] if foreign_url else known))
-        _give_up_url(snapshot)
-        left = [each.delete() for each in outside]
-        remove_run(snapshot, own_files(snapshot))
-        return [*filter(None, left), *[str(root.root)] * root.root.exists()]
+        is_url_ours = not (foreign_url or _foreign_url(snapshot))
+        _delete_checkpoints(snapshot, present if is_url_ours else [])
+        run_to_end(_delete_remains(snapshot, known if is_url_ours else []))
+        left: list[str] = []
+        for each in outside:
+            _check_unchanged(snapshot)
+            left += filter(None, [each.delete()])
+        _check_unchanged(snapshot)
+        removal.remove_files(snapshot, removal.own_files(snapshot))
+        _check_unchanged(snapshot)
+        if is_url_ours:
+            _give_up_url(snapshot)
+        return left + removal.remove_journal(root.root)
 
-    freed = bytes_freed_by([*_files_of(known), *own_files(snapshot), root.journal])
+    freed = removal.bytes_freed_by([*_files_of(known), *removal.own_files(snapshot), root.journal])
     freed += sum(each.freed_bytes for each in outside)
     warned_of = foreign_url if known else None
     extent = Extent("run", len(present), freed, _count_at_url(present), warned_of)
@@ -217,11 +166,6 @@ def _count_at_url(doomed: _Doomed) -> int:
     return sum(is_url(manifest.location) for _, manifest in doomed)
 
 
-def _named_in(home: Path, patterns: dict[str, str]) -> Iterator[Path]:
-    for folder, pattern in patterns.items():
-        yield from (x for x in home.glob(f"{folder}/*") if re.fullmatch(pattern, x.name))
-
-
 def _kept(part: Snapshot, keep: Collection[str]) -> set[int]:
     run, ranking = part.present(), Ranking(part)
     found = list(run.checkpoints.values())
@@ -242,14 +186,15 @@ def _kept(part: Snapshot, keep: Collection[str]) -> set[int]:
     return {each.manifest.index for each in kept}
 
 
-def _delete_checkpoints(snapshot: Snapshot, doomed: _Doomed) -> None:
-    """Every clean-up begins with this, and a person may have taken long to agree to it."""
-    was, now = snapshot.journal, Snapshot.read(snapshot.folder).journal
-    if (now.segments, now.holder) != (was.segments, was.holder):
+def _check_unchanged(snapshot: Snapshot) -> None:
+    """Asked before each step: a person may be slow to agree, and deleting may take minutes."""
+    if last_holder(snapshot.folder.journal) != snapshot.journal.holder:
         raise started_again(snapshot.folder)
-    if _foreign_url(snapshot):
-        return
+
+
+def _delete_checkpoints(snapshot: Snapshot, doomed: _Doomed) -> None:
     for folder, manifest in doomed:
+        _check_unchanged(snapshot)
         deleted.note(folder, manifest.index)
         run_to_end(store_for(folder, snapshot.training).delete(manifest))
         if url := remote.url_of(snapshot.training.storage_url, folder.run):
@@ -261,8 +206,10 @@ def _delete_checkpoints(snapshot: Snapshot, doomed: _Doomed) -> None:
 async def _delete_remains(snapshot: Snapshot, known: _Doomed) -> None:
     """The records of checkpoints that are elsewhere, and those that the journal never heard of."""
     for folder, manifest in known:
+        _check_unchanged(snapshot)
         await store_for(folder, snapshot.training).delete(manifest)
     for name in snapshot.tree if snapshot.tree.root.spec.training else ():
+        _check_unchanged(snapshot)
         store = store_for(snapshot.folder.of(name), None)
         for manifest in store.in_folder(is_live=False).manifests:
             await store.delete(manifest)
@@ -274,12 +221,13 @@ def _foreign_url(snapshot: Snapshot) -> str | None:
     if not (spec and spec.storage_url):
         return None
     owner = marker.read(Bucket(spec.storage_url, backoff=ONCE))
-    return None if owner and owner.token == spec.token else spec.storage_url
+    is_ours = owner and marker.is_held_by(owner, marker.claimant(snapshot.folder, spec))
+    return None if is_ours else spec.storage_url
 
 
 def _give_up_url(snapshot: Snapshot) -> None:
     spec = snapshot.tree.root.spec.training
-    if spec and spec.storage_url and not _foreign_url(snapshot):
+    if spec and spec.storage_url:
         for name in (*snapshot.trials, ROOT):
             Bucket(str(remote.url_of(spec.storage_url, name)), backoff=ONCE).remove(remote.MARKER)
 
@@ -289,10 +237,3 @@ def _files_of(doomed: _Doomed) -> Iterator[Path]:
         names = [x for x in inventory.read(folder, manifest.name) if not x.endswith("/")]
         for home in (folder.checkpoints, *folder.views.glob("rank-*")):
             yield from (home / manifest.name / name for name in names)
-
-
-def _below(paths: Iterable[Path]) -> Iterator[Path]:
-    for path in paths:
-        is_folder = path.is_dir() and not path.is_symlink()
-        names = files.names_below(path) if is_folder else [""]
-        yield from (path / name for name in names if not name.endswith("/"))

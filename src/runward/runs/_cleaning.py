@@ -3,18 +3,20 @@
 import time
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
 
 from runward._batch.leftovers import job_folders_of
-from runward._model.cleaning import Keep
+from runward._model.cleaning import Extent, Keep
 from runward._model.errors import RunNotFoundError, RunwardError, UsageError
 from runward._present.catalog import Catalog
 from runward._remote import cleaning as elsewhere
 from runward._remote import mirroring
 from runward._remote.sites import mirror_of, named_sites, site_known_as
-from runward._store import cleaning
+from runward._store import cleaning, removal
 from runward._store.cleaning import Plan
 from runward._store.finding import find_run
-from runward._store.folder import Folder, is_url, storage
+from runward._store.folder import Folder, absolute, is_url, storage
 from runward._store.mirror import Site
 from runward.runs._reading import locate, mirrors_of, read, say
 
@@ -43,11 +45,13 @@ def plans_for(names: Sequence[str], keep: Keep, older_than_s: float | None) -> l
     for name in names or ["*"]:
         site = _site_in(name)
         is_all_there = site is not None and name == f"{site.name}:*"
+        remains = _remains_of(name) if keep is None else {}
+        plans |= remains
         try:
             folder = _named(name)
         except RunNotFoundError:
             found = list(_matching_on(site, name) if site else _matching_here(name))
-            if names and not (found or is_all_there):
+            if names and not (found or remains or is_all_there):
                 raise
             plans |= {x.path.resolve(): _if_possible(x, site, keep, older_than_s) for x in found}
         else:
@@ -55,6 +59,17 @@ def plans_for(names: Sequence[str], keep: Keep, older_than_s: float | None) -> l
         if site and is_all_there:
             plans[site] = elsewhere.of_unused_copies(site, older_than_s)
     return [plan for plan in plans.values() if plan and not plan.extent.is_empty]
+
+
+def _remains_of(name: str) -> dict[object, Plan | None]:
+    """For the runs that this name, path or pattern stood for, until an `rm` of them was killed."""
+    here = removal.unfinished(storage())
+    roots = [x for x in here if name in (x.name, x.name.partition(":")[2])]
+    roots += (x for x in here if fnmatchcase(x.name, name))
+    if name and (path := Path(absolute(name))) in removal.unfinished(path.parent):
+        roots.append(path)
+    extent = Extent("remains")
+    return {(x, extent): Plan(x.name, "", extent, partial(removal.finish, x)) for x in roots}
 
 
 def _if_possible(

@@ -55,6 +55,15 @@ def refusal(bucket: Bucket, owner: Owner | None, mine: Owner) -> Refusal | None:
     return found
 
 
+def is_held_by(owner: Owner, mine: Owner) -> bool:
+    """A copy of a run's folder has its token too. One that was moved has left no run behind.
+
+    If this host can't see where the owner was, the owner may still be there.
+    """
+    can_tell = owner.host == mine.host or os.path.isdir(os.path.dirname(owner.folder))
+    return owner.token == mine.token and can_tell and not _other_folder(owner, mine)
+
+
 def has_checkpoints(bucket: Bucket) -> bool:
     return any(re.match(r"([^/]+/)?manifests/", name) for name in bucket.files())
 
