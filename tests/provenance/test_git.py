@@ -1,6 +1,7 @@
 """What is asked of git, on real repositories."""
 
 import os
+import shutil
 
 import pytest
 
@@ -87,10 +88,27 @@ def test_a_repository_with_no_commit_or_a_broken_one_says_so(tmp_path):
     assert (found.problem, found.changed_count) == (GitProblem.REFUSED, None)
 
 
-def test_a_slow_git_is_ended_and_leaves_the_commit(tmp_path, monkeypatch):
-    first = commit(tmp_path, {"train.py": "a\n", ".gitattributes": "*.py filter=slow\n"})
-    git(tmp_path, "config", "filter.slow.clean", "echo $$ >pid; exec sleep 500")
+def test_none_of_the_repository_s_programs_is_run(tmp_path):
+    names = {"train.py": "a\n", "keys.yaml": "a\n", "same.yaml": "a\n"}
+    commit(tmp_path, names | {".gitattributes": "*.yaml filter=my.crypt\n"})
+    for option in ("filter.my.crypt.clean", "filter.my.crypt.process", "core.fsmonitor"):
+        git(tmp_path, "config", option, "touch ran; false")
+    git(tmp_path, "config", "filter.my.crypt.required", "true")
     (tmp_path / "train.py").write_text("b\n")
+    (tmp_path / "keys.yaml").write_text("hunter2\n")
+    os.utime(tmp_path / "same.yaml", (0, 0))
+    found, diff = describe(tmp_path)
+    assert not (tmp_path / "ran").exists()
+    assert (found.changed, found.filtered, found.problem) == (("train.py",), ("keys.yaml",), None)
+    assert (diff.endswith(b"-a\n+b\n"), b"hunter" in diff) == (True, False)
+
+
+def test_a_slow_git_is_ended_and_leaves_the_commit(tmp_path, monkeypatch):
+    first = commit(tmp_path, {"train.py": "a\n"})
+    slow = f'case "$*" in *status*) sleep 500 & echo $! >{tmp_path}/pid; wait;; esac'
+    (tmp_path / "git").write_text(f'#!/bin/sh\n{slow}\nexec {shutil.which("git")} "$@"')
+    (tmp_path / "git").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(ours, "LIMIT_S", 2.0)
     found, _ = describe(tmp_path)
     assert (found.commit, found.problem, found.changed_count) == (first, GitProblem.TOO_SLOW, None)

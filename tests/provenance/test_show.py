@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from runward import runs
+from runward import runs, train
+from runward._model.errors import UsageError
+from runward._values.keys import without_keys
 from support import eventually
 from tests.provenance.kit import commit, git, made, show
 
@@ -77,6 +79,28 @@ def test_each_attempt_keeps_its_own_commit_diff_and_code(lab, project):
     assert one.samefile(other)
     lab.cli("rm", "r", "--yes")
     assert not (lab.storage / "r").exists()
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ["--api-key", "{}", "--secret", "--lr", "3", "--eos-token", "end", "sort_key=loss"],
+        ["GITHUB_TOKEN={}", "--set=wandb.api_key={}", "hub.token={}", "--passwd={}"],
+        ["sh", "-c", "cd x; AWS_SECRET_ACCESS_KEY={}", "the secret garden"],
+        ["sh", "-c", "python train.py --hf-token {}"],
+        ["--data", "https://{}@example.org/a", "https://example.org/a?{}"],
+    ],
+)
+def test_keys_in_a_command_line_are_hidden(typed):
+    hidden = without_keys([word.format("hunter:2") for word in typed])
+    assert hidden == [word.format("HIDDEN") for word in typed]
+
+
+@pytest.mark.parametrize("url", ["ftp://me:hunter2@localhost/a", "local://a?token=hunter2"])
+def test_a_url_to_start_from_may_hold_no_credential(lab, url):
+    with pytest.raises(UsageError, match="plain URL") as raised:
+        train.DataParallelTrainer(lambda: 0, run_config=train.RunConfig(start_from=url)).fit()
+    assert "hunter2" not in str(raised.value)
 
 
 def test_a_restart_has_the_first_commit_and_the_packages_that_it_found(lab, project):
@@ -172,7 +196,7 @@ def test_a_sweeps_trials_share_its_files_and_keep_the_code_that_each_ran(lab, pr
 
 def test_a_map_a_job_and_a_fork_tell_what_is_known_of_them(lab, project):
     main = """
-import pathlib
+import os, pathlib, time
 from runward import backends, jobs, train
 
 def loop():
@@ -182,9 +206,10 @@ def loop():
 
 jobs.Map(abs, range(20), name="map").run()
 cluster = backends.Cluster("direct", poll_interval_s=0.1)
-jobs.Job("job.sh", args=["a b"], name="job", backend=cluster).run()
+jobs.Job("job.sh", args=["a b", "--api-key", "hunter2"], name="job", backend=cluster).run()
 config = train.RunConfig("base", storage_path="local://bucket")
 train.DataParallelTrainer(loop, run_config=config).fit()
+os.utime(__file__, (time.time() + 5,) * 2)
 config = train.RunConfig("fork", start_from="base", after="job")
 train.DataParallelTrainer(loop, run_config=config).fit()
 """
@@ -194,7 +219,9 @@ train.DataParallelTrainer(loop, run_config=config).fit()
     assert made("map")[0]["environments"][0]["executable"] == sys.executable
     assert made("job")[0]["environments"] == []
     shown = {name: " ".join(show(name).stdout.split()) for name in ("job", "base", "fork")}
-    assert "command ./script 'a b'" in shown["job"]
+    assert "command ./script 'a b' --api-key HIDDEN" in shown["job"]
+    assert "hunter2" not in json.dumps(runs.get("job").export())
+    assert ["had been edited" in shown[name] for name in ("base", "fork")] == [False, True]
     assert "a batch job chooses its own" in shown["job"]
     assert "and 1 MiB at local://" in shown["base"]
     for text in ("started from base", "after job", "with 1 MiB of checkpoints"):

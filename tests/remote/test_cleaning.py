@@ -91,8 +91,7 @@ def test_a_run_on_a_host_is_cleaned_there_once_it_has_ended(desk):
 
 def test_a_copy_goes_only_when_no_run_uses_it(desk):
     desk.configure(scheduler="direct")
-    for name in ("gone", "deleted"):
-        launch(desk, name, options=["--detach"])
+    launch(desk, "gone", options=["--detach"])
     launch(desk, "kept")
     (mine := desk.storage / "lab:kept/plot.png").touch()
     launch(desk, "kept", options=["--fresh"])
@@ -109,11 +108,11 @@ def test_a_copy_goes_only_when_no_run_uses_it(desk):
     def copies():
         return sorted(path.name.partition("-")[0] for path in projects.glob("[!.]*"))
 
-    desk.python("from runward import runs; runs.get('lab:deleted').delete()")
-    assert copies() == ["gone", "kept", "kept", "launching", "others"]
     assert "the project files of 1 deleted run" in desk.cli("gc", "lab:*", "--keep", "last", "-y")
     assert copies() == ["kept", "kept", "launching", "others"]
-    assert [steps(desk, name) for name in ("kept", "kept.1")] == [[2], [2]]
+    assert [len(desk.export(name)["checkpoints"]) for name in ("kept", "kept.1")] == [1, 1]
+    desk.python("from runward import runs; runs.get('lab:kept.1').delete()")
+    assert (copies(), steps(desk, "kept")) == (["kept", "launching", "others"], [2])
 
     desk.cli("run", "--name", "kept", "--no-python", "true")
     assert "or lab:kept: say which" in desk.cli("rm", "kept", "--yes", expect=2)

@@ -44,6 +44,8 @@ def test_it_takes_a_run_its_best_a_checkpoint_or_a_folder(lab):
     ):
         assert fit(step_given, f"fork-{number}", start_from=start).return_value == {"step": step}
     assert lab.export("fork-0")["started_from"] == lab.export("base")["checkpoints"][-1]["path"]
+    with pytest.raises(UsageError, match="from itself"):
+        fit(step_given, "base", start_from=first, fresh=True)
     config = train.RunConfig("sweep", start_from="base:best")
     trials = tune.Tuner(step_given, tune_config=tune.TuneConfig(num_samples=2), run_config=config)
     assert [trial.metrics["step"] for trial in trials.fit()] == [1, 1]

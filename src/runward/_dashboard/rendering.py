@@ -14,6 +14,7 @@ from runward._os.terminal import without_codes
 from runward._present.failures import in_full
 from runward._present.reasons import say
 from runward._present.views import view_of
+from runward._values.keys import without_keys
 from runward._values.metrics import brief_value, flatten
 from runward._values.words import counted, duration, name_ranks, one_line
 
@@ -85,7 +86,7 @@ _TEMPLATES.filters.update(
     ago=_ago,
     brief=brief_value,
     clock=_clock,
-    command_line=shlex.join,
+    command_line=lambda words: shlex.join(without_keys(words)),
     counted=counted,
     detail=lambda snapshot: view_of(snapshot).detail(),
     digits=_digits,

@@ -17,6 +17,8 @@ class Invocation(Data, frozen=True):
     cwd: str = ""
     resumes: str = ""
     """The earlier invocation whose command and pickles stand. Only the files were read again."""
+    edited_main: str = ""
+    """The program's own file, if that was edited after Python had read it."""
 
 
 class GitProblem(StrEnum):
@@ -42,6 +44,8 @@ class Checkout(Data, frozen=True):
     """A file in the `provenance` folder."""
     withheld: tuple[str, ...] = ()
     """Changed files that the diff leaves out, since their names say that they are secret."""
+    filtered: tuple[str, ...] = ()
+    """Files that may have changed too. Git would have to run a filter on them to tell."""
     is_cut: bool = False
     """The diff leaves out others too, for their size or their number."""
     problem: GitProblem | None = None

@@ -1,5 +1,10 @@
-"""Asking git what a project's files are, within limits, and without writing to its repository."""
+"""Asking git what a project's files are, within limits.
 
+Nothing is written to the repository, and none of its programs is run: a filter such as Git LFS's
+would store each changed file, and a file system monitor may start a daemon.
+"""
+
+import itertools
 import os
 import re
 import select
@@ -49,8 +54,12 @@ def describe(root: str, main: str, is_secret: Callable[[str], bool]) -> tuple[Ch
         if len(head) == 2:  # Not so before the first commit.
             branch = "" if head[1] == b"HEAD" else printable(os.fsdecode(head[1]))
             found = replace(found, commit=head[0].decode(), branch=branch)
-        found = replace(found, remote=_remote(git))
-        changed, untracked = _status(git, os.path.relpath(main, root))
+        config = _config(git)
+        found = replace(found, remote=_remote(config))
+        filters = git.turn_off_filters(config)
+        differing, untracked = _status(git, os.path.relpath(main, root))
+        filtered = {*_filtered(git, differing, filters)}
+        changed = [name for name in differing if name not in filtered]
         secret = [name for name in changed if is_secret(name)]
         found = replace(
             found,
@@ -59,6 +68,7 @@ def describe(root: str, main: str, is_secret: Callable[[str], bool]) -> tuple[Ch
             untracked_count=len(untracked),
             untracked=_first(untracked),
             withheld=_first(secret),
+            filtered=_first(sorted(filtered)),
         )
         wanted = sorted({*changed} - {*secret}) if found.commit else []
         diff, is_cut = _diff(git, found.commit, wanted)
@@ -83,13 +93,24 @@ def _first(names: list[str]) -> tuple[str, ...]:
     return tuple(map(printable, names[:MAX_NAMES]))
 
 
-def _remote(git: "_Git") -> str:
-    """`git remote` would apply `insteadOf`, in which tokens are often kept."""
-    listed = git.ask("config", "-z", "--get-regexp", r"^remote\..*\.url$", may_fail=True)
-    urls = dict(each.partition("\n")[::2] for each in os.fsdecode(listed).split("\0"))
-    return printable(
-        without_credentials(urls.get("remote.origin.url") or next(iter(urls.values())))
-    )
+def _config(git: "_Git") -> dict[str, str]:
+    """The remotes and the filters. `git remote` would apply `insteadOf`, which may add a token."""
+    keys = r"^(remote\..*\.url|filter\..*\.(clean|process))$"
+    listed = git.ask("config", "-z", "--get-regexp", keys, may_fail=True)
+    return dict(each.partition("\n")[::2] for each in os.fsdecode(listed).split("\0"))
+
+
+def _remote(config: dict[str, str]) -> str:
+    first = next((url for key, url in config.items() if key.startswith("remote.")), "")
+    return printable(without_credentials(config.get("remote.origin.url") or first))
+
+
+def _filtered(git: "_Git", names: list[str], filters: set[str]) -> Iterator[str]:
+    """Only its filter can tell whether such a file has changed, and that may be an encryption."""
+    for at in range(0, len(names) if filters else 0, MAX_FILES):
+        listed = git.ask("check-attr", "-z", "filter", "--", *names[at : at + MAX_FILES])
+        words = os.fsdecode(listed).split("\0")
+        yield from (x for x, used in zip(words[::3], words[2::3], strict=False) if used in filters)
 
 
 def _status(git: "_Git", main: str) -> tuple[list[str], list[str]]:
@@ -138,12 +159,20 @@ class _Git:
     def __init__(self, root: str) -> None:
         self.root, self._until = root, time.monotonic() + LIMIT_S
         self._env = {k: v for k, v in os.environ.items() if k not in _ELSEWHERE} | _SETTINGS
+        self._options = ["-C", root, "-c", "core.fsmonitor="]
+
+    def turn_off_filters(self, config: dict[str, str]) -> set[str]:
+        """Returns their names."""
+        names = {key[7:].rpartition(".")[0] for key in config if key.startswith("filter.")}
+        for name, key in itertools.product(names, ("clean", "process", "required")):
+            self._options += ["-c", f"filter.{name}.{key}="]
+        return names
 
     def ask(self, *arguments: str, may_fail: bool = False, limit: float = float("inf")) -> bytes:
-        """Git is ended once it has printed more than `limit`, with any filter that it runs."""
+        """Git is ended once it has printed more than `limit`."""
         try:
             process = subprocess.Popen(
-                ["git", "-C", self.root, *arguments],
+                ["git", *self._options, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

@@ -14,6 +14,7 @@ from runward._model.spec import JobSpec, RootSpec, Script, Spec, TrialSpec, invo
 from runward._store import provenance
 from runward._store.snapshot import Snapshot
 from runward._values import placeholders
+from runward._values.keys import without_keys
 from runward._values.metrics import thaw
 
 
@@ -105,7 +106,12 @@ def specs_of(snapshot: Snapshot, attempt: Attempt | None) -> tuple[RootSpec | No
 
 
 def command_of(snapshot: Snapshot, attempt: Attempt | None = None) -> list[str] | None:
-    """A script's or a program's command line. A trial's has its values filled in."""
+    """A script's or a program's command line, with a trial's values filled in and keys hidden."""
+    words = _command_as_typed(snapshot, attempt)
+    return words and without_keys(words)
+
+
+def _command_as_typed(snapshot: Snapshot, attempt: Attempt | None) -> list[str] | None:
     root, spec = specs_of(snapshot, attempt)
     if isinstance(spec, JobSpec):
         is_own = snapshot.run.role is not Role.ALLOCATION

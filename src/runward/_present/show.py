@@ -52,7 +52,8 @@ def _title(made: Provenance) -> str:
 
 def facts(made: Provenance, before: Provenance | None = None) -> list[Fact]:
     """With `before`, the packages are told by how they differ from that one's."""
-    return [*_of_start(made), *_of_git(made.checkout), *_of_source(made), *_of_nodes(made, before)]
+    code = [*_of_source(made), *(("", note) for note in _of_edited_main(made))]
+    return [*_of_start(made), *_of_git(made.checkout), *code, *_of_nodes(made, before)]
 
 
 def package_lines(made: Provenance) -> list[str]:
@@ -87,7 +88,14 @@ def why_no_diff(made: Provenance) -> str:
 def caveats(made: Provenance, *, of_diff: bool) -> list[str]:
     """How the diff, or the source that is written out, may differ from what ran."""
     notes = _left_out_of_diff(made.checkout) if of_diff and made.checkout else []
-    return notes if made.source else [*notes, *(text for _, text in _of_source(made))]
+    notes += [] if made.source else [text for _, text in _of_source(made)]
+    return notes + _of_edited_main(made)
+
+
+def _of_edited_main(made: Provenance) -> list[str]:
+    path = made.invocation and made.invocation.edited_main
+    told = f"{path} had been edited since Python read it, so an earlier version of it ran"
+    return [told] if path else []
 
 
 def _left_out_of_diff(checkout: Checkout) -> list[str]:
@@ -95,6 +103,9 @@ def _left_out_of_diff(checkout: Checkout) -> list[str]:
     notes = [f"the diff leaves out files over {limits} files in all"] * checkout.is_cut
     if checkout.withheld:
         notes.append(f"the diff leaves out what may be secret: {_listed(checkout.withheld)}")
+    if checkout.filtered:
+        unknown = _listed(checkout.filtered)
+        notes.append(f"the diff leaves out what has a git filter, and may have changed: {unknown}")
     return notes
 
 
@@ -185,9 +196,9 @@ def _of_checkout(checkout: Checkout) -> Iterator[Fact]:
     yield "", checkout.root + f", from {checkout.remote}" * bool(checkout.remote)
     if count := checkout.changed_count:
         yield "uncommitted", _listed(checkout.changed, count)
-        yield from (("", note) for note in _left_out_of_diff(checkout))
     elif count == 0:
-        yield "uncommitted", "no change to a tracked file"
+        yield "uncommitted", UNKNOWN if checkout.filtered else "no change to a tracked file"
+    yield from (("", note) for note in _left_out_of_diff(checkout))
     if checkout.problem:
         reason = _PROBLEMS[checkout.problem]
         yield (

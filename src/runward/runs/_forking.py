@@ -1,5 +1,6 @@
 """From what a person gives as `start_from` to files that the new run holds itself."""
 
+import re
 from pathlib import Path
 
 from runward._controller.starting import BEST, Start, check_source, start_in, start_with
@@ -36,7 +37,11 @@ def starting_point(
     """A run that has results keeps the files that it began with, whatever the source has now."""
     if asked is None:
         return None, []
+    if is_url(asked) and re.search(r"://[^/]*:[^/]*@|\?", asked):  # Anyone may read the journal.
+        raise UsageError("start_from must be a plain URL. Its keys come from the environment")
     see_earlier(folder, spec.backend)
+    if fresh and not is_url(asked) and _is_within(asked, folder):
+        raise UsageError(f"{folder.name} can't start from itself: give the new run another name")
     earlier = Snapshot.read(folder).tree if is_run(folder.root) and not fresh else RunTree()
     if own := lasting_start(earlier, asked):
         return own, []
@@ -46,6 +51,12 @@ def starting_point(
         if own := taken_start(earlier, asked):
             return own, []
         raise
+
+
+def _is_within(path: str, folder: Folder) -> bool:
+    """Such a path would lead nowhere once `fresh` had moved the run aside."""
+    own = folder.root.resolve()
+    return is_run(own) and own in Path(absolute(path)).resolve().parents
 
 
 def _found(asked: str, folder: Folder, spec: TrainSpec) -> Start:

@@ -42,12 +42,13 @@ def _made(made: Provenance) -> dict[str, Any]:
 
 
 def _git(checkout: Checkout) -> dict[str, Any]:
+    is_unsure = checkout.changed_count is None or checkout.filtered
     return {
         "root": checkout.root or None,
         "commit": checkout.commit or None,
         "branch": checkout.branch or None,
         "remote": checkout.remote or None,
-        "dirty": None if checkout.changed_count is None else checkout.changed_count > 0,
+        "dirty": bool(checkout.changed_count) or (None if is_unsure else False),
         "changed": list(checkout.changed),
         "untracked": list(checkout.untracked),
         "problem": checkout.problem and checkout.problem.value,

@@ -5,10 +5,9 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from itertools import pairwise
 
 import msgspec
 from msgspec.structs import replace
@@ -26,13 +25,12 @@ from runward._store.code.source import Source
 from runward._store.folder import Folder
 from runward._store.intent import Intent
 from runward._store.journal.segments import read_journal
+from runward._values.keys import without_keys
 
 MAX_WORD = 2000
+_START_TIME_ERROR_S = 1.1
+"""Linux rounds the time of its boot down to a second."""
 _CELL = re.compile(r"<(i?python-input|stdin)-|.*/(ipykernel|xpython)_\d+/")
-_NAMES_A_KEY = re.compile(
-    r"(secret|password|(api|access|secret|private|wandb)[_-]?key|(^-*|hf|hub|api|auth|access)[_-]?token)$",
-    re.IGNORECASE,
-)
 _DEFINES = re.compile(r"\b(def|class|lambda)\b")
 
 
@@ -50,6 +48,8 @@ class Recorder:
         if _reads_project(spec, code):
             invocation = _resumed(invocation_of(spec)) if is_own else _new()
             is_pickled = spec.training and isinstance(spec.training.task, Function) and not is_own
+            if is_pickled:
+                invocation = replace(invocation, edited_main=_edited_main())
             self.intent = replace(intent, invocation=invocation)
             with DaemonThread() as thread:
                 cells = _cells() if is_pickled else ""
@@ -89,22 +89,21 @@ def _reads_project(spec: RootSpec, code: Sequence[Code]) -> bool:
 
 
 def _new() -> Invocation:
-    words = _without_keys(sys.orig_argv or sys.argv)
+    words = without_keys(sys.orig_argv or sys.argv)
     command = tuple(git.printable(x[:MAX_WORD] + "..." * (len(x) > MAX_WORD)) for x in words)
     cwd = git.printable(os.getcwd())
     return Invocation(os.urandom(8).hex(), time.time(), command, os.uname().nodename, cwd)
 
 
-def _without_keys(words: Sequence[str]) -> Iterator[str]:
-    """Hide the values of options such as `--api-key` and `hf_token=`, and the users in URLs."""
-    for before, word in pairwise(["", *words]):
-        name, equals, _ = word.partition("=")
-        if before.startswith("-") and "=" not in before and _NAMES_A_KEY.search(before):
-            yield "HIDDEN"
-        elif equals and _NAMES_A_KEY.search(name):
-            yield f"{name}=HIDDEN"
-        else:
-            yield re.sub(r"://[^/\s]*@", "://HIDDEN@", word)
+def _edited_main() -> str:
+    """Its functions are pickled as they were read, but git and the snapshot see the file."""
+    import psutil
+
+    with suppress(OSError, psutil.Error):
+        path = getattr(sys.modules["__main__"], "__file__", None) or ""
+        if os.stat(path).st_mtime > psutil.Process().create_time() + _START_TIME_ERROR_S:
+            return git.printable(path)
+    return ""
 
 
 def _resumed(earlier: Invocation | None) -> Invocation:
