@@ -148,6 +148,8 @@ def test_rm_does_not_go_through_a_link_to_a_run(lab):
     assert "is a link to" in cli("rm", "test-*")
     assert "is a link to" in cli("rm", "test-best", expect=2)
     assert losses("paper") == [3, 1, 4, 2]
+    cli("rm", "*")
+    assert os.listdir(lab.storage) == ["test-best"]
 
 
 def test_rm_stops_when_the_run_is_started_again_under_it(monkeypatch):

@@ -125,6 +125,7 @@ def _of_run(snapshot: Snapshot, outside: list[Outside]) -> Plan:
         _check_unchanged(snapshot)
         if is_url_ours:
             _give_up_url(snapshot)
+            _check_unchanged(snapshot)
         return left + removal.remove_journal(root.root)
 
     freed = removal.bytes_freed_by([*_files_of(known), *removal.own_files(snapshot), root.journal])

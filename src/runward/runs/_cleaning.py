@@ -53,7 +53,9 @@ def plans_for(names: Sequence[str], keep: Keep, older_than_s: float | None) -> l
             found = list(_matching_on(site, name) if site else _matching_here(name))
             if names and not (found or remains or is_all_there):
                 raise
-            plans |= {x.path.resolve(): _if_possible(x, site, keep, older_than_s) for x in found}
+            for each in found:  # A run and a link to it may both be found.
+                if plan := _if_possible(each, site, keep, older_than_s):
+                    plans[each.path.resolve()] = plan
         else:
             plans[folder.path.resolve()] = plan_for(folder, keep, older_than_s)
         if site and is_all_there:
