@@ -12,13 +12,13 @@ from tests.dashboard.kit import traces
 
 
 def copied(page, button):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     button.click()
     expect(button).to_have_attribute("data-copied", "")
     return page.evaluate("navigator.clipboard.readText()")
 
 
 def test_the_best_checkpoint_is_named_sorted_to_the_top_and_copied(page, site, crowded):
-    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.goto("/runs/saver")
     best = page.locator("#best-checkpoint")
     expect(best).to_contain_text("by score (max): checkpoint_000002 0.9")
