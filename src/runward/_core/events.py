@@ -95,6 +95,8 @@ class StoredState(Data, frozen=True):
 
     manifests: tuple[Manifest, ...] = ()
     last: Row | None = None
+    cleaned: frozenset[int] = frozenset()
+    """The indexes of the checkpoints that clean-ups have deleted, and that nobody will miss."""
 
 
 class Surveyed(Data, frozen=True):

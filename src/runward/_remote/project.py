@@ -12,7 +12,12 @@ from typing import NamedTuple
 
 from runward._model.errors import UsageError
 from runward._protocol import remote as p
-from runward._store.code.frozen.kinds import SOURCE_SUFFIXES, is_named_like_key, says_config
+from runward._store.code.frozen.kinds import (
+    SOURCE_SUFFIXES,
+    is_named_like_key,
+    is_vault,
+    says_config,
+)
 from runward._store.code.selection import WHOLE, is_not_source
 from runward._store.folder import is_run
 
@@ -155,7 +160,7 @@ def _git(folder: str, *arguments: str) -> str | None:
 def _is_secret(entry: os.DirEntry[str]) -> bool:
     """`password_0001.png` is a sample of a dataset, and `secrets.py` is code."""
     if entry.is_dir():
-        return entry.name.lower() in ("secrets", "credentials") and not _has_python(entry.path)
+        return is_vault(entry.name) and not _has_python(entry.path)
     return is_named_like_key(entry.name)
 
 

@@ -33,14 +33,19 @@ _OF_THE_ROOT = {
     "code": rf"{_HEX}\.(pickle|start|source)|\.uses",
     "provenance": rf"{_HEX}\.(json|diff|py)",
     "results": OF_RESULTS,
-    ".": r"requests|standby|trackers|awaited-by|deleted\.txt|controller\.log",
+    ".": r"requests|standby|awaited-by|\.was-a-run|deleted\.txt|controller\.log",
 }
 """By folder, the names that are runward's. So is every draft in these folders."""
+_OF_TRACKERS = {".": r"rank-\d+\.jsonl|(mlflow|wandb)-[0-9a-f]+(-\d+)?\.(json|points|place)"}
 _FOLDERS = (
-    *("checkpoints", "manifests", "inventory", "job/work", "views/rank-*", "views"),
+    *("checkpoints", "manifests", "inventory", "outputs", "job/work", "views/rank-*", "views"),
     *("logs", "metrics", "job", "code", "provenance", "results"),
 )
 _REMOVED = ".removed-journal"
+_WAS_A_RUN = ".was-a-run"
+"""Tells what an earlier run's program has saved from what a person has prepared for a new run."""
+_TAKEN_OVER = ("checkpoints", "manifests", "staging", "outputs", "job", "tensorboard")
+"""What a run or a trial would write to, read from or clear away."""
 
 
 def own_files(snapshot: Snapshot) -> list[Path]:
@@ -48,6 +53,7 @@ def own_files(snapshot: Snapshot) -> list[Path]:
     root = snapshot.folder.root
     own = [x for name in snapshot.tree for x in _named_in(root / name, _OF_EACH_PART)]
     own += _named_in(root, _OF_THE_ROOT)
+    own += (x for folder in _trackers_of(snapshot) for x in _named_in(folder, _OF_TRACKERS))
     own = [x for x in own if x.suffix != ".source" or holds_only_copies(x)]
     return [x for x in dict.fromkeys(own) if _is_inside(x, root)]
 
@@ -58,6 +64,7 @@ def remove_files(snapshot: Snapshot, paths: Iterable[Path]) -> None:
         files.remove(path.rename(files.draft_of(path)) if path.suffix == ".source" else path)
     root = snapshot.folder.root
     folders = [x for name in snapshot.tree for each in _FOLDERS for x in (root / name).glob(each)]
+    folders += reversed(_trackers_of(snapshot))
     for folder in (*folders, *(root / name for name in snapshot.tree if name != ROOT)):
         with suppress(OSError):  # Only if it is empty.
             if _is_inside(folder, root):
@@ -86,6 +93,18 @@ def finish(root: Path) -> list[str]:
     return [str(left)] if left else []
 
 
+def in_the_way(root: Path) -> str | None:
+    """What a new run would take for its own, in a folder that is no run."""
+    names = files.names_in(root)
+    for name in names:
+        is_trial = re.fullmatch(r"trial_\d+", name) or (
+            name != "code" and any(os.path.lexists(root / name / x) for x in _TAKEN_OVER)
+        )
+        if is_trial or name in _TAKEN_OVER:
+            return name
+    return next(_programs_own(names), None) if _WAS_A_RUN in names else None
+
+
 def bytes_freed_by(paths: Iterable[Path]) -> int:
     """A file that has a hard link elsewhere frees nothing."""
     found = [os.lstat(x) for x in _below(paths) if os.path.lexists(x)]
@@ -100,9 +119,21 @@ def _vacate(root: Path) -> Path | None:
             names = (root.with_name(f"{root.name}.left-{number}") for number in itertools.count(1))
             root = root.rename(next(itertools.filterfalse(os.path.lexists, names)))
         (root / RECORD).unlink()
+    elif any(_programs_own(files.names_in(root))) and not in_the_way(root):
+        with suppress(OSError):  # A disk that is being cleaned may be full.
+            files.append(root / _WAS_A_RUN, b"")
     with suppress(OSError):  # Only if it is empty.
         root.rmdir()
     return root if root.exists() else None
+
+
+def _programs_own(names: Iterable[str]) -> Iterator[str]:
+    return (x for x in names if x not in (*_FOLDERS, "trackers", "journal", _WAS_A_RUN))
+
+
+def _trackers_of(snapshot: Snapshot) -> list[Path]:
+    """The root's comes first, and holds the others."""
+    return [snapshot.folder.of(name).trackers for name in snapshot.tree]
 
 
 def _removed_journal(root: Path) -> Path:

@@ -132,7 +132,8 @@ class GroupMachine:
         latest = self._log.next.latest
         left = {each.index: each for each in stored.manifests if each.is_resumable}
         if latest and latest.index not in left:
-            self._outbox.send(r.Noted(Why.GONE_FROM_STORAGE(checkpoint=latest.name)))
+            if latest.index not in stored.cleaned:
+                self._outbox.send(r.Noted(Why.GONE_FROM_STORAGE(checkpoint=latest.name)))
             self._log.next = replace(self._log.next, latest=left[max(left)] if left else None)
 
     def _give_up(self, fault: Fault) -> None:

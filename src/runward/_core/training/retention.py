@@ -112,10 +112,12 @@ class Retention:
         self.is_checking = False
         """The store has been asked which checkpoints are still there, and has not answered."""
         self._gone: set[int] = set()
+        self._cleaned: Set[int] = frozenset()
         self._has_deleted = False
 
     def reconcile(self, stored: StoredState) -> None:
         """Square the history with the run's folder, when a new controller has looked into it."""
+        self._cleaned = stored.cleaned
         if self._spec.storage_url is None:
             present = {manifest.index for manifest in stored.manifests}
             for index in sorted(self._history.checkpoints.keys() - present):
@@ -173,8 +175,9 @@ class Retention:
         manifest = history.checkpoints[index].manifest
         if manifest.is_automatic and (history.open_attempt or manifest is not history.latest):
             return  # Its agent may have replaced it. If so it is surplus, now or at the next news.
-        why = Why.GONE_FROM_STORAGE if self._spec.storage_url else Why.GONE_FROM_FOLDER
-        self._emit(r.Noted(why(checkpoint=manifest.name)))
+        if index not in self._cleaned:
+            why = Why.GONE_FROM_STORAGE if self._spec.storage_url else Why.GONE_FROM_FOLDER
+            self._emit(r.Noted(why(checkpoint=manifest.name)))
         self._emit(r.CheckpointDropped(index))
         self._emit(i.ForgetCheckpoint(manifest))
 

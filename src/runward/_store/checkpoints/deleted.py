@@ -1,4 +1,4 @@
-"""The list of the checkpoints that clean-ups have deleted, from which a mirror learns of that."""
+"""The list of the checkpoints that clean-ups have deleted, for mirrors and later controllers."""
 
 import re
 from collections import defaultdict
@@ -24,3 +24,7 @@ def read(folder: Folder) -> dict[str, set[int]]:
         for run, index in re.findall(r"^(\S+) (\d+)\.$", text, re.MULTILINE):
             found[run].add(int(index))
     return found
+
+
+def of(part: Folder) -> frozenset[int]:
+    return frozenset(read(part)[part.run])

@@ -21,7 +21,7 @@ from runward._model.errors import JournalError
 from runward._model.records import CloneStarted
 from runward._os.threads import in_thread
 from runward._store import caches, files
-from runward._store.checkpoints import inventory, merging, presence, ranks
+from runward._store.checkpoints import deleted, inventory, merging, presence, ranks
 from runward._store.checkpoints.pins import being_read, manifest_path, pinned, remove_if_unused
 from runward._store.folder import Folder, outside
 from runward._store.metrics import last_row
@@ -57,7 +57,7 @@ class FolderStore:
         names = (name[:-5] for name in files.names_in(folder.manifests) if name.endswith(".json"))
         manifests = filter(None, map(self._read_manifest, names))
         present = tuple(filter(self._is_there, manifests))
-        return StoredState(present, last_row(folder.metrics(0)))
+        return StoredState(present, last_row(folder.metrics(0)), deleted.of(folder))
 
     async def survey(self, order: Survey) -> StoredState | None:
         is_needed = order.after_loss or (order.latest and await self.gone([order.latest]))

@@ -25,7 +25,7 @@ from runward._model.records import CloneStarted
 from runward._model.spec import TrainSpec
 from runward._os.threads import in_thread
 from runward._store import files
-from runward._store.checkpoints import marker, presence, ranks, remote, transfer
+from runward._store.checkpoints import deleted, marker, presence, ranks, remote, transfer
 from runward._store.checkpoints.bucket import ONCE, Bucket, Listener, in_parallel, try_within
 from runward._store.checkpoints.folder_store import (
     FolderStore,
@@ -63,7 +63,7 @@ class UrlStore:
         if not (order.is_first or (order.latest and await self.gone([order.latest]))):
             return None
         await in_thread(marker.claim, self._root, self._folder, self._spec)
-        return await in_thread(_survey, self._patient)
+        return await in_thread(_survey, self._patient, self._folder)
 
     def draft(self, order: Commit) -> None:
         """Nothing can be prepared, since an object can't be renamed."""
@@ -126,10 +126,11 @@ class UrlStore:
         return await in_thread(checked)
 
 
-def _survey(bucket: Bucket) -> StoredState:
+def _survey(bucket: Bucket, folder: Folder) -> StoredState:
     manifests = _manifests(bucket).values()
     lost = presence.gone(bucket, manifests, bucket.files())
-    return StoredState(tuple(manifest for manifest in manifests if manifest.index not in lost))
+    present = tuple(manifest for manifest in manifests if manifest.index not in lost)
+    return StoredState(present, cleaned=deleted.of(folder))
 
 
 def _commit(bucket: Bucket, order: Commit, workers: int) -> Committed:

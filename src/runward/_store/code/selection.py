@@ -195,7 +195,7 @@ class Selection:
 
     def _take(self, path: str) -> None:
         path = f"/{path.lstrip('/')}"
-        if path in self.files or kinds.is_secret(path):
+        if path in self.files or kinds.is_secret(path, self.roots):
             return
         try:
             found = os.stat(path)

@@ -294,7 +294,9 @@ class Copies:
             _create(self._mark_of(name))
 
     def _is_adoptable(self, path: str) -> bool:
-        if not path.endswith(SOURCE_SUFFIXES) or path.startswith(self._run) or is_secret(path):
+        if not path.endswith(SOURCE_SUFFIXES) or path.startswith(self._run):
+            return False
+        if is_secret(path, self._index["roots"]):
             return False
         roots = (root for root in self._index["roots"] if path.startswith(root + os.sep))
         return any(f"{os.sep}." not in path[len(root) :] for root in roots)

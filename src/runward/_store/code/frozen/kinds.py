@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".conf", ".gin", ".json5", ".jsonc")
 SOURCE_SUFFIXES = (".py", *CONFIG_SUFFIXES)
@@ -20,7 +21,13 @@ _KEY_FILE = (
     r"|.*\.(env|pem|key|p12|pfx)|(.*[._-])?(secrets?|credentials?|passwords?|api[_-]?keys?)"
     r"([._-].*)?|(\.?|(hf|api|access|auth)[_-])token(\.txt)?"
 )
-"""Not compiled here, as every worker imports this."""
+_MAY_BE_KEY = (
+    r"\.?(keys?|creds|auth|(.*[._-])?service[_-]?account([._-].*)?|(.*[._-])?"
+    r"(wandb|mlflow|comet|neptune|openai|anthropic|hf|huggingface|github|slack|aws|gcp|azure|s3"
+    r"|ssh|my|api|auth|access|private|service)[._-]?(key|token|cred)s?)(\.\w+)*|token\.\w+"
+)
+"""These two are not compiled here, as every worker imports this."""
+_VAULTS = ("secrets", "credentials", ".secrets", ".ssh", ".aws")
 _KEY_SUFFIXES = ("", ".txt", ".json", ".env", ".pem", ".key", ".p12", ".pfx", *CONFIG_SUFFIXES)
 
 
@@ -42,9 +49,18 @@ def is_in_site_packages(path: str) -> bool:
     return "/site-packages/" in path or "/dist-packages/" in path
 
 
-def is_secret(path: str) -> bool:
-    """Such a file is never copied into a run's folder."""
-    return not path.endswith(".py") and bool(_SECRET.search(os.path.basename(path)))
+def is_secret(path: str, roots: Sequence[str] = ()) -> bool:
+    """Such a file is never copied into a run's folder, so the program reads the file itself.
+
+    The names of the folders above a project's root say nothing of its files.
+    """
+    root = max((root for root in roots if path.startswith(root + os.sep)), key=len, default=None)
+    *folders, name = path[len(root) :].split(os.sep) if root else path.split(os.sep)[-2:]
+    return not name.endswith(".py") and (any(map(is_vault, folders)) or _hints_at_key(name))
+
+
+def is_vault(folder_name: str) -> bool:
+    return folder_name.lower() in _VAULTS
 
 
 def is_named_like_key(name: str) -> bool:
@@ -56,8 +72,13 @@ def is_named_like_key(name: str) -> bool:
 def may_be_secret(path: str) -> bool:
     """By its name, or by that of any folder in its path within a project."""
     *folders, name = path.split(os.sep)
-    is_in_vault = any(_SECRET.search(each) or each in (".ssh", ".aws") for each in folders)
-    return is_in_vault or bool(_SECRET.search(name)) or is_named_like_key(name)
+    return any(_SECRET.search(each) or is_vault(each) for each in folders) or _hints_at_key(name)
+
+
+def _hints_at_key(name: str) -> bool:
+    """More doubtful names count too, such as `keys.yaml`: enough to keep no copy of a file."""
+    is_doubtful = not name.endswith(".py") and re.fullmatch(_MAY_BE_KEY, name, re.IGNORECASE)
+    return bool(is_doubtful or _SECRET.search(name)) or is_named_like_key(name)
 
 
 def says_data(path: str) -> bool:
