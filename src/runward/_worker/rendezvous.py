@@ -108,3 +108,8 @@ def chosen_seed() -> int | None:
 
     seed: int = torch.initial_seed()
     return None if seed == _arbitrary_seed else seed
+
+
+def is_deliberate(seed: int | None) -> bool:
+    """Where the user's code was first to import torch, a long seed is likely torch's own."""
+    return seed is not None and (_arbitrary_seed is not None or seed < 2**40)

@@ -51,7 +51,7 @@ class State:
     @property
     def epoch(self) -> int:
         """The number of completed epochs."""
-        return self._training.progress.epoch
+        return self._training.epoch()
 
     def batches(
         self, loader: Iterable[Any], *, epochs: int | None = None, max_steps: int | None = None

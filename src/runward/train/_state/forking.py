@@ -47,6 +47,14 @@ def to_go_on_from(checkpoint: Checkpoint, start: StartingPoint, group: Group) ->
     return checkpoint
 
 
+def nothing_trained(asked: str, step: int) -> UsageError:
+    return UsageError(
+        f"no step was left to train, so the result would be that of {asked}. Its {step} steps "
+        'count towards epochs and max_steps: raise those, or give State start_parts=["model"] '
+        "to take its weights alone and begin at step 0"
+    )
+
+
 def _saved(folder: Path, asked: str, group: Group) -> files.Saved:
     if not (folder / FILE).exists():
         raise UsageError(

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
@@ -23,6 +24,8 @@ _SETTINGS = (
     *("multiprocessing_context", "prefetch_factor"),
 )
 _KNOWN = {"torch", "torchdata", "runward"}
+_SHUFFLED_AT_ONCE = 4096
+"""Batches. An epoch may be too long to list."""
 _given_seeds: dict[torch.Generator, int] = {}
 """The user's own seed for each sampler's generator, which gets another for each epoch."""
 
@@ -78,9 +81,13 @@ class IndexedFeed(Feed):
         for epoch in range(self._next_epoch, 0 if self._is_torch else place.epoch):
             deque(self._draw(epoch, order), maxlen=0)  # It may have a generator of its own.
         self._next_epoch = place.epoch + 1
-        numbered = itertools.islice(enumerate(self._draw(place.epoch, order)), place.batch, None)
+        drawn, seed = self._draw(place.epoch, order), derive(place.order, self.keys.own)
+        for used, new_seed in place.new_seeds:
+            seed = derive(seed, new_seed)
+            if self._is_shuffled:
+                drawn = _shuffled_after(used // self.batch_items, drawn, derive(new_seed))
+        numbered = itertools.islice(enumerate(drawn), place.batch, None)
         shapes, steps = itertools.tee(self.deal.steps(numbered))
-        seed = derive(place.order, self.keys.own)
         self._tasks.left = (
             (derive(seed, step[number][0]), step[number][1])
             for step in steps
@@ -91,6 +98,13 @@ class IndexedFeed(Feed):
         for step in shapes:
             numbers = self.deal.numbers(len(step))
             yield Dealt(len(step), numbers, itertools.islice(batches, len(numbers)), step[0])
+
+    @property
+    def _is_shuffled(self) -> bool:
+        """Whether the order of the batches is known to mean nothing."""
+        sampler = self._sampler
+        is_divided = isinstance(sampler, data.DistributedSampler)
+        return self._is_torch and (sampler.shuffle if is_divided else type(sampler) in _RANDOM)
 
     def _draw(self, epoch: int, order: int) -> Iterator[Any]:
         """The indices of each of an epoch's batches."""
@@ -129,6 +143,14 @@ class IndexedFeed(Feed):
         else:
             self._indices = copy.copy(keys)
             self._indices.sampler = sampler
+
+
+def _shuffled_after(used: int, batches: Iterator[Any], seed: int) -> Iterator[Any]:
+    yield from itertools.islice(batches, used)
+    chance = random.Random(seed)
+    while some := list(itertools.islice(batches, _SHUFFLED_AT_ONCE)):
+        chance.shuffle(some)
+        yield from some
 
 
 class _Tasks:

@@ -3,6 +3,7 @@
 import random
 import re
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -161,7 +162,9 @@ class Generator(Part):
             self.value.set_state(saved)
 
     def settings(self) -> Any:
-        return {}
+        """A number that differs with its seed."""
+        leaves = [x.tolist() if hasattr(x, "tolist") else x for _, x in trees.leaves(self.get())]
+        return {"seeded": zlib.crc32(repr(leaves).encode())}
 
 
 class Gradients(Part):

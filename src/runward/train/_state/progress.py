@@ -29,6 +29,8 @@ class Progress:
     """The dataset's type and length."""
     order: int | None = None
     """The seed of this epoch's order."""
+    new_seeds: list[list[int]] = field(default_factory=list)
+    """Each seed that has been given since that was drawn, after the count of items used by then."""
 
     limits: Limits = field(default_factory=list)
     """The `epochs` and `max_steps` of the present loop. A run goes on only from within one."""
@@ -53,6 +55,14 @@ class Progress:
     def is_at(self, limits: Limits) -> bool:
         counts = zip((self.epoch, self.step), limits, strict=True)
         return any(most is not None and count >= most for count, most in counts)
+
+    def change_seed(self, seed: int) -> None:
+        """What this epoch has used stays used, so the seed applies to the rest of it."""
+        self.seed = seed
+        if self.batch:
+            self.new_seeds = [*self.new_seeds, [self.batch * self.batch_items, seed]]
+        else:
+            self.order = None
 
     def enter_loop(self, limits: Limits, reports: int) -> None:
         if not self.limits:

@@ -101,6 +101,7 @@ class Reading:
         """The steps that are left of the present epoch."""
         if progress.order is None:
             progress.order = derive(progress.seed, self._salt, progress.epoch)
+            progress.new_seeds = []
         steps, is_first = self._feed.open(progress, state.value), True
         while True:
             dealt = next(steps, None)

@@ -5,6 +5,7 @@ top, and all that it does on its way back to that loop has been done before. So 
 out, and on arrival the parts are restored again if it has changed them.
 """
 
+import copy
 import zlib
 from pathlib import Path
 
@@ -37,6 +38,9 @@ class Resumption:
         """Restores the parts. `now` describes them as the code has just made them."""
         self._checkpoint, self._group, self._parts, self._now = checkpoint, group, found, now
         self._schedules = Schedules(found)
+        generators = {name: x for name, x in found.items() if isinstance(x, parts.Generator)}
+        self._as_seeded = {name: copy.deepcopy(x.get()) for name, x in generators.items()}
+        self._reseeded: list[str] = []
         self.saved = self._restore(has_arrived=False)
         self.is_changed = self.saved.experiment != now.experiment
         self._restored = self._witness()
@@ -47,6 +51,14 @@ class Resumption:
                 f"{checkpoint.path} has weights that are not finite. To go on from the checkpoint "
                 "before it, delete that folder"
             )
+
+    def follow_new_seed(self) -> None:
+        """The generators that the code has seeded otherwise too begin as it made them."""
+        now, then = self._now.settings, self.saved.settings
+        changed = [name for name in self._as_seeded if now[name] != then.get(name)]
+        self._reseeded = self._group.gather(changed)[0]
+        self._reseed()
+        self._restored = self._witness()
 
     def passes(self, limits: Limits) -> bool:
         """Whether this is a loop that had ended before the one that saved. If not, it is that one.
@@ -89,6 +101,11 @@ class Resumption:
         is_whole = self._is_whole and self._witness() == self._restored
         if not all(self._group.gather(is_whole)):
             self._restore(has_arrived=True)
+            self._reseed()
+
+    def _reseed(self) -> None:
+        for name in self._reseeded:
+            self._parts[name].set(self._as_seeded[name])
 
     def _witness(self) -> object:
         return saving.take(self._parts, lambda _: True).witness()

@@ -13,12 +13,12 @@ from runward._model.checkpoints import SaveKind, StateSave
 from runward._model.errors import UsageError
 from runward._os.frames import Closing, why_closed
 from runward._values.metrics import freeze
-from runward._worker.rendezvous import chosen_seed
+from runward._worker.rendezvous import chosen_seed, is_deliberate
 from runward.train._config import ValidationTaskConfig
 from runward.train._state import files, parts, sharded
 from runward.train._state.checkpointer import Checkpointer
 from runward.train._state.feeds import Dealt
-from runward.train._state.forking import parts_named, take_parts, to_go_on_from
+from runward.train._state.forking import nothing_trained, parts_named, take_parts, to_go_on_from
 from runward.train._state.group import Group
 from runward.train._state.progress import Limits, Progress
 from runward.train._state.reading import LoaderState, Reading
@@ -77,6 +77,9 @@ class Training:
         self._limits_met: Limits | None = None
         self._resumption: Resumption | None = None
         """Set until the code has come back to the loop that the run goes on in."""
+        self._forked_from: str | None = None
+        """Set until a fork that goes on from all the parts has begun a step of its own."""
+        self._meant_to_train = False
         self._checkpointer: Checkpointer | None = None
         if session is None:
             group.tell("State saves nothing here. To have it saved, start with `runward run`")
@@ -88,7 +91,10 @@ class Training:
             elif checkpoint:
                 checkpoint = to_go_on_from(checkpoint, start, group) if start else checkpoint
                 self._resumption = Resumption(checkpoint, group, found, self.progress.copy())
-                self._go_on_from(self._resumption.saved, keeps_seed=seed is None)
+                self._forked_from = start.asked if start else None
+                # Under the same config, another seed of torch's has come from the clock, say.
+                is_meant = bool(start or self._resumption.is_changed) and is_deliberate(seeds[0])
+                self._go_on_from(self._resumption, takes_seed=seed is not None or is_meant)
             self._checkpointer = Checkpointer(session, group, found, save_every, self._stopwatch)
             self._checkpointer.saved_step = self.progress.step
             self._checkpointer.is_replicated = self._updates.is_replicated
@@ -100,6 +106,7 @@ class Training:
     def loop(self, loader: Any, micro_batches: int | None, limits: Limits) -> Iterator[Any]:
         progress = self.progress
         if not (reading := self._begin(loader, micro_batches, limits)):
+            self._meant_to_train |= 0 not in limits
             return
         while not progress.is_at(limits):
             with closing(reading.epoch(progress, self._stream, self._stopwatch)) as steps:
@@ -126,7 +133,13 @@ class Training:
                     continue
             self._between_steps(has_left=True)
         self._limits_met = limits
+        self._meant_to_train |= 0 not in limits
         self._end_loop()
+
+    def epoch(self) -> int:
+        """With a loop for each epoch, this count is what leaves a fork no loop to enter."""
+        self._meant_to_train = True
+        return self.progress.epoch
 
     def report(self, metrics: Mapping[str, Any], validation: bool | ValidationTaskConfig) -> None:
         self._raise_late_error()
@@ -169,7 +182,9 @@ class Training:
         self._checkpointer.holder.is_idle = True
         if not is_clean:
             return
-        if self._resumption:
+        if self._forked_from and self._meant_to_train:
+            raise nothing_trained(self._forked_from, self.progress.step)
+        if self._resumption and not self._forked_from:
             self._resumption.check_not_lost()
         if self._closing is Closing.NEXT and not self._updates.is_accumulating:
             self._leave()
@@ -237,7 +252,7 @@ class Training:
             step = Step(dealt, updates, self._stopwatch, progress.seed, progress.step)
             updates.is_accumulating = True
             reseed(progress.seed, progress.step, "before")
-        self._step, updates.has_stepped = dealt, False
+        self._step, updates.has_stepped, self._forked_from = dealt, False, None
         return step
 
     def _is_dropped(self, micro_batches: int, *, drops_last: bool) -> bool:
@@ -295,9 +310,15 @@ class Training:
         """Whether the present step counts, if the user's code goes no further in it."""
         return self._updates.has_stepped or not self._updates.has_optimizer
 
-    def _go_on_from(self, saved: Progress, *, keeps_seed: bool) -> None:
-        now, self.progress = self.progress, saved.copy()
-        self.progress.seed = saved.seed if keeps_seed else now.seed
+    def _go_on_from(self, resumption: Resumption, *, takes_seed: bool) -> None:
+        now, self.progress = self.progress, resumption.saved.copy()
+        seed, is_taken = self._group.gather((now.seed, takes_seed))[0]
+        if is_taken and seed != self.progress.seed:
+            self._group.tell(f"the seed is another, and is followed from step {self.progress.step}")
+            self.progress.change_seed(seed)
+            resumption.follow_new_seed()
+        if is_taken:  # Each rank may have given its own.
+            self.progress.seed = now.seed
         self.progress.is_finite = True
         for name in ("workers", "experiment", "parts", "settings"):
             setattr(self.progress, name, getattr(now, name))
