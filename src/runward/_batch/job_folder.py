@@ -20,6 +20,7 @@ from runward._batch import wrapper
 from runward._batch.outcome import read_array, read_outcome, read_starts
 from runward._batch.transport import MAX_READ_BYTES, Transport
 from runward._core.job_steps import Done, Refused
+from runward._core.keys import holds_key
 from runward._model.exit_codes import Exit
 from runward._model.jobs import ArrayTasks, ScriptOutcome, Submission
 from runward._model.spec import JobSpec
@@ -64,7 +65,8 @@ class JobFolder:
                 return Refused(Exit.LAUNCH_FAILED.because(f"an input can't be read: {error}"))
             archive.seek(0)
             path = quote(self.path)
-            command = f"umask go-w; mkdir -p -- {path} && cd -- {path} && tar -xmof -"
+            close = "{ chmod go-rwx . || :; } && " * holds_key(self._spec)  # The script has it.
+            command = f"umask go-w; mkdir -p -- {path} && cd -- {path} && {close}tar -xmof -"
             reply = await self._transport.run(command, stdin=archive, timeout_s=None)
         if reply.returncode and _NOT_WRITABLE.search(reply.stderr):
             words = reply.stderr.strip().splitlines()[0]

@@ -148,6 +148,8 @@ class History(msgspec.Struct, omit_defaults=True):
     """The first of each kind."""
     earlier_specs: dict[str, Spec] = {}
     """A root's, by their invocations."""
+    starts_over: int = 0
+    """How many of its openings have said so."""
 
     @property
     def is_terminal(self) -> bool:
@@ -427,6 +429,7 @@ class History(msgspec.Struct, omit_defaults=True):
         if not record.is_handover:
             self.pause_wanted, self.warnings = False, []
         self.validating = {}
+        self.starts_over += record.starts_over
         if record.outcome is None:
             self.success = None
         if record.from_scratch:

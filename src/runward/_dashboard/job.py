@@ -10,6 +10,7 @@ from runward._model.spec import JobSpec
 from runward._present.reasons import spans
 from runward._store.files import names_in
 from runward._store.snapshot import Snapshot
+from runward._values.keys import script_without_keys
 
 MAX_OUTPUTS = 1000
 
@@ -39,7 +40,7 @@ def job_of(storage: Storage, snapshot: Snapshot) -> Job | None:
         return None
     names = names_in(folder.outputs) if storage.holds(folder.outputs) else []
     listed = names[:MAX_OUTPUTS]
-    script = (spec.script or b"").decode(errors="replace")
+    script = script_without_keys((spec.script or b"").decode(errors="replace"))
     place = folder.locate(folder.outputs.name)
     return Job(spec, script, listed, len(names) - len(listed), place, _outcomes(snapshot))
 

@@ -47,6 +47,8 @@ class Opened(Data, frozen=True, tag="Opened"):
     """A child run's first record has its parent's name, and its role there."""
     is_handover: bool = False
     """Only the controller is another, so a pause and the warnings stand."""
+    starts_over: bool = False
+    """The attempts to come don't go on from the earlier ones, so trackers keep them apart."""
 
 
 class Moved(Data, frozen=True, tag="Moved"):

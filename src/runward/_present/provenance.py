@@ -14,7 +14,7 @@ from runward._model.spec import JobSpec, RootSpec, Script, Spec, TrialSpec, invo
 from runward._store import provenance
 from runward._store.snapshot import Snapshot
 from runward._values import placeholders
-from runward._values.keys import without_keys
+from runward._values.keys import config_without_keys, without_keys
 from runward._values.metrics import thaw
 
 
@@ -71,7 +71,7 @@ def provenance_of(snapshot: Snapshot) -> list[Provenance]:
             [attempt] if attempt else [],
             root,
             command_of(snapshot, attempt),
-            own.config,
+            config_without_keys(own.config),
             checkout(invocation.id) if invocation else None,
             [nodes[key] for key in sorted(nodes) if key[1] or _is_alone(key, nodes)],
         )

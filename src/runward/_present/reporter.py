@@ -34,6 +34,7 @@ from runward._protocol.controller import Lines, Progress
 from runward._store import files
 from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
+from runward._values.keys import config_without_keys
 from runward._values.metrics import brief, kinds
 from runward._values.words import counted, duration
 
@@ -212,9 +213,8 @@ class Reporter:
             case r.TurnEnded(_, row):
                 self._log(run, f"paused by the scheduler at report {row.report}")
             case r.CloneStarted(donor, manifest, mutated=mutated):
-                self._log(
-                    run, f"cloning {donor}'s {manifest.name}, with {brief(mutated.config, 20)}"
-                )
+                config = brief(config_without_keys(mutated.config), 20)
+                self._log(run, f"cloning {donor}'s {manifest.name}, with {config}")
             case r.ValidationStarted(index):
                 kept = self._tree[run].checkpoints.get(index)
                 name = kept.manifest.name if kept else f"checkpoint {index}"

@@ -10,6 +10,7 @@ from runward._model.faults import Failure
 from runward._model.reports import Metrics
 from runward._model.spec import TrialSpec
 from runward._model.states import State
+from runward._values.keys import config_without_keys
 from runward._values.metrics import brief_value, flatten
 
 MAX_CLUES = 3
@@ -49,7 +50,8 @@ def parameters(trial: History) -> dict[str, Any]:
 
 
 def flat(config: Metrics) -> dict[str, Any]:
-    return {key.removeprefix("train_loop_config/"): x for key, x in flatten(config).items()}
+    shown = flatten(config_without_keys(config))
+    return {key.removeprefix("train_loop_config/"): x for key, x in shown.items()}
 
 
 def _clues(failed: list[dict[str, Any]], finished: list[dict[str, Any]]) -> list[str]:

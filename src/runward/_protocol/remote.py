@@ -37,6 +37,8 @@ class Look(Data, frozen=True, tag="Look"):
 class Found(Data, frozen=True, tag="Found"):
     path: str
     identity: str
+    is_private: bool = False
+    """Only its owner can enter the run's folder, as its journal may have a key."""
 
 
 class Looked(Data, frozen=True):

@@ -41,7 +41,7 @@ def look(request: p.Look) -> Generator[p.Found | p.Piece, None, p.Looked]:
     snapshot = earlier.refreshed() if earlier and is_same else Snapshot.read(folder)
     snapshot = _last[folder.root] = with_successor(snapshot)
     held, settled = (request.held, request.settled) if is_same else ({}, {})
-    yield p.Found(str(folder.root), identity)
+    yield p.Found(str(folder.root), identity, not folder.root.stat().st_mode & 0o077)
     newly_settled: dict[str, float] = {}
     for name, run in snapshot.tree.items():
         if settled.get(name) != run.updated_at:

@@ -39,6 +39,12 @@ def make_folder(path: Path, *, durably: bool = False) -> Path:
     return path
 
 
+def make_private(folder: Path) -> None:
+    """Let only its owner enter. Some filesystems have no modes to change."""
+    with suppress(OSError):
+        folder.chmod(stat.S_IMODE(folder.stat().st_mode) & ~0o077)
+
+
 def open_to_append(path: Path) -> int:
     make_folder(path.parent)
     caches.revalidate(path)  # Another host may have appended to it.

@@ -27,6 +27,7 @@ from runward._store.metrics import read_rows
 from runward._store.ranking import Ranking
 from runward._store.snapshot import Snapshot
 from runward._values.arguments import one_of
+from runward._values.keys import config_without_keys
 from runward._values.metrics import flatten, kinds, thaw
 from runward._values.unsupported import unsupported_members
 from runward.runs import _html as html
@@ -226,7 +227,7 @@ class Result:
             f"{Path(self.path).name} {self.status}",
             html.facts({"error": self.error, "path": self.path, "checkpoint": latest}),
             html.values("metric", self.metrics),
-            html.values("config", self.config),
+            html.values("config", config_without_keys(flatten(self.config or {}))),
             html.table(["checkpoint, best first", *names], checkpoints, len(kept)),
             html.table(["failed validation", "cause"], failures.items(), len(failures)),
         )

@@ -101,6 +101,7 @@ class CallbackListener:
             report=news.report,
             time=news.time,
             run_id=run_id_of(news),
+            _starts_over=news.starts_over,
             train_loop_config=thaw(spec.config) if spec else None,
             scaling_config=_scaling(spec.resources) if spec else None,
             run_config=self.run_config,

@@ -126,6 +126,7 @@ class RunContext:
     train_loop_config: dict[str, Any] | None = field(repr=False)
     scaling_config: ScalingConfig | None = field(repr=False)
     run_config: RunConfig = field(repr=False)
+    _starts_over: int = field(default=0, repr=False, compare=False)
 
     def get_run_config(self) -> RunConfig:
         return self.run_config

@@ -7,6 +7,10 @@ come late and out of order, have a log of their own.
 
 import importlib.util
 import io
+import itertools
+import os
+import re
+import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +23,8 @@ from runward._store.folder import StrPath, absolute
 from runward._values.metrics import flatten, number
 from runward._values.words import needs_extra
 from runward.train._run_config import RunContext, UserCallback
+
+_OURS = re.compile(r"events\.out\.tfevents\.\d{10}\.\d{6}\.([0-9a-f]+(?:-\d+)?)")
 
 
 class TensorBoardCallback(UserCallback):
@@ -62,9 +68,12 @@ class TensorBoardCallback(UserCallback):
             self._runs.pop(run_context.path, None)
 
     def _logs(self, run: RunContext) -> "_RunLogs":
-        if run.path not in self._runs:
+        key = run.run_id + f"-{run._starts_over}" * bool(run._starts_over)
+        if run.path not in self._runs or self._runs[run.path].key != key:
             folder = self._log_dir / run.name if self._log_dir else Path(run.path, "tensorboard")
-            self._runs[run.path] = _RunLogs(folder, run.run_id)
+            if aside := _move_others_aside(folder, key):
+                print(f"runward: the earlier logs of {run.name} are in {aside}", file=sys.stderr)
+            self._runs[run.path] = _RunLogs(folder, key)
         return self._runs[run.path]
 
 
@@ -84,11 +93,12 @@ def _point(run: RunContext, metrics: dict[str, Any]) -> _Point:
 class _RunLogs:
     """One run's two logs. No file is kept open, since a sweep may have thousands of trials."""
 
-    def __init__(self, folder: Path, run_id: str) -> None:
-        name = f"events.out.tfevents.{time.time():017.6f}.{run_id}"  # They are read in name order.
+    def __init__(self, folder: Path, key: str) -> None:
+        self.key = key
+        name = f"events.out.tfevents.{time.time():017.6f}.{key}"  # They are read in name order.
         self._train, self._validation = folder / "train" / name, folder / "validation" / name
         self._attempt = 0
-        self._validated = _read(sorted(self._validation.parent.glob(f"*.{run_id}")))
+        self._validated = _read(sorted(self._validation.parent.glob(f"*.{key}")))
 
     def add_report(self, attempt: int, point: _Point) -> None:
         if is_new := attempt != self._attempt:  # A trial may be starting over.
@@ -101,6 +111,18 @@ class _RunLogs:
         later = [other for other in self._validated if other.step > point.step]
         self._validated.insert(len(self._validated) - len(later), point)
         _append(self._validation, [point, *later], new_session=True)
+
+
+def _move_others_aside(folder: Path, key: str) -> Path | None:
+    """TensorBoard would draw one curve from these logs and those of an earlier run or start."""
+    logs = (*folder.glob("train/*"), *folder.glob("validation/*"))
+    if not (others := [x for x in logs if (found := _OURS.fullmatch(x.name)) and found[1] != key]):
+        return None
+    names = (folder.with_name(f"{folder.name}.{number}") for number in itertools.count(1))
+    aside = next(itertools.filterfalse(os.path.lexists, names))
+    for path in others:
+        path.rename(files.make_folder(aside / path.parent.name) / path.name)
+    return aside
 
 
 def _before(step: int, points: list[_Point]) -> list[_Point]:

@@ -216,7 +216,8 @@ class _RunFeed:
     def news(self, what: Happening, time: float, place: Place | None = None) -> News:
         history = self._history
         attempt, report = place or (history.next_attempt - 1, None)
-        return News(what, self._folder, history.spec, history.created_at, attempt, report, time)
+        run = self._folder, history.spec, history.created_at
+        return News(what, *run, attempt, report, time, history.starts_over)
 
 
 def _start(history: History, workers: int) -> Place:

@@ -47,6 +47,8 @@ class News(Data, frozen=True):
     attempt: int
     report: int | None
     time: float
+    starts_over: int = 0
+    """How often the run had started over by then."""
 
 
 class Listener(Protocol):

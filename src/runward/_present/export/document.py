@@ -16,6 +16,7 @@ from runward._present.provenance import command_of, specs_of
 from runward._present.reasons import exit_code_of, headline, say
 from runward._present.views import view_of
 from runward._store.snapshot import Snapshot
+from runward._values.keys import config_without_keys
 from runward._values.metrics import thaw
 
 SCHEMA = 1
@@ -74,7 +75,7 @@ def _outline(snapshot: Snapshot) -> dict[str, Any]:
         "status": snapshot.status,
         "detail": view.detail(),
         "exit_code": msgspec.to_builtins(exit_code_of(run.final_outcome)),
-        "config": thaw(snapshot.config, str),
+        "config": thaw(config_without_keys(snapshot.config), str),
         "metrics": thaw(view.metrics(), str),
     }
 
@@ -91,7 +92,7 @@ def _attempt(snapshot: Snapshot, attempt: Attempt) -> dict[str, Any]:
         }
     return {
         "number": attempt.number,
-        "config": thaw(specs_of(snapshot, attempt)[1].config, str),
+        "config": thaw(config_without_keys(specs_of(snapshot, attempt)[1].config), str),
         "command": command_of(snapshot, attempt),
         "invocation": attempt.invocation or None,
         "started_at": attempt.started_at,

@@ -15,6 +15,7 @@ from runward._present.reasons import headline, say
 from runward._present.views.base import Fact, View, progress_of, validation_facts
 from runward._present.views.sweep import lineage_facts
 from runward._store.ranking import Ranking
+from runward._values.keys import config_without_keys
 from runward._values.metrics import brief, thaw
 from runward._values.words import counted
 
@@ -92,7 +93,7 @@ class TrialView(TrainingView):
             {
                 "trial": stage.trial,
                 "first_report": stage.first_report,
-                "config": thaw(stage.config, str),
+                "config": thaw(config_without_keys(stage.config), str),
             }
             for stage in lineage(self.snapshot.tree, self.folder.run)
         ]

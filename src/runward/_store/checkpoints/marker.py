@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from runward._core import ownership
 from runward._core.experiment import Part, described, setting_of
+from runward._core.keys import experiment_without_keys
 from runward._core.ownership import FRESH, Conflict, Owner, Refusal
 from runward._model.errors import RunwardError, StorageError
 from runward._model.records import ROOT
@@ -36,7 +37,8 @@ def write(bucket: Bucket, owner: Owner) -> None:
 
 
 def claimant(folder: Folder, spec: TrainSpec) -> Owner:
-    return Owner(spec.token, spec.experiment, os.uname().nodename, str(folder.root))
+    experiment = experiment_without_keys(spec.experiment)
+    return Owner(spec.token, experiment, os.uname().nodename, str(folder.root))
 
 
 def fresh_urls(bucket: Bucket) -> list[str]:
@@ -124,7 +126,7 @@ def claim(root: Bucket, folder: Folder, spec: TrainSpec) -> None:
 
 def _claim_for_trial(bucket: Bucket, sweep: Owner, spec: TrainSpec) -> None:
     """A recovered sweep's searcher may give this number to another config."""
-    shown = described(Part.CONFIG, spec.config or {})
+    shown = experiment_without_keys(described(Part.CONFIG, spec.config or {}))
     config = {key: "an object" if " at 0x" in text else text for key, text in shown.items()}
     owner, mine = read(bucket), replace(sweep, experiment=config, former=())
     changes = ownership.unallowed(owner, mine) if owner and owner.token != mine.token else ()
