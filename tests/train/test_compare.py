@@ -105,3 +105,38 @@ def test_every_kind_of_run_has_the_tags_of_its_last_start(lab):
     assert (lab.export("job")["tags"], len(runs.dataframe())) == (["x", "y"], 2)
     with pytest.raises(UsageError, match="a tag is"):
         train.RunConfig(tags=["a\nb"])
+
+
+def test_a_config_file_counts_although_no_argument_names_it(lab):
+    lab.write("from runward import train; train.report({'loss': int(open('c.yaml').read())})")
+    for name, size in {"a": "8", "b": "64", "c": "64"}.items():
+        lab.write(size, "c.yaml")
+        lab.cli("run", "--name", name, "main.py", "--lr", "1")
+    lab.cli("run", "--name", "c", "main.py", "--lr", "1")
+    a, b, c = runs.dataframe()["config/c.yaml"]
+    assert a != b == c
+    assert cells(lab.cli("compare", "*", "--group-by", "lr"))[1][-1] == "c.yaml, repeats (b, c)"
+
+
+def test_results_from_before_an_edit_are_not_credited_to_the_new_code(lab):
+    lab.write(
+        """
+        import tempfile
+        from model import OFFSET
+        from runward import train
+
+        if not train.get_checkpoint():
+            train.report({"loss": OFFSET}, train.Checkpoint(tempfile.mkdtemp(dir=".")))
+        """
+    )
+    lab.write("OFFSET = 1", "model.py")
+    lab.cli("run", "--name", "a", "main.py")
+    assert "edited" not in lab.cli("run", "--name", "a", "main.py").output
+    lab.write("OFFSET = 22", "model.py")
+    assert (
+        "To train anew with this code: --fresh" in lab.cli("run", "--name", "a", "main.py").output
+    )
+    lab.cli("run", "--name", "b", "main.py")
+    compared = lab.cli("compare", "a", "b")
+    assert [row[2] for row in cells(compared)[:3]] == ["CODE", "version 1", "version 2"]
+    assert "edited on the way in a:" in compared.output

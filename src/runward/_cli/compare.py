@@ -42,9 +42,8 @@ def compare(
     shown = comparison.columns_for(runs, metrics)
     table = comparison.grouped(runs, keys, shown) if keys else comparison.table(runs, shown)
     click.echo("\n".join(columns(table)))
-    if len(runs) > 1 and len({*comparison.versions(runs).values()}) == 1:
-        whole = all(run.all_code for run in runs)
-        click.echo("\nThe code is the same." if whole else "\nThe main file is the same.")
+    if remarks := list(comparison.remarks(runs)):
+        click.echo("\n".join(["", *remarks]))
     left_out = [x for x in comparison.metric_names(runs) if all(x != c.metric for c in shown)]
     if left_out and not metrics:
         click.echo(f"For --metric, there are also: {', '.join(left_out)}")

@@ -18,10 +18,11 @@ from runward._core.ownership import Conflict, Refusal
 from runward._core.tree import RunTree
 from runward._model.errors import UsageError
 from runward._model.records import ROOT
-from runward._model.spec import RootSpec, TrainSpec, WithWorkers
+from runward._model.spec import RootSpec, Spec, TrainSpec, WithWorkers
 from runward._model.states import State
 from runward._present.next_step import anew, resume_sees_fix
 from runward._store.checkpoints import marker
+from runward._store.code.source import edited_modules
 from runward._store.format_1.experiments import comparable
 from runward._store.intent import Intent
 from runward._values.words import counted
@@ -153,16 +154,30 @@ def warnings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[str]:
         )
     found = changes_of(intent, tree)
     finished = sum(trial.state is State.FINISHED for trial in tree.trials.values())
+    done = run.tasks.done if run.tasks else 0
     if found and run.latest:
         yield f"the experiment has changed since {run.latest.name} was made: {listed(found)}"
     elif found and finished:
         yield f"{counted(finished, 'trial')} finished before this change: {listed(found)}"
-    elif (done := run.tasks.done if run.tasks else 0) and (
-        found or is_edited(*comparable(run.spec, spec))
-    ):
-        change = (
-            f"this change: {listed(found)}" if found else "the code was edited, and still count"
-        )
-        yield f"{counted(done, 'task')} ended before {change}"
-    elif finished and spec.training and is_edited(*comparable(run.spec, spec)):
+    elif found and done:
+        yield f"{counted(done, 'task')} ended before this change: {listed(found)}"
+    elif done and _has_other_code(intent, run.spec, spec):
+        yield f"{counted(done, 'task')} ended before the code was edited, and still count"
+    elif finished and _has_other_code(intent, run.spec, spec):
         yield f"{counted(finished, 'trial')} finished before the code was edited, and still count"
+    elif run.latest and run.state is State.FINISHED and _has_other_code(intent, run.spec, spec):
+        assert spec.training is not None
+        yield (
+            f"{run.latest.name} is from before the code was edited, and the run had finished. "
+            f"To train anew with this code: {_options(spec.training, ())[-1]}"
+        )
+
+
+def _has_other_code(intent: Intent, old: Spec, new: RootSpec) -> bool:
+    if not (old.training and new.training):
+        return False
+    before, now = old.training.origin, new.training.origin
+    has_new_snapshot = before.source != now.source
+    return is_edited(*comparable(old, new)) or (
+        has_new_snapshot and bool(edited_modules(before, intent.folder))
+    )

@@ -3,7 +3,8 @@
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from runward._model.errors import UsageError
@@ -42,10 +43,26 @@ def differing(runs: Sequence[Summary]) -> list[str]:
 
 def versions(runs: Sequence[Summary]) -> dict[Summary, int]:
     """By run, a number that those with the same code share."""
-    is_whole = all(run.all_code for run in runs)
-    codes = {run: run.all_code if is_whole else run.main_code for run in runs}
+    is_whole = has_all_code(runs)
+    codes = {run: _code(run, is_whole) for run in runs}
     order = list(dict.fromkeys(codes.values()))
     return {run: order.index(code) + 1 for run, code in codes.items()}
+
+
+def has_all_code(runs: Sequence[Summary]) -> bool:
+    return all(version.whole for run in runs for version in run.code)
+
+
+def _code(run: Summary, is_whole: bool) -> tuple[str | None, ...]:
+    return tuple(dict.fromkeys(each.whole if is_whole else each.main for each in run.code))
+
+
+def remarks(runs: Sequence[Summary]) -> Iterator[str]:
+    """What a table leaves unsaid about the code."""
+    if len(runs) > 1 and len({*versions(runs).values()}) == 1:
+        yield "The code is the same." if has_all_code(runs) else "The main file is the same."
+    if edited := [run.name for run in runs if len(run.code) > 1]:
+        yield f"The code was edited on the way in {_listed(edited)}: see runward show."
 
 
 def metric_names(runs: Sequence[Summary]) -> list[str]:
@@ -98,6 +115,8 @@ def grouped(
     for group in groups.values():
         done = [run for run in group if run.status == "FINISHED"]
         over = differing(done) + ["the code"] * (len({*versions(done).values()}) > 1)
+        if repeats := _repeats(done):
+            over.append(f"repeats ({_listed(repeats)})")
         rows.append(
             [
                 *(setting(group[0], key) for key in keys),
@@ -107,6 +126,14 @@ def grouped(
             ]
         )
     return rows
+
+
+def _repeats(runs: Sequence[Summary]) -> list[str]:
+    """Those that differ in nothing from another, as after `--fresh`."""
+    names, code = differing(runs), versions(runs)
+    keys = {run: (code[run], *(_key(run, name) for name in names)) for run in runs}
+    times = Counter(keys.values())
+    return [run.name for run in runs if times[keys[run]] > 1]
 
 
 def setting(run: Summary, name: str) -> str:

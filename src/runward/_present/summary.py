@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from runward._core.experiment import INPUTS, SOURCE, Part, arguments_by_name
+from runward._core.experiment import Part, arguments_by_name
 from runward._model.reports import Metrics
 from runward._model.spec import JobSpec, Objective, SweepSpec, TrialSpec
-from runward._store.code.contents import digest_of
+from runward._present.code_versions import Version, versions_of
+from runward._store.code.uses import Uses
 from runward._store.snapshot import Snapshot
-from runward._values.fingerprint import digest
 from runward._values.metrics import flatten, thaw
+from runward._values.placeholders import names_in
 
 _CAPTURED = (Part.FIELD, Part.CLOSURE, Part.VARIABLE)
 
@@ -47,12 +48,14 @@ class Summary:
         if isinstance(spec, JobSpec):
             return script_settings(spec.argv)
         found: dict[str, Any] = {}
+        uses = Uses(spec, self._snapshot.folder)
         for key, text in spec.experiment.items():
             part, _, name = key.partition(":")
-            is_input = part == Part.CONTENT and name in spec.experiment.get(INPUTS, "").split("\n")
-            if is_input or part in (*_CAPTURED, Part.CONFIG):
+            if (part == Part.CONTENT and uses.is_input(name)) or part in (*_CAPTURED, Part.CONFIG):
                 found[name] = _literal(text)
-        found |= script_settings((spec.command or ())[1:])
+        given = script_settings((spec.command or ())[1:])
+        is_template = isinstance(own, SweepSpec)
+        found |= {k: v for k, v in given.items() if not (is_template and names_in([str(v)]))}
         for config in (spec.config, own.config if isinstance(own, TrialSpec) else None):
             for name, value in flatten(thaw(config or {})).items():
                 found[name.removeprefix("train_loop_config/")] = value
@@ -77,21 +80,8 @@ class Summary:
         return [*(root.objectives if isinstance(root, SweepSpec) else ()), *filter(None, [kept_by])]
 
     @cached_property
-    def main_code(self) -> str:
-        """A digest of the script, or of the file that has the function."""
-        spec = self._snapshot.settings
-        if isinstance(spec, JobSpec):
-            return digest(repr((spec.script, sorted(spec.contents.values()))))
-        return spec.experiment.get(SOURCE, "")
-
-    @cached_property
-    def all_code(self) -> str | None:
-        """A digest of the snapshot's modules too, if the run has one on this machine."""
-        spec, folder = self._snapshot.settings, self._snapshot.folder
-        if isinstance(spec, JobSpec) or not spec.origin.source or folder.mirror:
-            return None
-        files = (folder.code / spec.origin.source).rglob("*.py")
-        return digest(repr((self.main_code, sorted((x.name, digest_of(str(x))) for x in files))))
+    def code(self) -> list[Version]:
+        return versions_of(self._snapshot)
 
     def _reports(self) -> Iterator[Metrics]:
         run = self._snapshot.run

@@ -18,13 +18,14 @@ from runward._remote.pieces import held_of, inside, unpack
 from runward._remote.sites import name_there, site_at
 from runward._store import files
 from runward._store.checkpoints import deleted
+from runward._store.code.frozen.copies import USES
 from runward._store.folder import Folder
 from runward._store.mirror import RECORD, Mirror, Site, read_mirror
 from runward._store.removal import OF_RESULTS
 
 _MIRRORED = re.compile(
     rf"journal/\d{{6}}\.jsonl|results/({OF_RESULTS})|provenance/[0-9a-f]+\.json"
-    r"|([^/]+/)?(error\.txt|metrics/rank-\d+\.jsonl|logs/[^/]+)"
+    rf"|code/{re.escape(USES)}|([^/]+/)?(error\.txt|metrics/rank-\d+\.jsonl|logs/[^/]+)"
 )
 CURSORS = ("settled.json", "settled-whole.json")
 """Where updates note the ended runs that they have in full: without the logs, and with them."""
@@ -33,7 +34,8 @@ CURSORS = ("settled.json", "settled-whole.json")
 def mirrored_files(folder: Folder, *, is_whole: bool) -> Iterator[Path]:
     """Those of one run of a journal, on either host. Some may not exist."""
     yield from (folder.errors, folder.metrics(0))
-    yield from folder.provenance.glob("*.json") if folder.run == ROOT else ()
+    if folder.run == ROOT:
+        yield from (folder.code / USES, *folder.provenance.glob("*.json"))
     parents = [folder.metrics(0).parent, folder.logs, *[folder.results] * (folder.run == ROOT)]
     for parent in parents if is_whole else ():
         names = sorted(files.without_drafts(files.names_in(parent)))  # A map's log comes first.

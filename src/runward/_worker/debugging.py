@@ -15,7 +15,7 @@ CONSOLE_WAIT_S = 0.3
 """The controller takes its lines of status off the screen in this time."""
 
 
-def install(rank: int, tell: Callable[[bool], None]) -> None:
+def install(who: str, tell: Callable[[bool], None]) -> None:
     """`tell` hears when the prompt opens and closes. `PYTHONBREAKPOINT` has the last word."""
     terminal, pid = os.environ.pop(TERMINAL_VARIABLE, ""), os.getpid()
 
@@ -26,7 +26,7 @@ def install(rank: int, tell: Callable[[bool], None]) -> None:
                 "foreground, or set PYTHONBREAKPOINT=0 to pass over it"
             )
         debugger = _debugger(terminal, tell if os.getpid() == pid else lambda _: None)
-        debugger.prompt = f"(Pdb, rank {rank}) "
+        debugger.prompt = f"(Pdb, {who}) "
         debugger.set_trace(sys._getframe(1))
 
     if not os.environ.get("PYTHONBREAKPOINT"):

@@ -15,6 +15,7 @@ from runward._model.errors import UsageError
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
 from runward._model.reasons import Why
+from runward._model.records import ROOT
 from runward._model.spec import Script
 from runward._protocol.worker import STACK_SIGNAL, Launch
 from runward._store.code.frozen import children
@@ -112,7 +113,9 @@ def _set_up(session: Session) -> None:
     sys.path[:] = search_path(origin, session.folder, sys.path)
     sys.argv[:] = [""]
     reseed()
-    debugging.install(launch.rank, lambda on: session.link.send(Debugging(launch.rank, on)))
+    trial = f" of {session.folder.run}" * (session.folder.run != ROOT)
+    who = f"rank {launch.rank}{trial}"
+    debugging.install(who, lambda on: session.link.send(Debugging(launch.rank, on)))
     if launch.spec.is_script and "torch" in sys.modules:
         keep_off_dns()
     os.chdir(working_directory(origin, session.folder))

@@ -104,6 +104,14 @@ def holds_only_copies(mirror: Path) -> bool:
     return (mirror / copies.INDEX).exists() and not (mirror / copies.INHABITED).exists()
 
 
+def edited_modules(origin: Origin, folder: Folder) -> list[str]:
+    """The project's Python files that differ from the snapshot's copies."""
+    mirror = mirror_of(origin, folder)
+    index = copies.read_index(mirror) if mirror else None
+    modules = (path for path in (index["sizes"] if index else ()) if path.endswith(".py"))
+    return [path for path in modules if copies.read(path) != copies.read(f"{mirror}{path}")]
+
+
 def retire(mirror: Path) -> None:
     """Leave only the copies. Other snapshots would take its marks for another run's."""
     for name in _MARKS:
