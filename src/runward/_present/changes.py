@@ -14,6 +14,7 @@ from runward._core.experiment import (
     is_edited,
     setting_of,
 )
+from runward._core.keys import text_without_keys
 from runward._core.ownership import Conflict, Refusal
 from runward._core.tree import RunTree
 from runward._model.errors import UsageError
@@ -122,10 +123,11 @@ def _told(difference: Difference) -> str:
         Part.CONTEXT: "the {} that starts it",
     }.get(difference.part, "the variable {}")
     subject = subject.format(difference.name)
+    key = difference.part.key(difference.name)
+    old, new = (_shown(text_without_keys(key, x or "")) for x in (difference.old, difference.new))
     if difference.old is None or difference.new is None:
-        value = _shown(difference.old or difference.new or "")
+        value = old or new
         return f"{subject} {'is new' if difference.old is None else 'is gone'} ({value})"
-    old, new = _shown(difference.old), _shown(difference.new)
     return f"{subject} was {old} and is now {new}" if old != new else f"{subject} has changed"
 
 

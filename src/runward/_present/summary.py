@@ -13,6 +13,7 @@ from runward._model.spec import JobSpec, Objective, SweepSpec, TrialSpec
 from runward._present.code_versions import Version, versions_of
 from runward._store.code.uses import Uses
 from runward._store.snapshot import Snapshot
+from runward._values.keys import config_without_keys, without_keys
 from runward._values.metrics import flatten, thaw
 from runward._values.placeholders import names_in
 
@@ -61,6 +62,7 @@ class Summary:
                 found[name.removeprefix("train_loop_config/")] = value
         if start := spec.start_from:
             found["start_from"] = f"{start.asked} {start.version[:7]}".strip()
+        found = config_without_keys(found)
         need = own.resources if isinstance(own, TrialSpec) else spec.resources
         return {"workers": f"{need.fewest}:{need.workers}" if need.fewest else need.workers} | found
 
@@ -94,7 +96,7 @@ class Summary:
 def script_settings(words: tuple[str, ...]) -> dict[str, Any]:
     return {
         f"argument {name}" if name.isdigit() else name: _number(" ".join(given)) if given else True
-        for name, given in arguments_by_name(words).items()
+        for name, given in arguments_by_name(without_keys(words)).items()
     }
 
 

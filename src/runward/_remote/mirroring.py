@@ -122,6 +122,8 @@ class _Update:
                 self._mirror, self._settled = Mirror(self._site, item.path, item.identity), {}
                 self._record()
             self._mirror = msgspec.structs.replace(self._mirror, site=self._site, path=item.path)
+            if item.is_private:
+                files.make_private(root)
             return
         path, data = inside(root, item.name), unpack(item.packed)
         if not (self._mirror and is_mirrored(item.name)):
