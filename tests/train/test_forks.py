@@ -1,5 +1,6 @@
 """Runs that start from another's checkpoint."""
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -168,3 +169,78 @@ def test_a_state_goes_on_whole_or_takes_the_weights_alone():
     weight = run("base", seed=0, n=3)[1]
     assert run("whole", "base", seed=0, n=6) == ((3, weight, True), run("plain", seed=0, n=6)[1])
     assert run("weights", "base", seed=1, n=2, parts=["model"])[0] == (0, 100, False)
+
+
+def test_a_chain_is_refused_once_its_source_has_another_checkpoint(lab, capsys):
+    def pre(steps, **settings):
+        def loop(config):
+            state = State()
+            list(state.batches([1], max_steps=config["steps"]))
+            state.report({})
+
+        fit(loop, "pre", cls=TorchTrainer, config={"steps": steps}, **settings)
+
+    def given():
+        return json.loads(Path(train.get_checkpoint().path, "state.json").read_text())["step"]
+
+    def post(**settings):
+        return fit(given, "post", start_from="pre", after="pre", **settings).return_value
+
+    for _ in range(2):
+        pre(1)
+        assert post() == fit(given, "loose", start_from="pre").return_value == 1
+    assert "own copy" not in capsys.readouterr().err
+
+    pre(2, allow_changes=True)
+    with pytest.raises(UsageError, match=r"(?s)another experiment.*another checkpoint.*fresh=True"):
+        post()
+    assert fit(given, "loose", start_from="pre").return_value == 1
+    assert "loose began with its own copy of pre, which has another" in capsys.readouterr().err
+    assert [post(allow_changes=["start_from"]), post(), post(fresh=True)] == [1, 1, 2]
+
+    assert "deleted or replaced" not in lab.cli("show", "post").output
+    pre(2, fresh=True)
+    with pytest.raises(UsageError, match="another experiment"):
+        post()
+    assert "deleted or replaced" in lab.cli("show", "post").output
+
+
+SCORED = """
+import tempfile
+from runward import train
+
+for step, loss in enumerate([3, 1, 2] if train.get_checkpoint() is None else []):
+    with tempfile.TemporaryDirectory() as folder:
+        open(f"{folder}/step", "w").write(str(step))
+        train.report({"loss": loss}, train.Checkpoint(folder))
+"""
+
+
+def test_a_script_s_metric_makes_a_best_checkpoint_and_is_read_if_printed(lab):
+    lab.write(SCORED)
+    ranked = ("--metric", "loss", "--mode", "min")
+    lab.cli("run", "--name", "base", "main.py")
+    advice = lab.cli("gc", "base", "-y", expect=2).output
+    assert ("--metric" in advice, "--keep" in advice) == (True, False)
+    lab.cli("run", "--name", "base", *ranked, "main.py")
+    lab.cli("gc", "base", "-y")
+    assert [x["loss"] for _, x in runs.get("base").result().best_checkpoints] == [2, 1]
+    assert fit(step_given, "fork", start_from="base:best").return_value == {"step": 1}
+
+    lab.write("print('loss: 0.25')")
+    assert "together" in lab.cli("run", *ranked[:2], "main.py", expect=2).output
+    lab.cli("run", "--name", "plain", *ranked, "main.py")
+    assert runs.get("plain").result().metrics["loss"] == 0.25
+
+
+def test_a_trial_s_best_is_the_same_to_start_from_to_fetch_and_to_keep(lab):
+    def loop(config):
+        for step, loss in enumerate([3, 1, 2]):
+            train.report({"loss": loss}, saved(step=step))
+
+    config = tune.TuneConfig(metric="loss", mode="min")
+    tune.Tuner(loop, tune_config=config, run_config=train.RunConfig("sweep")).fit()
+    lab.cli("gc", "sweep", "--keep", "best", "-y")
+    for at, name in enumerate(["sweep", "sweep/trial_00000"]):
+        assert fit(step_given, f"fork-{at}", start_from=f"{name}:best").return_value == {"step": 1}
+        assert Path(runs.get(name).fetch(best=True), "step").read_text() == "1"

@@ -8,15 +8,23 @@ from msgspec.structs import replace
 
 from runward._cli import completion
 from runward._cli.launch import Launch, LaunchCommand, launch_options
-from runward._model.spec import Origin, TrainSpec
+from runward._model.errors import UsageError
+from runward._model.reports import Mode
+from runward._model.spec import Objective, Origin, Printout, RetentionPolicy, TrainSpec
 from runward._store.intent import Intent
 
 
 @click.command(cls=LaunchCommand, context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--metric", metavar="NAME", help="What the best checkpoint is chosen on. It may be printed."
+)
+@click.option("--mode", type=click.Choice(["min", "max"]), help="For the metric.")
 @launch_options
 @click.argument("script", shell_complete=completion.files)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.files)
-def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
+def run(
+    script: str, arguments: tuple[str, ...], metric: str | None, mode: Mode | None, **options: Any
+) -> None:
     """Run a script on several workers, as torchrun does. Options go before the script.
 
     Exits 0 for FINISHED, 1 for ERRORED and 130 for ABORTED.
@@ -32,6 +40,11 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
 
     launch = Launch(**options)
     (backend, resources), task = launch.placed(), launch.script([script, *arguments])
+    objective = Objective(metric, mode) if metric and mode else None
+    if objective:
+        task = replace(task, printout=Printout((objective.metric,)))
+    elif metric is not None or mode:
+        raise UsageError("give --metric and --mode together, as in --metric val_loss --mode min")
     callbacks = callbacks_code(RunConfig(callbacks=launch.callbacks))
     settings = TrainSpec(
         task,
@@ -39,6 +52,7 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
         resources,
         launch.retry,
         launch.hang_timeout_s,
+        RetentionPolicy(objective=objective),
         backend=backend_spec(backend),
         callbacks_code=callbacks.name if callbacks else None,
     )

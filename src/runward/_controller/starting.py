@@ -5,12 +5,11 @@ from msgspec.structs import replace
 from runward._model.errors import UsageError
 from runward._model.spec import StartingPoint
 from runward._store import files
-from runward._store.choosing import chosen_checkpoint
+from runward._store.choosing import chosen_checkpoint, none_is_best, version_of
 from runward._store.code.pickles import save_all
 from runward._store.code.starting import StartingFiles
 from runward._store.folder import Folder
 from runward._store.snapshot import Snapshot
-from runward._values.fingerprint import digest
 
 BEST = ":best"
 
@@ -26,7 +25,7 @@ def check_source(asked: str, source: Snapshot) -> None:
     if source.kind == "sweep" and not is_best:
         raise UsageError(f"{name} is a sweep: start from {name}{BEST}, or name a trial")
     if source.kind == "train" and is_best and not source.retention.objective:
-        raise UsageError(f"{name} has no checkpoint_score_attribute, so no checkpoint is best")
+        raise none_is_best(source)
 
 
 def start_in(asked: str, source: Snapshot) -> Start:
@@ -34,8 +33,7 @@ def start_in(asked: str, source: Snapshot) -> Start:
     source, kept = chosen_checkpoint(source, is_best=(is_best := asked.endswith(BEST)))
     manifest, folder = kept.manifest, source.folder
     start, held = start_with(asked, _files_at(folder, manifest.location))
-    version = digest(f"{source.training.token} {folder.run} {manifest.index}")
-    start = replace(start, version=version, is_aside=not manifest.is_resumable)
+    start = replace(start, version=version_of(source, kept), is_aside=not manifest.is_resumable)
     if start.is_aside and not is_best and (earlier := source.present().latest):
         held.append(_files_at(folder, earlier.location))
         start = replace(start, resume_code=held[-1].name)

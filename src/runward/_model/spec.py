@@ -38,7 +38,7 @@ class Function(Data, frozen=True, tag="Function"):
 
 
 class Printout(Data, frozen=True):
-    """Which metrics a sweep needs of a script, and how they are found in what it prints."""
+    """Which metrics are needed of a script, and how they are found in what it prints."""
 
     metrics: tuple[str, ...]
     pattern: str | None = None
@@ -134,6 +134,8 @@ class StartingPoint(Data, frozen=True):
     """A `State` saved it outside its loop, where the code may have changed the parts."""
     resume_code: str | None = None
     """The copy of the earlier checkpoint from which that run would itself go on, if another."""
+    superseded_by: str = ""
+    """What the source, an awaited run, has come to give instead. It is part of the experiment."""
 
 
 class _Spec(Data, frozen=True):

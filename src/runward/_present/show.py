@@ -9,11 +9,13 @@ from collections.abc import Iterator, Sequence
 from runward._core.experiment import Part
 from runward._model.provenance import Checkout, Environment, GitProblem, Package
 from runward._model.records import Role
-from runward._model.spec import Function, JobSpec, Script, tags_of
+from runward._model.spec import Function, JobSpec, Script, StartingPoint, tags_of
 from runward._os import git
 from runward._present.provenance import Node, Provenance
 from runward._present.views.base import Fact
 from runward._present.views.sweep import lineage_facts
+from runward._store.choosing import is_at_its_source
+from runward._store.folder import is_url
 from runward._store.sizes import Size
 from runward._store.snapshot import Snapshot
 from runward._values.metrics import flatten, thaw
@@ -151,12 +153,21 @@ def _of_start(made: Provenance) -> Iterator[Fact]:
     else:
         yield "started by", UNKNOWN
     if training and (start := training.start_from):
-        yield "started from", start.asked + f" ({start.source})" * (start.source != start.asked)
+        yield "started from", _started_from(start)
     if spec and spec.awaits:
         yield "after", ", ".join(spec.awaits)
     read = [f"{x.checkpoint} in attempt {x.number}" for x in made.attempts if x.checkpoint]
     if read:
         yield "went on from", _listed(read)
+
+
+def _started_from(start: StartingPoint) -> str:
+    told = start.asked + f" ({start.source})" * (start.source != start.asked)
+    if not start.code or is_at_its_source(start):
+        return told
+    if start.version and not is_url(start.source):
+        return f"{told}, which has since been deleted or replaced"
+    return f"{told}, as it was then"
 
 
 def _of_git(checkout: Checkout | None) -> Iterator[Fact]:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from runward._core.ranking import result_checkpoint
-from runward._core.training.retention import best
 from runward._model.checkpoints import CheckpointStatus, Manifest
 from runward._model.cleaning import Extent, Keep
 from runward._model.errors import RunwardError, UsageError
@@ -23,6 +22,7 @@ from runward._store.checkpoints import deleted, inventory, marker, remote
 from runward._store.checkpoints.bucket import ONCE, Bucket
 from runward._store.checkpoints.pins import being_read, manifest_path
 from runward._store.checkpoints.store import store_for
+from runward._store.choosing import best_checkpoints, none_is_best
 from runward._store.folder import Folder, is_url
 from runward._store.journal.segments import last_holder
 from runward._store.ranking import Ranking
@@ -176,10 +176,9 @@ def _kept(part: Snapshot, keep: Collection[str]) -> set[int]:
         kept += resumable[-1:] + [x for x in resumable if not x.manifest.is_suspect][-1:]
         kept += filter(None, [result_checkpoint(run, None)])
     if "best" in keep:
-        objectives = [*ranking.objectives, *filter(None, [part.retention.objective])]
-        top = list(filter(None, (best(found, each) for each in objectives)))
+        top = best_checkpoints(part)
         if not top and len({each.manifest.index for each in kept}) < len(found):
-            raise UsageError(f"no checkpoint of {part.folder.name} has a score: use --keep last")
+            raise none_is_best(part)
         ranked = (
             result_checkpoint(run, ranking.row(part.folder.run)) if ranking.objectives else None
         )

@@ -1,7 +1,11 @@
 """From what a person gives as `start_from` to files that the new run holds itself."""
 
 import re
+import time
+from contextlib import suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from runward._controller.starting import BEST, Start, check_source, start_in, start_with
 from runward._core.succession import lasting_start, taken_start
@@ -10,6 +14,7 @@ from runward._model.errors import RunNotFoundError, RunwardError, UsageError
 from runward._model.spec import StartingPoint, TrainSpec
 from runward._model.states import State
 from runward._store import files
+from runward._store.chains import NOTHING_TO_DO_S
 from runward._store.checkpoints.checkpoint import Checkpoint
 from runward._store.code.starting import StartingFiles
 from runward._store.folder import Folder, StrPath, absolute, is_run, is_url
@@ -17,7 +22,7 @@ from runward._store.mirror import Site, site_of
 from runward._store.snapshot import Snapshot
 from runward._values.arguments import filled
 from runward.runs._elsewhere import see_earlier
-from runward.runs._reading import locate, read_afresh
+from runward.runs._reading import locate, read_afresh, say
 from runward.runs._run import Run
 
 StartFrom = StrPath | Run | Checkpoint
@@ -44,7 +49,7 @@ def starting_point(
         raise UsageError(f"{folder.name} can't start from itself: give the new run another name")
     earlier = Snapshot.read(folder).tree if is_run(folder.root) and not fresh else RunTree()
     if own := lasting_start(earlier, asked):
-        return own, []
+        return _kept(own, folder, spec), []
     try:
         return _found(asked, folder, spec)
     except RunwardError:
@@ -59,20 +64,58 @@ def _is_within(path: str, folder: Folder) -> bool:
     return is_run(own) and own in Path(absolute(path)).resolve().parents
 
 
+def _kept(own: StartingPoint, folder: Folder, spec: TrainSpec) -> StartingPoint:
+    """If an awaited source has another checkpoint by now, the launch is of another experiment."""
+    other = None
+    with suppress(RunwardError, OSError):  # It may have been deleted, or be out of reach.
+        if own.version:
+            source = _run_named(own.asked, folder, spec)
+            is_awaited = bool(_names_in_after(source, folder, spec))
+            other = _other_than(own, source, is_awaited=is_awaited)
+            own = replace(own, superseded_by=other) if is_awaited else own
+    if other != "":
+        say(
+            f"{folder.name} began with its own copy of {own.asked}, "
+            + (f"{other}. It keeps that copy" if other else "and keeps it")
+            + ": only another name or a fresh start (--fresh) takes the source's files again"
+        )
+    return own
+
+
+def _other_than(own: StartingPoint, source: Folder, *, is_awaited: bool) -> str:
+    """How the source differs from what it was. Empty if it gives the same checkpoint."""
+    until = time.monotonic() + NOTHING_TO_DO_S
+    while is_awaited and (snapshot := read_afresh(source)).tree.root.state is not State.FINISHED:
+        if snapshot.tree.root.is_terminal or time.monotonic() > until:
+            return "which has begun again and not finished"
+        time.sleep(0.2)
+    version = start_in(own.asked, read_afresh(source))[0].version
+    return "" if version == own.version else f"which has another checkpoint now (#{version[:6]})"
+
+
+def _awaited(folder: Folder, spec: TrainSpec) -> dict[Path, str]:
+    site = site_of(spec)
+    homes = [f"{site.name}:{name}" for name in spec.after] if site else spec.after
+    return {folder.root.parent / x: name for x, name in zip(homes, spec.after, strict=True)}
+
+
+def _names_in_after(source: Folder, folder: Folder, spec: TrainSpec) -> list[str]:
+    awaited = _awaited(folder, spec).items()
+    return [name for root, name in awaited if root.resolve() == source.root.resolve()]
+
+
 def _found(asked: str, folder: Folder, spec: TrainSpec) -> Start:
     site = site_of(spec)
     if is_url(asked):
         return start_with(asked, _at_url(asked, folder, site))
-    homes = [f"{site.name}:{name}" for name in spec.after] if site else spec.after
-    awaited = {folder.root.parent / x: name for x, name in zip(homes, spec.after, strict=True)}
     try:
-        source = _run_named(asked.removesuffix(BEST), folder.root.parent, site, [*awaited])
+        source = _run_named(asked, folder, spec)
     except RunNotFoundError:
         return start_with(asked, _in_folder(asked, folder, site))
     if source.root == folder.root:
         raise UsageError(f"{folder.name} can't start from itself: give the new run another name")
     snapshot = read_afresh(source)
-    names = [name for root, name in awaited.items() if root.resolve() == source.root.resolve()]
+    names = _names_in_after(source, folder, spec)
     if names and snapshot.tree.root.state is not State.FINISHED:
         check_source(asked, snapshot)
         return StartingPoint(asked, str(Path(names[0], source.run))), []
@@ -84,8 +127,9 @@ def _found(asked: str, folder: Folder, spec: TrainSpec) -> Start:
     return start_in(asked, snapshot)
 
 
-def _run_named(name: str, home: Path, site: Site | None, awaited: list[Path]) -> Folder:
+def _run_named(asked: str, folder: Folder, spec: TrainSpec) -> Folder:
     """For a launch on a host, a bare name may mean a run there, as it does in `after`."""
+    name, home, site = asked.removesuffix(BEST), folder.root.parent, site_of(spec)
     first = name.partition("/")[0]
     if site is None or ":" in first or first in ("", ".", "..", "~"):
         return locate(name, home)
@@ -93,7 +137,7 @@ def _run_named(name: str, home: Path, site: Site | None, awaited: list[Path]) ->
         there = locate(f"{site.name}:{name}", home)
     except RunNotFoundError:
         return locate(name, home)
-    if is_run(home / first) and there.root not in awaited:
+    if is_run(home / first) and there.root not in _awaited(folder, spec):
         raise UsageError(f"start_from could be {there.name} or {home / name}: say which")
     return there
 

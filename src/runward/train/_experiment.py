@@ -98,7 +98,9 @@ def of_script(
 
 
 def of_start(spec: TrainSpec) -> Experiment:
-    return described(Part.CONFIG, {"start_from": spec.start_from.asked} if spec.start_from else {})
+    start = spec.start_from
+    meant = start and ", ".join(filter(None, [start.asked, start.superseded_by]))
+    return described(Part.CONFIG, {"start_from": meant} if meant else {})
 
 
 def _script_behind(program: str) -> list[str]:
