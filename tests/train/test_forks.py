@@ -231,6 +231,8 @@ def test_a_script_s_metric_makes_a_best_checkpoint_and_is_read_if_printed(lab):
     assert "together" in lab.cli("run", *ranked[:2], "main.py", expect=2).output
     lab.cli("run", "--name", "plain", *ranked, "main.py")
     assert runs.get("plain").result().metrics["loss"] == 0.25
+    lab.cli("run", "--name", "found", *ranked, "--metric-regex", r"0\.(\d+)", "main.py")
+    assert runs.get("found").result().metrics["loss"] == 25
 
 
 def test_a_trial_s_best_is_the_same_to_start_from_to_fetch_and_to_keep(lab):

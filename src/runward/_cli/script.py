@@ -10,7 +10,7 @@ from runward._cli import completion
 from runward._cli.launch import Launch, LaunchCommand, launch_options
 from runward._model.errors import UsageError
 from runward._model.reports import Mode
-from runward._model.spec import Objective, Origin, Printout, RetentionPolicy, TrainSpec
+from runward._model.spec import Objective, Origin, RetentionPolicy, TrainSpec
 from runward._store.intent import Intent
 
 
@@ -19,11 +19,19 @@ from runward._store.intent import Intent
     "--metric", metavar="NAME", help="What the best checkpoint is chosen on. It may be printed."
 )
 @click.option("--mode", type=click.Choice(["min", "max"]), help="For the metric.")
+@click.option(
+    "--metric-regex", metavar="REGEX", help="Finds the metric in a line, in its only group."
+)
 @launch_options
 @click.argument("script", shell_complete=completion.files)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.files)
 def run(
-    script: str, arguments: tuple[str, ...], metric: str | None, mode: Mode | None, **options: Any
+    script: str,
+    arguments: tuple[str, ...],
+    metric: str | None,
+    mode: Mode | None,
+    metric_regex: str | None,
+    **options: Any,
 ) -> None:
     """Run a script on several workers, as torchrun does. Options go before the script.
 
@@ -42,8 +50,11 @@ def run(
     (backend, resources), task = launch.placed(), launch.script([script, *arguments])
     objective = Objective(metric, mode) if metric and mode else None
     if objective:
-        task = replace(task, printout=Printout((objective.metric,)))
-    elif metric is not None or mode:
+        from runward.tune import Command
+
+        reader = Command([script], metric_regex=metric_regex)
+        task = replace(task, printout=reader._printout([objective.metric]))
+    elif metric is not None or mode or metric_regex:
         raise UsageError("give --metric and --mode together, as in --metric val_loss --mode min")
     callbacks = callbacks_code(RunConfig(callbacks=launch.callbacks))
     settings = TrainSpec(

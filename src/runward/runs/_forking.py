@@ -90,7 +90,7 @@ def _other_than(own: StartingPoint, source: Folder, *, is_awaited: bool) -> str:
             return "which has begun again and not finished"
         time.sleep(0.2)
     version = start_in(own.asked, read_afresh(source))[0].version
-    return "" if version == own.version else f"which has another checkpoint now (#{version[:6]})"
+    return "" if version == own.version else f"which has another checkpoint now ({version[:7]})"
 
 
 def _awaited(folder: Folder, spec: TrainSpec) -> dict[Path, str]:

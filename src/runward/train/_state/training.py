@@ -314,7 +314,7 @@ class Training:
         now, self.progress = self.progress, resumption.saved.copy()
         seed, is_taken = self._group.gather((now.seed, takes_seed))[0]
         if is_taken and seed != self.progress.seed:
-            self._group.tell(f"the seed is another, and is followed from step {self.progress.step}")
+            self._group.tell(f"going on with the new seed, from step {self.progress.step}")
             self.progress.change_seed(seed)
             resumption.follow_new_seed()
         if is_taken:  # Each rank may have given its own.
