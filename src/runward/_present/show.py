@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from runward._core.experiment import Part
+from runward._core.keys import experiment_without_keys
 from runward._model.provenance import Checkout, Environment, GitProblem, Package
 from runward._model.records import Role
 from runward._model.spec import Function, JobSpec, Script, StartingPoint, tags_of
@@ -143,7 +144,11 @@ def _of_start(made: Provenance) -> Iterator[Fact]:
         yield "function", name.partition(" ")[0]
     for at, (name, value) in enumerate(flatten(thaw(made.config or {}, str)).items()):
         yield "" if at else "config", f"{name} = {value!r}"
-    space = {} if made.config or not training else training.experiment
+    space = (
+        {}
+        if made.config or not training
+        else experiment_without_keys(training.experiment, digests=False)
+    )
     names = [key for key in space if key.startswith(Part.SPACE.key(""))]
     for at, key in enumerate(names):
         yield "" if at else "space", f"{key.partition(':')[2]} = {' '.join(space[key].split())}"
