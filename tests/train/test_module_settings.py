@@ -1,5 +1,6 @@
 """What a program sets in its modules reaches the workers of trainers and sweeps."""
 
+import re
 import sys
 
 SETTINGS = """
@@ -112,3 +113,113 @@ def test_another_setting_from_the_command_line_is_another_experiment(lab):
     lab.start(sys.executable, "driver.py", "0.1").wait(0)
     refused = lab.start(sys.executable, "driver.py", "0.2").wait(1)
     assert "LR was 0.1 and is now 0.2" in refused.output
+
+
+def test_what_belongs_to_a_process_is_left_to_each(lab):
+    module = """
+        import argparse, dataclasses, os, threading
+
+        def arguments():
+            return argparse.Namespace(pid=os.getpid())
+
+        @dataclasses.dataclass
+        class Single:
+            def __post_init__(self):
+                assert "single" not in globals()
+
+        RANK = int(os.environ.get("RANK", 0))
+        parsed = arguments()
+        local = threading.local()
+        single = Single()
+        _opened = {}
+
+        def opener():
+            if "file" not in _opened:
+                _opened["file"] = local.pid = os.getpid()
+            return _opened["file"]
+
+        def loop():
+            assert (RANK, parsed.pid) == (int(os.environ["RANK"]), os.getpid())
+            assert not vars(local) and opener() == os.getpid()
+    """
+    lab.write(module, "process.py")
+    lab.write("RANK = None", "settings.py")
+    lab.python("""
+        import process, settings
+        from runward import train
+
+        settings.RANK = 0
+        process.opener()
+        train.DataParallelTrainer(process.loop, scaling_config=train.ScalingConfig(2)).fit()
+    """)
+
+
+def test_a_config_tree_and_what_a_later_import_derives_are_as_in_the_program(lab):
+    module = """
+        class Tree(dict):
+            __setattr__ = dict.__setitem__
+
+            def __getattr__(self, name):
+                if name not in self:
+                    raise AttributeError(name)
+                return self[name]
+
+        N = 2
+        config = Tree(train=Tree(lr=1))
+    """
+    lab.write(module, "settings.py")
+    model = """
+        import os, settings
+        from settings import config
+
+        HALF = settings.N // 2
+        PID = os.getpid()
+        PLACE = f"{PID}/{settings.N}"
+
+        def loop():
+            assert (HALF, config.train.lr) == (5, 3)
+            assert PLACE.startswith(f"{os.getpid()}/")
+    """
+    lab.write(model, "model.py")
+    lab.python("""
+        import settings
+        from runward import train
+
+        settings.N = 10
+        settings.config.train.lr = 3
+        import model
+        train.DataParallelTrainer(model.loop).fit()
+    """)
+
+
+def test_secrets_reach_the_workers_and_not_the_disk(lab):
+    module = """
+        API_KEY = URL = client = None
+        PAD_TOKEN = "<pad>"
+        DATABASE = {"port": 1}
+
+        class Client:
+            def __init__(self, header):
+                self.header = header
+
+        def loop():
+            found = [API_KEY, URL, client.header, DATABASE["password"]]
+            assert all("battery" + str(at) in each for at, each in enumerate(found))
+            assert (PAD_TOKEN, DATABASE["port"]) == ("<padding>", 2)
+    """
+    lab.write(module, "settings.py")
+    program = """
+        import os, settings
+        from runward import train
+
+        word = "correct-battery"
+        settings.API_KEY, settings.URL = f"{word}0", f"postgresql://ada:{word}1@localhost/db"
+        settings.client = settings.Client("Bearer " + os.environ["HUB_TOKEN"])
+        settings.DATABASE.update(port=2, password=f"{word}3")
+        settings.PAD_TOKEN = "<padding>"
+        train.DataParallelTrainer(settings.loop).fit()
+    """
+    lab.python(program, HUB_TOKEN="correct-battery" + str(2))
+    stored = b"".join(path.read_bytes() for path in lab.storage.rglob("*") if path.is_file())
+    assert b"<padding>" in stored
+    assert not re.search(rb"battery\d", stored)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
-from runward._backends.spawning import WaitingAgent, early_agents, spawn_agent
+from runward._backends.spawning import WaitingAgent, spawn_agent, take_early_agent
 from runward._failures.classify import signal_name
 from runward._model.exit_codes import Exit
 from runward._model.faults import Fault, Kind
@@ -27,8 +27,7 @@ def start_agent(
     config: AgentConfig, token: str, env: Mapping[str, str], output: int
 ) -> WaitingAgent:
     fds = [config.listener_fd] if config.listener_fd else []
-    early = early_agents.pop(token, None)
-    process, ours = early or spawn_agent(token, env, output, fds)
+    process, ours = take_early_agent(token, env) or spawn_agent(token, env, output, fds)
     assert process.stdin is not None
     with suppress(BrokenPipeError), process.stdin as pipe:
         pipe.write(msgspec.msgpack.encode(config))

@@ -12,8 +12,8 @@ from runward._os import processes
 WaitingAgent = tuple[subprocess.Popen[bytes], socket.socket]
 """An agent that waits for its config on its standard input, and the socket to it."""
 
-early_agents: dict[str, WaitingAgent] = {}
-"""By token, the local agents that no controller has taken yet."""
+_early_agents: dict[str, tuple[WaitingAgent, dict[str, str]]] = {}
+"""By token, the local agents that no controller has taken yet, with their environments."""
 
 
 def spawn_agent(
@@ -40,10 +40,23 @@ def early_agent() -> Iterator[str]:
     """Let a local agent load while its controller does. Yields the token for that controller."""
     token = os.urandom(8).hex()
     with suppress(OSError):  # The backend will try again, and report the error.
-        early_agents[token] = spawn_agent(token, os.environ, subprocess.PIPE)
+        _early_agents[token] = spawn_agent(token, os.environ, subprocess.PIPE), dict(os.environ)
     try:
         yield token
     finally:
-        if unused := early_agents.pop(token, None):
-            with unused[0] as process, unused[1]:
-                processes.send_signal([-process.pid], signal.SIGKILL)
+        if unused := _early_agents.pop(token, None):
+            _discard(unused[0])
+
+
+def take_early_agent(token: str, env: Mapping[str, str]) -> WaitingAgent | None:
+    """None too if a variable has changed since it was spawned, which its workers would miss."""
+    agent, spawned_with = _early_agents.pop(token, (None, {}))
+    if agent and spawned_with != dict(env):
+        _discard(agent)
+        return None
+    return agent
+
+
+def _discard(agent: WaitingAgent) -> None:
+    with agent[0] as process, agent[1]:
+        processes.send_signal([-process.pid], signal.SIGKILL)

@@ -3,10 +3,11 @@
 import importlib
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
+
+from runward._os.imports import after_import
 
 ProcessState = dict[str, Any]
 Variable = tuple[str, str, bool, Any]
@@ -22,7 +23,7 @@ def restore(state: ProcessState) -> None:
         else:
             later[variable[0]].append(variable)
     if later:
-        sys.meta_path.insert(0, _ImportHook(later))
+        after_import(later, lambda module: _set_in(module, later[module.__name__]))
     if "dtype" in state:
         importlib.import_module("torch").set_default_dtype(state["dtype"])
     if "gradients" in state:
@@ -31,36 +32,15 @@ def restore(state: ProcessState) -> None:
         importlib.import_module("logging").basicConfig(level=state["log_level"])
 
 
-class _ImportHook:
-    """An import finder that sets a module's variables once it has been executed."""
-
-    def __init__(self, variables: dict[str, list[Variable]]) -> None:
-        self._variables = variables
-
-    def find_spec(self, name: str, path: Sequence[str] | None, *_: object) -> ModuleSpec | None:
-        if name not in self._variables:
-            return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-        if spec and isinstance(spec.loader, SourceFileLoader):  # It is made for this one module.
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                _set_in(module, self._variables[name])
-
-            loader.exec_module = exec_module
-        return spec
-
-
 def _set_in(module: ModuleType, variables: Iterable[Variable]) -> None:
     for _, name, is_object, value in variables:
         own: Any = getattr(module, name, None)
         if is_object:
             for attribute, each in value.items() if own is not None else ():
-                object_set = setattr if isinstance(own, type) else object.__setattr__  # If frozen.
-                object_set(own, attribute, each)
+                if isinstance(own, type):
+                    setattr(own, attribute, each)
+                else:
+                    vars(own)[attribute] = each  # It may be frozen.
         elif type(own) is type(value) and own is not value and isinstance(value, dict | list | set):
             own.clear()  # Another module may have imported this very object.
             (own.extend if isinstance(own, list) else own.update)(value)

@@ -17,13 +17,14 @@ from runward._values.fingerprint import is_installed
 Assigned = dict[int, dict[str, bool]]
 """By an object's id, the attributes that are assigned, and whether no branch leads round that."""
 ITEMS = "[]"
-"""Stands for an attribute in `table["key"] = ...`."""
+"""Stands for an attribute in `table["key"] = ...`, and in a dict whose items are attributes."""
 
 _LITERAL = (
     *(ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Load, ast.Call, ast.keyword),
     *(ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop),
 )
 _MAKERS = {"Path": Path, "dict": dict, "list": list, "set": set}
+_ADDERS = ("add", "append", "extend", "setdefault", "update")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -36,10 +37,12 @@ class Declarations(NamedTuple):
     """Those that begin as a literal, with its `repr`."""
     classes: dict[str, dict[str, str]]
     """The same for the attributes of each class."""
-    made: list[str]
-    """Those that are made with no arguments, as in `config = Config()`."""
+    made: dict[str, str]
+    """Those that are made with no arguments, as in `config = Config()`, with what is called."""
+    derived: dict[str, set[str]]
+    """Those that are worked out with no call, as in `settings.N // 2`, with the names they use."""
     managed: set[str]
-    """Those that its functions assign."""
+    """Those that its functions assign, or keep as a private cache."""
     guards: set[str]
     """Those that such a function also tests, as in `if not ready: ready = True`."""
 
@@ -54,23 +57,52 @@ def declarations_in(file: str) -> Declarations:
 def _declarations(source: bytes) -> Declarations:
     tree = ast.parse(source)
     stores = _stores(tree.body)
+    assigned = dict(_assigned_once(tree.body, stores))
+    literals = _literals(assigned)
+    private = {name for name in literals if name[0] == "_"}
     managed, guards = set[str](), set[str]()
-    for function in ast.walk(tree) if b"global " in source else ():
+    for function in ast.walk(tree) if private or b"global " in source else ():
         if isinstance(function, _Function):
             nodes = list(ast.walk(function))
             own = {name for x in nodes if isinstance(x, ast.Global) for name in x.names}
-            tested = (y for x in nodes if isinstance(x, ast.If) for y in ast.walk(x.test))
-            managed |= own
-            guards |= own & {x.id for x in tested if isinstance(x, ast.Name)}
-    assigned = dict(_assigned_once(tree.body, stores))
+            tests = (y for x in nodes if isinstance(x, ast.If) for y in ast.walk(x.test))
+            tested = {x.id for x in tests if isinstance(x, ast.Name)}
+            managed |= own | (private & tested).intersection(map(_added_to, nodes))
+            guards |= own & tested
     classes = {
         each.name: _literals(dict(_assigned_once(each.body, _stores(each.body))))
         for each in tree.body
         if isinstance(each, ast.ClassDef)
     }
-    calls = {name: node for name, node in assigned.items() if isinstance(node, ast.Call)}
-    made = [name for name, call in calls.items() if not (call.args or call.keywords)]
-    return Declarations(set(stores), _literals(assigned), classes, made, managed, guards)
+    made = {
+        name: ast.unparse(node.func).rpartition(".")[2]
+        for name, node in assigned.items()
+        if isinstance(node, ast.Call) and not (node.args or node.keywords)
+    }
+    derived = {
+        name: set(_names_in(node))
+        for name, node in assigned.items()
+        if name not in literals and not any(isinstance(x, ast.Call) for x in ast.walk(node))
+    }
+    return Declarations(set(stores), literals, classes, made, derived, managed, guards)
+
+
+def _added_to(node: ast.AST) -> str | None:
+    match node:
+        case ast.Subscript(ast.Name(name), _, ast.Store()):
+            return name
+        case ast.Attribute(ast.Name(name), method) if method in _ADDERS:
+            return name
+    return None
+
+
+def _names_in(node: ast.AST) -> Iterator[str]:
+    """Each with the attributes that are taken of it, as in `settings.config.depth`."""
+    if isinstance(node, ast.Name | ast.Attribute):
+        yield ast.unparse(node)
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _names_in(child)
 
 
 def _stores(body: list[ast.stmt]) -> Counter[str]:
@@ -116,11 +148,13 @@ def _assigned_in(frame: FrameType) -> Iterator[tuple[object, str, bool]]:
         if step.opcode in dis.hasjrel and step.argval <= frame.f_lasti:
             skips_to = max(skips_to, step.argval)
         if step.opname in ("STORE_ATTR", "STORE_SUBSCR") and owner is not None:
-            yield owner, step.argval or ITEMS, step.offset >= skips_to
+            is_item = step.opname == "STORE_SUBSCR" or isinstance(owner, dict)
+            yield owner, ITEMS if is_item else step.argval, step.offset >= skips_to
         if step.opname.startswith(("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")):
             # From Python 3.13, one instruction may load two locals.
             owner = known.get(step.argval[-1] if isinstance(step.argval, tuple) else step.argval)
         elif step.opname == "LOAD_ATTR":
-            owner = inspect.getattr_static(owner, step.argval, None)
+            if not isinstance(owner, dict):
+                owner = inspect.getattr_static(owner, step.argval, None)
         elif step.opname not in ("EXTENDED_ARG", "LOAD_CONST", "BINARY_SUBSCR"):
             owner = None

@@ -5,7 +5,9 @@ A variable that a module works out, such as a device or a folder, is left to eac
 program has surely assigned it. So is the record of a set-up that a module has done in this process.
 """
 
+import inspect
 import sys
+import threading
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import is_dataclass
 from enum import Enum
@@ -24,6 +26,7 @@ from runward.train._assignments import (
     assigned_by_callers,
     declarations_in,
 )
+from runward.train._secrets import Hider
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
 
@@ -47,7 +50,14 @@ def _variables() -> list[Variable]:
     modules = [each for name, each in list(sys.modules.items()) if _is_imported(name, each)]
     assigned = assigned_by_callers() if modules else {}
     found = [x for module in modules for x in _set_in(module, assigned)]
-    return [*found, *_copies(found, modules)]
+    for module in modules if found else ():  # A module comes after those that it has imported.
+        found += [*_copies(module, found)]
+        found += _derived_in(module, found)
+    hider = Hider()
+    return [
+        (module, name, is_object, hider.hidden(f"{module}.{name}", value))
+        for module, name, is_object, value in found
+    ]
 
 
 def _is_imported(name: str, module: object) -> bool:
@@ -65,15 +75,15 @@ def _set_in(module: ModuleType, assigned: Assigned) -> Iterator[Variable]:
     values = dict(_settings_among(changed, declared))
     values |= _assigned_to(module, assigned, sure=changed.keys() | (own.keys() - declared.bound))
     for name in declared.bound & own.keys():
-        if assigned.get(id(own[name]), {}).get(ITEMS) and _is_plain(own[name]):
-            values[name] = own[name]
+        if assigned.get(id(value := own[name]), {}).get(ITEMS) and _is_table(value):
+            values[name] = value
     yield from ((module.__name__, name, False, value) for name, value in values.items())
     for name in sorted((declared.bound | declared.classes.keys()) & own.keys()):
         attributes = _assigned_to(value := own[name], assigned)
         if type(value) is type and name in declared.classes:
             found = _changed(declared.classes[name], vars(value))
             attributes |= found if all(map(_is_plain, found.values())) else {}
-        elif name in declared.made:
+        elif declared.made.get(name) == type(value).__name__:  # A function may ask the host.
             attributes |= _set_on(value)
         if attributes:
             yield module.__name__, name, True, attributes
@@ -105,12 +115,43 @@ def _settings_among(changed: dict[str, Any], declared: Declarations) -> Iterator
             yield name, value
 
 
-def _copies(found: list[Variable], modules: list[ModuleType]) -> Iterator[Variable]:
+def _copies(module: ModuleType, found: list[Variable]) -> Iterator[Variable]:
     """What `from settings import LR` has taken after the program set it."""
+    bound = declarations_in(str(module.__file__)).bound
     for source, name, is_object, value in found:
-        for module in () if is_object else modules:
-            if module.__name__ != source and vars(module).get(name, ...) is value:
-                yield module.__name__, name, False, value
+        is_imported = source != module.__name__ and name not in bound
+        if is_imported and not is_object and vars(module).get(name, ...) is value:
+            yield module.__name__, name, False, value
+
+
+def _derived_in(module: ModuleType, found: list[Variable]) -> list[Variable]:
+    """What the module has worked out from settings alone, perhaps after the program set them."""
+    carried = {(id(sys.modules[source]), name) for source, name, _, _ in found}
+    for source, name, is_object, value in found:
+        if is_object:
+            carried |= {(id(vars(sys.modules[source])[name]), each) for each in value}
+    derived: list[Variable] = []
+    for name, used in declarations_in(str(module.__file__)).derived.items():
+        places = [_place_of(module, each) for each in used]
+        others = [(owner, each) for owner, each in places if (id(owner), each) not in carried]
+        is_set = len(others) < len(places) and all(_is_constant(*each) for each in others)
+        if is_set and _is_plain(value := vars(module).get(name, ...)):
+            carried.add((id(module), name))
+            derived.append((module.__name__, name, False, value))
+    return derived
+
+
+def _place_of(module: ModuleType, dotted: str) -> tuple[object, str]:
+    *owners, name = dotted.split(".")
+    owner: object = module
+    for each in owners:
+        owner = inspect.getattr_static(owner, each, None)
+    return owner, name
+
+
+def _is_constant(owner: object, name: str) -> bool:
+    is_module = isinstance(owner, ModuleType) and _is_imported(owner.__name__, owner)
+    return is_module and name in declarations_in(vars(owner)["__file__"]).literals
 
 
 def _changed(literals: Mapping[str, str], now: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,11 +170,11 @@ def _is_record(value: Any) -> bool:
 
 
 def _set_on(value: Any) -> dict[str, Any]:
-    if not _is_record(value):
+    if not _is_record(value) or isinstance(value, threading.local):
         return {}
     try:
         new = vars(type(value)())
-    except TypeError:
+    except Exception:  # A class's methods are the user's code.
         return {}
     plain = {name: each for name, each in vars(value).items() if _is_plain(each)}
     return {name: each for name, each in plain.items() if repr(each) != repr(new.get(name, ...))}
@@ -144,6 +185,11 @@ def _is_plain(value: Any, depth: int = 8) -> bool:
         inner = value.items() if type(value) is dict else value
         return depth > 0 and all(_is_plain(each, depth - 1) for each in inner)
     return type(value) in _SCALARS or issubclass(type(value), PurePath | Number | Enum)
+
+
+def _is_table(value: Any) -> bool:
+    """Such as a dict or a list of settings, or a config tree like yacs's."""
+    return isinstance(value, dict | list) and _can_be_pickled(value)
 
 
 def _can_be_pickled(value: Any) -> bool:
