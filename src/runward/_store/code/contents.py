@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ from runward._store.folder import Folder
 from runward._values.fingerprint import digest
 
 CODE_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".pl", ".rb", ".js", ".lua", ".m")
+_INSTALLED = re.compile(r"(/.*)?/s?bin/[^/]+")
 
 
 def digest_of(path: str, *, as_it_is: bool = False) -> str | None:
@@ -48,9 +50,13 @@ def with_programs_now(spec: TrainSpec) -> Experiment:
 
 
 def edited_program(spec: TrainSpec) -> str | None:
-    """The name of such a script, if it is no longer the one that the run was started with."""
+    """The name of such a script, if it is no longer the one that the run was started with.
+
+    An installed one, such as `/usr/bin/gunzip`, may differ from host to host with no edit.
+    """
     edited = with_programs_now(spec).items() - spec.experiment.items()
-    return min(edited)[0].removeprefix(PROGRAM) if edited else None
+    names = sorted(key.removeprefix(PROGRAM) for key, _ in edited)
+    return next((x for x in names if spec.is_local or not _INSTALLED.fullmatch(x)), None)
 
 
 def with_files_now(spec: TrainSpec) -> Experiment:
