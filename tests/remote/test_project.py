@@ -92,6 +92,8 @@ def test_a_home_folder_is_no_project(make, tmp_path, monkeypatch):
 def test_only_paths_in_the_project_are_moved():
     moved = Relocation({"/me/p": "/there/q", "ssh://lab/": "/"})
     assert moved.text("--from=ssh://lab/runs/a") == "--from=/runs/a"
+    callback = pickle.loads(moved.pickled(dumps(dumps("sqlite:////me/p/runs.db"))))
+    assert pickle.loads(callback) == "sqlite:////there/q/runs.db"
     same = ["/me/p2/a", "/other/me/p/a", "/me/p.old", "me/p"]
     before = [
         "/me/p",

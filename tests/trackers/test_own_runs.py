@@ -201,3 +201,13 @@ def test_deleted_runs_are_replaced_and_only_the_workers_runs_are_failed(lab, sto
     ]
     states = {run.name: run.state for run in server.runs.values()}
     assert states == {"driver": "finished", "worker": "failed"}
+
+
+def test_a_fresh_run_ends_those_of_the_unattended_run_that_it_moves_aside(lab, store):
+    source = "import mlflow; mlflow.start_run(); open_gate('open'); pass_gate('never')"
+    lab.cli("run", "--name=run", "--detach", "--track=mlflow", lab.write(PRELUDE + source))
+    eventually(lambda: is_open("open") and list(lab.storage.glob("run/trackers/mlflow*.json")))
+    kill_controller(lab)
+    assert store.statuses == ["RUNNING", "RUNNING"]
+    lab.cli("run", "--name=run", "--fresh", lab.write("", "empty.py"))
+    assert store.statuses == ["KILLED", "KILLED"]

@@ -3,9 +3,11 @@
 import pytest
 
 from runward._core.trackers import corrections, scope_of, to_continue
+from runward._model.errors import RunwardError
 from runward._model.states import State
 from runward._model.trackers import OwnRun, Point, TrackerRun
 from runward._store import trackers
+from runward._trackers.base import hiding_credentials
 from runward._trackers.mlflow import storable
 from runward._trackers.tracked_run import TrackedRun
 
@@ -14,11 +16,11 @@ FINISHED, ERRORED, ABORTED = State.FINISHED, State.ERRORED, State.ABORTED
 
 def own(name, verdict=None, *, attempt=1, status=State.RUNNING, **fields):
     run = TrackerRun("mlflow", {"uri": "here"}, str(name), verdict or status)
-    return OwnRun(run, attempt, scope_of([], name), str(name), verdict, **fields)
+    return OwnRun(run, attempt, scope_of([], name), name or "", verdict, **fields)
 
 
 def continued(runs, name, starts_over=False):
-    found = to_continue(runs, 2, scope_of([], name), str(name), starts_over=starts_over)
+    found = to_continue(runs, 2, scope_of([], name), name or "", starts_over=starts_over)
     return found and runs.index(found)
 
 
@@ -33,6 +35,11 @@ def continued(runs, name, starts_over=False):
         ([own("run-3fa9c1")], "run-b07e55", 0),
         ([own("fold 0", attempt=2)], "fold 0", None),
         ([own(None, FINISHED), own(None)], None, None),
+        ([own(None, FINISHED)], None, None),
+        ([own(None, FINISHED, is_complete=True)], None, 0),
+        ([own(None, ERRORED)], None, 0),
+        ([own("resnet18")], "resnet50", None),
+        ([own("lr=0.00001")], "lr=0.00003", None),
     ],
 )
 def test_which_run_a_restart_continues(earlier, name, expected):
@@ -68,10 +75,16 @@ def test_only_what_the_code_did_not_settle_is_corrected():
         ("file:./mlruns", "file:{here}/mlruns"),
         ("mlruns", "{here}/mlruns"),
         ("databricks", "databricks"),
+        ("arn:aws:sagemaker:eu:1:server/a", "arn:aws:sagemaker:eu:1:server/a"),
     ],
 )
 def test_a_stored_uri_has_no_credentials_and_no_relative_path(lab, uri, stored):
     assert storable(uri) == stored.format(here=lab.path)
+
+
+def test_an_error_that_quotes_a_password_is_told_without_it():
+    with pytest.raises(RunwardError, match="to http://host/api failed"), hiding_credentials():
+        raise OSError("the request to http://ada:hunter2@host/api failed")
 
 
 class Flaky:

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from runward._controller.capacity import check_fits
+from runward._controller.trackers import abandon_trackers
 from runward._controller.url_claim import claim_for, keeping_url
 from runward._core.events import RetryRequested
 from runward._core.handover import Takeovers
@@ -115,6 +116,7 @@ def _move_aside(intent: Intent) -> str:
         folder.root.rename(aside)
     except OSError as error:
         raise RunwardError(f"can't move {folder.path} aside: {error}") from None
+    abandon_trackers(Folder(aside), journal.tree)
     return aside.name
 
 

@@ -8,8 +8,8 @@ from runward._model.states import State
 from runward._model.trackers import OwnRun
 from runward._values.fingerprint import digest
 
-_INCIDENTAL = re.compile(r"[0-9a-f]{6,}|\d{2,}")
-"""The parts of a name that may be a time, a job's id or a random one."""
+_INCIDENTAL = re.compile(r"[0-9a-f]{6,}|\d\d:\d\d|(?<![\d.])(?!0\.)\d([-_:.T ]?\d){4,}")
+"""The parts of a name that may be a time, a job's id or a random one: not `50` or `0.001`."""
 
 
 def scope_of(where: Sequence[object], name: str | None) -> str:
@@ -27,11 +27,14 @@ def to_continue(
     """
     left = [each for each in runs if each.scope == scope and each.attempt < attempt]
     alike = [each for each in left if each.label == label]
-    if len(alike) == 1 or (alike and starts_over):
+    if alike and starts_over:
         return alike[0]
-    if left and left[0].verdict is not State.FINISHED:
-        return left[0]
-    return None
+    if len(alike) == 1 and (label or alike[0].is_complete or not alike[0].verdict):
+        return alike[0]
+    is_cut_short = left and (
+        left[0].verdict is None or [x.verdict for x in left] == [State.ERRORED]
+    )
+    return left[0] if is_cut_short else None
 
 
 def resting_status(run: History, root: History) -> State | None:

@@ -34,11 +34,11 @@ class OwnRun(Data, frozen=True):
     scope: str = ""
     """A digest of its place and the gist of its name. It is empty if the user chose the id."""
     label: str = ""
-    """A digest of the name and the settings that the code gave it."""
+    """A digest of the name and the settings that the code gave it. It is empty with neither."""
     verdict: State | None = None
     """The status that the code gave it, unless an interruption or the exit made it do so."""
     is_complete: bool = False
-    """It was open until the code had run to its end."""
+    """The attempt that last opened it has run to its end."""
 
 
 class Point(Data, frozen=True):

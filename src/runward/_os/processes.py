@@ -113,6 +113,13 @@ def with_descendants(pids: Iterable[int]) -> list[int]:
     return tree
 
 
+def name_of(pid: int) -> str:
+    """Empty for a process that has gone, and on a system with no `/proc`."""
+    with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
+        return file.read().strip()
+    return ""
+
+
 def send_signal(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):

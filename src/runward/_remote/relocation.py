@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from runward._core.experiment import NAMED
 from runward._model.spec import Script, TrainSpec, WithWorkers
+from runward._store.code.pickling import is_pickle
 from runward._store.intent import Intent
 
 _TEXTS = {"SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"}
+_BEFORE_PATH = r"(?:(?<=file://)|(?<=sqlite:///)|(?<![\w./~-]))"
 
 
 class Relocation:
@@ -21,7 +23,7 @@ class Relocation:
     def __init__(self, places: Mapping[str, str]) -> None:
         self._places = places
         roots = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
-        self._pattern = re.compile(rf"(?:(?<=file://)|(?<![\w./~-]))({roots})(?:(?<=/)|(?![\w.-]))")
+        self._pattern = re.compile(rf"{_BEFORE_PATH}({roots})(?:(?<=/)|(?![\w.-]))")
 
     def text(self, text: str) -> str:
         return self._pattern.sub(lambda found: self._places[found[1]], text)
@@ -34,6 +36,9 @@ class Relocation:
             if opcode.name in _TEXTS and isinstance(value, str) and self.text(value) != value:
                 text = self.text(value).encode(errors="surrogatepass")
                 parts.append(pickle.BINUNICODE + struct.pack("<I", len(text)) + text)
+            elif isinstance(value, bytes) and is_pickle(value):  # Each callback is one.
+                inner = self.pickled(value)
+                parts.append(pickle.BINBYTES8 + struct.pack("<Q", len(inner)) + inner)
             elif opcode.name != "FRAME":
                 parts.append(data[at:end])
         return b"".join(parts)

@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from runward._model.data import Data
-from runward._model.trackers import OwnRun, Point
+from runward._model.trackers import OwnRun, Point, TrackerRun
 from runward._store import caches, files
 from runward._store.folder import Folder
 
@@ -27,6 +27,12 @@ def own_runs_file(folder: Folder, rank: int) -> Path:
 def own_runs_files(folder: Folder) -> list[Path]:
     names = files.names_in(folder.trackers)
     return [folder.trackers / name for name in names if name.startswith("rank-")]
+
+
+def callbacks_runs(folder: Folder) -> Iterator[tuple[Path, TrackerRun]]:
+    for name in files.without_drafts(files.names_in(folder.trackers)):
+        if name.endswith(".json") and (run := load(path := folder.trackers / name, TrackerRun)):
+            yield path, run
 
 
 def read_own_runs(path: Path) -> dict[str, OwnRun]:

@@ -1,8 +1,13 @@
-"""What both trackers can be asked to do."""
+"""What both trackers have in common."""
 
-from collections.abc import Mapping, Sequence
+import os
+import re
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
+from runward._model.errors import RunwardError
 from runward._model.states import State
 from runward._model.trackers import Point, TrackerRun
 
@@ -32,3 +37,20 @@ class Connection(Protocol):
 
     def close(self, status: State, latest: Mapping[str, float]) -> None:
         """With RUNNING, the run goes on under another controller."""
+
+
+@contextmanager
+def hiding_credentials() -> Iterator[None]:
+    """A client's error quotes the URL that it asked, and errors are written to the run's folder."""
+    try:
+        yield
+    except Exception as error:
+        whole = "".join(traceback.format_exception(error))
+        if _masked(whole) != whole:
+            raise RunwardError(_masked(f"{type(error).__name__}: {error}")) from None
+        raise
+
+
+def _masked(text: str) -> str:
+    query = os.environ.get("MLFLOW_TRACKING_URI", "").partition("?")[2]
+    return re.sub(r"(?<=://)\S+@", "", text.replace(f"?{query}", "") if query else text)

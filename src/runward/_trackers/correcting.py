@@ -1,11 +1,12 @@
-"""A process that gives the user's own tracker runs their true status, once their workers are gone.
+"""A process that gives tracker runs their true status, once what wrote to them is gone.
 
 The clients are slow to load, and may wait for minutes on a server, so the controller loads none.
 """
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,9 +15,10 @@ from msgspec.structs import replace
 from runward._core.trackers import corrections
 from runward._model.data import Data
 from runward._model.states import State
-from runward._model.trackers import OwnRun
+from runward._model.trackers import OwnRun, TrackerRun
 from runward._store import trackers
 from runward._store.folder import Folder
+from runward._trackers.base import hiding_credentials
 from runward._trackers.mlflow import MLflowConnection
 from runward._trackers.wandb import SERVICE, WandbConnection
 from runward._values.words import one_line
@@ -31,13 +33,25 @@ class Rest(Data, frozen=True):
     run: str
     status: State
     attempt: int
+    is_abandoned: bool = False
+    """No controller is coming, so its callbacks will hear no more."""
 
 
-def due(root: Path, rest: Rest) -> Iterator[tuple[Path, OwnRun, State]]:
-    for path in trackers.own_runs_files(Folder(root, rest.run)):
+def due(root: Path, rest: Rest) -> Iterator[tuple[TrackerRun, State, Callable[[TrackerRun], None]]]:
+    """The tracker runs with a wrong status, each with the right one and what stores the result."""
+    folder = Folder(root, rest.run)
+    for path in trackers.own_runs_files(folder):
         runs = list(trackers.read_own_runs(path).values())
         if all(each.attempt <= rest.attempt for each in runs):  # Or it has been resumed since.
-            yield from ((path, each, status) for each, status in corrections(runs, rest.status))
+            for own, status in corrections(runs, rest.status):
+                yield own.run, status, partial(_store_own, path, own)
+    for path, run in trackers.callbacks_runs(folder) if rest.is_abandoned else ():
+        if run.tracker == "mlflow" and run.status is State.RUNNING:  # W&B misses the heartbeat.
+            yield run, rest.status, partial(trackers.save, path)
+
+
+def _store_own(path: Path, own: OwnRun, run: TrackerRun) -> None:
+    trackers.append(path, replace(own, run=run))
 
 
 def main(root: str) -> None:
@@ -48,12 +62,13 @@ def main(root: str) -> None:
     os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"  # A run is there only if the code allowed it.
     problem, stdout, sys.stdout = "", sys.stdout, sys.stderr
     for rest in msgspec.json.decode(sys.stdin.buffer.read(), type=list[Rest]):
-        for path, own, status in due(Path(root), rest):
+        for run, status, store in due(Path(root), rest):
+            connect = MLflowConnection if run.tracker == "mlflow" else WandbConnection
             try:
-                connect = MLflowConnection if own.run.tracker == "mlflow" else WandbConnection
-                connection = connect(own.run)
-                connection.close(status, {})
-                trackers.append(path, replace(own, run=connection.run))
+                with hiding_credentials():
+                    connection = connect(run)
+                    connection.close(status, {})
+                store(connection.run)
             except Exception as error:
-                problem = one_line(f"{own.run.tracker} run {own.run.id}: {error}", 300)
+                problem = one_line(f"{run.tracker} run {run.id}: {error}", 300)
     stdout.write(problem)

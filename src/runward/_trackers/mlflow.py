@@ -130,7 +130,7 @@ def storable(uri: str) -> str:
     """The URI without its credentials, in a form that means the same from any folder."""
     if found := re.fullmatch(r"(sqlite:///|file:(?!//))(.+)", uri):
         return found[1] + os.path.abspath(found[2])
-    if "://" not in uri and not uri.startswith("databricks"):
+    if not re.match(r"databricks|[\w+-]+:", uri):  # SageMaker's is `arn:aws:...`.
         return os.path.abspath(uri)
     return re.sub(r"(?<=://).*@", "", uri).partition("?")[0] if has_credentials(uri) else uri
 

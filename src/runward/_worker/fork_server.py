@@ -32,6 +32,9 @@ SAME_SIGNAL_S = 0.25
 HEARD_BEFORE_S = 5.0
 """A SIGTERM that this process got so recently is the one that a busy agent now tells of."""
 
+_WANDB_HELPER = "wandb-core"
+"""At SIGTERM it drops what it has not sent. Its worker ends it in good order while it exits."""
+
 _GPU_DRIVERS = ("/nvidia-uvm", "/kfd")
 """CUDA and ROCm open these devices when they start. Merely counting GPUs opens neither."""
 
@@ -182,7 +185,9 @@ class Server:
 
     def _terminate(self, pids: list[int]) -> None:
         """Send each process one SIGTERM only: many programs skip their clean-up at a second."""
-        fresh = [pid for pid in processes.with_descendants(pids) if pid not in self._terminated]
+        below = processes.with_descendants(pids)
+        due = (pid for pid in below if pid in pids or processes.name_of(pid) != _WANDB_HELPER)
+        fresh = [pid for pid in due if pid not in self._terminated]
         self._terminated.update(fresh)
         processes.send_signal(fresh, signal.SIGTERM)
 

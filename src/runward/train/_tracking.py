@@ -12,7 +12,7 @@ from runward._model.trackers import Place, Point, Tracker, TrackerRun
 from runward._present.summary import script_settings
 from runward._store import trackers
 from runward._store.folder import Folder
-from runward._trackers.base import Connection, Title
+from runward._trackers.base import Connection, Title, hiding_credentials
 from runward._trackers.mlflow import MLflowConnection
 from runward._trackers.tracked_run import TrackedRun
 from runward._trackers.wandb import WandbConnection
@@ -34,6 +34,7 @@ class Tracking:
         self._runs: dict[str, TrackedRun] = {}
         self._tags: tuple[str, ...] = ()
 
+    @hiding_credentials()
     def hear(self, news: n.News) -> None:
         self._tags = tags_of(news.spec) or self._tags
         if isinstance(news.spec, SweepSpec) and self._tracker == "wandb":
@@ -50,6 +51,7 @@ class Tracking:
                     del self._runs[news.folder.run]
                 run.set_status(status)
 
+    @hiding_credentials()
     def leave(self) -> None:
         for run in self._runs.values():
             run.leave()

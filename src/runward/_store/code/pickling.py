@@ -74,7 +74,12 @@ def dumps(value: object, on_buffer: OnBuffer | None = None) -> bytes:
     return file.getvalue()
 
 
+def is_pickle(data: bytes | memoryview) -> bool:
+    """Whether `dumps` has written this."""
+    return data[: len(_HEADER)] == _HEADER
+
+
 def loads(data: bytes | memoryview, buffers: Sequence[memoryview] = ()) -> Any:
-    if data[: len(_HEADER)] == _HEADER:
+    if is_pickle(data):
         return pickle.loads(data, buffers=buffers)
     return Unpickler(io.BytesIO(data), buffers=buffers).load()

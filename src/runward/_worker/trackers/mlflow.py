@@ -15,6 +15,8 @@ _STATES = {name: state for state, name in STATUSES.items()}
 
 
 def adapt(fluent: Any, runs: OwnRuns) -> None:
+    if not hasattr(fluent, "MlflowClient"):  # The package mlflow-tracing has no runs.
+        return
     adapter = _Adapter(fluent, runs)
     for name in ("create_run", "set_terminated", "log_param", "log_batch"):
         intercept(fluent.MlflowClient, name, getattr(adapter, name), runs)
@@ -34,7 +36,7 @@ class _Adapter:
         given = {key: value for key, value in tags.items() if not key.startswith("mlflow.")}
         name = call["run_name"] or tags.get(_NAME)
         scope = scope_of([uri, str(call["experiment_id"]), tags.get(PARENT)], name)
-        label = digest(repr((name, sorted(given.items()))))
+        label = digest(repr((name, sorted(given.items())))) if name or given else ""
         with self._runs.opening:
             earlier = self._runs.to_continue(scope, label)
             if run := earlier and self._resume(client, earlier.id, given):

@@ -1,5 +1,6 @@
 """The tracker runs that one rank's code has opened, in this attempt and in earlier ones."""
 
+import atexit
 import sys
 import threading
 from contextlib import suppress
@@ -27,6 +28,7 @@ class OwnRuns:
         self.opening = threading.RLock()
         """Held from the choice of a run until it is stored, so that no two threads get one."""
         self._is_exiting = False
+        atexit.register(self._note_completion)
 
     @property
     def is_in_child(self) -> bool:
@@ -46,9 +48,8 @@ class OwnRuns:
 
     def to_continue(self, scope: str, label: str) -> TrackerRun | None:
         launch = self._session.launch
-        starts_over = not (
-            launch.checkpoint or launch.spec.is_script
-        )  # A script has its own files.
+        # A script may go on from files of its own.
+        starts_over = not (launch.checkpoint or launch.spec.is_script)
         runs = list(self._runs.values())
         found = to_continue(runs, self._attempt, scope, label, starts_over=starts_over)
         return found.run if found else None
@@ -73,6 +74,12 @@ class OwnRuns:
             verdict = status if self._is_meant(status) else None
             is_complete = self._is_exiting and not self.has_failed
             self._store(OwnRun(run, self._attempt, own.scope, own.label, verdict, is_complete))
+
+    def _note_completion(self) -> None:
+        if not (self.has_failed or self.is_in_child):
+            for own in list(self._runs.values()):
+                if own.attempt == self._attempt and own.verdict:
+                    self._store(replace(own, is_complete=True))
 
     def _is_meant(self, status: State) -> bool:
         """A `finally` finishes a run that has failed, and a `with` fails one that is stopped."""

@@ -31,6 +31,8 @@ class _Adapter:
         self._runs = runs
         self._open: dict[str, Any] = {}
         self._inherited = os.environ.get(SERVICE)
+        self._next_id = new_id()
+        """A call that fails or is disabled leaves it for the next, as it has made no run."""
 
     def init(self, call: Call) -> Any:
         if os.environ.get(SERVICE, "") == self._inherited:
@@ -44,10 +46,10 @@ class _Adapter:
                     _given(call, "fork_from") or _given(call, "resume_from")
                 )
                 return self._note(call(**grouping, **({"resume": "allow"} if is_back else {})))
-            where = [_given(call, name) for name in ("entity", "project")]
+            where = [_given(call, name) for name in ("entity", "project", "job_type")]
             scope = scope_of(where, _given(call, "name"))
-            names = [_given(call, name) for name in ("name", "group", "job_type")]
-            label = digest(fingerprint([*names, call["config"]]))
+            traits = [_given(call, "name"), _given(call, "group"), call["config"]]
+            label = digest(fingerprint(traits)) if any(x is not None for x in traits) else ""
             if earlier := self._runs.to_continue(scope, label):
                 try:
                     return self._note(call(**grouping, id=earlier.id, resume="allow"), scope, label)
@@ -55,7 +57,7 @@ class _Adapter:
                     if not was_deleted(error):
                         raise
                     self._runs.forget(earlier.id)
-            run_id = new_id()
+            run_id = self._next_id
             if not self._open:  # The server has the run long before the call returns.
                 self._runs.opened(TrackerRun("wandb", {}, run_id), scope, label)
             return self._note(call(**grouping, id=run_id, resume="allow"), scope, label)
@@ -63,7 +65,7 @@ class _Adapter:
     def _note(self, run: Any, scope: str = "", label: str = "") -> Any:
         if run.id in self._open or run.settings.mode in ("disabled", "shared"):
             return run
-        self._open[run.id] = run
+        self._open[run.id], self._next_id = run, new_id()
         self._runs.opened(described(run), scope, label)
         if run.id in self._runs.earlier:
             _allow_changes(run.config)
