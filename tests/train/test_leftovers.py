@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from runward import runs
+from runward._store import files
 from tests.train.test_cleaning import cli, fit, sweep
 
 pytestmark = pytest.mark.usefixtures("lab")
@@ -36,3 +37,24 @@ def test_a_run_does_not_miss_the_checkpoints_that_gc_has_deleted(lab, is_at_url)
     fit("run", **settings)
     exported = runs.get("run").export()
     assert (len(exported["attempts"]), exported["warnings"]) == (2, [])
+
+
+@pytest.mark.parametrize(
+    "left", ["trial_00001/outputs/last", "named/tensorboard/a", "job/work/a", "model.pt"]
+)
+def test_a_new_run_takes_over_nothing_that_rm_has_left(lab, left):
+    fit("sweep")
+    path = write(lab.storage / "sweep" / left)
+    cli("rm", "sweep")
+    with pytest.raises(ValueError, match=f"already has '{Path(left).parts[0]}' in it"):
+        sweep()
+    assert path.read_text() == "mine"
+    files.remove(lab.storage / "sweep" / Path(left).parts[0])
+    fit("sweep")
+    cli("rm", "sweep")
+    assert not (lab.storage / "sweep").exists()
+
+
+def test_a_folder_that_was_prepared_for_a_run_is_used(lab):
+    write(lab.storage / "run/slurm.out")
+    assert fit("run").status == "FINISHED"

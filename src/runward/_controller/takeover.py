@@ -10,10 +10,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from runward._controller.capacity import check_fits
+from runward._controller.starting_over import with_starts_over
 from runward._controller.trackers import abandon_trackers
 from runward._controller.url_claim import claim_for, keeping_url
 from runward._core.events import RetryRequested
 from runward._core.handover import Takeovers
+from runward._core.keys import holds_key
 from runward._core.opening import is_done, open_to_abort, open_to_carry_on, open_tree
 from runward._core.succession import refusal_of, spec_to_run
 from runward._core.tree import RunTree
@@ -34,6 +36,7 @@ from runward._store.format_1.python import with_current_python
 from runward._store.intent import Intent
 from runward._store.journal.lease import Lease, read_when_vacant
 from runward._store.journal.segments import Journal, read_journal, segment_path
+from runward._store.removal import in_the_way
 from runward._store.standby import StandbyFolder
 
 YIELD_WAIT_S = 60.0
@@ -62,6 +65,8 @@ def saving(intent: Intent, code: Sequence[Code]) -> Iterator[Intent]:
         raise RunwardError(f"can't read the run's folder {folder.path}: {error}") from None
     try:
         files.make_folder(folder.root, durably=True)
+        if intent.spec and holds_key(intent.spec):  # The journal needs it, to resume.
+            files.make_private(folder.root)
         save_all(code, folder)
         yield intent
     except (OSError, RunwardError) as error:
@@ -121,12 +126,11 @@ def _move_aside(intent: Intent) -> str:
 
 
 def _check_vacant(folder: Folder) -> None:
-    """Refuse a folder that is no run, if it has files where runward would clear debris away."""
-    for path in (folder.checkpoints, folder.manifests, folder.staging, folder.outputs):
-        if path.exists() and not is_run(folder.path):
-            raise UsageError(
-                f"{folder.path} is no run, but already has {path.name!r} in it: choose another name"
-            )
+    if (name := in_the_way(folder.root)) and not is_run(folder.path):
+        raise UsageError(
+            f"{folder.path} is no run, but already has {name!r} in it, which the new run would "
+            "take over: choose another name, or move that folder away"
+        )
 
 
 def take_over(intent: Intent, notes: Sequence[Text] = ()) -> Lease:
@@ -172,7 +176,8 @@ def _take_over(intent: Intent, journal: Journal, notes: Sequence[Text]) -> Lease
     if journal.holder and journal.holder.is_local:
         kill_marked(journal.holder.token)  # First, since the next to come will know only of us.
     now = time.time()
-    entries = [Entry(run, now, opened) for run, opened in _openings(intent, spec, journal.tree)]
+    openings = with_starts_over(_openings(intent, spec, journal.tree), folder, spec, journal.tree)
+    entries = [Entry(run, now, opened) for run, opened in openings]
     noted = notes if intent.carries_on else warnings(intent, spec, journal.tree)
     entries += [Entry(ROOT, now, Noted(text)) for text in noted]
     with ExitStack() as on_error:

@@ -17,6 +17,7 @@ from runward._trackers.mlflow import MLflowConnection
 from runward._trackers.tracked_run import TrackedRun
 from runward._trackers.wandb import WandbConnection
 from runward._values.fingerprint import digest
+from runward._values.keys import config_without_keys
 from runward._values.metrics import flatten, number, thaw
 from runward.train._listeners import run_id_of
 
@@ -32,6 +33,8 @@ class Tracking:
         self._name = f"{tracker}-{digest(repr(sorted(given.items())))[1:9]}"
         self._place_file = root.trackers / f"{self._name}.place"
         self._runs: dict[str, TrackedRun] = {}
+        self._starts: dict[str, int] = {}
+        """A run gets another tracker run each time that it starts over."""
         self._tags: tuple[str, ...] = ()
 
     @hiding_credentials()
@@ -57,10 +60,19 @@ class Tracking:
             run.leave()
 
     def _tracked(self, news: n.News) -> TrackedRun:
-        if (name := news.folder.run) not in self._runs:
-            connect = partial(self._connect, news.folder, run_id_of(news))
-            self._runs[name] = TrackedRun(news.folder.trackers / self._name, connect)
+        name, start = news.folder.run, news.starts_over
+        if name not in self._runs or self._starts[name] != start:
+            earlier = self._runs.get(name)
+            self._runs[name], self._starts[name] = self._of_start(news, start), start
+            earlier = earlier or (self._of_start(news, start - 1) if start else None)
+            if earlier and earlier.stored and earlier.stored.status not in TERMINAL:
+                earlier.set_status(State.ABORTED)
         return self._runs[name]
+
+    def _of_start(self, news: n.News, start: int) -> TrackedRun:
+        suffix = f"-{start}" if start else ""
+        connect = partial(self._connect, news.folder, run_id_of(news) + suffix)
+        return TrackedRun(news.folder.trackers / (self._name + suffix), connect)
 
     def _connect(self, folder: Folder, run_id: str, stored: TrackerRun | None) -> Connection:
         title = Title(digest(run_id + self._name)[1:], folder.name, tags=self._tags)
@@ -78,7 +90,9 @@ class Tracking:
 
 
 def _config_of(spec: Spec) -> dict[str, Any]:
-    return script_settings(spec.command[1:]) if spec.command else dict(thaw(spec.config or {}))
+    if spec.command:
+        return script_settings(spec.command[1:])
+    return dict(thaw(config_without_keys(spec.config or {})))
 
 
 def _point(news: n.News, metrics: Metrics, *, is_validation: bool = False) -> Point:
