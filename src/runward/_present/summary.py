@@ -62,9 +62,9 @@ class Summary:
                 found[name.removeprefix("train_loop_config/")] = value
         if start := spec.start_from:
             found["start_from"] = f"{start.asked} {start.version[:7]}".strip()
-        found = config_without_keys(found)
+        shown: dict[str, Any] = config_without_keys(found)
         need = own.resources if isinstance(own, TrialSpec) else spec.resources
-        return {"workers": f"{need.fewest}:{need.workers}" if need.fewest else need.workers} | found
+        return {"workers": f"{need.fewest}:{need.workers}" if need.fewest else need.workers} | shown
 
     @cached_property
     def metrics(self) -> dict[str, Span]:
