@@ -223,3 +223,21 @@ def test_secrets_reach_the_workers_and_not_the_disk(lab):
     stored = b"".join(path.read_bytes() for path in lab.storage.rglob("*") if path.is_file())
     assert b"<padding>" in stored
     assert not re.search(rb"battery\d", stored)
+
+
+def test_a_value_from_before_an_edit_of_the_module_is_no_setting(lab):
+    lab.write("LR = 1\nDEPTH = 1\nclass Model:\n    width = 1", "settings.py")
+    source = """
+        import pathlib, settings
+        from runward import train
+
+        def choose():
+            settings.DEPTH = 5
+
+        choose()
+        file = pathlib.Path("settings.py")
+        file.write_text(file.read_text().replace("1", "22"))
+        seen = lambda: [settings.LR, settings.DEPTH, settings.Model.width]
+        assert train.DataParallelTrainer(seen).fit().return_value == [22, 5, 22]
+        """
+    lab.python(source, PYTHONDONTWRITEBYTECODE="")

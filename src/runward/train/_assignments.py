@@ -3,13 +3,14 @@
 import ast
 import dis
 import inspect
+import marshal
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
 from runward._values.fingerprint import is_installed
@@ -25,6 +26,7 @@ _LITERAL = (
 )
 _MAKERS = {"Path": Path, "dict": dict, "list": list, "set": set}
 _ADDERS = ("add", "append", "extend", "setdefault", "update")
+_PYC_HEADER_BYTES = 16
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -51,6 +53,26 @@ def declarations_in(file: str) -> Declarations:
     with suppress(OSError, SyntaxError, ValueError):
         return _declarations(Path(file).read_bytes())
     return _declarations(b"")
+
+
+def constants_at_import(module: ModuleType) -> dict[str, str]:
+    """Like `literals`, from the module's bytecode, since its source may have been edited since.
+
+    A class's attribute is named `CLASS.NAME`.
+    """
+    with suppress(OSError, ValueError, EOFError):
+        bytecode = Path(vars(module).get("__cached__") or "").read_bytes()
+        return dict(_constants_in(marshal.loads(bytecode[_PYC_HEADER_BYTES:])))
+    return {}
+
+
+def _constants_in(code: CodeType, prefix: str = "") -> Iterator[tuple[str, str]]:
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for load, store in pairwise(steps):
+        if isinstance(body := load.argval, CodeType) and not prefix:
+            yield from _constants_in(body, f"{body.co_name}.")
+        elif load.opname == "LOAD_CONST" and store.opname in ("STORE_NAME", "STORE_GLOBAL"):
+            yield prefix + store.argval, repr(load.argval)
 
 
 @cache

@@ -24,6 +24,7 @@ from runward.train._assignments import (
     Assigned,
     Declarations,
     assigned_by_callers,
+    constants_at_import,
     declarations_in,
 )
 from runward.train._secrets import Hider
@@ -71,7 +72,7 @@ def _set_in(module: ModuleType, assigned: Assigned) -> Iterator[Variable]:
     if id(module) not in assigned and not any(_may_be_set(x, assigned) for x in own.values()):
         return  # Reading the source is the slow part.
     declared = declarations_in(str(module.__file__))
-    changed = _changed(declared.literals, own)
+    changed = _changed(module, declared.literals, own)
     values = dict(_settings_among(changed, declared))
     values |= _assigned_to(module, assigned, sure=changed.keys() | (own.keys() - declared.bound))
     for name in declared.bound & own.keys():
@@ -81,7 +82,7 @@ def _set_in(module: ModuleType, assigned: Assigned) -> Iterator[Variable]:
     for name in sorted((declared.bound | declared.classes.keys()) & own.keys()):
         attributes = _assigned_to(value := own[name], assigned)
         if type(value) is type and name in declared.classes:
-            found = _changed(declared.classes[name], vars(value))
+            found = _changed(module, declared.classes[name], vars(value), f"{name}.")
             attributes |= found if all(map(_is_plain, found.values())) else {}
         elif declared.made.get(name) == type(value).__name__:  # A function may ask the host.
             attributes |= _set_on(value)
@@ -154,12 +155,17 @@ def _is_constant(owner: object, name: str) -> bool:
     return is_module and name in declarations_in(vars(owner)["__file__"]).literals
 
 
-def _changed(literals: Mapping[str, str], now: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: now[name]
-        for name, first in literals.items()
-        if name in now and (not _is_plain(now[name]) or repr(now[name]) != first)
-    }
+def _changed(
+    module: ModuleType, literals: Mapping[str, str], now: Mapping[str, Any], prefix: str = ""
+) -> dict[str, Any]:
+    """A value that is left over from before an edit of the file was not set by the program."""
+
+    def differs(name: str, first: str | None) -> bool:
+        return not _is_plain(now[name]) or repr(now[name]) != first
+
+    names = [name for name, first in literals.items() if name in now and differs(name, first)]
+    earlier = constants_at_import(module) if names else {}
+    return {name: now[name] for name in names if differs(name, earlier.get(prefix + name))}
 
 
 def _is_record(value: Any) -> bool:

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from runward._core.experiment import INPUTS, NAMED, PROGRAM, SOURCE, Experiment, Part
 from runward._model.spec import TrainSpec
 from runward._store import files
-from runward._store.code.frozen import copies
 from runward._store.code.frozen.kinds import MAX_CONFIG_BYTES, says_data
+from runward._store.code.uses import Uses
 from runward._store.folder import Folder
 from runward._values.fingerprint import digest
 
@@ -77,19 +77,16 @@ def with_inputs(spec: TrainSpec, folder: Folder) -> TrainSpec:
     A file that Python did not open may be another program's input or its output. If a script's
     arguments name it, it is an input once it has changed while the run was not live.
     """
-    uses = set(os.fsdecode(copies.read(f"{folder.code}/{copies.USES}") or b"").splitlines())
+    uses = Uses(spec, folder)
     journal = [f"{folder.journal}/{name}" for name in files.names_in(folder.journal)]
     live_until = max(map(_modified_at, journal), default=0.0)
 
-    def path_of(name: str) -> str:
-        return os.path.realpath(os.path.join(spec.origin.cwd, name))
-
     def is_input(name: str) -> bool:
         is_named = bool(spec.command) and name in named and (journal or not says_data(name))
-        was_edited = bool(is_named) and _modified_at(path_of(name)) > live_until
-        return was_edited or f"read {path_of(name)}" in uses
+        was_edited = bool(is_named) and _modified_at(uses.path_of(name)) > live_until
+        return was_edited or uses.has("read", name)
 
-    unwritten = [name for name in files_in(spec.experiment) if f"wrote {path_of(name)}" not in uses]
+    unwritten = [name for name in files_in(spec.experiment) if not uses.has("wrote", name)]
     named = [name for name in spec.experiment.get(NAMED, "").split("\n") if name in unwritten]
     lists = {NAMED: "\n".join(named), INPUTS: "\n".join(filter(is_input, unwritten))}
     return replace(spec, experiment=spec.experiment | lists)
