@@ -19,8 +19,8 @@ _NAMES_A_SETTING = re.compile(
     re.IGNORECASE,
 )
 _NAME = re.compile(r"(?<![\w.-])(?:([\w.-]+)=|(-[\w.-]+)\s)")
-_URL_USER = re.compile(r"(?:(?<=://)[^/\s:]*:|(?<=http://)|(?<=https://))[^/\s]*@")
-"""A name alone may be a token for HTTP. Elsewhere it is a login, or an Azure container."""
+_URL_USER = re.compile(r"(\b(?:abfss?|wasbs?|ssh|sftp)://[^/\s:@]*@)|(?<=://)[^/\s]*@")
+"""The group has what is no key: a login with no password, or an Azure container."""
 _URL_QUERY = re.compile(r"(://[^\s?]*\?)(\S+)")
 _SIGNED = re.compile(r"^[^=]*$|(^|&)[^&=]*(sig|token|key|secret|pass|pwd|cred|auth|code)", re.I)
 
@@ -65,5 +65,5 @@ def _in_word(word: str) -> str:
     """A word may be a whole shell line. A value may have spaces, so all that follows one goes."""
     if key := next((x for x in _NAME.finditer(word) if names_a_key(x[1] or x[2])), None):
         word = word[: key.end()] + HIDDEN
-    word = _URL_USER.sub(f"{HIDDEN}@", word)
+    word = _URL_USER.sub(lambda x: x[1] or f"{HIDDEN}@", word)
     return _URL_QUERY.sub(lambda x: x[1] + (HIDDEN if _SIGNED.search(x[2]) else x[2]), word)
