@@ -277,3 +277,11 @@ def test_a_torch_run_sends_nothing_off_loopback(lab, launcher):
     addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(.*?)"', trace))
     assert {"127.0.0.1"} <= addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert "htons(53)" not in trace
+
+
+@pytest.mark.parametrize(("helper", "is_loaded"), [("import json", False), ("import torch", True)])
+def test_torch_is_preloaded_only_if_the_script_or_its_modules_may_need_it(lab, helper, is_loaded):
+    lab.write("import inner", "outer.py")
+    lab.write(f"import outer\n{helper}", "inner.py")
+    lab.write("import sys\nprint('loaded', 'torch' in sys.modules)\nimport outer")
+    assert f"loaded {is_loaded}" in lab.cli("run", "main.py").output

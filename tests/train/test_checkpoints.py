@@ -113,9 +113,10 @@ def test_async_checkpoints_commit_in_order_even_after_the_function_returns():
 
 
 def test_async_takes_a_folder_from_another_filesystem(tmp_path):
-    if not os.access("/dev/shm", os.W_OK) or os.stat("/dev/shm").st_dev == tmp_path.stat().st_dev:
+    places = [place for place in ("/dev/shm", "/var/tmp") if os.access(place, os.W_OK)]
+    if not (others := [x for x in places if os.stat(x).st_dev != tmp_path.stat().st_dev]):
         pytest.skip("needs a second filesystem")
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+    with tempfile.TemporaryDirectory(dir=others[0]) as elsewhere:
         folder = shutil.move(saved(model=1).path, elsewhere)
         result = fit(lambda: train.report({}, Checkpoint(folder), None, Mode.ASYNC))
         assert os.listdir(elsewhere) == []

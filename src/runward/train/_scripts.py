@@ -23,6 +23,7 @@ from runward.train._experiment import of_script, of_start
 from runward.train._shipping import heavy_modules
 
 _REPORTERS = ("report", "TrainReportCallback", "TuneReportCheckpointCallback")
+_WITHOUT_TORCH = {"numpy", "yaml", "mlflow", "wandb"}
 
 
 def with_script(
@@ -56,7 +57,7 @@ def with_script(
         settings,
         task=task,
         origin=origin,
-        preload=() if file is None else _preloads(nodes),
+        preload=() if file is None else _preloads(nodes, first),
         experiment=of_script(script, file, arguments, source) | of_start(settings),
     )
     return spec, source
@@ -116,11 +117,23 @@ def _imports(nodes: list[ast.AST]) -> list[str]:
     return names + [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
 
 
-def _preloads(nodes: list[ast.AST] | None) -> tuple[str, ...]:
-    """Choose modules to preload. Any import but the standard library and numpy may load torch."""
-    imported = {"torch"} if nodes is None else {name.partition(".")[0] for name in _imports(nodes)}
-    imported -= {*sys.stdlib_module_names, "runward"}
-    return tuple(heavy_modules({"torch"} if imported - {"numpy"} else imported))
+def _preloads(nodes: list[ast.AST] | None, folder: str) -> tuple[str, ...]:
+    """Choose modules to preload. A library of which nothing is known may load torch."""
+    imported = {"torch"} if nodes is None else _libraries(nodes, folder, set())
+    return tuple(heavy_modules({"torch"} if imported - _WITHOUT_TORCH else imported))
+
+
+def _libraries(nodes: list[ast.AST], folder: str, seen: set[str]) -> set[str]:
+    """What a file imports, also through the modules beside the script."""
+    names = {name.partition(".")[0] for name in _imports(nodes)} - seen
+    if "torch" in names:
+        return {"torch"}
+    seen |= names
+    found = set()
+    for name in names - {*sys.stdlib_module_names, "runward"}:
+        own = _nodes_of(f"{folder}/{name}.py")
+        found |= {name} if own is None else _libraries(own, folder, seen)
+    return found
 
 
 def _calls_report(nodes: list[ast.AST]) -> bool:
