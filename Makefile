@@ -30,7 +30,7 @@ demo: .venv-demo/ready
 # The cluster tests' user can't write bytecode here, and would compile it in every process.
 test: .venv/ready
 	.venv/bin/python -m compileall -q src
-	.venv/bin/python -m pytest -n 4 --dist loadgroup $(ARGS)
+	.venv/bin/python -m pytest -n 4 --dist loadgroup -m "not campaign" $(ARGS)
 
 # Nothing here was compiled as it was installed.
 test-fast: .venv-3.13/ready
@@ -49,6 +49,7 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m bench $(ARGS)
 
 chaos: .venv/ready
+	$(if $(ARGS),,.venv/bin/python -m pytest -m campaign tests/survival)
 	.venv/bin/python -m chaos $(ARGS)
 
 # uv is much the faster, but only pip's settings can lead to a CPU build of torch.

@@ -10,6 +10,7 @@ import pytest
 from runward import train
 from runward.train.collective import all_gather
 from runward.train.torch import State, prepare_data_loader, prepare_model
+from support import eventually
 from tests.state.runs import fit, kept
 from tests.train.kit import die, rank
 
@@ -160,7 +161,14 @@ def test_the_checkpoint_before_a_suspect_one_is_kept(trouble):
 
         model = torch.nn.Linear(1, 1)
         state = State(model=model, save_every=3)
+        manifests = Path(train.get_context().get_trial_dir(), "manifests")
+
+        def has_saved():
+            return any(manifests.glob(f"*_step_{state.step - 1}.json"))
+
         for _ in state.batches(range(20), epochs=1):
+            if state.step in (4, 7):  # A save that is due is put off while another is under way.
+                eventually(has_saved)
             if state.step == 7 and trouble == "nan":
                 model.weight.data.fill_(torch.nan)
             if state.step == 8 and trouble == "hardware" and is_first():

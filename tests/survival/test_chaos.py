@@ -18,6 +18,7 @@ from chaos.subject import Subject
 REPOSITORY = Path(__file__).parents[2]
 
 
+@pytest.mark.campaign
 def test_a_run_survives_thirty_faults(lab):
     command = (sys.executable, "-m", "chaos", "local", "--faults", 30, "--seed", 1)
     chaos = lab.start(*command, PYTHONPATH=str(REPOSITORY), TMPDIR=str(lab.path))
@@ -42,6 +43,7 @@ def test_the_checks_notice_a_rank_that_runs_twice(lab):
         check_status(subject, subject.export(), subject.others())
 
 
+@pytest.mark.campaign
 def test_the_checks_notice_damage(lab):
     subject = Subject(Local(), lab.path, "undisturbed")
     Driver(subject, None, Random(0), Tally()).run(faults=())

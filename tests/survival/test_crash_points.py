@@ -17,6 +17,7 @@ from clusters.fixtures import unavailable
 
 pytestmark = [pytest.mark.xdist_group("crash points"), pytest.mark.timeout(900)]
 
+LONG = ("run", "run_in_job", "sweep")
 SOURCE = Path(runward.__file__).parent
 FLUSHES = re.compile(r"(?<!def )\b(os\.fsync|sync|sync_up_to|seal_tree|seal_file)\(|durably=True\)")
 
@@ -28,12 +29,15 @@ def report(subject):
     return report_on(subject, recoveries=8, failures=5)
 
 
-@pytest.mark.parametrize("subject", SUBJECTS)
+@pytest.mark.parametrize(
+    "subject", [pytest.param(x, marks=[pytest.mark.campaign] * (x in LONG)) for x in SUBJECTS]
+)
 def test_what_was_confirmed_is_whole_and_nothing_runs_twice(subject):
     assert report(subject)["violations"] == 0
     assert report(subject)["cuts"] > 50
 
 
+@pytest.mark.campaign
 def test_leaving_out_any_one_flush_breaks_a_promise():
     reports = list(map(report, SUBJECTS))
     needed = {site for each in reports for site in {*each["flushes"]} - {*each["needless"]}}

@@ -32,6 +32,7 @@ def continued(runs, name, starts_over=False):
         ([own("fold 0")], "fold 1", None),
         ([own("seed 41", FINISHED)], "seed 42", None),
         ([own("run 2027-01-02 16:38")], "run 2027-01-02 17:05", 0),
+        ([own("at 1798915406.21727")], "at 1798915416.0404491", 0),
         ([own("run-3fa9c1")], "run-b07e55", 0),
         ([own("fold 0", attempt=2)], "fold 0", None),
         ([own(None, FINISHED), own(None)], None, None),

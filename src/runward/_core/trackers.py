@@ -8,7 +8,7 @@ from runward._model.states import State
 from runward._model.trackers import OwnRun
 from runward._values.fingerprint import digest
 
-_INCIDENTAL = re.compile(r"[0-9a-f]{6,}|\d\d:\d\d|(?<![\d.])(?!0\.)\d([-_:.T ]?\d){4,}")
+_INCIDENTAL = re.compile(r"[0-9a-f]{6,}(\.\d+)?|\d\d:\d\d|(?<![\d.])(?!0\.)\d([-_:.T ]?\d){4,}")
 """The parts of a name that may be a time, a job's id or a random one: not `50` or `0.001`."""
 
 

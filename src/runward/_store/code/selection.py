@@ -52,6 +52,7 @@ _MARKS_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _INSTALLED = {"site-packages", "dist-packages", "node_modules"}
 _OUTPUTS = {"outputs", "multirun", "lightning_logs", "wandb", "mlruns", "checkpoints"}
 _RUNWARD = str(Path(__file__).resolve().parents[2])
+_THE_KERNELS = re.compile(r"/(proc|sys|dev(?!/shm/))/")
 _IMPORT = re.compile(r"\n[ \t]*(?:from +(\w+)|import +([\w., ]+))")
 _SUFFIX = re.compile(rf"\.(?:{'|'.join(s[1:] for s in kinds.CONFIG_SUFFIXES)}|json)(?![\w(.])")
 _PATH_BACKWARDS = re.compile(r"[\w./~+-]*")
@@ -175,7 +176,7 @@ class Selection:
         if not os.path.isfile(path):
             return False
         names = spellings(path)
-        if _is_installed(names[-1]) or names[-1].startswith(("/proc/", "/sys/", "/dev/")):
+        if _is_installed(names[-1]) or _THE_KERNELS.match(names[-1]):
             return False
         if "/." in names[-1] and not (is_argument or names[-1].startswith(tuple(self.roots))):
             return False  # Other tools keep their settings, and their keys, in such places.
