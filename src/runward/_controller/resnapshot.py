@@ -30,9 +30,8 @@ def with_fix(intent: Intent) -> tuple[Intent, list[Code]]:
     code: list[Code] = []
     if spec.is_local and spec.origin.source and any(map(_needs_fix, runs)):
         configs = [trial.spec.config for trial in snapshot.trials.values()]
-        code.append(
-            source := Source(spec.origin, dict.fromkeys(texts_in([*spec.task.argv, configs])))
-        )
+        source = Source(spec.origin, dict.fromkeys(texts_in([*spec.task.argv, configs])))
+        code.append(source)
         origin = replace(spec.origin, source=source.name)
         spec = replace(spec, origin=origin, experiment=contents.with_files_now(spec))
         spec = contents.with_inputs(spec, intent.folder) if spec.experiment else spec

@@ -12,7 +12,7 @@ from runward._model.records import Opened
 from runward._model.spec import RootSpec, TrainSpec, TrialSpec
 from runward._model.states import State
 from runward._store import files
-from runward._store.code.frozen import copies
+from runward._store.code.source import has_edited_module, mirror_of
 from runward._store.folder import Folder
 
 
@@ -45,13 +45,8 @@ def _has_other_code(folder: Folder, old: TrainSpec | None, new: TrainSpec | None
         return False
     if is_edited(old.experiment, new.experiment):
         return True
-    if not (old.origin.source and new.origin.source) or old.origin.source == new.origin.source:
-        return False
-    before, after = (f"{folder.code}/{each.origin.source}" for each in (old, new))
-    indexes = copies.read_index(before), copies.read_index(after)
-    paths = set.intersection(*({*index["sizes"]} if index else set() for index in indexes))
-    modules = (path for path in paths if path.endswith(".py"))
-    return any(copies.read(before + path) != copies.read(after + path) for path in modules)
+    before, after = (mirror_of(each.origin, folder) for each in (old, new))
+    return bool(before and after and before != after and has_edited_module(before, after))
 
 
 def _close_own_runs(folder: Folder, run: History) -> None:

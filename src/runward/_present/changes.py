@@ -23,7 +23,7 @@ from runward._model.spec import RootSpec, Spec, TrainSpec, WithWorkers
 from runward._model.states import State
 from runward._present.next_step import anew, resume_sees_fix
 from runward._store.checkpoints import marker
-from runward._store.code.source import edited_modules
+from runward._store.code.source import has_edited_module, mirror_of
 from runward._store.format_1.experiments import comparable
 from runward._store.intent import Intent
 from runward._values.words import counted
@@ -178,8 +178,7 @@ def warnings(intent: Intent, spec: RootSpec, tree: RunTree) -> Iterator[str]:
 def _has_other_code(intent: Intent, old: Spec, new: RootSpec) -> bool:
     if not (old.training and new.training):
         return False
-    before, now = old.training.origin, new.training.origin
-    has_new_snapshot = before.source != now.source
-    return is_edited(*comparable(old, new)) or (
-        has_new_snapshot and bool(edited_modules(before, intent.folder))
-    )
+    if is_edited(*comparable(old, new)):
+        return True
+    before, now = (mirror_of(x.origin, intent.folder) for x in (old.training, new.training))
+    return before is not None and before != now and has_edited_module(before)

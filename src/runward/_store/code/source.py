@@ -104,12 +104,16 @@ def holds_only_copies(mirror: Path) -> bool:
     return (mirror / copies.INDEX).exists() and not (mirror / copies.INHABITED).exists()
 
 
-def edited_modules(origin: Origin, folder: Folder) -> list[str]:
-    """The project's Python files that differ from the snapshot's copies."""
-    mirror = mirror_of(origin, folder)
-    index = copies.read_index(mirror) if mirror else None
-    modules = (path for path in (index["sizes"] if index else ()) if path.endswith(".py"))
-    return [path for path in modules if copies.read(path) != copies.read(f"{mirror}{path}")]
+def has_edited_module(mirror: str, later: str = "") -> bool:
+    """Whether a snapshot's Python files differ from a `later` one's, or else from the project's."""
+    paths = _copied_into(mirror) & _copied_into(later or mirror)
+    modules = (path for path in paths if path.endswith(".py"))
+    return any(copies.read(mirror + path) != copies.read(later + path) for path in modules)
+
+
+def _copied_into(mirror: str) -> set[str]:
+    index = copies.read_index(mirror)
+    return set(index["sizes"] if index else ())
 
 
 def retire(mirror: Path) -> None:
